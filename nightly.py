@@ -43,6 +43,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import errno
+import gc
 import hashlib
 import importlib.util
 import io
@@ -2258,7 +2259,7 @@ OPERATIONS = {
     "CHERRY_PICK_HEAD": "cherry-pick",
     "REVERT_HEAD": "revert",
 }
-Placed = Sequence[int]  # a file's size, CRC-32 and modification time; a symlink's size is -1
+Placed = list[int]  # a file's size, CRC-32 and modification time; a symlink's size is -1
 
 
 @dataclass(frozen=True)
@@ -2281,6 +2282,7 @@ class Receipt:
     venv: str = ""  # relative to the tree, if inside it
     build: Build | None = None
     previous: Previous | None = None
+    head: str = ""  # the commit that the files were last fitted to
     verified: bool = False
     failed_tools: tuple[str, ...] = ()  # not tried again until the build changes
     files: Mapping[str, Placed] = field(default_factory=dict)
@@ -2531,7 +2533,7 @@ class Survey:
             elif status.st_mtime_ns == record[2] and status.st_size == record[0]:
                 intact[path] = record
             elif holds(under(self.root, path), status, *record):
-                intact[path] = (*record[:2], status.st_mtime_ns)
+                intact[path] = [*record[:2], status.st_mtime_ns]
             else:
                 altered.append(path)
         return intact, altered, missing
@@ -2578,7 +2580,7 @@ class Placer:
             source = under(item.entry.folder, f"files/{item.member}")
             # Python files are copied: PyTorch's generators rewrite them in place, through any link.
             if self.links and not path.endswith(".py") and self._link(source, path):
-                return item.size, item.crc, item.entry.stamp * 10**9
+                return [item.size, item.crc, item.entry.stamp * 10**9]
             shutil.copy(source, self.staging)
         elif item.size < 0:
             self._symlink(os.fsdecode(item.content), path)
@@ -2587,7 +2589,7 @@ class Placer:
             if item.executable:
                 os.chmod(self.staging, 0o755)
         os.rename(self.staging, path)
-        return item.size, item.crc, os.lstat(path).st_mtime_ns
+        return [item.size, item.crc, os.lstat(path).st_mtime_ns]
 
     def _link(self, source: str, path: str) -> bool:
         try:
@@ -2643,9 +2645,11 @@ class Python:
         home = Path(sys.modules["packaging"].__file__ or "").parents[module.count(".") + 1]
         output = run(log, [executable, "-I", "-S", "-c", PROBE, home, module], timeout=60, listing=True)
         try:
-            return Python(*json.loads(output.text.rpartition("\n")[2]))
+            python = Python(*json.loads(output.text.rpartition("\n")[2]))
         except (ValueError, TypeError):
             raise Error(f"{executable} is not a usable Python:{output.report}", "Name another with --python.") from None
+        log.debug(f"{executable} is {python}")
+        return python
 
     def __str__(self) -> str:
         return f"Python {self.markers['python_full_version']} ({self.tags[0]})"
@@ -2943,13 +2947,15 @@ class Installer:
         return self.settings.get("no-index", "").lower() in ("1", "y", "yes", "t", "true", "on")
 
     def _with_pip(self) -> tuple[list[str], dict[str, str]]:
-        python = str(self.venv.python)
+        python, spec = str(self.venv.python), importlib.util.find_spec("pip")
+        # This is what `pip --python` runs. It has its bytecode, which the bundled wheel lacks.
+        runner = Path(spec.origin if spec and spec.origin else "pip").with_name("__pip-runner__.py")
         if (self.venv.site / "pip").is_dir():
             command = [python, "-I", "-m", "pip"]
+        elif spec and runner.is_file():
+            command = [python, "-I", str(runner)]
         elif wheel := bundled_pip():
             command = [python, "-I", os.path.join(wheel, "pip")]
-        elif importlib.util.find_spec("pip"):
-            command = [sys.executable, "-m", "pip", "--python", python]
         else:
             raise Error("found neither pip nor uv", "Install uv, or on Debian and Ubuntu python3-venv.")
         # Byte-compiling would take three times as long as installing; Python does it on first use.
@@ -3407,7 +3413,7 @@ class Job:
         self.http = Http(log, self.settings, options.offline)
         self.cache = Cache(log, self.http)
         self.upstream = Upstream(tree.git, tree.common_dir, self.cache, tree.project, options.remote, options.offline)
-        self.mirror = as_url(options.mirror or MIRROR)
+        self.mirror = as_url(options.mirror or os.environ.get("NIGHTLY_MIRROR", "").strip() or MIRROR)
         self.index_url = options.index_url and as_url(options.index_url)
         for url in (self.mirror, self.index_url, self.pip_index):
             self.http.learn(url)  # stored URLs have no credentials, and may need these
@@ -3423,8 +3429,15 @@ class Job:
         return bool(self.receipt.venv) and self.tree.root / self.receipt.venv == self.venv.path != was
 
     @cached_property
+    def probing(self) -> Task[Python]:
+        return Task(self._find_python)
+
+    @property
     def python(self) -> Python:
         """The interpreter that the wheels must fit: the venv's, or the one to make it with."""
+        return self.probing.result()
+
+    def _find_python(self) -> Python:
         chosen = self.options.python and (shutil.which(self.options.python) or self.options.python)
         if not self.venv.is_whole or (chosen and (self.options.fresh or self.options.no_install)):
             return Python.probe(self.log, chosen or sys.executable)
@@ -3476,7 +3489,7 @@ class Job:
         if wheel.index:
             return next((url for url in (self.index_url, on_mirror) if public_url(url) == wheel.index), wheel.index)
         # Of lone wheels, only a CPU torch is known to need nothing from there.
-        needed = wheel.date and (self.options.mirror or variant != CPU or wheel.name != TORCH.name)
+        needed = wheel.date and (self.mirror != MIRROR or variant != CPU or wheel.name != TORCH.name)
         return self.index_url or (on_mirror if needed else "")
 
     def wheels_of(self, name: str, index: str) -> list[Wheel]:
@@ -3602,6 +3615,17 @@ def refuse_obstacles(job: Job, files: FileChanges) -> None:
             f"build or another script, would be in the way: {some(files.obstacles)}",
             "Move them away, or add --force to replace them.",
         )
+
+
+def in_place(job: Job, build: Build) -> bool:
+    """Is all as the last run left it, for this same build? That is far quicker to see than to plan."""
+    last = job.receipt.build
+    wheels = tuple(job.cache.open(wheel).wheel for wheel in build.wheels)
+    if not last or last != replace(build, wheels=wheels, companions=last.companions) or job.project.strays:
+        return False
+    if job.receipt.head != job.tree.git.head().commit or library_links(job, build).keys() - job.receipt.files:
+        return False
+    return Survey(job.tree.root).check(job.receipt.files)[0] == job.receipt.files
 
 
 def plan_tree(job: Job, build: Build, move: Move | None, links: bool) -> FileChanges:
@@ -3737,7 +3761,10 @@ def make_plan(job: Job, build: Build, move: Move | None = None, undoing: Previou
     reuse = job.venv.exists and not job.options.fresh
     packages = plan_packages(job, build, reuse, undoing)
     register = not reuse or any(registration_changes(job, job.venv, build, packages.needs))
-    files = plan_tree(job, build, move, links=reuse)
+    if not move and not register and in_place(job, build):
+        files = FileChanges(job.receipt.files, {}, (), (), ())
+    else:
+        files = plan_tree(job, build, move, links=reuse)
     return Plan(
         build, move, files, "reuse" if reuse else "rebuild" if job.venv.exists else "create", register, packages
     )
@@ -3866,7 +3893,8 @@ def update_tree(job: Job, plan: Plan, journal: Journal) -> dict[str, Placed]:
         late = plan_files(tree, links, {}, tree.tracked())
         refuse_obstacles(job, late)
         placed |= journal.files(tree.root, late.remove, late.place)
-    journal.exclude(tree.exclusions(placed) if build else ())
+    if plan or files.keep is not job.receipt.files or not tree.excluded():
+        journal.exclude(tree.exclusions(placed) if build else ())
     return placed
 
 
@@ -3921,12 +3949,12 @@ def apply(job: Job, plan: Plan) -> bool:
                 if failure := import_failure(job, build):
                     raise Unusable(failure, "The change was undone. To keep it all the same, add --no-verify.")
             verified = True
-        previous = old.previous if build else None
+        previous, after = old.previous if build else None, tree.git.head()
         if build and old.build and (plan.move or build != old.build):
-            previous = Previous(old.build, before, tree.git.head(), created, outcome.stash, outcome.added)
-        untried = old.failed_tools if old.build == build and plan.venv == "reuse" else ()
+            previous = Previous(old.build, before, after, created, outcome.stash, outcome.added)
+        failed = (*(old.failed_tools if old.build == build and plan.venv == "reuse" else ()), *outcome.failed_tools)
         venv = old.venv if plan.venv == "leave" else tree.short(job.venv.path)
-        new = Receipt(str(tree.root), venv, build, previous, verified, (*untried, *outcome.failed_tools), placed)
+        new = Receipt(str(tree.root), venv, build, previous, after.commit, verified, failed, placed)
         if new != old:
             journal.files(tree.state, (), {"receipt.json": Item.of(new.dump())})
     job.receipt = new
@@ -4501,7 +4529,7 @@ def check_request(job: Job, nightly: bool | None) -> None:
     if not job.options.no_install:
         job.check_venv()
         job.log.debug(f"installer: {job.uv or 'pip'}")
-    job.log.debug(f"interpreter: {job.python} at {job.python.executable}")
+    job.probing.finished(0)  # it goes on while the index is read
 
 
 def show_plan(job: Job, plan: Plan) -> None:
@@ -5508,8 +5536,8 @@ def parse_arguments(argv: Sequence[str]) -> Options:
     for name in ("output", "manifest_dir", "wheel", "prefix"):
         if given.get(name) == "":  # an unset shell variable, most likely
             parser.error(f"--{name.replace('_', '-')} is empty")
-    # A flag beats both variables: --mirror would otherwise lose to NIGHTLY_INDEX_URL.
-    names = ["remote", "mirror", *([] if "mirror" in given else ["index_url"])]
+    # The flag --mirror beats the variable for an exact index.
+    names = ["remote", *([] if "mirror" in given else ["index_url"])]
     for name in names:
         given.setdefault(name, os.environ.get(f"NIGHTLY_{name.upper()}", "").strip())
     return Options(**given, test=tuple(test))
@@ -5599,6 +5627,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
+    gc.set_threshold(100_000)  # tens of thousands of records are made, and none is garbage
     try:
         with on_signals(interrupt):
             load_packaging()

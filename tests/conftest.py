@@ -1,10 +1,16 @@
 import os
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
-from world import World
+pytest.register_assert_rewrite("world")
+
+from wheels import TAG  # noqa: E402
+from world import World  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=300)
 settings.load_profile("seeded")
@@ -13,6 +19,31 @@ settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("posix") and os.name == "nt":
         pytest.skip("needs a POSIX shell or signals")
+    if item.get_closest_marker("linux") and sys.platform != "linux":
+        pytest.skip("needs Linux")
+
+
+@pytest.fixture(scope="session")
+def pythons():
+    """The supported interpreters that are installed, by minor version."""
+    homes = [Path.home() / ".pyenv/versions", Path(sys.base_prefix).parent]
+    candidates = [path for home in homes for path in sorted(home.glob("3.1*/bin/python3"))]
+    candidates += filter(None, (shutil.which(f"python3.{minor}") for minor in range(10, 20)))
+    found = {sys.version_info.minor: Path(sys._base_executable)}
+    for path in candidates:
+        done = subprocess.run([path, "-c", "import sys, ensurepip; print(sys.version_info[1])"], capture_output=True)
+        if done.returncode == 0:
+            found.setdefault(int(done.stdout), Path(path))
+    return found
+
+
+@pytest.fixture
+def other_python(pythons):
+    """An interpreter of another version, and the tag of its wheels."""
+    minor = max(pythons.keys() - {sys.version_info.minor}, default=None)
+    if not minor:
+        pytest.skip("needs a second Python")
+    return pythons[minor], TAG.replace(f"cp3{sys.version_info.minor}", f"cp3{minor}")
 
 
 @pytest.fixture(scope="session")

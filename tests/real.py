@@ -1,5 +1,7 @@
 """Real wheels, and stand-in repositories and indexes made from them."""
 
+import base64
+import hashlib
 import os
 import re
 import shutil
@@ -52,6 +54,11 @@ def members(wheel, wanted):
         return {name: archive.read(name) for name in archive.namelist() if not name.endswith("/") and wanted(name)}
 
 
+def record_row(name, content):
+    data = content.encode() if isinstance(content, str) else content
+    return f"{name},sha256={base64.urlsafe_b64encode(hashlib.sha256(data).digest()).decode().rstrip('=')},{len(data)}"
+
+
 def restamp(wheel, target, replacements):
     """A copy of a wheel with some members replaced, and its dist-info renamed to fit. Nothing big is recompressed."""
     old, new = ("-".join(path.name.split("-")[:2]) for path in (wheel, target))
@@ -65,6 +72,11 @@ def restamp(wheel, target, replacements):
         rb"(?m)^Version: [^\r\n]*", line, files[f"{new}.dist-info/METADATA"], count=1
     )
     files |= replacements
+    record = f"{new}.dist-info/RECORD"
+    rows = [row for row in files[record].decode().splitlines() if row.split(",")[0] not in files]
+    files[record] = "\n".join(
+        [*rows, *(record_row(*item) for item in files.items() if item[0] != record), f"{record},,\n"]
+    )
     target.parent.mkdir(parents=True, exist_ok=True)
     with (
         zipfile.ZipFile(wheel) as source,

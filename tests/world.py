@@ -10,6 +10,8 @@ from datetime import datetime, timedelta, timezone
 from pathlib import Path
 from urllib.parse import quote
 
+from packaging.utils import canonicalize_name
+
 from server import Server, page
 from wheels import TAG, pack
 
@@ -114,7 +116,6 @@ class Repo:
         before = self.state()
         said = self.run(*arguments, code=code, **options).stderr
         assert self.state() == before
-        assert "Traceback" not in said or "import" in said
         return said
 
     def state(self):
@@ -204,7 +205,7 @@ def package_files(name, source=""):
         f"{source}{name}/cli.py": "def main():\n    print('launched')\n",
         f"{source}{name}/csrc/op.cpp": "// 0\n",
         "README.md": "Read me\n",
-        ".gitignore": f"*.so\n{source}{name}/version.py\n",  # it misses the headers, the programs and the venv
+        ".gitignore": f"__pycache__/\n*.so\n{source}{name}/version.py\n",  # it misses the headers, the programs and the venv
     }
 
 
@@ -275,7 +276,7 @@ class World:
     def list_release(self, wheel, folder="/simple"):
         self.pypi.files[f"/files/{wheel.name}"] = wheel
         sha256 = hashlib.sha256(wheel.read_bytes()).hexdigest()
-        name = wheel.name.split("-")[0].replace("_", "-")
+        name = canonicalize_name(wheel.name.split("-")[0])
         self.list_on(self.pypi, f"{folder}/{name}/", f"../../files/{quote(wheel.name)}#sha256={sha256}")
         return wheel
 

@@ -1,0 +1,281 @@
+#!/usr/bin/env python3
+"""Time nightly.py beside its peers, on real wheels served over loopback. Linux only.
+
+Suites: `cpu` (the goals), `cuda` (the CUDA wheel), `scale` (made-up wheels, up to ten times
+the size) and `git` (a repository of PyTorch's size). docs/performance.md has the figures.
+"""
+
+import argparse
+import contextlib
+import os
+import platform
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import zipfile
+from collections import defaultdict
+from pathlib import Path
+
+import environment
+
+BARE = ("--no-dev-tools", "--no-verify")
+
+
+def peak_memory(process, peaks):
+    """Follow a process's peak resident size. Its children's and its mapped files' are not told apart."""
+    with contextlib.suppress(OSError, TypeError):
+        while process.returncode is None:
+            peaks.append(int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]) / 1000)
+            time.sleep(0.02)
+
+
+class Bench:
+    """Runs commands in a world, and keeps each case's times and peak memory."""
+
+    def __init__(self, world):
+        self.world, self.times, self.peaks = world, defaultdict(list), defaultdict(list)
+        self.work = world.root / "work"
+        world.env |= {"NIGHTLY_CACHE_DIR": str(self.work / "cache"), "UV_CACHE_DIR": str(self.work / "uv")}
+        world.env |= {"PIP_CACHE_DIR": str(self.work / "pip")}
+
+    def reset(self):
+        """Start again with cold caches.
+
+        The old files are emptied, not deleted: ext4 can take several times as long to create
+        files for a minute after many were deleted, which would drown every difference.
+        """
+        if self.work.exists():
+            subprocess.run(
+                ["find", self.work, "-type", "f", "-size", "+32k", "-exec", "truncate", "-s0", "{}", "+"], check=True
+            )
+            self.work.rename(Path(tempfile.mkdtemp(dir=self.world.root), "spent"))
+        self.work.mkdir()
+
+    def measure(self, case, *commands):
+        os.sync()  # or one case would pay for the writes of the one before
+        began = time.perf_counter()
+        for command in commands:
+            words = [str(word) for word in (command() if callable(command) else command)]
+            process = subprocess.Popen(
+                words, cwd=self.work, env=self.world.env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+            )
+            threading.Thread(target=peak_memory, args=(process, self.peaks[case]), daemon=True).start()
+            output = process.communicate()[0]
+            if process.returncode:
+                sys.exit(f"{case}: {words} failed:\n{output.decode()}")
+        self.times[case].append(time.perf_counter() - began)
+
+    def clone(self, upstream, name, commit):
+        """A clone that has never seen anything after that commit."""
+        upstream.git("branch", "--force", "start", commit)
+        return self.world.clone(upstream, f"work/{name}", "--branch=start")
+
+    def nightly(self, case, clone, *arguments):
+        self.measure(case, [sys.executable, environment.ROOT / "nightly.py", "-C", clone.path, *arguments])
+
+    def uv(self, case, wheel, create=True):
+        name, version = wheel.name.split("-")[:2]
+        index = ["--extra-index-url", f"{self.world.mirror}/{version.partition('+')[2]}"]
+        index += ["--index-url", self.world.env["PIP_INDEX_URL"], "--index-strategy=unsafe-best-match"]
+        install = ["uv", "pip", "install", "--python", "peer", *index, f"{name}=={version}"]
+        self.measure(case, *([["uv", "venv", "--python", sys.executable, "peer"]] if create else []), install)
+
+    def classic(self, case, wheel, requirements):
+        pip, version = ["peer/bin/python", "-m", "pip"], wheel.name.split("-")[1]
+        self.measure(
+            case,
+            [sys.executable, "-m", "venv", "peer"],
+            [*pip, "download", "--no-deps", "--index-url", f"{self.world.mirror}/cpu", f"torch=={version}"],
+            [*pip, "install", *requirements],
+            [sys.executable, "-m", "wheel", "unpack", wheel.name],
+            ["cp", "-al", f"torch-{version}", "linked"],
+        )
+
+    def report(self, *comparisons):
+        print(f"\n{'':44}{'median':>8}{'min-max':>15}{'peak':>9}")
+        for case, times in self.times.items():
+            spread = f"{min(times):.2f}-{max(times):.2f}"
+            print(f"{case:44}{statistics.median(times):7.2f}s{spread:>15}{max(self.peaks[case], default=0):6.0f} MB")
+        print()
+        for case, peer, goal in comparisons:
+            ratio = statistics.median(self.times[case]) / statistics.median(self.times[peer])
+            verdict = f"goal {goal}: {'met' if ratio <= goal else 'MISSED'}" if goal else ""
+            print(f"{case:44}{ratio:6.2f} x {peer:28}{verdict}")
+
+
+def serve_requirements(world, wheel, tools=()):
+    """Put the wheel's requirements on the loopback index, so that no case depends on the network."""
+    from packaging.requirements import Requirement
+
+    from real import STORE, members
+
+    metadata = next(iter(members(wheel, lambda name: name.endswith(".dist-info/METADATA")).values())).decode()
+    required = map(Requirement, re.findall(r"(?m)^Requires-Dist: (.*)$", metadata))
+    names = [str(r) for r in required if not r.marker or r.marker.evaluate({"extra": ""})]
+    folder = STORE / f"for-{wheel.stem}"
+    subprocess.run([sys.executable, "-m", "pip", "download", "-qq", "--dest", folder, *names, *tools], check=True)
+    for path in folder.glob("*.whl"):
+        world.list_release(path)
+    return names
+
+
+def disk_use(*folders):
+    """Bytes in the last folder that the others do not share."""
+    lines = subprocess.run(["du", "-sB1", *folders], capture_output=True, text=True, check=True).stdout.splitlines()
+    return int(lines[-1].split()[0])
+
+
+def cpu_suite(bench, rounds):
+    from nightly import DEV_TOOLS
+    from real import RealUpstream, download, members
+
+    world, wheel = bench.world, download("torch==2.13.0")
+    requirements = serve_requirements(world, wheel, DEV_TOOLS)
+    upstream = RealUpstream(world, wheel)
+    first = upstream.publish(19)
+    # As between real nightlies, the big libraries and some headers differ.
+    changing = members(wheel, re.compile(r"torch/lib/libtorch_\w+\.so|torch/include/ATen/core/\w+\.h").fullmatch)
+    second = upstream.publish(20, generated={name: data + b"\n" for name, data in changing.items()})
+    pin = ("--wheel-version", first.name.split("-")[1])
+
+    def first_checkout(case, *flags):
+        bench.reset()
+        bench.nightly(case, clone := bench.clone(upstream, "one", upstream.first), "checkout", *pin, *flags)
+        return clone
+
+    for _ in range(rounds):
+        bench.reset()
+        bench.uv("uv: cold install", first)
+        bench.uv("uv: upgrade", second, create=False)
+        one = first_checkout("first checkout", *BARE)
+        two = bench.clone(upstream, "two", upstream.first)
+        source = disk_use(two / "torch")
+        bench.nightly("second clone", two, "checkout", *pin, *BARE)
+        disk = disk_use(one / "torch") - source, disk_use(one / "torch", two / "torch") - source
+        bench.nightly("pull to the next nightly", one, "pull", *BARE)
+        bench.nightly("pull with nothing new", one, "pull", *BARE)
+        bench.nightly("status", one, "status")
+        bench.nightly("rollback", one, "rollback", "--no-verify")
+        world.cdn.rate = 50_000_000
+        bench.reset()
+        bench.uv("uv: cold install at 50 MB/s", first)
+        first_checkout("first checkout at 50 MB/s", *BARE)
+        world.cdn.rate = 0
+        bench.reset()
+        bench.classic("classic sequence", first, requirements)
+        first_checkout("first checkout with pip", *BARE, "--installer=pip")
+        first_checkout("first checkout with tools and import check")
+    bench.report(
+        ("first checkout", "uv: cold install", 1.0),
+        ("first checkout at 50 MB/s", "uv: cold install at 50 MB/s", 1.0),
+        ("first checkout with pip", "classic sequence", 0.2),
+        ("pull to the next nightly", "uv: upgrade", 0.75),
+        *((case, "uv: cold install", 0.3) for case in ("second clone", "rollback")),
+        *((case, "uv: cold install", 0.1) for case in ("pull with nothing new", "status")),
+    )
+    print(
+        f"disk for the binaries: {disk[0] / 1e6:.0f} MB, then {disk[1] / 1e6:.1f} MB ({disk[1] / disk[0]:.2%}) for a second clone"
+    )
+
+
+def cuda_suite(bench, rounds):
+    from real import RealUpstream, download
+
+    wheel = download("torch==2.14.1")
+    serve_requirements(bench.world, wheel)
+    upstream = RealUpstream(bench.world, wheel)
+    nightly = upstream.publish(20)
+    for _ in range(rounds):
+        bench.reset()
+        bench.uv("uv: cold install", nightly)
+        bench.reset()
+        bench.nightly("first checkout", bench.clone(upstream, "one", upstream.first), "checkout", "--cuda", *BARE)
+        bench.nightly("second clone", bench.clone(upstream, "two", upstream.first), "checkout", "--cuda", *BARE)
+    bench.report(("first checkout", "uv: cold install", 0), ("second clone", "uv: cold install", 0))
+
+
+def scale_suite(bench, rounds):
+    """Each step adds as much as the CPU wheel has: 440 MB to the one big member, and 10,000 small ones."""
+    upstream, block, wheels = bench.world.project("torch"), os.urandom(1 << 18).hex().encode() + bytes(1 << 19), {}
+    for factor in (1, 3, 10):
+        wheels[factor] = upstream.publish(factor)
+        with zipfile.ZipFile(wheels[factor], "a", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+            with archive.open("torch/lib/libbig.so", "w", force_zip64=True) as member:
+                for _ in range(420 * factor):
+                    member.write(block)
+            for number in range(10_000 * factor):
+                archive.writestr(
+                    f"torch/include/ATen/ops{number // 2000}/operator_{number}.h", block[number : number + 4000]
+                )
+    for _ in range(rounds):
+        for factor, wheel in wheels.items():
+            bench.reset()
+            bench.uv(f"uv: cold install, size x{factor}", wheel)
+            bench.reset()
+            clone, pin = bench.clone(upstream, "one", upstream.first), ("--wheel-version", wheel.name.split("-")[1])
+            bench.nightly(f"first checkout, size x{factor}", clone, "checkout", *pin, *BARE)
+            bench.nightly(f"status, size x{factor}", clone, "status")
+    bench.report(*((f"first checkout, size x{factor}", "first checkout, size x1", 0) for factor in (3, 10)))
+
+
+def git_suite(bench, rounds):
+    """A tiny wheel in a small repository, and in one of 20,000 files and 100,000 commits."""
+    upstream = bench.world.project("torch")
+
+    def source(number):
+        return f"src/m{number % 40}/p{number // 40 % 25}/file{number % 20_000}.py"
+
+    def history():
+        for number in range(100_000):
+            yield f"commit refs/heads/main\ncommitter A <a@example.invalid> {1_500_000_000 + number} +0000\ndata 1\nm\n"
+            yield "" if number else f"from {upstream.head}\n"
+            yield f"M 644 inline {source(number)}\ndata 9\nN={number:<7}\n"
+
+    for size in ("small", "large"):
+        if size == "large":
+            upstream.git("fast-import", "--quiet", input="".join(history()))
+            upstream.git("reset", "--hard", "--quiet")
+        start, days = upstream.head, (1, 2) if size == "small" else (3, 4)
+        pins = []
+        for number in days:
+            work = {source(index * 61): f"DAY = {number}\n" for index in range(300)}
+            pins.append(("--wheel-version", upstream.publish(number, work).name.split("-")[1]))
+        for _ in range(rounds):
+            bench.reset()
+            clone = bench.clone(upstream, "one", start)
+            time.sleep(1)  # git reads every file again that is as young as its index
+            clone.git("status")
+            bench.nightly(f"checkout, {size} repository", clone, "checkout", *pins[0], *BARE)
+            bench.nightly(f"pull, {size} repository", clone, "pull", *pins[1], *BARE)
+            bench.nightly(f"pull with nothing new, {size} repository", clone, "pull", *pins[1], *BARE)
+            bench.nightly(f"sync, {size} repository", clone, "sync", *BARE)
+            bench.nightly(f"status, {size} repository", clone, "status")
+    bench.report()
+
+
+SUITES = {"cpu": cpu_suite, "cuda": cuda_suite, "scale": scale_suite, "git": git_suite}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suite", nargs="?", default="cpu", choices=SUITES)
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments = parser.parse_args()
+    environment.enter()
+    sys.path.append(str(environment.ROOT))
+    from world import World
+
+    with tempfile.TemporaryDirectory(prefix="nightly-benchmark-") as folder:
+        world = World(folder)
+        uv = subprocess.run(["uv", "--version"], env=world.env, capture_output=True, text=True).stdout.strip()
+        print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}, {uv}", flush=True)
+        SUITES[arguments.suite](Bench(world), arguments.rounds)
+        world.close()
+
+
+if __name__ == "__main__":
+    main()
