@@ -109,9 +109,8 @@ class UsageError(Error):
 SECRETS = (
     # A password typed with a raw `/`, `?` or `#` in it, as opposed to a port and a path.
     (r"(://[^\s/:@\[]*:)(?!\d+(?:[/?#\s]|$))\S{1,2048}@", r"\1****@"),
-    (r"(://[^\s/:@]*:)[^\s/]{1,4096}@", r"\1****@"),
-    # A token in the place of the user's name, with or without a dummy password.
-    (r"(://)(?!git@)[^\s/:]{1,4096}(?::\*{4})?@(?=[^\s/@]*(?:[/\s]|$))", r"\1****@"),
+    # The user's name goes too, as it may be the token.
+    (r"://(?!git@[^@\s/]*(?:[/\s]|$))[^\s/]*@", "://****@"),
     (r"(?<=\S)([?&][\w.%~;\[\]-]{1,128}=)[^\s&\"<>]*[^\s&\"<>':,.)]", r"\1****"),
     (r"(?i)(authorization[\"']?\s{0,8}[:=,]\s{0,8})[^\r\n]+", r"\1****"),
 )
@@ -846,7 +845,7 @@ CUTEDSL = Project(
     "NVIDIA/cutlass",
     package="cutlass",
     marker="python/CuTeDSL/",
-    native=r"include/cutlass/version\.h",  # the libraries' source is not public; this names their version
+    native="",  # the source of its libraries is not public
     source="python/CuTeDSL/",
     members=r"nvidia_cutlass_dsl/(?:\w+_packages/|(?=.+/))(.+)",
     nightly=False,
@@ -1468,7 +1467,7 @@ def links_in(html: str, url: str) -> list[str]:
     links, base, schemes = [], url, ("http", "https", url.partition(":")[0])
     # Not html.parser, which is several times slower and raises on some malformed pages.
     html = re.sub(r"<!--.*?(-->|\Z)", "", html, flags=re.DOTALL)
-    for tag, inside in re.findall(r"""(?i)<(a|base)\s((?:"[^"<]*"|'[^'<]*'|"<[^"]{0,99}"|[^<>])+)""", html):
+    for tag, inside in re.findall(r"""(?i)<(a|base)\s((?:=\s*"[^"]*"|=\s*'[^']*'|[^<>])+)""", html):
         pairs = re.findall(r"""([^\s=]+)(?:\s*=\s*(?:"([^"]*)"|'([^']*)'|(\S*)))?""", inside)
         attributes = {name.lower(): "".join(values) for name, *values in pairs}
         with contextlib.suppress(ValueError, KeyError):
@@ -2363,6 +2362,8 @@ class Tree:
 
     def native_changes(self, commit: str) -> list[str]:
         """Native sources that differ from a commit: committed, uncommitted or new."""
+        if not self.project.native:
+            return []
         untracked = Task(lambda: self.git.paths("ls-files", "--others", "--exclude-standard"))
         is_native = re.compile(self.project.native).fullmatch
         changes = self.git.changes("--ignore-submodules=untracked", commit)
@@ -2377,8 +2378,8 @@ class Tree:
         """Not if it only awaits `git submodule update`, as it does after every move."""
         built = self.git.ask("rev-parse", "--quiet", "--verify", f"{commit}:{path}")
         if built != self.git.ask("rev-parse", "--quiet", "--verify", f":{path}"):
-            return self.project.nightly
-        return self.project.nightly and Git(self.log, self.root / path).is_ancestor(built, "HEAD")
+            return True
+        return Git(self.log, self.root / path).is_ancestor(built, "HEAD")
 
     def save(self, base: Path, paths: Iterable[str], reason: str) -> None:
         """Keep copies of files that may hold someone's work, before they are replaced."""
@@ -2936,6 +2937,13 @@ class Installer:
         env = {name: value for name, value in env.items() if value}
         return run(self.log, [*command, *flags, "--", *requirements], env=env, inherit=self.inherit)
 
+    def version(self) -> str:
+        """pip is too slow to ask, so the way it is started has to tell."""
+        if self.uv:
+            return run(self.log, [self.uv, "--version"]).text
+        own = [f"pip {dist.version}" for dist in self.venv.dists() if dist.name == "pip"]
+        return own[0] if own else self._with_pip()[0][2]
+
     @property
     def _extra_indexes(self) -> str:
         return " ".join(
@@ -3306,13 +3314,11 @@ class Journal:
         operation = self.tree.operation()
         if operation == move.how:
             self.git(operation, "--quit")
-        self.git(
-            *(
-                ("symbolic-ref", "HEAD", f"refs/heads/{start.branch}")
-                if start.branch
-                else ("update-ref", "--no-deref", "HEAD", start.commit)
-            )
-        )
+        # Under our name in the reflog, so that HEAD is still known as ours if this is killed too.
+        if start.branch:
+            self.git("symbolic-ref", "-m", REFLOG_ACTION, "HEAD", f"refs/heads/{start.branch}")
+        else:
+            self.git("update-ref", "-m", REFLOG_ACTION, "--no-deref", "HEAD", start.commit)
         self.git("reset", "--quiet", start.commit, "--")
         dirty = {*self.git.changes(), *(path for path in known.keys() - set(self.git.paths("ls-files")))}
         survey, touched = Survey(self.tree.root), sorted(dirty & known.keys())
@@ -3824,6 +3830,7 @@ def install_packages(job: Job, build: Build, packages: Packages, inherit: Sequen
     swap_packages(venv, packages.drop, packages.restore)
     with installer_for(job, build, inherit) as installer:
         by = "uv" if installer.uv else "pip"
+        log.debug(f"installer: {installer.version()}")
         if unmet := venv.unmet(["pip", *packages.needs], job.python.markers):
             with log.step("Installing", f"{some((parse_requirement(text).name for text in unmet), 5)} (with {by})"):
                 must_install(installer, list(dict.fromkeys([*unmet, *packages.needs])))
@@ -4432,8 +4439,15 @@ def relation_to_head(job: Job, build: Build) -> tuple[str, list[str]]:
     if behind and job.upstream.boundaries() and not git.ask("merge-base", build.commit, "HEAD"):
         return "beyond this shallow clone's history", []
     steps = [f"{count(number, 'commit')} {where}" for number, where in ((ahead, "ahead"), (behind, "behind")) if number]
-    lacking = f"HEAD lacks {count(behind, 'commit')} that the binaries were built from: {sync}."
-    return f"HEAD is {' and '.join(steps) or 'there'}", [lacking] if behind and job.project.nightly else []
+    words = f"HEAD is {' and '.join(steps) or 'there'}"
+    if job.project.nightly:
+        return words, [f"HEAD lacks {count(behind, 'commit')} that the binaries were built from: {sync}."] * (
+            behind > 0
+        )
+    own = list(own_versions(job.tree)) or [build.version]
+    return words, [f"The checkout is at {own[0]}, and the wheels are of {build.version}: {sync}."] * (
+        build.version not in own
+    )
 
 
 @dataclass(frozen=True)
@@ -4555,10 +4569,10 @@ def carry_out(job: Job, plan: Plan) -> int:
     native = Task(partial(job.tree.native_changes, build.commit))
     relation, lacking = relation_to_head(job, build)
     found = Status(job, relation, native.result(), lacking)
-    if found.native_changes and job.project.nightly:
+    if found.native_changes:
         sources = count(len(found.native_changes), "changed native source")
         log.warn(f"the binaries do not reflect {sources}: {some(found.native_changes)}")
-    if lacking:
+    if lacking and job.project.nightly:
         log.warn(f"the binaries are newer than the source: {relation}")
     venv = "" if plan.venv == "leave" else str(job.venv.path)
     if log.github and (path := os.environ.get("GITHUB_OUTPUT")):

@@ -177,9 +177,7 @@ def cpu_suite(bench, rounds):
         *((case, "uv: cold install", 0.3) for case in ("second clone", "rollback")),
         *((case, "uv: cold install", 0.1) for case in ("pull with nothing new", "status")),
     )
-    print(
-        f"disk for the binaries: {disk[0] / 1e6:.0f} MB, then {disk[1] / 1e6:.1f} MB ({disk[1] / disk[0]:.2%}) for a second clone"
-    )
+    print(f"disk: {disk[0] / 1e6:.0f} MB, then {disk[1] / 1e6:.1f} MB ({disk[1] / disk[0]:.2%}) for a second clone")
 
 
 def cuda_suite(bench, rounds):

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 import stat
 import subprocess
 import sys
@@ -16,6 +17,12 @@ from server import Server, page
 from wheels import TAG, pack
 
 TOOL = Path(__file__).resolve().parent.parent / "nightly.py"
+# As the installed command does it: an import uses bytecode, which saves a tenth of a second a run.
+LAUNCHER = (
+    sys.executable,
+    "-c",
+    f"import sys; sys.path[0] = {str(TOOL.parent)!r}; import nightly; sys.exit(nightly.main())",
+)
 SCRIPTS = "Scripts" if os.name == "nt" else "bin"
 TODAY = datetime.now(timezone.utc).date()
 PACKAGE = """\
@@ -96,7 +103,7 @@ class Repo:
     def branch(self):
         return self.git("branch", "--show-current")
 
-    def start(self, *arguments, env=None, launcher=(sys.executable, TOOL), cwd=None, **options):
+    def start(self, *arguments, env=None, launcher=LAUNCHER, cwd=None, **options):
         words = [str(word) for word in arguments]
         if not self.world.dev_tools and words[:1] and words[0] in ("checkout", "pull", "sync", "bisect"):
             words.insert(1, "--no-dev-tools")
@@ -143,6 +150,10 @@ class Repo:
     def installed(self, **options):
         code = "import importlib.metadata as m, json; print(json.dumps({d.name: d.version for d in m.distributions()}))"
         return json.loads(self.python(code, **options))
+
+    def lighten(self):
+        """Leave only pip's metadata in the venv, for tests that copy and compare it many times."""
+        shutil.rmtree(self.site / "pip")
 
     @property
     def site(self):
@@ -219,12 +230,8 @@ class World:
         self.cache, self._links = self.root / "cache", {}
         gitconfig = self.root / "home/gitconfig"
         github = (self.root / "github").as_uri()
-        write(
-            gitconfig.parent,
-            {
-                "gitconfig": f'[user]\nname = Tester\nemail = tester@example.invalid\n[url "{github}/"]\ninsteadOf = https://github.com/\n'
-            },
-        )
+        identity = "[user]\nname = Tester\nemail = tester@example.invalid\n"
+        write(gitconfig.parent, {"gitconfig": f'{identity}[url "{github}/"]\ninsteadOf = https://github.com/\n'})
         foreign = ("NIGHTLY_", "GIT_", "GITHUB_", "NO_COLOR", "PYTHON", "VIRTUAL_ENV", "LD_LIBRARY_PATH")
         foreign += (
             () if real_index else ("PIP_", "UV_", "XDG_", "NETRC", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY")
