@@ -31,15 +31,15 @@ def test_each_layout_in_turn_and_back_leaves_nothing_stale(dsl):
     common = {"VERSION.EDITABLE", "cutlass/_mlir/__init__.py"}
     flat = common | {"lib/libruntime.so", "lib/stubs/libruntime.so"}
     split = common | {
-        "cu12/lib/libruntime.so",
-        "cu12/lib/stubs/libruntime.so",
-        "cutlass/_mlir/ir.cu12.so",
+        "cu13/lib/libruntime.so",
+        "cu13/lib/stubs/libruntime.so",
+        "cutlass/_mlir/ir.cu13.so",
         "cutlass/helpers",
     }
     for version, flavour, files in (
         ("4.3.5", "only", flat),
         ("4.5.2", "cu13", flat),
-        ("4.7.0", "cu12", split),
+        ("4.7.0", "cu13", split),
         ("4.3.5", "only", flat),
     ):
         dsl.git("switch", "--detach", f"v{version}")

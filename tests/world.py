@@ -21,7 +21,7 @@ TOOL = Path(__file__).resolve().parent.parent / "nightly.py"
 LAUNCHER = (
     sys.executable,
     "-c",
-    f"import sys; sys.path[0] = {str(TOOL.parent)!r}; import nightly; sys.exit(nightly.main())",
+    f"import sys; sys.path[0] = {str(TOOL.parent)!r}; sys.exit(__import__('nightly').main())",
 )
 SCRIPTS = "Scripts" if os.name == "nt" else "bin"
 TODAY = datetime.now(timezone.utc).date()
@@ -216,7 +216,7 @@ def package_files(name, source=""):
         f"{source}{name}/cli.py": "def main():\n    print('launched')\n",
         f"{source}{name}/csrc/op.cpp": "// 0\n",
         "README.md": "Read me\n",
-        ".gitignore": f"__pycache__/\n*.so\n{source}{name}/version.py\n",  # it misses the headers, the programs and the venv
+        ".gitignore": f"__pycache__/\n*.so\n{source}{name}/version.py\n",  # it misses headers and programs
     }
 
 
