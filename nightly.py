@@ -25,6 +25,7 @@ The file reads upward: a section uses only the sections before it.
     Trees               a checkout and its receipt
     Placement           which files go where, and what is in the way
     Venvs               interpreters, installed distributions, registration, installers
+    Moves               switching, merging and rebasing, and taking each back
     Journal             changes that can be undone, even after a kill
     Plan and apply      the one mechanism
     Choosing a build    newest, pinned, fitting a branch, or fitting a CUTLASS version
@@ -123,6 +124,11 @@ def redact(text: str) -> str:
     return text
 
 
+def redact_word(word: str) -> str:
+    """Redact an argument, in which a password may have spaces, or lack its URL's scheme."""
+    return redact(re.sub(r"(?s)^(.*?://|-[\w-]+=|)[^/:=]*:(?![/\\]|\d+/).*@", r"\1****@", word))
+
+
 def public_url(url: str) -> str:
     """The URL as it may be stored: without credentials, query or fragment."""
     parts = urlsplit(url)
@@ -194,6 +200,10 @@ def number_setting(name: str, default: float, units: Mapping[str, float]) -> flo
     if text and not (match and match[2] in ("", *units)):
         raise UsageError(f"{name} is {text!r}", f"Give a number, with one of these units or none: {some(units)}.")
     return float(match[1]) * units.get(match[2], 1) if match else default
+
+
+def network_timeout() -> float:
+    return min(number_setting("NIGHTLY_TIMEOUT", 30, {"s": 1}) or 30, 86_400)
 
 
 def load_packaging() -> str:
@@ -326,6 +336,11 @@ else:
             os.killpg(process.pid, signal.SIGKILL)
 
 
+def local_path(text: str) -> Path:
+    """A path that the user gave."""
+    return Path(os.path.expanduser(text)).absolute()
+
+
 def lstat(path: str | Path) -> os.stat_result | None:
     try:
         return os.lstat(path)
@@ -393,6 +408,11 @@ def load_state(path: Path) -> dict[str, Any] | None:
 def remove(path: str | Path) -> None:
     """Delete a file, a link or a folder. What is in use (on Windows) stays for a later sweep."""
     if os.path.isdir(path) and not os.path.islink(path):
+        shutil.rmtree(path := under(Path(path), ""), ignore_errors=True)
+        for _, entry in walk(Path(path)):  # Windows deletes nothing read-only, as git's objects are
+            with contextlib.suppress(OSError):
+                if entry.is_file(follow_symlinks=False) and not entry.stat().st_mode & stat.S_IWRITE:
+                    os.chmod(entry, stat.S_IWRITE)
         shutil.rmtree(path, ignore_errors=True)
     else:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
@@ -463,6 +483,15 @@ def tidy(base: Path, paths: Collection[str]) -> None:
                 os.rmdir(under(base, folder))
 
 
+def exchange(base: Path, going: Collection[str], source: Path, coming: Collection[str]) -> None:
+    """Delete some files below base, and link others in from the same places below source."""
+    for path in (*going, *coming):
+        remove(under(base, path))
+    tidy(base, [*going, *coming])
+    for path in coming:
+        link_or_copy(under(source, path), under(base, path))
+
+
 def require_space(folder: Path, size: int, purpose: str) -> None:
     free = shutil.disk_usage(folder).free
     if size > free:
@@ -517,7 +546,7 @@ class Log:
             self._file = (folder / "nightly.log").open("w", 1, "utf-8", "backslashreplace")
             self._file.write("".join(printable(line) + "\n" for line in header) + earlier)
             self.folder = folder
-        self.attach("argv", shlex.join(redact(word) for word in argv) + "\n")
+        self.attach("argv", shlex.join(map(redact_word, argv)) + "\n")
         for name in older[: 1 - LOGS_KEPT]:
             shutil.rmtree(parent / name, ignore_errors=True)
 
@@ -668,7 +697,7 @@ def run(
     a pipe would keep us waiting for any daemon that the child leaves behind.
     """
     words = [str(word) for word in argv]
-    log.debug(f"$ {shlex.join(map(redact, words))}")
+    log.debug(f"$ {shlex.join(map(redact_word, words))}")
     # These would point git at another repository when we are called from one of its hooks.
     inherited = {k: v for k, v in os.environ.items() if k not in ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")}
     with tempfile.TemporaryFile() as source, tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
@@ -1105,15 +1134,16 @@ def path_of(file_url: str) -> Path:
 def as_url(location: str) -> str:
     """A URL that we can fetch, from one that the user gave or from a path."""
     location = location.strip()
-    if "://" not in location:
-        return Path(location).expanduser().absolute().as_uri()
+    if "://" not in location and redact_word(location) == location:
+        return local_path(location).as_uri()
     with contextlib.suppress(ValueError):
         parts = urlsplit(location)
-        if parts.scheme == "file" or (parts.scheme in ("http", "https") and parts.hostname and parts.port != 0):
+        web = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and " " not in parts.netloc
+        if web or parts.scheme == "file":
             return location
     raise Error(
-        f"{location} is not a usable URL",
-        "Give an http(s) URL or a path. In a password, write `/`, `?` and `#` as %2F, %3F and %23.",
+        f"{redact_word(location)} is not a usable URL",
+        "Give an http(s) URL or a path. In a password, write a space, `/`, `?` and `#` as %20, %2F, %3F and %23.",
     )
 
 
@@ -1158,7 +1188,7 @@ class Http:
 
     def __init__(self, log: Log, settings: Mapping[str, str], offline: bool) -> None:
         self.log, self.settings, self.offline = log, settings, offline
-        self.timeout = number_setting("NIGHTLY_TIMEOUT", 30, {"s": 1}) or 30
+        self.timeout = network_timeout()
         self._logins: dict[tuple[str, str], str] = {}
 
     @cached_property
@@ -1180,7 +1210,7 @@ class Http:
     def _netrc(self) -> dict[str, str]:
         """Logins by host. A `default` entry names no host, so it goes to none."""
         names = [os.environ["NETRC"]] if os.environ.get("NETRC") else ["~/.netrc", "~/_netrc"]
-        text = "".join(read_text(Path(os.path.expanduser(name))) for name in names)
+        text = "".join(read_text(local_path(name)) for name in names)
         # Not the netrc module, which takes no byte-order mark and quotes passwords in its errors.
         words = iter(re.findall(r'"(?:\\.|[^"\\])*"|\S+', " ".join(line for _, line in content_lines(text))))
         machines: dict[str, dict[str, str]] = {}
@@ -1826,7 +1856,7 @@ class Entry:
 
 def cache_home() -> Path:
     if chosen := os.environ.get("NIGHTLY_CACHE_DIR"):
-        return Path(os.path.expanduser(chosen)).absolute()
+        return local_path(chosen)
     return next(path for template in HOST.cache_homes for path in expand(template)) / "nightly.py"
 
 
@@ -2018,11 +2048,13 @@ class Cache:
     def scratch(self) -> Iterator[Path]:
         """A folder for a while. If we are killed, the next run takes it over or sweeps it."""
         for number in range(10**6):
-            with self.lock(f"scratch-{number}") as lock:
-                if lock.take():
-                    folder = self.root / "scratch" / f"scratch-{number}"
-                    remove(folder)
-                    folder.mkdir(parents=True, exist_ok=True)
+            folder = self.root / "scratch" / f"scratch-{number}"
+            with self.lock(folder.name) as lock:
+                if not lock.take():
+                    continue
+                remove(folder)
+                if not folder.exists():  # else an orphan of its last user is still at work there
+                    folder.mkdir(parents=True)
                     try:
                         yield folder
                     finally:
@@ -2058,7 +2090,7 @@ class Git:
 
     def __init__(self, log: Log, folder: Path, settings: Sequence[tuple[str, str]] = ()) -> None:
         self.log, self.folder = log, folder
-        self.patience = number_setting("NIGHTLY_TIMEOUT", 30, {"s": 1}) or 30
+        self.patience = network_timeout()
         self.env = {"GIT_OPTIONAL_LOCKS": "0", "GIT_LITERAL_PATHSPECS": "1"}
         defaults = {"GIT_HTTP_LOW_SPEED_LIMIT": "1", "GIT_HTTP_LOW_SPEED_TIME": f"{4 * self.patience + 1:.0f}"}
         if not is_terminal(sys.stdin):
@@ -2150,6 +2182,7 @@ class Upstream:
         self.git, self.cache, self.project, self.chosen, self.offline = git, cache, project, chosen, offline
         self._shallow_file = git_dir / "shallow"
         self._histories: dict[str, set[str]] = {}
+        self._present: set[str] = set()
 
     @cached_property
     def _remote(self) -> tuple[str, str]:
@@ -2233,9 +2266,16 @@ class Upstream:
             return True
         return any(older in self._history(end) for end in self.boundaries() if self.git.is_ancestor(end, newer))
 
+    def _has(self, commit: str) -> bool:
+        """With all that it needs: a killed fetch can leave a commit without its files."""
+        whole = ("rev-list", "--quiet", "--objects", "--missing=allow-promisor", commit, "--not", "HEAD", "--")
+        if commit not in self._present and self.git.subjects(commit) and not self.git.attempt(*whole).code:
+            self._present.add(commit)
+        return commit in self._present
+
     def fetch(self, commit: str) -> None:
         """Bring a commit into the clone, if it is missing."""
-        if self.git.subjects(commit):
+        if self._has(commit):
             return
         if self.offline:
             raise self._failure(f"the commit {commit}")
@@ -2281,6 +2321,7 @@ class Receipt:
     venv: str = ""  # relative to the tree, if inside it
     build: Build | None = None
     previous: Previous | None = None
+    cleaned: Build | None = None  # the one that `clean` took away
     head: str = ""  # the commit that the files were last fitted to
     verified: bool = False
     failed_tools: tuple[str, ...] = ()  # not tried again until the build changes
@@ -2292,7 +2333,7 @@ class Receipt:
             return Receipt()
         try:
             state = load_state(path) or {}
-            state |= {"build": state["build"] and Build.load(state["build"])}
+            state |= {key: state[key] and Build.load(state[key]) for key in ("build", "cleaned")}
             if last := state["previous"]:
                 last |= {"build": Build.load(last["build"]), "added": tuple(last["added"])}
                 state["previous"] = Previous(**last | {key: Head(*last[key]) for key in ("before", "after")})
@@ -2303,6 +2344,11 @@ class Receipt:
 
     def dump(self) -> str:
         return dump_state(asdict(replace(self, files={})) | {"files": self.files})
+
+    @property
+    def last(self) -> Build | None:
+        """The build whose choices the next one inherits."""
+        return self.build or self.cleaned
 
     @property
     def builds(self) -> list[Build]:
@@ -2353,6 +2399,11 @@ class Tree:
         """Refuse to move git over unfinished work."""
         if name := self.operation():
             raise Error(f"a {name} is in progress", f"Finish it with `git {name} --continue`, or `git {name} --abort`.")
+        if (lock := self.git_dir / "index.lock").exists():
+            raise Error(
+                f"another git is at work here, or has left {lock} behind",
+                "Let it finish; if none is running, delete that file.",
+            )
         flags = ("--porcelain", "--untracked-files=no", "--ignore-submodules=all", "--no-renames")
         if changed := [line[3:] for line in self.git.paths("status", *flags)]:
             raise Error(
@@ -2439,12 +2490,12 @@ class Item(NamedTuple):
     entry: Entry | None = None
     member: str = ""
     content: bytes = b""
-    executable: bool = False
+    mode: int = 0o666  # before the umask
 
     @staticmethod
-    def of(content: str | bytes, executable: bool = False) -> Item:
+    def of(content: str | bytes, mode: int = 0o666) -> Item:
         data = os.fsencode(content)
-        return Item(len(data), zlib.crc32(data), content=data, executable=executable)
+        return Item(len(data), zlib.crc32(data), content=data, mode=mode)
 
     @staticmethod
     def symlink(target: str | Path) -> Item:
@@ -2548,6 +2599,16 @@ class Survey:
         return [inner for inner, _ in walk(self.root, path)] if stat.S_ISDIR(status.st_mode) else [path]
 
 
+def strays(tree: Tree, wanted: Collection[str]) -> Iterator[str]:
+    """Files under other names that would be loaded in place of the wanted ones."""
+    globs = [tree.project.source + pattern for pattern in tree.project.strays if wanted]
+    for path in wanted:
+        # Python prefers a module that is named for its version to `x.abi3.so` and `x.so`.
+        if path.endswith((".so", ".pyd")) and (module := re.fullmatch(r"([\w/]+)(?:\.abi3)?\.(so|pyd)", path)):
+            globs.append(f"{module[1]}.cp*.{module[2]}")
+    return (tree.short(path) for pattern in globs for path in tree.root.glob(pattern))
+
+
 def plan_files(
     tree: Tree, wanted: Mapping[str, Item], placed: Mapping[str, Placed], now: set[str], incoming: Collection[str] = ()
 ) -> FileChanges:
@@ -2562,8 +2623,7 @@ def plan_files(
     keep = {p: record for p, record in intact.items() if p in wanted and wanted[p][:2] == (record[0], record[1])}
     place = {path: item for path, item in wanted.items() if path not in keep}
     going = [path for path in (*intact, *altered) if path not in keep]
-    strays = (tree.short(path) for pattern in tree.project.strays for path in tree.source.glob(pattern))
-    occupants = {found for path in (*place, *incoming) for found in survey.occupants(path)}.union(strays)
+    occupants = {found for path in (*place, *incoming) for found in survey.occupants(path)}.union(strays(tree, wanted))
     ours = set(map(fold, (*going, *keep))) if occupants else set()
     obstacles = sorted(path for path in occupants if fold(path) not in ours and fold(path) not in now)
     return FileChanges(keep, place, going + obstacles, altered, obstacles)
@@ -2586,9 +2646,8 @@ class Placer:
         elif item.size < 0:
             self._symlink(os.fsdecode(item.content), path)
         else:
-            Path(self.staging).write_bytes(item.content)
-            if item.executable:
-                os.chmod(self.staging, 0o755)
+            with open(self.staging, "xb", opener=partial(os.open, mode=item.mode)) as file:
+                file.write(item.content)
         os.rename(self.staging, path)
         return [item.size, item.crc, os.lstat(path).st_mtime_ns]
 
@@ -2626,6 +2685,10 @@ tags, markers = (importlib.import_module(sys.argv[2] + name) for name in (".tags
 executable = getattr(sys, "_base_executable", sys.executable)
 print(json.dumps([executable, [str(tag) for tag in tags.sys_tags()], markers.default_environment()]))
 """
+# Not as `python pip.whl/pip`: on Windows, a program called pip refuses to install pip.
+RUN_PIP_FROM_WHEEL = (
+    "import runpy, sys; sys.path[:0] = [sys.argv.pop(1)]; runpy.run_module('pip', None, '__main__', True)"
+)
 SCRIPT = """\
 import sys
 from {module} import {name}
@@ -2715,6 +2778,10 @@ class Dist:
     def is_ours(self) -> bool:
         return self.text("INSTALLER").strip() == INSTALLER
 
+    def is_whole(self, venv: Path) -> bool:
+        """Only our own RECORD is known to list nothing that may be absent."""
+        return not self.is_ours or len(self.files(venv)) >= len(self.text("RECORD").splitlines())
+
     def files(self, venv: Path) -> list[str]:
         """Its files that exist, relative to the venv. A RECORD that leads elsewhere is not followed."""
         import csv
@@ -2751,6 +2818,10 @@ class Venv:
     @property
     def is_whole(self) -> bool:
         return self.exists and self.python.exists() and self.site.is_dir()
+
+    @property
+    def is_ours(self) -> bool:
+        return MADE_BY_US in read_text(self.path / ".gitignore")
 
     @property
     def is_running(self) -> bool:
@@ -2821,7 +2892,7 @@ class Venv:
             quoted = "'{}'".format(python.replace("'", "'\"'\"'").replace("\\", "'\\\\'"))
             plain = len(os.fsencode(python)) < 120 and not re.search(r"\s", python)
             start = f"#!{python}\n" if plain else f"#!/bin/sh\n'''exec' {quoted} \"$0\" \"$@\"\n' '''\n"
-            return {f"{self.system.scripts}/{name}": Item.of(start + code, executable=True)}
+            return {f"{self.system.scripts}/{name}": Item.of(start + code, mode=0o777)}
         import zipfile
 
         with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
@@ -2904,7 +2975,9 @@ def constraints_text(pins: Mapping[str, str], settings: Mapping[str, str]) -> st
         theirs = [line for _, line in content_lines(read_text(path_of(url)))] if url.startswith("file:") else []
         others = [line for line in theirs if not any(p.includes(re.split(r"[^\w.-]", line)[0]) for p in PROJECTS)]
         if others != theirs:
-            lines += [line for line in others if redact(line) == line]
+            for line in (line for line in others if redact(line) == line):
+                nested = re.fullmatch(r"(?:-[cr]|--constraint|--requirement)[ =]*(\S+)", line)
+                lines.append(f"-c {urljoin(url, nested[1])}" if nested else line)
         elif redact(url) == url and (theirs or not url.startswith("file:")):
             lines.append(f"-c {url}")
     return "\n".join(lines) + "\n"
@@ -2912,10 +2985,13 @@ def constraints_text(pins: Mapping[str, str], settings: Mapping[str, str]) -> st
 
 def guard(venv: Venv, pins: Mapping[str, str], settings: Mapping[str, str]) -> dict[str, Item | None]:
     """The venv's pip settings for those dev trees. None stands for a file to remove."""
-    before = read_text(venv.path / venv.system.pip_file)
-    config = with_our_constraint(before, venv.path) if pins else without_our_constraint(before)
     files = {CONSTRAINTS: Item.of(constraints_text(pins, settings).encode()) if pins else None}
-    return files if config == before else files | {venv.system.pip_file: Item.of(config.encode()) if config else None}
+    before = read_text(path := venv.path / venv.system.pip_file)
+    config = with_our_constraint(before, venv.path) if pins else without_our_constraint(before)
+    if config != before:
+        mode = stat.S_IMODE(path.stat().st_mode) if before else 0o666  # it may be private, for a password
+        files[path.name] = Item.of(config.encode(), mode) if config else None
+    return files
 
 
 @dataclass(frozen=True)
@@ -2942,7 +3018,7 @@ class Installer:
         if self.uv:
             return run(self.log, [self.uv, "--version"]).text
         own = [f"pip {dist.version}" for dist in self.venv.dists() if dist.name == "pip"]
-        return own[0] if own else self._with_pip()[0][2]
+        return own[0] if own else shlex.join(self._with_pip()[0][2:5])
 
     @property
     def _extra_indexes(self) -> str:
@@ -2963,7 +3039,7 @@ class Installer:
         elif spec and runner.is_file():
             command = [python, "-I", str(runner)]
         elif wheel := bundled_pip():
-            command = [python, "-I", os.path.join(wheel, "pip")]
+            command = [python, "-I", "-c", RUN_PIP_FROM_WHEEL, wheel]
         else:
             raise Error("found neither pip nor uv", "Install uv, or on Debian and Ubuntu python3-venv.")
         # Byte-compiling would take three times as long as installing; Python does it on first use.
@@ -2995,7 +3071,7 @@ class Installer:
 
 
 # ======================================================================================
-# Journal
+# Moves
 # ======================================================================================
 
 REFLOG_ACTION = "nightly.py pull"
@@ -3008,6 +3084,7 @@ class Move:
     how: Literal["switch", "merge", "rebase"]
     commit: str
     branch: str = ""
+    new: bool = False  # the branch does not exist yet
     drop: str = ""  # a branch to delete afterwards
 
     def __str__(self) -> str:
@@ -3018,12 +3095,128 @@ class Move:
         """For `git diff`: what the move brings in."""
         return f"{start}{'..' if self.how == 'switch' else '...'}{self.commit}"
 
+    def reach(self, start: str) -> str:
+        """For `git diff`: what it may write on the way. A rebase starts as a switch does."""
+        return self.span(start) if self.how == "merge" else f"{start}..{self.commit}"
+
     @property
     def command(self) -> list[str]:
         if self.how == "switch":
             return ["checkout", "--quiet", *(["-B", self.branch] if self.branch else ["--detach"]), self.commit, "--"]
-        flags = ["--ff", "--no-edit"] if self.how == "merge" else ["--no-fork-point"]
+        flags = ["--ff", "--commit", "--no-squash", "--no-edit"] if self.how == "merge" else ["--no-fork-point"]
         return [self.how, "--quiet", "--no-autostash", *flags, self.commit]
+
+
+class Mover:
+    """Makes a move, and takes it back: whole, or from wherever git was stopped."""
+
+    def __init__(self, tree: Tree, move: Move) -> None:
+        self.tree, self.git, self.move = tree, tree.git, move
+
+    def make(self, inherit: Sequence[int]) -> Output | None:
+        """Returns what git said, if it failed."""
+        variables, start = {}, self.git.head()
+        if self.move.how != "switch":
+            variables["GIT_REFLOG_ACTION"] = REFLOG_ACTION
+            for role in ("AUTHOR", "COMMITTER"):
+                if not self.git.ask("var", f"GIT_{role}_IDENT"):  # a CI runner is nobody
+                    variables |= {f"GIT_{role}_NAME": "nightly.py", f"GIT_{role}_EMAIL": "nightly.py@localhost"}
+        output = self.git.attempt(*self.move.command, env=variables, inherit=inherit)
+        self._forget_bytecode(start.commit, "HEAD")
+        return output if output.code else None
+
+    def _forget_bytecode(self, old: str, new: str) -> None:
+        tidy(self.tree.root, [path for path in self.git.changes(old, new) if path.endswith(".py")])
+
+    def back_out(self, failure: Output) -> Error:
+        how, conflicts = self.move.how, self.git.paths("diff", "--name-only", "--diff-filter=U")
+        if self.tree.operation() == how:
+            self.git.attempt(how, "--abort")
+        if not conflicts:
+            return Error(f"git could not {self.move}:{failure.report}", "Mend that, and run again.")
+        return Error(
+            f"the {how} was backed out, because of conflicts in {some(conflicts, 20)}",
+            f"To do it by hand and then fit the binaries:\n  git {how} {self.move.commit}\n"
+            f"  # resolve the conflicts, `git add` the files, then:\n  git {how} --continue\n  {PROGRAM} sync",
+        )
+
+    def undo(self, start: Head, end: Head) -> bool:
+        """Go back from a finished move, unless the user has gone on from there or git would lose an edit."""
+        if self.git.head() == end:
+            untouched = start.branch != end.branch and self.git.commit_of(f"refs/heads/{start.branch}")
+            back = Move("switch", untouched or start.commit, start.branch)
+            Mover(self.tree, back).make(())
+        return self.git.head() == start
+
+    def undo_half(self, start: Head, began: float | None, just_now: bool) -> bool:
+        """Put back what a stopped git may have written, unless the user has gone on from there."""
+        move, now, operation = self.move, self.git.head(), self.tree.operation()
+        died = began is not None and self._break_locks(began, start.branch)
+        ours = now == (move.branch if move.how == "switch" else start.branch, move.commit)
+        if now != start and not ours and not self.git.ask("reflog", "-1", "--format=%gs").startswith(REFLOG_ACTION):
+            return False
+        blobs: dict[str, set[str]] = {}  # those that git may have written to each path
+        for changes in (self.git.changes(move.reach(start.commit)), self.git.changes(start.commit, now.commit)):
+            for path, (mode, *versions) in changes.items():
+                if mode != GITLINK:
+                    blobs.setdefault(path, set()).update(versions)
+        # Files first: if this is killed too, HEAD and the operation still show what was going on.
+        self._restore(start.commit, blobs, strangers_too=just_now or died or now != start or operation == move.how)
+        if start.branch and (now.branch == start.branch or operation == move.how):
+            self.git("update-ref", "-m", REFLOG_ACTION, f"refs/heads/{start.branch}", start.commit)
+        if start.branch and now.branch != start.branch:
+            self.git("symbolic-ref", "-m", REFLOG_ACTION, "HEAD", f"refs/heads/{start.branch}")
+        elif not start.branch and now != start:
+            self.git("update-ref", "-m", REFLOG_ACTION, "--no-deref", "HEAD", start.commit)
+        if operation == move.how:
+            self.git(operation, "--quit")
+        return True
+
+    def _break_locks(self, began: float, branch: str) -> bool:
+        """Remove the lock files of a git that died with us. Were there any?"""
+        branches = (self.tree.common_dir / f"refs/heads/{name}.lock" for name in (branch, self.move.branch))
+        locks = [
+            path
+            for path in (*self.tree.git_dir.glob("*.lock"), *branches)
+            if (s := lstat(path)) and s.st_mtime >= began - 2
+        ]
+        for path in locks:
+            remove(path)
+        return bool(locks)
+
+    def _restore(self, commit: str, blobs: Mapping[str, set[str]], strangers_too: bool) -> None:
+        """Give those paths the commit's content. A stranger, a file that is none of its blobs, is saved or left."""
+        root, survey, wanted = self.tree.root, Survey(self.tree.root), self.tree.tracked(commit)
+        differing = {*self.git.changes(commit), *self.git.changes("--cached", commit)}
+        paths = {p for p in blobs if p in differing or (self.tree.fold(p) not in wanted and survey.status(p))}
+        present = {path: s for path in sorted(paths) if (s := survey.status(path)) and not stat.S_ISDIR(s.st_mode)}
+        files = [path for path, s in present.items() if stat.S_ISREG(s.st_mode) and s.st_size and "\n" not in path]
+        found = self.git("hash-object", "--stdin-paths", stdin=os.fsencode("".join(f"./{path}\n" for path in files)))
+        strangers = {path for path, blob in zip(files, found.split(), strict=True) if blob not in blobs[path]}
+        if strangers_too:
+            self.tree.save(root, strangers, "had changes from you or from a half-done git move")
+        else:
+            paths -= strangers
+        if not paths:
+            return
+        self.git(
+            "reset",
+            "--quiet",
+            "--pathspec-file-nul",
+            "--pathspec-from-file=-",
+            commit,
+            stdin=os.fsencode("\0".join(paths)),
+        )
+        for path in paths.intersection(present):
+            os.unlink(under(root, path))
+        tidy(root, paths)
+        back = "\0".join(path for path in paths if self.tree.fold(path) in wanted)
+        self.git("checkout-index", "--force", "--index", "-z", "--stdin", stdin=os.fsencode(back))
+
+
+# ======================================================================================
+# Journal
+# ======================================================================================
 
 
 class Journal:
@@ -3152,18 +3345,22 @@ class Journal:
             self.files(venv.path.parent, [venv.path.name], {})
         self._record("venv", base=self.tree.short(venv.path))
         make_ignored(venv.path)
-        output = run(
-            self.log, [python.executable, "-I", "-m", "venv", "--without-pip", venv.path], inherit=self.inherit
-        )
-        write_atomically(venv.path / ".gitignore", f"{MADE_BY_US}\n*\n")  # from 3.13 on, venv writes its own
+        ours_stays = ["--without-scm-ignore-files"] * (numbers_in(python.markers["python_version"]) >= (3, 13))
+        command = [python.executable, "-I", "-m", "venv", "--without-pip", *ours_stays, str(venv.path)]
+        output = run(self.log, command, inherit=self.inherit)
         if output.code:
             raise Error(f"cannot make a venv at {venv.path}:{output.report}", "Choose another -p or --python.")
 
     def _undo_venv(self, base: Path) -> None:
         if Venv(base).is_running:
             raise Error(f"an interrupted run left {base} half made", "Deactivate it, and run this with another Python.")
-        if base.is_dir() and (MADE_BY_US in read_text(base / ".gitignore") or not Venv(base).exists):
-            remove(base)  # but not a venv that the user has made there since
+        if Venv(base).is_ours:  # and not what the user has put there since
+            for name in sorted(os.listdir(base), key=".gitignore".__eq__):  # its mark goes last
+                remove(base / name)
+        for path in base.glob(".gitignore.*.tmp"):
+            remove(path)
+        with contextlib.suppress(OSError):
+            base.rmdir()
 
     @contextlib.contextmanager
     def packages(self, venv: Venv) -> Iterator[str]:
@@ -3208,12 +3405,11 @@ class Journal:
             old = {dist.name for dist in Venv(base / undo).dists()}
             whole = [dist for dist in Venv(base).dists() if dist.name not in old and dist.text("INSTALLER")]
             added = sorted(set(found).difference(*(dist.files(base) for dist in whole)))
-        replaced = sorted({path for path, _ in walk(base / undo)}.difference(same))
-        for path in (*added, *replaced):
-            remove(under(base, path))
-        tidy(base, [*added, *replaced])
-        for path in replaced:
-            link_or_copy(under(base, f"{undo}/{path}"), under(base, path))
+        # A version that the user has installed since must not end up mixed with the one that returns.
+        kept = {dist.name: dist.info.name for dist in Venv(base / undo).dists()}
+        later = [dist for dist in Venv(base).dists() if kept.get(dist.name, dist.info.name) != dist.info.name]
+        going = {*added, *(path for dist in later for path in dist.files(base))}.difference(same)
+        exchange(base, going, base / undo, {path for path, _ in walk(base / undo)}.difference(same))
 
     def exclude(self, patterns: Sequence[str]) -> None:
         self._record("exclude", patterns=self.tree.excluded())
@@ -3222,119 +3418,34 @@ class Journal:
     def _undo_exclude(self, base: Path, patterns: list[str]) -> None:
         self.tree.exclude(patterns)
 
-    def move(self, move: Move) -> Head:
-        before = self.git.head()
-        created = bool(move.branch) and not self.git.commit_of(f"refs/heads/{move.branch}")
-        details: dict[str, Any] = {"move": asdict(move), "before": before, "created": created, "began": time.time()}
+    def move(self, move: Move) -> None:
+        details: dict[str, Any] = {"move": asdict(move), "before": self.git.head(), "began": time.time()}
         step = self._record("git", **details)
-        output = self.git.attempt(*move.command, env=self._git_variables(move), inherit=self.inherit)
-        if output.code:
-            raise self._failed_move(move, output)
-        after = self.git.head()
-        self._record("git", step, after=after, **details)
-        tidy(self.tree.root, self._written(before.commit, after.commit, ".py"))
-        return after
-
-    def _git_variables(self, move: Move) -> dict[str, str]:
-        if move.how == "switch":
-            return {}
-        variables = {"GIT_REFLOG_ACTION": REFLOG_ACTION}
-        for role in ("AUTHOR", "COMMITTER"):
-            if not self.git.ask("var", f"GIT_{role}_IDENT"):  # a CI runner is nobody
-                variables |= {f"GIT_{role}_NAME": "nightly.py", f"GIT_{role}_EMAIL": "nightly.py@localhost"}
-        return variables
-
-    def _failed_move(self, move: Move, output: Output) -> Error:
-        conflicts = self.git.paths("diff", "--name-only", "--diff-filter=U")
-        if self.tree.operation():
-            self.git.attempt(move.how, "--abort")
-        if not conflicts:
-            return Error(f"git could not {move}:{output.report}", "Mend that, and run again.")
-        return Error(
-            f"the {move.how} was backed out, because of conflicts in {some(conflicts, 20)}",
-            f"To do it by hand and then fit the binaries:\n  git {move.how} {move.commit}\n"
-            f"  # resolve the conflicts, `git add` the files, then:\n  git {move.how} --continue\n  {PROGRAM} sync",
-        )
-
-    def _written(self, old: str, new: str, suffix: str) -> list[str]:
-        return [path for path in self.git.changes(old, new) if path.endswith(suffix)]
+        failure = Mover(self.tree, move).make(self.inherit)
+        if not failure:
+            self._record("git", step, after=self.git.head(), **details)
+        elif failure.code > 0:  # git ended by itself, so a lock that is there now is someone else's
+            self._record("git", step, **details | {"began": None})
+        if failure:
+            raise Mover(self.tree, move).back_out(failure)
 
     def _undo_git(
-        self,
-        base: Path,
-        move: dict[str, Any],
-        before: list[str],
-        created: bool,
-        began: float,
-        after: Sequence[str] = (),
+        self, base: Path, move: dict[str, Any], before: list[str], began: float | None, after: Sequence[str] = ()
     ) -> None:
-        made, start, now = Move(**move), Head(*before), self.git.head()
-        if not after:
-            self._break_locks(began, start.branch, made.branch)
-        if now == tuple(after):
-            moved = start.branch != now.branch and self.git.commit_of(f"refs/heads/{start.branch}")
-            back = (
-                ["checkout", "--quiet", start.branch, "--"]
-                if moved
-                else Move("switch", start.commit, start.branch).command
+        mover, start = Mover(self.tree, Move(**move)), Head(*before)
+        try:
+            undone = (
+                mover.undo(start, Head(*after)) if after else mover.undo_half(start, began, just_now=self._steps > 0)
             )
-            undone = self.git.attempt(*back).code == 0 or self.git.head() == start
-        elif after:
-            undone = now == start
-        else:
-            undone = self._undo_half_move(made, start, now)
+        except Error as error:  # the steps before this one must be undone all the same
+            self.log.warn(f"could not put git back to {start}; see `git status`. {error}")
+            return
         if not undone:
-            self.log.warn(f"you have worked on since a run was cut short, so git stays {now} (it was {start})")
-        elif created:
-            self.git.attempt("update-ref", "-d", f"refs/heads/{made.branch}", made.commit)
-        tidy(base, self._written(start.commit, now.commit, ".py"))
-
-    def _break_locks(self, began: float, *branches: str) -> None:
-        """Remove the lock files of a git that died with us."""
-        locks = [*self.tree.git_dir.glob("*.lock"), *(self.tree.common_dir / f"refs/heads/{b}.lock" for b in branches)]
-        for path in locks:
-            if (status := lstat(path)) and status.st_mtime >= began - 2:
-                remove(path)
-
-    def _undo_half_move(self, move: Move, start: Head, now: Head) -> bool:
-        """Put back what a git that was stopped may have written, unless the user has gone on from there."""
-        if move.how == "switch":
-            ours = now == (move.branch, move.commit)
-        else:
-            ours = self.git.ask("reflog", "-1", "--format=%gs").startswith(REFLOG_ACTION) or now.commit == move.commit
-        if not ours and now != start:
-            return False
-        # A rebase starts as a switch to its target does.
-        span = (move if move.how == "merge" else Move("switch", move.commit)).span(start.commit)
-        known: dict[str, set[str]] = {}  # the blobs that git may have written to each path
-        for changes in (self.git.changes(span), self.git.changes(start.commit, now.commit)):
-            for path, (mode, *blobs) in changes.items():
-                if mode != GITLINK:
-                    known.setdefault(path, set()).update(blobs)
-        operation = self.tree.operation()
-        if operation == move.how:
-            self.git(operation, "--quit")
-        # Under our name in the reflog, so that HEAD is still known as ours if this is killed too.
-        if start.branch:
-            self.git("symbolic-ref", "-m", REFLOG_ACTION, "HEAD", f"refs/heads/{start.branch}")
-        else:
-            self.git("update-ref", "-m", REFLOG_ACTION, "--no-deref", "HEAD", start.commit)
-        self.git("reset", "--quiet", start.commit, "--")
-        dirty = {*self.git.changes(), *(path for path in known.keys() - set(self.git.paths("ls-files")))}
-        survey, touched = Survey(self.tree.root), sorted(dirty & known.keys())
-        files = [
-            p for p in touched if (s := survey.status(p)) and stat.S_ISREG(s.st_mode) and s.st_size and "\n" not in p
-        ]
-        blobs = self.git("hash-object", "--stdin-paths", stdin=os.fsencode("".join(f"./{p}\n" for p in files))).split()
-        unknown = [path for path, blob in zip(files, blobs, strict=True) if blob not in known[path]]
-        self.tree.save(self.tree.root, unknown, "had changes from you or from a half-done git move")
-        for path in touched:
-            if (status := survey.status(path)) and not stat.S_ISDIR(status.st_mode):
-                os.unlink(under(self.tree.root, path))
-        tidy(self.tree.root, touched)
-        restore = set(touched).intersection(self.git.paths("ls-files"))
-        self.git("checkout-index", "--force", "--index", "-z", "--stdin", stdin=os.fsencode("\0".join(restore)))
-        return True
+            self.log.warn(
+                f"you have worked on since a run was cut short, so git stays {self.git.head()} (it was {start})"
+            )
+        elif mover.move.new:
+            self.git.attempt("update-ref", "-d", f"refs/heads/{mover.move.branch}", mover.move.commit)
 
 
 # ======================================================================================
@@ -3398,10 +3509,6 @@ class Options:
     projects: str = ""
     pytorch_git_refs: str = ""
 
-    @property
-    def pinned(self) -> bool:
-        return bool(self.day or self.wheel_version or self.wheel)
-
 
 class Unusable(Error):
     """A build that was obtained, but does not work here."""
@@ -3412,9 +3519,11 @@ class Job:
 
     def __init__(self, log: Log, options: Options, tree: Tree) -> None:
         self.log, self.options, self.tree, self.project = log, options, tree, tree.project
-        self.receipt = tree.receipt()
-        chosen = options.prefix and Path(os.path.expanduser(options.prefix))
-        self.venv = Venv(Path(chosen or tree.root / (self.receipt.venv or "venv")).resolve())
+        self.receipt, self.head = tree.receipt(), tree.git.head()
+        if options.offline:  # a partial clone would fetch by itself
+            tree.git.env["GIT_ALLOW_PROTOCOL"] = "none"
+        chosen = options.prefix and local_path(options.prefix)
+        self.venv = Venv(Path(os.path.realpath(chosen or tree.root / (self.receipt.venv or "venv"))))
         self.settings = pip_settings(self.venv.path)
         self.http = Http(log, self.settings, options.offline)
         self.cache = Cache(log, self.http)
@@ -3429,10 +3538,16 @@ class Job:
         return as_url(self.settings.get("index-url", "https://pypi.org/simple"))
 
     @property
-    def venv_moved(self) -> bool:
-        """With the tree. Its scripts still name the old place."""
+    def venv_fault(self) -> str:
+        """Why an existing venv cannot be used. One that moved with the tree has scripts that name the old place."""
         was = Path(self.receipt.root, self.receipt.venv)
-        return bool(self.receipt.venv) and self.tree.root / self.receipt.venv == self.venv.path != was
+        if self.receipt.venv and self.tree.root / self.receipt.venv == self.venv.path != was:
+            return "was moved"
+        return "" if self.venv.is_whole else "is broken"
+
+    def owns(self, dist: Dist) -> bool:
+        """Is that this tree's registration, from here or from where the tree was?"""
+        return dist.is_ours and dist.tree in (self.tree.source, Path(self.receipt.root, self.project.source))
 
     @cached_property
     def probing(self) -> Task[Python]:
@@ -3445,7 +3560,8 @@ class Job:
 
     def _find_python(self) -> Python:
         chosen = self.options.python and (shutil.which(self.options.python) or self.options.python)
-        if not self.venv.is_whole or (chosen and (self.options.fresh or self.options.no_install)):
+        unbound = self.options.fresh or self.options.no_install or self.options.command in ("list", "bisect")
+        if not self.venv.is_whole or (chosen and unbound):
             return Python.probe(self.log, chosen or sys.executable)
         try:
             python = Python.probe(self.log, self.venv.python)
@@ -3464,14 +3580,13 @@ class Job:
         """Refuse a folder that we can neither use nor replace."""
         venv, options = self.venv, self.options
         if not venv.exists:
-            if venv.path.exists() and (not venv.path.is_dir() or os.listdir(venv.path)):
+            if os.path.lexists(venv.path) and (not venv.path.is_dir() or os.listdir(venv.path)):
                 raise Error(f"{venv.path} exists and is not a venv", "Choose another folder with -p, or move this one.")
         elif options.fresh:
             venv.require_deletable(self.tree)
             if not options.yes and not options.dry_run and not confirm(f"Delete and rebuild the venv {venv.path}?"):
                 raise Error(f"--fresh would delete the venv {venv.path}", "Add -y to agree to that.")
-        elif self.venv_moved or not venv.is_whole:
-            state = "was moved" if self.venv_moved else "is broken"
+        elif state := self.venv_fault:
             raise Error(f"the venv {venv.path} {state}", "Add --fresh to rebuild it, or choose another with -p.")
 
     @cached_property
@@ -3486,17 +3601,21 @@ class Job:
         """The PyTorch checkout that shares the venv."""
         return None if self.options.fresh else self.venv.dev_trees(besides=self.project).get(TORCH.name)
 
+    def listed_on(self, wheel: Wheel) -> str:
+        """The index that lists a wheel, with the credentials that its stored form lacks."""
+        known = (self.index_url, below(self.mirror, wheel.index.rstrip("/").rpartition("/")[2]))
+        return next((url for url in known if public_url(url) == wheel.index), wheel.index)
+
     def index_of(self, wheel: Wheel) -> str:
-        """The index that has what belongs with a nightly wheel, with its credentials."""
-        variant = self.cache.open(wheel).variant
-        on_mirror = below(self.mirror, str(variant))
+        """The index that has what belongs with a nightly wheel."""
         if not self.project.nightly:
             return self.index_url
         if wheel.index:
-            return next((url for url in (self.index_url, on_mirror) if public_url(url) == wheel.index), wheel.index)
-        # Of lone wheels, only a CPU torch is known to need nothing from there.
+            return self.listed_on(wheel)
+        # Of lone wheels, only a CPU torch is known to need nothing from the mirror.
+        variant = self.cache.open(wheel).variant
         needed = wheel.date and (self.mirror != MIRROR or variant != CPU or wheel.name != TORCH.name)
-        return self.index_url or (on_mirror if needed else "")
+        return self.index_url or (below(self.mirror, str(variant)) if needed else "")
 
     def wheels_of(self, name: str, index: str) -> list[Wheel]:
         """A distribution's wheels on an index or, offline, in the cache."""
@@ -3617,10 +3736,14 @@ def library_links(job: Job, build: Build) -> dict[str, Item]:
 def refuse_obstacles(job: Job, files: FileChanges) -> None:
     if files.obstacles and not job.options.force:
         raise Error(
-            f"{count(len(files.obstacles), 'untracked file')} that nightly.py did not place, perhaps from a local "
+            f"{count(len(files.obstacles), 'untracked file')} that nightly.py did not place, yours or from a local "
             f"build or another script, would be in the way: {some(files.obstacles)}",
             "Move them away, or add --force to replace them.",
         )
+
+
+def added(changes: Mapping[str, tuple[str, str, str]]) -> list[str]:
+    return [path for path, (mode, old, _) in changes.items() if not old.strip("0") and mode != GITLINK]
 
 
 def in_place(job: Job, build: Build) -> bool:
@@ -3629,7 +3752,7 @@ def in_place(job: Job, build: Build) -> bool:
     wheels = tuple(job.cache.open(wheel).wheel for wheel in build.wheels)
     if not last or last != replace(build, wheels=wheels, companions=last.companions) or job.project.strays:
         return False
-    if job.receipt.head != job.tree.git.head().commit or library_links(job, build).keys() - job.receipt.files:
+    if job.receipt.head != job.head.commit or library_links(job, build).keys() - job.receipt.files:
         return False
     return Survey(job.tree.root).check(job.receipt.files)[0] == job.receipt.files
 
@@ -3641,7 +3764,10 @@ def plan_tree(job: Job, build: Build, move: Move | None, links: bool) -> FileCha
     items = wheel_items(project, [job.cache.open(wheel) for wheel in build.wheels])
     built, now = (task.result() for task in listing)
     changes = tree.git.changes(move.span("HEAD")) if move else {}
-    incoming = [path for path, (mode, old, _) in changes.items() if not old.strip("0") and mode != GITLINK]
+    incoming, passing = (
+        added(changes),
+        added(tree.git.changes(move.reach("HEAD"))) if move and move.how == "rebase" else [],
+    )
     deleted = {fold(path) for path, (_, _, new) in changes.items() if not new.strip("0")}
     final = (now - deleted).union(map(fold, incoming))
     tracked = built | final
@@ -3650,7 +3776,7 @@ def plan_tree(job: Job, build: Build, move: Move | None, links: bool) -> FileCha
     if project.version_file:
         items[project.source + project.version_file] = Item.of(f"{build.editable_version}\n")
     wanted = {path: item for path, item in items.items() if fold(path) not in tracked}
-    files = plan_files(tree, wanted, job.receipt.files, now, incoming)
+    files = plan_files(tree, wanted, job.receipt.files, now, [*incoming, *passing])
     if files.place:
         paths = set(map(fold, files.place))
         reserved = final | {"nightly", UNDO, fold(tree.short(job.venv.path))}
@@ -3746,8 +3872,7 @@ def registration_changes(
         items |= registration(tree, venv, build, [job.cache.open(wheel) for wheel in build.wheels], needs)
         present = {*venv.rivals(tree)[1], *(path for dist in family for path in dist.files(venv.path))}
     else:
-        homes = (tree.source, Path(job.receipt.root, tree.project.source))
-        ours = [dist for dist in family if dist.is_ours and dist.tree in homes]
+        ours = list(filter(job.owns, family))
         pins |= {dist.name: dist.version for dist in family if dist.is_ours and dist not in ours}
         present = {path for dist in ours for path in dist.files(venv.path)}
     items |= guard(venv, pins, job.settings)
@@ -3817,11 +3942,7 @@ def swap_packages(venv: Venv, drop: Collection[str], stash: str) -> None:
     names = {*drop, *(dist.name for dist in returning)}
     going = [path for dist in venv.dists() if dist.name in names and not dist.is_ours for path in dist.files(venv.path)]
     coming = [path for dist in returning for path in dist.files(old.path)]
-    for path in (*going, *coming):
-        remove(under(venv.path, path))
-    tidy(venv.path, [*going, *coming])
-    for path in coming:
-        link_or_copy(under(old.path, path), under(venv.path, path))
+    exchange(venv.path, going, old.path, coming)
 
 
 def install_packages(job: Job, build: Build, packages: Packages, inherit: Sequence[int]) -> list[str]:
@@ -3882,16 +4003,29 @@ def update_venv(job: Job, plan: Plan, journal: Journal) -> VenvOutcome:
     return VenvOutcome(stash, tuple(dist.name for dist in venv.dists() if dist.name not in before), failed)
 
 
+def require_unchanged(job: Job, move: Move | None) -> None:
+    """Downloading and installing can take minutes, in which the user may have worked on."""
+    git = job.tree.git
+    if git.head() != job.head or (move and move.new and git.commit_of(f"refs/heads/{move.branch}")):
+        raise Error("HEAD or the branch changed while nightly.py was at work", "Run it again.")
+    if move:
+        job.tree.require_clean()
+
+
 def update_tree(job: Job, plan: Plan, journal: Journal) -> dict[str, Placed]:
     """Move git and the files. Returns all that is placed afterwards."""
     tree, files, build = job.tree, plan.files, plan.build
-    sources = [path for path in files.obstacles if path not in files.place and path.endswith(".py")]
-    tree.save(tree.root, [*files.altered, *sources], "differed from what nightly.py placed there")
+    require_unchanged(job, plan.move)
+    tree.save(tree.root, files.altered, "differed from what nightly.py placed there")
+    tree.save(tree.root, set(files.obstacles).difference(files.place), "had to make way")
     journal.files(tree.root, files.remove, {})  # first, since git may come to track some of them
     if plan.move:
         with job.log.step("Moving", f"git: {plan.move}"):
             journal.move(plan.move)
     placed = dict(files.keep)
+    survey = Survey(tree.root)
+    if appeared := [found for path in files.place for found in survey.occupants(path)]:
+        raise Error(f"{some(appeared)} appeared while nightly.py was at work", "Run it again.")
     if files.place:
         with job.log.step("Placing", count(len(files.place), "file")):
             placed |= journal.files(tree.root, (), files.place)
@@ -3929,6 +4063,8 @@ def prepare(job: Job, plan: Plan, build: Build) -> None:
         job.cache.repair(entry, [item.member for item in plan.files.place.values() if item.entry is entry])
     if plan.files.place and os.stat(job.cache.root).st_dev != os.stat(job.tree.root).st_dev:
         require_space(job.tree.root, sum(item.size for item in plan.files.place.values()), "copy the build's files")
+    if plan.move and job.tree.git.config(r"\.promisor$|^extensions\.partialclone$"):
+        job.tree.git("diff", "--shortstat", "--no-renames", plan.move.reach("HEAD"), "--")  # fetches the files' content
     if plan.venv == "reuse" and set(plan.packages.unmet) - {"pip"} and not plan.packages.restore:
         with job.log.step("Resolving", some(plan.packages.unmet, 3)), installer_for(job, build) as installer:
             must_install(installer, plan.packages.needs, "--dry-run")
@@ -3940,34 +4076,44 @@ def settled(job: Job, build: Build) -> Build:
     return replace(build, wheels=wheels, companions=companions)
 
 
+def verify(job: Job, build: Build) -> None:
+    with job.log.step("Checking", f"import {job.project.package}"):
+        if failure := import_failure(job, build):
+            raise Unusable(failure, "The change was undone. To keep it all the same, add --no-verify.")
+
+
+def next_receipt(
+    job: Job, plan: Plan, build: Build | None, outcome: VenvOutcome, placed: Mapping[str, Placed]
+) -> Receipt:
+    old, root, head = job.receipt, str(job.tree.root), job.tree.git.head() if plan.move else job.head
+    if not build:
+        return Receipt(root, old.venv, cleaned=old.build)
+    previous = old.previous
+    if old.build and (plan.move or build != old.build):
+        previous = Previous(old.build, job.head, head, bool(plan.move and plan.move.new), outcome.stash, outcome.added)
+    failed = (*(old.failed_tools if old.build == build and plan.venv == "reuse" else ()), *outcome.failed_tools)
+    venv = old.venv if plan.venv == "leave" else job.tree.short(job.venv.path)
+    verified = old.verified and not plan and build == old.build
+    return Receipt(root, venv, build, previous, None, head.commit, verified, failed, placed)
+
+
 def apply(job: Job, plan: Plan) -> bool:
     """Carry a plan out, wholly or not at all. Returns whether anything changed."""
-    tree, old, before = job.tree, job.receipt, job.tree.git.head()
     if plan.build:
         prepare(job, plan, plan.build)
-    created = bool(plan.move and plan.move.branch and not tree.git.commit_of(f"refs/heads/{plan.move.branch}"))
-    with Journal(tree) as journal:
+    with Journal(job.tree) as journal:
         outcome = update_venv(job, plan, journal)
         build = plan.build and settled(job, plan.build)
-        placed = update_tree(job, plan, journal)
-        verified = old.verified and not plan and build == old.build
-        if build and not verified and not job.options.no_verify and plan.venv != "leave":
-            with job.log.step("Checking", f"import {job.project.package}"):
-                if failure := import_failure(job, build):
-                    raise Unusable(failure, "The change was undone. To keep it all the same, add --no-verify.")
-            verified = True
-        previous, after = old.previous if build else None, tree.git.head()
-        if build and old.build and (plan.move or build != old.build):
-            previous = Previous(old.build, before, after, created, outcome.stash, outcome.added)
-        failed = (*(old.failed_tools if old.build == build and plan.venv == "reuse" else ()), *outcome.failed_tools)
-        venv = old.venv if plan.venv == "leave" else tree.short(job.venv.path)
-        new = Receipt(str(tree.root), venv, build, previous, after.commit, verified, failed, placed)
-        if new != old:
-            journal.files(tree.state, (), {"receipt.json": Item.of(new.dump())})
-    job.receipt = new
+        receipt = next_receipt(job, plan, build, outcome, update_tree(job, plan, journal))
+        if build and not receipt.verified and not job.options.no_verify and plan.venv != "leave":
+            verify(job, build)
+            receipt = replace(receipt, verified=True)
+        if receipt != job.receipt:
+            journal.files(job.tree.state, (), {"receipt.json": Item.of(receipt.dump())})
+    changed, job.receipt = bool(plan) or build != job.receipt.build, receipt
     if plan.move and plan.move.drop:
-        tree.git.attempt("branch", "--delete", "--force", "--", plan.move.drop)
-    return bool(plan) or build != old.build
+        job.tree.git.attempt("branch", "--delete", "--force", "--", plan.move.drop)
+    return changed
 
 
 # ======================================================================================
@@ -3998,7 +4144,9 @@ class Offer:
         cause = f"{self.where} has no build of {day} for this Python and platform"
         if not days:
             raise Error(cause, "Its versions carry no dates: choose one with --wheel-version.")
-        raise Error(cause, f"The nearest: {some(filter(None, nearest))}. `{PROGRAM} list` shows them all.")
+        raise Error(
+            cause, f"The nearest: {some(filter(None, nearest))}. `{PROGRAM} list`, for this variant, shows all."
+        )
 
     def numbered(self, version: str) -> Wheel:
         if wheel := next((wheel for wheel in self.wheels if version_matches(version, wheel.version)), None):
@@ -4031,11 +4179,13 @@ def detect_variant(job: Job, available: Callable[[Variant], Sequence[Variant]]) 
 
 def wanted_variant(job: Job, available: Callable[[Variant], Sequence[Variant]]) -> Variant:
     """What was asked for; else what the pinned version, the venv's torch or the last build implies."""
-    options, last = job.options, job.receipt.build
+    options, last = job.options, job.receipt.last
     if options.auto:
         return detect_variant(job, available)
     implied = Variant.of_version(options.wheel_version) or (job.dev_torch and Variant.of_version(job.dev_torch.version))
-    return options.variant or implied or (last and Variant.parse(last.variant)) or CPU
+    if implied and (not options.variant or options.variant.covers(implied)):
+        return implied
+    return options.variant or (last and Variant.parse(last.variant)) or CPU
 
 
 def mirror_offer(job: Job) -> Offer:
@@ -4066,36 +4216,45 @@ def mirror_offer(job: Job) -> Offer:
     return Offer(below(mirror.index(variant), job.project.name), job.python.choose(listed), listed)
 
 
+def cached_wheels(job: Job, index_url: str) -> dict[Wheel, Variant | None]:
+    """What the cache can stand in for. A release that another clone fetched is not a nightly."""
+    last, name = job.receipt.last, job.project.name
+
+    def counts(wheel: Wheel) -> bool:
+        listed = wheel.index == public_url(index_url) if index_url else ".dev" in wheel.version
+        return wheel.name == name and bool(listed or job.options.wheel_version or (last and wheel in last.wheels))
+
+    return {entry.wheel: entry.variant for entry in job.cache.entries(f"{name}-") if counts(entry.wheel)}
+
+
 def flat_offer(job: Job, index_url: str) -> Offer:
     """From one page, or from the cache, where variants may lie side by side."""
     name, options = job.project.name, job.options
-    where = "the cache" if options.offline else below(index_url, name)
     if options.offline:
-        labels = {e.wheel: e.variant for e in job.cache.entries(f"{name}-") if e.wheel.name == name}
-        labelled: Mapping[Wheel, Variant | None] = labels
+        where, remedy, labelled = "the cache", "Run once without --offline.", cached_wheels(job, index_url)
     else:
+        where, remedy = below(index_url, name), "Check --index-url."
         labelled = {wheel: Variant.of_version(wheel.version) for wheel in read_index(job.http, index_url, name)}
     if not labelled:
-        raise Error(
-            f"{where} has no wheel of {name}",
-            "Run once without --offline." if options.offline else "Check --index-url.",
-        )
+        raise Error(f"{where} has no wheel of {name}", remedy)
     variants = sorted(set(filter(None, labelled.values())), reverse=True)
     wanted = wanted_variant(job, lambda kind: list(filter(kind.covers, variants)))
-    explicit = options.variant or options.auto
-    if not variants or (not explicit and index_url and len({variant.family for variant in variants}) == 1):
+    chosen = next(filter(wanted.covers, variants), None)
+    # On AMD's indexes the ROCm version is part of each night's version, and no choice.
+    rolling = all(date_of(wheel.version.partition("+")[2]) for wheel in labelled)
+    implied = index_url and not (options.variant or options.auto) and len({v.family for v in variants}) == 1
+    if not variants or (implied and (rolling or not chosen)):
         listed = list(labelled)  # the index itself stands for the variant
+    elif chosen:
+        listed = [wheel for wheel, variant in labelled.items() if variant == chosen]
     else:
-        chosen = next(filter(wanted.covers, variants), None)
-        listed = [wheel for wheel, variant in labelled.items() if chosen and variant == chosen]
-    if not listed:
         raise Error(f"{where} has no {wanted} build of {name}", f"It has: {some(variants, 20)}.")
     return Offer(where, job.python.choose(listed), listed, public_url(index_url))
 
 
 def find_offer(job: Job) -> Offer:
     """From the index named, else the one that the tree used last unless the flags lead elsewhere."""
-    options, last = job.options, job.receipt.build
+    options, last = job.options, job.receipt.last
     remembered = last.index_url if last and not (options.variant or options.auto or options.mirror) else ""
     index_url = job.index_url or remembered
     offer = flat_offer(job, index_url) if index_url or options.offline else mirror_offer(job)
@@ -4106,7 +4265,7 @@ def find_offer(job: Job) -> Offer:
 
 def with_cached(job: Job, offer: Offer) -> Offer:
     """Add what the index no longer lists, or never did, but we still have."""
-    variant, last = Variant.of_version(offer.wheels[0].version) or CPU, job.receipt.build
+    variant, last = Variant.of_version(offer.wheels[0].version) or CPU, job.receipt.last
     cached = [
         entry.wheel
         for entry in job.cache.entries(f"{job.project.name}-")
@@ -4144,13 +4303,15 @@ def hashed_if_local(job: Job, wheel: Wheel) -> Wheel:
 
 def wanted_extras(job: Job) -> tuple[str, ...]:
     """What --with has named, now or earlier, and --without has not."""
-    texts = [*(job.receipt.build.extras if job.receipt.build else ()), *job.options.extras]
+    texts = [*(job.receipt.last.extras if job.receipt.last else ()), *job.options.extras]
     named = {canonical(requirement.name): requirement for requirement in map(parse_requirement, texts)}
     for name, requirement in named.items():
         if requirement.url or requirement.marker or (name == job.project.name and not requirement.extras):
             raise Error(f"cannot add {requirement}", "--with takes another package's name, with or without a version.")
         if name == TORCH.name != job.project.name:
             raise Error("torch comes with this build already", "Leave out --with torch.")
+        if name in NIGHTLY_NAMES and requirement.specifier:
+            raise Error(f"the version of {name} follows the build", f"Write --with {name}, and pin the build.")
     return tuple(str(named[name]) for name in sorted(named.keys() - map(canonical, job.options.without)))
 
 
@@ -4197,26 +4358,31 @@ def build_of(job: Job, wheel: Wheel, index_url: str = "") -> Build:
     return Build(wheel.version, str(entry.variant), commit, (wheel,), companions, wanted_extras(job), index_url)
 
 
-def in_step(job: Job, offer: Offer) -> Wheel:
+def with_companions(job: Job, offer: Offer) -> Wheel:
     """The newest build whose day also has the wheels that go with it."""
-    newest = offer.newest(job.log)
-    if job.dev_torch and (day := date_of(job.dev_torch.version)) and newest.date:
-        job.log.say("Matching", f"torch {job.dev_torch.version} from {job.dev_torch.tree}")
-        return with_cached(job, offer).on(day)
-    wheels, names = list(offer.wheels), companion_names(job)
-    index = job.index_url or newest.index
+    newest, wheels, names = offer.newest(job.log), list(offer.wheels), companion_names(job)
     for name in names if newest.date else ():
-        days = {wheel.date for wheel in job.python.choose(job.wheels_of(name, index))}
+        days = {wheel.date for wheel in job.python.choose(job.wheels_of(name, job.listed_on(newest)))}
         wheels = [wheel for wheel in wheels if wheel.date in days]
     if wheels and wheels[0] != newest:
-        job.log.warn(f"there is no {some(names)} of {newest.date} yet; taking {wheels[0].version}")
+        job.log.warn(f"there is no {some(names)} of {newest.date} yet; the newest with it is {wheels[0].version}")
     return wheels[0] if wheels else newest
+
+
+def in_step(job: Job, offer: Offer) -> Wheel:
+    """The newest build or, beside a PyTorch tree, the one of that tree's day."""
+    if job.dev_torch and (day := date_of(job.dev_torch.version)) and offer.wheels[0].date:
+        job.log.say("Matching", f"torch {job.dev_torch.version} from {job.dev_torch.tree}")
+        return with_cached(job, offer).on(day)
+    return with_companions(job, offer)
 
 
 def choose_wheel(job: Job, unpinned: Callable[[Job, Offer], Wheel]) -> tuple[Wheel, str]:
     """The wheel that the flags pin, else the one that the command wants; and its --index-url."""
     options = job.options
     if options.wheel:
+        if options.auto:
+            raise UsageError("--wheel leaves nothing for --auto to choose", "Give one of them.")
         return given_wheel(job), public_url(job.index_url)
     offer = find_offer(job)
     if options.day:
@@ -4225,17 +4391,12 @@ def choose_wheel(job: Job, unpinned: Callable[[Job, Offer], Wheel]) -> tuple[Whe
         wheel = with_cached(job, offer).numbered(options.wheel_version)
     else:
         wheel = unpinned(job, offer)
-    variant = Variant.of_version(wheel.version)
-    if options.variant and variant and variant.family == "cuda":
-        hardware = detect_hardware(job.log)
-        if hardware.driver and (objection := hardware.objection(variant)):
-            job.log.warn(f"{objection}; --auto picks a build that this machine can run")
     return wheel, offer.index_url
 
 
 def fitting_head(job: Job, offer: Offer) -> Wheel:
     """The newest build whose source commit is an ancestor of HEAD."""
-    wheels, head, upstream = with_cached(job, offer).wheels, job.tree.git.head().commit, job.upstream
+    wheels, head, upstream = with_cached(job, offer).wheels, job.head.commit, job.upstream
     days: dict[str, list[str]] | None = None
     for wheel in wheels:
         if not job.cache.find(wheel):
@@ -4260,7 +4421,7 @@ def fitting_head(job: Job, offer: Offer) -> Wheel:
         )
     raise Error(
         f"{cause}: the branch is older than the oldest build, {wheels[-1].version}",
-        f"Bring it up to date with `{PROGRAM} pull` or `{PROGRAM} pull --rebase`, or name a build with --wheel.",
+        f"Bring it up to date with `{PROGRAM} pull` or `{PROGRAM} pull --rebase`, or try another variant.",
     )
 
 
@@ -4335,17 +4496,17 @@ def release_root(job: Job) -> Wheel:
     raise next(iter(errors.values()), unknown)
 
 
+def flavour_of(distribution: str) -> str:
+    match = re.search(r"-libs-(cu[0-9]+)$", canonical(distribution))
+    return match[1] if match else ""
+
+
 def release_flavour(job: Job, root: Wheel, metadata: str) -> tuple[str, list[Requirement]]:
     """The CUDA flavour to take, and what the root wheel requires with that flavour alone."""
-
-    def flavour(requirement: Requirement) -> str:
-        match = re.search(r"-libs-(cu[0-9]+)$", canonical(requirement.name))
-        return match[1] if match else ""
-
     plain = requirements_in(metadata, job.python.markers)
     offered = requirements_in(metadata, job.python.markers, metadata_values(metadata, "Provides-Extra"))
-    flavours = {flavour(r): r for r in (*plain, *offered) if flavour(r)}  # the default one first
-    asked, last = job.options.variant, job.receipt.build
+    flavours = {flavour_of(r.name): r for r in (*plain, *offered) if flavour_of(r.name)}  # the default one first
+    asked, last = job.options.variant, job.receipt.last
     wanted = f"cu{asked.numbers[0]}" if asked and asked.numbers else max(flavours, default="") if asked else ""
     # In 4.4 and 4.5 the base is a CUDA 12 build too, but git's source matches only the flavour wheel.
     chosen = next((name for name in (wanted, last and last.variant, *flavours) if name and name in flavours), "")
@@ -4353,7 +4514,13 @@ def release_flavour(job: Job, root: Wheel, metadata: str) -> tuple[str, list[Req
         if len(flavours) > 1:
             raise Error(f"{root.name} {root.version} has no flavour {wanted}", f"It has: {some(flavours)}.")
         job.log.warn(f"{root.version} leaves no choice of CUDA flavour; taking {chosen or 'its only build'}")
-    return chosen, [*([flavours[chosen]] if chosen else []), *(r for r in plain if not flavour(r))]
+    return chosen, [*([flavours[chosen]] if chosen else []), *(r for r in plain if not flavour_of(r.name))]
+
+
+def editable_version(version: str) -> str:
+    """As upstream writes it."""
+    release, dev, number = version.partition("+")[0].partition(".dev")
+    return f"{release}.dev{int(number) + 1 if dev else 0}"
 
 
 def release_build(job: Job) -> Build:
@@ -4375,15 +4542,10 @@ def release_build(job: Job) -> Build:
             version = next((spec.version for spec in requirement.specifier if spec.operator == "=="), root.version)
             last = wheels[name] = released_wheel(job, name, version, beside=root)
             queue += requirements_in(job.cache.open(last).texts["METADATA"], job.python.markers)
-    number = parse_version(root.version)
-    assert number
-    release = root.version.partition("+")[0].partition(".dev")[0]
-    editable = job.options.editable_version or f"{release}.dev{0 if number.dev is None else number.dev + 1}"
-    commit = job.tree.git.commit_of(f"refs/tags/v{root.version}") or job.tree.git.head().commit
-    variant = variant or "".join(re.findall(r"-libs-(cu[0-9]+)$", root.name)) or "cuda"
-    return Build(
-        root.version, variant, commit, tuple(wheels.values()), (), wanted_extras(job), editable_version=editable
-    )
+    editable = job.options.editable_version or editable_version(root.version)
+    commit = job.tree.git.commit_of(f"refs/tags/v{root.version}") or job.head.commit
+    variant, own = variant or flavour_of(root.name) or "cuda", tuple(wheels.values())
+    return Build(root.version, variant, commit, own, (), wanted_extras(job), public_url(job.index_url), editable)
 
 
 # ======================================================================================
@@ -4391,11 +4553,24 @@ def release_build(job: Job) -> Build:
 # ======================================================================================
 
 
+def flags_for(job: Job, build: Build) -> list[str]:
+    """The flags that ask for this very build."""
+    wheel = build.wheels[0]
+    flags = ["--wheel-version", wheel.version] if wheel.index else ["--wheel", wheel.url]
+    flags += ["--index-url", build.index_url] * bool(build.index_url)
+    if job.project.nightly:
+        return flags + ["--cpu"] * bool(wheel.index and not build.index_url and build.variant == str(CPU))
+    flags += ["--editable-version", build.editable_version] * (
+        build.editable_version != editable_version(build.version)
+    )
+    return flags + ["--no-install"] * (not job.receipt.venv)
+
+
 def mend_command(job: Job, *flags: str) -> str:
-    """The command that puts the tree's build back in place."""
+    """The command that makes the tree work again. For a nightly from an index, `sync` finds the best one."""
     build = job.receipt.build
-    lone = ["--wheel", build.wheels[0].url] if build and not build.wheels[0].index else []
-    return f"`{shlex.join([PROGRAM, job.project.command, *lone, *flags])}`"
+    pins = flags_for(job, build) if build and not (job.project.nightly and build.wheels[0].index) else []
+    return f"`{shlex.join([PROGRAM, job.project.command, *pins, *flags])}`"
 
 
 def file_problems(job: Job) -> Iterator[str]:
@@ -4411,22 +4586,23 @@ def venv_problems(job: Job, build: Build) -> Iterator[str]:
     venv, name, mend = job.venv, job.project.name, mend_command(job)
     if not venv.path.exists():
         yield f"The venv {venv.path} is missing: run {mend}, with -p if you moved it."
-    elif job.venv_moved or not venv.is_whole:
-        state = "was moved" if job.venv_moved else "is broken"
-        yield f"The venv {venv.path} {state}: run {mend_command(job, '--fresh')}."
-    elif venv.rivals(job.tree)[1]:
-        other = next(
-            (f"{d.version} from {d.tree}" if d.tree else d.version for d in venv.rivals(job.tree)[0]), "unregistered"
-        )
+        return
+    if job.venv_fault:
+        yield f"The venv {venv.path} {job.venv_fault}: run {mend_command(job, '--fresh')}."
+        return
+    (rivals, shadows), dists = venv.rivals(job.tree), {dist.name: dist for dist in venv.dists()}
+    own = dists.get(name)
+    if shadows:
+        other = next((f"{d.version} from {d.tree}" if d.tree else d.version for d in rivals), "unregistered")
         yield f"A second {name} ({other}) in the venv shadows the checkout: run {mend}."
+    elif not own or not version_matches(build.registered_version, own.version) or not own.is_whole(venv.path):
+        yield f"{name} {build.registered_version} is not fully registered in the venv: run {mend}."
     else:
-        own = [
-            dist
-            for dist in venv.dists()
-            if dist.name == name and version_matches(build.registered_version, dist.version)
-        ]
-        if not own or (own[0].is_ours and len(own[0].files(venv.path)) < len(own[0].text("RECORD").splitlines())):
-            yield f"{name} {build.registered_version} is not fully registered in the venv: run {mend}."
+        pins = re.findall(r"(?m)^Requires-Dist: (torch) ?\(?==([^\s;)]+)", own.text("METADATA"))
+        for other, version in (*pins, *((wheel.name, wheel.version) for wheel in build.companions)):
+            if other not in dists or not version_matches(version, dists[other].version):
+                found = dists[other].version if other in dists else "none"
+                yield f"The build goes with {other} {version}, and the venv has {found}: run {mend}, or pull."
 
 
 def relation_to_head(job: Job, build: Build) -> tuple[str, list[str]]:
@@ -4450,15 +4626,28 @@ def relation_to_head(job: Job, build: Build) -> tuple[str, list[str]]:
     )
 
 
+def build_json(build: Build | None) -> dict[str, object]:
+    day = build and date_of(build.version)
+    return {
+        "version": build and build.version,
+        "variant": build and build.variant,
+        "date": day and str(day),
+        "commit": build and build.commit,
+        "url": build and build.wheels[0].url,
+        "sha256": build and build.wheels[0].sha256,
+    }
+
+
 @dataclass(frozen=True)
 class Status:
     job: Job
     relation: str = ""
     native_changes: Sequence[str] = ()
     problems: Sequence[str] = ()
+    behind: bool = False  # HEAD lacks source that the binaries were built from
 
     @staticmethod
-    def of(job: Job, check_import: bool = False) -> Status:
+    def of(job: Job, check_files: bool = True, check_import: bool = False) -> Status:
         build, problems = job.receipt.build, []
         if Journal(job.tree).interrupted:
             with Lock(job.tree.state / "lock") as lock:
@@ -4468,23 +4657,19 @@ class Status:
             return Status(job, problems=problems or [f"No build is in place: run `{PROGRAM} {job.project.command}`."])
         native = Task(partial(job.tree.native_changes, build.commit))
         relation, lacking = relation_to_head(job, build)
-        problems += [*file_problems(job), *(venv_problems(job, build) if job.receipt.venv else ()), *lacking]
+        problems += file_problems(job) if check_files else ()
+        problems += [*(venv_problems(job, build) if job.receipt.venv else ()), *lacking]
         if check_import and job.receipt.venv and job.venv.is_whole and (failure := import_failure(job, build)):
             problems.append(failure)
-        return Status(job, relation, native.result() if job.tree.git.subjects(build.commit) else (), problems)
+        changes = native.result() if job.tree.git.subjects(build.commit) else ()
+        return Status(job, relation, changes, problems, behind=bool(lacking) and job.project.nightly)
 
     def as_json(self) -> dict[str, object]:
         job, build = self.job, self.job.receipt.build
-        day = build and date_of(build.version)
         return {
             "schema_version": 1,
             "project": job.project.name,
-            "version": build and build.version,
-            "variant": build and build.variant,
-            "date": day and str(day),
-            "commit": build and build.commit,
-            "url": build and build.wheels[0].url,
-            "sha256": build and build.wheels[0].sha256,
+            **build_json(build),
             "venv": str(job.venv.path) if build and job.receipt.venv else None,
             "native_changes": list(self.native_changes),
             "problems": [printable(problem) for problem in self.problems],
@@ -4509,7 +4694,7 @@ def print_table(log: Log, rows: Iterable[tuple[str, str]]) -> None:
 
 
 def status(job: Job) -> int:
-    found = Status.of(job, job.options.check)
+    found = Status.of(job, check_import=job.options.check)
     if job.options.json:
         job.log.json(found.as_json())
     else:
@@ -4540,45 +4725,69 @@ def check_request(job: Job, nightly: bool | None) -> None:
         )
     job.upstream.check()
     wanted_extras(job)
+    added = [canonical(parse_requirement(text).name) for text in (job.receipt.last.extras if job.receipt.last else ())]
+    for name in sorted(set(map(canonical, job.options.without)).difference(added)):
+        job.log.warn(f"--without {name} changes nothing, as --with has added only: {some(added)}")
     if not job.options.no_install:
         job.check_venv()
         job.log.debug(f"installer: {job.uv or 'pip'}")
     job.probing.finished(0)  # it goes on while the index is read
 
 
-def show_plan(job: Job, plan: Plan) -> None:
+def show_plan(job: Job, plan: Plan, more: Iterable[tuple[str, str]] = ()) -> None:
     build = plan.build and settled(job, plan.build)
-    rows = list(plan.lines(job))
+    rows = [*plan.lines(job), *more]
     if job.options.json:
         steps = [printable(f"{verb} {text}") for verb, text in rows]
-        job.log.json(Status.of(job).as_json() | {"changed": False, "plan": steps})
+        job.log.json(Status.of(job).as_json() | {"changed": False, "planned": build_json(build), "plan": steps})
         return
     subject = f"for {job.project.name} {build.version} ({build.commit[:12]})" if build else "for cleaning"
     job.log.result(f"Dry run {subject}: " + ("this would be done." if rows else "nothing to do."))
     print_table(job.log, rows)
 
 
+def warn_of_variant(job: Job, build: Build) -> None:
+    """Say if the driver cannot run what was asked for, or if the variant changes unasked."""
+    options, last, variant = job.options, job.receipt.last, Variant.parse(build.variant)
+    if options.variant and variant and variant.exact and variant.family == "cuda":
+        hardware = detect_hardware(job.log)
+        if hardware.driver and (objection := hardware.objection(variant)):
+            job.log.warn(f"{objection}; --auto picks a build that this machine can run")
+    asked = options.variant or options.auto or options.command == "rollback"
+    if last and not asked and build.variant != last.variant and "cuda" not in (build.variant, last.variant):
+        job.log.warn(f"this build is {build.variant}, where the last one was {last.variant}")
+
+
+def write_step_outputs(log: Log, outputs: Mapping[str, str]) -> None:
+    if log.github and (path := os.environ.get("GITHUB_OUTPUT")):
+        try:
+            with open(path, "a", encoding="utf-8") as file:
+                file.writelines(f"{name}={' '.join(value.splitlines())}\n" for name, value in outputs.items())
+        except OSError as error:  # the change stands, so this is no failure
+            log.warn(f"cannot write the step's outputs: {error}")
+
+
 def carry_out(job: Job, plan: Plan) -> int:
     """Apply a plan, or only show it, and say how things stand."""
+    assert plan.build
+    warn_of_variant(job, plan.build)
     if job.options.dry_run:
         show_plan(job, plan)
         return 0
-    log, changed = job.log, apply(job, plan)
-    build = job.receipt.build
-    assert build
-    native = Task(partial(job.tree.native_changes, build.commit))
-    relation, lacking = relation_to_head(job, build)
-    found = Status(job, relation, native.result(), lacking)
+    log, build, changed = job.log, plan.build, apply(job, plan)
+    found = Status.of(job, check_files=False)
     if found.native_changes:
         sources = count(len(found.native_changes), "changed native source")
         log.warn(f"the binaries do not reflect {sources}: {some(found.native_changes)}")
-    if lacking and job.project.nightly:
-        log.warn(f"the binaries are newer than the source: {relation}")
+    if found.behind:
+        log.warn(f"the binaries are newer than the source: {found.relation}")
+    for dist in job.venv.dev_trees(besides=job.project).values() if job.project is TORCH else ():
+        if date_of(dist.version) not in (date_of(build.version), None):
+            log.warn(f"{dist.name} in this venv is of another day: run `{PROGRAM} pull` in {dist.tree}")
     venv = "" if plan.venv == "leave" else str(job.venv.path)
-    if log.github and (path := os.environ.get("GITHUB_OUTPUT")):
-        outputs = {"version": build.version, "commit": build.commit, "venv": venv, "changed": json.dumps(changed)}
-        with open(path, "a", encoding="utf-8") as file:
-            file.writelines(f"{name}={' '.join(value.splitlines())}\n" for name, value in outputs.items())
+    write_step_outputs(
+        log, {"version": build.version, "commit": build.commit, "venv": venv, "changed": json.dumps(changed)}
+    )
     if job.options.json:
         log.json(found.as_json() | {"changed": changed})
         return 0
@@ -4621,13 +4830,11 @@ def checkout(job: Job) -> int:
     if branch is not None:
         check_branch_name(job.tree, branch)
     check_request(job, nightly=True)
-    build, head = build_of(job, *choose_wheel(job, in_step)), job.tree.git.head()
+    build = build_of(job, *choose_wheel(job, in_step))
     job.upstream.fetch(build.commit)
-    refuse_to_strand(job, head, build.commit)
-    target = Head(branch or "", build.commit)
-    return carry_out(
-        job, make_plan(job, build, None if head == target else Move("switch", build.commit, target.branch))
-    )
+    refuse_to_strand(job, job.head, build.commit)
+    move = Move("switch", build.commit, branch or "", new=bool(branch))
+    return carry_out(job, make_plan(job, build, None if job.head == (move.branch, move.commit) else move))
 
 
 def not_older(job: Job, offer: Offer) -> Wheel:
@@ -4641,23 +4848,30 @@ def not_older(job: Job, offer: Offer) -> Wheel:
     return wheel
 
 
+def refuse_downgrade(job: Job, build: Build) -> None:
+    """If the branch has source that the present binaries reflect and the new ones would not."""
+    last, upstream = job.receipt.build, job.upstream
+    if not last or last.commit == build.commit:
+        return
+    shared = (
+        last.commit
+        if upstream.contains(job.head.commit, last.commit)
+        else job.tree.git.ask("merge-base", "HEAD", last.commit)
+    )
+    if shared not in ("", build.commit) and upstream.contains(shared, build.commit):
+        raise Error(
+            f"{build.version} is older than {last.version} and than this branch, and pull never downgrades",
+            "To go back, use `checkout`; to change only the binaries, `sync` with a --date.",
+        )
+
+
 def pull(job: Job) -> int:
     job.tree.require_clean()
     check_request(job, nightly=True)
-    build, last = build_of(job, *choose_wheel(job, not_older)), job.receipt.build
-    upstream, head = job.upstream, job.tree.git.head()
+    build, upstream, head = build_of(job, *choose_wheel(job, not_older)), job.upstream, job.head
     upstream.fetch(build.commit)
     if upstream.contains(head.commit, build.commit):
-        if (
-            last
-            and last.commit != build.commit
-            and upstream.contains(head.commit, last.commit)
-            and upstream.contains(last.commit, build.commit)
-        ):
-            raise Error(
-                f"{build.version} is older than {last.version}, which this branch has, and pull never downgrades",
-                "To go back, use `checkout`; to change only the binaries, `sync` with a --date.",
-            )
+        refuse_downgrade(job, build)
         return carry_out(job, make_plan(job, build))
     if not job.tree.git.ask("merge-base", head.commit, build.commit):
         shallow = "The clone is too shallow: run `git fetch --unshallow`."
@@ -4678,25 +4892,27 @@ def prep_editable(job: Job) -> int:
 
 def way_back(job: Job, previous: Previous) -> Move | None:
     """The move that undoes the last change's, provided that it drops nothing."""
-    git, before, after = job.tree.git, previous.before, previous.after
-    if before == after or git.head() == before:
+    before, after = previous.before, previous.after
+    if before in (after, job.head):
         return None
     job.tree.require_clean()
-    if git.head() != after:
-        lone = previous.build.wheels[0]
-        pin = f"--wheel-version {lone.version}" if lone.index else f"--wheel {shlex.quote(lone.url)}"
+    if job.head != after:
+        pin = shlex.join(flags_for(job, previous.build))
+        choices = [f"take only the old binaries:   {PROGRAM} sync {pin}"]
+        choices.append(f"start a branch at that build: {PROGRAM} checkout -b NAME {pin}")
+        if job.head.branch == after.branch and job.tree.git.is_ancestor(after.commit, "HEAD"):
+            rebase = f"git rebase --onto {before.commit[:12]} {after.commit[:12]}"
+            choices.append(f"move your commits back:       {rebase} && {PROGRAM} sync")
         raise Error(
             f"you have committed or switched since the last change ({after}), and a rollback would drop that",
-            f"Nothing was changed. You can:\n  take only the old binaries:   {PROGRAM} sync {pin}\n"
-            f"  start a branch at that build: {PROGRAM} checkout -b NAME {pin}\n"
-            f"  move your commits back:       git rebase --onto {before.commit[:12]} {after.commit[:12]}"
-            f" && {PROGRAM} sync",
+            "Nothing was changed. You can:" + indented("\n".join(choices)),
         )
     drop = after.branch if previous.created_branch else ""
-    if before.branch in ("", after.branch) or git.commit_of(f"refs/heads/{before.branch}") in ("", before.commit):
-        return Move("switch", before.commit, before.branch, drop)
+    tip = before.branch and job.tree.git.commit_of(f"refs/heads/{before.branch}")
+    if before.branch == after.branch or tip in ("", before.commit):
+        return Move("switch", before.commit, before.branch, new=bool(before.branch and not tip), drop=drop)
     job.log.warn(f"{before.branch} has moved on since, and stays as it is; detaching where it was")
-    return Move("switch", before.commit, "", drop)
+    return Move("switch", before.commit, drop=drop)
 
 
 def rollback(job: Job) -> int:
@@ -4712,20 +4928,22 @@ def rollback(job: Job) -> int:
     return carry_out(job, make_plan(job, previous.build, move, undoing=previous))
 
 
+def may_delete_venv(job: Job) -> bool:
+    venv = job.venv
+    venv.require_deletable(job.tree)
+    if others := [dist.tree for dist in venv.dev_trees().values() if not job.owns(dist)]:
+        job.log.warn(f"keeping the venv, which {some(others)} uses too")
+        return False
+    if venv.is_ours or job.options.yes or (not job.options.dry_run and confirm(f"Delete your own venv {venv.path}?")):
+        return True
+    job.log.warn(f"keeping the venv {venv.path}, which nightly.py did not make; -y deletes it too")
+    return False
+
+
 def clean(job: Job) -> int:
     tree, venv, everything = job.tree, job.venv, job.options.everything
     doomed = [path for path in (tree.root / "nightly" / "log",) if everything and path.exists()]
-    if everything and venv.exists and job.receipt.venv:
-        venv.require_deletable(tree)
-        others = [
-            dist.tree
-            for dist in venv.dev_trees().values()
-            if dist.tree not in (tree.source, Path(job.receipt.root, job.project.source))
-        ]
-        if others:
-            job.log.warn(f"keeping the venv, which {some(others)} uses too")
-        else:
-            doomed.append(venv.path)
+    doomed += [venv.path] if everything and venv.exists and job.receipt.venv and may_delete_venv(job) else []
     found = plan_files(tree, {}, job.receipt.files, tree.tracked())
     if found.altered:  # a local build may have replaced them
         job.log.warn(f"leaving what was changed after it was placed: {some(found.altered)}")
@@ -4733,8 +4951,7 @@ def clean(job: Job) -> int:
     registered = bool(job.receipt.venv) and venv.exists and any(registration_changes(job, venv, None, ()))
     plan = Plan(None, None, files, "reuse" if registered else "leave", registered, Packages())
     if job.options.dry_run:
-        show_plan(job, plan)
-        print_table(job.log, (("delete", str(path)) for path in doomed))
+        show_plan(job, plan, (("delete", str(path)) for path in doomed))
         return 0
     if job.receipt.build:
         apply(job, plan)
@@ -4750,8 +4967,8 @@ def clean(job: Job) -> int:
 def list_builds(job: Job) -> int:
     if job.project.nightly:
         wheels = find_offer(job).wheels
-    else:
-        wheels = job.python.choose(released_wheels(job, job.project.name))
+    elif not (wheels := job.python.choose(released_wheels(job, job.project.name))):
+        raise Error(f"found no wheel of {job.project.name} for {job.python}", "Check pip's index, or --index-url.")
     entries, last = job.cache.entries(f"{job.project.name}-"), job.receipt.build
     rows = [
         {
@@ -4879,7 +5096,8 @@ class Trials:
             members = job.cache.open(wheel).members
         packages = sorted(name.split("/")[0] for name in members if re.fullmatch(r"\w+/__init__\.py", name))
         hook = IMPORT_HOOK.format(source=str(self.scratch.source), packages=packages)
-        write_atomically(self.venv.path / "hook" / "sitecustomize.py", hook)
+        for folder in (self.venv.path / "hook", self.venv.site):  # for any Python, and for `python -E`
+            write_atomically(folder / "sitecustomize.py", hook)
 
     def _run(self) -> Verdict:
         paths = {"PATH": self.venv.scripts, "PYTHONPATH": self.venv.path / "hook"}
@@ -4970,9 +5188,7 @@ def blame(trials: Trials, good: Wheel, bad: Wheel, old: str, new: str) -> Findin
     commits = git("rev-list", "--reverse", "--first-parent", f"{old}..{new}", "--", listing=True).split()
     verdict = trials.test(bad, source=old)
     if verdict == "good":
-        _, *suspects = narrow(
-            [old, *commits], lambda commit, left: trials.test(bad, left, "" if commit == new else commit)
-        )
+        _, *suspects = narrow([old, *commits], lambda commit, left: trials.test(bad, left, commit))
         words = "this commit:" if len(suspects) == 1 else "one of these commits, which skips did not tell apart:"
         return Finding("python", f"The cause is in Python, in {words}", suspects)
     is_native = re.compile(job.project.native).fullmatch
@@ -4982,6 +5198,8 @@ def blame(trials: Trials, good: Wheel, bad: Wheel, old: str, new: str) -> Findin
         if touching
         else "No commit touches native sources: see the build and its requirements."
     )
+    if job.project is not TORCH:
+        listed = f"torch changed too: bisect those two days in a PyTorch clone. {listed}"
     if verdict == "skip":
         return Finding(
             "unknown", f"The source of {good.version} cannot be tested on the newer binaries. {listed}", touching
@@ -5003,7 +5221,8 @@ def bisect(job: Job) -> int:
     if not wheels:
         raise Error(f"{offer.where} has no dated builds", "Bisect on an index of nightlies.")
     first = wheels.index(offer.on(options.good)) if options.good else 0
-    wheels = wheels[first : wheels.index(offer.on(options.bad)) + 1 if options.bad else None]
+    last = offer.on(options.bad) if options.bad else with_companions(job, replace(offer, wheels=wheels[::-1]))
+    wheels = wheels[first : wheels.index(last) + 1]
     if len(wheels) < 2:
         raise Error(
             "there is no build before the bad one to start from", "Give a --good date that is earlier than --bad."
@@ -5290,7 +5509,7 @@ def write_all(files: Mapping[Path, str]) -> None:
 
 
 def manifest(log: Log, options: Options) -> int:
-    git, refs = Git(log, Path(options.directory).absolute()), split_list(options.pytorch_git_refs)
+    git, refs = Git(log, local_path(options.directory)), split_list(options.pytorch_git_refs)
     platform = options.platform or HOST.name.lower()
     if options.output and len(refs) != 1:
         raise UsageError("--output takes exactly one ref", "Name one with --pytorch-git-refs, or use --manifest-dir.")
@@ -5299,6 +5518,10 @@ def manifest(log: Log, options: Options) -> int:
     if not (rocm := parse_version(options.rocm_version)):
         raise Error(f"{options.rocm_version!r} is not a valid ROCm version", "Give one like 7.10.0 or 7.13.0a20260501.")
     suffix = options.version_suffix or f"+{'dev' * ('dev' in options.rocm_version)}rocm{str(rocm).replace('+', '-')}"
+    if not parse_version(f"1.0{suffix}"):
+        raise Error(f"{suffix!r} cannot end a version", "A suffix looks like +rocm7.10.0.")
+    if options.output.endswith(("/", os.sep)) or os.path.isdir(options.output):
+        raise Error(f"{options.output} is a folder", "Name a file after --output, or use --manifest-dir.")
     keys = manifest_projects(options, platform)
     windows_pin = windows_triton_pin(git, refs) if platform == "windows" and "triton" in keys else ""
     therock = therock_entry(git, options)
@@ -5489,7 +5712,7 @@ def make_parser() -> tuple[Parser, Mapping[str, Parser]]:
     command("sync", "fit the binaries to the commit you are on; git does not move", "--auto", *fit)
     child = command("rollback", "return to the previous build", "--offline", change_flags, source_flags)
     child.add_argument("--installer", choices=("pip", "uv"), help="default: uv if it is on PATH")
-    child.add_argument("--no-dev-tools", action="store_true", help=argparse.SUPPRESS)  # it never adds them
+    child.add_argument("--no-dev-tools", action="store_true", help="as on the other commands; it never adds them")
     child = command("status", "show the build in place, and what is wrong", "--check", json_flag)
     child.add_argument("--check", action="store_true", help="also import it; exit 1 on any problem or native change")
     interpreter = partial(venv_flags, packages=False)
@@ -5512,6 +5735,7 @@ def make_parser() -> tuple[Parser, Mapping[str, Parser]]:
     child.add_argument("--restart", action="store_true", help="forget the results of an interrupted run")
     child = command("clean", "remove what nightly.py placed and registered", "--all", dry_run_flag)
     child.add_argument("--all", dest="everything", action="store_true", help="the venv and the logs too")
+    child.add_argument("-y", "--yes", action="store_true", help="even a venv that nightly.py did not make")
     child = command("cache", "list the cached builds, or prune them", "prune", dry_run_flag)
     child.usage = "%(prog)s [options] [dir | prune]"
     child.add_argument(
@@ -5568,7 +5792,9 @@ def log_header(log: Log) -> Iterator[str]:
     yield f"installer on PATH: {'uv at ' + uv if (uv := shutil.which('uv')) else 'pip'}"
     yield f"GPU: {detect_hardware(log)}"
     yield f"folder: {Path.cwd()}"
-    yield from (f"{name}={value}" for name, value in sorted(os.environ.items()) if name.startswith("NIGHTLY_"))
+    yield from (
+        f"{name}={redact_word(value)}" for name, value in sorted(os.environ.items()) if name.startswith("NIGHTLY_")
+    )
 
 
 READING = {"status": status, "list": list_builds, "bisect": bisect}
@@ -5584,7 +5810,7 @@ WITHOUT_TREE = {"cache": cache_command, "manifest": manifest}
 
 
 def dispatch(log: Log, options: Options, argv: Sequence[str]) -> int:
-    command, start = options.command, Path(options.directory).expanduser().absolute()
+    command, start = options.command, local_path(options.directory)
     if not start.is_dir():
         raise Error(f"{start} is not a folder", "Check the path after -C.")
     changes = command in (*CHANGING, "bisect", "manifest") or options.action == "prune"

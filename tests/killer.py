@@ -1,6 +1,6 @@
 """Run nightly.py, and signal it just before its Nth change to the tree or its venv.
 
-Usage: killer.py SIGNAL N ARGUMENT... With N = 0, nothing is sent. The program is not altered:
+Usage: killer.py SIGNAL N ARGUMENT... The program is not altered:
 an audit hook counts its renames, links, deletions and child processes.
 """
 
@@ -19,7 +19,17 @@ root = os.getcwd()
 
 def is_change(event, arguments):
     if event == "subprocess.Popen":
-        return not {"checkout", "merge", "rebase", "reset", "install", "venv", "-c"}.isdisjoint(arguments[1][1:4])
+        return not {
+            "checkout",
+            "merge",
+            "rebase",
+            "reset",
+            "update-ref",
+            "checkout-index",
+            "install",
+            "venv",
+            "-c",
+        }.isdisjoint(arguments[1][1:4])
     paths = [str(argument) for argument in arguments[:2]]
     if event == "os.link" and ".nightly-undo" in paths[1]:  # one of a snapshot's many files stands for all
         return paths[1].endswith("pyvenv.cfg")

@@ -27,6 +27,7 @@ class Fault:
     headers: dict = field(default_factory=dict)
     cut: int | None = None  # close after that many bytes of the body
     stall: int | None = None  # go silent after that many, until `Server.release` is set
+    hold: bool = False  # answer only once `Server.release` is set
     reset: bool = False
     then: object = None  # called once the fault has struck
 
@@ -101,6 +102,8 @@ class Handler(BaseHTTPRequestHandler):
         server.requests.append(Request(path, self.path, dict(self.headers)))
         fault = server.next_fault(path)
         expected = "Basic " + base64.b64encode(server.login.encode()).decode()
+        if fault.hold:
+            server.release.wait(60)
         if fault.reset:
             self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             self.close_connection = True

@@ -112,3 +112,9 @@ def test_it_resumes_after_an_interruption(world, upstream, number, code):
     assert runs(world).count(version(9)) == 1
     assert len(clone.git("worktree", "list").split("\n")) == 1
     assert "nightly.py" not in (clone / ".git/info/exclude").read_text()
+
+
+def test_a_python_that_ignores_its_variables_still_imports_the_build_under_test(tree, upstream):
+    upstream.publish(19)
+    test = ("python", "-E", "-c", "import torch; assert torch.VALUE == 'source 18'")
+    assert upstream.commits[19] in tree.run("bisect", "--good", day(18), "--", *test).stdout

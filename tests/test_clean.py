@@ -1,5 +1,8 @@
 """clean: exactly what was placed and registered goes."""
 
+import subprocess
+import sys
+
 from world import contents, write
 
 
@@ -38,3 +41,12 @@ def test_a_file_that_a_local_build_has_replaced_stays(tree):
     write(tree.path, {"torch/lib/libtorch.so": "compiled here"})
     assert "leaving what was changed" in tree.run("clean").stderr
     assert (tree / "torch/lib/libtorch.so").read_text() == "compiled here"
+
+
+def test_all_deletes_the_users_own_venv_only_with_consent(world, clone):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", world.root / "mine"], check=True)
+    clone.run("checkout", "-p", "../mine")
+    assert "-y deletes it too" in clone.run("clean", "--all").stderr
+    assert (world.root / "mine/pyvenv.cfg").exists()
+    clone.run("clean", "--all", "-y")
+    assert not (world.root / "mine").exists()

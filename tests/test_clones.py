@@ -86,3 +86,10 @@ def test_linked_worktrees_each_have_their_own_build(world, tree, upstream):
 def test_gits_variables_from_a_hook_do_not_mislead(world, clone, upstream):
     clone.run("checkout", env={"GIT_DIR": str(upstream / ".git"), "GIT_INDEX_FILE": str(upstream / ".git/index")})
     assert (clone.head, upstream.branch) == (upstream.commits[18], "main")
+
+
+def test_offline_a_partial_clone_fetches_nothing_by_itself(world, tree, upstream):
+    upstream.publish(19)
+    tree.run("pull")
+    partial = world.clone(upstream, "partial", "--filter=blob:none")
+    assert "git diff" in partial.refuses("checkout", "--offline", "--date", day(18))

@@ -92,3 +92,17 @@ def test_github_actions(world, clone, upstream):
     outputs = f"version={version(18)}\ncommit={upstream.commits[18]}\nvenv={clone / 'venv'}\nchanged=true\n"
     assert (world.root / "outputs").read_text() == outputs
     assert re.search(r"(?m)^::error::the branch main exists already%0Ahelp: ", clone.refuses("checkout", "-b", "main"))
+
+
+@pytest.mark.posix
+def test_odd_paths_and_settings_are_no_crash(world, clone):
+    (world.root / "loop").symlink_to("loop")
+    assert "is not a folder" in clone.refuses("-C", "~nobody-here", "status")
+    assert "there is no file" in clone.refuses("sync", "--wheel", "~nobody-here/torch-1-py3-none-any.whl")
+    assert "is not a venv" in clone.refuses("sync", "-p", world.root / "loop")
+    assert version(18) in clone.run("list", env={"NIGHTLY_TIMEOUT": "9" * 15}).stdout
+
+
+def test_a_dry_run_in_json_names_the_planned_build(clone):
+    result = json.loads(clone.run("pull", "--dry-run", "--json").stdout)
+    assert (result["version"], result["changed"], result["planned"]["version"]) == (None, False, version(18))

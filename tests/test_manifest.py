@@ -214,6 +214,9 @@ def test_bad_flags(remotes):
     assert "Did you mean pytorch_audio?" in remotes.run("--projects", "pytorch torch_audio", code=1).stderr
     assert "lacks pytorch" in remotes.run("--projects", "apex", code=1).stderr
     assert "not a valid ROCm version" in remotes.run("--rocm-version", "seven", code=1).stderr
+    assert "cannot end a version" in remotes.run("--version-suffix", "rocm x", code=1).stderr
+    for folder in (".", "new/"):
+        assert "is a folder" in remotes.run("--output", folder, code=1).stderr
     assert "exactly one ref" in remotes.run(ref="nightly release/2.12", code=2).stderr
     assert "not allowed with" in remotes.run("--output", "a", "--manifest-dir", "b", code=2).stderr
     remotes.release({}, "release-2.12")

@@ -47,7 +47,8 @@ def test_a_venv_shared_with_a_pytorch_tree(world, tree, upstream, vision):
     clone.run("checkout", "-p", venv)
     where = "import torch, torchvision; print(torch.__file__, torchvision.__file__, torchvision.native())"
     assert tree.python(where) == f"{tree / 'torch/__init__.py'} {clone / 'torchvision/__init__.py'} cpu 18"
-    tree.run("pull")
+    assert f"run `nightly.py pull` in {clone.path}" in tree.run("pull").stderr
+    assert f"goes with torch {version(18, '')}, and the venv has {version(19)}" in clone.status()["problems"][0]
     clone.run("pull")
     assert tree.sees("torchvision") == ("source 19", "cpu 19")
     assert "warning: torchvision" in clone.run("checkout", "--date", day(18)).stderr
@@ -70,5 +71,7 @@ def test_with_torchvision_is_kept_in_step(clone, upstream, vision, installer):
     assert clone.sees("torchvision") == clone.sees() == ("source 19", "cpu 19")
     clone.run("rollback", "--offline")
     assert clone.sees("torchvision") == clone.sees() == ("source 18", "cpu 18")
+    assert "follows the build" in clone.refuses("pull", "--with", "torchvision==0.1")
+    assert "changes nothing" in clone.run("sync", "--without", "torchvison").stderr
     clone.run("pull", "--without", "torchvision")
     assert "torchvision" not in clone.installed()

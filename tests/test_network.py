@@ -197,8 +197,18 @@ def test_a_private_certificate_authority(world, clone, variable):
         secure.close()
 
 
-@pytest.mark.parametrize("url", ["ftp://127.0.0.1/x", "http://", "http://me:pa/ss@127.0.0.1/x", "http://[::1"])
+@pytest.mark.parametrize(
+    "url",
+    [
+        "ftp://127.0.0.1/x",
+        "http://",
+        "http://me:pa/ss@127.0.0.1/x",
+        "http://[::1",
+        "me:pa/ss@127.0.0.1/x",
+        "http://me:a pa/ss@127.0.0.1/",
+    ],
+)
 def test_an_unusable_url_is_refused(clone, url):
     said = clone.refuses("checkout", "--mirror", url)
     assert "is not a usable URL" in said
-    assert "pa/ss" not in said
+    assert "pa/ss" not in said + "".join(path.read_text() for path in clone.path.glob("nightly/log/*/*"))

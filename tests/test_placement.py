@@ -144,3 +144,24 @@ def test_a_name_that_only_changes_case_on_a_file_system_that_ignores_it(clone, u
     clone.run("checkout")
     assert "OTHER.py" not in os.listdir(clone / "torch")
     assert (clone / "torch/other.py").read_text() == "OTHER = 0\n"
+
+
+def test_an_ignored_file_that_a_rebase_would_pass_over_stops_the_run(tree, upstream):
+    tree.git("rm", "--cached", "torch/other.py")
+    tree.commit({".gitignore": "*.so\nother.py\nversion.py\n"})
+    write(tree.path, {"torch/other.py": "OTHER = 'private'\n"})
+    upstream.publish(19)
+    assert "torch/other.py" in tree.refuses("pull", "--rebase")
+
+
+def test_force_saves_a_file_that_makes_way_for_gits(tree, upstream):
+    write(tree.path, {"torch/csrc/new.cpp": "// Mine"})
+    upstream.publish(19, {"torch/csrc/new.cpp": "// Theirs"})
+    tree.run("pull", "--force")
+    assert [path.read_text() for path in tree.path.glob("nightly/saved/*/torch/csrc/new.cpp")] == ["// Mine"]
+
+
+def test_a_local_module_that_would_win_under_another_name_stops_the_run(clone, upstream):
+    write(clone.path, {"torch/_C.cpython-311-x86_64-linux-gnu.so": "compiled here"})
+    upstream.publish(19, generated={"torch/_C.abi3.so": ""})
+    assert "torch/_C.cpython-311" in clone.refuses("checkout")

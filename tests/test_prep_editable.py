@@ -104,8 +104,11 @@ def test_overrides(world, dsl, cutlass):
 
 
 def test_another_index(world, dsl):
-    index = world.env.pop("PIP_INDEX_URL")
-    dsl.run("prep-editable", "--no-install", "--index-url", index)
+    index, world.env["PIP_INDEX_URL"] = world.env["PIP_INDEX_URL"], f"{world.pypi.url}/empty"
+    dsl.run("prep-editable", "--no-install", "--index-url", index, "--editable-version", "4.7.0+mine")
+    (dsl / f"{SOURCE}VERSION.EDITABLE").unlink()
+    dsl.run(*dsl.status()["problems"][0].split("`")[1].split()[1:])
+    assert (dsl / f"{SOURCE}VERSION.EDITABLE").read_text() == "4.7.0+mine\n"
     assert "cutlass/helpers" in placed(dsl)
     assert (not (dsl / "venv").exists(), dsl.status()["venv"]) == (True, None)
 

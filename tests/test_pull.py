@@ -19,6 +19,7 @@ def test_fast_forwards_and_updates_the_binaries(tree, upstream):
 def test_keeps_the_contributors_commits(tree, upstream, flags, parents):
     tree.commit({"torch/other.py": "OTHER = 'mine'\n"}, "Mine")
     tree.git("config", "merge.ff", "only")
+    tree.git("config", "branch.work.mergeOptions", "--no-commit")
     upstream.publish(19)
     tree.run("pull", *flags)
     assert len(tree.git("log", "-1", "--format=%p").split()) == parents
@@ -81,3 +82,13 @@ def test_an_unrelated_history_is_refused(tree, upstream):
     tree.commit({}, "Alone")
     upstream.publish(19)
     assert "shares no history" in tree.refuses("pull")
+
+
+def test_never_downgrades_on_a_branch_between_the_two_builds(tree, upstream):
+    for number in (19, 20):
+        upstream.publish(number)
+    tree.run("pull")
+    tree.git("switch", "-c", "between", upstream.commits[19])
+    assert "never downgrades" in tree.refuses("pull", "--date", day(18))
+    tree.run("pull", "--date", day(19))
+    assert tree.sees() == ("source 19", "cpu 19")

@@ -1,14 +1,10 @@
 """Random sequences of commands, branch switches, edits and faults, from fixed seeds."""
 
 import random
-import sys
-from pathlib import Path
 
 import pytest
 
-from world import day, write
-
-KILLER = Path(__file__).with_name("killer.py")
+from world import day, signalled, write
 
 
 class Contributor:
@@ -62,7 +58,7 @@ class Contributor:
         fault, options = self.random.random(), {}
         if fault < 0.35:
             name = self.random.choice(["SIGKILL", "SIGKILL", "SIGTERM"])
-            options = {"launcher": (sys.executable, KILLER, name, str(self.random.randint(1, 35)))}
+            options = signalled(name, self.random.randint(1, 35))
         elif fault < 0.5:
             self.world.cdn.fail(r"\.whl", times=1, **self.random.choice([{"status": 404}, {"cut": 200}]))
         done = self.tree.run(*words, code=None, **options)

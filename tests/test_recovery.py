@@ -1,33 +1,16 @@
-"""A failed run changes nothing, and a killed one is put right by the next command."""
+"""A run that is interrupted is undone at once, and a killed one by the next command."""
 
 import itertools
-import mmap
-import os
 import shutil
 import signal
 import subprocess
 import sys
-import tempfile
-import time
-from pathlib import Path
 
 import pytest
 
-from world import day, version, write
+from world import day, signalled, version, write
 
 pytestmark = pytest.mark.posix
-KILLER = Path(__file__).with_name("killer.py")
-
-
-def signalled(name, step):
-    return {"launcher": (sys.executable, KILLER, name, str(step))}
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def leftovers(tree):
@@ -113,9 +96,9 @@ def test_a_recovery_that_is_killed_is_taken_up_again(world, pending):
     assert pending.state() == before
 
 
-def kill_in_hook(tree, hook, *arguments, first=""):
+def kill_in_hook(tree, hook, *arguments):
     """Kill the tool and its git together, from inside one of git's hooks."""
-    write(tree.path, {f".git/hooks/{hook}": f'#!/bin/sh\n{first}\nrm "$0"\nkill -9 0\n'})
+    write(tree.path, {f".git/hooks/{hook}": '#!/bin/sh\nrm "$0"\nkill -9 0\n'})
     (tree / f".git/hooks/{hook}").chmod(0o755)
     tree.run(*arguments, code=-signal.SIGKILL, start_new_session=True)
 
@@ -181,94 +164,53 @@ def test_an_installer_that_is_killed_midway_is_undone(world, pending):
     assert pending.state() == before
 
 
-def test_a_build_that_will_not_import_is_undone(world, tree, upstream):
-    world.release("dep", "2.0")
-    upstream.publish(19, native="unloadable", requires=("dep==2.0",))
-    said = tree.refuses("pull")
-    assert "undefined symbol: at::oops" in said
-    assert "--no-verify" in said
-    assert old_or_new(tree) == OLD
-    tree.run("pull", "--no-verify")
-    assert "undefined symbol" in tree.run("status", "--check", code=1).stdout
-    assert "undefined symbol" in tree.refuses("pull")
+def test_a_commit_survives_on_a_branch_that_the_user_has_left(pending, upstream):
+    kill_in_hook(pending, "post-merge", "pull")
+    commit = pending.commit({"later.txt": ""})
+    pending.git("switch", "--detach", upstream.commits[19])
+    pending.run("sync")
+    assert pending.git("rev-parse", "work") == commit
 
 
-@pytest.mark.parametrize("same_tree", [True, False])
-def test_two_runs_wait_for_each_other(world, tree, upstream, same_tree):
-    second = tree if same_tree else world.clone(upstream, "second")
-    wheel = upstream.publish(19)
-    world.cdn.fail(r"\.whl", times=1, stall=100)
-    first = tree.start("pull")
-    wait_until(lambda: world.cdn.asked(f"{day(19):%Y%m%d}"))
-    other = second.start("pull")
-    assert "Waiting for another run" in next(line for line in other.stderr if "Selected" not in line)
-    world.cdn.release.set()
-    assert [(process.communicate(), process.returncode)[1] for process in (first, other)] == [0, 0]
-    assert tree.sees() == second.sees() == ("source 19", "cpu 19")
-    assert [request.path for request in world.cdn.requests if "Range" not in request.headers][1:] == [
-        f"/whl/nightly/cpu/{wheel.name}"
-    ]
+def test_what_was_staged_after_a_kill_stays_staged(pending):
+    kill_in_hook(pending, "post-merge", "pull")
+    write(pending.path, {"README.md": "Staged"})
+    pending.git("add", "README.md")
+    write(pending.path, {"README.md": "Edited again"})
+    pending.run("sync")
+    assert (pending.git("show", ":README.md"), (pending / "README.md").read_text()) == ("Staged", "Edited again")
 
 
-def test_a_run_killed_in_the_download_blocks_nobody(world, tree, upstream):
-    upstream.publish(19)
-    world.cdn.fail(r"\.whl", times=1, stall=500)
-    process = tree.start("pull")
-    wait_until(lambda: [path.stat().st_size for path in world.cache.glob("v1/partial/*/*.whl")] == [500])
-    process.kill()
-    process.communicate()
-    assert "Resuming" in tree.run("pull").stderr
-    assert not list(world.cache.glob("v1/partial/*"))
+def test_an_edit_stays_in_place_after_the_user_aborted_the_killed_rebase(pending):
+    kill_in_hook(pending, "post-checkout", "pull", "--rebase")
+    pending.git("rebase", "--abort")
+    write(pending.path, {"mine.txt": "Edited"})
+    pending.run("sync")
+    assert ((pending / "mine.txt").read_text(), old_or_new(pending)) == ("Edited", OLD)
 
 
-def test_a_process_that_has_the_library_mapped_is_not_disturbed(pending):
-    with (
-        (pending / "torch/lib/libtorch.so").open("rb") as file,
-        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped,
-    ):
-        pending.run("pull")
-        assert (mapped[:], pending.sees()[1]) == (b"cpu 18", "cpu 19")
-
-
-@pytest.fixture
-def other_file_system(world):
-    if not os.path.isdir("/dev/shm") or os.stat("/dev/shm").st_dev == world.root.stat().st_dev:
-        pytest.skip("needs a second file system")
-    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
-        yield Path(folder)
-
-
-def test_with_the_cache_on_another_file_system_files_are_copied(world, clone, upstream, other_file_system):
-    world.env["NIGHTLY_CACHE_DIR"] = str(other_file_system)
-    assert clone.run("checkout").stderr.count("cannot hard-link") == 1
-    assert os.access(clone / "torch/bin/helper", os.X_OK)
-    upstream.publish(19)
-    clone.run("pull")
-    assert (clone.sees(), clone.status()["problems"]) == (("source 19", "cpu 19"), [])
-
-
-def test_a_disk_that_fills_while_files_are_placed(world, tree, upstream, other_file_system):
-    """The limit on a file's size lets the cached library be read, but not copied."""
-    world.env["NIGHTLY_CACHE_DIR"] = str(other_file_system)
-    upstream.publish(19, generated={"torch/lib/libzero.so": bytes(3_000_000)})
-    resource = pytest.importorskip("resource")
-    limit = {"preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (2_000_000, 2_000_000))}
-    assert "Free some disk space" in tree.refuses("pull", **limit)  # in the unpacking
-    assert not list(other_file_system.glob("v1/*/torch*/files"))
-    tree.run("pull", "--dry-run")
-    said = tree.refuses("pull", **limit)
-    assert "Placing" in said
-    assert "Free some disk space" in said
-
-
-def test_free_space_is_checked_first(world, tree, upstream):
-    small = world.root / "small"
-    small.mkdir()
-    mounted = ("unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=2m none "$0" && exec "$@"', small)
-    if not shutil.which("unshare") or subprocess.run([*mounted, "true"], capture_output=True).returncode:
-        pytest.skip("needs a mount namespace")
-    upstream.publish(19, generated={"torch/lib/libzero.so": bytes(5_000_000)})
-    said = tree.refuses(
-        "pull", env={"NIGHTLY_CACHE_DIR": str(small)}, launcher=(*mounted, sys.executable, KILLER, "SIGINT", "0")
+def test_a_package_installed_after_a_kill_is_not_mixed_with_the_old_one(world, pending):
+    kill_in_hook(pending, "post-merge", "pull")
+    wheel = world.release("dep", "3.0")
+    subprocess.run(
+        [sys.executable, "-m", "uv", "pip", "install", "-p", pending / "venv", wheel], env=world.env, check=True
     )
-    assert "not enough disk space to unpack" in said
+    pending.run("sync")
+    assert ([path.name for path in pending.site.glob("dep-*")], old_or_new(pending)) == (["dep-1.0.dist-info"], OLD)
+
+
+def test_a_folder_made_where_the_killed_runs_venv_was_is_kept(world, clone):
+    kill_in_hook(clone, "post-checkout", "checkout", "-p", "../env")
+    shutil.rmtree(world.root / "env")
+    write(world.root, {"env/thesis.tex": "years"})
+    clone.run("checkout")
+    assert (world.root / "env/thesis.tex").read_text() == "years"
+
+
+def test_a_git_that_cannot_be_put_back_does_not_stop_the_rest_of_the_undoing(tree, upstream):
+    upstream.publish(19, {"README.md": "New"})
+    write(tree.path, {".git/info/attributes": "README.md filter=broken\n"})
+    for key, value in (("smudge", "false"), ("clean", "cat"), ("required", "true")):
+        tree.git("config", f"filter.broken.{key}", value)
+    assert "could not put git back" in tree.run("pull", code=1).stderr
+    assert (tree.sees(), leftovers(tree)) == (("source 18", "cpu 18"), [])

@@ -67,3 +67,10 @@ def test_after_a_sync_git_stays(tree, upstream):
 
 def test_the_first_build_has_nothing_before_it(tree):
     assert "no earlier build" in tree.refuses("rollback")
+
+
+def test_on_another_branch_no_rebase_is_suggested(tree, upstream):
+    upstream.publish(19)
+    tree.run("pull")
+    tree.git("switch", "main")
+    assert "rebase" not in tree.refuses("rollback")

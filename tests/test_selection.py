@@ -166,7 +166,7 @@ def test_amds_index_is_sorted_by_date_and_remembered(world, clone, upstream):
     clone.run("checkout", "--index-url", f"{world.index.url}/amd")
     assert clone.sees()[1] == "rocm7.14.0a20260617"
     publish("rocm10.0.0a20260820")
-    clone.run("pull")
+    assert "this build is rocm10.0, where the last one was rocm7.14" in clone.run("pull").stderr
     assert clone.sees()[1] == "rocm10.0.0a20260820"
     assert [row["date"] for row in json.loads(clone.run("list", "--json").stdout)] == [
         "2026-08-20",
@@ -213,3 +213,34 @@ def test_the_wheel_fits_the_venv_and_not_the_running_python(world, clone, upstre
     assert "but --python is Python" in said
     clone.run("pull", "--fresh", "-y")
     assert clone.sees() == ("source 20", "the other one again")
+
+
+def test_a_page_of_several_variants_keeps_to_the_last_one(world, clone, upstream):
+    for variant in ("cu126", "cu130"):
+        world.list_release(upstream.publish(19, {}, variants=(variant,)), "/flat")
+    clone.run("checkout", "--index-url", f"{world.pypi.url}/flat", "--cuda", "12.6")
+    clone.run("pull")
+    assert clone.status()["variant"] == "cu126"
+
+
+def test_offline_a_release_that_another_clone_cached_is_not_taken(world, tree, upstream):
+    files = {"torch/version.py": f"__version__ = '3.0'\ngit_version = '{upstream.head}'", "torch/lib/libtorch.so": ""}
+    world.clone(upstream, "other").run("checkout", "--wheel", world.release("torch", "3.0+cpu", files, tag=TAG))
+    assert selected(tree, "--offline")[0] == version(18)
+
+
+def test_a_pinned_version_narrows_a_bare_cuda(variants):
+    assert selected(variants, "--cuda", "--wheel-version", version(19, "cu126"))[0] == version(19, "cu126")
+
+
+def test_the_variant_outlives_clean(variants):
+    variants.run("checkout", "--xpu")
+    variants.run("clean")
+    assert selected(variants)[0] == version(19, "xpu")
+
+
+def test_list_takes_another_python_than_the_venvs(tree, upstream, other_python):
+    upstream.publish(19, tags=(other_python[1],))
+    assert [row["version"] for row in json.loads(tree.run("list", "--json", "--python", other_python[0]).stdout)] == [
+        version(19)
+    ]

@@ -175,3 +175,19 @@ def test_with_adds_a_package_that_needs_torch(world, clone, installer):
 def test_an_import_from_elsewhere_is_no_success(world, clone):
     write(world.root, {"shadow/torch/__init__.py": ""})
     assert "not this checkout" in clone.refuses("checkout", env={"PYTHONPATH": str(world.root / "shadow")})
+
+
+@pytest.mark.posix
+def test_a_private_pip_conf_stays_private(tree):
+    write(tree.path, {"venv/pip.conf": "[global]\nretries = 1\n"})
+    (tree / "venv/pip.conf").chmod(0o600)
+    tree.run("sync")
+    assert "constraint" in (tree / "venv/pip.conf").read_text()
+    assert (tree / "venv/pip.conf").stat().st_mode & 0o777 == 0o600
+
+
+def test_constraints_that_name_another_file(world, clone):
+    world.release("dep", "2.0")
+    write(world.root, {"caps.txt": "torch<2\n-c base.txt\n", "base.txt": "dep<2\n"})
+    clone.run("checkout", env={"PIP_CONSTRAINT": str(world.root / "caps.txt")})
+    assert clone.installed()["dep"] == "1.0"

@@ -38,6 +38,11 @@ if "unloadable" in native():
 """
 
 
+def signalled(name, step):
+    """Options for `Repo.run` that send that signal before that step."""
+    return {"launcher": (sys.executable, Path(__file__).with_name("killer.py"), name, str(step))}
+
+
 def day(number):
     """Day 20 is today."""
     return TODAY - timedelta(days=20 - number)
