@@ -2432,6 +2432,11 @@ class Tree:
             return True
         return Git(self.log, self.root / path).is_ancestor(built, "HEAD")
 
+    def forget_bytecode(self, since: str) -> None:
+        """Of the Python files that git has rewritten since HEAD was at that commit."""
+        changed = self.git.attempt("diff", "-z", "--name-only", "--no-renames", since, "HEAD", "--", listing=True)
+        tidy(self.root, [path for path in changed.text.split("\0") if path.endswith(".py")])
+
     def save(self, base: Path, paths: Iterable[str], reason: str) -> None:
         """Keep copies of files that may hold someone's work, before they are replaced."""
         if paths := sorted(paths):
@@ -3122,11 +3127,8 @@ class Mover:
                 if not self.git.ask("var", f"GIT_{role}_IDENT"):  # a CI runner is nobody
                     variables |= {f"GIT_{role}_NAME": "nightly.py", f"GIT_{role}_EMAIL": "nightly.py@localhost"}
         output = self.git.attempt(*self.move.command, env=variables, inherit=inherit)
-        self._forget_bytecode(start.commit, "HEAD")
+        self.tree.forget_bytecode(start.commit)
         return output if output.code else None
-
-    def _forget_bytecode(self, old: str, new: str) -> None:
-        tidy(self.tree.root, [path for path in self.git.changes(old, new) if path.endswith(".py")])
 
     def back_out(self, failure: Output) -> Error:
         how, conflicts = self.move.how, self.git.paths("diff", "--name-only", "--diff-filter=U")
@@ -4016,6 +4018,8 @@ def update_tree(job: Job, plan: Plan, journal: Journal) -> dict[str, Placed]:
     """Move git and the files. Returns all that is placed afterwards."""
     tree, files, build = job.tree, plan.files, plan.build
     require_unchanged(job, plan.move)
+    if job.receipt.head not in ("", job.head.commit):
+        tree.forget_bytecode(job.receipt.head)
     tree.save(tree.root, files.altered, "differed from what nightly.py placed there")
     tree.save(tree.root, set(files.obstacles).difference(files.place), "had to make way")
     journal.files(tree.root, files.remove, {})  # first, since git may come to track some of them

@@ -39,6 +39,10 @@ class Request:
     headers: dict
 
 
+class Listener(ThreadingHTTPServer):
+    request_queue_size = 128  # uv opens many connections at once, and each one refused would cost it a second
+
+
 class Server:
     def __init__(self, files=None, tls=None):
         self.files = {} if files is None else files  # path: bytes, str or Path
@@ -48,7 +52,7 @@ class Server:
         self.rate = 0  # bytes a second over all connections; 0 for no limit
         self.release = threading.Event()
         self._free_at, self._mutex = 0.0, threading.Lock()
-        self._httpd = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        self._httpd = Listener(("127.0.0.1", 0), Handler)
         self._httpd.owner, self._httpd.handle_error = self, lambda *_: None
         if tls:
             self._httpd.socket = tls.wrap_socket(self._httpd.socket, server_side=True)
@@ -136,14 +140,15 @@ class Handler(BaseHTTPRequestHandler):
                 return self.answer(416)
             headers["Content-Range"] = f"bytes {start}-{end - 1}/{size}"
         self.answer(status, headers=headers, length=end - start)
-        limit = next((limit for limit in (fault.cut, fault.stall) if limit is not None), size)
-        stop = min(end, start + limit) if self.command == "GET" else start
+        if self.command == "HEAD":
+            return
+        stop = min(end, start + next((limit for limit in (fault.cut, fault.stall) if limit is not None), size))
         with content.open("rb") if on_disk else io.BytesIO(content) as file, contextlib.suppress(OSError):
             for offset in range(start, stop, 1 << 20):
-                server.throttle(min(1 << 20, stop - offset))
-                self.connection.sendfile(file, offset, min(1 << 20, stop - offset)) if on_disk else self.wfile.write(
-                    content[offset : min(offset + (1 << 20), stop)]
-                )
+                length = min(1 << 20, stop - offset)
+                server.throttle(length)
+                file.seek(offset)
+                self.connection.sendfile(file, offset, length)
         if fault.then:
             fault.then()
         if fault.stall is not None:
