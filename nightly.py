@@ -1063,7 +1063,10 @@ def requirements_in(metadata: str, markers: Mapping[str, str], extras: Iterable[
     """The requirements that apply in an environment, with their markers taken off."""
     environments = [{**markers, "extra": extra} for extra in ("", *extras)]
     found = []
-    for requirement in map(parse_requirement, metadata_values(metadata, "Requires-Dist")):
+    texts = metadata_values(metadata, "Requires-Dist")
+    if len(environments) == 1:  # most lines belong to some extra, and parsing them is slow
+        texts = [text for text in texts if not re.search(r"""; *extra *== *["'][\w.-]+["']$""", text)]
+    for requirement in map(parse_requirement, texts):
         if not requirement.marker or any(map(requirement.marker.evaluate, environments)):
             requirement.marker = None
             found.append(requirement)
@@ -1660,7 +1663,8 @@ def detect_hardware(log: Log, root: Path = Path("/")) -> Hardware:
 MEMBER_LIMIT = 500_000
 UNPACKED_LIMIT = 128_000 * MB
 TEXT_LIMIT = 16 * MB  # for a file that is read into memory
-BIG = 4 * MB  # a wheel worth a preview, a member worth a thread
+BIG_WHEEL = 4 * MB  # worth a preview
+BIG_MEMBER = 32 * MB  # compressed; worth a thread
 TEXTS = re.compile(r"[^/]+\.dist-info/(METADATA|WHEEL|entry_points\.txt|top_level\.txt)|[^/]+/version\.py")
 # A part that climbs, is empty or is `.git` in a spelling that some file system takes for it.
 UNSAFE_PATH = re.compile(
@@ -1730,15 +1734,15 @@ def inflate(archive: IO[bytes], info: ZipInfo, wait: Callable[[int], None]) -> I
     position = info.header_offset + 30 + sum(struct.unpack("<26xHH", archive.read(30)))
     end, stream = position + info.compress_size, zlib.decompressobj(-zlib.MAX_WBITS)
     archive.seek(position)
-    for start in range(position, end, 1 << 18):
-        size = min(1 << 18, end - start)
+    for start in range(position, end, 1 << 17):
+        size = min(1 << 17, end - start)
         wait(start + size)
         data = archive.read(size)
         if not data:
             return
         if not info.compress_type:
             yield data
-        while info.compress_type and not stream.eof and (piece := stream.decompress(data, 1 << 21)):
+        while info.compress_type and not stream.eof and (piece := stream.decompress(data, 1 << 20)):
             yield piece
             data = stream.unconsumed_tail
 
@@ -1798,8 +1802,8 @@ class Entry:
         """
         files = folder / "files"
         failures: list[Exception] = []
-        big = sorted((info for info in infos if info.compress_size > BIG), key=lambda info: -info.file_size)
-        small = [info for info in infos if info.compress_size <= BIG]
+        big = sorted((info for info in infos if info.compress_size > BIG_MEMBER), key=lambda info: -info.file_size)
+        small = [info for info in infos if info.compress_size <= BIG_MEMBER]
         jobs = iter([small, *([info] for info in big)])
 
         def work() -> None:
@@ -1942,7 +1946,7 @@ class Cache:
 
     def _describe(self, wheel: Wheel, download: Download) -> tuple[Preview | None, list[ZipInfo], dict[str, str]]:
         download.wait(1)
-        if download.size and download.size > BIG and download.edition and wheel.url.startswith("http"):
+        if download.size and download.size > BIG_WHEEL and download.edition and wheel.url.startswith("http"):
             preview = Preview(download, download.size)
             with contextlib.suppress(HttpError, BadWheel):  # the whole file will tell
                 return preview, *read_directory(wheel, preview)
@@ -2711,6 +2715,13 @@ class Python:
     @staticmethod
     def probe(log: Log, executable: str | Path) -> Python:
         module = load_packaging()
+        if os.path.realpath(executable) == os.path.realpath(sys.executable):  # the usual case, and a child costs 80 ms
+            from packaging import markers, tags
+
+            environment = {name: str(value) for name, value in markers.default_environment().items()}
+            return Python(
+                getattr(sys, "_base_executable", sys.executable), list(map(str, tags.sys_tags())), environment
+            )
         home = Path(sys.modules["packaging"].__file__ or "").parents[module.count(".") + 1]
         output = run(log, [executable, "-I", "-S", "-c", PROBE, home, module], timeout=60, listing=True)
         try:
@@ -3294,8 +3305,8 @@ class Journal:
 
     def _sweep(self) -> None:
         """Drop the undo data of finished runs, except the packages that `rollback` needs."""
-        previous = self.tree.receipt().previous
         steps = [step for path in self._done.glob("*.json") if (step := load_state(path)) and "undo" in step]
+        previous = self.tree.receipt().previous if steps else None
         for step in steps:
             base = self.tree.root / step["base"]
             for undo in {step["undo"], *(f"{UNDO}/{path.name}" for path in base.glob(f"{UNDO}/{self._prefix}-*"))}:
@@ -5872,6 +5883,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     gc.set_threshold(100_000)  # tens of thousands of records are made, and none is garbage
+    sys.setswitchinterval(0.0005)  # or the thread that inflates waits 5 ms for the interpreter after every piece
     try:
         with on_signals(interrupt):
             load_packaging()
