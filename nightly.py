@@ -304,7 +304,7 @@ if sys.platform == "win32":
     def try_lock(descriptor: int) -> bool:
         try:
             msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-        except PermissionError:
+        except OSError:  # which one depends on the C runtime
             return False
         return True
 
@@ -3394,7 +3394,7 @@ class Journal:
                 added, same = self._compare(venv.path, undo)
                 self._record("packages", step, base=base, undo=undo, state="installed", added=added)
         for path in same:
-            os.unlink(under(venv.path, f"{undo}/{path}"))
+            remove(under(venv.path, f"{undo}/{path}"))  # Windows keeps even a link to a program that is running
         tidy(venv.path / undo, same)
 
     @staticmethod
