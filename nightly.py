@@ -12,28 +12,36 @@ were built from. Every command that changes a tree goes the same way:
 
 The file reads upward: a section uses only the sections before it.
 
-    Errors and text     the expected failure, redaction, small formatters
-    Systems and files   what differs between operating systems; file primitives
-    Log and children    the console, the run's log, child processes, threads, locks
-    Projects            the table: one row a project
-    Wheels and builds   variants, wheel names, the Build value
-    HTTP                pip's settings, credentials, retries, resumable downloads
-    Indexes             simple-index pages, and the variants of a mirror
-    Hardware            which variant this machine can run
-    Cache               checked, unpacked wheels that all trees share
-    Git                 the user's clone, and commits read from a remote
-    Trees               a checkout and its receipt
-    Placement           which files go where, and what is in the way
-    Venvs               interpreters, installed distributions, registration, installers
-    Moves               switching, merging and rebasing, and taking each back
-    Journal             changes that can be undone, even after a kill
-    Plan and apply      the one mechanism
-    Choosing a build    newest, pinned, fitting a branch, or fitting a CUTLASS version
-    Status              what is in place, and what is wrong with it
-    Commands            checkout, pull, sync, rollback, prep-editable, clean, list, cache
-    Bisect              from a bad nightly to the commit
-    Manifests           pinned sources for ROCm builds
-    Command line        the parser and the error boundary
+    Errors and text      the expected failure, redaction, small formatters
+    Systems and files    what differs between operating systems; file primitives
+    Log and children     the console, the run's log, child processes, threads, locks
+    Projects             the table: one row a project
+    Wheels and builds    variants, wheel names, the Build value
+    pip's settings       reading them, and our line in a venv's
+    HTTP                 proxies, credentials, redirects, retries
+    Downloads            resumable, and readable while they arrive
+    Indexes              simple-index pages, and the variants of a mirror
+    Hardware             which variant this machine can run
+    Archives             checking and unpacking one wheel
+    Cache                the unpacked wheels that all trees share
+    Git                  the user's clone, and commits read from a remote
+    Trees                a checkout and its receipt
+    Placement            which files go where, and what is in the way
+    Venvs                interpreters and installed distributions
+    Registration         the files that make a tree an installed distribution
+    Installers           pip and uv
+    Moves                switching, merging and rebasing, and taking each back
+    Journal              changes that can be undone, even after a kill
+    Jobs                 the options, and all that one command on one tree needs
+    Plans                from a Build to everything that would change
+    Applying             from a Plan to a Receipt
+    Choosing a nightly   the newest, a pinned one, or the one that fits a branch
+    Choosing a release   the wheels of a CUTLASS checkout's version
+    Status               what is in place, and what is wrong with it
+    Commands             checkout, pull, sync, rollback, prep-editable, clean, list, cache
+    Bisect               from a bad nightly to the commit
+    Manifests            pinned sources for ROCm builds
+    Command line         the parser and the error boundary
 
 Slow imports (urllib, zipfile, packaging) are made where they are used, so that `status`
 starts quickly.
@@ -385,7 +393,7 @@ def write_atomically(path: Path, text: str) -> None:
         temporary.unlink(missing_ok=True)
 
 
-FORMAT = 1  # of every state file; docs/formats.md describes them
+FORMAT = 1  # of every state file; docs/how-it-works.md describes them
 
 
 def dump_state(state: Mapping[str, object]) -> str:
@@ -1074,14 +1082,10 @@ def requirements_in(metadata: str, markers: Mapping[str, str], extras: Iterable[
 
 
 # ======================================================================================
-# HTTP
+# pip's settings
 # ======================================================================================
 
 CONSTRAINTS = "nightly-constraints.txt"  # in a venv, and named by its pip.conf
-RETRIES = 4
-LONGEST_PAUSE = 120  # seconds of Retry-After that we sit out
-PAGE_LIMIT = 64 * MB
-WHEEL_LIMIT = 64_000 * MB
 
 
 def without_our_constraint(config: str) -> str:
@@ -1126,6 +1130,15 @@ def pip_settings(venv: Path | None) -> dict[str, str]:
     variables = {canonical(name[4:]): value for name, value in os.environ.items() if name.startswith("PIP_")}
     layers = (sections["global"], sections["install"], variables)
     return {key: value.strip() for layer in layers for key, value in layer.items() if value.strip()}
+
+
+# ======================================================================================
+# HTTP
+# ======================================================================================
+
+RETRIES = 4
+LONGEST_PAUSE = 120  # seconds of Retry-After that we sit out
+PAGE_LIMIT = 64 * MB
 
 
 def path_of(file_url: str) -> Path:
@@ -1332,6 +1345,13 @@ def content_length(response: HTTPResponse) -> int | None:
     """The size of the whole file, also when the response holds a part of it."""
     text = response.headers.get("Content-Range" if response.status == 206 else "Content-Length", "")
     return numbers_in(text)[-1] if text[-1:].isdigit() else None
+
+
+# ======================================================================================
+# Downloads
+# ======================================================================================
+
+WHEEL_LIMIT = 64_000 * MB
 
 
 def edition_of(response: HTTPResponse) -> str:
@@ -1657,7 +1677,7 @@ def detect_hardware(log: Log, root: Path = Path("/")) -> Hardware:
 
 
 # ======================================================================================
-# Cache
+# Archives
 # ======================================================================================
 
 MEMBER_LIMIT = 500_000
@@ -1856,6 +1876,11 @@ class Entry:
                     os.chmod(path, status.st_mode | 0o111 * member.executable)
                     os.utime(path, (self.stamp, self.stamp))
         return found
+
+
+# ======================================================================================
+# Cache
+# ======================================================================================
 
 
 def cache_home() -> Path:
@@ -2608,7 +2633,7 @@ class Survey:
         return [inner for inner, _ in walk(self.root, path)] if stat.S_ISDIR(status.st_mode) else [path]
 
 
-def strays(tree: Tree, wanted: Collection[str]) -> Iterator[str]:
+def stray_files(tree: Tree, wanted: Collection[str]) -> Iterator[str]:
     """Files under other names that would be loaded in place of the wanted ones."""
     globs = [tree.project.source + pattern for pattern in tree.project.strays if wanted]
     for path in wanted:
@@ -2632,7 +2657,9 @@ def plan_files(
     keep = {p: record for p, record in intact.items() if p in wanted and wanted[p][:2] == (record[0], record[1])}
     place = {path: item for path, item in wanted.items() if path not in keep}
     going = [path for path in (*intact, *altered) if path not in keep]
-    occupants = {found for path in (*place, *incoming) for found in survey.occupants(path)}.union(strays(tree, wanted))
+    occupants = {found for path in (*place, *incoming) for found in survey.occupants(path)}.union(
+        stray_files(tree, wanted)
+    )
     ours = set(map(fold, (*going, *keep))) if occupants else set()
     obstacles = sorted(path for path in occupants if fold(path) not in ours and fold(path) not in now)
     return FileChanges(keep, place, going + obstacles, altered, obstacles)
@@ -2930,6 +2957,11 @@ class Venv:
             return archive.read(name)
 
 
+# ======================================================================================
+# Registration
+# ======================================================================================
+
+
 def console_scripts(entry_points: str) -> Iterator[tuple[str, str]]:
     """The name and the code of each script that a wheel declares."""
     section = ""
@@ -3008,6 +3040,11 @@ def guard(venv: Venv, pins: Mapping[str, str], settings: Mapping[str, str]) -> d
         mode = stat.S_IMODE(path.stat().st_mode) if before else 0o666  # it may be private, for a password
         files[path.name] = Item.of(config.encode(), mode) if config else None
     return files
+
+
+# ======================================================================================
+# Installers
+# ======================================================================================
 
 
 @dataclass(frozen=True)
@@ -3250,6 +3287,11 @@ class Journal:
     def interrupted(self) -> bool:
         return self.folder.exists()
 
+    @property
+    def _recovering(self) -> bool:
+        """Are the steps another run's? Then the user may have worked since."""
+        return not self._steps
+
     def __enter__(self) -> Journal:
         # Children that change things hold this lock too, so that recovery can wait for an orphan.
         self._children = Lock(self.folder / "children.lock").wait(self.log, self.folder)
@@ -3262,8 +3304,7 @@ class Journal:
             if error:
                 self._undo()
             else:
-                os.rename(self.folder, self._done)  # from here on, the changes stand
-                self._sweep()
+                self._close()
 
     def recover(self) -> None:
         """Finish or undo what a killed run left."""
@@ -3290,10 +3331,12 @@ class Journal:
                 details = {key: value for key, value in step.items() if key not in ("kind", "base")}
                 getattr(self, f"_undo_{step['kind']}")(self.tree.root / step.get("base", ""), **details)
             # Undoing a step twice is harmless, but not after the ones before it, or with half its data.
-            self._done.mkdir(exist_ok=True)
-            os.replace(path, self._done / path.name)
+            path.rename(path.with_suffix(".undone"))
+        self._close()
+
+    def _close(self) -> None:
+        os.rename(self.folder, self._done)  # from here on, things stand as they are
         self._sweep()
-        remove(self.folder)
 
     @staticmethod
     def _clear(base: Path, undo: str) -> None:
@@ -3305,7 +3348,7 @@ class Journal:
 
     def _sweep(self) -> None:
         """Drop the undo data of finished runs, except the packages that `rollback` needs."""
-        steps = [step for path in self._done.glob("*.json") if (step := load_state(path)) and "undo" in step]
+        steps = [step for path in self._done.glob("[0-9]*") if (step := load_state(path)) and "undo" in step]
         previous = self.tree.receipt().previous if steps else None
         for step in steps:
             base = self.tree.root / step["base"]
@@ -3340,7 +3383,7 @@ class Journal:
         survey, kept = Survey(base), {path: under(base, f"{undo}/{number}") for number, path in enumerate(moved)}
         back = {path: copy for path, copy in kept.items() if os.path.lexists(copy)}
         # Since the run was killed, the user may have written here, or git may have.
-        tracked = self.tree.tracked() if base == self.tree.root and not self._steps else set()
+        tracked = self.tree.tracked() if base == self.tree.root and self._recovering else set()
         paths = [p for p in {*new, *back} if (p in back or p not in kept) and self.tree.fold(p) not in tracked]
         present = {path: status for path in paths if (status := survey.status(path))}
         foreign = [p for p, status in present.items() if p not in new or not holds(under(base, p), status, *new[p])]
@@ -3447,22 +3490,18 @@ class Journal:
     ) -> None:
         mover, start = Mover(self.tree, Move(**move)), Head(*before)
         try:
-            undone = (
-                mover.undo(start, Head(*after)) if after else mover.undo_half(start, began, just_now=self._steps > 0)
-            )
-        except Error as error:  # the steps before this one must be undone all the same
+            undone = mover.undo(start, Head(*after)) if after else mover.undo_half(start, began, not self._recovering)
+        except (Error, OSError) as error:  # the steps before this one must be undone all the same
             self.log.warn(f"could not put git back to {start}; see `git status`. {error}")
             return
         if not undone:
-            self.log.warn(
-                f"you have worked on since a run was cut short, so git stays {self.git.head()} (it was {start})"
-            )
+            self.log.warn(f"you have worked on since a run was cut short: git stays {self.git.head()}, not {start}")
         elif mover.move.new:
             self.git.attempt("update-ref", "-d", f"refs/heads/{mover.move.branch}", mover.move.commit)
 
 
 # ======================================================================================
-# Plan and apply
+# Jobs
 # ======================================================================================
 
 
@@ -3681,6 +3720,11 @@ def changing(log: Log, options: Options, tree: Tree) -> Iterator[Job]:
             log.say("Pruned", f"{count(len(dropped), 'unused wheel')}, to keep the cache within its size")
 
 
+# ======================================================================================
+# Plans
+# ======================================================================================
+
+
 @dataclass(frozen=True)
 class Packages:
     """What changes in the venv, besides the tree's own registration."""
@@ -3724,15 +3768,10 @@ class Plan:
             yield "restore", "the packages that the last change replaced"
         if self.move:
             yield "git", str(self.move)
-        for verb, paths in (
-            ("remove", [p for p in files.remove if p not in files.place]),
-            ("place", list(files.place)),
-        ):
+        removed = [path for path in files.remove if path not in files.place]
+        for verb, paths in (("remove", sorted(removed)), ("place", sorted(files.place))):
             if paths:
-                yield (
-                    verb,
-                    f"{count(len(paths), 'file')}: {some(sorted(paths), len(paths) if job.options.verbose else 3)}",
-                )
+                yield verb, f"{count(len(paths), 'file')}: {some(paths, len(paths) if job.options.verbose else 3)}"
 
     def __bool__(self) -> bool:
         return any((self.move, self.files, self.venv in ("create", "rebuild"), self.register, self.packages))
@@ -3755,7 +3794,7 @@ def refuse_obstacles(job: Job, files: FileChanges) -> None:
         )
 
 
-def added(changes: Mapping[str, tuple[str, str, str]]) -> list[str]:
+def added_paths(changes: Mapping[str, tuple[str, str, str]]) -> list[str]:
     return [path for path, (mode, old, _) in changes.items() if not old.strip("0") and mode != GITLINK]
 
 
@@ -3777,10 +3816,8 @@ def plan_tree(job: Job, build: Build, move: Move | None, links: bool) -> FileCha
     items = wheel_items(project, [job.cache.open(wheel) for wheel in build.wheels])
     built, now = (task.result() for task in listing)
     changes = tree.git.changes(move.span("HEAD")) if move else {}
-    incoming, passing = (
-        added(changes),
-        added(tree.git.changes(move.reach("HEAD"))) if move and move.how == "rebase" else [],
-    )
+    incoming = added_paths(changes)
+    passing = added_paths(tree.git.changes(move.reach("HEAD"))) if move and move.how == "rebase" else []
     deleted = {fold(path) for path, (_, _, new) in changes.items() if not new.strip("0")}
     final = (now - deleted).union(map(fold, incoming))
     tracked = built | final
@@ -3912,6 +3949,11 @@ def make_plan(job: Job, build: Build, move: Move | None = None, undoing: Previou
     return Plan(
         build, move, files, "reuse" if reuse else "rebuild" if job.venv.exists else "create", register, packages
     )
+
+
+# ======================================================================================
+# Applying
+# ======================================================================================
 
 
 @contextlib.contextmanager
@@ -4132,7 +4174,7 @@ def apply(job: Job, plan: Plan) -> bool:
 
 
 # ======================================================================================
-# Choosing a build
+# Choosing a nightly
 # ======================================================================================
 
 
@@ -4440,6 +4482,11 @@ def fitting_head(job: Job, offer: Offer) -> Wheel:
     )
 
 
+# ======================================================================================
+# Choosing a release
+# ======================================================================================
+
+
 def own_versions(tree: Tree) -> dict[str, str]:
     """The versions that a CUTLASS checkout claims, best first, each with the file that says so."""
     header, pins = "include/cutlass/version.h", f"{tree.project.source}requirements.txt"
@@ -4532,7 +4579,7 @@ def release_flavour(job: Job, root: Wheel, metadata: str) -> tuple[str, list[Req
     return chosen, [*([flavours[chosen]] if chosen else []), *(r for r in plain if not flavour_of(r.name))]
 
 
-def editable_version(version: str) -> str:
+def usual_editable_version(version: str) -> str:
     """As upstream writes it."""
     release, dev, number = version.partition("+")[0].partition(".dev")
     return f"{release}.dev{int(number) + 1 if dev else 0}"
@@ -4557,7 +4604,7 @@ def release_build(job: Job) -> Build:
             version = next((spec.version for spec in requirement.specifier if spec.operator == "=="), root.version)
             last = wheels[name] = released_wheel(job, name, version, beside=root)
             queue += requirements_in(job.cache.open(last).texts["METADATA"], job.python.markers)
-    editable = job.options.editable_version or editable_version(root.version)
+    editable = job.options.editable_version or usual_editable_version(root.version)
     commit = job.tree.git.commit_of(f"refs/tags/v{root.version}") or job.head.commit
     variant, own = variant or flavour_of(root.name) or "cuda", tuple(wheels.values())
     return Build(root.version, variant, commit, own, (), wanted_extras(job), public_url(job.index_url), editable)
@@ -4576,7 +4623,7 @@ def flags_for(job: Job, build: Build) -> list[str]:
     if job.project.nightly:
         return flags + ["--cpu"] * bool(wheel.index and not build.index_url and build.variant == str(CPU))
     flags += ["--editable-version", build.editable_version] * (
-        build.editable_version != editable_version(build.version)
+        build.editable_version != usual_editable_version(build.version)
     )
     return flags + ["--no-install"] * (not job.receipt.venv)
 
@@ -4622,21 +4669,21 @@ def venv_problems(job: Job, build: Build) -> Iterator[str]:
 
 def relation_to_head(job: Job, build: Build) -> tuple[str, list[str]]:
     """How HEAD stands to the build's commit: in words, and as a problem if it is one."""
-    git, sync = job.tree.git, f"run `{PROGRAM} {job.project.command}`"
+    git, mend = job.tree.git, f"run `{PROGRAM} {job.project.command}`"
     counts = git.ask("rev-list", "--count", "--left-right", f"{build.commit}...HEAD", "--")
     if not counts:
-        return "not in this clone", [f"The build's commit is not in this clone: {sync}."]
+        return "not in this clone", [f"The build's commit is not in this clone: {mend}."]
     behind, ahead = numbers_in(counts)
     if behind and job.upstream.boundaries() and not git.ask("merge-base", build.commit, "HEAD"):
         return "beyond this shallow clone's history", []
     steps = [f"{count(number, 'commit')} {where}" for number, where in ((ahead, "ahead"), (behind, "behind")) if number]
     words = f"HEAD is {' and '.join(steps) or 'there'}"
     if job.project.nightly:
-        return words, [f"HEAD lacks {count(behind, 'commit')} that the binaries were built from: {sync}."] * (
+        return words, [f"HEAD lacks {count(behind, 'commit')} that the binaries were built from: {mend}."] * (
             behind > 0
         )
     own = list(own_versions(job.tree)) or [build.version]
-    return words, [f"The checkout is at {own[0]}, and the wheels are of {build.version}: {sync}."] * (
+    return words, [f"The checkout is at {own[0]}, and the wheels are of {build.version}: {mend}."] * (
         build.version not in own
     )
 
@@ -4708,7 +4755,7 @@ def print_table(log: Log, rows: Iterable[tuple[str, str]]) -> None:
         log.result(f"{label:>12} {text}")
 
 
-def status(job: Job) -> int:
+def show_status(job: Job) -> int:
     found = Status.of(job, check_import=job.options.check)
     if job.options.json:
         job.log.json(found.as_json())
@@ -5224,8 +5271,9 @@ def blame(trials: Trials, good: Wheel, bad: Wheel, old: str, new: str) -> Findin
     )
 
 
-def bisect(job: Job) -> int:
-    log, options = job.log, job.options
+def bisect_range(job: Job) -> tuple[Sequence[Wheel], str]:
+    """The builds from --good to --bad, oldest first, and their --index-url."""
+    options = job.options
     if not job.project.nightly:
         raise Error(
             f"{job.project.name} has no nightlies to bisect", "Use `git bisect`, with prep-editable at each step."
@@ -5242,8 +5290,13 @@ def bisect(job: Job) -> int:
         raise Error(
             "there is no build before the bad one to start from", "Give a --good date that is earlier than --bad."
         )
+    return wheels, offer.index_url
+
+
+def bisect(job: Job) -> int:
+    log, options, (wheels, index_url) = job.log, job.options, bisect_range(job)
     with scratch_worktree(job) as scratch:
-        trials = Trials(job, scratch, offer.index_url)
+        trials = Trials(job, scratch, index_url)
         if options.good:
             trials.expect(wheels[0], "good")
         trials.expect(wheels[-1], "bad")
@@ -5523,6 +5576,20 @@ def write_all(files: Mapping[Path, str]) -> None:
                 remove(temporary)
 
 
+def version_suffix(options: Options) -> str:
+    if not (rocm := parse_version(options.rocm_version)):
+        raise Error(f"{options.rocm_version!r} is not a valid ROCm version", "Give one like 7.10.0 or 7.13.0a20260501.")
+    suffix = options.version_suffix or f"+{'dev' * ('dev' in options.rocm_version)}rocm{str(rocm).replace('+', '-')}"
+    if not parse_version(f"1.0{suffix}"):
+        raise Error(f"{suffix!r} cannot end a version", "A suffix looks like +rocm7.10.0.")
+    return suffix
+
+
+def manifest_path(options: Options, platform: str, ref: str) -> Path:
+    name = f"therock-manifest_torch_{platform}_{ref.replace('/', '-')}.json"
+    return Path(options.output) if options.output else Path(options.manifest_dir, name)
+
+
 def manifest(log: Log, options: Options) -> int:
     git, refs = Git(log, local_path(options.directory)), split_list(options.pytorch_git_refs)
     platform = options.platform or HOST.name.lower()
@@ -5530,14 +5597,9 @@ def manifest(log: Log, options: Options) -> int:
         raise UsageError("--output takes exactly one ref", "Name one with --pytorch-git-refs, or use --manifest-dir.")
     if platform not in ("linux", "windows"):
         raise UsageError(f"there are no ROCm builds for {HOST.name}", "Choose --platform linux or --platform windows.")
-    if not (rocm := parse_version(options.rocm_version)):
-        raise Error(f"{options.rocm_version!r} is not a valid ROCm version", "Give one like 7.10.0 or 7.13.0a20260501.")
-    suffix = options.version_suffix or f"+{'dev' * ('dev' in options.rocm_version)}rocm{str(rocm).replace('+', '-')}"
-    if not parse_version(f"1.0{suffix}"):
-        raise Error(f"{suffix!r} cannot end a version", "A suffix looks like +rocm7.10.0.")
     if options.output.endswith(("/", os.sep)) or os.path.isdir(options.output):
         raise Error(f"{options.output} is a folder", "Name a file after --output, or use --manifest-dir.")
-    keys = manifest_projects(options, platform)
+    suffix, keys = version_suffix(options), manifest_projects(options, platform)
     windows_pin = windows_triton_pin(git, refs) if platform == "windows" and "triton" in keys else ""
     therock = therock_entry(git, options)
     with (
@@ -5554,11 +5616,7 @@ def manifest(log: Log, options: Options) -> int:
     files: dict[Path, str] = {}
     for ref, group in tasks.items():
         content = {"schema_version": 1, **{key: task.result() for key, task in group.items()}, "therock": therock}
-        path = Path(
-            options.output
-            or Path(options.manifest_dir, f"therock-manifest_torch_{platform}_{ref.replace('/', '-')}.json")
-        )
-        if path in files:
+        if (path := manifest_path(options, platform, ref)) in files:
             raise Error(f"two of the refs would both be written to {path}", "Ask for them in separate runs.")
         files[path] = json.dumps(content, indent=2) + "\n"
     if options.output == "-":
@@ -5584,7 +5642,9 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         hint = ""
         if choice := re.search(r"invalid choice: '(.*)' \(choose from (.*)\)", message):
-            hint = did_you_mean(choice[1], re.findall(r"[\w-]+", choice[2]))
+            choices = re.findall(r"[\w-]+", choice[2])
+            hint = did_you_mean(choice[1], choices) or f"Choose from: {some(choices, 20)}. "
+            message = message.partition(" (choose from")[0]
         elif flag := re.search(r"unrecognized arguments: .*?(--[\w-]+)", message):
             hint = did_you_mean(flag[1], set(re.findall(r"--[\w-]+", self.format_help())) - {flag[1]})
         raise UsageError(message, f"{hint}See `{self.prog} --help`.")
@@ -5654,6 +5714,11 @@ def source_flags(parser: Parser, nightly: bool = True) -> None:
     group.add_argument("--offline", action="store_true", help="use only the cache and the clone")
 
 
+def installer_flags(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument("--no-dev-tools", action="store_true", help="do not add pytest, ruff and the other tools")
+    parser.add_argument("--installer", choices=("pip", "uv"), help="default: uv if it is on PATH")
+
+
 def venv_flags(parser: Parser, folder: bool = True, packages: bool = True) -> None:
     group = parser.add_argument_group("venv")
     group.add_argument(
@@ -5665,8 +5730,7 @@ def venv_flags(parser: Parser, folder: bool = True, packages: bool = True) -> No
         group.add_argument("--fresh", action="store_true", help="rebuild it")
         group.add_argument("-y", "--yes", action="store_true", help="do not ask before rebuilding it")
     if packages:
-        group.add_argument("--no-dev-tools", action="store_true", help="leave out pytest, ruff and the other tools")
-        group.add_argument("--installer", choices=("pip", "uv"), help="default: uv if it is on PATH")
+        installer_flags(group)
         group.add_argument(
             "--with", dest="extras", action="append", metavar="NAME", help="add a package, and keep it in step"
         )
@@ -5701,76 +5765,126 @@ def manifest_flags(parser: Parser) -> None:
         parser.add_argument(f"--therock-{name}", metavar=name.upper(), help="default: from the current checkout")
 
 
+def checkout_flags(parser: Parser) -> None:
+    parser.add_argument("-b", "--branch", help="create this branch there (default: detach)")
+
+
+def pull_flags(parser: Parser) -> None:
+    parser.add_argument("--rebase", action="store_true", help="rebase instead of merging")
+
+
+def status_flags(parser: Parser) -> None:
+    parser.add_argument("--check", action="store_true", help="also import it; exit 1 on any problem or native change")
+
+
+def bisect_flags(parser: Parser) -> None:
+    parser.usage = "%(prog)s [options] -- COMMAND...\n\nCOMMAND exits 0 for good, 125 to skip, anything else for bad."
+    parser.add_argument("--good", type=date_argument, metavar="DATE", help="a day that works (default: search for one)")
+    parser.add_argument("--bad", type=date_argument, metavar="DATE", help="a day that fails (default: the newest)")
+    parser.add_argument("--timeout", type=seconds_argument, metavar="SECONDS", help="a longer run counts as bad")
+    parser.add_argument("--restart", action="store_true", help="forget the results of an interrupted run")
+    venv_flags(parser, folder=False)
+
+
+def clean_flags(parser: Parser) -> None:
+    parser.add_argument("--all", dest="everything", action="store_true", help="the venv and the logs too")
+    parser.add_argument("-y", "--yes", action="store_true", help="even a venv that nightly.py did not make")
+
+
+def cache_flags(parser: Parser) -> None:
+    parser.usage = "%(prog)s [options] [dir | prune]"
+    about = "print its folder; drop what no tree uses"
+    parser.add_argument("action", nargs="?", choices=("dir", "prune"), default=None, help=about)
+
+
+def prep_editable_flags(parser: Parser) -> None:
+    flavour: dict[str, Any] = {"const": Variant("cuda"), "type": partial(variant_argument, "cuda")}
+    parser.add_argument("--cuda", dest="variant", nargs="?", metavar="12|13", help="the flavour", **flavour)
+    parser.add_argument("--no-install", action="store_true", help="only prepare the files, for `pip install -e`")
+    parser.add_argument("--editable-version", type=version_argument, metavar="V", help="what VERSION.EDITABLE says")
+    pin_flags(parser, dates=False)
+    source_flags(parser, nightly=False)
+
+
+class Command(NamedTuple):
+    run: Callable[..., int]
+    access: Literal["change", "read", "none"]  # to a tree: with "none", `run` takes a log and options, not a job
+    summary: str
+    example: str
+    flags: Sequence[Callable[[Parser], None]]
+
+
+FITTING = (change_flags, variant_flags, pin_flags, source_flags, venv_flags)
+LOOKING = (json_flag, variant_flags, source_flags)
+COMMANDS = {
+    "checkout": Command(
+        checkout,
+        "change",
+        "move to a build's source commit and set the tree up",
+        "-b my-fix --cuda",
+        (checkout_flags, *FITTING),
+    ),
+    "pull": Command(
+        pull, "change", "merge the newest build's source commit and update the tree", "--rebase", (pull_flags, *FITTING)
+    ),
+    "sync": Command(sync, "change", "fit the binaries to the commit you are on; git stays", "--auto", FITTING),
+    "rollback": Command(
+        rollback, "change", "return to the previous build", "--offline", (change_flags, source_flags, installer_flags)
+    ),
+    "status": Command(
+        show_status, "read", "show the build in place, and what is wrong", "--check", (status_flags, json_flag)
+    ),
+    "list": Command(
+        list_builds,
+        "read",
+        "show the builds on the index",
+        "--cuda 13.0",
+        (*LOOKING, partial(venv_flags, packages=False)),
+    ),
+    "bisect": Command(
+        bisect,
+        "read",
+        "find the nightly, then the commit, that broke something",
+        "--good 2026-12-01 -- python repro.py",
+        (bisect_flags, *LOOKING),
+    ),
+    "clean": Command(
+        clean, "change", "remove what nightly.py placed and registered", "--all", (clean_flags, dry_run_flag)
+    ),
+    "cache": Command(
+        cache_command, "none", "list the cached builds, or prune them", "prune", (cache_flags, dry_run_flag)
+    ),
+    "manifest": Command(
+        manifest,
+        "none",
+        "pin the sources of a ROCm PyTorch build",
+        "--rocm-version 7.10.0 --manifest-dir manifests",
+        (manifest_flags,),
+    ),
+    "prep-editable": Command(
+        prep_editable,
+        "change",
+        "make CUTLASS's CuTeDSL importable from source",
+        "--cuda 13",
+        (prep_editable_flags, change_flags, venv_flags),
+    ),
+}
+
+
 def make_parser() -> tuple[Parser, Mapping[str, Parser]]:
     """The parser, and the one of each command."""
     about = "Work on PyTorch without compiling it: link a nightly wheel's binaries into your checkout."
     parser = Parser(prog=PROGRAM, description=about, epilog=f"example:\n  {PROGRAM} checkout -b my-fix --cuda")
     parser.add_argument("--version", action="version", version=f"nightly.py {__version__}")
     general_flags(parser)
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND", title="commands")
-
-    def command(name: str, summary: str, example: str, *flags: Callable[[Parser], None]) -> Parser:
-        epilog = f"example:\n  {PROGRAM} {name} {example}".rstrip()
-        child = commands.add_parser(
-            name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", epilog=epilog
-        )
-        child.usage = "%(prog)s [options]"
-        for add in (general_flags, *flags):
+    children = parser.add_subparsers(dest="command", metavar="COMMAND", title="commands")
+    for name, command in COMMANDS.items():
+        child = children.add_parser(name, help=command.summary, usage="%(prog)s [options]")
+        child.description = f"{command.summary[0].upper()}{command.summary[1:]}."
+        child.epilog = f"example:\n  {PROGRAM} {name} {command.example}"
+        for add in (*command.flags, general_flags):
             add(child)
-        return child
-
-    fit = (change_flags, variant_flags, pin_flags, source_flags, venv_flags)
-    child = command("checkout", "move to a build's source commit and set the tree up", "-b my-fix --cuda", *fit)
-    child.add_argument("-b", "--branch", help="create this branch there (default: detach)")
-    child = command("pull", "merge the newest build's source commit and update the tree", "--rebase", *fit)
-    child.add_argument("--rebase", action="store_true", help="rebase instead of merging")
-    command("sync", "fit the binaries to the commit you are on; git does not move", "--auto", *fit)
-    child = command("rollback", "return to the previous build", "--offline", change_flags, source_flags)
-    child.add_argument("--installer", choices=("pip", "uv"), help="default: uv if it is on PATH")
-    child.add_argument("--no-dev-tools", action="store_true", help="as on the other commands; it never adds them")
-    child = command("status", "show the build in place, and what is wrong", "--check", json_flag)
-    child.add_argument("--check", action="store_true", help="also import it; exit 1 on any problem or native change")
-    interpreter = partial(venv_flags, packages=False)
-    command("list", "show the builds on the index", "--cuda 13.0", json_flag, variant_flags, source_flags, interpreter)
-    search = (json_flag, variant_flags, source_flags, partial(venv_flags, folder=False))
-    child = command(
-        "bisect",
-        "find the nightly, then the commit, that broke something",
-        "--good 2026-12-01 -- python repro.py",
-        *search,
-    )
-    child.usage = (
-        "%(prog)s [options] -- COMMAND...\n\nCOMMAND exits 0 for good, 125 to skip, and anything else for bad."
-    )
-    child.add_argument(
-        "--good", type=date_argument, metavar="DATE", help="a day that works (default: search backwards)"
-    )
-    child.add_argument("--bad", type=date_argument, metavar="DATE", help="a day that fails (default: the newest)")
-    child.add_argument("--timeout", type=seconds_argument, metavar="SECONDS", help="a longer run counts as bad")
-    child.add_argument("--restart", action="store_true", help="forget the results of an interrupted run")
-    child = command("clean", "remove what nightly.py placed and registered", "--all", dry_run_flag)
-    child.add_argument("--all", dest="everything", action="store_true", help="the venv and the logs too")
-    child.add_argument("-y", "--yes", action="store_true", help="even a venv that nightly.py did not make")
-    child = command("cache", "list the cached builds, or prune them", "prune", dry_run_flag)
-    child.usage = "%(prog)s [options] [dir | prune]"
-    child.add_argument(
-        "action", nargs="?", choices=("dir", "prune"), default=None, help="print its folder; drop what no tree uses"
-    )
-    command(
-        "manifest",
-        "pin the sources of a ROCm PyTorch build",
-        "--rocm-version 7.10.0 --manifest-dir manifests",
-        manifest_flags,
-    )
-    release = (change_flags, partial(pin_flags, dates=False), partial(source_flags, nightly=False), venv_flags)
-    child = command("prep-editable", "make CUTLASS's CuTeDSL importable from source", "--cuda 13", *release)
-    flavour = partial(variant_argument, "cuda")
-    child.add_argument(
-        "--cuda", dest="variant", nargs="?", const=Variant("cuda"), type=flavour, metavar="12|13", help="the flavour"
-    )
-    child.add_argument("--no-install", action="store_true", help="only prepare the files, for `pip install -e`")
-    child.add_argument("--editable-version", type=version_argument, metavar="V", help="what VERSION.EDITABLE says")
-    return parser, commands.choices
+    return parser, children.choices
 
 
 def parse_arguments(argv: Sequence[str]) -> Options:
@@ -5812,37 +5926,25 @@ def log_header(log: Log) -> Iterator[str]:
     )
 
 
-READING = {"status": status, "list": list_builds, "bisect": bisect}
-CHANGING = {
-    "checkout": checkout,
-    "pull": pull,
-    "sync": sync,
-    "rollback": rollback,
-    "clean": clean,
-    "prep-editable": prep_editable,
-}
-WITHOUT_TREE = {"cache": cache_command, "manifest": manifest}
-
-
 def dispatch(log: Log, options: Options, argv: Sequence[str]) -> int:
-    command, start = options.command, local_path(options.directory)
+    command, start = COMMANDS[options.command], local_path(options.directory)
     if not start.is_dir():
         raise Error(f"{start} is not a folder", "Check the path after -C.")
-    changes = command in (*CHANGING, "bisect", "manifest") or options.action == "prune"
+    changes = command.access == "change" or command.run in (bisect, manifest) or options.action == "prune"
     header = Task(lambda: list(log_header(log))) if changes and not options.dry_run else None
     tree = None
     try:
-        tree = None if command in WITHOUT_TREE else Tree(log, start)
+        tree = None if command.access == "none" else Tree(log, start)
     finally:
         if header:
             home = tree.root / "nightly" if tree and not options.everything else cache_home()
             log.open(home / "log", [PROGRAM, *argv], header.result())
     if not tree:
-        return WITHOUT_TREE[command](log, options)
-    if command in READING:
-        return READING[command](Job(log, options, tree))
+        return command.run(log, options)
+    if command.access == "read":
+        return command.run(Job(log, options, tree))
     with changing(log, options, tree) as job:
-        return CHANGING[command](job)
+        return command.run(job)
 
 
 def interrupt(number: int, frame: object) -> NoReturn:
@@ -5867,10 +5969,7 @@ def report(log: Log, error: BaseException) -> int:
     if isinstance(error, OSError):
         full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         free = f"Free some disk space (`{PROGRAM} cache prune`), and run again."
-        log.error(
-            str(error),
-            free if full else "Check that path and its permissions, close programs that use it, and run again.",
-        )
+        log.error(str(error), free if full else "Check that path, its permissions and what uses it, and run again.")
         return 1
     log.error(f"this is a bug in nightly.py\n{trace.rstrip()}", "Please report it, with the log.")
     return 3

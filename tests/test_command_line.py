@@ -12,7 +12,7 @@ import pytest
 import nightly
 from world import version
 
-COMMANDS = list(nightly.make_parser()[1])
+COMMANDS = list(nightly.COMMANDS)
 
 
 def test_no_command_prints_the_help(capsys):
