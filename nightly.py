@@ -1684,7 +1684,8 @@ MEMBER_LIMIT = 500_000
 UNPACKED_LIMIT = 128_000 * MB
 TEXT_LIMIT = 16 * MB  # for a file that is read into memory
 BIG_WHEEL = 4 * MB  # worth a preview
-BIG_MEMBER = 32 * MB  # compressed; worth a thread
+BIG_MEMBER = 32 * MB  # compressed; worth starting first
+SMALL_MEMBER = 100_000  # compressed; costs more in Python than in zlib
 TEXTS = re.compile(r"[^/]+\.dist-info/(METADATA|WHEEL|entry_points\.txt|top_level\.txt)|[^/]+/version\.py")
 # A part that climbs, is empty or is `.git` in a spelling that some file system takes for it.
 UNSAFE_PATH = re.compile(
@@ -1817,14 +1818,14 @@ class Entry:
     def unpack(self, folder: Path, infos: Sequence[ZipInfo], wait: Callable[[int], None]) -> None:
         """Unpack and check members of the archive in that folder.
 
-        Each big member is a job of its own, as the biggest takes as long as all the rest. The
-        small ones make a single job: more threads would only fight over the interpreter.
+        The small members make a single job: more threads would only fight over the interpreter.
+        The others follow as they arrive, but the big ones first, as one can take as long as all the rest.
         """
         files = folder / "files"
         failures: list[Exception] = []
-        big = sorted((info for info in infos if info.compress_size > BIG_MEMBER), key=lambda info: -info.file_size)
-        small = [info for info in infos if info.compress_size <= BIG_MEMBER]
-        jobs = iter([small, *([info] for info in big)])
+        small = [info for info in infos if info.compress_size <= SMALL_MEMBER]
+        others = sorted(infos, key=lambda info: -(info.compress_size // BIG_MEMBER))
+        jobs = iter([small, *([info] for info in others if info.compress_size > SMALL_MEMBER)])
 
         def work() -> None:
             try:
@@ -2569,7 +2570,7 @@ def link_packages_beside(project: Project, items: dict[str, Item], tracks: Calla
     A copy would silently ignore the contributor's edits.
     """
     inside, source = f"{project.source}{project.package}/", project.source
-    inits = (re.fullmatch(r"([^/]+)/__init__\.py", path[len(inside) :]) for path in items if path.startswith(inside))
+    inits = map(re.compile(rf"{re.escape(inside)}([^/]+)/__init__\.py").fullmatch, items)
     for name in [match[1] for match in inits if match]:
         if tracks(f"{source}{name}/__init__.py") and not tracks(f"{inside}{name}/__init__.py"):
             old, new = f"{inside}{name}/", f"{source}{name}/"
@@ -5999,4 +6000,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    code = main()
+    gc.freeze()  # spares the interpreter a last collection
+    sys.exit(code)

@@ -9,6 +9,7 @@ import argparse
 import contextlib
 import os
 import platform
+import py_compile
 import re
 import statistics
 import subprocess
@@ -69,13 +70,20 @@ class Bench:
                 sys.exit(f"{case}: {words} failed:\n{output.decode()}")
         self.times[case].append(time.perf_counter() - began)
 
-    def clone(self, upstream, name, commit):
-        """A clone that has never seen anything after that commit."""
-        upstream.git("branch", "--force", "start", commit)
-        return self.world.clone(upstream, f"work/{name}", "--branch=start")
+    def clone(self, upstream, name, commit, settled=True):
+        """A clone that has never seen anything after that commit.
 
-    def nightly(self, case, clone, *arguments):
-        self.measure(case, [sys.executable, environment.ROOT / "nightly.py", "-C", clone.path, *arguments])
+        Until its index is written again, git reads every file that is as young as the index.
+        """
+        upstream.git("branch", "--force", "start", commit)
+        clone = self.world.clone(upstream, f"work/{name}", "--branch=start")
+        if settled:
+            time.sleep(1)
+            clone.git("status")
+        return clone
+
+    def nightly(self, case, clone, *arguments, launcher=(sys.executable, environment.ROOT / "nightly.py")):
+        self.measure(case, [*launcher, "-C", clone.path, *arguments])
 
     def uv(self, case, wheel, create=True):
         name, version = wheel.name.split("-")[:2]
@@ -132,7 +140,9 @@ def disk_use(*folders):
 def cpu_suite(bench, rounds):
     from nightly import DEV_TOOLS
     from real import RealUpstream, download, members
+    from world import LAUNCHER
 
+    py_compile.compile(environment.ROOT / "nightly.py")  # as an installer does
     world, wheel = bench.world, download("torch==2.13.0")
     requirements = serve_requirements(world, wheel, DEV_TOOLS)
     upstream = RealUpstream(world, wheel)
@@ -156,9 +166,14 @@ def cpu_suite(bench, rounds):
         source = disk_use(two / "torch")
         bench.nightly("second clone", two, "checkout", *pin, *BARE)
         disk = disk_use(one / "torch") - source, disk_use(one / "torch", two / "torch") - source
+        three = bench.clone(upstream, "three", upstream.first)
+        bench.nightly("second clone, installed", three, "checkout", *pin, *BARE, launcher=LAUNCHER)
+        four = bench.clone(upstream, "four", upstream.first, settled=False)
+        bench.nightly("second clone, just cloned", four, "checkout", *pin, *BARE)
         bench.nightly("pull to the next nightly", one, "pull", *BARE)
-        bench.nightly("pull with nothing new", one, "pull", *BARE)
-        bench.nightly("status", one, "status")
+        for case, arguments in (("pull with nothing new", ("pull", *BARE)), ("status", ("status",))):
+            bench.nightly(case, one, *arguments)
+            bench.nightly(f"{case}, installed", one, *arguments, launcher=LAUNCHER)
         bench.nightly("rollback", one, "rollback", "--no-verify")
         world.cdn.rate = 50_000_000
         bench.reset()
@@ -174,8 +189,8 @@ def cpu_suite(bench, rounds):
         ("first checkout at 50 MB/s", "uv: cold install at 50 MB/s", 1.0),
         ("first checkout with pip", "classic sequence", 0.2),
         ("pull to the next nightly", "uv: upgrade", 0.75),
-        *((case, "uv: cold install", 0.3) for case in ("second clone", "rollback")),
-        *((case, "uv: cold install", 0.1) for case in ("pull with nothing new", "status")),
+        *((case, "uv: cold install", 0.3) for case in bench.times if case.startswith(("second clone", "rollback"))),
+        *((case, "uv: cold install", 0.1) for case in bench.times if case.startswith(("pull with", "status"))),
     )
     print(f"disk: {disk[0] / 1e6:.0f} MB, then {disk[1] / 1e6:.1f} MB ({disk[1] / disk[0]:.2%}) for a second clone")
 
@@ -245,8 +260,6 @@ def git_suite(bench, rounds):
         for _ in range(rounds):
             bench.reset()
             clone = bench.clone(upstream, "one", start)
-            time.sleep(1)  # git reads every file again that is as young as its index
-            clone.git("status")
             bench.nightly(f"checkout, {size} repository", clone, "checkout", *pins[0], *BARE)
             bench.nightly(f"pull, {size} repository", clone, "pull", *pins[1], *BARE)
             bench.nightly(f"pull with nothing new, {size} repository", clone, "pull", *pins[1], *BARE)
