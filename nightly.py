@@ -81,7 +81,7 @@ from urllib.parse import quote, unquote, urljoin, urlsplit
 if TYPE_CHECKING:
     from http.client import HTTPResponse
     from ssl import SSLContext
-    from zipfile import ZipFile, ZipInfo
+    from zipfile import ZipInfo
 
     from packaging.requirements import Requirement
     from packaging.version import Version
@@ -1502,7 +1502,11 @@ class Preview(io.RawIOBase):
     def agrees(self) -> bool:
         """Is what was read ahead what arrived in the end? Only then does the hash cover it."""
         with self.download.path.open("rb") as file:
-            return all((file.seek(at), file.read(len(block)))[1] == block for at, block in self.blocks.items())
+            for offset, block in self.blocks.items():
+                file.seek(offset)
+                if file.read(len(block)) != block:
+                    return False
+        return True
 
 
 # ======================================================================================
@@ -1681,6 +1685,7 @@ def detect_hardware(log: Log, root: Path = Path("/")) -> Hardware:
 # ======================================================================================
 
 MEMBER_LIMIT = 500_000
+DIRECTORY_LIMIT = 64 * MB
 UNPACKED_LIMIT = 128_000 * MB
 TEXT_LIMIT = 16 * MB  # for a file that is read into memory
 BIG_WHEEL = 4 * MB  # worth a preview
@@ -1707,53 +1712,81 @@ class Member(NamedTuple):
     executable: bool
 
 
-def checked_members(wheel: Wheel, archive: ZipFile) -> list[ZipInfo]:
-    """The archive's files in stored order, if all of them are safe to unpack."""
-    if len(archive.filelist) > MEMBER_LIMIT:
+class Packed(NamedTuple):
+    """A member as the archive holds it. A ZipInfo takes three times the memory."""
+
+    offset: int  # of its header
+    length: int
+    deflated: bool
+    name: str
+    member: Member
+
+
+def checked(wheel: Wheel, info: ZipInfo) -> Packed:
+    name, mode = info.filename, info.external_attr >> 16
+    if UNSAFE_PATH.search(name.removesuffix("/")):
+        raise BadWheel(wheel, f"its member {name!r} has an unsafe path")
+    if stat.S_ISLNK(mode):
+        raise BadWheel(wheel, f"its member {name!r} is a symlink")
+    if info.compress_type not in (0, 8) or info.flag_bits & 1 or info.header_offset < 0:
+        raise BadWheel(wheel, f"its member {name!r} is neither stored nor deflated")
+    member = Member(info.file_size, info.CRC, bool(mode & 0o111))
+    return Packed(info.header_offset, info.compress_size, bool(info.compress_type), name, member)
+
+
+def checked_members(wheel: Wheel, infos: list[ZipInfo]) -> list[Packed]:
+    """The files in stored order, if all of them are safe to unpack. The list is used up, to free its memory."""
+    if len(infos) > MEMBER_LIMIT:
         raise BadWheel(wheel, f"it has more than {MEMBER_LIMIT:,} members, the limit")
-    if sum(info.file_size for info in archive.filelist) > UNPACKED_LIMIT:
+    if sum(info.file_size for info in infos) > UNPACKED_LIMIT:
         raise BadWheel(wheel, f"it unpacks to more than {human_size(UNPACKED_LIMIT)}, the limit")
-    for info in archive.filelist:
-        if UNSAFE_PATH.search(info.filename.removesuffix("/")):
-            raise BadWheel(wheel, f"its member {info.filename!r} has an unsafe path")
-        if stat.S_ISLNK(info.external_attr >> 16):
-            raise BadWheel(wheel, f"its member {info.filename!r} is a symlink")
-        if info.compress_type not in (0, 8) or info.flag_bits & 1 or info.header_offset < 0:
-            raise BadWheel(wheel, f"its member {info.filename!r} is neither stored nor deflated")
-    files = [info for info in archive.filelist if not info.filename.endswith("/")]
-    names = {info.filename for info in files}
+    everything = (checked(wheel, infos.pop()) for _ in range(len(infos)))
+    files = sorted(packed for packed in everything if not packed.name.endswith("/"))
+    names = {packed.name for packed in files}
     if len(names) < len(files) or not names.isdisjoint(folders_of(names)):
         raise BadWheel(wheel, "two of its members have the same path")
-    return sorted(files, key=lambda info: info.header_offset)
+    return files
 
 
-def read_directory(wheel: Wheel, source: Path | Preview) -> tuple[list[ZipInfo], dict[str, str]]:
+class Bounded:
+    """An archive for zipfile, which would read and parse a directory of any size before its members can be counted."""
+
+    def __init__(self, wheel: Wheel, file: IO[bytes] | Preview) -> None:
+        self.wheel, self.file = wheel, file
+        self.seek, self.tell, self.seekable = file.seek, file.tell, file.seekable
+
+    def read(self, size: int = -1, /) -> bytes:
+        if size > DIRECTORY_LIMIT:
+            raise BadWheel(self.wheel, f"its directory is over {human_size(DIRECTORY_LIMIT)}, the limit")
+        return self.file.read(size)
+
+
+def read_directory(wheel: Wheel, source: Path | Preview) -> tuple[list[Packed], dict[str, str]]:
     """A wheel's members, and the few texts that describe it."""
     import zipfile
 
+    file = source.open("rb") if isinstance(source, Path) else source
     try:
-        with zipfile.ZipFile(source) as archive:
-            infos, texts = checked_members(wheel, archive), {}
-            for info in (info for info in infos if TEXTS.fullmatch(info.filename)):
-                with archive.open(info) as file:
-                    texts[re.sub(r".*\.dist-info/", "", info.filename)] = decode_text(file.read(TEXT_LIMIT))
+        with file, zipfile.ZipFile(Bounded(wheel, file)) as archive:
+            wanted, texts = [info for info in archive.filelist if TEXTS.fullmatch(info.filename)], {}
+            archive.NameToInfo.clear()
+            files = checked_members(wheel, archive.filelist)
+            for info in wanted:
+                with archive.open(info) as text:
+                    texts[re.sub(r".*\.dist-info/", "", info.filename)] = decode_text(text.read(TEXT_LIMIT))
     except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, NotImplementedError, struct.error) as error:
         raise BadWheel(wheel, str(error)) from None
     if "METADATA" not in texts:
         raise BadWheel(wheel, "it has no METADATA")
-    return infos, texts
+    return files, texts
 
 
-def member_of(info: ZipInfo) -> Member:
-    return Member(info.file_size, info.CRC, bool(info.external_attr >> 16 & 0o111))
-
-
-def inflate(archive: IO[bytes], info: ZipInfo, wait: Callable[[int], None]) -> Iterator[bytes]:
+def inflate(archive: IO[bytes], packed: Packed, wait: Callable[[int], None]) -> Iterator[bytes]:
     """A member's content in bounded pieces. `wait` blocks until the archive is that long."""
-    wait(info.header_offset + 30)
-    archive.seek(info.header_offset)
-    position = info.header_offset + 30 + sum(struct.unpack("<26xHH", archive.read(30)))
-    end, stream = position + info.compress_size, zlib.decompressobj(-zlib.MAX_WBITS)
+    wait(packed.offset + 30)
+    archive.seek(packed.offset)
+    position = packed.offset + 30 + sum(struct.unpack("<26xHH", archive.read(30)))
+    end, stream = position + packed.length, zlib.decompressobj(-zlib.MAX_WBITS)
     archive.seek(position)
     for start in range(position, end, 1 << 17):
         size = min(1 << 17, end - start)
@@ -1761,9 +1794,9 @@ def inflate(archive: IO[bytes], info: ZipInfo, wait: Callable[[int], None]) -> I
         data = archive.read(size)
         if not data:
             return
-        if not info.compress_type:
+        if not packed.deflated:
             yield data
-        while info.compress_type and not stream.eof and (piece := stream.decompress(data, 1 << 20)):
+        while packed.deflated and not stream.eof and (piece := stream.decompress(data, 1 << 20)):
             yield piece
             data = stream.unconsumed_tail
 
@@ -1777,6 +1810,7 @@ class Entry:
 
     def __init__(self, folder: Path, wheel: Wheel, texts: Mapping[str, str], stamp: int, size: int) -> None:
         self.folder, self.wheel, self.texts, self.stamp, self.size = folder, wheel, texts, stamp, size
+        self.stamp_ns = stamp * 10**9
         self.arrival: Task[None] | None = None
 
     @staticmethod
@@ -1788,7 +1822,7 @@ class Entry:
     def members(self) -> dict[str, Member]:
         if state := load_state(self.folder / "members.json"):
             return {name: Member(*values) for name, values in state["members"].items()}
-        return {info.filename: member_of(info) for info in read_directory(self.wheel, self.archive)[0]}
+        return {packed.name: packed.member for packed in read_directory(self.wheel, self.archive)[0]}
 
     @property
     def archive(self) -> Path:
@@ -1815,7 +1849,7 @@ class Entry:
             self.arrival.result()
         return self
 
-    def unpack(self, folder: Path, infos: Sequence[ZipInfo], wait: Callable[[int], None]) -> None:
+    def unpack(self, folder: Path, listing: Sequence[Packed], wait: Callable[[int], None]) -> None:
         """Unpack and check members of the archive in that folder.
 
         The small members make a single job: more threads would only fight over the interpreter.
@@ -1823,54 +1857,54 @@ class Entry:
         """
         files = folder / "files"
         failures: list[Exception] = []
-        small = [info for info in infos if info.compress_size <= SMALL_MEMBER]
-        others = sorted(infos, key=lambda info: -(info.compress_size // BIG_MEMBER))
-        jobs = iter([small, *([info] for info in others if info.compress_size > SMALL_MEMBER)])
+        small = [packed for packed in listing if packed.length <= SMALL_MEMBER]
+        others = [[packed] for packed in listing if packed.length > SMALL_MEMBER]
+        jobs = iter([small, *sorted(others, key=lambda job: -(job[0].length // BIG_MEMBER))])
 
         def work() -> None:
             try:
                 with open(under(folder, self.wheel.filename), "rb") as archive:
                     while not failures and (job := next(jobs, None)) is not None:
-                        for info in job:
-                            self._write(info, inflate(archive, info, wait), under(files, info.filename))
+                        for packed in job:
+                            self._write(packed, inflate(archive, packed, wait), under(files, packed.name))
             except (zlib.error, struct.error, FileExistsError) as error:
                 failures.append(BadWheel(self.wheel, str(error)))
             except Exception as error:
                 failures.append(error)
 
-        for name in sorted(folders_of(info.filename for info in infos) | {""}):
+        for name in sorted(folders_of(packed.name for packed in listing) | {""}):
             os.makedirs(under(files, name), exist_ok=True)
         for task in [Task(work) for _ in range(max(2, min(os.cpu_count() or 1, 6)))]:
             task.result()
         if failures:
             raise failures[0]
 
-    def _write(self, info: ZipInfo, pieces: Iterable[bytes], path: str) -> None:
-        size = crc = 0
-        mode = 0o777 if member_of(info).executable else 0o666
+    def _write(self, packed: Packed, pieces: Iterable[bytes], path: str) -> None:
+        member, size, crc = packed.member, 0, 0
+        mode = 0o777 if member.executable else 0o666
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0), mode)
         try:
             for piece in pieces:
                 size, crc = size + len(piece), zlib.crc32(piece, crc)
-                if size > info.file_size:
+                if size > member.size:
                     break
                 while piece:
                     piece = piece[os.write(descriptor, piece) :]
         finally:
             os.close(descriptor)
-        if (size, crc) != (info.file_size, info.CRC):
-            raise BadWheel(self.wheel, f"its member {info.filename!r} fails the size or CRC check")
+        if (size, crc) != (member.size, member.crc):
+            raise BadWheel(self.wheel, f"its member {packed.name!r} fails the size or CRC check")
         os.utime(path, (self.stamp, self.stamp))
 
     def damaged(self, names: Iterable[str]) -> set[str]:
         """Those of the members that are missing or were written to."""
-        found, files, stamp = set(), self.folder / "files", self.stamp * 10**9
+        found, files = set(), self.folder / "files"
         for name in names:
             member, path = self.members[name], under(files, name)
             status = lstat(path)
             if not status or status.st_size != member.size:
                 found.add(name)
-            elif status.st_mtime_ns != stamp or (member.executable and not status.st_mode & 0o100):
+            elif status.st_mtime_ns != self.stamp_ns or (member.executable and not status.st_mode & 0o100):
                 if crc_of(path) != member.crc:
                     found.add(name)
                 else:  # only restored from an archive that forgot times or modes
@@ -1944,13 +1978,13 @@ class Cache:
         began = time.monotonic()
         download = Download(self.http, wheel.url, folder / wheel.filename, self._stop)
         with self._discarding_bad(folder):
-            preview, infos, texts = self._describe(wheel, download)
-            size = sum(info.file_size for info in infos)
+            preview, listing, texts = self._describe(wheel, download)
+            size = sum(packed.member.size for packed in listing)
             require_space(folder, size + (download.size or 0) - download.have, f"unpack {wheel.filename}")
         # A whole, even second survives tar and zip.
         stamp = int(time.time()) // 2 * 2
         entry = Entry(self.root / "wheels" / key, wheel, texts, stamp, size + (download.size or download.have))
-        entry.members = {info.filename: member_of(info) for info in infos}
+        entry.members = {packed.name: packed.member for packed in listing}
         lock = held.pop_all()
 
         def wait(size: int) -> None:
@@ -1960,7 +1994,7 @@ class Cache:
 
         def arrive() -> None:
             with lock, self._discarding_bad(folder):
-                entry.unpack(folder, infos, wait)
+                entry.unpack(folder, listing, wait)
                 sha256 = self._verified(wheel, download)
                 if preview and not preview.agrees():
                     raise BadWheel(wheel, "it changed on the server during the download")
@@ -1970,7 +2004,7 @@ class Cache:
         entry.arrival = Task(arrive)
         return entry if preview else entry.wait()
 
-    def _describe(self, wheel: Wheel, download: Download) -> tuple[Preview | None, list[ZipInfo], dict[str, str]]:
+    def _describe(self, wheel: Wheel, download: Download) -> tuple[Preview | None, list[Packed], dict[str, str]]:
         download.wait(1)
         if download.size and download.size > BIG_WHEEL and download.edition and wheel.url.startswith("http"):
             preview = Preview(download, download.size)
@@ -2011,8 +2045,8 @@ class Cache:
                 self._verified(entry.wheel, Download(self.http, entry.wheel.url, entry.archive, self._stop))
             for name in damaged:
                 remove(under(entry.folder / "files", name))  # a new file, so that other trees' links are left alone
-            infos = read_directory(entry.wheel, entry.archive)[0]
-            entry.unpack(entry.folder, [info for info in infos if info.filename in damaged], lambda size: None)
+            listing = read_directory(entry.wheel, entry.archive)[0]
+            entry.unpack(entry.folder, [packed for packed in listing if packed.name in damaged], lambda size: None)
 
     def close(self) -> None:
         self._stop.set()
@@ -2678,7 +2712,7 @@ class Placer:
             source = under(item.entry.folder, f"files/{item.member}")
             # Python files are copied: PyTorch's generators rewrite them in place, through any link.
             if self.links and not path.endswith(".py") and self._link(source, path):
-                return [item.size, item.crc, item.entry.stamp * 10**9]
+                return [item.size, item.crc, item.entry.stamp_ns]
             shutil.copy(source, self.staging)
         elif item.size < 0:
             self._symlink(os.fsdecode(item.content), path)
@@ -3282,6 +3316,8 @@ class Journal:
         self.tree, self.log, self.git = tree, tree.log, tree.git
         self.folder, self._done = tree.state / "journal", tree.state / "journal-done"
         self._steps = 0
+        self._places: list[tuple[str, str]] = []  # of this run's undo data
+        self._receipt: Receipt | None = None  # the one that this run leaves
         self._prefix = digest(str(tree.git_dir))
 
     @property
@@ -3323,10 +3359,13 @@ class Journal:
         write_atomically(self.folder / f"{number or self._steps:03}.json", dump_state({"kind": kind, **details}))
         return number or self._steps
 
-    def _undo_folder(self) -> str:
-        return f"{UNDO}/{self._prefix}-{os.urandom(4).hex()}"
+    def _undo_folder(self, base: Path) -> str:
+        undo = f"{UNDO}/{self._prefix}-{os.urandom(4).hex()}"
+        self._places.append((self.tree.short(base), undo))
+        return undo
 
     def _undo(self) -> None:
+        self._receipt = None
         for path in sorted(self.folder.glob("*.json"), reverse=True):
             if step := load_state(path):
                 details = {key: value for key, value in step.items() if key not in ("kind", "base")}
@@ -3349,11 +3388,12 @@ class Journal:
 
     def _sweep(self) -> None:
         """Drop the undo data of finished runs, except the packages that `rollback` needs."""
-        steps = [step for path in self._done.glob("[0-9]*") if (step := load_state(path)) and "undo" in step]
-        previous = self.tree.receipt().previous if steps else None
-        for step in steps:
-            base = self.tree.root / step["base"]
-            for undo in {step["undo"], *(f"{UNDO}/{path.name}" for path in base.glob(f"{UNDO}/{self._prefix}-*"))}:
+        steps = filter(None, map(load_state, self._done.glob("[0-9]*")))  # read only after a kill: they are long
+        places = self._places or [(step["base"], step["undo"]) for step in steps if "undo" in step]
+        previous = (self._receipt or self.tree.receipt()).previous if places else None
+        for short, own in places:
+            base = self.tree.root / short
+            for undo in {own, *(f"{UNDO}/{path.name}" for path in base.glob(f"{UNDO}/{self._prefix}-*"))}:
                 if not previous or undo != previous.stash:
                     self._clear(base, undo)
         remove(self._done)
@@ -3362,7 +3402,7 @@ class Journal:
         """Take files (or folders) away and put others in place, over whatever is there."""
         if not going and not coming:
             return {}
-        survey, undo = Survey(base), self._undo_folder()
+        survey, undo = Survey(base), self._undo_folder(base)
         moved = [path for path in dict.fromkeys([*going, *coming]) if survey.status(path)]
         new = {path: item[:2] for path, item in coming.items()}
         self._record("files", base=self.tree.short(base), undo=undo, moved=moved, new=new)
@@ -3396,6 +3436,10 @@ class Journal:
             os.makedirs(os.path.dirname(under(base, path)), exist_ok=True)
             os.replace(back[path], under(base, path))
 
+    def receipt(self, receipt: Receipt) -> None:
+        self.files(self.tree.state, (), {"receipt.json": Item.of(receipt.dump())})
+        self._receipt = receipt
+
     def create_venv(self, venv: Venv, python: Python) -> None:
         """Make a venv where it will stay, as it cannot be renamed into place."""
         if venv.exists:
@@ -3425,7 +3469,7 @@ class Journal:
 
         Installers unlink before they write, so hard links to every file are a full snapshot.
         """
-        undo, base = self._undo_folder(), self.tree.short(venv.path)
+        undo, base = self._undo_folder(venv.path), self.tree.short(venv.path)
         step = self._record("packages", base=base, undo=undo, state="copying")
         make_ignored(venv.path / UNDO)
         for path, entry in walk(venv.path):
@@ -4167,7 +4211,7 @@ def apply(job: Job, plan: Plan) -> bool:
             verify(job, build)
             receipt = replace(receipt, verified=True)
         if receipt != job.receipt:
-            journal.files(job.tree.state, (), {"receipt.json": Item.of(receipt.dump())})
+            journal.receipt(receipt)
     changed, job.receipt = bool(plan) or build != job.receipt.build, receipt
     if plan.move and plan.move.drop:
         job.tree.git.attempt("branch", "--delete", "--force", "--", plan.move.drop)

@@ -27,10 +27,11 @@ BARE = ("--no-dev-tools", "--no-verify")
 
 
 def peak_memory(process, peaks):
-    """Follow a process's peak resident size. Its children's and its mapped files' are not told apart."""
-    with contextlib.suppress(OSError, TypeError):
+    """Follow a process's peak resident size, less its mapped files. Its children are not counted."""
+    with contextlib.suppress(OSError, KeyError):
         while process.returncode is None:
-            peaks.append(int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]) / 1000)
+            sizes = dict(re.findall(r"(\w+):\s+(\d+) kB", Path(f"/proc/{process.pid}/status").read_text()))
+            peaks.append((int(sizes["VmHWM"]) - int(sizes["RssFile"])) * 1024 / 1e6)
             time.sleep(0.02)
 
 
@@ -213,6 +214,8 @@ def cuda_suite(bench, rounds):
 
 def scale_suite(bench, rounds):
     """Each step adds as much as the CPU wheel has: 440 MB to the one big member, and 10,000 small ones."""
+    from real import members, restamp
+
     upstream, block, wheels = bench.world.project("torch"), os.urandom(1 << 18).hex().encode() + bytes(1 << 19), {}
     for factor in (1, 3, 10):
         wheels[factor] = upstream.publish(factor)
@@ -224,6 +227,8 @@ def scale_suite(bench, rounds):
                 archive.writestr(
                     f"torch/include/ATen/ops{number // 2000}/operator_{number}.h", block[number : number + 4000]
                 )
+    metadata = members(following := upstream.publish(11), re.compile(r"torch/version\.py").fullmatch)
+    restamp(wheels[10], following, metadata)
     for _ in range(rounds):
         for factor, wheel in wheels.items():
             bench.reset()
@@ -232,6 +237,7 @@ def scale_suite(bench, rounds):
             clone, pin = bench.clone(upstream, "one", upstream.first), ("--wheel-version", wheel.name.split("-")[1])
             bench.nightly(f"first checkout, size x{factor}", clone, "checkout", *pin, *BARE)
             bench.nightly(f"status, size x{factor}", clone, "status")
+        bench.nightly("pull, size x10", clone, "pull", *BARE)
     bench.report(*((f"first checkout, size x{factor}", "first checkout, size x1", 0) for factor in (3, 10)))
 
 

@@ -1,6 +1,8 @@
 """The placement rule."""
 
 import os
+import struct
+import zipfile
 
 import pytest
 
@@ -165,3 +167,15 @@ def test_a_local_module_that_would_win_under_another_name_stops_the_run(clone, u
     write(clone.path, {"torch/_C.cpython-311-x86_64-linux-gnu.so": "compiled here"})
     upstream.publish(19, generated={"torch/_C.abi3.so": ""})
     assert "torch/_C.cpython-311" in clone.refuses("checkout")
+
+
+def test_zip64_as_the_big_rocm_wheels_have_it(monkeypatch, clone, upstream):
+    """Their local headers carry a zip64 field that no size calls for, which stricter readers refuse."""
+    monkeypatch.setattr(zipfile, "ZIP64_LIMIT", 512)
+    with zipfile.ZipFile(upstream.publish(19), "a") as archive:
+        archive.writestr("torch/lib/libwide.so", "wide" * 200)
+        info = zipfile.ZipInfo("torch/lib/liblate.so")
+        info.extra = struct.pack("<HHQ", 1, 8, archive.start_dir)
+        archive.writestr(info, "late")
+    clone.run("checkout")
+    assert [(clone / f"torch/lib/lib{name}.so").read_text() for name in ("wide", "late")] == ["wide" * 200, "late"]

@@ -95,6 +95,13 @@ def test_the_limit_on_members(clone, upstream):
     assert "more than 500,000 members" in clone.refuses("checkout")
 
 
+def test_the_limit_on_the_directory(clone, upstream):
+    with zipfile.ZipFile(upstream.publish(19), "a") as archive:
+        archive.writestr("x" * 64_000, "")
+        archive.filelist += archive.filelist[-1:] * 1000
+    assert "its directory is over 64 MB" in clone.refuses("checkout")
+
+
 def test_the_limit_on_a_page(world, clone):
     world.index.files["/whl/nightly/cpu/torch/"] = bytes(nightly.PAGE_LIMIT + 1)
     assert "the limit for a page" in clone.refuses("checkout")
