@@ -2692,9 +2692,8 @@ def plan_files(
     keep = {p: record for p, record in intact.items() if p in wanted and wanted[p][:2] == (record[0], record[1])}
     place = {path: item for path, item in wanted.items() if path not in keep}
     going = [path for path in (*intact, *altered) if path not in keep]
-    occupants = {found for path in (*place, *incoming) for found in survey.occupants(path)}.union(
-        stray_files(tree, wanted)
-    )
+    occupants = {found for path in (*place, *incoming) for found in survey.occupants(path)}
+    occupants.update(stray_files(tree, wanted))
     ours = set(map(fold, (*going, *keep))) if occupants else set()
     obstacles = sorted(path for path in occupants if fold(path) not in ours and fold(path) not in now)
     return FileChanges(keep, place, going + obstacles, altered, obstacles)
@@ -2781,9 +2780,8 @@ class Python:
             from packaging import markers, tags
 
             environment = {name: str(value) for name, value in markers.default_environment().items()}
-            return Python(
-                getattr(sys, "_base_executable", sys.executable), list(map(str, tags.sys_tags())), environment
-            )
+            base = getattr(sys, "_base_executable", sys.executable)
+            return Python(base, list(map(str, tags.sys_tags())), environment)
         home = Path(sys.modules["packaging"].__file__ or "").parents[module.count(".") + 1]
         output = run(log, [executable, "-I", "-S", "-c", PROBE, home, module], timeout=60, listing=True)
         try:
@@ -3769,6 +3767,8 @@ def changing(log: Log, options: Options, tree: Tree) -> Iterator[Job]:
 # Plans
 # ======================================================================================
 
+VenvAction = Literal["leave", "reuse", "create", "rebuild"]
+
 
 @dataclass(frozen=True)
 class Packages:
@@ -3793,7 +3793,7 @@ class Plan:
     build: Build | None  # none: take everything away
     move: Move | None
     files: FileChanges
-    venv: Literal["leave", "reuse", "create", "rebuild"]
+    venv: VenvAction
     register: bool
     packages: Packages
 
@@ -3991,9 +3991,8 @@ def make_plan(job: Job, build: Build, move: Move | None = None, undoing: Previou
         files = FileChanges(job.receipt.files, {}, (), (), ())
     else:
         files = plan_tree(job, build, move, links=reuse)
-    return Plan(
-        build, move, files, "reuse" if reuse else "rebuild" if job.venv.exists else "create", register, packages
-    )
+    venv: VenvAction = "reuse" if reuse else "rebuild" if job.venv.exists else "create"
+    return Plan(build, move, files, venv, register, packages)
 
 
 # ======================================================================================
@@ -4085,9 +4084,8 @@ def update_venv(job: Job, plan: Plan, journal: Journal) -> VenvOutcome:
     if plan.venv != "reuse":
         for dist in venv.dev_trees(besides=job.project).values():
             job.log.warn(f"the rebuilt venv lacks {dist.name}; run `{PROGRAM} sync` in {dist.tree} to bring it back")
-        with job.log.step(
-            "Creating", f"{job.tree.short(venv.path)} with Python {job.python.markers['python_full_version']}"
-        ):
+        version = job.python.markers["python_full_version"]
+        with job.log.step("Creating", f"{job.tree.short(venv.path)} with Python {version}"):
             journal.create_venv(venv, job.python)
     if plan.register:
         for dist in venv.rivals(job.tree)[0] if plan.build else ():
@@ -4511,17 +4509,25 @@ def fitting_head(job: Job, offer: Offer) -> Wheel:
                 continue
         if upstream.contains(head, source_commit(job, job.cache.open(wheel))):  # the wheel has the last word
             return wheel
-    cause = f"no build in {offer.where} comes from an ancestor of HEAD"
-    if job.options.offline:
-        raise Error(cause, "Run once without --offline.")
-    if not any(".dev" in wheel.version for wheel in wheels):
-        raise Error(f"{offer.where} has no nightlies, so their commits are unknown", "Choose one with --wheel-version.")
-    if upstream.boundaries():
-        raise Error(
-            f"{cause}, as far as this shallow clone can tell",
-            "Run `git fetch --deepen=2000` or `git fetch --unshallow`.",
+    raise none_fits(job, offer.where, wheels)
+
+
+def none_fits(job: Job, where: str, wheels: Sequence[Wheel]) -> Error:
+    cause = f"no build in {where} comes from an ancestor of HEAD"
+    subjects = job.tree.git("log", "--max-count=200", "--format=%s", "HEAD", "--", listing=True).split("\n")
+    if nightly := next(filter(None, map(NIGHTLY_SUBJECT.match, subjects)), None):
+        return Error(
+            f"{cause}: it is on upstream's nightly branch, which shares no history with the source",
+            f"Move to the same files in the source's history with `{PROGRAM} checkout --date {nightly[1]}`.",
         )
-    raise Error(
+    if job.options.offline:
+        return Error(cause, "Run once without --offline.")
+    if not any(".dev" in wheel.version for wheel in wheels):
+        return Error(f"{where} has no nightlies, so their commits are unknown", "Choose one with --wheel-version.")
+    if job.upstream.boundaries():
+        remedy = "Run `git fetch --deepen=2000` or `git fetch --unshallow`."
+        return Error(f"{cause}, as far as this shallow clone can tell", remedy)
+    return Error(
         f"{cause}: the branch is older than the oldest build, {wheels[-1].version}",
         f"Bring it up to date with `{PROGRAM} pull` or `{PROGRAM} pull --rebase`, or try another variant.",
     )
@@ -4558,12 +4564,9 @@ def released_wheel(job: Job, name: str, version: str, beside: Wheel | None = Non
     listed = released_wheels(job, name)
     if not (same := [wheel for wheel in listed if version_matches(version, wheel.version)]):
         versions = sorted({wheel.version for wheel in listed}, key=rank_of, reverse=True)
-        where, remedy = (
-            ("the cache", "Run once without --offline")
-            if job.options.offline
-            else (index, "Choose one with --wheel-version")
-        )
-        raise Missing(f"{where} has no {name} {version}. It has: {some(versions, 40)}", f"{remedy}.")
+        where = "the cache" if job.options.offline else index
+        remedy = "Run once without --offline." if job.options.offline else "Choose one with --wheel-version."
+        raise Missing(f"{where} has no {name} {version}. It has: {some(versions, 40)}", remedy)
     if not (found := job.python.choose(same)):
         raise job.python.unfit(f"{name} {version}", same)
     return found[0]
@@ -4667,9 +4670,8 @@ def flags_for(job: Job, build: Build) -> list[str]:
     flags += ["--index-url", build.index_url] * bool(build.index_url)
     if job.project.nightly:
         return flags + ["--cpu"] * bool(wheel.index and not build.index_url and build.variant == str(CPU))
-    flags += ["--editable-version", build.editable_version] * (
-        build.editable_version != usual_editable_version(build.version)
-    )
+    if build.editable_version != usual_editable_version(build.version):
+        flags += ["--editable-version", build.editable_version]
     return flags + ["--no-install"] * (not job.receipt.venv)
 
 
@@ -4723,14 +4725,11 @@ def relation_to_head(job: Job, build: Build) -> tuple[str, list[str]]:
         return "beyond this shallow clone's history", []
     steps = [f"{count(number, 'commit')} {where}" for number, where in ((ahead, "ahead"), (behind, "behind")) if number]
     words = f"HEAD is {' and '.join(steps) or 'there'}"
-    if job.project.nightly:
-        return words, [f"HEAD lacks {count(behind, 'commit')} that the binaries were built from: {mend}."] * (
-            behind > 0
-        )
-    own = list(own_versions(job.tree)) or [build.version]
-    return words, [f"The checkout is at {own[0]}, and the wheels are of {build.version}: {mend}."] * (
-        build.version not in own
-    )
+    if job.project.nightly and behind:
+        return words, [f"HEAD lacks {count(behind, 'commit')} that the binaries were built from: {mend}."]
+    if not job.project.nightly and (own := list(own_versions(job.tree))) and build.version not in own:
+        return words, [f"The checkout is at {own[0]}, and the wheels are of {build.version}: {mend}."]
+    return words, []
 
 
 def build_json(build: Build | None) -> dict[str, object]:
@@ -4809,10 +4808,8 @@ def show_status(job: Job) -> int:
         if changed := found.native_changes:
             shown = changed if job.options.verbose else changed[:20]
             rest = [f"and {len(changed) - len(shown):,} more (-v lists them)"] if len(shown) < len(changed) else []
-            print_table(
-                job.log, [("native", f"{count(len(changed), 'changed source')} that the binaries do not reflect:")]
-            )
-            print_table(job.log, (("", f"  {line}") for line in (*shown, *rest)))
+            heading = f"{count(len(changed), 'changed source')} that the binaries do not reflect:"
+            print_table(job.log, [("native", heading), *(("", f"  {line}") for line in (*shown, *rest))])
         print_table(job.log, (("problem", problem) for problem in found.problems))
     return int(job.options.check and bool(found.problems or found.native_changes))
 
@@ -4960,11 +4957,8 @@ def refuse_downgrade(job: Job, build: Build) -> None:
     last, upstream = job.receipt.build, job.upstream
     if not last or last.commit == build.commit:
         return
-    shared = (
-        last.commit
-        if upstream.contains(job.head.commit, last.commit)
-        else job.tree.git.ask("merge-base", "HEAD", last.commit)
-    )
+    has_all = upstream.contains(job.head.commit, last.commit)
+    shared = last.commit if has_all else job.tree.git.ask("merge-base", "HEAD", last.commit)
     if shared not in ("", build.commit) and upstream.contains(shared, build.commit):
         raise Error(
             f"{build.version} is older than {last.version} and than this branch, and pull never downgrades",
@@ -5182,9 +5176,8 @@ class Trials:
         if key in self.verdicts:
             return self.verdicts[key]
         subject = f"the source at {source[:12]}" if source else wheel.version
-        with self.log.step(
-            "Testing", subject + ("" if left is None else f" (about {count(left, 'step')} left after this)")
-        ):
+        subject += "" if left is None else f" (about {count(left, 'step')} left after this)"
+        with self.log.step("Testing", subject):
             try:
                 with self.log.hushed():
                     self._set_up(wheel, source)
@@ -5537,18 +5530,15 @@ def manifest_entry(repository: str, commit: str, branch: str, version: str) -> d
 
 def pin_component(remotes: Remotes, key: str, ref: str, windows_pin: str, suffix: str) -> dict[str, str]:
     component = COMPONENTS[key]
+    repository = GITHUB + component.repository
     if key == "pytorch" or (component.branch and ref == "nightly"):
-        found = (
-            remotes.pytorch(ref)
-            if key == "pytorch"
-            else remotes.snapshot(GITHUB + component.repository, component.branch)
-        )
+        found = remotes.pytorch(ref) if key == "pytorch" else remotes.snapshot(repository, component.branch)
         return manifest_entry(found.repository, found.commit, found.ref, found.version() + suffix)
     pytorch = remotes.pytorch(ref)
     if component.row:
         origin, commit = pytorch.related(component.row)
         return manifest_entry(origin, commit, "", remotes.snapshot(origin, commit).version() + suffix)
-    repository = GITHUB + ("triton-lang/triton-windows" if windows_pin else component.repository)
+    repository = f"{GITHUB}triton-lang/triton-windows" if windows_pin else repository
     commit = windows_pin or read_pin(pytorch.text(TRITON_PIN), pytorch.where(TRITON_PIN))
     return manifest_entry(repository, commit, "", pytorch.version(TRITON_VERSION) + suffix)
 
@@ -5730,9 +5720,8 @@ def general_flags(parser: Parser) -> None:
 
 
 def variant_flags(parser: Parser) -> None:
-    group = parser.add_argument_group(
-        "variant (default: the one this tree used last, else CPU)"
-    ).add_mutually_exclusive_group()
+    title = "variant (default: the one this tree used last, else CPU)"
+    group = parser.add_argument_group(title).add_mutually_exclusive_group()
     for family in ("cpu", "cuda", "rocm", "xpu"):
         versions: dict[str, Any] = {"action": "store_const", "help": f"the {family.upper()} build"}
         if not Variant(family).exact:
@@ -5966,9 +5955,9 @@ def log_header(log: Log) -> Iterator[str]:
     yield f"installer on PATH: {'uv at ' + uv if (uv := shutil.which('uv')) else 'pip'}"
     yield f"GPU: {detect_hardware(log)}"
     yield f"folder: {Path.cwd()}"
-    yield from (
-        f"{name}={redact_word(value)}" for name, value in sorted(os.environ.items()) if name.startswith("NIGHTLY_")
-    )
+    for name, value in sorted(os.environ.items()):
+        if name.startswith("NIGHTLY_"):
+            yield f"{name}={redact_word(value)}"
 
 
 def dispatch(log: Log, options: Options, argv: Sequence[str]) -> int:

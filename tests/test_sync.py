@@ -70,6 +70,15 @@ def test_a_shallow_clone_of_what_upstream_has_never_seen(world, history):
     assert "git fetch --unshallow" in history.refuses("sync")
 
 
+def test_on_the_nightly_branch_itself_it_names_the_way_out(history, upstream):
+    history.git("fetch", "origin", "nightly")
+    history.git("switch", "--detach", "FETCH_HEAD^")
+    history.git("branch", "mine")
+    assert f"checkout --date {day(19)}" in history.refuses("sync")
+    history.run("checkout", "--date", day(19))
+    assert history.git("diff", "mine") == ""
+
+
 def test_a_pin_that_is_ahead_of_the_source_gets_a_warning(history, upstream):
     history.git("switch", "--detach", upstream.commits[16])
     assert "newer than the source" in history.run("sync", "--date", day(18)).stderr
