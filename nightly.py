@@ -43,7 +43,7 @@ The file reads upward: a section uses only the sections before it.
     Manifests            pinned sources for ROCm builds
     Command line         the parser and the error boundary
 
-Slow imports (urllib, zipfile, packaging) are made where they are used, so that `status`
+Slow imports (urllib, ssl, packaging) are made where they are used, so that `status`
 starts quickly.
 """
 
@@ -74,6 +74,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from dataclasses import asdict, dataclass, field, replace
 from datetime import date, datetime, timedelta, timezone
 from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, Generic, Literal, NamedTuple, NoReturn, TypeVar
 from urllib.parse import quote, unquote, urljoin, urlsplit
@@ -81,7 +82,6 @@ from urllib.parse import quote, unquote, urljoin, urlsplit
 if TYPE_CHECKING:
     from http.client import HTTPResponse
     from ssl import SSLContext
-    from zipfile import ZipInfo
 
     from packaging.requirements import Requirement
     from packaging.version import Version
@@ -1687,15 +1687,17 @@ def detect_hardware(log: Log, root: Path = Path("/")) -> Hardware:
 MEMBER_LIMIT = 500_000
 DIRECTORY_LIMIT = 64 * MB
 UNPACKED_LIMIT = 128_000 * MB
-TEXT_LIMIT = 16 * MB  # for a file that is read into memory
+TEXT_LIMIT = 16 * MB  # for the files that are read into memory
 BIG_WHEEL = 4 * MB  # worth a preview
 BIG_MEMBER = 32 * MB  # compressed; worth starting first
 SMALL_MEMBER = 100_000  # compressed; costs more in Python than in zlib
+# Of a zip's directory: mark, flags, method, CRC, two sizes, the lengths of what follows, mode and offset.
+ZIP_RECORD = struct.Struct("<4s4xHH4xIIIHHH6xHI")
+FULL = 0xFFFF_FFFF
 TEXTS = re.compile(r"[^/]+\.dist-info/(METADATA|WHEEL|entry_points\.txt|top_level\.txt)|[^/]+/version\.py")
 # A part that climbs, is empty or is `.git` in a spelling that some file system takes for it.
-UNSAFE_PATH = re.compile(
-    r"(^|/)([. ]*|\.git[. ]*|git~\d)(/|$)|[\\:\x00-\x1f\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]", re.I
-)
+UNSAFE_PART = re.compile(r"/(?i:[. ]*|\.git[. ]*|git~\d)/")
+UNSAFE_CHARACTER = re.compile(r"[\\:\x00-\x1f\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]")
 
 
 class BadWheel(Error):
@@ -1706,6 +1708,15 @@ class BadWheel(Error):
         )
 
 
+@contextlib.contextmanager
+def judging(wheel: Wheel) -> Iterator[None]:
+    """Put what goes wrong in reading an archive down to the wheel."""
+    try:
+        yield
+    except (ValueError, struct.error, zlib.error, FileExistsError) as error:
+        raise BadWheel(wheel, str(error)) from None
+
+
 class Member(NamedTuple):
     size: int
     crc: int
@@ -1713,7 +1724,7 @@ class Member(NamedTuple):
 
 
 class Packed(NamedTuple):
-    """A member as the archive holds it. A ZipInfo takes three times the memory."""
+    """A member as the archive holds it."""
 
     offset: int  # of its header
     length: int
@@ -1722,66 +1733,68 @@ class Packed(NamedTuple):
     member: Member
 
 
-def checked(wheel: Wheel, info: ZipInfo) -> Packed:
-    name, mode = info.filename, info.external_attr >> 16
-    if UNSAFE_PATH.search(name.removesuffix("/")):
-        raise BadWheel(wheel, f"its member {name!r} has an unsafe path")
-    if stat.S_ISLNK(mode):
-        raise BadWheel(wheel, f"its member {name!r} is a symlink")
-    if info.compress_type not in (0, 8) or info.flag_bits & 1 or info.header_offset < 0:
-        raise BadWheel(wheel, f"its member {name!r} is neither stored nor deflated")
-    member = Member(info.file_size, info.CRC, bool(mode & 0o111))
-    return Packed(info.header_offset, info.compress_size, bool(info.compress_type), name, member)
+def find_directory(archive: IO[bytes] | Preview) -> tuple[int, int]:
+    """The offset and the length of a zip's directory."""
+    size = archive.seek(0, os.SEEK_END)
+    archive.seek(max(0, size - 66_000))  # the end records, and the longest comment
+    tail = archive.read()
+    if (end := tail.rfind(b"PK\5\6", 0, -18)) < 0:
+        raise ValueError("it is not a zip file")
+    zip64 = end >= 76 and tail.startswith(b"PK\6\7", end - 20)
+    length, offset = struct.unpack_from("<40xQQ", tail, end - 76) if zip64 else struct.unpack_from("<12xII", tail, end)
+    if offset + length > size:
+        raise ValueError("its directory is damaged")
+    if length > DIRECTORY_LIMIT:
+        raise ValueError(f"its directory is over {human_size(DIRECTORY_LIMIT)}, the limit")
+    return offset, length
 
 
-def checked_members(wheel: Wheel, infos: list[ZipInfo]) -> list[Packed]:
-    """The files in stored order, if all of them are safe to unpack. The list is used up, to free its memory."""
-    if len(infos) > MEMBER_LIMIT:
-        raise BadWheel(wheel, f"it has more than {MEMBER_LIMIT:,} members, the limit")
-    if sum(info.file_size for info in infos) > UNPACKED_LIMIT:
-        raise BadWheel(wheel, f"it unpacks to more than {human_size(UNPACKED_LIMIT)}, the limit")
-    everything = (checked(wheel, infos.pop()) for _ in range(len(infos)))
-    files = sorted(packed for packed in everything if not packed.name.endswith("/"))
+def widened(numbers: Sequence[int], extra: bytes) -> list[int]:
+    """Zip64 keeps the numbers that need more than 32 bits in an extra field. As pip does, ignore any others there."""
+    while extra and not extra.startswith(b"\1\0"):
+        extra = extra[4 + struct.unpack_from("<2xH", extra)[0] :]
+    wide = iter(struct.unpack_from(f"<4x{numbers.count(FULL)}Q", extra))
+    return [next(wide) if number == FULL else number for number in numbers]
+
+
+def directory_records(archive: IO[bytes] | Preview) -> Iterator[Packed]:
+    """Not through zipfile, which takes twice the time and three times the memory, and sets no limits."""
+    start, length = find_directory(archive)
+    archive.seek(start)
+    data, position = archive.read(length), 0
+    while position < length:
+        mark, flags, method, crc, stored, size, *spans, mode, offset = ZIP_RECORD.unpack_from(data, position)
+        extra = position + ZIP_RECORD.size + spans[0]
+        raw, position = data[position + ZIP_RECORD.size : extra], position + ZIP_RECORD.size + sum(spans)
+        name = raw.decode("utf-8" if flags & 0x800 or raw.isascii() else "cp437")
+        if FULL in (size, stored, offset):
+            size, stored, offset = widened((size, stored, offset), data[extra : extra + spans[1]])
+        if mark != b"PK\1\2" or offset + stored > start:
+            raise ValueError("its directory is damaged")
+        if UNSAFE_PART.search(f"/{name.removesuffix('/')}/") or UNSAFE_CHARACTER.search(name):
+            raise ValueError(f"its member {name!r} has an unsafe path")
+        if stat.S_ISLNK(mode):
+            raise ValueError(f"its member {name!r} is a symlink")
+        if method not in (0, 8) or flags & 1:
+            raise ValueError(f"its member {name!r} is neither stored nor deflated")
+        yield Packed(offset, stored, bool(method), name, Member(size, crc, bool(mode & 0o111)))
+
+
+def checked_members(archive: IO[bytes] | Preview) -> list[Packed]:
+    """The archive's files in stored order, if all of them are safe to unpack."""
+    records = list(islice(directory_records(archive), MEMBER_LIMIT + 1))
+    if len(records) > MEMBER_LIMIT:
+        raise ValueError(f"it has more than {MEMBER_LIMIT:,} members, the limit")
+    files = sorted(packed for packed in records if not packed.name.endswith("/"))
+    if sum(packed.member.size for packed in files) > UNPACKED_LIMIT:
+        raise ValueError(f"it unpacks to more than {human_size(UNPACKED_LIMIT)}, the limit")
     names = {packed.name for packed in files}
     if len(names) < len(files) or not names.isdisjoint(folders_of(names)):
-        raise BadWheel(wheel, "two of its members have the same path")
+        raise ValueError("two of its members have the same path")
     return files
 
 
-class Bounded:
-    """An archive for zipfile, which would read and parse a directory of any size before its members can be counted."""
-
-    def __init__(self, wheel: Wheel, file: IO[bytes] | Preview) -> None:
-        self.wheel, self.file = wheel, file
-        self.seek, self.tell, self.seekable = file.seek, file.tell, file.seekable
-
-    def read(self, size: int = -1, /) -> bytes:
-        if size > DIRECTORY_LIMIT:
-            raise BadWheel(self.wheel, f"its directory is over {human_size(DIRECTORY_LIMIT)}, the limit")
-        return self.file.read(size)
-
-
-def read_directory(wheel: Wheel, source: Path | Preview) -> tuple[list[Packed], dict[str, str]]:
-    """A wheel's members, and the few texts that describe it."""
-    import zipfile
-
-    file = source.open("rb") if isinstance(source, Path) else source
-    try:
-        with file, zipfile.ZipFile(Bounded(wheel, file)) as archive:
-            wanted, texts = [info for info in archive.filelist if TEXTS.fullmatch(info.filename)], {}
-            archive.NameToInfo.clear()
-            files = checked_members(wheel, archive.filelist)
-            for info in wanted:
-                with archive.open(info) as text:
-                    texts[re.sub(r".*\.dist-info/", "", info.filename)] = decode_text(text.read(TEXT_LIMIT))
-    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, NotImplementedError, struct.error) as error:
-        raise BadWheel(wheel, str(error)) from None
-    if "METADATA" not in texts:
-        raise BadWheel(wheel, "it has no METADATA")
-    return files, texts
-
-
-def inflate(archive: IO[bytes], packed: Packed, wait: Callable[[int], None]) -> Iterator[bytes]:
+def inflate(archive: IO[bytes] | Preview, packed: Packed, wait: Callable[[int], object]) -> Iterator[bytes]:
     """A member's content in bounded pieces. `wait` blocks until the archive is that long."""
     wait(packed.offset + 30)
     archive.seek(packed.offset)
@@ -1799,6 +1812,44 @@ def inflate(archive: IO[bytes], packed: Packed, wait: Callable[[int], None]) -> 
         while packed.deflated and not stream.eof and (piece := stream.decompress(data, 1 << 20)):
             yield piece
             data = stream.unconsumed_tail
+
+
+def content_of(archive: IO[bytes] | Preview, packed: Packed, wait: Callable[[int], object] = int) -> Iterator[bytes]:
+    """The same pieces, checked against the directory."""
+    size = crc = 0
+    for piece in inflate(archive, packed, wait):
+        size, crc = size + len(piece), zlib.crc32(piece, crc)
+        if size > packed.member.size:
+            break
+        yield piece
+    if (size, crc) != packed.member[:2]:
+        raise ValueError(f"its member {packed.name!r} fails the size or CRC check")
+
+
+def read_directory(wheel: Wheel, source: Path | Preview) -> tuple[list[Packed], dict[str, str]]:
+    """A wheel's members, and the few texts that describe it."""
+    with judging(wheel), source.open("rb") if isinstance(source, Path) else source as archive:
+        files = checked_members(archive)
+        wanted = {
+            re.sub(r".*\.dist-info/", "", packed.name): packed for packed in files if TEXTS.fullmatch(packed.name)
+        }
+        if "METADATA" not in wanted:
+            raise ValueError("it has no METADATA")
+        if sum(packed.member.size for packed in wanted.values()) > TEXT_LIMIT:
+            raise ValueError(f"its metadata is over {human_size(TEXT_LIMIT)}, the limit")
+        return files, {name: decode_text(b"".join(content_of(archive, packed))) for name, packed in wanted.items()}
+
+
+def write_member(path: str, pieces: Iterable[bytes], executable: bool, stamp: int) -> None:
+    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
+    descriptor = os.open(path, flags, 0o777 if executable else 0o666)
+    try:
+        for piece in pieces:
+            while piece:
+                piece = piece[os.write(descriptor, piece) :]
+    finally:
+        os.close(descriptor)
+    os.utime(path, (stamp, stamp))
 
 
 class Entry:
@@ -1863,12 +1914,11 @@ class Entry:
 
         def work() -> None:
             try:
-                with open(under(folder, self.wheel.filename), "rb") as archive:
+                with judging(self.wheel), open(under(folder, self.wheel.filename), "rb") as archive:
                     while not failures and (job := next(jobs, None)) is not None:
                         for packed in job:
-                            self._write(packed, inflate(archive, packed, wait), under(files, packed.name))
-            except (zlib.error, struct.error, FileExistsError) as error:
-                failures.append(BadWheel(self.wheel, str(error)))
+                            pieces = content_of(archive, packed, wait)
+                            write_member(under(files, packed.name), pieces, packed.member.executable, self.stamp)
             except Exception as error:
                 failures.append(error)
 
@@ -1878,23 +1928,6 @@ class Entry:
             task.result()
         if failures:
             raise failures[0]
-
-    def _write(self, packed: Packed, pieces: Iterable[bytes], path: str) -> None:
-        member, size, crc = packed.member, 0, 0
-        mode = 0o777 if member.executable else 0o666
-        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0), mode)
-        try:
-            for piece in pieces:
-                size, crc = size + len(piece), zlib.crc32(piece, crc)
-                if size > member.size:
-                    break
-                while piece:
-                    piece = piece[os.write(descriptor, piece) :]
-        finally:
-            os.close(descriptor)
-        if (size, crc) != (member.size, member.crc):
-            raise BadWheel(self.wheel, f"its member {packed.name!r} fails the size or CRC check")
-        os.utime(path, (self.stamp, self.stamp))
 
     def damaged(self, names: Iterable[str]) -> set[str]:
         """Those of the members that are missing or were written to."""
