@@ -4818,7 +4818,8 @@ class Status:
         job, build = self.job, self.job.receipt.build
         if build:
             day = date_of(build.version)
-            age = f", built {day}, {count(max((today() - day).days, 0), 'day')} ago" if day else ""
+            when = f"{count((today() - day).days, 'day')} ago" if day and day < today() else "today"
+            age = f", built {day}, {when}" if day else ""
             yield "build", f"{job.project.name} {build.version} ({build.variant}{age})"
             yield "commit", f"{build.commit[:12]} ({self.relation})"
             if job.receipt.venv:
