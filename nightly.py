@@ -3533,10 +3533,10 @@ class Journal:
             return
         found, same = self._compare(base, undo)
         if state == "installing":
-            # Killed meanwhile. A whole new package may be one that the user has installed since.
+            # After a kill, a whole new package may be one that the user has installed since.
             old = {dist.name for dist in Venv(base / undo).dists()}
             whole = [dist for dist in Venv(base).dists() if dist.name not in old and dist.text("INSTALLER")]
-            added = sorted(set(found).difference(*(dist.files(base) for dist in whole)))
+            added = sorted(set(found).difference(*(dist.files(base) for dist in whole if self._recovering)))
         # A version that the user has installed since must not end up mixed with the one that returns.
         kept = {dist.name: dist.info.name for dist in Venv(base / undo).dists()}
         later = [dist for dist in Venv(base).dists() if kept.get(dist.name, dist.info.name) != dist.info.name]

@@ -103,6 +103,17 @@ def test_a_disk_that_fills_while_files_are_placed(world, tree, upstream, other_f
     assert "Free some disk space" in said
 
 
+@pytest.mark.linux
+@pytest.mark.parametrize(("program", "step"), [("uv", "pip"), ("git", "merge")])
+def test_a_disk_that_fills_before_a_finished_step_is_written_down(world, tree, upstream, program, step):
+    world.release("added", "1.0")
+    upstream.publish(19, requires=("dep", "added"))
+    real = shutil.which(program, path=world.env["PATH"])
+    fill = f'for path in "{tree.path}"/.git/nightly/journal/*.json; do ln -s /dev/full "$path.$PPID.tmp"; done'
+    world.fake_program(program, f'"{real}" "$@" || exit\ncase "$*" in *--dry-run*) ;; "{step} "*) {fill};; esac')
+    assert "No space left on device" in tree.refuses("pull")
+
+
 def test_free_space_is_checked_first(world, tree, upstream):
     small = world.root / "small"
     small.mkdir()
