@@ -829,6 +829,7 @@ def uninterrupted() -> contextlib.AbstractContextManager[None]:
 # Projects
 # ======================================================================================
 
+GITHUB = "https://github.com/"
 DEV_TOOLS = (
     *("numpy", "cmake", "ninja", "packaging", "setuptools", "wheel", "ruff", "mypy", "pytest"),
     *("hypothesis", "expecttest", "ipython", "rich", "clang-format", "clang-tidy", "sphinx"),
@@ -1861,7 +1862,7 @@ class Entry:
 
     def __init__(self, folder: Path, wheel: Wheel, texts: Mapping[str, str], stamp: int, size: int) -> None:
         self.folder, self.wheel, self.texts, self.stamp, self.size = folder, wheel, texts, stamp, size
-        self.stamp_ns = stamp * 10**9
+        self.stamp_ns = stamp * 10**9  # one number for the records of all placed files to share
         self.arrival: Task[None] | None = None
 
     @staticmethod
@@ -2287,7 +2288,7 @@ class Upstream:
         remotes = {key[len("remote.") : -len(".url")]: url for key, url in self.git.config(r"^remote\..*\.url$")}
         pattern = rf"(?i)(^|[:/]){re.escape(self.project.upstream)}(\.git)?/?$"
         found = next((name for name, url in remotes.items() if re.search(pattern, url)), "")
-        name = self.chosen or found or f"https://github.com/{self.project.upstream}.git"
+        name = self.chosen or found or f"{GITHUB}{self.project.upstream}.git"
         if name in remotes:
             beside = self.git.folder / remotes[name]
             return name, str(beside) if ":" not in remotes[name] else remotes[name]
@@ -3232,9 +3233,9 @@ class Mover:
     def __init__(self, tree: Tree, move: Move) -> None:
         self.tree, self.git, self.move = tree, tree.git, move
 
-    def make(self, inherit: Sequence[int]) -> Output | None:
+    def make(self, start: Head, inherit: Sequence[int] = ()) -> Output | None:
         """Returns what git said, if it failed."""
-        variables, start = {}, self.git.head()
+        variables = {}
         if self.move.how != "switch":
             variables["GIT_REFLOG_ACTION"] = REFLOG_ACTION
             for role in ("AUTHOR", "COMMITTER"):
@@ -3261,7 +3262,7 @@ class Mover:
         if self.git.head() == end:
             untouched = start.branch != end.branch and self.git.commit_of(f"refs/heads/{start.branch}")
             back = Move("switch", untouched or start.commit, start.branch)
-            Mover(self.tree, back).make(())
+            Mover(self.tree, back).make(end)
         return self.git.head() == start
 
     def undo_half(self, start: Head, began: float | None, just_now: bool) -> bool:
@@ -3532,14 +3533,13 @@ class Journal:
         if state == "copying" or not (base / undo).is_dir():
             return
         found, same = self._compare(base, undo)
+        kept, dists = {dist.name: dist.info.name for dist in Venv(base / undo).dists()}, Venv(base).dists()
         if state == "installing":
             # After a kill, a whole new package may be one that the user has installed since.
-            old = {dist.name for dist in Venv(base / undo).dists()}
-            whole = [dist for dist in Venv(base).dists() if dist.name not in old and dist.text("INSTALLER")]
+            whole = [dist for dist in dists if dist.name not in kept and dist.text("INSTALLER")]
             added = sorted(set(found).difference(*(dist.files(base) for dist in whole if self._recovering)))
         # A version that the user has installed since must not end up mixed with the one that returns.
-        kept = {dist.name: dist.info.name for dist in Venv(base / undo).dists()}
-        later = [dist for dist in Venv(base).dists() if kept.get(dist.name, dist.info.name) != dist.info.name]
+        later = [dist for dist in dists if kept.get(dist.name, dist.info.name) != dist.info.name]
         going = {*added, *(path for dist in later for path in dist.files(base))}.difference(same)
         exchange(base, going, base / undo, {path for path, _ in walk(base / undo)}.difference(same))
 
@@ -3551,15 +3551,16 @@ class Journal:
         self.tree.exclude(patterns)
 
     def move(self, move: Move) -> None:
-        details: dict[str, Any] = {"move": asdict(move), "before": self.git.head(), "began": time.time()}
+        mover, start = Mover(self.tree, move), self.git.head()
+        details: dict[str, Any] = {"move": asdict(move), "before": start, "began": time.time()}
         step = self._record("git", **details)
-        failure = Mover(self.tree, move).make(self.inherit)
+        failure = mover.make(start, self.inherit)
         if not failure:
             self._record("git", step, after=self.git.head(), **details)
         elif failure.code > 0:  # git ended by itself, so a lock that is there now is someone else's
             self._record("git", step, **details | {"began": None})
         if failure:
-            raise Mover(self.tree, move).back_out(failure)
+            raise mover.back_out(failure)
 
     def _undo_git(
         self, base: Path, move: dict[str, Any], before: list[str], began: float | None, after: Sequence[str] = ()
@@ -5376,7 +5377,7 @@ def bisect(job: Job) -> int:
         old, new = trials.commit_of(good), trials.commit_of(bad)
         finding = blame(trials, good, bad, old, new)
     remove(trials.path)
-    compare = f"https://github.com/{job.project.upstream}/compare/{old}...{new}"
+    compare = f"{GITHUB}{job.project.upstream}/compare/{old}...{new}"
     if options.json:
         commit = finding.suspects[0] if finding.cause == "python" and len(finding.suspects) == 1 else None
         result = {"schema_version": 1, "last_good": good.version, "first_bad": bad.version, "commit": commit}
@@ -5396,7 +5397,6 @@ def bisect(job: Job) -> int:
 # Manifests
 # ======================================================================================
 
-GITHUB = "https://github.com/"
 RELATED, VERSION = "related_commits", "version.txt"
 TRITON_PIN, TRITON_VERSION = ".ci/docker/ci_commit_pins/triton.txt", ".ci/docker/triton_version.txt"
 WINDOWS_TRITON_PIN = "external-builds/pytorch/ci_commit_pins/triton-windows.txt"
