@@ -120,7 +120,7 @@ def serve_requirements(world, wheel, tools=()):
     """Put the wheel's requirements on the loopback index, so that no case depends on the network."""
     from packaging.requirements import Requirement
 
-    from real import STORE, members
+    from standins.real import STORE, members
 
     metadata = next(iter(members(wheel, lambda name: name.endswith(".dist-info/METADATA")).values())).decode()
     required = map(Requirement, re.findall(r"(?m)^Requires-Dist: (.*)$", metadata))
@@ -140,8 +140,8 @@ def disk_use(*folders):
 
 def cpu_suite(bench, rounds):
     from nightly import DEV_TOOLS
-    from real import RealUpstream, download, members
-    from world import LAUNCHER
+    from standins.real import RealUpstream, download, members
+    from standins.world import LAUNCHER
 
     py_compile.compile(environment.ROOT / "nightly.py")  # as an installer does
     world, wheel = bench.world, download("torch==2.13.0")
@@ -197,7 +197,7 @@ def cpu_suite(bench, rounds):
 
 
 def cuda_suite(bench, rounds):
-    from real import RealUpstream, download
+    from standins.real import RealUpstream, download
 
     wheel = download("torch==2.14.1")
     serve_requirements(bench.world, wheel)
@@ -214,7 +214,7 @@ def cuda_suite(bench, rounds):
 
 def scale_suite(bench, rounds):
     """Each step adds as much as the CPU wheel has: 440 MB to the one big member, and 10,000 small ones."""
-    from real import members, restamp
+    from standins.real import members, restamp
 
     upstream, block, wheels = bench.world.project("torch"), os.urandom(1 << 18).hex().encode() + bytes(1 << 19), {}
     for factor in (1, 3, 10):
@@ -284,7 +284,7 @@ def main():
     arguments = parser.parse_args()
     environment.enter()
     sys.path.append(str(environment.ROOT))
-    from world import World
+    from standins.world import World
 
     with tempfile.TemporaryDirectory(prefix="nightly-benchmark-") as folder:
         world = World(folder)

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-pytest.register_assert_rewrite("world")
+pytest.register_assert_rewrite("standins")
 
-from wheels import TAG  # noqa: E402
-from world import World  # noqa: E402
+from standins.wheels import TAG  # noqa: E402
+from standins.world import World  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=300)
 settings.load_profile("seeded")

@@ -20,8 +20,8 @@ def heading(text):
 
 
 def demonstrate(wheel, folder):
-    from real import RealUpstream
-    from world import TOOL, World
+    from standins.real import RealUpstream
+    from standins.world import TOOL, World
 
     world = World(folder, real_index=True)
     world.env.pop("UV_CACHE_DIR")
@@ -65,7 +65,7 @@ def main():
     if not Path(arguments.torch).is_file() and not re.fullmatch(r"\d[\w.+]*", arguments.torch):
         parser.error(f"{arguments.torch} is neither a file nor a version")
     environment.enter()
-    from real import download
+    from standins.real import download
 
     heading(f"Getting torch {arguments.torch}")
     wheel = Path(arguments.torch) if Path(arguments.torch).is_file() else download(f"torch=={arguments.torch}")

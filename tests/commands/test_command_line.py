@@ -1,0 +1,108 @@
+"""Help, mistakes, and output on a terminal, in a pipe and under GitHub Actions."""
+
+import contextlib
+import json
+import os
+import random
+import re
+import shlex
+
+import pytest
+
+import nightly
+from standins.world import version
+
+COMMANDS = list(nightly.COMMANDS)
+
+
+def test_no_command_prints_the_help(capsys):
+    assert nightly.main([]) == 0
+    said = capsys.readouterr().out
+    assert [name for name in COMMANDS if name not in said] == []
+    assert nightly.main(["--version"]) == 0
+    assert capsys.readouterr().out == f"nightly.py {nightly.__version__}\n"
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_each_help_has_an_example_that_parses(capsys, command):
+    assert nightly.main([command, "--help"]) == 0
+    example = shlex.split(capsys.readouterr().out.partition("example:")[2])
+    assert nightly.parse_arguments(example[1:]).command == command
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("chekout", "Did you mean checkout?"),
+        ("pull --cdua", "Did you mean --cuda?"),
+        ("cache prun", "Did you mean prune?"),
+        ("pull --cuda twelve", "12.6, 126 or cu126"),
+        ("pull --cuda --rocm", "not allowed with"),
+        ("pull https://me:hunter2@host/", "https://****@host/"),
+    ],
+)
+def test_a_mistake_is_a_usage_error_with_a_hint(capsys, line, words):
+    assert nightly.main(line.split()) == 2
+    assert words in capsys.readouterr().err
+
+
+def test_a_bug_has_its_own_exit_code_and_a_redacted_traceback(capsys):
+    assert nightly.report(nightly.Log(), KeyError("https://me:hunter2@host/")) == 3
+    assert "KeyError: 'https://****@host/'" in capsys.readouterr().err
+
+
+def test_a_pipe_gets_plain_lines_and_json_stands_alone(clone):
+    done = clone.run("checkout", "--json")
+    assert json.loads(done.stdout) == clone.status() | {"changed": True}
+    assert re.search(r"Downloaded \d+ kB", done.stderr)
+    assert "\x1b" not in done.stderr
+    assert clone.run("-q", "sync", "--no-dev-tools").stderr == ""
+
+
+def on_a_terminal(repo, *arguments, typed=b"", **options):
+    ours, theirs = os.openpty()
+    process = repo.start(*arguments, stdin=theirs, stdout=theirs, stderr=theirs, **options)
+    os.close(theirs)
+    os.write(ours, typed)
+    screen = b""
+    with contextlib.suppress(OSError):
+        while chunk := os.read(ours, 4096):
+            screen += chunk
+    os.close(ours)
+    return process.wait(), screen.decode()
+
+
+@pytest.mark.posix
+def test_a_terminal_gets_colour_a_bar_and_a_question(world, clone, upstream):
+    upstream.publish(19, generated={"torch/lib/libbig.so": random.Random(1).randbytes(3_500_000)})
+    world.cdn.rate, world.env["TERM"] = 4_000_000, "xterm"
+    code, screen = on_a_terminal(clone, "checkout")
+    assert (code, "\x1b[1;32m" in screen) == (0, True)
+    assert re.search(r"\r +\[=* +\] .* of 4 MB, .*B/s, \d+ s left", screen)
+    code, screen = on_a_terminal(clone, "sync", "--fresh", typed=b"n\n", env={"NO_COLOR": "1"})
+    assert (code, "[y/N]" in screen, "\x1b" in screen) == (1, True, False)
+    assert on_a_terminal(clone, "sync", "--fresh", typed=b"y\n")[0] == 0
+
+
+def test_github_actions(world, clone, upstream):
+    world.env |= {"GITHUB_ACTIONS": "true", "GITHUB_OUTPUT": str(world.root / "outputs")}
+    said = clone.run("checkout").stderr
+    marks = re.findall(r"(?m)^::(\w+)::", said)
+    assert marks == ["group", "endgroup"] * said.count("::group::") != []
+    outputs = f"version={version(18)}\ncommit={upstream.commits[18]}\nvenv={clone / 'venv'}\nchanged=true\n"
+    assert (world.root / "outputs").read_text() == outputs
+    assert re.search(r"(?m)^::error::the branch main exists already%0Ahelp: ", clone.refuses("checkout", "-b", "main"))
+
+
+@pytest.mark.posix
+def test_odd_paths_and_settings_are_no_crash(world, clone):
+    (world.root / "loop").symlink_to("loop")
+    assert "is not a folder" in clone.refuses("-C", "~nobody-here", "status")
+    assert "there is no file" in clone.refuses("sync", "--wheel", "~nobody-here/torch-1-py3-none-any.whl")
+    assert "is not a venv" in clone.refuses("sync", "-p", world.root / "loop")
+    assert version(18) in clone.run("list", env={"NIGHTLY_TIMEOUT": "9" * 15}).stdout
+
+
+def test_a_dry_run_in_json_names_the_planned_build(clone):
+    result = json.loads(clone.run("pull", "--dry-run", "--json").stdout)
+    assert (result["version"], result["changed"], result["planned"]["version"]) == (None, False, version(18))

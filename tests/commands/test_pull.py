@@ -1,0 +1,94 @@
+"""pull: merging a build's commit, and what it does about conflicts and older builds."""
+
+import json
+
+import pytest
+
+from standins.world import day, version, write
+
+
+def test_fast_forwards_and_updates_the_binaries(tree, upstream):
+    upstream.publish(19)
+    tree.run("pull")
+    assert (tree.branch, tree.head) == ("work", upstream.commits[19])
+    assert tree.sees() == ("source 19", "cpu 19")
+    assert tree.installed()["torch"] == version(19)
+
+
+@pytest.mark.parametrize(("flags", "parents"), [((), 2), (("--rebase",), 1)])
+def test_keeps_the_contributors_commits(tree, upstream, flags, parents):
+    tree.commit({"torch/other.py": "OTHER = 'mine'\n"}, "Mine")
+    tree.git("config", "merge.ff", "only")
+    tree.git("config", "branch.work.mergeOptions", "--no-commit")
+    upstream.publish(19)
+    tree.run("pull", *flags)
+    assert len(tree.git("log", "-1", "--format=%p").split()) == parents
+    assert tree.git("merge-base", "HEAD", upstream.commits[19]) == upstream.commits[19]
+    assert tree.python("import torch.other; print(torch.other.OTHER, torch.VALUE)") == "mine source 19"
+
+
+@pytest.mark.parametrize("how", ["merge", "rebase"])
+def test_a_conflict_is_backed_out_and_the_printed_commands_work(tree, upstream, how):
+    tree.commit({"torch/feature.py": "VALUE = 'mine'\n"})
+    upstream.publish(19)
+    said = tree.refuses("pull", *["--rebase"] * (how == "rebase"))
+    assert "conflicts in torch/feature.py" in said
+    assert f"git {how} {upstream.commits[19]}" in said
+    assert tree.sees() == ("mine", "cpu 18")
+    tree.git(how, upstream.commits[19], check=False)
+    write(tree.path, {"torch/feature.py": "VALUE = 'resolved'\n"})
+    tree.git("add", "-u")
+    tree.git("-c", "core.editor=true", how, "--continue")
+    tree.run("sync")
+    assert tree.sees() == ("resolved", "cpu 19")
+
+
+@pytest.mark.posix
+def test_with_nothing_new_no_installer_starts_and_nothing_is_downloaded(world, tree):
+    world.fake_program("uv", "exit 9")
+    world.cdn.requests.clear()
+    before = tree.state()
+    assert json.loads(tree.run("pull", "--json").stdout)["changed"] is False
+    assert (tree.state(), world.cdn.requests) == (before, [])
+
+
+def test_never_downgrades(world, tree, upstream):
+    upstream.publish(19)
+    tree.run("pull")
+    assert "never downgrades" in tree.refuses("pull", "--date", day(18))
+    world.unlist(version(19))
+    assert f"keeping {version(19)}" in tree.run("pull").stderr
+    assert tree.sees() == ("source 19", "cpu 19")
+
+
+def test_warns_of_native_changes(tree, upstream):
+    tree.commit({"torch/csrc/op.cpp": "// mine\n"})
+    upstream.publish(19)
+    assert "do not reflect 1 changed native source: torch/csrc/op.cpp" in tree.run("pull").stderr
+
+
+@pytest.mark.parametrize("flags", [(), ("--rebase",)])
+def test_works_without_a_git_identity(world, tree, upstream, flags):
+    tree.commit({"mine.txt": ""})
+    upstream.publish(19)
+    tree.git("config", "--global", "--remove-section", "user")
+    tree.git("config", "--global", "user.useConfigOnly", "true")
+    tree.run("pull", *flags)
+    assert tree.git("log", "-1", "--format=%cn") == "nightly.py"
+
+
+def test_an_unrelated_history_is_refused(tree, upstream):
+    tree.git("checkout", "--orphan", "alone")
+    tree.commit({}, "Alone")
+    upstream.publish(19)
+    assert "shares no history" in tree.refuses("pull")
+
+
+def test_never_downgrades_on_a_branch_between_the_two_builds(tree, upstream):
+    for number in (19, 20):
+        upstream.publish(number)
+    tree.run("pull")
+    tree.git("switch", "-c", "between", upstream.commits[19])
+    assert "never downgrades" in tree.refuses("pull", "--date", day(18))
+    tree.run("pull", "--date", day(19))
+    assert tree.sees() == ("source 19", "cpu 19")

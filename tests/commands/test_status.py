@@ -1,0 +1,104 @@
+"""status: what is in place, what differs, and commands that really mend it."""
+
+import hashlib
+import re
+import shlex
+import shutil
+
+import pytest
+
+from standins.world import Repo, day, version, write
+
+
+def test_a_healthy_tree(world, tree, upstream):
+    tree.commit({"torch/other.py": "OTHER = 1\n"})
+    wheel = next(world.root.glob("wheels/torch-*.whl"))
+    assert tree.status() == {
+        "schema_version": 1,
+        "project": "torch",
+        "version": version(18),
+        "variant": "cpu",
+        "date": str(day(18)),
+        "commit": upstream.commits[18],
+        "url": f"{world.cdn.url}/whl/nightly/cpu/{wheel.name.replace('+', '%2B')}",
+        "sha256": hashlib.sha256(wheel.read_bytes()).hexdigest(),
+        "venv": str(tree / "venv"),
+        "native_changes": [],
+        "problems": [],
+    }
+    said = tree.run("status", "--check").stdout
+    assert "2 days ago" in said
+    assert "HEAD is 1 commit ahead" in said
+
+
+def test_a_tree_without_a_build(clone):
+    assert (clone.status()["version"], clone.status()["problems"]) == (
+        None,
+        ["No build is in place: run `nightly.py sync`."],
+    )
+    clone.run("status", "--check", code=1)
+
+
+def test_native_changes_committed_or_not(tree):
+    committed = ["CMakeLists.txt", "aten/src/ATen/native/native_functions.yaml", "tools/autograd/derivatives.yaml"]
+    harmless = ["torch/nn.py", "aten/README.md", "test/cpp/test_jit.cpp", "tools/linter.py"]
+    tree.commit(dict.fromkeys(committed + harmless, ""))
+    write(tree.path, {"torch/csrc/op.cpp": "// Edited\n", "c10/new kernel.cu": ""})
+    assert tree.status()["native_changes"] == sorted([*committed, "c10/new kernel.cu", "torch/csrc/op.cpp"])
+    assert "  c10/new kernel.cu\n" in tree.run("status").stdout
+    tree.run("status", "--check", code=1)
+
+
+def test_a_submodule_counts_unless_it_only_awaits_an_update(world, clone, upstream):
+    module = world.project("torchaudio")
+    local = ("-c", "protocol.file.allow=always", "submodule")
+    upstream.git(*local, "add", module.path, "third_party/sub")
+    upstream.publish(19)
+    clone.run("checkout", "-b", "work")
+    clone.git(*local, "update", "--init")
+    Repo(world, upstream / "third_party/sub").git("pull", module.path, module.commit({"new.c": ""}))
+    upstream.git("add", "third_party/sub")
+    upstream.publish(20)
+    clone.run("pull")
+    assert clone.status()["native_changes"] == []
+    clone.git(*local, "update")
+    write(clone.path, {"third_party/sub/new.c": "// Edited\n"})
+    assert clone.status()["native_changes"] == ["third_party/sub"]
+
+
+DAMAGE = {
+    "4 placed files missing": lambda tree: tree.git("clean", "-xdff"),
+    "1 placed file altered": lambda tree: write(tree.path, {"torch/lib/libtorch.so": "CPU 18"}),
+    "A second torch (unregistered)": lambda tree: write(tree.site, {"torch/__init__.py": ""}),
+    "is broken": lambda tree: shutil.rmtree(tree.site.parent),
+    "is missing": lambda tree: shutil.rmtree(tree / "venv"),
+    "not fully registered": lambda tree: (tree.site / "nightly-torch.pth").unlink(),
+    "was moved": lambda tree: setattr(tree, "path", tree.path.rename(tree.path.with_name("moved"))),
+}
+
+
+@pytest.mark.parametrize("words", DAMAGE)
+def test_each_problem_comes_with_the_command_that_mends_it(tree, words):
+    DAMAGE[words](tree)
+    problem = tree.status()["problems"][0]
+    assert words in problem
+    tree.run("status", "--check", code=1)
+    tree.run(*shlex.split(re.search(r"`nightly.py (.*?)`", problem)[1]), "-y")
+    tree.run("status", "--check")
+    assert tree.sees() == ("source 18", "cpu 18")
+    assert tree.program("torchrun").stdout == "launched\n"
+
+
+def test_a_branch_that_is_behind_its_binaries(tree):
+    tree.git("switch", "main")
+    assert tree.status()["problems"] == [
+        "HEAD lacks 1 commit that the binaries were built from: run `nightly.py sync`."
+    ]
+
+
+def test_a_venv_that_another_checkout_took_over(world, tree, upstream):
+    second = world.clone(upstream, "second")
+    second.run("sync", "-p", tree / "venv")
+    assert f"from {second.path}" in tree.status()["problems"][0]
+    tree.run("clean")
+    assert second.status()["problems"] == []

@@ -1,0 +1,97 @@
+"""sync: the binaries come to where the contributor is."""
+
+import pytest
+
+from standins.world import day, version, write
+
+
+@pytest.fixture
+def history(world, upstream):
+    for number in range(14, 21):
+        upstream.publish(number)
+    return world.clone(upstream)
+
+
+def test_takes_the_newest_ancestor_and_downloads_only_that(world, history, upstream):
+    history.git("switch", "-c", "old", upstream.commits[16])
+    commit = history.commit({"torch/csrc/op.cpp": "// Mine\n"})
+    write(history.path, {"torch/other.py": "OTHER = 'unsaved'\n"})
+    assert "torch/csrc/op.cpp" in history.run("sync").stderr
+    assert (history.head, history.git("status", "--porcelain")) == (commit, "M torch/other.py")
+    assert history.sees() == ("source 16", "cpu 16")
+    assert len(world.cdn.requests) == 1
+
+
+def test_a_day_without_a_wheel_gives_way_to_the_one_before(world, history, upstream):
+    history.git("switch", "--detach", upstream.commits[17])
+    world.unlist(version(17))
+    history.run("sync")
+    assert history.sees() == ("source 17", "cpu 16")
+
+
+def test_the_wheel_has_the_last_word(history, upstream):
+    """A second cut on day 19 names day 16's commit, but that day's wheel came from the first."""
+    upstream.git("switch", "--detach", upstream.commits[16])
+    upstream.cut_nightly(day(19))
+    history.git("switch", "--detach", upstream.commits[16])
+    history.run("sync")
+    assert history.sees() == ("source 16", "cpu 16")
+
+
+def test_a_branch_older_than_the_index(world, history, upstream):
+    history.git("switch", "--detach", upstream.first)
+    said = history.refuses("sync")
+    assert f"older than the oldest build, {version(14)}" in said
+    assert "pull --rebase" in said
+    assert not world.cdn.requests
+
+
+def test_a_build_that_has_left_the_index_still_mends_its_tree(world, tree, upstream):
+    upstream.publish(19)
+    world.unlist(version(18))
+    (tree / "torch/lib/libtorch.so").unlink()
+    tree.run("sync")
+    assert tree.sees() == ("source 18", "cpu 18")
+
+
+def test_a_shallow_checkout_of_a_pull_request(world, history, upstream):
+    upstream.git("switch", "-c", "pr", upstream.commits[17])
+    upstream.commit({"torch/other.py": "OTHER = 1\n"})
+    runner = world.clone(upstream, "runner", "--depth=1", "--branch=pr")
+    runner.run("sync")
+    assert (runner.sees(), runner.git("rev-list", "--count", "HEAD")) == (("source 17", "cpu 17"), "1")
+    runner.run("status", "--check")
+
+
+def test_a_shallow_clone_of_what_upstream_has_never_seen(world, history):
+    history.commit({"mine.txt": ""})
+    history.git("clone", "--depth=1", history.path.as_uri(), world.root / "runner")
+    history.path = world.root / "runner"
+    assert "git fetch --unshallow" in history.refuses("sync")
+
+
+def test_on_the_nightly_branch_itself_it_names_the_way_out(history, upstream):
+    history.git("fetch", "origin", "nightly")
+    history.git("switch", "--detach", "FETCH_HEAD^")
+    history.git("branch", "mine")
+    assert f"checkout --date {day(19)}" in history.refuses("sync")
+    history.run("checkout", "--date", day(19))
+    assert history.git("diff", "mine") == ""
+
+
+def test_a_pin_that_is_ahead_of_the_source_gets_a_warning(history, upstream):
+    history.git("switch", "--detach", upstream.commits[16])
+    assert "newer than the source" in history.run("sync", "--date", day(18)).stderr
+    assert history.sees() == ("source 16", "cpu 18")
+
+
+def test_a_second_machine_gets_the_identical_build(world, tree, upstream):
+    status, second = tree.status(), world.clone(upstream, "second")
+    upstream.publish(19)
+    second.run(
+        "sync",
+        "--wheel",
+        f"{status['url']}#sha256={status['sha256']}",
+        env={"NIGHTLY_CACHE_DIR": str(world.root / "other")},
+    )
+    assert second.status() == status | {"venv": str(second / "venv")}

@@ -1,0 +1,77 @@
+"""torchvision and torchaudio: in their own checkouts, and beside a PyTorch tree."""
+
+import sys
+
+import pytest
+
+from standins.world import day, version
+
+
+def publish(project, number, **options):
+    return project.publish(number, requires=(f"torch (=={version(number, '')})", "pillow"), **options)
+
+
+@pytest.fixture
+def vision(world):
+    world.release("pillow", "1.0")
+    return world.project("torchvision")
+
+
+@pytest.mark.parametrize("name", ["torchvision", "torchaudio"])
+def test_a_checkout_gets_the_torch_of_its_day_and_variant(world, upstream, name):
+    world.release("pillow", "1.0")
+    project, variants = world.project(name), ("cpu",) if sys.platform == "darwin" else ("cpu", "cu130")
+    clone = world.clone(project)
+    for number in (18, 19):
+        upstream.publish(number, variants=variants)
+    publish(project, 18, variants=variants, generated={f"{name}.libs/libpng.so": ""})
+    clone.run("checkout", "-b", "work")
+    assert (clone.sees(name), clone.sees()) == (("source 18", "cpu 18"),) * 2
+    assert (clone / f"{project.source}{name}.libs/libpng.so").exists()
+    assert (clone.git("status", "--porcelain"), clone.status()["project"]) == ("", name)
+    publish(project, 19, variants=variants)
+    clone.run("pull")
+    assert clone.sees() == ("source 19", "cpu 19")
+    clone.run("rollback", "--offline")
+    assert clone.sees() == ("source 18", "cpu 18")
+    if "cu130" in variants:
+        clone.run("sync", "--cuda")
+        assert (clone.sees(name), clone.sees()) == (("source 18", "cu130 18"),) * 2
+
+
+def test_a_venv_shared_with_a_pytorch_tree(world, tree, upstream, vision):
+    clone, venv = world.clone(vision, "vision"), tree / "venv"
+    publish(vision, 18)
+    upstream.publish(19)
+    publish(vision, 19)
+    clone.run("checkout", "-p", venv)
+    where = "import torch, torchvision; print(torch.__file__, torchvision.__file__, torchvision.native())"
+    assert tree.python(where) == f"{tree / 'torch/__init__.py'} {clone / 'torchvision/__init__.py'} cpu 18"
+    assert f"run `nightly.py pull` in {clone.path}" in tree.run("pull").stderr
+    assert f"goes with torch {version(18, '')}, and the venv has {version(19)}" in clone.status()["problems"][0]
+    clone.run("pull")
+    assert tree.sees("torchvision") == ("source 19", "cpu 19")
+    assert "warning: torchvision" in clone.run("checkout", "--date", day(18)).stderr
+    assert "keeping the venv" in clone.run("clean", "--all").stderr
+    assert f"torch=={version(19)}" in (venv / "nightly-constraints.txt").read_text()
+    tree.run("status", "--check")
+
+
+@pytest.mark.parametrize("installer", ["pip", "uv"])
+def test_with_torchvision_is_kept_in_step(clone, upstream, vision, installer):
+    publish(vision, 18)
+    clone.run("checkout", "--with", "torchvision", "--installer", installer)
+    assert clone.python("import torch; print(torch.__file__)") == str(clone / "torch/__init__.py")
+    assert (clone.sees("torchvision"), clone.installed()["pillow"]) == (("source 18", "cpu 18"), "1.0")
+    upstream.publish(19)
+    assert f"there is no torchvision of {day(19)} yet" in clone.run("pull").stderr
+    assert "--without torchvision" in clone.refuses("pull", "--date", day(19))
+    publish(vision, 19)
+    clone.run("pull", "--installer", installer)
+    assert clone.sees("torchvision") == clone.sees() == ("source 19", "cpu 19")
+    clone.run("rollback", "--offline")
+    assert clone.sees("torchvision") == clone.sees() == ("source 18", "cpu 18")
+    assert "follows the build" in clone.refuses("pull", "--with", "torchvision==0.1")
+    assert "changes nothing" in clone.run("sync", "--without", "torchvison").stderr
+    clone.run("pull", "--without", "torchvision")
+    assert "torchvision" not in clone.installed()

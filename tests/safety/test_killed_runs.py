@@ -1,0 +1,216 @@
+"""A run that is interrupted is undone at once, and a killed one by the next command."""
+
+import itertools
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from standins.world import day, signalled, version, write
+
+pytestmark = pytest.mark.posix
+
+
+def leftovers(tree):
+    return [*tree.path.glob(".nightly-undo"), *tree.path.glob(".git/nightly/journal*"), *tree.path.glob(".git/*.lock")]
+
+
+@pytest.fixture
+def pending(world, tree, upstream):
+    """A tree with a commit of its own, whose next pull changes git, files and a requirement."""
+    tree.lighten()
+    tree.commit({"mine.txt": "committed"})
+    write(tree.path, {"notes.txt": "untracked"})
+    world.release("dep", "2.0")
+    upstream.publish(19, requires=("dep==2.0",), generated={"torch/include/new.h": ""})
+    return tree
+
+
+def every_step(tree, name, *arguments, start=1, stride=1):
+    """Signal the command before each of its steps in turn, each time from the same start."""
+    original = tree.world.root / "original"
+    subprocess.run(["cp", "-a", tree.path, original], check=True)
+    for step in itertools.count(start, stride):
+        code = tree.run(*arguments, code=None, **signalled(name, step)).returncode
+        if code == 0:
+            assert step > 5
+            return
+        yield code
+        shutil.rmtree(tree.path)
+        subprocess.run(["cp", "-a", original, tree.path], check=True)
+
+
+def old_or_new(tree):
+    return tree.python("import torch, dep; print(torch.VALUE, torch.native(), dep.VERSION, torch.__version__)")
+
+
+OLD, NEW = f"source 18 cpu 18 1.0 {version(18)}", f"source 19 cpu 19 2.0 {version(19)}"
+
+
+@pytest.mark.parametrize("start", [1, 2])
+def test_a_pull_killed_at_any_step_is_undone_or_has_finished(pending, start):
+    before, outcomes = pending.state(), set()
+    for code in every_step(pending, "SIGKILL", "pull", start=start, stride=2):
+        assert code == -signal.SIGKILL
+        pending.run("sync", "--date", day(1), code=1)  # it recovers, and then finds nothing to do it with
+        outcomes.add(outcome := old_or_new(pending))
+        assert outcome == NEW or pending.state() == before
+        assert (pending.status()["problems"], leftovers(pending)) == ([], [])
+    assert outcomes == {OLD, NEW}
+
+
+def test_a_first_checkout_killed_along_the_way_can_be_run_again(clone):
+    for _ in every_step(clone, "SIGKILL", "checkout", "-b", "work", stride=3):
+        again = clone.run("checkout", "-b", "work", code=None)
+        assert again.returncode == 0 or "work exists already" in again.stderr  # the killed run had finished
+        assert (clone.branch, clone.sees(), clone.git("status", "--porcelain")) == ("work", ("source 18", "cpu 18"), "")
+        assert leftovers(clone) == []
+
+
+@pytest.mark.parametrize("command", [("rollback",), ("sync", "--fresh", "-y"), ("clean",)], ids=" ".join)
+def test_other_commands_killed_along_the_way_are_mended_by_sync(pending, command):
+    pending.run("pull")
+    for _ in every_step(pending, "SIGKILL", *command, stride=3):
+        pending.run("sync")
+        assert old_or_new(pending) in (OLD, NEW)
+        assert (pending.git("status", "--porcelain"), leftovers(pending)) == ("?? notes.txt", [])
+
+
+@pytest.mark.parametrize(("name", "start"), [("SIGINT", 1), ("SIGTERM", 3)])
+def test_ctrl_c_and_sigterm_undo_at_once(pending, name, start):
+    before = pending.state()
+    for code in every_step(pending, name, "pull", "--rebase", start=start, stride=4):
+        assert code == 130
+        assert (pending.state(), leftovers(pending)) == (before, [])
+
+
+def test_a_recovery_that_is_killed_is_taken_up_again(world, pending):
+    before = pending.state()
+    kill_in_hook(pending, "post-merge", "pull")
+    for step in itertools.count(1):
+        if pending.run("sync", "--date", day(1), code=None, **signalled("SIGKILL", min(step, 4))).returncode == 1:
+            break
+    assert step > 2
+    assert pending.state() == before
+
+
+def kill_in_hook(tree, hook, *arguments):
+    """Kill the tool and its git together, from inside one of git's hooks."""
+    write(tree.path, {f".git/hooks/{hook}": '#!/bin/sh\nrm "$0"\nkill -9 0\n'})
+    (tree / f".git/hooks/{hook}").chmod(0o755)
+    tree.run(*arguments, code=-signal.SIGKILL, start_new_session=True)
+
+
+@pytest.mark.parametrize(
+    ("hook", "arguments"),
+    [
+        ("pre-merge-commit", "pull"),
+        ("reference-transaction", "pull"),
+        ("post-checkout", "pull --rebase"),
+        ("post-rewrite", "pull --rebase"),
+        ("post-checkout", "checkout -b next"),
+    ],
+)
+def test_a_git_that_is_killed_midway_is_undone_and_later_edits_survive(pending, hook, arguments):
+    head = pending.head
+    pending.run(*arguments.split(), "--dry-run")  # so that the hook does not strike in the fetch
+    kill_in_hook(pending, hook, *arguments.split())
+    assert "A run was interrupted" in pending.status()["problems"][0]
+    write(pending.path, {"README.md": "Edited since\n"})
+    pending.run("sync")
+    assert (pending.branch, pending.head, old_or_new(pending)) == ("work", head, OLD)
+    assert pending.git("status", "--porcelain") == "M README.md\n?? notes.txt"
+    assert (pending.git("branch", "--list", "next"), leftovers(pending)) == ("", [])
+
+
+def test_a_half_written_checkout_is_undone(world, tree, upstream):
+    """A filter kills git between two of the files that it writes."""
+    upstream.publish(19, {"a.txt": "new", "torch/feature.py": "VALUE = 'source 19'\n", "z.txt": "new"})
+    before = tree.state()
+    write(tree.path, {".git/info/attributes": "z.txt filter=die\n"})
+    tree.git("config", "filter.die.smudge", "kill -9 0")
+    tree.run("pull", code=-signal.SIGKILL, start_new_session=True)
+    assert (tree / "a.txt").exists()
+    assert (tree / ".git/index.lock").exists()
+    (tree / ".git/info/attributes").unlink()
+    tree.run("sync")
+    assert tree.state() == before
+
+
+def test_a_commit_made_after_a_kill_is_kept(pending):
+    kill_in_hook(pending, "post-merge", "pull")
+    commit = pending.commit({"later.txt": ""})
+    assert "git stays" in pending.run("sync").stderr
+    assert (pending.head, old_or_new(pending)) == (commit, NEW)
+
+
+def test_an_edit_to_a_file_that_the_killed_move_wrote_is_saved(pending):
+    kill_in_hook(pending, "post-merge", "pull")
+    write(pending.path, {"torch/feature.py": "VALUE = 'precious'\n"})
+    pending.run("sync")
+    assert [path.read_text() for path in pending.path.glob("nightly/saved/*/torch/feature.py")] == [
+        "VALUE = 'precious'\n"
+    ]
+
+
+def test_an_installer_that_is_killed_midway_is_undone(world, pending):
+    before = pending.state()
+    half_done = f'cd "{pending.site}"; rm -r dep*; mkdir dep; echo half > dep/half.py; kill -9 0'
+    world.fake_program("uv", f'case "$*" in *--dry-run*|--version) exit 0;; esac; {half_done}')
+    pending.run("pull", code=-signal.SIGKILL, start_new_session=True)
+    pending.run("sync", "--date", day(1), code=1)
+    assert pending.state() == before
+
+
+def test_a_commit_survives_on_a_branch_that_the_user_has_left(pending, upstream):
+    kill_in_hook(pending, "post-merge", "pull")
+    commit = pending.commit({"later.txt": ""})
+    pending.git("switch", "--detach", upstream.commits[19])
+    pending.run("sync")
+    assert pending.git("rev-parse", "work") == commit
+
+
+def test_what_was_staged_after_a_kill_stays_staged(pending):
+    kill_in_hook(pending, "post-merge", "pull")
+    write(pending.path, {"README.md": "Staged"})
+    pending.git("add", "README.md")
+    write(pending.path, {"README.md": "Edited again"})
+    pending.run("sync")
+    assert (pending.git("show", ":README.md"), (pending / "README.md").read_text()) == ("Staged", "Edited again")
+
+
+def test_an_edit_stays_in_place_after_the_user_aborted_the_killed_rebase(pending):
+    kill_in_hook(pending, "post-checkout", "pull", "--rebase")
+    pending.git("rebase", "--abort")
+    write(pending.path, {"mine.txt": "Edited"})
+    pending.run("sync")
+    assert ((pending / "mine.txt").read_text(), old_or_new(pending)) == ("Edited", OLD)
+
+
+def test_a_package_installed_after_a_kill_is_not_mixed_with_the_old_one(world, pending):
+    kill_in_hook(pending, "post-merge", "pull")
+    wheel = world.release("dep", "3.0")
+    subprocess.run(
+        [sys.executable, "-m", "uv", "pip", "install", "-p", pending / "venv", wheel], env=world.env, check=True
+    )
+    pending.run("sync")
+    assert ([path.name for path in pending.site.glob("dep-*")], old_or_new(pending)) == (["dep-1.0.dist-info"], OLD)
+
+
+def test_a_folder_made_where_the_killed_runs_venv_was_is_kept(world, clone):
+    kill_in_hook(clone, "post-checkout", "checkout", "-p", "../env")
+    shutil.rmtree(world.root / "env")
+    write(world.root, {"env/thesis.tex": "years"})
+    clone.run("checkout")
+    assert (world.root / "env/thesis.tex").read_text() == "years"
+
+
+def test_a_git_that_cannot_be_put_back_does_not_stop_the_rest_of_the_undoing(tree, upstream):
+    upstream.publish(19, {"README.md": "New"})
+    write(tree.path, {".git/info/attributes": "README.md filter=broken\n"})
+    for key, value in (("smudge", "false"), ("clean", "cat"), ("required", "true")):
+        tree.git("config", f"filter.broken.{key}", value)
+    assert "could not put git back" in tree.run("pull", code=1).stderr
+    assert (tree.sees(), leftovers(tree)) == (("source 18", "cpu 18"), [])

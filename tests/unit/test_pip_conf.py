@@ -1,0 +1,31 @@
+"""Our line in a venv's pip.conf."""
+
+import configparser
+from pathlib import Path
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+import nightly
+
+LINES = [
+    "[global]",
+    "[install]",
+    "[list]",
+    "# A comment",
+    "",
+    "retries = 1",
+    "constraint = a.txt",
+    "constraint =\n  b.txt",
+]
+
+
+@given(st.lists(st.sampled_from(LINES), unique_by=lambda line: line[:5]))
+def test_our_constraint_joins_any_pip_conf_and_leaves_no_trace(lines):
+    config = "".join(f"{line}\n" for line in ["[first]", *lines])
+    venv, parser = Path("/a venv").absolute(), configparser.RawConfigParser()
+    parser.read_string(config)
+    theirs = parser.get("install", "constraint", fallback="").split()
+    parser.read_string(changed := nightly.with_our_constraint(config, venv))
+    assert parser.get("install", "constraint").split() == [(venv / nightly.CONSTRAINTS).as_uri(), *theirs]
+    assert nightly.without_our_constraint(changed).replace("[install]\n", "") == config.replace("[install]\n", "")
