@@ -9,11 +9,19 @@ from hypothesis import settings
 
 pytest.register_assert_rewrite("standins")
 
+from standins.snapshots import Snapshot  # noqa: E402
 from standins.wheels import TAG  # noqa: E402
 from standins.world import World  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=300)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent.name in ("unit", "project"):
+            item.add_marker("fast")
 
 
 def pytest_runtest_setup(item):
@@ -51,11 +59,54 @@ def uv_cache(tmp_path_factory):
     return tmp_path_factory.mktemp("uv")
 
 
-@pytest.fixture
-def world(tmp_path, uv_cache):
-    world = World(tmp_path, uv_cache)
-    yield world
+@pytest.fixture(scope="session")
+def snapshots(tmp_path_factory):
+    """The starting points of a test, built once in each worker."""
+    world = World(tmp_path_factory.mktemp("world"))
+    saved = {"world": Snapshot(world, tmp_path_factory.mktemp("empty"))}
+    upstream = world.project("torch")
+    saved["upstream"] = Snapshot(world, tmp_path_factory.mktemp("upstream"), upstream=upstream)
+    clone = world.clone(upstream)
+    upstream.publish(18)
+    saved["clone"] = Snapshot(world, tmp_path_factory.mktemp("clone"), upstream=upstream, clone=clone)
+    clone.run("checkout", "-b", "work")
+    saved["tree"] = Snapshot(world, tmp_path_factory.mktemp("tree"), upstream=upstream, clone=clone)
+    yield saved
     world.close()
+
+
+@pytest.fixture
+def restored(request, snapshots, tmp_path_factory):
+    """The furthest starting point that the test asks for."""
+    name = next(name for name in ("tree", "clone", "upstream", "world") if name in request.fixturenames)
+    trash = tmp_path_factory.mktemp("trash")
+    repos = snapshots[name].restore(trash)
+    shutil.rmtree(trash, ignore_errors=True)
+    return {"world": snapshots[name].world, **repos}
+
+
+@pytest.fixture
+def world(restored):
+    """Servers and a home folder, with nothing published but the package `dep`."""
+    return restored["world"]
+
+
+@pytest.fixture
+def upstream(restored):
+    """pytorch/pytorch."""
+    return restored["upstream"]
+
+
+@pytest.fixture
+def clone(restored):
+    """A clone from before day 18, whose nightly is out."""
+    return restored["clone"]
+
+
+@pytest.fixture
+def tree(restored):
+    """That clone as a dev tree on the branch `work`, at day 18."""
+    return restored["clone"]
 
 
 @pytest.fixture
@@ -65,23 +116,3 @@ def real_world(tmp_path, uv_cache):
     yield world
     world.close()
     shutil.rmtree(tmp_path, ignore_errors=True)  # gigabytes
-
-
-@pytest.fixture
-def upstream(world):
-    return world.project("torch")
-
-
-@pytest.fixture
-def clone(world, upstream):
-    """A clone from before day 18, whose nightly is out."""
-    clone = world.clone(upstream)
-    upstream.publish(18)
-    return clone
-
-
-@pytest.fixture
-def tree(clone):
-    """A dev tree on the branch `work`, at day 18."""
-    clone.run("checkout", "-b", "work")
-    return clone

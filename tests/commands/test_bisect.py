@@ -114,6 +114,7 @@ def test_it_resumes_after_an_interruption(world, upstream, number, code):
     assert "nightly.py" not in (clone / ".git/info/exclude").read_text()
 
 
+@pytest.mark.fast
 def test_a_python_that_ignores_its_variables_still_imports_the_build_under_test(tree, upstream):
     upstream.publish(19)
     test = ("python", "-E", "-c", "import torch; assert torch.VALUE == 'source 18'")

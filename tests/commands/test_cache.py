@@ -7,6 +7,8 @@ import pytest
 
 from standins.world import day, version
 
+pytestmark = pytest.mark.fast
+
 
 def listed(tree):
     return dict(re.findall(r"(?m)^torch (\S+) +\d+ kB +(.*)$", tree.run("cache").stdout))

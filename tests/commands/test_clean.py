@@ -3,7 +3,11 @@
 import subprocess
 import sys
 
+import pytest
+
 from standins.world import contents, write
+
+pytestmark = pytest.mark.fast
 
 
 def test_the_tree_is_as_git_has_it_and_the_venv_stays(tree):

@@ -12,6 +12,8 @@ import pytest
 import nightly
 from standins.world import version
 
+pytestmark = pytest.mark.fast
+
 COMMANDS = list(nightly.COMMANDS)
 
 

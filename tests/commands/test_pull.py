@@ -6,6 +6,8 @@ import pytest
 
 from standins.world import day, version, write
 
+pytestmark = pytest.mark.fast
+
 
 def test_fast_forwards_and_updates_the_binaries(tree, upstream):
     upstream.publish(19)

@@ -9,6 +9,8 @@ import pytest
 
 from standins.world import Repo, day, version, write
 
+pytestmark = pytest.mark.fast
+
 
 def test_a_healthy_tree(world, tree, upstream):
     tree.commit({"torch/other.py": "OTHER = 1\n"})

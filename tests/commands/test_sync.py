@@ -4,6 +4,8 @@ import pytest
 
 from standins.world import day, version, write
 
+pytestmark = pytest.mark.fast
+
 
 @pytest.fixture
 def history(world, upstream):

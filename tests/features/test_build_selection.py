@@ -175,6 +175,7 @@ def test_amds_index_is_sorted_by_date_and_remembered(world, clone, upstream):
     ]
 
 
+@pytest.mark.fast
 def test_list_marks_what_is_cached_and_in_place(world, tree, upstream):
     upstream.publish(19)
     tree.run("pull")

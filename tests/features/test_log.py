@@ -7,6 +7,8 @@ import pytest
 
 from standins.world import TOOL, version, write
 
+pytestmark = pytest.mark.fast
+
 
 def logs(folder):
     return sorted(folder.glob("log/2*"))

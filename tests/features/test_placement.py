@@ -8,6 +8,8 @@ import pytest
 
 from standins.world import day, write
 
+pytestmark = pytest.mark.fast
+
 
 def cached(world, name):
     return max(world.cache.glob(f"v1/wheels/torch-*/files/{name}"))

@@ -8,6 +8,8 @@ import pytest
 
 import nightly
 
+pytestmark = pytest.mark.fast
+
 SAMPLES = Path(__file__).parents[1] / "formats"
 VERSION = "2.15.0.dev20261224+cpu"
 

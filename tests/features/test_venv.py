@@ -11,6 +11,7 @@ from standins.world import SCRIPTS, TOOL, version, write
 both_installers = pytest.mark.parametrize("installer", ["pip", "uv"])
 
 
+@pytest.mark.fast
 def test_the_tree_is_an_installed_distribution(tree):
     assert tree.installed()["torch"] == version(18)
     assert tree.program("torchrun").stdout == "launched\n"

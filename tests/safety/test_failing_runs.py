@@ -22,6 +22,7 @@ def wait_until(condition):
         time.sleep(0.02)
 
 
+@pytest.mark.fast
 def test_a_build_that_will_not_import_is_undone(world, tree, upstream):
     world.release("dep", "2.0")
     upstream.publish(19, native="unloadable", requires=("dep==2.0",))

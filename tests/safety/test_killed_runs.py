@@ -125,6 +125,7 @@ def test_a_git_that_is_killed_midway_is_undone_and_later_edits_survive(pending, 
     assert (pending.git("branch", "--list", "next"), leftovers(pending)) == ("", [])
 
 
+@pytest.mark.fast
 def test_a_half_written_checkout_is_undone(world, tree, upstream):
     """A filter kills git between two of the files that it writes."""
     upstream.publish(19, {"a.txt": "new", "torch/feature.py": "VALUE = 'source 19'\n", "z.txt": "new"})

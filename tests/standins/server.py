@@ -45,12 +45,8 @@ class Listener(ThreadingHTTPServer):
 
 class Server:
     def __init__(self, files=None, tls=None):
-        self.files = {} if files is None else files  # path: bytes, str or Path
-        self.faults, self.requests = [], []
-        self.login = ""  # "user:password", if one is required
-        self.ranges = self.validators = self.honours_if_range = True
-        self.rate = 0  # bytes a second over all connections; 0 for no limit
         self.release = threading.Event()
+        self.reset({} if files is None else files)
         self._free_at, self._mutex = 0.0, threading.Lock()
         self._httpd = Listener(("127.0.0.1", 0), Handler)
         self._httpd.owner, self._httpd.handle_error = self, lambda *_: None
@@ -58,6 +54,17 @@ class Server:
             self._httpd.socket = tls.wrap_socket(self._httpd.socket, server_side=True)
         self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self._httpd.server_port}"
         threading.Thread(target=self._httpd.serve_forever, args=(0.02,), daemon=True).start()
+
+    def reset(self, files):
+        """Serve those files, with no faults and no requests so far."""
+        self.release.set()
+        self.release = threading.Event()
+        self.files = files  # path: bytes, str or Path
+        self.faults = []
+        self.requests = []
+        self.login = ""  # "user:password", if one is required
+        self.ranges = self.validators = self.honours_if_range = True
+        self.rate = 0  # bytes a second over all connections; 0 for no limit
 
     def close(self):
         self.release.set()

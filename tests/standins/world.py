@@ -231,6 +231,7 @@ class World:
         self.root, self.dev_tools = Path(root).resolve(), False
         self.index = Server()
         self.cdn, self.pypi = Server(self.index.files), Server()
+        self.servers = (self.index, self.cdn, self.pypi)
         self.mirror = f"{self.index.url}/whl/nightly"
         self.cache, self._links = self.root / "cache", {}
         gitconfig = self.root / "home/gitconfig"
@@ -262,7 +263,7 @@ class World:
             self.release("dep", "1.0")
 
     def close(self):
-        for server in (self.index, self.cdn, self.pypi):
+        for server in self.servers:
             server.close()
 
     def list_on(self, server, folder, link):
