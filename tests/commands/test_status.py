@@ -51,6 +51,13 @@ def test_native_changes_committed_or_not(tree):
     tree.run("status", "--check", code=1)
 
 
+def test_native_sources_are_known_by_their_suffix_in_any_folder(tree):
+    suffixes = ("c", "cc", "cpp", "h", "hpp", "cu", "cuh", "hip", "mm", "metal", "cmake", "h.in", "pyi.in")
+    native = sorted(f"functorch/dim/op.{suffix}" for suffix in suffixes)
+    write(tree.path, dict.fromkeys([*native, "functorch/dim/op.py", "functorch/dim/op.html"], ""))
+    assert tree.status()["native_changes"] == native
+
+
 def test_a_submodule_counts_unless_it_only_awaits_an_update(world, clone, upstream):
     module = world.project("torchaudio")
     local = ("-c", "protocol.file.allow=always", "submodule")

@@ -3,8 +3,10 @@
 import base64
 import hashlib
 import random
+import shutil
 import ssl
 import time
+from contextlib import closing
 
 import pytest
 import trustme
@@ -112,6 +114,20 @@ def test_a_big_wheel_that_is_replaced_midway_is_never_mixed(world, clone, upstre
     assert (clone / "torch/lib/libbig.so").read_bytes() == big(2)["torch/lib/libbig.so"]
 
 
+def test_what_was_read_ahead_must_be_what_arrives(world, clone, upstream):
+    """Ranges come from a twin with the same ETag, whose directory differs only in a file's mode."""
+    wheel = upstream.publish(19, generated=big(1))
+    data = bytearray(wheel.read_bytes())
+    data[data.rindex(b"PK\x01\x02") + 40] |= 0o111
+    twin = world.root / "twin"
+    twin.write_bytes(data)
+    shutil.copystat(wheel, twin)
+    world.cdn.fail(WHEEL, times=1, content=wheel)
+    world.cdn.fail(WHEEL, content=twin)
+    assert "changed on the server during the download" in clone.refuses("checkout")
+    assert not list(world.cache.rglob("*.whl"))
+
+
 @pytest.mark.parametrize(
     "generated", [{"torch/lib/libsmall.so": random.Random(1).randbytes(20_000)}, big(1)], ids=["small", "big"]
 )
@@ -181,20 +197,41 @@ def test_a_proxy_is_used(world, clone):
     assert proxy.requests[0].headers["Proxy-Authorization"] == "Basic bWU6c2VjcmV0"
 
 
-@pytest.mark.parametrize("variable", ["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "PIP_CERT"])
-def test_a_private_certificate_authority(world, clone, variable):
+@pytest.fixture
+def tls(world):
+    """A server's context, whose private authority is in `ca.pem`."""
     authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     authority.issue_cert("127.0.0.1").configure_cert(context)
     authority.cert_pem.write_to_path(world.root / "ca.pem")
-    secure = Server(world.index.files, context)
-    trusting, mirror = {variable: str(world.root / "ca.pem")}, ("--mirror", f"{secure.url}/whl/nightly")
-    try:
+    for name in ("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"):
+        world.env.pop(name, None)
+    return context
+
+
+@pytest.mark.parametrize("variable", ["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "PIP_CERT"])
+def test_a_private_certificate_authority(world, clone, tls, variable):
+    with closing(Server(world.index.files, tls)) as secure:
+        trusting, mirror = {variable: str(world.root / "ca.pem")}, ("--mirror", f"{secure.url}/whl/nightly")
         assert "Name your CA bundle" in clone.refuses("list", *mirror)
         assert version(18) in clone.run("list", *mirror, env=trusting).stdout
         secure.fail("", status=302, headers={"Location": f"{world.mirror}/cpu/torch/"})
         assert "less secure" in clone.refuses("list", *mirror, env=trusting)
-    finally:
-        secure.close()
+
+
+@pytest.mark.parametrize("installer", ["pip", "uv"])
+def test_the_installer_gets_pips_certificate(world, clone, tls, installer):
+    with closing(Server(world.pypi.files, tls)) as secure:
+        settings = {"PIP_INDEX_URL": f"{secure.url}/simple", "PIP_CERT": str(world.root / "ca.pem")}
+        clone.run("checkout", "--installer", installer, env=settings)
+    assert secure.asked("dep-1.0")
+
+
+@pytest.mark.parametrize("installer", ["pip", "uv"])
+def test_the_installer_gets_pips_proxy(world, clone, installer):
+    with closing(Server(world.index.files | world.pypi.files)) as proxy:
+        clone.run("checkout", "--installer", installer, env={"PIP_PROXY": proxy.url})
+    assert proxy.asked("dep-1.0")
+    assert world.pypi.requests == []
 
 
 @pytest.mark.parametrize(

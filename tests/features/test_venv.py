@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from nightly import DEV_TOOLS
+from standins.real import record_row
 from standins.world import SCRIPTS, TOOL, version, write
 
 both_installers = pytest.mark.parametrize("installer", ["pip", "uv"])
@@ -22,6 +23,15 @@ def test_the_tree_is_an_installed_distribution(tree):
     assert "No module named 'torch'" in tree.program("python", "-c", "import torch", check=False).stderr
     assert (tree / "torch/lib/libtorch.so").exists()
     assert not (tree / "venv/bin/torchrun").exists()
+
+
+@pytest.mark.fast
+def test_the_record_has_each_files_hash_and_size(tree):
+    record = next(tree.site.glob("torch-*.dist-info/RECORD"))
+    rows = [row for row in record.read_text().splitlines() if not row.endswith("/RECORD,,")]
+    names = [row.partition(",")[0] for row in rows]
+    assert {"METADATA", "nightly-torch.pth"} <= {name.rpartition("/")[2] for name in names}
+    assert rows == [record_row(name, (tree.site / name).read_bytes()) for name in names]
 
 
 @both_installers

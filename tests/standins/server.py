@@ -29,6 +29,7 @@ class Fault:
     stall: int | None = None  # go silent after that many, until `Server.release` is set
     hold: bool = False  # answer only once `Server.release` is set
     reset: bool = False
+    content: Path | None = None  # sent in place of the file
     then: object = None  # called once the fault has struck
 
 
@@ -130,7 +131,7 @@ class Handler(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
     def send_file(self, server, path, fault):
-        content = server.files[path]
+        content = fault.content or server.files[path]
         content = content.encode() if isinstance(content, str) else content
         on_disk = isinstance(content, Path)
         size = content.stat().st_size if on_disk else len(content)
