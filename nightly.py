@@ -76,7 +76,7 @@ from datetime import date, datetime, timedelta, timezone
 from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, Generic, Literal, NamedTuple, NoReturn, TypeVar
+from typing import IO, TYPE_CHECKING, Any, Generic, Literal, NamedTuple, NoReturn, Protocol, TypeVar
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
 if TYPE_CHECKING:
@@ -1064,8 +1064,9 @@ def version_file_value(text: str, name: str) -> str:
 
 
 def metadata_values(metadata: str, name: str) -> list[str]:
-    headers = re.sub(r"\n[ \t]+", " ", metadata.partition("\n\n")[0])
-    return [value.strip() for value in re.findall(rf"^{name}:(.*)$", headers, re.MULTILINE | re.IGNORECASE)]
+    from email.parser import HeaderParser
+
+    return [" ".join(value.split()) for value in HeaderParser().parsestr(metadata).get_all(name, [])]
 
 
 def requirements_in(metadata: str, markers: Mapping[str, str], extras: Iterable[str] = ()) -> list[Requirement]:
@@ -1200,6 +1201,26 @@ def refusal(url: str, response: HTTPResponse) -> HttpError:
     return HttpError(cause, "Try again later, or work from the cache with --offline.", status, pause)
 
 
+def parse_netrc(text: str) -> dict[str, str]:
+    """`user:password` for each host. The `default` entry names no host, so it goes to none."""
+    import netrc
+
+    # Its constructor takes only a path, and would stumble over a byte-order mark. Some
+    # versions also misread a comment that follows a blank line.
+    parser = netrc.netrc(os.devnull)
+    clean = "".join(f"{line}\n" for _, line in content_lines(text))
+    try:
+        parser._parse("netrc", io.StringIO(clean), False)  # type: ignore[attr-defined]
+    except netrc.NetrcParseError:
+        # The error's text is left out: it may quote a password.
+        raise ValueError("it is not a valid netrc file") from None
+    logins = {}
+    for host, (user, _, password) in parser.hosts.items():
+        if host != "default":
+            logins[host.lower()] = f"{user}:{password or ''}"
+    return logins
+
+
 class Http:
     """Requests through the user's proxy and certificates, with each host's own credentials."""
 
@@ -1227,19 +1248,13 @@ class Http:
     def _netrc(self) -> dict[str, str]:
         """Logins by host. A `default` entry names no host, so it goes to none."""
         names = [os.environ["NETRC"]] if os.environ.get("NETRC") else ["~/.netrc", "~/_netrc"]
-        text = "".join(read_text(local_path(name)) for name in names)
-        # Not the netrc module, which takes no byte-order mark and quotes passwords in its errors.
-        words = iter(re.findall(r'"(?:\\.|[^"\\])*"|\S+', " ".join(line for _, line in content_lines(text))))
-        machines: dict[str, dict[str, str]] = {}
-        entry: dict[str, str] = {}
-        for word in words:
-            if word in ("machine", "default"):
-                entry = {}
-                machines.setdefault(next(words, "").lower() if word == "machine" else "", entry)
-            elif word in ("login", "password", "account"):
-                value = next(words, "")
-                entry[word] = re.sub(r"\\(.)", r"\1", value[1:-1]) if value.startswith('"') else value
-        return {host: f"{entry.get('login', '')}:{entry.get('password', '')}" for host, entry in machines.items()}
+        logins = {}
+        for path in map(local_path, reversed(names)):
+            try:
+                logins.update(parse_netrc(read_text(path)))
+            except ValueError as error:
+                self.log.warn(f"ignoring {path}: {error}")
+        return logins
 
     def learn(self, url: str) -> str:
         """Keep a URL's credentials for its host, and return it without them."""
@@ -1518,22 +1533,44 @@ MIRROR = "https://download.pytorch.org/whl/nightly"
 STALE = timedelta(days=7)  # a variant that lags the others by more is no longer being built
 
 
+class Tag(NamedTuple):
+    name: str
+    attributes: Mapping[str, str | None]
+
+
+def tags_in(html: str) -> list[Tag]:
+    """The start tags of a page."""
+    from html.parser import HTMLParser
+
+    tags = []
+
+    class Collector(HTMLParser):
+        def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+            tags.append(Tag(tag, dict(attrs)))
+
+    # The parser raises AssertionError for a `<![` that it does not know. To browsers, that starts a comment.
+    Collector().feed(html.replace("<![", "<!_"))
+    return tags
+
+
 def links_in(html: str, url: str) -> list[str]:
     """The absolute links of a simple-index page, without yanked files and foreign schemes."""
-    from html import unescape
-
-    links, base, schemes = [], url, ("http", "https", url.partition(":")[0])
-    # Not html.parser, which is several times slower and raises on some malformed pages.
-    html = re.sub(r"<!--.*?(-->|\Z)", "", html, flags=re.DOTALL)
-    for tag, inside in re.findall(r"""(?i)<(a|base)\s((?:=\s*"[^"]*"|=\s*'[^']*'|[^<>])+)""", html):
-        pairs = re.findall(r"""([^\s=]+)(?:\s*=\s*(?:"([^"]*)"|'([^']*)'|(\S*)))?""", inside)
-        attributes = {name.lower(): "".join(values) for name, *values in pairs}
-        with contextlib.suppress(ValueError, KeyError):
-            link = urljoin(base, unescape(attributes["href"]).strip())
-            if tag.lower() == "base":
-                base = link
-            elif "data-yanked" not in attributes and urlsplit(link).scheme in schemes:
-                links.append(link)
+    schemes = ("http", "https", urlsplit(url).scheme)
+    base = url
+    links = []
+    for tag in tags_in(html):
+        href = tag.attributes.get("href")
+        if href is None:
+            continue
+        try:
+            link = urljoin(base, href.strip())
+            scheme = urlsplit(link).scheme
+        except ValueError:
+            continue
+        if tag.name == "base":
+            base = link
+        elif tag.name == "a" and scheme in schemes and "data-yanked" not in tag.attributes:
+            links.append(link)
     return links
 
 
@@ -1692,9 +1729,6 @@ TEXT_LIMIT = 16 * MB  # for the files that are read into memory
 BIG_WHEEL = 4 * MB  # worth a preview
 BIG_MEMBER = 32 * MB  # compressed; worth starting first
 SMALL_MEMBER = 100_000  # compressed; costs more in Python than in zlib
-# Of a zip's directory: mark, flags, method, CRC, two sizes, the lengths of what follows, mode and offset.
-ZIP_RECORD = struct.Struct("<4s4xHH4xIIIHHH6xHI")
-FULL = 0xFFFF_FFFF
 TEXTS = re.compile(r"[^/]+\.dist-info/(METADATA|WHEEL|entry_points\.txt|top_level\.txt)|[^/]+/version\.py")
 # A part that climbs, is empty or is `.git` in a spelling that some file system takes for it.
 UNSAFE_PART = re.compile(r"/(?i:[. ]*|\.git[. ]*|git~\d)/")
@@ -1734,51 +1768,51 @@ class Packed(NamedTuple):
     member: Member
 
 
-def find_directory(archive: IO[bytes] | Preview) -> tuple[int, int]:
-    """The offset and the length of a zip's directory."""
-    size = archive.seek(0, os.SEEK_END)
-    archive.seek(max(0, size - 66_000))  # the end records, and the longest comment
-    tail = archive.read()
-    if (end := tail.rfind(b"PK\5\6", 0, -18)) < 0:
-        raise ValueError("it is not a zip file")
-    zip64 = end >= 76 and tail.startswith(b"PK\6\7", end - 20)
-    length, offset = struct.unpack_from("<40xQQ", tail, end - 76) if zip64 else struct.unpack_from("<12xII", tail, end)
-    if offset + length > size:
-        raise ValueError("its directory is damaged")
-    if length > DIRECTORY_LIMIT:
-        raise ValueError(f"its directory is over {human_size(DIRECTORY_LIMIT)}, the limit")
-    return offset, length
+class Seekable(Protocol):
+    """A file on disk, or a Preview."""
+
+    def seek(self, offset: int, whence: int = ..., /) -> int: ...
+
+    def read(self, size: int = ..., /) -> bytes: ...
 
 
-def widened(numbers: Sequence[int], extra: bytes) -> list[int]:
-    """Zip64 keeps the numbers that need more than 32 bits in an extra field. As pip does, ignore any others there."""
-    while extra and not extra.startswith(b"\1\0"):
-        extra = extra[4 + struct.unpack_from("<2xH", extra)[0] :]
-    wide = iter(struct.unpack_from(f"<4x{numbers.count(FULL)}Q", extra))
-    return [next(wide) if number == FULL else number for number in numbers]
+class LimitedReader:
+    """Keeps zipfile from reading a directory of any size into memory."""
+
+    def __init__(self, archive: Seekable) -> None:
+        self._archive = archive
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
+        return self._archive.seek(offset, whence)
+
+    def tell(self) -> int:
+        return self._archive.seek(0, os.SEEK_CUR)
+
+    def read(self, size: int = -1, /) -> bytes:
+        if size > DIRECTORY_LIMIT:
+            raise ValueError(f"its directory is over {human_size(DIRECTORY_LIMIT)}, the limit")
+        return self._archive.read(size)
 
 
 def directory_records(archive: IO[bytes] | Preview) -> Iterator[Packed]:
-    """Not through zipfile, which takes twice the time and three times the memory, and sets no limits."""
-    start, length = find_directory(archive)
-    archive.seek(start)
-    data, position = archive.read(length), 0
-    while position < length:
-        mark, flags, method, crc, stored, size, *spans, mode, offset = ZIP_RECORD.unpack_from(data, position)
-        extra = position + ZIP_RECORD.size + spans[0]
-        raw, position = data[position + ZIP_RECORD.size : extra], position + ZIP_RECORD.size + sum(spans)
-        name = raw.decode("utf-8" if flags & 0x800 or raw.isascii() else "cp437")
-        if FULL in (size, stored, offset):
-            size, stored, offset = widened((size, stored, offset), data[extra : extra + spans[1]])
-        if mark != b"PK\1\2" or offset + stored > start:
+    import zipfile
+
+    try:
+        directory = zipfile.ZipFile(LimitedReader(archive))
+    except (zipfile.BadZipFile, NotImplementedError) as error:
+        raise ValueError(str(error)) from None
+    for info in directory.infolist():
+        name, mode = info.orig_filename, info.external_attr >> 16
+        if not 0 <= info.header_offset <= directory.start_dir - info.compress_size:
             raise ValueError("its directory is damaged")
         if UNSAFE_PART.search(f"/{name.removesuffix('/')}/") or UNSAFE_CHARACTER.search(name):
             raise ValueError(f"its member {name!r} has an unsafe path")
         if stat.S_ISLNK(mode):
             raise ValueError(f"its member {name!r} is a symlink")
-        if method not in (0, 8) or flags & 1:
+        if info.compress_type not in (0, 8) or info.flag_bits & 1:
             raise ValueError(f"its member {name!r} is neither stored nor deflated")
-        yield Packed(offset, stored, bool(method), name, Member(size, crc, bool(mode & 0o111)))
+        member = Member(info.file_size, info.CRC, bool(mode & 0o111))
+        yield Packed(info.header_offset, info.compress_size, bool(info.compress_type), name, member)
 
 
 def checked_members(archive: IO[bytes] | Preview) -> list[Packed]:
@@ -2865,6 +2899,8 @@ class Dist:
 
     @property
     def name(self) -> str:
+        if self.info.suffix == ".egg-link":
+            return canonical(self.info.stem)
         return canonical(self.info.stem.split("-")[0])
 
     @property

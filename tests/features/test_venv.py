@@ -202,3 +202,10 @@ def test_constraints_that_name_another_file(world, clone):
     write(world.root, {"caps.txt": "torch<2\n-c base.txt\n", "base.txt": "dep<2\n"})
     clone.run("checkout", env={"PIP_CONSTRAINT": str(world.root / "caps.txt")})
     assert clone.installed()["dep"] == "1.0"
+
+
+def test_only_the_projects_own_egg_link_is_removed(world, tree):
+    write(tree.site, {"torch-xla.egg-link": f"{world.root}/xla\n.", "torch.egg-link": f"{world.root}/old\n."})
+    tree.run("sync")
+    assert [path.name for path in tree.site.glob("*.egg-link")] == ["torch-xla.egg-link"]
+    assert tree.status()["problems"] == []

@@ -30,6 +30,7 @@ def test_any_page_gives_only_web_links_and_plain_file_names(html):
         "<a href=../{}>",
         '<a data-requires-python=">=3.10,<4" href="../{}">',
         '<a title="href=x" data-core-metadata href=" ../{} ">',
+        '<script>"<a href=/{0}>"</script><![odd[ ]]><a href="../{0}">',
         '<base href="/whl/cpu/"><a href="{}">',
         '<!-- <a href="/{0}"> --><a href="/old/{0}" data-yanked><a href="../{0}">',
     ],

@@ -1,4 +1,4 @@
-"""The zip reader, against the standard library's."""
+"""Listing and inflating members, against what the standard library wrote."""
 
 import io
 import struct
@@ -65,5 +65,9 @@ def test_damage_is_refused_or_leaves_the_contents_whole(members, zip64_from, bac
 
 
 def test_the_zip64_field_is_found_among_others():
-    extra = struct.pack("<HHBI", 0x5455, 5, 1, 0) + struct.pack("<HHQQ", 1, 16, 5 << 32, 6 << 32)
-    assert nightly.widened((nightly.FULL, 7, nightly.FULL), extra) == [5 << 32, 7, 6 << 32]
+    data = zipped({"torch/x": (b"wide", zipfile.ZIP_STORED, False)}, zip64_from=0)
+    record = data.index(b"PK\1\2")
+    extra = record + 46 + len("torch/x")
+    zip64, time = data[extra : extra + 20], data[extra + 20 : extra + 29]
+    assert (zip64[:2], time[:2]) == (b"\1\0", b"UT")
+    assert read(data[:extra] + time + zip64 + data[extra + 29 :]) == {"torch/x": (b"wide", False)}
