@@ -8,43 +8,19 @@
 The compiled files of a published wheel are linked into a checkout of the commit they
 were built from. Every command that changes a tree goes the same way:
 
-    project table -> Build -> cache -> Plan -> journalled apply -> Receipt
+    choose a build -> fetch it into the cache -> plan -> apply, with a journal -> receipt
 
-The file reads upward: a section uses only the sections before it.
+The file has six parts, and none uses a later one:
 
-    Errors and text      the expected failure, redaction, small formatters
-    Systems and files    what differs between operating systems; file primitives
-    Log and children     the console, the run's log, child processes, threads, locks
-    Projects             the table: one row a project
-    Wheels and builds    variants, wheel names, the Build value
-    pip's settings       reading them, and our line in a venv's
-    HTTP                 proxies, credentials, redirects, retries
-    Downloads            resumable, and readable while they arrive
-    Indexes              simple-index pages, and the variants of a mirror
-    Hardware             which variant this machine can run
-    Archives             checking and unpacking one wheel
-    Cache                the unpacked wheels that all trees share
-    Git                  the user's clone, and commits read from a remote
-    Trees                a checkout and its receipt
-    Placement            which files go where, and what is in the way
-    Venvs                interpreters and installed distributions
-    Registration         the files that make a tree an installed distribution
-    Installers           pip and uv
-    Moves                switching, merging and rebasing, and taking each back
-    Journal              changes that can be undone, even after a kill
-    Jobs                 the options, and all that one command on one tree needs
-    Plans                from a Build to everything that would change
-    Applying             from a Plan to a Receipt
-    Choosing a nightly   the newest, a pinned one, or the one that fits a branch
-    Choosing a release   the wheels of a CUTLASS checkout's version
-    Status               what is in place, and what is wrong with it
-    Commands             checkout, pull, sync, rollback, prep-editable, clean, list, cache
-    Bisect               from a bad nightly to the commit
-    Manifests            pinned sources for ROCm builds
-    Command line         the parser and the error boundary
+    1  Foundations          errors, text, files, the log, child processes, locks
+    2  Values and formats   the project table, wheels, builds, and all that is stored
+    3  Getting wheels       HTTP, downloads, indexes, archives, the cache
+    4  The workspace        git, the tree, placement, the venv, installers, the journal
+    5  The pipeline         choosing, planning, applying, status
+    6  Commands             each command beside its flags, and `main`
 
-Slow imports (urllib, ssl, packaging) are made where they are used, so that `status`
-starts quickly.
+docs/contributing.md gives the reasons for the design, and says where additions go.
+Slow imports are made where they are used, so that `status` starts quickly.
 """
 
 from __future__ import annotations
@@ -56,6 +32,7 @@ import gc
 import hashlib
 import importlib.util
 import io
+import itertools
 import json
 import os
 import re
@@ -71,17 +48,18 @@ import threading
 import time
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from datetime import date, datetime, timedelta, timezone
-from functools import cached_property, partial
-from itertools import islice
+from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, Generic, Literal, NamedTuple, NoReturn, Protocol, TypeVar
+from typing import IO, TYPE_CHECKING, Any, ClassVar, Generic, Literal, NamedTuple, NoReturn, Protocol, TypeVar, get_args
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
 if TYPE_CHECKING:
     from http.client import HTTPResponse
     from ssl import SSLContext
+    from urllib.request import OpenerDirector
+    from zipfile import ZipInfo
 
     from packaging.requirements import Requirement
     from packaging.version import Version
@@ -91,14 +69,13 @@ __all__ = ["main"]
 
 T = TypeVar("T")
 
-# ======================================================================================
-# Errors and text
-# ======================================================================================
+# ######################################################################################
+# Part 1: Foundations
+# ######################################################################################
 
-PROGRAM = "nightly" if Path(sys.argv[0]).name in ("nightly", "nightly.exe") else "nightly.py"
-SHA = "[0-9a-fA-F]{40}"
-MB = 1_000_000
-SIZE_UNITS = {"m": MB, "mb": MB, "g": 1000 * MB, "gb": 1000 * MB}
+# ======================================================================================
+# Errors
+# ======================================================================================
 
 
 class Error(Exception):
@@ -106,66 +83,89 @@ class Error(Exception):
 
     exit_code = 1
 
-    def __init__(self, cause: str, remedy: str = "") -> None:
+    def __init__(self, cause: str, remedy: str | None = None) -> None:
         super().__init__(cause)
         self.remedy = remedy
 
 
 class UsageError(Error):
+    """A command line or a variable that makes no sense."""
+
     exit_code = 2
 
 
-SECRETS = (
-    # A password typed with a raw `/`, `?` or `#` in it, as opposed to a port and a path.
-    (r"(://[^\s/:@\[]*:)(?!\d+(?:[/?#\s]|$))\S{1,2048}@", r"\1****@"),
-    # The user's name goes too, as it may be the token.
-    (r"://(?!git@[^@\s/]*(?:[/\s]|$))[^\s/]*@", "://****@"),
-    (r"(?<=\S)([?&][\w.%~;\[\]-]{1,128}=)[^\s&\"<>]*[^\s&\"<>':,.)]", r"\1****"),
-    (r"(?i)(authorization[\"']?\s{0,8}[:=,]\s{0,8})[^\r\n]+", r"\1****"),
-)
+def program_name() -> str:
+    """What the user types to run us: `nightly` once installed, else the file's name."""
+    if Path(sys.argv[0]).name in ("nightly", "nightly.exe"):
+        return "nightly"
+    return "nightly.py"
 
 
-def redact(text: str) -> str:
-    """Hide URL credentials, query values and authorization headers."""
-    for pattern, mask in SECRETS:
-        text = re.sub(pattern, mask, text)
-    return text
+PROGRAM = program_name()
 
+# ======================================================================================
+# Text
+# ======================================================================================
 
-def redact_word(word: str) -> str:
-    """Redact an argument, in which a password may have spaces, or lack its URL's scheme."""
-    return redact(re.sub(r"(?s)^(.*?://|-[\w-]+=|)[^/:=]*:(?![/\\]|\d+/).*@", r"\1****@", word))
-
-
-def public_url(url: str) -> str:
-    """The URL as it may be stored: without credentials, query or fragment."""
-    parts = urlsplit(url)
-    if not parts.netloc:
-        return url.partition("#")[0]
-    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+SHA = "[0-9a-fA-F]{40}"
+MB = 1_000_000
+GB = 1000 * MB
 
 
 def decode_text(data: bytes) -> str:
     """Text as people save it: with any byte-order mark, and any line ends."""
-    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    return re.sub(r"\r\n?", "\n", data.decode(encoding, "replace"))
+    encoding = "utf-8-sig"
+    if data.startswith((b"\xff\xfe", b"\xfe\xff")):
+        encoding = "utf-16"
+    text = data.decode(encoding, "replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def content_lines(text: str) -> list[tuple[int, str]]:
-    """Numbered, stripped lines, without the blank ones and the comments."""
-    lines = enumerate(map(str.strip, text.split("\n")), 1)
-    return [(number, line) for number, line in lines if line and not line.startswith("#")]
+def with_final_newline(text: str) -> str:
+    if text and not text.endswith("\n"):
+        return text + "\n"
+    return text
 
 
-def canonical(name: str) -> str:
-    return re.sub(r"[-_.]+", "-", name).lower()
+def first_line(text: str) -> str:
+    return text.partition("\n")[0]
+
+
+def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
+    """Stripped lines and their numbers, without the blank ones and the comments."""
+    for number, raw in enumerate(text.split("\n"), start=1):
+        line = raw.strip()
+        if line and not line.startswith("#"):
+            yield number, line
+
+
+def content_lines(text: str) -> list[str]:
+    """Stripped lines, without the blank ones and the comments."""
+    return [line for _, line in numbered_lines(text)]
 
 
 def numbers_in(text: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"[0-9]{1,18}", text)))
 
 
-def digest(text: str) -> str:
+def first_number_in(text: str) -> int | None:
+    return first(numbers_in(text))
+
+
+def dotted(numbers: Iterable[int]) -> str:
+    return ".".join(map(str, numbers))
+
+
+def first(values: Iterable[T]) -> T | None:
+    return next(iter(values), None)
+
+
+def unique(values: Iterable[T]) -> list[T]:
+    """Each value once, in the order of first appearance."""
+    return list(dict.fromkeys(values))
+
+
+def short_hash(text: str) -> str:
     return hashlib.sha256(os.fsencode(text)).hexdigest()[:10]
 
 
@@ -173,54 +173,209 @@ def today() -> date:
     return datetime.now(timezone.utc).date()
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+def plural(number: int, noun: str) -> str:
+    if number == 1:
+        return f"1 {noun}"
+    return f"{number:,} {noun}s"
 
 
-def some(names: Iterable[object], limit: int = 6) -> str:
+def listed(names: Iterable[object], limit: int = 6) -> str:
     """A list that fits in a sentence."""
     words = [str(name) for name in names]
-    more = f" and {len(words) - limit:,} more" if len(words) > limit else ""
-    return (", ".join(words[:limit]) or "none") + more
+    if not words:
+        return "none"
+    text = ", ".join(words[:limit])
+    if len(words) > limit:
+        text += f" and {len(words) - limit:,} more"
+    return text
 
 
-def indented(text: str, last_lines: int = 25) -> str:
-    return "".join(f"\n  {line}" for line in text.strip().splitlines()[-last_lines:])
+def indented(text: str) -> str:
+    """The last lines of a text, to go under the first line of a message."""
+    lines = text.strip().splitlines()
+    return "".join(f"\n  {line}" for line in lines[-25:])
 
 
 def human_size(size: float) -> str:
-    if size >= 1000 * MB:
-        return f"{size / 1000 / MB:.1f} GB"
-    return f"{size / MB:.0f} MB" if size >= MB else f"{size / 1000:.0f} kB"
+    if size >= GB:
+        return f"{size / GB:.1f} GB"
+    if size >= MB:
+        return f"{size / MB:.0f} MB"
+    return f"{size / 1000:.0f} kB"
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence to start a remedy with. It is empty if no choice is close."""
     import difflib
 
     close = difflib.get_close_matches(word, list(choices), n=1)
-    return f"Did you mean {close[0]}? " if close else ""
+    if not close:
+        return ""
+    return f"Did you mean {close[0]}? "
 
 
-def number_setting(name: str, default: float, units: Mapping[str, float]) -> float:
+# ======================================================================================
+# Secrets
+# ======================================================================================
+
+MASK = "****"
+
+# In each pattern, `keep` stays and the rest of the match is masked.
+PASSWORD_WITH_RAW_SLASH = re.compile(
+    r"""
+    (?P<keep> :// [^\s/:@\[]* : )    # the user's name
+    (?! \d+ (?: [/?\#\s] | $ ) )     # not a host's port
+    \S{1,2048} (?=@)
+    """,
+    re.VERBOSE,
+)
+URL_LOGIN = re.compile(
+    r"""
+    (?P<keep> :// )
+    (?! git@ [^@\s/]* (?: [/\s] | $ ) )    # ssh's usual user is no secret
+    [^\s/]* (?=@)                          # the user's name goes too, as it may be a token
+    """,
+    re.VERBOSE,
+)
+QUERY_VALUE = re.compile(
+    r"""
+    (?<=\S) (?P<keep> [?&] [\w.%~;\[\]-]{1,128} = )
+    [^\s&"<>]*
+    [^\s&"<>':,.)]    # the punctuation of the sentence around it stays
+    """,
+    re.VERBOSE,
+)
+AUTHORIZATION_HEADER = re.compile(
+    r"""
+    (?P<keep> authorization ["']? \s{0,8} [:=,] \s{0,8} )
+    [^\r\n]+
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
+LOGIN_IN_ARGUMENT = re.compile(
+    r"""
+    ^ (?P<keep> .*?:// | -[\w-]+= | )    # a scheme, a flag, or nothing
+    [^/:=]* :                            # the user's name
+    (?! [/\\] | \d+/ )                   # not a drive's letter, a scheme or a port
+    .* (?=@)
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+
+
+def mask(pattern: re.Pattern[str], text: str) -> str:
+    return pattern.sub(rf"\g<keep>{MASK}", text)
+
+
+def redact(text: str) -> str:
+    """Hide URL credentials, query values and authorization headers."""
+    for pattern in (PASSWORD_WITH_RAW_SLASH, URL_LOGIN, QUERY_VALUE, AUTHORIZATION_HEADER):
+        text = mask(pattern, text)
+    return text
+
+
+def redact_argument(word: str) -> str:
+    """Redact one argument, in which a password may have spaces, or lack its URL's scheme."""
+    return redact(mask(LOGIN_IN_ARGUMENT, word))
+
+
+def redacted_command(words: Iterable[str]) -> str:
+    return shlex.join(map(redact_argument, words))
+
+
+def has_secret(text: str) -> bool:
+    return redact(text) != text
+
+
+def public_url(url: str) -> str:
+    """The URL as it may be stored: without credentials, query or fragment."""
+    parts = urlsplit(url)
+    if not parts.netloc:
+        return url.partition("#")[0]
+    host = parts.netloc.rpartition("@")[2]
+    return f"{parts.scheme}://{host}{parts.path}"
+
+
+# ======================================================================================
+# Variables
+# ======================================================================================
+
+QUANTITY = re.compile(r"(?P<number>[0-9]{1,15}(\.[0-9]+)?) *(?P<unit>\w*)")
+
+
+def variable(name: str) -> str | None:
+    """An environment variable's value. A blank one counts as not set."""
+    return os.environ.get(name, "").strip() or None
+
+
+def number_variable(name: str, default: float, units: Mapping[str, float]) -> float:
     """The number in an environment variable, which may end in one of the units."""
-    text = os.environ.get(name, "").strip()
-    match = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) *(\w*)", text.lower())
-    if text and not (match and match[2] in ("", *units)):
-        raise UsageError(f"{name} is {text!r}", f"Give a number, with one of these units or none: {some(units)}.")
-    return float(match[1]) * units.get(match[2], 1) if match else default
+    text = variable(name)
+    if text is None:
+        return default
+    factors = {"": 1, **units}
+    match = QUANTITY.fullmatch(text.lower())
+    if not match or match["unit"] not in factors:
+        raise UsageError(
+            f"{name} is {text!r}",
+            f"Give a number, with one of these units or none: {listed(units)}.",
+        )
+    return float(match["number"]) * factors[match["unit"]]
 
 
 def network_timeout() -> float:
-    return min(number_setting("NIGHTLY_TIMEOUT", 30, {"s": 1}) or 30, 86_400)
+    """The seconds for which a server may stay silent."""
+    default = 30
+    one_day = 86_400  # sockets refuse much longer ones
+    seconds = number_variable("NIGHTLY_TIMEOUT", default, {"s": 1})
+    return min(seconds or default, one_day)
 
 
-def load_packaging() -> str:
-    """Make `packaging` importable, borrowing pip's copy if need be; return its real name."""
+# ======================================================================================
+# The packaging library
+# ======================================================================================
+
+
+def bundled_pip() -> str | None:
+    """The pip wheel that came with this Python, if its distributor kept it."""
+    import sysconfig
+
+    folders = [Path(os.__file__).parent / "ensurepip/_bundled"]
+    if distributors := sysconfig.get_config_var("WHEEL_PKG_DIR"):
+        folders.insert(0, Path(distributors))
+    for folder in folders:
+        for wheel in folder.glob("pip-*.whl"):
+            return str(wheel)
+    return None
+
+
+def has_packaging() -> bool:
     if "packaging" in sys.modules:
-        return sys.modules["packaging"].__name__
+        return True
     spec = importlib.util.find_spec("packaging")
-    if spec and spec.origin:  # without an origin it is only a folder of that name
-        return importlib.import_module("packaging").__name__
+    # Without an origin, it is only a folder of that name.
+    return spec is not None and spec.origin is not None
+
+
+@contextlib.contextmanager
+def packaging_available() -> Iterator[None]:
+    """Make `packaging` importable for a while, borrowing pip's copy if need be."""
+    if has_packaging():
+        yield
+        return
+    path_before = list(sys.path)
+    modules_before = set(sys.modules)
+    try:
+        borrow_packaging()
+        yield
+    finally:
+        sys.path[:] = path_before
+        for name in set(sys.modules) - modules_before:
+            if name.partition(".")[0] in ("packaging", "pip"):
+                del sys.modules[name]
+
+
+def borrow_packaging() -> None:
     if not importlib.util.find_spec("pip") and (wheel := bundled_pip()):
         sys.path.append(wheel)
     try:
@@ -230,35 +385,26 @@ def load_packaging() -> str:
             f"{sys.executable} has neither `packaging` nor a pip to borrow it from",
             "Install it (on Debian and Ubuntu: `apt install python3-venv`), or use `uv run nightly.py`.",
         ) from None
-    return "pip._vendor.packaging"
-
-
-def bundled_pip() -> str:
-    """The pip wheel that came with this Python, if its distributor kept it."""
-    import sysconfig
-
-    folders = (sysconfig.get_config_var("WHEEL_PKG_DIR"), Path(os.__file__).parent / "ensurepip/_bundled")
-    return next((str(wheel) for folder in folders if folder for wheel in Path(folder).glob("pip-*.whl")), "")
 
 
 # ======================================================================================
-# Systems and files
+# Operating systems
 # ======================================================================================
 
 
 @dataclass(frozen=True)
 class System:
-    """All that differs between operating systems. Paths may hold `~` and `$VARIABLES`."""
+    """What differs between operating systems. Folders are templates for `expand_folder`."""
 
     name: str
     families: tuple[str, ...]  # the kinds of build that are published for it
-    cache_homes: tuple[str, ...]  # the first one whose variables are set counts
-    pip_global: tuple[str, ...]
-    pip_user: tuple[str, ...]
+    cache_homes: tuple[str, ...]  # the first one whose variable is set counts
+    pip_global_folders: tuple[str, ...]
+    pip_user_folders: tuple[str, ...]
     pip_file: str = "pip.conf"
     scripts: str = "bin"
     site_packages: str = "lib/*/site-packages"
-    exe: str = ""
+    exe_suffix: str = ""
     shell: str = "sh"
 
 
@@ -266,44 +412,47 @@ LINUX = System(
     "Linux",
     families=("cpu", "cuda", "rocm", "xpu"),
     cache_homes=("$XDG_CACHE_HOME", "~/.cache"),
-    pip_global=("$XDG_CONFIG_DIRS/pip", "/etc"),
-    pip_user=("~/.pip", "$XDG_CONFIG_HOME/pip"),
+    pip_global_folders=("$XDG_CONFIG_DIRS/pip", "/etc"),
+    pip_user_folders=("~/.pip", "$XDG_CONFIG_HOME/pip"),
 )
 MACOS = System(
     "macOS",
     families=("cpu",),
     cache_homes=("~/Library/Caches",),
-    pip_global=("/Library/Application Support/pip",),
-    pip_user=("~/.pip", "~/.config/pip", "~/Library/Application Support/pip"),
+    pip_global_folders=("/Library/Application Support/pip",),
+    pip_user_folders=("~/.pip", "~/.config/pip", "~/Library/Application Support/pip"),
 )
 WINDOWS = System(
     "Windows",
     families=("cpu", "cuda", "xpu"),
     cache_homes=("$LOCALAPPDATA", "~/AppData/Local"),
-    pip_global=("$PROGRAMDATA/pip",),
-    pip_user=("~/pip", "$APPDATA/pip"),
+    pip_global_folders=("$PROGRAMDATA/pip",),
+    pip_user_folders=("~/pip", "$APPDATA/pip"),
     pip_file="pip.ini",
     scripts="Scripts",
     site_packages="Lib/site-packages",
-    exe=".exe",
+    exe_suffix=".exe",
     shell="pwsh",
 )
+XDG_DEFAULTS = {"XDG_CONFIG_DIRS": "/etc/xdg", "XDG_CONFIG_HOME": "~/.config"}
 
 
 def system_of(platform: str) -> System:
+    """The system with that `sys.platform`."""
     return {"win32": WINDOWS, "darwin": MACOS}.get(platform, LINUX)
 
 
 HOST = system_of(sys.platform)
 
 
-def expand(template: str, defaults: Mapping[str, str] | None = None) -> list[Path]:
-    """The paths that a System template stands for: none if its variable is not set."""
+def expand_folder(template: str) -> list[Path]:
+    """The folders that `~/x` or `$VARIABLE/x` stands for: none if the variable is not set."""
     if not template.startswith("$"):
         return [Path(os.path.expanduser(template))]
     name, _, rest = template[1:].partition("/")
-    value = os.environ.get(name) or (defaults or {}).get(name, "")
-    return [Path(os.path.expanduser(folder), rest) for folder in value.split(os.pathsep) if folder]
+    value = os.environ.get(name) or XDG_DEFAULTS.get(name, "")
+    folders = filter(None, value.split(os.pathsep))
+    return [Path(os.path.expanduser(folder), rest) for folder in folders]
 
 
 if sys.platform == "win32":
@@ -316,13 +465,16 @@ if sys.platform == "win32":
             return False
         return True
 
-    def under(base: Path, relative: str) -> str:
-        """Join, in the form that is exempt from the limit of 260 characters."""
+    def join(base: Path, relative: str) -> str:
+        """Join paths, in the form that is exempt from the limit of 260 characters."""
         path = os.path.normpath(os.path.join(base, relative))
-        return path if path.startswith("\\\\") else "\\\\?\\" + path
+        if path.startswith("\\\\"):
+            return path
+        return "\\\\?\\" + path
 
     def kill_group(process: subprocess.Popen[bytes]) -> None:
-        subprocess.run(["taskkill", "/F", "/T", "/PID", str(process.pid)], capture_output=True)
+        command = ["taskkill", "/F", "/T", "/PID", str(process.pid)]
+        subprocess.run(command, capture_output=True)
         process.kill()
 
 else:
@@ -335,8 +487,8 @@ else:
             return False
         return True
 
-    def under(base: Path, relative: str) -> str:
-        """Join as strings: pathlib is too slow for ten thousand files."""
+    def join(base: Path, relative: str) -> str:
+        """Join paths as strings: pathlib is too slow for ten thousand files."""
         return f"{base}/{relative}"
 
     def kill_group(process: subprocess.Popen[bytes]) -> None:
@@ -344,21 +496,75 @@ else:
             os.killpg(process.pid, signal.SIGKILL)
 
 
-def local_path(text: str) -> Path:
+# ======================================================================================
+# Files
+# ======================================================================================
+
+# A relative path is a string with forward slashes, on every system.
+
+CHUNK_SIZE = 1 << 20
+MADE_BY_US = "# Made by nightly.py"
+UNDO_FOLDER = ".nightly-undo"  # replaced files wait here, on their own file system, until a run is over
+NO_SUCH_FILE = (FileNotFoundError, NotADirectoryError)
+
+
+def user_path(text: str) -> Path:
     """A path that the user gave."""
     return Path(os.path.expanduser(text)).absolute()
+
+
+def parent_of(path: str) -> str:
+    return path.rpartition("/")[0]
+
+
+def name_of(path: str) -> str:
+    return path.rpartition("/")[2]
+
+
+def top_folder_of(path: str) -> str:
+    return path.partition("/")[0]
+
+
+def folders_of(paths: Iterable[str]) -> set[str]:
+    """Every folder above those relative paths."""
+    folders: set[str] = set()
+    for path in paths:
+        folder = parent_of(path)
+        while folder and folder not in folders:
+            folders.add(folder)
+            folder = parent_of(folder)
+    return folders
 
 
 def lstat(path: str | Path) -> os.stat_result | None:
     try:
         return os.lstat(path)
-    except (FileNotFoundError, NotADirectoryError):
+    except NO_SUCH_FILE:
         return None
+
+
+def is_real_folder(path: str | Path) -> bool:
+    return os.path.isdir(path) and not os.path.islink(path)
+
+
+def walk(base: Path, start: str = "") -> Iterator[str]:
+    """The files and symlinks below base/start, relative to base. Bytecode and undo data are left out."""
+    try:
+        entries = list(os.scandir(join(base, start)))
+    except NO_SUCH_FILE:
+        return
+    for entry in entries:
+        path = f"{start}/{entry.name}".removeprefix("/")
+        if not entry.is_dir(follow_symlinks=False):
+            yield path
+        elif entry.name not in ("__pycache__", UNDO_FOLDER):
+            yield from walk(base, path)
 
 
 def chunks_of(path: str | Path) -> Iterator[bytes]:
     with open(path, "rb") as file:
-        yield from iter(partial(file.read, 1 << 20), b"")
+        while chunk := file.read(CHUNK_SIZE):
+            yield chunk
 
 
 def crc_of(path: str) -> int:
@@ -368,7 +574,7 @@ def crc_of(path: str) -> int:
     return crc
 
 
-def sha256_of(path: Path) -> hashlib._Hash:
+def sha256_of(path: str | Path) -> hashlib._Hash:
     hasher = hashlib.sha256()
     for chunk in chunks_of(path):
         hasher.update(chunk)
@@ -376,10 +582,10 @@ def sha256_of(path: Path) -> hashlib._Hash:
 
 
 def read_text(path: Path) -> str:
-    """A text file's content; nothing if it is not there."""
+    """A text file's content. A missing file reads like an empty one."""
     try:
         return decode_text(path.read_bytes())
-    except (FileNotFoundError, NotADirectoryError):
+    except NO_SUCH_FILE:
         return ""
 
 
@@ -393,111 +599,89 @@ def write_atomically(path: Path, text: str) -> None:
         temporary.unlink(missing_ok=True)
 
 
-FORMAT = 1  # of every state file; docs/how-it-works.md describes them
+def make_parent(path: str) -> None:
+    os.makedirs(os.path.dirname(path), exist_ok=True)
 
 
-def dump_state(state: Mapping[str, object]) -> str:
-    return json.dumps({"format": FORMAT, **state})
-
-
-def load_state(path: Path) -> dict[str, Any] | None:
-    """A state file's content; None if it is missing or is not one."""
-    try:
-        state = json.loads(read_text(path))
-    except ValueError:
-        return None
-    if not isinstance(state, dict) or "format" not in state:
-        return None
-    if state.pop("format") != FORMAT:
-        raise Error(f"{path} was written by a newer nightly.py", "Update nightly.py.")
-    return state
-
-
-def remove(path: str | Path) -> None:
-    """Delete a file, a link or a folder. What is in use (on Windows) stays for a later sweep."""
-    if os.path.isdir(path) and not os.path.islink(path):
-        shutil.rmtree(path := under(Path(path), ""), ignore_errors=True)
-        for _, entry in walk(Path(path)):  # Windows deletes nothing read-only, as git's objects are
-            with contextlib.suppress(OSError):
-                if entry.is_file(follow_symlinks=False) and not entry.stat().st_mode & stat.S_IWRITE:
-                    os.chmod(entry, stat.S_IWRITE)
-        shutil.rmtree(path, ignore_errors=True)
-    else:
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
-            os.unlink(path)
+def make_ignored_folder(folder: Path) -> None:
+    """Make a folder that git does not see."""
+    folder.mkdir(parents=True, exist_ok=True)
+    gitignore = folder / ".gitignore"
+    if not gitignore.exists():
+        write_atomically(gitignore, f"{MADE_BY_US}\n*\n")
 
 
 def link_or_copy(source: str, target: str) -> None:
-    os.makedirs(os.path.dirname(target), exist_ok=True)
+    make_parent(target)
+    # Windows cannot be told not to follow symlinks, and never does.
+    follow = os.link not in os.supports_follow_symlinks
     try:
-        os.link(source, target, follow_symlinks=os.link not in os.supports_follow_symlinks)
+        os.link(source, target, follow_symlinks=follow)
     except OSError:
         shutil.copy2(source, target, follow_symlinks=False)
 
 
-MADE_BY_US = "# Made by nightly.py"
+def remove(path: str | Path) -> None:
+    """Delete a file, a link or a folder. What is in use, on Windows, stays for a later sweep."""
+    if not is_real_folder(path):
+        with contextlib.suppress(*NO_SUCH_FILE, PermissionError):
+            os.unlink(path)
+        return
+    folder = Path(join(Path(path), ""))
+    shutil.rmtree(folder, ignore_errors=True)
+    # Windows deletes nothing that is read-only, as git's objects are.
+    for left in walk(folder):
+        make_writable(join(folder, left))
+    shutil.rmtree(folder, ignore_errors=True)
 
 
-def make_ignored(folder: Path) -> Path:
-    """Make a folder that git does not see."""
-    folder.mkdir(parents=True, exist_ok=True)
-    if not (folder / ".gitignore").exists():
-        write_atomically(folder / ".gitignore", f"{MADE_BY_US}\n*\n")
-    return folder
+def make_writable(path: str) -> None:
+    with contextlib.suppress(OSError):
+        mode = os.lstat(path).st_mode
+        if stat.S_ISREG(mode) and not mode & stat.S_IWRITE:
+            os.chmod(path, stat.S_IWRITE)
 
 
-def walk(base: Path, start: str = "") -> Iterator[tuple[str, os.DirEntry[str]]]:
-    """Files and links below base/start, without bytecode and our own undo data."""
-    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-        for entry in list(os.scandir(under(base, start))):
-            path = f"{start}/{entry.name}" if start else entry.name
-            if not entry.is_dir(follow_symlinks=False):
-                yield path, entry
-            elif entry.name not in ("__pycache__", UNDO):
-                yield from walk(base, path)
+def remove_if_empty(folder: str | Path) -> None:
+    with contextlib.suppress(OSError):
+        os.rmdir(folder)
 
 
-UNDO = ".nightly-undo"  # where replaced files wait, on their own file system, until a run is over
-
-
-def folders_of(paths: Iterable[str]) -> set[str]:
-    """Every folder above the given relative paths."""
-    folders: set[str] = set()
-    for path in paths:
-        while (path := path.rpartition("/")[0]) and path not in folders:
-            folders.add(path)
-    return folders
-
-
-def tidy(base: Path, paths: Collection[str]) -> None:
-    """After these files changed or went, drop their bytecode and the folders left empty.
-
-    Python trusts bytecode whose source has the same size and second, as `version.py` of two
-    builds can; and it imports an empty folder as a package.
-    """
+def remove_bytecode(base: Path, paths: Iterable[str]) -> None:
+    """Python trusts bytecode whose source has the same size and second, as two builds' `version.py` can."""
     modules: dict[str, set[str]] = {}
     for path in paths:
         if path.endswith(".py"):
-            folder, _, name = path.rpartition("/")
-            modules.setdefault(f"{folder}/__pycache__".lstrip("/"), set()).add(name[:-3])
-    for folder, names in modules.items():
+            folder = f"{parent_of(path)}/__pycache__".removeprefix("/")
+            module = name_of(path).removesuffix(".py")
+            modules.setdefault(folder, set()).add(module)
+    for folder, stale in modules.items():
         with contextlib.suppress(OSError):
-            for name in os.listdir(under(base, folder)):
-                if name.partition(".")[0] in names:
-                    os.unlink(under(base, f"{folder}/{name}"))
-    for folder in sorted(folders_of(paths) | set(modules), reverse=True):
-        with contextlib.suppress(OSError):
-            if not folder.endswith("site-packages"):
-                os.rmdir(under(base, folder))
+            for name in os.listdir(join(base, folder)):
+                if name.partition(".")[0] in stale:
+                    os.unlink(join(base, f"{folder}/{name}"))
+        remove_if_empty(join(base, folder))
 
 
-def exchange(base: Path, going: Collection[str], source: Path, coming: Collection[str]) -> None:
+def tidy_after(base: Path, paths: Collection[str]) -> None:
+    """Remove the bytecode of files that changed or went, and the folders that they left empty.
+
+    Python would import an empty folder as a package.
+    """
+    remove_bytecode(base, paths)
+    for folder in sorted(folders_of(paths), reverse=True):
+        if not folder.endswith("site-packages"):
+            remove_if_empty(join(base, folder))
+
+
+def swap_files(base: Path, going: Collection[str], source: Path, coming: Collection[str]) -> None:
     """Delete some files below base, and link others in from the same places below source."""
-    for path in (*going, *coming):
-        remove(under(base, path))
-    tidy(base, [*going, *coming])
+    paths = [*going, *coming]
+    for path in paths:
+        remove(join(base, path))
+    tidy_after(base, paths)
     for path in coming:
-        link_or_copy(under(source, path), under(base, path))
+        link_or_copy(join(source, path), join(base, path))
 
 
 def require_space(folder: Path, size: int, purpose: str) -> None:
@@ -509,13 +693,84 @@ def require_space(folder: Path, size: int, purpose: str) -> None:
         )
 
 
+class Survey:
+    """Looks at the files below a folder, and never through a symlink. It remembers the folders it has seen."""
+
+    class Folder(NamedTuple):
+        is_folder: bool
+        blocked_by: str | None = None  # the file or symlink that stands at or above its path
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self._folders = {"": Survey.Folder(is_folder=True)}
+
+    def folder(self, path: str) -> Survey.Folder:
+        if path not in self._folders:
+            self._folders[path] = self._look_at_folder(path)
+        return self._folders[path]
+
+    def _look_at_folder(self, path: str) -> Survey.Folder:
+        parent = self.folder(parent_of(path))
+        if not parent.is_folder:
+            return parent
+        status = lstat(join(self.root, path))
+        if status is None:
+            return Survey.Folder(is_folder=False)
+        if stat.S_ISDIR(status.st_mode):
+            return Survey.Folder(is_folder=True)
+        return Survey.Folder(is_folder=False, blocked_by=path)
+
+    def status(self, path: str) -> os.stat_result | None:
+        if not self.folder(parent_of(path)).is_folder:
+            return None
+        return lstat(join(self.root, path))
+
+    def has_file(self, path: str) -> bool:
+        """Is there a file or a symlink at that path?"""
+        status = self.status(path)
+        return status is not None and not stat.S_ISDIR(status.st_mode)
+
+    def occupants(self, path: str) -> list[str]:
+        """The files that stand where this one should go: at, above or below its path."""
+        if blocker := self.folder(parent_of(path)).blocked_by:
+            return [blocker]
+        status = self.status(path)
+        if status is None:
+            return []
+        if stat.S_ISDIR(status.st_mode):
+            return list(walk(self.root, path))
+        return [path]
+
+
 # ======================================================================================
-# Log and children
+# The console and the log
 # ======================================================================================
 
+QUIET = -1
+NORMAL = 0
+VERBOSE = 1
+
+RED = "1;31"
+GREEN = "1;32"
+YELLOW = "1;33"
+LABEL_WIDTH = 12
+CONTROL_CODE = re.compile(
+    r"""
+    \x1b \[ [0-9;?]* [A-Za-z]    # a terminal's escape sequence
+    | [\x00-\x08\x0b-\x1f\x7f]   # any control character but tab and newline
+    """,
+    re.VERBOSE,
+)
+
 LOGS_KEPT = 1000
-LOG_NAME = r"\d{4}-\d\d-\d\d_\d\dh\d\dm\d\ds_[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
-RED, GREEN, YELLOW = "1;31", "1;32", "1;33"
+TIME_IN_NAMES = "%Y-%m-%d_%Hh%Mm%Ss"
+LOG_FOLDER_NAME = re.compile(
+    r"""
+    \d{4}-\d\d-\d\d _ \d\dh\d\dm\d\ds                 # the time
+    _ [0-9a-f]{8} (-[0-9a-f]{4}){3} -[0-9a-f]{12}     # a UUID
+    """,
+    re.VERBOSE,
+)
 
 
 def is_terminal(stream: IO[str] | None) -> bool:
@@ -524,132 +779,167 @@ def is_terminal(stream: IO[str] | None) -> bool:
 
 def printable(text: str) -> str:
     """Redacted, and free of the control codes that a child or a server may have sent."""
-    return redact(re.sub(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f]", "", text))
+    return redact(CONTROL_CODE.sub("", text))
+
+
+def confirm(question: str) -> bool:
+    """Ask the user. Without a terminal, the answer is no."""
+    if not is_terminal(sys.stdin) or not is_terminal(sys.stderr):
+        return False
+    print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
+    answer = sys.stdin.readline()
+    return answer.strip().lower() in ("y", "yes")
+
+
+class Console:
+    """Standard error, with colour and a progress line where it is a terminal."""
+
+    def __init__(self) -> None:
+        self.is_live = is_terminal(sys.stderr) and os.environ.get("TERM") != "dumb"
+        self._progress_width = 0
+        self._mutex = threading.RLock()
+
+    @cached_property
+    def _has_colour(self) -> bool:
+        if not self.is_live or os.environ.get("NO_COLOR"):
+            return False
+        if HOST is not WINDOWS:
+            return True
+        # The old Windows console prints escape codes as they are. Its successors name themselves.
+        return any(name in os.environ for name in ("WT_SESSION", "TERM_PROGRAM", "TERM"))
+
+    def coloured(self, text: str, colour: str) -> str:
+        if not self._has_colour:
+            return text
+        return f"\x1b[{colour}m{text}\x1b[0m"
+
+    def write(self, line: str) -> None:
+        with self._mutex, contextlib.suppress(OSError):
+            self.clear_progress()
+            print(line, file=sys.stderr, flush=True)
+
+    def show_progress(self, text: str) -> None:
+        """Draw the line that the next message replaces."""
+        text = text[: shutil.get_terminal_size().columns - 1]
+        with self._mutex, contextlib.suppress(OSError):
+            padded = text.ljust(self._progress_width)
+            print(f"\r{padded}", end="", file=sys.stderr, flush=True)
+            self._progress_width = len(text)
+
+    def clear_progress(self) -> None:
+        with self._mutex, contextlib.suppress(OSError):
+            if self._progress_width:
+                blank = " " * self._progress_width
+                print(f"\r{blank}\r", end="", file=sys.stderr, flush=True)
+                self._progress_width = 0
 
 
 class Log:
     """The console and the run's log folder. Whatever leaves the program passes through here."""
 
-    def __init__(self, verbosity: int = 0) -> None:
-        self.verbosity = verbosity
+    def __init__(self) -> None:
+        self.verbosity = NORMAL
+        self.console = Console()
         self.folder: Path | None = None
-        self.children: set[subprocess.Popen[bytes]] = set()
-        self.github = os.environ.get("GITHUB_ACTIONS") == "true"
-        # The old Windows console prints escape codes as they are; its successors name themselves.
-        modern = HOST is not WINDOWS or any(name in os.environ for name in ("WT_SESSION", "TERM_PROGRAM", "TERM"))
-        self._live = is_terminal(sys.stderr) and os.environ.get("TERM") != "dumb"
-        self._colour = self._live and modern and not os.environ.get("NO_COLOR")
-        self._file: IO[str] = io.StringIO()  # until we know where the log belongs
-        self._bar = ""
+        self.on_github = os.environ.get("GITHUB_ACTIONS") == "true"
+        self._file: IO[str] | None = None
+        self._early_lines: list[str] = []  # from before we know where the log belongs
         self._mutex = threading.RLock()
 
     def open(self, parent: Path, argv: Sequence[str], header: Iterable[str]) -> None:
-        """Start the log folder, with all that was recorded so far, and rotate the old ones."""
-        unique = "-".join(os.urandom(size).hex() for size in (4, 2, 2, 2, 6))
-        folder = make_ignored(parent) / f"{time.strftime('%Y-%m-%d_%Hh%Mm%Ss')}_{unique}"
-        older = sorted(name for name in os.listdir(parent) if re.fullmatch(LOG_NAME, name))
+        """Start the log folder, with all that was recorded so far, and delete the oldest ones."""
+        make_ignored_folder(parent)
+        older = sorted(filter(LOG_FOLDER_NAME.fullmatch, os.listdir(parent)))
+        # The uuid module is slow to import.
+        uuid = "-".join(os.urandom(size).hex() for size in (4, 2, 2, 2, 6))
+        folder = parent / f"{time.strftime(TIME_IN_NAMES)}_{uuid}"
         folder.mkdir()
         with self._mutex:
-            earlier = self._file.getvalue() if isinstance(self._file, io.StringIO) else ""
-            self._file = (folder / "nightly.log").open("w", 1, "utf-8", "backslashreplace")
-            self._file.write("".join(printable(line) + "\n" for line in header) + earlier)
+            path = folder / "nightly.log"
+            self._file = path.open("w", buffering=1, encoding="utf-8", errors="backslashreplace")
+            self._file.writelines(f"{printable(line)}\n" for line in header)
+            self._file.writelines(self._early_lines)
             self.folder = folder
-        self.attach("argv", shlex.join(map(redact_word, argv)) + "\n")
+        self.attach("argv", redacted_command(argv) + "\n")
         for name in older[: 1 - LOGS_KEPT]:
             shutil.rmtree(parent / name, ignore_errors=True)
 
     def attach(self, name: str, text: str) -> None:
+        """Put another file in the log folder."""
         if self.folder:
             with contextlib.suppress(OSError):
-                (self.folder / name).write_text(printable(text), "utf-8", "backslashreplace")
+                path = self.folder / name
+                path.write_text(printable(text), encoding="utf-8", errors="backslashreplace")
 
     def close(self) -> None:
-        for child in list(self.children):
-            child.terminate()
-        self.progress("")
+        self.console.clear_progress()
         with self._mutex, contextlib.suppress(OSError):
-            file, self._file = self._file, io.StringIO()
-            file.close()
+            file = self._file
+            self._file = None
+            if file:
+                file.close()
 
     def _record(self, text: str) -> None:
-        with self._mutex, contextlib.suppress(OSError):  # a full disk must not stop the undoing
-            self._file.write(f"{datetime.now():%H:%M:%S.%f}"[:-3] + f" {printable(text)}\n")
-
-    def _show(self, label: str, colour: str, text: str) -> None:
-        label = f"\x1b[{colour}m{label}\x1b[0m" if self._colour and label else label
+        now = datetime.now().time().isoformat("milliseconds")
+        line = f"{now} {printable(text)}\n"
+        # A full disk must not stop the undoing.
         with self._mutex, contextlib.suppress(OSError):
-            self.progress("")
-            print(label + printable(text), file=sys.stderr, flush=True)
+            if self._file:
+                self._file.write(line)
+            else:
+                self._early_lines.append(line)
 
     def _announce(self, kind: str, colour: str, text: str) -> None:
         self._record(f"{kind}: {text}")
-        if self.github:
-            escaped = printable(text).replace("%", "%25").replace("\n", "%0A")
-            self._show(f"::{kind}::{escaped}", "0", "")
+        text = printable(text)
+        if self.on_github:
+            escaped = text.replace("%", "%25").replace("\n", "%0A")
+            self.console.write(f"::{kind}::{escaped}")
         else:
-            self._show(f"{kind}: ", colour, text)
+            label = self.console.coloured(f"{kind}: ", colour)
+            self.console.write(label + text)
 
     def debug(self, text: str) -> None:
         self._record(text)
-        if self.verbosity > 0:
-            self._show("", "", text)
+        if self.verbosity == VERBOSE:
+            self.console.write(printable(text))
 
     def say(self, verb: str, text: str) -> None:
         self._record(f"{verb} {text}")
-        if self.verbosity >= 0:
-            self._show(f"{verb:>12} ", GREEN, text)
+        if self.verbosity != QUIET:
+            label = self.console.coloured(f"{verb:>{LABEL_WIDTH}} ", GREEN)
+            self.console.write(label + printable(text))
 
     def warn(self, text: str) -> None:
         self._announce("warning", YELLOW, text)
 
-    def error(self, cause: str, remedy: str = "") -> None:
-        self._announce("error", RED, cause + (f"\nhelp: {remedy}" if remedy else ""))
+    def error(self, cause: str, remedy: str | None = None) -> None:
+        if remedy:
+            cause += f"\nhelp: {remedy}"
+        self._announce("error", RED, cause)
         if self.folder:
-            self._show("", "", f"log: {self.folder / 'nightly.log'}")
+            self.console.write(printable(f"log: {self.folder / 'nightly.log'}"))
 
     def result(self, text: str) -> None:
+        """Print a line on standard output."""
         self._record(text)
-        self.progress("")
+        self.console.clear_progress()
         print(printable(text), flush=True)
+
+    def table(self, rows: Iterable[tuple[str, str]]) -> None:
+        for label, text in rows:
+            self.result(f"{label:>{LABEL_WIDTH}} {text}")
 
     def json(self, value: object) -> None:
         """Print a value that holds no secret: redacting the text could break its syntax."""
         print(json.dumps(value, indent=2), flush=True)
 
-    def progress(self, text: str) -> None:
-        """Draw the line that the next message replaces."""
-        with self._mutex, contextlib.suppress(OSError):
-            if self._live and self.verbosity >= 0 and (text or self._bar):
-                text = text[: shutil.get_terminal_size().columns - 1]
-                print(f"\r{text:{len(self._bar)}}", end="" if text else "\r", file=sys.stderr, flush=True)
-                self._bar = text
-
-    def meter(self, total: int | None, start: int) -> Callable[[int], None]:
-        """A function to call with the bytes done: a bar on a terminal, else a line now and then."""
-        began = shown = time.monotonic()
-
-        def update(done: int) -> None:
-            nonlocal shown
-            now = time.monotonic()
-            if done != total and now - shown < (0.1 if self._live else 5):
-                return
-            shown, rate = now, max(done - start, 1) / max(now - began, 1e-3)
-            text = f"{human_size(done)} of {human_size(total) if total else '?'}, {human_size(rate)}/s"
-            if total and done < total:
-                text += f", {(total - done) / rate:.0f} s left"
-            if self._live and done != total:
-                self.progress(f"{'':12} [{'=' * (24 * done // total if total else 0):24}] {text}")
-            else:
-                self.say("Downloaded", text)
-
-        return update
-
     @contextlib.contextmanager
     def step(self, verb: str, text: str) -> Iterator[None]:
-        """Announce and time a step; under GitHub Actions its output folds."""
-        folds = self.github and self.verbosity >= 0
+        """Announce and time a step. Under GitHub Actions, its output folds."""
+        folds = self.on_github and self.verbosity != QUIET
         if folds:
-            self._show("", "", f"::group::{verb} {text}")
+            self.console.write(printable(f"::group::{verb} {text}"))
         self.say(verb, text)
         began = time.monotonic()
         try:
@@ -657,99 +947,66 @@ class Log:
         finally:
             self.debug(f"{verb} took {time.monotonic() - began:.2f} s")
             if folds:
-                self._show("", "", "::endgroup::")
+                self.console.write("::endgroup::")
 
     @contextlib.contextmanager
-    def hushed(self) -> Iterator[None]:
+    def quietly(self) -> Iterator[None]:
         """Keep the steps off the console, unless the user asked for everything."""
-        before, self.verbosity = self.verbosity, self.verbosity or -1
+        before = self.verbosity
+        if before == NORMAL:
+            self.verbosity = QUIET
         try:
             yield
         finally:
             self.verbosity = before
 
 
-class Output(NamedTuple):
-    code: int
-    data: bytes
-    errors: str
+class DownloadMeter:
+    """Shows how far a download is: as a bar on a terminal, else as a line now and then."""
 
-    @property
-    def text(self) -> str:
-        return os.fsdecode(self.data).rstrip("\r\n")
+    BAR_WIDTH = 24
 
-    @property
-    def report(self) -> str:
-        """The end of all it printed, to go under an error's first line."""
-        return indented(f"{self.text}\n{self.errors}")
+    def __init__(self, log: Log, total: int | None, resumed_at: int) -> None:
+        self.log = log
+        self.total = total
+        self.resumed_at = resumed_at
+        self._began = time.monotonic()
+        self._last_shown = self._began
 
+    def update(self, done: int) -> None:
+        since_shown = time.monotonic() - self._last_shown
+        if done == self.total:
+            self.log.say("Downloaded", self._describe(done))
+        elif self.log.console.is_live:
+            if since_shown >= 0.1 and self.log.verbosity != QUIET:
+                self._draw_bar(done)
+        elif since_shown >= 5:
+            self.log.say("Downloaded", self._describe(done))
+            self._last_shown = time.monotonic()
 
-TIMED_OUT = -1000  # in the place of an exit code
+    def _draw_bar(self, done: int) -> None:
+        bar = ""
+        if self.total:
+            bar = "=" * (self.BAR_WIDTH * done // self.total)
+        self.log.console.show_progress(f"{'':{LABEL_WIDTH}} [{bar:{self.BAR_WIDTH}}] {self._describe(done)}")
+        self._last_shown = time.monotonic()
 
-
-def run(
-    log: Log,
-    argv: Sequence[str | Path],
-    *,
-    cwd: Path | None = None,
-    env: Mapping[str, str] | None = None,
-    stdin: bytes = b"",
-    timeout: float | None = 3600,
-    listing: bool = False,
-    inherit: Sequence[int] = (),
-    own_group: bool = False,
-) -> Output:
-    """Run a child, and log it with its output (of a `listing`, only the size).
-
-    With `own_group`, whatever the child started ends with it. Output goes through files:
-    a pipe would keep us waiting for any daemon that the child leaves behind.
-    """
-    words = [str(word) for word in argv]
-    log.debug(f"$ {shlex.join(map(redact_word, words))}")
-    # These would point git at another repository when we are called from one of its hooks.
-    inherited = {k: v for k, v in os.environ.items() if k not in ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")}
-    with tempfile.TemporaryFile() as source, tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
-        source.write(stdin)
-        source.seek(0)
-        try:
-            child = subprocess.Popen(
-                words,
-                cwd=cwd,
-                env={**inherited, **(env or {})},
-                stdin=source,
-                stdout=out,
-                stderr=err,
-                pass_fds=() if HOST is WINDOWS else inherit,
-                start_new_session=own_group,
-            )
-        except OSError as error:
-            raise Error(f"cannot run {words[0]}: {error.strerror}", "Check that it is installed and on PATH.") from None
-        code = wait_for(log, child, timeout, own_group)
-        out.seek(0)
-        err.seek(0)
-        output = Output(code, out.read(), decode_text(err.read()))
-    if code == TIMED_OUT:
-        output = output._replace(errors=f"{output.errors}\ntimed out after {timeout:g} s")
-    shown = f"({len(output.data):,} bytes)" if listing else output.text
-    lines = [*shown.splitlines(), *output.errors.splitlines(), *([f"exit {code}"] if code else [])]
-    if lines:
-        log.debug("\n".join(f"  | {line}" for line in lines))
-    return output
+    def _describe(self, done: int) -> str:
+        seconds = max(time.monotonic() - self._began, 0.001)
+        rate = max(done - self.resumed_at, 1) / seconds
+        if not self.total:
+            return f"{human_size(done)} of ?, {human_size(rate)}/s"
+        text = f"{human_size(done)} of {human_size(self.total)}, {human_size(rate)}/s"
+        if done < self.total:
+            text += f", {(self.total - done) / rate:.0f} s left"
+        return text
 
 
-def wait_for(log: Log, child: subprocess.Popen[bytes], timeout: float | None, own_group: bool) -> int:
-    """Wait for a child, and leave none running when the time is up or we are interrupted."""
-    log.children.add(child)
-    waiting = Task(child.wait)  # Popen's own time-out polls, which doubles the cost of a quick git call
-    try:
-        return waiting.result() if waiting.finished(timeout) else TIMED_OUT
-    finally:
-        if own_group:
-            kill_group(child)
-        child.terminate()
-        if not waiting.finished(5):
-            child.kill()
-        log.children.discard(child)
+# ======================================================================================
+# Threads, locks and signals
+# ======================================================================================
+
+FOREVER = float("inf")
 
 
 class Task(Generic[T]):
@@ -758,7 +1015,8 @@ class Task(Generic[T]):
     def __init__(self, work: Callable[[], T]) -> None:
         self._done = threading.Event()
         self._error: BaseException | None = None
-        threading.Thread(target=self._run, args=(work,), daemon=True).start()
+        thread = threading.Thread(target=self._run, args=(work,), daemon=True)
+        thread.start()
 
     def _run(self, work: Callable[[], T]) -> None:
         try:
@@ -767,16 +1025,17 @@ class Task(Generic[T]):
             self._error = error
         self._done.set()
 
-    def finished(self, timeout: float | None = None) -> bool:
-        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+    def wait(self, timeout: float = FOREVER) -> bool:
+        """Wait for the end, and tell whether it came in time."""
+        deadline = time.monotonic() + timeout
         # In slices, since Windows does not interrupt a wait for Ctrl-C.
-        while not self._done.wait(max(0, min(0.2, deadline - time.monotonic()))):
-            if time.monotonic() >= deadline:
-                return False
-        return True
+        while (left := deadline - time.monotonic()) > 0:
+            if self._done.wait(min(left, 0.2)):
+                break
+        return self._done.is_set()
 
     def result(self) -> T:
-        self.finished()
+        self.wait()
         if self._error:
             raise self._error
         return self._value
@@ -787,38 +1046,49 @@ class Lock:
 
     def __init__(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        self.file = path.open("ab")
+        self._file = path.open("ab")
 
-    def take(self) -> bool:
-        return try_lock(self.file.fileno())
+    @property
+    def descriptor(self) -> int:
+        """A child that inherits this holds the lock too."""
+        return self._file.fileno()
 
-    def wait(self, log: Log, subject: object, patience: float = float("inf")) -> Lock:
-        if not self.take():
-            log.say("Waiting", f"for another run that is using {subject}")
-            deadline = time.monotonic() + patience
-            while not self.take() and time.monotonic() < deadline:
-                time.sleep(0.05)
-        return self
+    def try_acquire(self) -> bool:
+        return try_lock(self.descriptor)
+
+    def acquire(self, log: Log, subject: object, give_up_after: float = FOREVER) -> None:
+        if self.try_acquire():
+            return
+        log.say("Waiting", f"for another run that is using {subject}")
+        deadline = time.monotonic() + give_up_after
+        while not self.try_acquire() and time.monotonic() < deadline:
+            time.sleep(0.05)
+
+    def release(self) -> None:
+        self._file.close()
 
     def __enter__(self) -> Lock:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.file.close()
+        self.release()
 
 
 @contextlib.contextmanager
 def on_signals(handler: Callable[[int, Any], Any]) -> Iterator[None]:
     """Handle Ctrl-C, SIGTERM and a closed terminal in this way for a while."""
-    names = ("SIGINT", "SIGTERM", "SIGHUP") if threading.current_thread() is threading.main_thread() else ()
-    numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
-    # What our parent set to be ignored (nohup does) stays so.
-    before = {n: signal.signal(n, handler) for n in numbers if signal.getsignal(n) is not signal.SIG_IGN}
+    previous = {}
+    if threading.current_thread() is threading.main_thread():
+        for name in ("SIGINT", "SIGTERM", "SIGHUP"):
+            number = getattr(signal, name, None)
+            # What our parent set to be ignored, as nohup does, stays ignored.
+            if number and signal.getsignal(number) is not signal.SIG_IGN:
+                previous[number] = signal.signal(number, handler)
     try:
         yield
     finally:
-        for number, previous in before.items():
-            signal.signal(number, previous)
+        for number, old_handler in previous.items():
+            signal.signal(number, old_handler)
 
 
 def uninterrupted() -> contextlib.AbstractContextManager[None]:
@@ -826,90 +1096,370 @@ def uninterrupted() -> contextlib.AbstractContextManager[None]:
 
 
 # ======================================================================================
+# Child processes
+# ======================================================================================
+
+# Git sets these for its hooks. They would point our children at the wrong repository.
+HOOK_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
+running_children: set[subprocess.Popen[bytes]] = set()
+
+
+class Output(NamedTuple):
+    code: int | None  # None if the child timed out
+    data: bytes
+    errors: str
+
+    @property
+    def ok(self) -> bool:
+        return self.code == 0
+
+    @property
+    def text(self) -> str:
+        return os.fsdecode(self.data).rstrip("\r\n")
+
+    @property
+    def ending(self) -> str:
+        if self.code is None:
+            return "timed out"
+        return f"exit status {self.code}"
+
+    @property
+    def tail(self) -> str:
+        """The end of all it printed, to go under an error's first line."""
+        return indented(f"{self.text}\n{self.errors}")
+
+
+def run_child(
+    log: Log,
+    argv: Sequence[str | Path],
+    *,
+    cwd: Path | None = None,
+    env: Mapping[str, str] | None = None,
+    stdin: bytes = b"",
+    timeout: float = 3600,
+    log_output: bool = True,
+    inherit: Lock | None = None,
+    own_group: bool = False,
+) -> Output:
+    """Run a child, and log it. With `own_group`, whatever it started ends with it."""
+    words = [str(word) for word in argv]
+    log.debug(f"$ {redacted_command(words)}")
+    descriptors = []
+    if inherit and HOST is not WINDOWS:
+        descriptors.append(inherit.descriptor)
+    # Through files: a pipe would keep us waiting for any daemon that the child leaves behind.
+    with (
+        tempfile.TemporaryFile() as input_file,
+        tempfile.TemporaryFile() as output_file,
+        tempfile.TemporaryFile() as error_file,
+    ):
+        input_file.write(stdin)
+        input_file.seek(0)
+        try:
+            child = subprocess.Popen(
+                words,
+                cwd=cwd,
+                env=child_environment(env or {}),
+                stdin=input_file,
+                stdout=output_file,
+                stderr=error_file,
+                pass_fds=descriptors,
+                start_new_session=own_group,
+            )
+        except OSError as error:
+            raise Error(
+                f"cannot run {words[0]}: {error.strerror}",
+                "Check that it is installed and on PATH.",
+            ) from None
+        code = wait_for_child(child, timeout, own_group)
+        output_file.seek(0)
+        error_file.seek(0)
+        data = output_file.read()
+        errors = decode_text(error_file.read())
+    if code is None:
+        errors += f"\ntimed out after {timeout:g} s"
+    output = Output(code, data, errors)
+    log_child_output(log, output, log_output)
+    return output
+
+
+def child_environment(additions: Mapping[str, str]) -> dict[str, str]:
+    environment = dict(os.environ)
+    for name in HOOK_VARIABLES:
+        environment.pop(name, None)
+    environment.update(additions)
+    return environment
+
+
+def wait_for_child(child: subprocess.Popen[bytes], timeout: float, own_group: bool) -> int | None:
+    """Its exit code, or None after the timeout. It is never left running, even if we are interrupted."""
+    running_children.add(child)
+    # Popen's own timeout polls, which doubles the cost of a quick git call.
+    waiting = Task(child.wait)
+    try:
+        if not waiting.wait(timeout):
+            return None
+        return waiting.result()
+    finally:
+        if own_group:
+            kill_group(child)
+        child.terminate()
+        if not waiting.wait(5):
+            child.kill()
+        running_children.discard(child)
+
+
+def log_child_output(log: Log, output: Output, in_full: bool) -> None:
+    if in_full:
+        lines = output.text.splitlines()
+    else:
+        lines = [f"({len(output.data):,} bytes)"]
+    lines += output.errors.splitlines()
+    if output.code:
+        lines.append(f"exit {output.code}")
+    if lines:
+        log.debug("\n".join(f"  | {line}" for line in lines))
+
+
+def stop_children() -> None:
+    """End the children that other threads are still waiting for."""
+    for child in list(running_children):
+        child.terminate()
+
+
+# ######################################################################################
+# Part 2: Values and formats
+# ######################################################################################
+
+# ======================================================================================
 # Projects
 # ======================================================================================
 
 GITHUB = "https://github.com/"
+DEFAULT_MIRROR = "https://download.pytorch.org/whl/nightly"
+
 DEV_TOOLS = (
-    *("numpy", "cmake", "ninja", "packaging", "setuptools", "wheel", "ruff", "mypy", "pytest"),
-    *("hypothesis", "expecttest", "ipython", "rich", "clang-format", "clang-tidy", "sphinx"),
+    "numpy",
+    "cmake",
+    "ninja",
+    "packaging",
+    "setuptools",
+    "wheel",
+    "ruff",
+    "mypy",
+    "pytest",
+    "hypothesis",
+    "expecttest",
+    "ipython",
+    "rich",
+    "clang-format",
+    "clang-tidy",
+    "sphinx",
 )
-NATIVE = (
-    r"(?!(test|docs|benchmarks|examples|android|ios)/|.*\.(md|rst)$)"
-    r"(.*\.(c|cc|cpp|cxx|h|hh|hpp|inl|cu|cuh|hip|m|mm|metal|S|cmake|fbs|proto|(h|cpp|pyi|cmake)\.in)"
-    r"|(.*/)?CMakeLists\.txt|(cmake|third_party)/.*|\.gitmodules{})"
-)
+
+# The patterns of a row are verbose regular expressions that match a whole path.
+NATIVE_SOURCES = r"""
+    .* \. (c|cc|cpp|cxx|h|hh|hpp|inl|cu|cuh|hip|m|mm|metal|S|cmake|fbs|proto)
+    | .* \. (h|cpp|pyi|cmake) \.in
+    | (.*/)? CMakeLists\.txt
+    | (cmake|third_party) / .*
+    | \.gitmodules
+"""
+NEVER_IN_A_WHEEL = r"""
+    (test|docs|benchmarks|examples|android|ios) / .*
+    | .* \. (md|rst)
+"""
+IMPORTABLE_MEMBERS = r"""
+    ( [^/]+ \.data / (pure|plat)lib / )?    # installers move these to the top
+    (?! [^/]+ \. (dist-info|data) / )
+    (?P<path> .+ )
+"""
+
+
+class RequiredFile(NamedTuple):
+    description: str
+    pattern: str
 
 
 @dataclass(frozen=True)
 class Project:
-    """A row of the table. Patterns are regular expressions that match a whole path."""
+    """A row of the table: all that differs between the projects that we serve."""
 
     name: str  # of its distribution
+    title: str  # of its repository, for messages
     upstream: str  # on GitHub
     package: str  # what `import` calls it
-    marker: str  # a checkout tracks this path
-    native: str  # sources that only a new build can reflect
+    marker: str  # a path that only its checkouts track
+    publishing: Literal["nightlies", "releases"] = "nightlies"  # a key of PUBLISHERS
     source: str = ""  # the folder that goes on sys.path, ending in a slash
-    members: str = r"(?:[^/]+\.data/(?:pure|plat)lib/)?(?![^/]+\.(?:dist-info|data)/)(.+)"  # group 1 lands in `source`
-    nightly: bool = True  # built every night from a branch, rather than released by version
-    family: str = ""  # the distributions that it is split into
-    required: tuple[tuple[str, str], ...] = ()  # what its wheels must hold, and a pattern for it
-    strays: tuple[str, ...] = ()  # globs for files that would win over ours
-    version_file: str = ""  # where an editable install reads its version
-    ignored: tuple[str, ...] = ("__pycache__/",)  # by-products that its .gitignore may miss
+    native_sources: str | None = NATIVE_SOURCES  # what only a new build can reflect
+    members: str = IMPORTABLE_MEMBERS  # those to place; the group `path` lands in `source`
+    built_against: str | None = None  # the distribution whose binaries its own are linked to
+    companions: tuple[str, ...] = ()  # nightlies that --with keeps at the build's day
+    split_into: str | None = None  # a pattern for its distributions' names, if it has several
+    required_files: tuple[RequiredFile, ...] = ()  # without these, the wheels' layout is unknown
+    shadowing_files: tuple[str, ...] = ()  # globs for files that would be loaded in place of ours
+    version_file: str | None = None  # where an editable install reads its version
+    by_products: tuple[str, ...] = ("__pycache__/",)  # which its .gitignore may miss
     dev_tools: tuple[str, ...] = DEV_TOOLS
-    # Folders of site-packages that GPU libraries expect beside the package, through their RPATH.
-    libraries: tuple[str, ...] = ("nvidia", "cusparselt", "_rocm_sdk_*")
-
-    @property
-    def command(self) -> str:
-        """What fits the binaries to the tree as it is."""
-        return "sync" if self.nightly else "prep-editable"
+    # Folders of site-packages that its GPU libraries expect beside the package, through their RPATH.
+    library_folders: tuple[str, ...] = ("nvidia", "cusparselt", "_rocm_sdk_*")
 
     def includes(self, distribution: str) -> bool:
-        return re.fullmatch(self.family or self.name, canonical(distribution)) is not None
+        """Is that one of the project's own distributions?"""
+        pattern = self.split_into or re.escape(self.name)
+        return re.fullmatch(pattern, distribution) is not None
+
+    def decides_version_of(self, distribution: str) -> bool:
+        """Does the choice of a build settle that distribution's version?"""
+        if self.includes(distribution):
+            return True
+        return distribution in (self.built_against, *self.companions)
+
+    def is_native(self, path: str) -> bool:
+        if self.native_sources is None:
+            return False
+        if re.fullmatch(NEVER_IN_A_WHEEL, path, re.VERBOSE):
+            return False
+        return re.fullmatch(self.native_sources, path, re.VERBOSE) is not None
+
+    @cached_property
+    def _members(self) -> re.Pattern[str]:
+        return re.compile(self.members, re.VERBOSE)
+
+    def destination_of(self, member: str) -> str | None:
+        """Where a wheel's member lands in the tree, if it does."""
+        match = self._members.fullmatch(member)
+        if not match:
+            return None
+        return self.source + match["path"]
+
+    def lacking_file(self, paths: Collection[str]) -> RequiredFile | None:
+        """The first required file that is not among those paths of the tree."""
+        for required in self.required_files:
+            pattern = re.compile(re.escape(self.source) + required.pattern, re.VERBOSE)
+            if not any(map(pattern.fullmatch, paths)):
+                return required
+        return None
 
 
-TORCH = Project(
-    "torch",
-    "pytorch/pytorch",
-    package="torch",
-    marker="torch/__init__.py",
-    native=NATIVE.format(r"|(aten|c10|torch/csrc|torchgen|tools/(autograd|pyi))/.*|build_variables\.bzl"),
-)
-CUTEDSL = Project(
-    "nvidia-cutlass-dsl",
-    "NVIDIA/cutlass",
-    package="cutlass",
-    marker="python/CuTeDSL/",
-    native="",  # the source of its libraries is not public
-    source="python/CuTeDSL/",
-    members=r"nvidia_cutlass_dsl/(?:\w+_packages/|(?=.+/))(.+)",
-    nightly=False,
-    family=r"nvidia-cutlass-dsl(-libs-.*)?",
-    required=(("cutlass/_mlir", r"cutlass/_mlir/.+"), ("runtime library", r"(cu\d+/)?(lib|bin)/[^/]+\.(so|dll)")),
-    strays=("lib/*.so", "cu[0-9]*/lib/*.so"),
-    version_file="VERSION.EDITABLE",
-    ignored=("__pycache__/", "/python/CuTeDSL/*.egg-info/"),
-    dev_tools=(),
-    libraries=(),
-)
 PROJECTS = (
-    TORCH,
-    Project("torchvision", "pytorch/vision", "torchvision", "torchvision/__init__.py", NATIVE.format("")),
-    Project("torchaudio", "pytorch/audio", "torchaudio", "src/torchaudio/__init__.py", NATIVE.format(""), "src/"),
-    CUTEDSL,
+    Project(
+        name="torch",
+        title="PyTorch",
+        upstream="pytorch/pytorch",
+        package="torch",
+        marker="torch/__init__.py",
+        native_sources=rf"""
+            {NATIVE_SOURCES}
+            | (aten|c10|torch/csrc|torchgen|tools/autograd|tools/pyi) / .*
+            | build_variables\.bzl
+        """,
+        companions=("torchvision", "torchaudio"),
+    ),
+    Project(
+        name="torchvision",
+        title="torchvision",
+        upstream="pytorch/vision",
+        package="torchvision",
+        marker="torchvision/__init__.py",
+        built_against="torch",
+        companions=("torchaudio",),
+    ),
+    Project(
+        name="torchaudio",
+        title="torchaudio",
+        upstream="pytorch/audio",
+        package="torchaudio",
+        marker="src/torchaudio/__init__.py",
+        source="src/",
+        built_against="torch",
+        companions=("torchvision",),
+    ),
+    Project(
+        name="nvidia-cutlass-dsl",
+        title="CUTLASS",
+        upstream="NVIDIA/cutlass",
+        package="cutlass",
+        marker="python/CuTeDSL",
+        publishing="releases",
+        source="python/CuTeDSL/",
+        native_sources=None,  # the source of its libraries is not public
+        members=r"""
+            nvidia_cutlass_dsl /
+            ( \w+_packages /    # Python packages go to the top
+            | (?= .+ / )        # other folders stay as they are, and lone files are left out
+            )
+            (?P<path> .+ )
+        """,
+        split_into=r"nvidia-cutlass-dsl(-libs-.*)?",
+        required_files=(
+            RequiredFile("cutlass/_mlir", r"cutlass/_mlir/.+"),
+            RequiredFile("runtime library", r"(cu\d+/)? (lib|bin) / [^/]+ \. (so|dll)"),
+        ),
+        shadowing_files=("lib/*.so", "cu[0-9]*/lib/*.so"),
+        version_file="VERSION.EDITABLE",
+        by_products=("__pycache__/", "/python/CuTeDSL/*.egg-info/"),
+        dev_tools=(),
+        library_folders=(),
+    ),
 )
-NIGHTLY_NAMES = tuple(project.name for project in PROJECTS if project.nightly)
+
+
+def project_named(name: str) -> Project | None:
+    return first(project for project in PROJECTS if project.name == name)
+
+
+class Component(NamedTuple):
+    """A project of a ROCm manifest."""
+
+    repository: str
+    nightly_branch: str | None = None  # without one, PyTorch's own files pin it
+    related_row: str | None = None  # its row in a release's `related_commits`
+    on_windows: bool = True  # by default
+
+
+COMPONENTS = {
+    "pytorch": Component("pytorch/pytorch", "nightly"),
+    "pytorch_audio": Component("pytorch/audio", "nightly", "torchaudio"),
+    "pytorch_vision": Component("pytorch/vision", "nightly", "torchvision"),
+    "triton": Component("ROCm/triton", on_windows=False),
+    "apex": Component("ROCm/apex", "master", "apex", on_windows=False),
+}
 
 # ======================================================================================
-# Wheels and builds
+# Versions and variants
 # ======================================================================================
+
+VARIANT_NAME = re.compile(
+    r"""
+    (?P<plain> cpu | xpu )
+    | (?P<family> cuda | cu | rocm ) ( [0-9]{1,4} (\.[0-9]{1,4}){0,2} )?
+    """,
+    re.VERBOSE,
+)
+VARIANT_IN_VERSION = re.compile(
+    r"""
+    \+ (dev)?
+    (?P<variant>
+        cpu | xpu | cu[0-9]+
+        | rocm [0-9]+ \. [0-9]+ (\.[1-9]$)?    # rocm6.2.4 is a variant; rocm7.14.0a20260617 is rocm7.14
+    )
+    """,
+    re.VERBOSE,
+)
+DATE_IN_VERSION = re.compile(
+    r"""
+    (dev|a|rc)
+    (?P<year> 20[0-9]{2} ) (?P<month> [0-9]{2} ) (?P<day> [0-9]{2} )
+    (?! [0-9a-z] )
+    """,
+    re.VERBOSE,
+)
 
 
 class Variant(NamedTuple):
-    """A kind of build, such as cu126; with fewer numbers, any build of that kind."""
+    """A kind of build, such as cu126. With fewer numbers, it stands for any build of that kind."""
 
     family: str
     numbers: tuple[int, ...] = ()
@@ -917,33 +1467,39 @@ class Variant(NamedTuple):
     def __str__(self) -> str:
         if self.family == "cuda" and self.numbers:
             return "cu" + "".join(map(str, self.numbers))
-        return self.family + ".".join(map(str, self.numbers))
+        return self.family + dotted(self.numbers)
 
     @staticmethod
     def parse(text: str) -> Variant | None:
-        match = re.fullmatch(r"(cpu|xpu)|(cuda|cu|rocm)([0-9]{1,4}(?:\.[0-9]{1,4}){0,2})?", text)
+        match = VARIANT_NAME.fullmatch(text)
         if not match:
             return None
-        family, numbers = match[1] or match[2].replace("cuda", "cu"), numbers_in(text)
-        if family != "cu":
+        family = match["plain"] or match["family"]
+        numbers = numbers_in(text)
+        if family not in ("cu", "cuda"):
             return Variant(family, numbers)
-        packed = len(numbers) == 1 and numbers[0] >= 70  # 126 and 92, but not 13
-        return Variant("cuda", divmod(numbers[0], 10) if packed else numbers[:2])
+        # cu126 and cu92 leave out the dot; cu13 is a major version.
+        if len(numbers) == 1 and numbers[0] >= 70:
+            return Variant("cuda", divmod(numbers[0], 10))
+        return Variant("cuda", numbers[:2])
 
     @staticmethod
     def of_version(version: str) -> Variant | None:
         """What a version's local part says: `+cu126`, `+cpu.cxx11.abi`, `+rocm7.14.0a20260617`."""
-        match = re.search(r"\+(?:dev)?(cpu|xpu|cu[0-9]+|rocm[0-9]+\.[0-9]+(\.[1-9]$)?)", version)
-        return Variant.parse(match[1]) if match else None
+        match = VARIANT_IN_VERSION.search(version)
+        if not match:
+            return None
+        return Variant.parse(match["variant"])
 
     @property
-    def exact(self) -> bool:
+    def is_exact(self) -> bool:
         return self.family in ("cpu", "xpu") or len(self.numbers) > 1
 
-    def covers(self, other: Variant | None) -> bool:
-        if not other or self.exact:
+    def covers(self, other: Variant) -> bool:
+        if self.is_exact:
             return other == self
-        return other.family == self.family and other.numbers[: len(self.numbers)] == self.numbers
+        leading = other.numbers[: len(self.numbers)]
+        return other.family == self.family and leading == self.numbers
 
 
 CPU = Variant("cpu")
@@ -958,189 +1514,921 @@ def parse_version(text: str) -> Version | None:
         return None
 
 
+def public_part(version: str) -> str:
+    return version.partition("+")[0]
+
+
+def local_part(version: str) -> str:
+    return version.partition("+")[2]
+
+
+def date_from(match: re.Match[str] | None) -> date | None:
+    """The date in the groups `year`, `month` and `day`, if there is such a day."""
+    if not match:
+        return None
+    try:
+        return date(int(match["year"]), int(match["month"]), int(match["day"]))
+    except ValueError:
+        return None
+
+
+def date_of(version: str) -> date | None:
+    """The build date in `2.15.0.dev20260820+cpu` or `2.10.0+rocm7.14.0a20260617`."""
+    return date_from(DATE_IN_VERSION.search(version))
+
+
+class VersionOrder(NamedTuple):
+    """Sorts versions by age."""
+
+    public: Version | None
+    built: date
+    local: tuple[int, ...]  # as numbers: as text, rocm10 is below rocm7
+
+
+def version_order(version: str) -> VersionOrder:
+    return VersionOrder(
+        public=parse_version(public_part(version)),
+        built=date_of(version) or date.min,
+        local=numbers_in(local_part(version)),
+    )
+
+
+def version_matches(wanted: str, version: str) -> bool:
+    """As `==` does: a version without a local part stands for any."""
+    accepted = (parse_version(version), parse_version(public_part(version)))
+    return parse_version(wanted) in accepted
+
+
+# ======================================================================================
+# Requirements and metadata
+# ======================================================================================
+
+Markers = Mapping[str, str]  # an interpreter's values for the environment markers
+ONLY_FOR_AN_EXTRA = re.compile(r"""; *extra *== *["'][\w.-]+["']$""")
+
+
+def canonical(name: str) -> str:
+    """A distribution's name as indexes spell it."""
+    return re.sub(r"[-_.]+", "-", name).lower()
+
+
 def parse_requirement(text: str) -> Requirement:
     from packaging.requirements import Requirement
 
     try:
         return Requirement(text)
     except ValueError:
-        raise Error(f"{text!r} is not a requirement", "A requirement looks like `scipy` or `scipy>=1.14`.") from None
+        raise Error(
+            f"{text!r} is not a requirement",
+            "A requirement looks like `scipy` or `scipy>=1.14`.",
+        ) from None
 
 
-def date_of(version: str) -> date | None:
-    """The build date in `2.15.0.dev20260820+cpu` or `2.10.0+rocm7.14.0a20260617`."""
-    match = re.search(r"(?:dev|a|rc)(20[0-9]{2})([0-9]{2})([0-9]{2})(?![0-9a-z])", version)
-    try:
-        return date(*map(int, match.groups())) if match else None
-    except ValueError:
+def required_name(requirement: Requirement | str) -> str:
+    if isinstance(requirement, str):
+        requirement = parse_requirement(requirement)
+    return canonical(requirement.name)
+
+
+def accepts(requirement: Requirement, version: str) -> bool:
+    if parse_version(version) is None:
+        return False
+    return requirement.specifier.contains(version, prereleases=True)
+
+
+def pinned_version(requirement: Requirement) -> str | None:
+    """The version after `==`."""
+    return first(clause.version for clause in requirement.specifier if clause.operator == "==")
+
+
+class Metadata:
+    """A distribution's METADATA file."""
+
+    def __init__(self, text: str) -> None:
+        from email.parser import HeaderParser
+
+        self._message = HeaderParser().parsestr(text)
+
+    def values(self, name: str) -> list[str]:
+        """Every header of that name, each on one line."""
+        return [" ".join(value.split()) for value in self._message.get_all(name, [])]
+
+    def requirements(self, markers: Markers, extras: Collection[str] = ()) -> list[Requirement]:
+        """Those that apply to an interpreter, with their markers taken off."""
+        environments = [{**markers, "extra": extra} for extra in ("", *extras)]
+        found = []
+        for text in self.values("Requires-Dist"):
+            # Most lines belong to some extra, and parsing them is slow.
+            if not extras and ONLY_FOR_AN_EXTRA.search(text):
+                continue
+            requirement = parse_requirement(text)
+            marker = requirement.marker
+            if marker is None or any(map(marker.evaluate, environments)):
+                requirement.marker = None
+                found.append(requirement)
+        return found
+
+    def rewritten(self, replacements: Mapping[str, Sequence[str]]) -> str:
+        """The file, with other values for some headers."""
+        replaced = {name.lower(): values for name, values in replacements.items()}
+        lines = []
+        for name, value in self._message.items():
+            if name.lower() in replaced:
+                lines += [f"{name}: {new}" for new in replaced[name.lower()]]
+                replaced[name.lower()] = ()
+            else:
+                lines.append(f"{name}: {value}")
+        for name in replacements:
+            lines += [f"{name}: {new}" for new in replaced[name.lower()]]
+        return "\n".join(lines) + f"\n\n{self._message.get_payload()}"
+
+
+def version_file_value(text: str, name: str) -> str | None:
+    """A string that `version.py` assigns. The file is matched, never run."""
+    assignment = rf"""
+        ^ [ \t]* {name} [ \t]*
+        ( : [^=\n]* )?    # a type annotation
+        = [ \t]* (?P<quote> ['"] ) (?P<value> [^'"\n]* ) (?P=quote)
+    """
+    match = re.search(assignment, text, re.VERBOSE | re.MULTILINE)
+    if not match:
         return None
+    return match["value"].strip()
 
 
-def rank_of(version: str) -> tuple[Any, ...]:
-    """Sorts versions by age. A local part compares as numbers: as text, rocm10 is below rocm7."""
-    public, _, local = version.partition("+")
-    return parse_version(public), date_of(version) or date.min, numbers_in(local)
+# ======================================================================================
+# Stored files
+# ======================================================================================
+
+# Every value that is stored has `to_json` and `from_json`, which name each key. A key
+# that `from_json` does not ask for is passed over, so later releases can add some.
+
+Json = dict[str, Any]
 
 
-def version_matches(wanted: str, version: str) -> bool:
-    """As `==` does: a version without a local part stands for any."""
-    return parse_version(wanted) in (parse_version(version), parse_version(version.partition("+")[0]))
+class DamagedFile(Error):
+    """A stored file that is not what its name says."""
 
 
-WHEEL_NAME = re.compile(r"([\w.]+)-([\w.+!]+)(?:-([0-9][\w.]*))?-([\w.]+-[\w.]+-[\w.]+)\.whl", re.ASCII)
+class NewerFormat(Error):
+    def __init__(self, path: Path) -> None:
+        super().__init__(f"{path} was written by a newer nightly.py", "Update nightly.py.")
+
+
+def checked(value: object, kind: type[T]) -> T:
+    if not isinstance(value, kind):
+        raise TypeError(f"{value!r} is no {kind.__name__}")
+    return value
+
+
+class Fields:
+    """A stored JSON object, whose values are checked as they are read."""
+
+    def __init__(self, values: object) -> None:
+        self._values: Json = checked(values, dict)
+
+    def has(self, key: str) -> bool:
+        """An absent key, null and the empty string all stand for none."""
+        return self._values.get(key) not in (None, "")
+
+    def get(self, key: str, kind: type[T]) -> T:
+        return checked(self._values[key], kind)
+
+    def optional(self, key: str, kind: type[T]) -> T | None:
+        if not self.has(key):
+            return None
+        return self.get(key, kind)
+
+    def texts(self, key: str) -> tuple[str, ...]:
+        return tuple(checked(value, str) for value in self.get(key, list))
+
+    def mapping(self, key: str, convert: Callable[[Any], T]) -> dict[str, T]:
+        return {name: convert(value) for name, value in self.get(key, dict).items()}
+
+    def record(self, key: str, convert: Callable[[Fields], T]) -> T:
+        return convert(Fields(self._values[key]))
+
+    def optional_record(self, key: str, convert: Callable[[Fields], T]) -> T | None:
+        if not self.has(key):
+            return None
+        return self.record(key, convert)
+
+    def records(self, key: str, convert: Callable[[Fields], T]) -> tuple[T, ...]:
+        return tuple(convert(Fields(value)) for value in self.get(key, list))
+
+
+class Storable(Protocol):
+    def to_json(self) -> Json: ...
+
+
+Stored = TypeVar("Stored", bound=Storable)
+
+
+def json_or_null(value: Storable | None) -> Json | None:
+    if value is None:
+        return None
+    return value.to_json()
+
+
+@dataclass(frozen=True)
+class Format(Generic[Stored]):
+    """One kind of stored file. It is written at `version`, and read at that and every earlier one."""
+
+    name: str
+    version: int
+    from_json: Callable[[Fields], Stored]
+
+    def dump(self, value: Stored) -> str:
+        return json.dumps({"format": self.version, **value.to_json()})
+
+    def write(self, path: Path, value: Stored) -> None:
+        write_atomically(path, self.dump(value))
+
+    def read(self, path: Path) -> Stored | None:
+        """The file's value, or None if there is no such file."""
+        try:
+            fields = Fields(json.loads(decode_text(path.read_bytes())))
+            if fields.get("format", int) > self.version:
+                raise NewerFormat(path)
+            return self.from_json(fields)
+        except NO_SUCH_FILE:
+            return None
+        except (KeyError, TypeError, ValueError):
+            raise DamagedFile(f"the {self.name} {path} is damaged", "Delete it, and run again.") from None
+
+    def read_if_intact(self, path: Path) -> Stored | None:
+        """For files that can be made again: a damaged one counts as missing."""
+        try:
+            return self.read(path)
+        except DamagedFile:
+            return None
+
+
+# ======================================================================================
+# Wheels and builds
+# ======================================================================================
+
+WHEEL_NAME = re.compile(
+    r"""
+    (?P<name> [\w.]+ )
+    - (?P<version> [\w.+!]+ )
+    ( - (?P<build_tag> [0-9][\w.]* ) )?
+    - (?P<tag> [\w.]+ - [\w.]+ - [\w.]+ )
+    \.whl
+    """,
+    re.VERBOSE | re.ASCII,
+)
+SHA256_IN_FRAGMENT = re.compile(r"(^|&)sha256=(?P<hash>[^&]*)")
+LONGEST_FILE_NAME = 255
 
 
 @dataclass(frozen=True)
 class Wheel:
-    """A wheel and where to get it. Its name has been checked against WHEEL_NAME."""
+    """A wheel, and where to get it."""
 
     filename: str
     url: str
-    sha256: str = ""  # as published, or as computed once it is cached
-    index: str = ""  # the index that lists it, if one does
+    sha256: str | None = None  # as published, or as computed once it is cached
+    index: str | None = None  # the index that lists it
 
     @staticmethod
-    def at(link: str, index: str = "") -> Wheel | None:
-        """The wheel that a link leads to; None if it leads to something else."""
+    def at(link: str, index: str | None = None) -> Wheel | None:
+        """The wheel that a link leads to, or None if it leads to something else."""
         parts = urlsplit(link)
-        filename = unquote(parts.path.rpartition("/")[2])
-        match = WHEEL_NAME.fullmatch(filename) if len(filename) < 256 else None
-        if not match or not parse_version(match[2]):
+        filename = unquote(name_of(parts.path))
+        if len(filename) > LONGEST_FILE_NAME:
+            return None
+        name = WHEEL_NAME.fullmatch(filename)
+        if not name or not parse_version(name["version"]):
             return None
         # The CDN takes a literal `+` for a space.
         path = quote(parts.path, safe="/%:@!$&'()*,;=~", errors="surrogateescape")
-        sha256 = re.search(r"(?:^|&)sha256=([^&]*)", parts.fragment)
         url = parts._replace(path=path, fragment="").geturl()
-        return Wheel(filename, url, sha256[1].lower() if sha256 else "", public_url(index))
+        sha256 = None
+        if published := SHA256_IN_FRAGMENT.search(parts.fragment):
+            sha256 = published["hash"].lower() or None
+        return Wheel(filename, url, sha256, index and public_url(index))
+
+    @cached_property
+    def _name_parts(self) -> re.Match[str]:
+        match = WHEEL_NAME.fullmatch(self.filename)
+        assert match, "`at` and `from_json` check the name"
+        return match
 
     @property
     def name(self) -> str:
-        return canonical(self.filename.split("-")[0])
+        return canonical(self._name_parts["name"])
 
     @property
     def version(self) -> str:
-        return self.filename.split("-")[1]
+        return self._name_parts["version"]
+
+    @property
+    def tag(self) -> str:
+        return self._name_parts["tag"]
+
+    @property
+    def build_tag(self) -> tuple[int, ...]:
+        return numbers_in(self._name_parts["build_tag"] or "")
 
     @property
     def date(self) -> date | None:
         return date_of(self.version)
 
     @property
-    def tag(self) -> str:
-        return "-".join(self.filename.removesuffix(".whl").split("-")[-3:])
+    def variant(self) -> Variant | None:
+        return Variant.of_version(self.version)
 
     @property
-    def build_tag(self) -> tuple[int, ...]:
-        return numbers_in("-".join(self.filename.split("-")[2:-3]))
+    def is_nightly(self) -> bool:
+        """Was it built from upstream's nightly branch?"""
+        return ".dev" in self.version
+
+    def to_json(self) -> Json:
+        return {
+            "filename": self.filename,
+            "url": self.url,
+            "sha256": self.sha256 or "",
+            "index": self.index or "",
+        }
+
+    @staticmethod
+    def from_json(fields: Fields) -> Wheel:
+        filename = fields.get("filename", str)
+        if not WHEEL_NAME.fullmatch(filename):
+            raise ValueError(f"{filename} is no wheel's name")
+        return Wheel(
+            filename=filename,
+            url=fields.get("url", str),
+            sha256=fields.optional("sha256", str),
+            index=fields.optional("index", str),
+        )
 
 
 @dataclass(frozen=True)
 class Build:
-    """What a tree is fitted to."""
+    """The wheels that a tree gets its binaries from, and the choices that led to them."""
 
     version: str
     variant: str
     commit: str  # the source commit
-    wheels: tuple[Wheel, ...]  # the project's own, which are placed; the first one names the build
-    companions: tuple[Wheel, ...] = ()  # installed as they are, and kept in step (--with torchvision)
+    wheels: tuple[Wheel, ...]  # the project's own, which are placed in the tree
+    companions: tuple[Wheel, ...] = ()  # installed in the venv, as for `--with torchvision`
     extras: tuple[str, ...] = ()  # all that --with named
-    index_url: str = ""  # the --index-url that it came from
-    editable_version: str = ""  # what the venv is told, where that is not `version`
+    index_url: str | None = None  # the --index-url that it came from
+    editable_version: str | None = None  # what the venv is told, where that is not `version`
 
-    @staticmethod
-    def load(state: Mapping[str, Any]) -> Build:
-        wheels = {key: tuple(Wheel(**wheel) for wheel in state[key]) for key in ("wheels", "companions")}
-        return Build(**{**state, **wheels, "extras": tuple(state["extras"])})
+    @property
+    def main_wheel(self) -> Wheel:
+        """The one that names the build."""
+        return self.wheels[0]
 
     @property
     def registered_version(self) -> str:
         return self.editable_version or self.version
 
+    def to_json(self) -> Json:
+        return {
+            "version": self.version,
+            "variant": self.variant,
+            "commit": self.commit,
+            "wheels": [wheel.to_json() for wheel in self.wheels],
+            "companions": [wheel.to_json() for wheel in self.companions],
+            "extras": self.extras,
+            "index_url": self.index_url or "",
+            "editable_version": self.editable_version or "",
+        }
 
-def version_file_value(text: str, name: str) -> str:
-    """A string that `version.py` assigns. The file is matched, never run."""
-    match = re.search(rf"""^[ \t]*{name}[ \t]*(?::[^=\n]*)?=[ \t]*(['"])([^'"\n]*)\1""", text, re.MULTILINE)
-    return match[2].strip() if match else ""
-
-
-def metadata_values(metadata: str, name: str) -> list[str]:
-    from email.parser import HeaderParser
-
-    return [" ".join(value.split()) for value in HeaderParser().parsestr(metadata).get_all(name, [])]
-
-
-def requirements_in(metadata: str, markers: Mapping[str, str], extras: Iterable[str] = ()) -> list[Requirement]:
-    """The requirements that apply in an environment, with their markers taken off."""
-    environments = [{**markers, "extra": extra} for extra in ("", *extras)]
-    found = []
-    texts = metadata_values(metadata, "Requires-Dist")
-    if len(environments) == 1:  # most lines belong to some extra, and parsing them is slow
-        texts = [text for text in texts if not re.search(r"""; *extra *== *["'][\w.-]+["']$""", text)]
-    for requirement in map(parse_requirement, texts):
-        if not requirement.marker or any(map(requirement.marker.evaluate, environments)):
-            requirement.marker = None
-            found.append(requirement)
-    return found
-
-
-# ======================================================================================
-# pip's settings
-# ======================================================================================
-
-CONSTRAINTS = "nightly-constraints.txt"  # in a venv, and named by its pip.conf
-
-
-def without_our_constraint(config: str) -> str:
-    """A pip.conf as it was before `with_our_constraint`."""
-    ours = rf"file:\S*/{re.escape(CONSTRAINTS)}"
-    config = re.sub(rf"^\[install\]\nconstraint = {ours}\n(?=\s*(\[|\Z))", "", config, flags=re.MULTILINE)
-    config = re.sub(rf"^constraint = {ours}\n(?![ \t])", "", config, flags=re.MULTILINE)
-    return re.sub(rf" {ours}", "", config)
-
-
-def with_our_constraint(config: str, venv: Path) -> str:
-    """A pip.conf that names the venv's constraints as well. Edited as text, to keep its comments."""
-    config = without_our_constraint(config)
-    config += "\n" if config and not config.endswith("\n") else ""
-    uri = (venv / CONSTRAINTS).as_uri()  # pip splits the value at spaces
-    section = re.search(r"^\[install\].*\n((?!\[).*\n)*", config, re.MULTILINE)
-    if not section:
-        return f"{config}[install]\nconstraint = {uri}\n"
-    if key := re.compile(r"^constraint[ \t]*[=:]", re.MULTILINE).search(config, *section.span()):
-        return f"{config[: key.end()]} {uri}{config[key.end() :]}"
-    return f"{config[: section.end()]}constraint = {uri}\n{config[section.end() :]}"
-
-
-def pip_settings(venv: Path | None) -> dict[str, str]:
-    """What `pip install` would be set to. Asking pip takes longer than a whole `pull` should."""
-    import configparser
-
-    chosen = os.environ.get("PIP_CONFIG_FILE", "")
-    templates = HOST.pip_global + (() if os.path.exists(chosen) else HOST.pip_user)
-    xdg = {"XDG_CONFIG_DIRS": "/etc/xdg", "XDG_CONFIG_HOME": "~/.config"}
-    folders = [folder for template in templates for folder in expand(template, xdg)]
-    files = [folder / HOST.pip_file for folder in (*folders, Path(sys.prefix), venv) if folder]
-    sections: dict[str, dict[str, str]] = {"global": {}, "install": {}}
-    for path in [] if chosen == os.devnull else [*files, Path(chosen)]:
-        parser = configparser.RawConfigParser(strict=False)
-        try:
-            parser.read_string(without_our_constraint(read_text(path)) if path.is_file() else "")
-        except configparser.Error as error:  # its text is left out: it quotes lines that may hold passwords
-            raise Error(f"pip's settings in {path} are not valid ({type(error).__name__})", "Mend that file.") from None
-        for name in filter(parser.has_section, sections):
-            sections[name].update({canonical(key).lstrip("-"): value for key, value in parser.items(name)})
-    variables = {canonical(name[4:]): value for name, value in os.environ.items() if name.startswith("PIP_")}
-    layers = (sections["global"], sections["install"], variables)
-    return {key: value.strip() for layer in layers for key, value in layer.items() if value.strip()}
+    @staticmethod
+    def from_json(fields: Fields) -> Build:
+        return Build(
+            version=fields.get("version", str),
+            variant=fields.get("variant", str),
+            commit=fields.get("commit", str),
+            wheels=fields.records("wheels", Wheel.from_json),
+            companions=fields.records("companions", Wheel.from_json),
+            extras=fields.texts("extras"),
+            index_url=fields.optional("index_url", str),
+            editable_version=fields.optional("editable_version", str),
+        )
 
 
 # ======================================================================================
-# HTTP
+# Receipts
 # ======================================================================================
 
-RETRIES = 4
-LONGEST_PAUSE = 120  # seconds of Retry-After that we sit out
-PAGE_LIMIT = 64 * MB
+STORED_SYMLINK_SIZE = -1
+
+
+class Fingerprint(NamedTuple):
+    """What tells one file's content from another's."""
+
+    size: int | None  # None for a symlink
+    crc: int  # of the content, or of a symlink's target
+
+    def to_row(self) -> list[int]:
+        if self.size is None:
+            return [STORED_SYMLINK_SIZE, self.crc]
+        return [self.size, self.crc]
+
+    @staticmethod
+    def from_row(row: Sequence[int]) -> Fingerprint:
+        size, crc, *_ = row
+        if size == STORED_SYMLINK_SIZE:
+            return Fingerprint(None, crc)
+        return Fingerprint(size, crc)
+
+
+class PlacedFile(NamedTuple):
+    """A file that we put in a tree. While it has this size and time, it need not be read."""
+
+    fingerprint: Fingerprint
+    mtime_ns: int
+
+    def to_row(self) -> list[int]:
+        return [*self.fingerprint.to_row(), self.mtime_ns]
+
+    @staticmethod
+    def from_row(row: Sequence[int]) -> PlacedFile:
+        _, _, mtime_ns, *_ = row
+        return PlacedFile(Fingerprint.from_row(row), mtime_ns)
+
+
+class Head(NamedTuple):
+    """Where git's HEAD is."""
+
+    branch: str | None  # None when detached
+    commit: str
+
+    def __str__(self) -> str:
+        return f"{self.branch or 'detached'} at {self.commit[:12]}"
+
+    def to_row(self) -> list[str]:
+        return [self.branch or "", self.commit]
+
+    @staticmethod
+    def from_row(row: Sequence[str]) -> Head:
+        branch, commit = row
+        return Head(branch or None, commit)
+
+
+@dataclass(frozen=True)
+class Previous:
+    """What `rollback` needs to know of the last change."""
+
+    build: Build
+    before: Head
+    after: Head
+    created_branch: bool
+    replaced_packages: str | None  # the folder in the venv that holds their files
+    added_packages: tuple[str, ...]
+
+    def to_json(self) -> Json:
+        return {
+            "build": self.build.to_json(),
+            "before": self.before.to_row(),
+            "after": self.after.to_row(),
+            "created_branch": self.created_branch,
+            "stash": self.replaced_packages or "",
+            "added": self.added_packages,
+        }
+
+    @staticmethod
+    def from_json(fields: Fields) -> Previous:
+        return Previous(
+            build=fields.record("build", Build.from_json),
+            before=Head.from_row(fields.texts("before")),
+            after=Head.from_row(fields.texts("after")),
+            created_branch=fields.get("created_branch", bool),
+            replaced_packages=fields.optional("stash", str),
+            added_packages=fields.texts("added"),
+        )
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """What we have done to a tree."""
+
+    root: str | None = None  # where the tree was at the time
+    venv: str | None = None  # relative to the tree, if it is inside
+    build: Build | None = None
+    previous: Previous | None = None
+    cleaned: Build | None = None  # the build that `clean` took away
+    head: str | None = None  # HEAD's commit at the end of the last run
+    verified: bool = False  # the import check has passed
+    failed_tools: tuple[str, ...] = ()  # not tried again until the build changes
+    files: Mapping[str, PlacedFile] = field(default_factory=dict)
+
+    @property
+    def last_build(self) -> Build | None:
+        """The build whose choices the next one inherits."""
+        return self.build or self.cleaned
+
+    @property
+    def builds(self) -> list[Build]:
+        """The build in place, and the one that `rollback` returns to."""
+        builds = []
+        if self.build:
+            builds.append(self.build)
+        if self.previous:
+            builds.append(self.previous.build)
+        return builds
+
+    def to_json(self) -> Json:
+        return {
+            "root": self.root or "",
+            "venv": self.venv or "",
+            "build": json_or_null(self.build),
+            "previous": json_or_null(self.previous),
+            "cleaned": json_or_null(self.cleaned),
+            "head": self.head or "",
+            "verified": self.verified,
+            "failed_tools": self.failed_tools,
+            "files": {path: placed.to_row() for path, placed in self.files.items()},
+        }
+
+    @staticmethod
+    def from_json(fields: Fields) -> Receipt:
+        return Receipt(
+            root=fields.optional("root", str),
+            venv=fields.optional("venv", str),
+            build=fields.optional_record("build", Build.from_json),
+            previous=fields.optional_record("previous", Previous.from_json),
+            cleaned=fields.optional_record("cleaned", Build.from_json),
+            head=fields.optional("head", str),
+            verified=fields.get("verified", bool),
+            failed_tools=fields.texts("failed_tools"),
+            files=fields.mapping("files", PlacedFile.from_row),
+        )
+
+
+RECEIPT_FORMAT = Format("receipt", 1, Receipt.from_json)
+
+# ======================================================================================
+# Journal steps
+# ======================================================================================
+
+# A step says what is about to change, and holds all that its undoing needs. Folders are
+# relative to the tree if they are inside it. `Journal` makes the steps; `undo_step` undoes them.
+
+
+@dataclass(frozen=True)
+class FilesStep:
+    """Files below `base` are renamed into an undo folder, and others are put in place."""
+
+    KIND: ClassVar = "files"
+
+    base: str
+    undo_folder: str  # relative to base
+    set_aside: tuple[str, ...]  # each is named by its position in the undo folder
+    placed: Mapping[str, Fingerprint]
+
+    def to_json(self) -> Json:
+        return {
+            "kind": self.KIND,
+            "base": self.base,
+            "undo": self.undo_folder,
+            "moved": self.set_aside,
+            "new": {path: fingerprint.to_row() for path, fingerprint in self.placed.items()},
+        }
+
+    @staticmethod
+    def from_json(fields: Fields) -> FilesStep:
+        return FilesStep(
+            base=fields.get("base", str),
+            undo_folder=fields.get("undo", str),
+            set_aside=fields.texts("moved"),
+            placed=fields.mapping("new", Fingerprint.from_row),
+        )
+
+
+@dataclass(frozen=True)
+class VenvStep:
+    """A venv is made at `base`."""
+
+    KIND: ClassVar = "venv"
+
+    base: str
+
+    def to_json(self) -> Json:
+        return {"kind": self.KIND, "base": self.base}
+
+    @staticmethod
+    def from_json(fields: Fields) -> VenvStep:
+        return VenvStep(base=fields.get("base", str))
+
+
+@dataclass(frozen=True)
+class PackagesStep:
+    """An installer works on the venv at `base`, of which the undo folder has a snapshot."""
+
+    KIND: ClassVar = "packages"
+
+    base: str
+    undo_folder: str
+    state: str  # "copying" the snapshot, "installing" or "installed"
+    added: tuple[str, ...] = ()  # the new files, once it is "installed"
+
+    def to_json(self) -> Json:
+        return {
+            "kind": self.KIND,
+            "base": self.base,
+            "undo": self.undo_folder,
+            "state": self.state,
+            "added": self.added,
+        }
+
+    @staticmethod
+    def from_json(fields: Fields) -> PackagesStep:
+        step = PackagesStep(
+            base=fields.get("base", str),
+            undo_folder=fields.get("undo", str),
+            state=fields.get("state", str),
+        )
+        if fields.has("added"):
+            return replace(step, added=fields.texts("added"))
+        return step
+
+
+@dataclass(frozen=True)
+class ExcludeStep:
+    """Our block in git's `info/exclude` is rewritten."""
+
+    KIND: ClassVar = "exclude"
+
+    old_patterns: tuple[str, ...]
+
+    def to_json(self) -> Json:
+        return {"kind": self.KIND, "patterns": self.old_patterns}
+
+    @staticmethod
+    def from_json(fields: Fields) -> ExcludeStep:
+        return ExcludeStep(old_patterns=fields.texts("patterns"))
+
+
+@dataclass(frozen=True)
+class Move:
+    """A change of HEAD. To switch is to put `branch`, or a detached HEAD, at the commit."""
+
+    how: str  # "switch", "merge" or "rebase"
+    commit: str
+    branch: str | None = None
+    creates_branch: bool = False
+    delete_branch: str | None = None  # once the run has succeeded
+
+    def __str__(self) -> str:
+        commit = self.commit[:12]
+        if self.how == "merge":
+            return f"merge {commit}"
+        if self.how == "rebase":
+            return f"rebase onto {commit}"
+        if self.branch:
+            return f"switch to {self.branch} at {commit}"
+        return f"detach at {commit}"
+
+    def to_json(self) -> Json:
+        return {
+            "how": self.how,
+            "commit": self.commit,
+            "branch": self.branch or "",
+            "new": self.creates_branch,
+            "drop": self.delete_branch or "",
+        }
+
+    @staticmethod
+    def from_json(fields: Fields) -> Move:
+        return Move(
+            how=fields.get("how", str),
+            commit=fields.get("commit", str),
+            branch=fields.optional("branch", str),
+            creates_branch=fields.get("new", bool),
+            delete_branch=fields.optional("drop", str),
+        )
+
+
+@dataclass(frozen=True)
+class GitStep:
+    """Git makes a move."""
+
+    KIND: ClassVar = "git"
+
+    move: Move
+    before: Head
+    began: float | None  # None once git has failed by itself: it then left no lock files
+    after: Head | None = None  # once git has succeeded
+
+    def to_json(self) -> Json:
+        stored = {
+            "kind": self.KIND,
+            "move": self.move.to_json(),
+            "before": self.before.to_row(),
+            "began": self.began,
+        }
+        if self.after:
+            stored["after"] = self.after.to_row()
+        return stored
+
+    @staticmethod
+    def from_json(fields: Fields) -> GitStep:
+        after = None
+        if fields.has("after"):
+            after = Head.from_row(fields.texts("after"))
+        return GitStep(
+            move=fields.record("move", Move.from_json),
+            before=Head.from_row(fields.texts("before")),
+            began=fields.optional("began", float),
+            after=after,
+        )
+
+
+Step = FilesStep | VenvStep | PackagesStep | ExcludeStep | GitStep
+
+
+def step_from_json(fields: Fields) -> Step:
+    kind = fields.get("kind", str)
+    for step_type in get_args(Step):
+        if kind == step_type.KIND:
+            step: Step = step_type.from_json(fields)
+            return step
+    raise Error(
+        f"an interrupted run left a step of the kind {kind!r}, which this nightly.py cannot undo",
+        "Run the nightly.py that was interrupted, or update this one.",
+    )
+
+
+STEP_FORMAT = Format("journal step", 1, step_from_json)
+
+# ======================================================================================
+# Records of the cache and of bisect
+# ======================================================================================
+
+
+class Member(NamedTuple):
+    """A file of a wheel."""
+
+    fingerprint: Fingerprint
+    executable: bool
+
+    @property
+    def size(self) -> int:
+        return self.fingerprint.size or 0
+
+    def to_row(self) -> list[int]:
+        return [*self.fingerprint.to_row(), self.executable]
+
+    @staticmethod
+    def from_row(row: Sequence[int]) -> Member:
+        size, crc, executable, *_ = row
+        return Member(Fingerprint(size, crc), bool(executable))
+
+
+@dataclass(frozen=True)
+class MemberList:
+    members: Mapping[str, Member]
+
+    def to_json(self) -> Json:
+        return {"members": {name: member.to_row() for name, member in self.members.items()}}
+
+    @staticmethod
+    def from_json(fields: Fields) -> MemberList:
+        return MemberList(fields.mapping("members", Member.from_row))
+
+
+@dataclass(frozen=True)
+class EntryRecord:
+    """What describes a wheel in the cache."""
+
+    wheel: Wheel
+    texts: Mapping[str, str]  # METADATA and its neighbours by name, and `version.py` by path
+    stamp: int  # the modification time of every unpacked file, so that an altered one stands out
+    size: int  # of the archive and its unpacked files
+
+    def to_json(self) -> Json:
+        return {
+            "wheel": self.wheel.to_json(),
+            "texts": self.texts,
+            "stamp": self.stamp,
+            "size": self.size,
+        }
+
+    @staticmethod
+    def from_json(fields: Fields) -> EntryRecord:
+        return EntryRecord(
+            wheel=fields.record("wheel", Wheel.from_json),
+            texts=fields.mapping("texts", partial(checked, kind=str)),
+            stamp=fields.get("stamp", int),
+            size=fields.get("size", int),
+        )
+
+
+@dataclass(frozen=True)
+class Upload:
+    """What tells one upload of a file from the next. A download resumes only within one."""
+
+    size: int | None = None
+    validator: str | None = None  # the ETag, or else the date
+
+    def to_json(self) -> Json:
+        return {"size": self.size, "edition": self.validator or ""}
+
+    @staticmethod
+    def from_json(fields: Fields) -> Upload:
+        return Upload(
+            size=fields.optional("size", int),
+            validator=fields.optional("edition", str),
+        )
+
+
+@dataclass(frozen=True)
+class Claim:
+    """The cache entries that a tree uses, or could roll back to."""
+
+    root: str
+    git_dir: str
+    keys: tuple[str, ...]
+
+    def to_json(self) -> Json:
+        return {"root": self.root, "git_dir": self.git_dir, "keys": self.keys}
+
+    @staticmethod
+    def from_json(fields: Fields) -> Claim:
+        return Claim(
+            root=fields.get("root", str),
+            git_dir=fields.get("git_dir", str),
+            keys=fields.texts("keys"),
+        )
+
+
+Verdict = Literal["good", "bad", "skip"]
+
+
+def checked_verdict(value: object) -> Verdict:
+    verdicts: tuple[Verdict, ...] = get_args(Verdict)
+    return verdicts[verdicts.index(value)]
+
+
+@dataclass(frozen=True)
+class Bisection:
+    """The results of an unfinished bisection."""
+
+    question: str  # a hash of the command, and of how it is run
+    verdicts: Mapping[str, Verdict]
+
+    def to_json(self) -> Json:
+        return {"question": self.question, "verdicts": self.verdicts}
+
+    @staticmethod
+    def from_json(fields: Fields) -> Bisection:
+        return Bisection(
+            question=fields.get("question", str),
+            verdicts=fields.mapping("verdicts", checked_verdict),
+        )
+
+
+CACHE_LAYOUT = "v1"
+ENTRY_FORMAT = Format("cache entry", 1, EntryRecord.from_json)
+MEMBERS_FORMAT = Format("member list", 1, MemberList.from_json)
+UPLOAD_FORMAT = Format("download note", 1, Upload.from_json)
+CLAIM_FORMAT = Format("claim", 1, Claim.from_json)
+BISECTION_FORMAT = Format("bisection", 1, Bisection.from_json)
+
+# ======================================================================================
+# Manifest files
+# ======================================================================================
+
+MANIFEST_VERSION = 1
+
+
+@dataclass(frozen=True)
+class PinnedSource:
+    repository: str
+    commit: str
+    branch: str | None
+    version: str
+
+    def to_json(self) -> Json:
+        stored = {"repo": self.repository, "commit": self.commit}
+        if self.branch:
+            stored["branch"] = self.branch
+        stored["version"] = self.version
+        return stored
+
+
+def manifest_text(sources: Mapping[str, PinnedSource]) -> str:
+    """A manifest, in the same bytes as TheRock's generator writes."""
+    content: Json = {"schema_version": MANIFEST_VERSION}
+    for key, source in sources.items():
+        content[key] = source.to_json()
+    return json.dumps(content, indent=2) + "\n"
+
+
+# ######################################################################################
+# Part 3: Getting wheels
+# ######################################################################################
+
+# ======================================================================================
+# URLs
+# ======================================================================================
 
 
 def path_of(file_url: str) -> Path:
@@ -1149,56 +2437,162 @@ def path_of(file_url: str) -> Path:
     return Path(url2pathname(urlsplit(file_url).path))
 
 
+def is_file_url(url: str) -> bool:
+    return url.startswith("file:")
+
+
+def is_usable_url(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        if parts.scheme == "file":
+            return True
+        if parts.scheme not in ("http", "https") or " " in parts.netloc:
+            return False
+        return bool(parts.hostname) and parts.port != 0
+    except ValueError:  # a port that is no number, or half an IPv6 address
+        return False
+
+
 def as_url(location: str) -> str:
-    """A URL that we can fetch, from one that the user gave or from a path."""
+    """A URL that we can fetch, from a URL or a path that the user gave."""
     location = location.strip()
-    if "://" not in location and redact_word(location) == location:
-        return local_path(location).as_uri()
-    with contextlib.suppress(ValueError):
-        parts = urlsplit(location)
-        web = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and " " not in parts.netloc
-        if web or parts.scheme == "file":
-            return location
-    raise Error(
-        f"{redact_word(location)} is not a usable URL",
-        "Give an http(s) URL or a path. In a password, write a space, `/`, `?` and `#` as %20, %2F, %3F and %23.",
-    )
+    redacted = redact_argument(location)
+    if "://" not in location and redacted == location:
+        return user_path(location).as_uri()
+    if not is_usable_url(location):
+        raise Error(
+            f"{redacted} is not a usable URL",
+            "Give an http(s) URL or a path. In a password, write a space, `/`, `?` and `#` as %20, %2F, %3F and %23.",
+        )
+    return location
 
 
-def below(url: str, name: str) -> str:
+def folder_url(url: str, *names: str) -> str:
+    """The URL of a folder at or below that one. It ends in a slash, and keeps any query."""
     parts = urlsplit(url)
-    return parts._replace(path=f"{parts.path.rstrip('/')}/{name}{'/' if name else ''}").geturl()
+    path = "/".join([parts.path.rstrip("/"), *names, ""])
+    return parts._replace(path=path).geturl()
 
 
-class HttpError(Error):
-    """A request that failed. With a `pause`, it is worth another try after that many seconds."""
+# ======================================================================================
+# pip's settings
+# ======================================================================================
 
-    def __init__(self, cause: str, remedy: str, status: int = 0, pause: float | None = None) -> None:
-        super().__init__(cause, remedy)
-        self.status, self.pause = status, pause
+DEFAULT_PIP_INDEX = "https://pypi.org/simple"
+CONSTRAINTS_FILE = "nightly-constraints.txt"  # in a venv, and named by its pip.conf
+
+OUR_CONSTRAINT = rf"file:\S*/{re.escape(CONSTRAINTS_FILE)}"
+OUR_SECTION = re.compile(rf"^\[install\]\nconstraint = {OUR_CONSTRAINT}\n(?=\s*(\[|\Z))", re.MULTILINE)
+OUR_LINE = re.compile(rf"^constraint = {OUR_CONSTRAINT}\n(?![ \t])", re.MULTILINE)
+OUR_WORD = re.compile(rf" {OUR_CONSTRAINT}")
+INSTALL_SECTION = re.compile(r"^\[install\].*\n((?!\[).*\n)*", re.MULTILINE)
+CONSTRAINT_KEY = re.compile(r"^constraint[ \t]*[=:]", re.MULTILINE)
 
 
-class Missing(HttpError):
-    """The server has no such file."""
+def without_our_constraint(config: str) -> str:
+    """A pip.conf as it was before `with_our_constraint`."""
+    for addition in (OUR_SECTION, OUR_LINE, OUR_WORD):
+        config = addition.sub("", config)
+    return config
 
 
-def refusal(url: str, response: HTTPResponse) -> HttpError:
-    """Explain a response that is not a success."""
-    from email.utils import mktime_tz, parsedate_tz
+def with_our_constraint(config: str, venv: Path) -> str:
+    """A pip.conf that names the venv's constraints as well. It is edited as text, to keep its comments."""
+    config = with_final_newline(without_our_constraint(config))
+    # As a URL, since pip splits the value at spaces.
+    url = (venv / CONSTRAINTS_FILE).as_uri()
+    section = INSTALL_SECTION.search(config)
+    if not section:
+        return f"{config}[install]\nconstraint = {url}\n"
+    if key := CONSTRAINT_KEY.search(config, section.start(), section.end()):
+        position = key.end()
+        addition = f" {url}"
+    else:
+        position = section.end()
+        addition = f"constraint = {url}\n"
+    return config[:position] + addition + config[position:]
 
-    status, cause = response.status, f"{url} answered {response.status} {response.reason}"
-    # S3, behind PyTorch's index, answers 403 with an XML body for what it does not have.
-    if status in (404, 410) or (status == 403 and re.search(rb"<Code>(AccessDenied|NoSuchKey)<", response.read(4096))):
-        return Missing(cause, "The file is not there. Check the URL, or choose another build.", status)
-    if status not in (408, 429) and status < 500:
-        remedy = "Access is not allowed. Check the credentials in the URL or in your netrc, and your proxy."
-        return HttpError(cause, remedy if status in (401, 403, 407) else "Check the URL.", status)
-    after = response.headers.get("Retry-After", "").strip()
-    moment = parsedate_tz(after)
-    pause = max(0, mktime_tz(moment) - time.time()) if moment else float((numbers_in(after) or (0,))[0])
-    if pause > LONGEST_PAUSE:
-        return HttpError(cause, f"The server asks for a pause: try again in {pause:.0f} s.", status)
-    return HttpError(cause, "Try again later, or work from the cache with --offline.", status, pause)
+
+def pip_config_files(venv: Path) -> list[Path]:
+    """The files that pip reads for that venv. Later ones win."""
+    chosen = os.environ.get("PIP_CONFIG_FILE", "")
+    if chosen == os.devnull:
+        return []
+    templates = list(HOST.pip_global_folders)
+    if not os.path.exists(chosen):
+        templates += HOST.pip_user_folders
+    folders = [folder for template in templates for folder in expand_folder(template)]
+    folders += [Path(sys.prefix), venv]
+    files = [folder / HOST.pip_file for folder in folders]
+    files.append(Path(chosen))
+    return [path for path in files if path.is_file()]
+
+
+def read_pip_config(path: Path) -> dict[str, dict[str, str]]:
+    """The settings in each section of one file, apart from our own constraint."""
+    import configparser
+
+    parser = configparser.RawConfigParser(strict=False)
+    try:
+        parser.read_string(without_our_constraint(read_text(path)))
+    except configparser.Error as error:
+        # The error's text is left out: it quotes lines that may hold passwords.
+        raise Error(
+            f"pip's settings in {path} are not valid ({type(error).__name__})",
+            "Fix that file.",
+        ) from None
+    sections = {}
+    for section in parser.sections():
+        sections[section] = {canonical(key).lstrip("-"): value for key, value in parser.items(section)}
+    return sections
+
+
+@dataclass(frozen=True)
+class PipSettings:
+    """What `pip install` is set to. Asking pip itself takes longer than a whole `pull` should."""
+
+    values: Mapping[str, str]
+
+    @staticmethod
+    def for_venv(venv: Path) -> PipSettings:
+        general: dict[str, str] = {}
+        install: dict[str, str] = {}
+        for path in pip_config_files(venv):
+            sections = read_pip_config(path)
+            general.update(sections.get("global", {}))
+            install.update(sections.get("install", {}))
+        variables = {}
+        for name, value in os.environ.items():
+            if name.startswith("PIP_"):
+                variables[canonical(name.removeprefix("PIP_"))] = value
+        values = {}
+        for layer in (general, install, variables):
+            for key, value in layer.items():
+                if value.strip():
+                    values[key] = value.strip()
+        return PipSettings(values)
+
+    def get(self, key: str) -> str | None:
+        return self.values.get(key)
+
+    def words(self, key: str) -> list[str]:
+        return self.values.get(key, "").split()
+
+    def is_on(self, key: str) -> bool:
+        return self.values.get(key, "").lower() in ("1", "y", "yes", "t", "true", "on")
+
+    @property
+    def index(self) -> str:
+        return as_url(self.get("index-url") or DEFAULT_PIP_INDEX)
+
+    @property
+    def all_indexes(self) -> list[str]:
+        return [self.index, *map(as_url, self.words("extra-index-url"))]
+
+
+# ======================================================================================
+# Credentials and certificates
+# ======================================================================================
 
 
 def parse_netrc(text: str) -> dict[str, str]:
@@ -1208,7 +2602,7 @@ def parse_netrc(text: str) -> dict[str, str]:
     # Its constructor takes only a path, and would stumble over a byte-order mark. Some
     # versions also misread a comment that follows a blank line.
     parser = netrc.netrc(os.devnull)
-    clean = "".join(f"{line}\n" for _, line in content_lines(text))
+    clean = "".join(f"{line}\n" for line in content_lines(text))
     try:
         parser._parse("netrc", io.StringIO(clean), False)  # type: ignore[attr-defined]
     except netrc.NetrcParseError:
@@ -1221,260 +2615,432 @@ def parse_netrc(text: str) -> dict[str, str]:
     return logins
 
 
-class Http:
-    """Requests through the user's proxy and certificates, with each host's own credentials."""
+class Credentials:
+    """The logins from URLs and from netrc. Each goes only to its own host."""
 
-    def __init__(self, log: Log, settings: Mapping[str, str], offline: bool) -> None:
-        self.log, self.settings, self.offline = log, settings, offline
-        self.timeout = network_timeout()
-        self._logins: dict[tuple[str, str], str] = {}
-
-    @cached_property
-    def _tls(self) -> SSLContext:
-        import ssl
-
-        context = ssl.create_default_context()
-        bundles = {self.settings.get("cert"), *map(os.environ.get, ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"))}
-        for bundle in filter(None, bundles):
-            try:
-                context.load_verify_locations(*((None, bundle) if os.path.isdir(bundle) else (bundle,)))
-            except OSError as error:
-                raise Error(f"cannot load the CA bundle {bundle}: {error}", "Mend the setting that names it.") from None
-        if certificate := self.settings.get("client-cert"):
-            context.load_cert_chain(certificate)
-        return context
+    def __init__(self, log: Log) -> None:
+        self.log = log
+        self._from_urls: dict[tuple[str, str], str] = {}
 
     @cached_property
-    def _netrc(self) -> dict[str, str]:
-        """Logins by host. A `default` entry names no host, so it goes to none."""
-        names = [os.environ["NETRC"]] if os.environ.get("NETRC") else ["~/.netrc", "~/_netrc"]
+    def _from_netrc(self) -> dict[str, str]:
+        names = ["~/_netrc", "~/.netrc"]
+        if chosen := variable("NETRC"):
+            names = [chosen]
         logins = {}
-        for path in map(local_path, reversed(names)):
+        for path in map(user_path, names):
             try:
                 logins.update(parse_netrc(read_text(path)))
             except ValueError as error:
                 self.log.warn(f"ignoring {path}: {error}")
         return logins
 
-    def learn(self, url: str) -> str:
-        """Keep a URL's credentials for its host, and return it without them."""
+    def take_from(self, url: str) -> str:
+        """Keep a URL's login for its host, and return the URL without it."""
         parts = urlsplit(url)
         login, _, host = parts.netloc.rpartition("@")
         if login:
-            self._logins[parts.scheme, host.lower()] = unquote(login if ":" in login else f"{login}:")
+            user, _, password = login.partition(":")
+            self._from_urls[parts.scheme, host.lower()] = unquote(f"{user}:{password}")
         return parts._replace(netloc=host).geturl()
 
-    def _request(self, url: str, headers: Mapping[str, str]) -> HTTPResponse:
+    def header_for(self, url: str) -> str | None:
+        """The value of the Authorization header."""
         import base64
-        from urllib import request
 
         parts = urlsplit(url)
-        headers = {"User-Agent": f"nightly.py/{__version__}", **headers}
-        if login := self._logins.get((parts.scheme, parts.netloc.lower())) or self._netrc.get(parts.hostname or "/"):
-            headers["Authorization"] = "Basic " + base64.b64encode(login.encode()).decode()
-        proxies = {k: v for k, v in request.getproxies().items() if k != "no"}
-        proxy = self.settings.get("proxy") or proxies.get(parts.scheme) or proxies.get("all")
-        opener = request.OpenerDirector()  # a bare one, which follows no redirect and raises for no status
-        opener.add_handler(request.ProxyHandler({parts.scheme: proxy} if proxy and parts.scheme != "file" else {}))
-        if "https" in (parts.scheme, (proxy or "").partition(":")[0]):
-            opener.add_handler(request.HTTPSHandler(context=self._tls))
-        for handler in (request.HTTPHandler(), request.FileHandler(), request.UnknownHandler()):
-            opener.add_handler(handler)
-        response: HTTPResponse = opener.open(request.Request(url, headers=dict(headers)), timeout=self.timeout)
-        return response
+        login = self._from_urls.get((parts.scheme, parts.netloc.lower()))
+        if login is None and parts.hostname:
+            login = self._from_netrc.get(parts.hostname)
+        if login is None:
+            return None
+        return "Basic " + base64.b64encode(login.encode()).decode()
 
-    @contextlib.contextmanager
-    def failures(self, url: str) -> Iterator[None]:
-        """Turn whatever the network raises into an HttpError."""
-        import ssl
-        from http.client import HTTPException
 
+def tls_context(settings: PipSettings) -> SSLContext:
+    """One that trusts the system's authorities, and those that the user has given to pip."""
+    import ssl
+
+    context = ssl.create_default_context()
+    bundles = {settings.get("cert"), variable("REQUESTS_CA_BUNDLE"), variable("CURL_CA_BUNDLE")}
+    for bundle in filter(None, bundles):
         try:
-            yield
-        except (OSError, HTTPException, ValueError) as error:
-            reason = error.reason if type(error).__name__ == "URLError" and hasattr(error, "reason") else error
-            cause = f"cannot get {url}: {reason or type(reason).__name__}"
-            if isinstance(reason, ssl.SSLCertVerificationError):
-                raise HttpError(cause, "Name your CA bundle in SSL_CERT_FILE, or in pip's `cert` setting.") from None
-            if isinstance(reason, (FileNotFoundError, NotADirectoryError)):
-                raise Missing(cause, "Check the path.", 404) from None
-            remedy = "Check the URL, your connection and your proxy, or work from the cache with --offline."
-            raise HttpError(cause, remedy, pause=None if isinstance(reason, ValueError) else 0) from None
+            if os.path.isdir(bundle):
+                context.load_verify_locations(capath=bundle)
+            else:
+                context.load_verify_locations(cafile=bundle)
+        except OSError as error:
+            raise Error(
+                f"cannot load the CA bundle {bundle}: {error}",
+                "Fix the setting that names it.",
+            ) from None
+    if certificate := settings.get("client-cert"):
+        context.load_cert_chain(certificate)
+    return context
+
+
+# ======================================================================================
+# HTTP
+# ======================================================================================
+
+RETRIES = 4
+REDIRECTS = 10
+LONGEST_PAUSE = 120  # seconds of Retry-After that we wait for
+PAGE_LIMIT = 64 * MB
+GO_ONLINE = "Run once without --offline."
+# S3, behind PyTorch's index, answers 403 with one of these codes for what it does not have.
+S3_MISSING = re.compile(rb"<Code>(AccessDenied|NoSuchKey)<")
+
+
+class HttpError(Error):
+    """A request that failed."""
+
+    def __init__(
+        self,
+        cause: str,
+        remedy: str,
+        *,
+        status: int | None = None,
+        retry_after: float | None = None,
+    ) -> None:
+        super().__init__(cause, remedy)
+        self.status = status
+        self.retry_after = retry_after  # in seconds; None if another try would not help
+
+
+class NotFound(HttpError):
+    """There is no such file."""
+
+
+def requested_pause(response: HTTPResponse) -> float:
+    """The seconds in Retry-After, which may also hold a date."""
+    from email.utils import mktime_tz, parsedate_tz
+
+    text = response.headers.get("Retry-After", "").strip()
+    if moment := parsedate_tz(text):
+        return max(0, mktime_tz(moment) - time.time())
+    return first_number_in(text) or 0
+
+
+def error_for_status(url: str, response: HTTPResponse) -> HttpError:
+    """Explain a response that is not a success."""
+    status = response.status
+    cause = f"{url} answered {status} {response.reason}"
+    if status in (404, 410) or (status == 403 and S3_MISSING.search(response.read(4096))):
+        remedy = "The file is not there. Check the URL, or choose another build."
+        return NotFound(cause, remedy, status=status)
+    if status in (401, 403, 407):
+        remedy = "Access is not allowed. Check the credentials in the URL or in your netrc, and your proxy."
+        return HttpError(cause, remedy, status=status)
+    if status < 500 and status not in (408, 429):
+        return HttpError(cause, "Check the URL.", status=status)
+    pause = requested_pause(response)
+    if pause > LONGEST_PAUSE:
+        remedy = f"The server asks for a pause: try again in {pause:.0f} s."
+        return HttpError(cause, remedy, status=status)
+    remedy = "Try again later, or work from the cache with --offline."
+    return HttpError(cause, remedy, status=status, retry_after=pause)
+
+
+def error_for_exception(url: str, error: Exception) -> HttpError:
+    """Explain what the network or urllib raised."""
+    import ssl
+    from urllib.error import URLError
+
+    reason: object = error
+    if isinstance(error, URLError):
+        reason = error.reason
+    cause = f"cannot get {url}: {str(reason) or type(reason).__name__}"
+    if isinstance(reason, ssl.SSLCertVerificationError):
+        return HttpError(cause, "Name your CA bundle in SSL_CERT_FILE, or in pip's `cert` setting.")
+    if isinstance(reason, NO_SUCH_FILE):
+        return NotFound(cause, "Check the path.", status=404)
+    remedy = "Check the URL, your connection and your proxy, or work from the cache with --offline."
+    if isinstance(reason, ValueError):
+        return HttpError(cause, remedy)
+    return HttpError(cause, remedy, retry_after=0)
+
+
+@contextlib.contextmanager
+def network_errors(url: str) -> Iterator[None]:
+    """Turn whatever the network raises into an HttpError."""
+    from http.client import HTTPException
+
+    try:
+        yield
+    except (OSError, HTTPException, ValueError) as error:
+        raise error_for_exception(url, error) from None
+
+
+def full_size(response: HTTPResponse) -> int | None:
+    """The size of the whole file, also when the response holds a part of it."""
+    header = "Content-Length"
+    if response.status == 206:
+        header = "Content-Range"
+    text = response.headers.get(header, "")
+    if not re.search(r"[0-9]$", text):
+        return None
+    return numbers_in(text)[-1]
+
+
+class Page(NamedTuple):
+    text: str
+    url: str  # after any redirects
+
+
+class Http:
+    """Requests through the user's proxy and certificates."""
+
+    def __init__(self, log: Log, settings: PipSettings, offline: bool) -> None:
+        self.log = log
+        self.settings = settings
+        self.offline = offline
+        self.timeout = network_timeout()
+        self.credentials = Credentials(log)
+
+    @cached_property
+    def _tls(self) -> SSLContext:
+        return tls_context(self.settings)
+
+    def _proxy_for(self, scheme: str) -> str | None:
+        from urllib.request import getproxies
+
+        if scheme == "file":
+            return None
+        proxies = getproxies()
+        return self.settings.get("proxy") or proxies.get(scheme) or proxies.get("all")
+
+    def _opener(self, scheme: str) -> OpenerDirector:
+        """A bare opener, which follows no redirect and raises for no status."""
+        from urllib import request
+
+        opener = request.OpenerDirector()
+        opener.add_handler(request.HTTPHandler())
+        opener.add_handler(request.FileHandler())
+        opener.add_handler(request.UnknownHandler())
+        needs_tls = scheme == "https"  # loading the certificates is slow
+        if proxy := self._proxy_for(scheme):
+            opener.add_handler(request.ProxyHandler({scheme: proxy}))
+            needs_tls |= proxy.startswith("https:")
+        if needs_tls:
+            opener.add_handler(request.HTTPSHandler(context=self._tls))
+        return opener
+
+    def _request(self, url: str, headers: Mapping[str, str]) -> HTTPResponse:
+        from urllib.request import Request
+
+        request = Request(url, headers=dict(headers))
+        # The CDN is reported to refuse urllib's own name.
+        request.add_header("User-Agent", f"nightly.py/{__version__}")
+        if authorization := self.credentials.header_for(url):
+            request.add_header("Authorization", authorization)
+        opener = self._opener(urlsplit(url).scheme)
+        response: HTTPResponse = opener.open(request, timeout=self.timeout)
+        self.log.debug(f"GET {url} {headers.get('Range', '')} -> {response.status}")
+        return response
 
     def open(self, url: str, headers: Mapping[str, str] | None = None) -> HTTPResponse:
         """One try at a GET, following redirects."""
-        if self.offline and not url.startswith("file:"):
-            raise Error(f"{url} is not in the cache", "Run once without --offline.")
-        for _ in range(10):
-            with self.failures(url):
-                url = self.learn(url)
+        if self.offline and not is_file_url(url):
+            raise Error(f"{url} is not in the cache", GO_ONLINE)
+        for _ in range(REDIRECTS):
+            with network_errors(url):
+                url = self.credentials.take_from(url)
                 response = self._request(url, headers or {})
-                self.log.debug(f"GET {url} {(headers or {}).get('Range', '')} -> {response.status}")
-                if response.status in (200, 206, None):  # a file has no status
+                if is_file_url(url) or response.status in (200, 206):
                     return response
                 with response:
-                    if response.status // 100 != 3 or "Location" not in response.headers:
-                        raise refusal(url, response)
-                    target = urljoin(url, response.headers["Location"])
-                if urlsplit(target).scheme not in ("https", urlsplit(url).scheme):
-                    raise HttpError(f"{url} redirects to {target}, which is less secure", "Check the URL.")
-                url = target
+                    url = self._redirect_target(url, response)
         raise HttpError(f"{url} redirects in a circle", "Check the URL.")
 
-    def retrying(self, attempt: Callable[[], T], progress: Callable[[], int] = int) -> T:
-        """Try again after passing faults. A try that got further than any before costs nothing."""
-        failures, furthest = 0, progress()
+    @staticmethod
+    def _redirect_target(url: str, response: HTTPResponse) -> str:
+        is_redirect = 300 <= response.status < 400 and "Location" in response.headers
+        if not is_redirect:
+            raise error_for_status(url, response)
+        target = urljoin(url, response.headers["Location"])
+        if urlsplit(target).scheme not in ("https", urlsplit(url).scheme):
+            raise HttpError(f"{url} redirects to {target}, which is less secure", "Check the URL.")
+        return target
+
+    def retrying(self, attempt: Callable[[], T], progress: Callable[[], int] | None = None) -> T:
+        """Try again after passing faults. A try that got further than any before starts the count anew."""
+        failures = 0
+        furthest = 0
         while True:
             try:
                 return attempt()
             except HttpError as error:
-                failures = 1 if progress() > furthest else failures + 1
-                furthest = max(furthest, progress())
-                if error.pause is None or failures > RETRIES:
+                if progress and progress() > furthest:
+                    furthest = progress()
+                    failures = 0
+                failures += 1
+                if error.retry_after is None or failures > RETRIES:
                     raise
-                pause = max(error.pause, 0.125 * 2**failures)
+                pause = max(error.retry_after, 0.125 * 2**failures)
                 self.log.say("Retrying", f"in {pause:.1f} s: {error}")
                 time.sleep(pause)
 
-    def page(self, url: str) -> tuple[str, str]:
-        """The text of an index page, and the URL that it came from in the end."""
-        url += "index.html" if url.startswith("file:") else ""
+    def page(self, url: str) -> Page:
+        if is_file_url(url):
+            url += "index.html"
+        return self.retrying(partial(self._read_page, url))
 
-        def attempt() -> tuple[str, str]:
-            deadline, body = time.monotonic() + 10 * self.timeout, bytearray()
-            with self.open(url, {"Accept": "text/html"}) as response, self.failures(url):
-                length = content_length(response) or 0
-                while max(length, len(body)) <= PAGE_LIMIT and (chunk := response.read1(1 << 20)):
-                    body += chunk
-                    if time.monotonic() > deadline:
-                        raise TimeoutError("the page takes too long")
-                if max(length, len(body)) > PAGE_LIMIT:
-                    raise Error(f"{url} is over {human_size(PAGE_LIMIT)}, the limit for a page", "Check the URL.")
-                if len(body) < length:  # half a page would make an older build look like the newest
-                    raise ConnectionError("the page was cut short")
-                return decode_text(bytes(body)), response.url
+    def _read_page(self, url: str) -> Page:
+        deadline = time.monotonic() + 10 * self.timeout
+        body = bytearray()
+        with self.open(url, {"Accept": "text/html"}) as response, network_errors(url):
+            expected = full_size(response) or 0
+            check_page_size(url, expected)
+            while chunk := response.read1(CHUNK_SIZE):
+                body += chunk
+                check_page_size(url, len(body))
+                if time.monotonic() > deadline:
+                    raise TimeoutError("the page takes too long")
+            # Half a page would make an older build look like the newest.
+            if len(body) < expected:
+                raise ConnectionError("the page was cut short")
+            return Page(decode_text(bytes(body)), response.url)
 
-        return self.retrying(attempt)
 
-
-def content_length(response: HTTPResponse) -> int | None:
-    """The size of the whole file, also when the response holds a part of it."""
-    text = response.headers.get("Content-Range" if response.status == 206 else "Content-Length", "")
-    return numbers_in(text)[-1] if text[-1:].isdigit() else None
+def check_page_size(url: str, size: int) -> None:
+    if size > PAGE_LIMIT:
+        raise Error(f"{url} is over {human_size(PAGE_LIMIT)}, the limit for a page", "Check the URL.")
 
 
 # ======================================================================================
 # Downloads
 # ======================================================================================
 
-WHEEL_LIMIT = 64_000 * MB
+WHEEL_LIMIT = 64 * GB
+UPLOAD_FILE = "download.json"
 
 
-def edition_of(response: HTTPResponse) -> str:
-    """What tells one upload of a file from the next; nothing if the server does not say."""
-    tag = response.headers.get("ETag", "")
-    return tag if tag and not tag.startswith("W/") else response.headers.get("Last-Modified", "")
+def upload_of(response: HTTPResponse) -> Upload:
+    validator = response.headers.get("ETag")
+    # A weak tag does not promise the same bytes.
+    if not validator or validator.startswith("W/"):
+        validator = response.headers.get("Last-Modified")
+    return Upload(full_size(response), validator or None)
 
 
 class Download:
     """A file arriving on another thread. It resumes, and may be read while it grows."""
 
     def __init__(self, http: Http, url: str, path: Path, stop: threading.Event) -> None:
-        self.http, self.url, self.path, self.stop = http, url, path, stop
-        self._note = path.with_name("download.json")
-        note = load_state(self._note) or {}
-        self.size: int | None = note.get("size")
-        self.edition: str = note.get("edition", "")
-        self.have = 0  # bytes on disk that are known to belong to this edition
-        self._over = False
-        self._news = threading.Condition()
+        self.http = http
+        self.url = url
+        self.path = path
+        self.upload = UPLOAD_FORMAT.read_if_intact(path.with_name(UPLOAD_FILE)) or Upload()
+        self.received = 0  # the bytes on disk that are known to belong to this upload
+        self._stop = stop
+        self._has_ended = False
+        self._changed = threading.Condition()
         self._task = Task(self._run)
 
-    def wait(self, size: int) -> None:
+    def wait_for(self, size: int) -> None:
         """Block until that many bytes are on disk, or all there are."""
-        while self.have < size and not self._over:
-            with self._news:
-                self._news.wait_for(lambda: self.have >= size or self._over, 0.2)
-        if self.have < size:
-            self.sha256()
+        if self._stop.is_set():
+            raise Error("the download was stopped")
+        if self.received >= size:
+            return
+        with self._changed:
+            while self.received < size and not self._has_ended:
+                self._changed.wait(0.2)
+        if self.received < size:
+            self._task.result()  # raises what ended it
 
     def sha256(self) -> str:
-        """Wait for the end."""
+        """Wait for the end, and return the whole file's hash."""
         return self._task.result()
 
-    def open_range(self, start: int, last: int | str = "") -> HTTPResponse:
-        return self.http.open(self.url, {"Range": f"bytes={start}-{last}", "If-Range": self.edition})
+    def open_range(self, start: int, end: int | None = None) -> HTTPResponse:
+        wanted = f"bytes={start}-"
+        if end is not None:
+            wanted += str(end - 1)
+        return self.http.open(self.url, {"Range": wanted, "If-Range": self.upload.validator or ""})
 
-    def continues(self, response: HTTPResponse, start: int) -> bool:
-        """Is this the same file from that offset? Checked here too, as servers may ignore If-Range."""
-        offset = numbers_in(response.headers.get("Content-Range", ""))[:1]
-        found = (response.status, offset, edition_of(response), content_length(response))
-        return found == (206, (start,), self.edition, self.size)
+    def is_part_from(self, response: HTTPResponse, start: int) -> bool:
+        """Is this the same file from that offset? Servers may ignore If-Range."""
+        offset = first_number_in(response.headers.get("Content-Range", ""))
+        return response.status == 206 and offset == start and upload_of(response) == self.upload
 
     def _run(self) -> str:
         try:
-            return self.http.retrying(self._attempt, lambda: self.have)
+            return self.http.retrying(self._attempt, progress=lambda: self.received)
         finally:
-            self._over = True
-            self._advance(self.have)
+            self._has_ended = True
+            self._set_received(self.received)
 
-    def _advance(self, have: int) -> None:
-        with self._news:
-            self.have = have
-            self._news.notify_all()
+    def _set_received(self, size: int) -> None:
+        with self._changed:
+            self.received = size
+            self._changed.notify_all()
+
+    def _resumable_size(self) -> int:
+        if not self.upload.size or not self.upload.validator or not self.path.exists():
+            return 0
+        # One byte is left to ask for even if all are here: the answer confirms the upload.
+        return min(self.path.stat().st_size, self.upload.size - 1)
 
     def _connect(self) -> tuple[HTTPResponse, int]:
         """A response, and the offset at which it starts."""
-        # One byte is left to ask for even if all are here: the answer confirms the edition.
-        start = min(self.path.stat().st_size, self.size - 1) if self.path.exists() and self.size else 0
-        if start and self.edition:
-            try:
-                response = self.open_range(start)
-            except HttpError as error:
-                if error.status != 416:
-                    raise
-            else:
-                if self.continues(response, start):
-                    self.http.log.say("Resuming", f"after {human_size(start)}")
-                    return response, start
-                if response.status != 206:
-                    return response, 0
-                response.close()
-        return self.http.open(self.url), 0
+        start = self._resumable_size()
+        if not start:
+            return self.http.open(self.url), 0
+        try:
+            response = self.open_range(start)
+        except HttpError as error:
+            if error.status != 416:  # the file has become shorter
+                raise
+            return self.http.open(self.url), 0
+        if self.is_part_from(response, start):
+            self.http.log.say("Resuming", f"after {human_size(start)}")
+            return response, start
+        if response.status == 206:  # a part of another upload
+            response.close()
+            return self.http.open(self.url), 0
+        return response, 0
 
     def _start_over(self, response: HTTPResponse) -> None:
-        self._advance(0)
+        self._set_received(0)
         self.path.write_bytes(b"")
-        self.size, self.edition = content_length(response), edition_of(response)
-        write_atomically(self._note, dump_state({"size": self.size, "edition": self.edition}))
+        self.upload = upload_of(response)
+        UPLOAD_FORMAT.write(self.path.with_name(UPLOAD_FILE), self.upload)
 
     def _attempt(self) -> str:
         response, start = self._connect()
         with response:
             if not start:
                 self._start_over(response)
-            self._check_size(self.size or 0)
-            require_space(self.path.parent, (self.size or 0) - start, f"download {self.path.name}")
+            size = self.upload.size or 0
+            self._check_size(size)
+            require_space(self.path.parent, size - start, f"download {self.path.name}")
             os.truncate(self.path, start)
-            hasher, meter = sha256_of(self.path), self.http.log.meter(self.size, start)
-            self._advance(start)
-            with self.path.open("ab") as file:
-                while chunk := self._read(response):
-                    file.write(chunk)
-                    file.flush()
-                    hasher.update(chunk)
-                    self._advance(self.have + len(chunk))
-                    self._check_size(self.have)
-                    meter(self.have)
+            self._set_received(start)
+            return self._receive(response)
+
+    def _receive(self, response: HTTPResponse) -> str:
+        hasher = sha256_of(self.path)
+        meter = DownloadMeter(self.http.log, self.upload.size, resumed_at=self.received)
+        with self.path.open("ab") as file:
+            while chunk := self._read(response):
+                file.write(chunk)
+                file.flush()
+                hasher.update(chunk)
+                self._set_received(self.received + len(chunk))
+                self._check_size(self.received)
+                meter.update(self.received)
         return hasher.hexdigest()
 
     def _read(self, response: HTTPResponse) -> bytes:
-        if self.stop.is_set():
+        if self._stop.is_set():
             raise Error("the download was stopped")
-        with self.http.failures(self.url):
-            chunk = response.read1(1 << 20)
-            if not chunk and self.size not in (None, self.have):
-                raise ConnectionError(f"the download was cut after {self.have:,} of {self.size:,} bytes")
+        size = self.upload.size
+        with network_errors(self.url):
+            chunk = response.read1(CHUNK_SIZE)
+            if not chunk and size not in (None, self.received):
+                raise ConnectionError(f"the download was cut after {self.received:,} of {size:,} bytes")
         return chunk
 
     def _check_size(self, size: int) -> None:
@@ -1482,43 +3048,53 @@ class Download:
             raise Error(f"{self.url} is over {human_size(WHEEL_LIMIT)}, the limit for a wheel", "Check the URL.")
 
 
-class Preview(io.RawIOBase):
+class Preview:
     """A download as a seekable file, whose parts are fetched ahead through Range requests.
 
     A zip's directory is at its end. Reading it early lets unpacking, git and the installer
     all work while the rest arrives.
     """
 
-    BLOCK = 1 << 18
+    BLOCK_SIZE = 1 << 18
 
     def __init__(self, download: Download, size: int) -> None:
-        self.download, self.size, self.position = download, size, 0
-        self.blocks: dict[int, bytes] = {}
+        self._download = download
+        self._size = size
+        self._position = 0
+        self._blocks: dict[int, bytes] = {}  # by their offsets
 
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0, /) -> int:
-        self.position = offset + (0, self.position, self.size)[whence]
-        return self.position
+    def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}
+        self._position = origins[whence] + offset
+        return self._position
 
     def read(self, size: int = -1, /) -> bytes:
-        start = self.position
-        end = self.position = self.size if size < 0 else min(start + size, self.size)
-        for offset, block in self.blocks.items():
-            if offset <= start and end <= offset + len(block):
-                return block[start - offset : end - offset]
-        offset, limit = start - start % self.BLOCK, min(end + self.BLOCK, self.size)
-        with self.download.open_range(offset, limit - 1) as response, self.download.http.failures(self.download.url):
-            if not self.download.continues(response, offset):
-                raise ConnectionError("the server does not serve ranges")
-            self.blocks[offset] = response.read()
-        return self.blocks[offset][start - offset : end - offset]
+        start = self._position
+        end = self._size
+        if size >= 0:
+            end = min(start + size, end)
+        self._position = end
+        offset = self._block_with(start, end)
+        return self._blocks[offset][start - offset : end - offset]
 
-    def agrees(self) -> bool:
+    def _block_with(self, start: int, end: int) -> int:
+        """The offset of a block that covers those bytes. It is fetched if need be."""
+        for offset, block in self._blocks.items():
+            if offset <= start and end <= offset + len(block):
+                return offset
+        offset = start - start % self.BLOCK_SIZE
+        block_end = min(end + self.BLOCK_SIZE, self._size)
+        download = self._download
+        with download.open_range(offset, block_end) as response, network_errors(download.url):
+            if not download.is_part_from(response, offset):
+                raise ConnectionError("the server does not serve ranges")
+            self._blocks[offset] = response.read()
+        return offset
+
+    def matches_download(self) -> bool:
         """Is what was read ahead what arrived in the end? Only then does the hash cover it."""
-        with self.download.path.open("rb") as file:
-            for offset, block in self.blocks.items():
+        with self._download.path.open("rb") as file:
+            for offset, block in self._blocks.items():
                 file.seek(offset)
                 if file.read(len(block)) != block:
                     return False
@@ -1529,8 +3105,7 @@ class Preview(io.RawIOBase):
 # Indexes
 # ======================================================================================
 
-MIRROR = "https://download.pytorch.org/whl/nightly"
-STALE = timedelta(days=7)  # a variant that lags the others by more is no longer being built
+STALE_AFTER = timedelta(days=7)  # a variant that lags the others by more is no longer being built
 
 
 class Tag(NamedTuple):
@@ -1553,12 +3128,12 @@ def tags_in(html: str) -> list[Tag]:
     return tags
 
 
-def links_in(html: str, url: str) -> list[str]:
+def links_in(page: Page) -> list[str]:
     """The absolute links of a simple-index page, without yanked files and foreign schemes."""
-    schemes = ("http", "https", urlsplit(url).scheme)
-    base = url
+    schemes = ("http", "https", urlsplit(page.url).scheme)
+    base = page.url
     links = []
-    for tag in tags_in(html):
+    for tag in tags_in(page.text):
         href = tag.attributes.get("href")
         if href is None:
             continue
@@ -1576,163 +3151,148 @@ def links_in(html: str, url: str) -> list[str]:
 
 def read_index(http: Http, index: str, name: str) -> list[Wheel]:
     """Every wheel of one distribution on a simple index."""
-    wheels = (Wheel.at(link, index) for link in links_in(*http.page(below(index, name))))
-    return [wheel for wheel in wheels if wheel and wheel.name == name]
+    wheels = []
+    for link in links_in(http.page(folder_url(index, name))):
+        wheel = Wheel.at(link, index)
+        if wheel and wheel.name == name:
+            wheels.append(wheel)
+    return wheels
 
 
 def last_date(wheels: Iterable[Wheel]) -> date:
-    return max(filter(None, map(date_of, {wheel.version for wheel in wheels})), default=date.min)
+    versions = {wheel.version for wheel in wheels}
+    return max(filter(None, map(date_of, versions)), default=date.min)
 
 
 class Mirror:
     """The nightlies of one distribution, on a mirror that has an index for each variant."""
 
     def __init__(self, http: Http, url: str, name: str) -> None:
-        self.http, self.url, self.name = http, url, name
+        self.http = http
+        self.url = url
+        self.name = name
         self._pages: dict[Variant, Task[list[Wheel]]] = {}
 
-    def index(self, variant: Variant) -> str:
-        return below(self.url, str(variant))
+    def page_url(self, variant: Variant) -> str:
+        return folder_url(self.url, str(variant), self.name)
 
     @cached_property
     def variants(self) -> list[Variant]:
-        """Those that are listed, highest first. The listing mixes them with package names."""
-        links = links_in(*self.http.page(below(self.url, "")))
-        names = {re.sub(r"/(index\.html)?$", "", urlsplit(link).path).rpartition("/")[2] for link in links}
-        found = [variant for name in names if (variant := Variant.parse(name)) and str(variant) == name]
-        return sorted((variant for variant in found if variant.exact), reverse=True)
+        """Those that are listed, highest first. The listing mixes them with the names of packages."""
+        found = set()
+        for link in links_in(self.http.page(folder_url(self.url))):
+            folder = urlsplit(link).path.removesuffix("/index.html").removesuffix("/")
+            name = name_of(folder)
+            variant = Variant.parse(name)
+            if variant and variant.is_exact and str(variant) == name:
+                found.add(variant)
+        return sorted(found, reverse=True)
 
     def _read(self, variant: Variant) -> list[Wheel]:
         try:
-            return [wheel for wheel in read_index(self.http, self.index(variant), self.name) if wheel.date]
+            wheels = read_index(self.http, folder_url(self.url, str(variant)), self.name)
+        except NotFound:
+            return []
         except HttpError as error:
             # Some mirrors give a bare 403 for a missing page. If they show us the listing, it was that.
-            if isinstance(error, Missing) or (error.status == 403 and variant not in self.variants):
+            if error.status == 403 and variant not in self.variants:
                 return []
             raise
+        return [wheel for wheel in wheels if wheel.date]
 
-    def wheels(self, *variants: Variant) -> dict[Variant, list[Wheel]]:
-        """Each variant's dated wheels, read in parallel and once."""
+    def wheels_by_variant(self, variants: Sequence[Variant]) -> dict[Variant, list[Wheel]]:
+        """Each variant's dated wheels. The pages are read in parallel, and once."""
         for variant in variants:
             if variant not in self._pages:
                 self._pages[variant] = Task(partial(self._read, variant))
         return {variant: self._pages[variant].result() for variant in variants}
 
-    def live(self, wanted: Variant) -> list[Variant]:
+    def wheels(self, variant: Variant) -> list[Wheel]:
+        return self.wheels_by_variant([variant])[variant]
+
+    def current_variants(self, kind: Variant) -> list[Variant]:
         """The variants of a kind that are still being built, highest first."""
-        pages = self.wheels(CPU, *filter(wanted.covers, self.variants))
+        candidates = list(filter(kind.covers, self.variants))
+        pages = self.wheels_by_variant([CPU, *candidates])
         newest = max(map(last_date, pages.values()))
-        return [v for v, wheels in pages.items() if wanted.covers(v) and wheels and newest - last_date(wheels) <= STALE]
+        current = []
+        for variant in candidates:
+            if pages[variant] and newest - last_date(pages[variant]) <= STALE_AFTER:
+                current.append(variant)
+        return current
 
     def is_stale(self, variant: Variant) -> bool:
-        last = last_date(self.wheels(variant)[variant])
-        if today() - last <= STALE:
+        last = last_date(self.wheels(variant))
+        if today() - last <= STALE_AFTER:
             return False
+        # The whole mirror may be behind.
         with contextlib.suppress(HttpError):
-            if others := self.wheels(CPU)[CPU]:
-                return last_date(others) - last > STALE
+            if cpu_wheels := self.wheels(CPU):
+                return last_date(cpu_wheels) - last > STALE_AFTER
         return True
 
-    def lacks(self, wanted: Variant) -> Error:
-        """The error for a variant that has no builds here."""
+    def no_variant_error(self, wanted: Variant) -> Error:
+        """The error for a variant that has no builds here. It names those that have."""
         try:
-            pages = self.wheels(*reversed(self.variants))
-        except Missing as error:
-            cause = f"found no {wanted} builds at {below(self.index(wanted), self.name)}, and {error}"
-            return Error(cause, "Check --mirror, and that you are allowed to read it.")
-        newest = max(map(last_date, pages.values()), default=date.min)
-        names = {
-            str(variant): f" (until {last_date(wheels)})" if newest - last_date(wheels) > STALE else ""
-            for variant, wheels in pages.items()
-            if wheels
-        }
-        return Error(
-            f"{self.url} has no {'such variant as' if wanted.exact else 'current variant of'} {wanted} for {self.name}",
-            did_you_mean(str(wanted), names) + f"It has: {some((name + note for name, note in names.items()), 40)}.",
-        )
+            pages = self.wheels_by_variant(self.variants[::-1])
+        except NotFound as error:
+            return Error(
+                f"found no {wanted} builds at {self.page_url(wanted)}, and {error}",
+                "Check --mirror, and that you are allowed to read it.",
+            )
+        dates = {str(variant): last_date(wheels) for variant, wheels in pages.items() if wheels}
+        offered = []
+        for name, last in dates.items():
+            if max(dates.values()) - last > STALE_AFTER:
+                offered.append(f"{name} (until {last})")
+            else:
+                offered.append(name)
+        remedy = did_you_mean(str(wanted), dates) + f"It has: {listed(offered, 40)}."
+        if wanted.is_exact:
+            return Error(f"{self.url} has no such variant as {wanted} for {self.name}", remedy)
+        return Error(f"{self.url} has no current variant of {wanted} for {self.name}", remedy)
 
 
 # ======================================================================================
-# Hardware
-# ======================================================================================
-
-# The oldest driver for each major version of CUDA: on Linux, on Windows.
-CUDA_DRIVERS = {11: ((450, 80, 2), (452, 39)), 12: ((525, 60, 13), (528, 33)), 13: ((580,), (580,))}
-
-
-@dataclass(frozen=True)
-class Hardware:
-    driver: str = ""  # NVIDIA's
-    capabilities: tuple[str, ...] = ()  # of NVIDIA's cards
-    amd: tuple[str, ...] = ()
-    intel: tuple[str, ...] = ()  # discrete cards only
-
-    def __str__(self) -> str:
-        cards = f"compute capability {some(self.capabilities)}" if self.capabilities else "card unknown"
-        found = (
-            self.driver and f"NVIDIA driver {self.driver}, {cards}",
-            self.amd and f"AMD {some(self.amd)}",
-            self.intel and f"Intel card at {some(self.intel)}",
-        )
-        return "; ".join(str(part) for part in found if part) or "no supported GPU found"
-
-    def objection(self, cuda: Variant) -> str:
-        """Why the NVIDIA driver or a card cannot run that build; nothing if they can."""
-        major = cuda.numbers[0]
-        known = min(max(major, min(CUDA_DRIVERS)), max(CUDA_DRIVERS))
-        needed = CUDA_DRIVERS[known][HOST is WINDOWS]
-        if numbers_in(self.driver) < needed:
-            return f"{cuda} needs driver {'.'.join(map(str, needed))} or newer, and this one is {self.driver}"
-        if major > known:
-            return f"nightly.py does not know which driver {cuda} needs"
-        oldest, newest = ((5, 0), (9, 0)) if cuda.numbers <= (12, 6) else ((7, 5), (99, 0))
-        unfit = [card for card in self.capabilities if not oldest <= numbers_in(card) <= newest]
-        return f"{cuda} does not support compute capability {some(unfit)}" if unfit else ""
-
-
-def detect_hardware(log: Log, root: Path = Path("/")) -> Hardware:
-    def ask(program: str, *arguments: str) -> str:
-        with contextlib.suppress(Error):
-            if path := shutil.which(program):
-                output = run(log, [path, *arguments], timeout=15)
-                return "" if output.code else output.text
-        return ""
-
-    def read(path: Path) -> str:
-        with contextlib.suppress(OSError):
-            return read_text(path).strip()
-        return ""
-
-    def is_discrete_intel(device: Path) -> bool:
-        on_root_bus = device.name.split(":")[1:2] == ["00"]  # where an integrated GPU sits
-        return not on_root_bus and read(device / "vendor") == "0x8086" and read(device / "class").startswith("0x03")
-
-    smi = ask("nvidia-smi", "--query-gpu=driver_version,compute_cap", "--format=csv,noheader")
-    reports = [smi, read(root / "sys/module/nvidia/version"), read(root / "proc/driver/nvidia/version")]
-    driver = re.search(r"(?<![\w.])\d{3,4}\.\d+(\.\d+)?", "\n".join(reports))
-    return Hardware(
-        driver[0] if driver else "",
-        tuple(sorted(set(re.findall(r",\s*(\d+\.\d+)", smi)))),
-        tuple(sorted(set(re.findall(r"gfx[0-9a-f]+", ask("rocm_agent_enumerator"))) - {"gfx000"})),
-        tuple(device.name for device in sorted(root.glob("sys/bus/pci/devices/*")) if is_discrete_intel(device)),
-    )
-
-
-# ======================================================================================
-# Archives
+# Reading archives
 # ======================================================================================
 
 MEMBER_LIMIT = 500_000
 DIRECTORY_LIMIT = 64 * MB
-UNPACKED_LIMIT = 128_000 * MB
-TEXT_LIMIT = 16 * MB  # for the files that are read into memory
-BIG_WHEEL = 4 * MB  # worth a preview
-BIG_MEMBER = 32 * MB  # compressed; worth starting first
-SMALL_MEMBER = 100_000  # compressed; costs more in Python than in zlib
-TEXTS = re.compile(r"[^/]+\.dist-info/(METADATA|WHEEL|entry_points\.txt|top_level\.txt)|[^/]+/version\.py")
-# A part that climbs, is empty or is `.git` in a spelling that some file system takes for it.
-UNSAFE_PART = re.compile(r"/(?i:[. ]*|\.git[. ]*|git~\d)/")
-UNSAFE_CHARACTER = re.compile(r"[\\:\x00-\x1f\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]")
+UNPACKED_LIMIT = 128 * GB
+TEXT_LIMIT = 16 * MB  # for the members that are read into memory
+
+# The header before each member's data ends in the lengths of its name and its extra field.
+LOCAL_HEADER = struct.Struct("<26xHH")
+ENCRYPTED_FLAG = 0x1
+STORED = 0
+DEFLATED = 8
+READ_SIZE = 1 << 17
+
+DESCRIBING_MEMBER = re.compile(
+    r"""
+    [^/]+ \.dist-info / (?P<metadata> METADATA | WHEEL | entry_points\.txt | top_level\.txt )
+    | [^/]+ / version\.py
+    """,
+    re.VERBOSE,
+)
+UNSAFE_PATH_PART = re.compile(
+    r"""
+    / ( [.\ ]*         # empty, `.` or `..`; Windows drops trailing dots and spaces
+      | \.git [.\ ]*
+      | git~\d         # Windows' short name for .git
+    ) /
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
+UNSAFE_CHARACTER = re.compile(
+    r"""
+    [\\:]            # a separator, a drive or a stream on Windows
+    | [\x00-\x1f]
+    | [\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]    # macOS ignores these, also within `.git`
+    """,
+    re.VERBOSE,
+)
 
 
 class BadWheel(Error):
@@ -1744,28 +3304,12 @@ class BadWheel(Error):
 
 
 @contextlib.contextmanager
-def judging(wheel: Wheel) -> Iterator[None]:
-    """Put what goes wrong in reading an archive down to the wheel."""
+def archive_errors(wheel: Wheel) -> Iterator[None]:
+    """Turn what goes wrong in reading an archive into a BadWheel."""
     try:
         yield
     except (ValueError, struct.error, zlib.error, FileExistsError) as error:
         raise BadWheel(wheel, str(error)) from None
-
-
-class Member(NamedTuple):
-    size: int
-    crc: int
-    executable: bool
-
-
-class Packed(NamedTuple):
-    """A member as the archive holds it."""
-
-    offset: int  # of its header
-    length: int
-    deflated: bool
-    name: str
-    member: Member
 
 
 class Seekable(Protocol):
@@ -1794,32 +3338,49 @@ class LimitedReader:
         return self._archive.read(size)
 
 
-def directory_records(archive: IO[bytes] | Preview) -> Iterator[Packed]:
+class PackedMember(NamedTuple):
+    """A member as the archive holds it."""
+
+    header_offset: int
+    packed_size: int
+    is_deflated: bool
+    name: str
+    member: Member
+
+
+def checked_member(info: ZipInfo, data_end: int) -> PackedMember:
+    """A record of the zip's directory, provided that it is safe to unpack."""
+    name = info.orig_filename  # `filename` has been tidied, which would hide what is wrong with it
+    mode = info.external_attr >> 16
+    if not 0 <= info.header_offset <= data_end - info.compress_size:
+        raise ValueError("its directory is damaged")
+    if UNSAFE_PATH_PART.search(f"/{name.removesuffix('/')}/") or UNSAFE_CHARACTER.search(name):
+        raise ValueError(f"its member {name!r} has an unsafe path")
+    if stat.S_ISLNK(mode):
+        raise ValueError(f"its member {name!r} is a symlink")
+    if info.compress_type not in (STORED, DEFLATED) or info.flag_bits & ENCRYPTED_FLAG:
+        raise ValueError(f"its member {name!r} is neither stored nor deflated")
+    return PackedMember(
+        header_offset=info.header_offset,
+        packed_size=info.compress_size,
+        is_deflated=info.compress_type == DEFLATED,
+        name=name,
+        member=Member(Fingerprint(info.file_size, info.CRC), executable=bool(mode & 0o111)),
+    )
+
+
+def list_members(archive: Seekable) -> list[PackedMember]:
+    """The archive's files in stored order, provided that all of them are safe to unpack."""
     import zipfile
 
     try:
         directory = zipfile.ZipFile(LimitedReader(archive))
     except (zipfile.BadZipFile, NotImplementedError) as error:
         raise ValueError(str(error)) from None
-    for info in directory.infolist():
-        name, mode = info.orig_filename, info.external_attr >> 16
-        if not 0 <= info.header_offset <= directory.start_dir - info.compress_size:
-            raise ValueError("its directory is damaged")
-        if UNSAFE_PART.search(f"/{name.removesuffix('/')}/") or UNSAFE_CHARACTER.search(name):
-            raise ValueError(f"its member {name!r} has an unsafe path")
-        if stat.S_ISLNK(mode):
-            raise ValueError(f"its member {name!r} is a symlink")
-        if info.compress_type not in (0, 8) or info.flag_bits & 1:
-            raise ValueError(f"its member {name!r} is neither stored nor deflated")
-        member = Member(info.file_size, info.CRC, bool(mode & 0o111))
-        yield Packed(info.header_offset, info.compress_size, bool(info.compress_type), name, member)
-
-
-def checked_members(archive: IO[bytes] | Preview) -> list[Packed]:
-    """The archive's files in stored order, if all of them are safe to unpack."""
-    records = list(islice(directory_records(archive), MEMBER_LIMIT + 1))
-    if len(records) > MEMBER_LIMIT:
+    infos = directory.infolist()
+    if len(infos) > MEMBER_LIMIT:
         raise ValueError(f"it has more than {MEMBER_LIMIT:,} members, the limit")
+    records = (checked_member(info, directory.start_dir) for info in infos)
     files = sorted(packed for packed in records if not packed.name.endswith("/"))
     if sum(packed.member.size for packed in files) > UNPACKED_LIMIT:
         raise ValueError(f"it unpacks to more than {human_size(UNPACKED_LIMIT)}, the limit")
@@ -1829,1115 +3390,1515 @@ def checked_members(archive: IO[bytes] | Preview) -> list[Packed]:
     return files
 
 
-def inflate(archive: IO[bytes] | Preview, packed: Packed, wait: Callable[[int], object]) -> Iterator[bytes]:
-    """A member's content in bounded pieces. `wait` blocks until the archive is that long."""
-    wait(packed.offset + 30)
-    archive.seek(packed.offset)
-    position = packed.offset + 30 + sum(struct.unpack("<26xHH", archive.read(30)))
-    end, stream = position + packed.length, zlib.decompressobj(-zlib.MAX_WBITS)
-    archive.seek(position)
-    for start in range(position, end, 1 << 17):
-        size = min(1 << 17, end - start)
-        wait(start + size)
-        data = archive.read(size)
-        if not data:
+class MemberReader:
+    """Reads members' contents. Unlike zipfile, it can do so while the archive is still arriving."""
+
+    def __init__(self, archive: Seekable, download: Download | None = None) -> None:
+        self._archive = archive
+        self._download = download
+
+    def _read(self, offset: int, size: int) -> bytes:
+        if self._download:
+            self._download.wait_for(offset + size)
+        self._archive.seek(offset)
+        return self._archive.read(size)
+
+    def _packed_pieces(self, packed: PackedMember) -> Iterator[bytes]:
+        header = self._read(packed.header_offset, LOCAL_HEADER.size)
+        name_length, extra_length = LOCAL_HEADER.unpack(header)
+        start = packed.header_offset + LOCAL_HEADER.size + name_length + extra_length
+        end = start + packed.packed_size
+        for offset in range(start, end, READ_SIZE):
+            yield self._read(offset, min(READ_SIZE, end - offset))
+
+    def _pieces(self, packed: PackedMember) -> Iterator[bytes]:
+        if not packed.is_deflated:
+            yield from self._packed_pieces(packed)
             return
-        if not packed.deflated:
-            yield data
-        while packed.deflated and not stream.eof and (piece := stream.decompress(data, 1 << 20)):
+        inflater = zlib.decompressobj(-zlib.MAX_WBITS)
+        for data in self._packed_pieces(packed):
+            while not inflater.eof and (piece := inflater.decompress(data, CHUNK_SIZE)):
+                yield piece
+                data = inflater.unconsumed_tail
+
+    def content(self, packed: PackedMember) -> Iterator[bytes]:
+        """A member's content in pieces of bounded size, checked against the directory."""
+        size = 0
+        crc = 0
+        for piece in self._pieces(packed):
+            size += len(piece)
+            crc = zlib.crc32(piece, crc)
+            if size > packed.member.size:
+                break
             yield piece
-            data = stream.unconsumed_tail
+        if Fingerprint(size, crc) != packed.member.fingerprint:
+            raise ValueError(f"its member {packed.name!r} fails the size or CRC check")
 
 
-def content_of(archive: IO[bytes] | Preview, packed: Packed, wait: Callable[[int], object] = int) -> Iterator[bytes]:
-    """The same pieces, checked against the directory."""
-    size = crc = 0
-    for piece in inflate(archive, packed, wait):
-        size, crc = size + len(piece), zlib.crc32(piece, crc)
-        if size > packed.member.size:
-            break
-        yield piece
-    if (size, crc) != packed.member[:2]:
-        raise ValueError(f"its member {packed.name!r} fails the size or CRC check")
+class WheelContents(NamedTuple):
+    members: Sequence[PackedMember]
+    texts: Mapping[str, str]  # as in EntryRecord
+
+    @property
+    def unpacked_size(self) -> int:
+        return sum(packed.member.size for packed in self.members)
 
 
-def read_directory(wheel: Wheel, source: Path | Preview) -> tuple[list[Packed], dict[str, str]]:
+def read_contents(wheel: Wheel, archive: Seekable) -> WheelContents:
     """A wheel's members, and the few texts that describe it."""
-    with judging(wheel), source.open("rb") if isinstance(source, Path) else source as archive:
-        files = checked_members(archive)
-        wanted = {
-            re.sub(r".*\.dist-info/", "", packed.name): packed for packed in files if TEXTS.fullmatch(packed.name)
-        }
-        if "METADATA" not in wanted:
+    with archive_errors(wheel):
+        members = list_members(archive)
+        describing = {}
+        for packed in members:
+            if match := DESCRIBING_MEMBER.fullmatch(packed.name):
+                describing[match["metadata"] or packed.name] = packed
+        if "METADATA" not in describing:
             raise ValueError("it has no METADATA")
-        if sum(packed.member.size for packed in wanted.values()) > TEXT_LIMIT:
+        if sum(packed.member.size for packed in describing.values()) > TEXT_LIMIT:
             raise ValueError(f"its metadata is over {human_size(TEXT_LIMIT)}, the limit")
-        return files, {name: decode_text(b"".join(content_of(archive, packed))) for name, packed in wanted.items()}
+        reader = MemberReader(archive)
+        texts = {}
+        for name, packed in describing.items():
+            texts[name] = decode_text(b"".join(reader.content(packed)))
+    return WheelContents(members, texts)
+
+
+def read_file_contents(wheel: Wheel, path: Path) -> WheelContents:
+    with path.open("rb") as archive:
+        return read_contents(wheel, archive)
+
+
+# ======================================================================================
+# Unpacking archives
+# ======================================================================================
+
+SMALL_MEMBER = 100_000  # packed; costs more in Python than in zlib
+BIG_MEMBER = 32 * MB  # packed; can take as long as all the others together
+
+
+def batches_of(members: Sequence[PackedMember]) -> list[list[PackedMember]]:
+    """The work for the unpacking threads, in the order in which to start it.
+
+    The small members make one batch: more threads would only compete for the interpreter.
+    The big ones follow, and then the others in the order of their arrival.
+    """
+    small = [packed for packed in members if packed.packed_size <= SMALL_MEMBER]
+    others = [packed for packed in members if packed.packed_size > SMALL_MEMBER]
+    others.sort(key=lambda packed: packed.packed_size // BIG_MEMBER, reverse=True)
+    return [small, *([packed] for packed in others)]
 
 
 def write_member(path: str, pieces: Iterable[bytes], executable: bool, stamp: int) -> None:
+    """Without a file object, which costs as much as a small member's inflating."""
     flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
-    descriptor = os.open(path, flags, 0o777 if executable else 0o666)
+    mode = 0o666
+    if executable:
+        mode = 0o777
+    descriptor = os.open(path, flags, mode)
     try:
         for piece in pieces:
             while piece:
-                piece = piece[os.write(descriptor, piece) :]
+                written = os.write(descriptor, piece)
+                piece = piece[written:]
     finally:
         os.close(descriptor)
     os.utime(path, (stamp, stamp))
 
 
-class Entry:
-    """One wheel in the cache: the archive, and its members unpacked under `files/`.
+def unpack(
+    record: EntryRecord,
+    folder: Path,
+    members: Sequence[PackedMember],
+    download: Download | None = None,
+) -> None:
+    """Unpack members of the archive in that folder into its `files/`, checking each."""
+    files = folder / "files"
+    files.mkdir(exist_ok=True)
+    for name in sorted(folders_of(packed.name for packed in members)):
+        os.makedirs(join(files, name), exist_ok=True)
+    batches = iter(batches_of(members))
+    failures: list[Exception] = []
 
-    Every unpacked file has the modification time `stamp`, so one that was written to stands
-    out. While `arrival` runs, the entry is described but its files are not there yet.
+    def unpack_batches(reader: MemberReader) -> None:
+        for batch in batches:
+            for packed in batch:
+                if failures:
+                    return
+                path = join(files, packed.name)
+                write_member(path, reader.content(packed), packed.member.executable, record.stamp)
+
+    def work() -> None:
+        try:
+            with archive_errors(record.wheel), open(join(folder, record.wheel.filename), "rb") as archive:
+                unpack_batches(MemberReader(archive, download))
+        except Exception as error:
+            failures.append(error)
+
+    threads = max(2, min(os.cpu_count() or 1, 6))
+    tasks = [Task(work) for _ in range(threads)]
+    for task in tasks:
+        task.result()
+    if failures:
+        raise failures[0]
+
+
+# ======================================================================================
+# The cache
+# ======================================================================================
+
+ENTRY_FILE = "entry.json"
+MEMBERS_FILE = "members.json"
+SIZE_UNITS = {"m": MB, "mb": MB, "g": GB, "gb": GB}
+RESUMABLE_FOR = timedelta(days=3)
+
+
+def cache_home() -> Path:
+    if chosen := os.environ.get("NIGHTLY_CACHE_DIR"):
+        return user_path(chosen)
+    homes = [folder for template in HOST.cache_homes for folder in expand_folder(template)]
+    return homes[0] / "nightly.py"
+
+
+def cache_size_limit() -> float:
+    return number_variable("NIGHTLY_CACHE_MAX_SIZE", 20 * GB, SIZE_UNITS)
+
+
+class Entry:
+    """One wheel in the cache: the archive, and its members under `files/`.
+
+    While `arrival` runs, the entry is described but its files are not there yet.
     """
 
-    def __init__(self, folder: Path, wheel: Wheel, texts: Mapping[str, str], stamp: int, size: int) -> None:
-        self.folder, self.wheel, self.texts, self.stamp, self.size = folder, wheel, texts, stamp, size
-        self.stamp_ns = stamp * 10**9  # one number for the records of all placed files to share
+    def __init__(self, folder: Path, record: EntryRecord) -> None:
+        self.folder = folder
+        self.record = record
+        self.files = folder / "files"
+        self.stamp_ns = record.stamp * 10**9
         self.arrival: Task[None] | None = None
 
     @staticmethod
     def load(folder: Path) -> Entry | None:
-        state = load_state(folder / "entry.json")
-        return Entry(folder, Wheel(**state.pop("wheel")), **state) if state else None
+        record = ENTRY_FORMAT.read_if_intact(folder / ENTRY_FILE)
+        if record is None:
+            return None
+        return Entry(folder, record)
 
-    @cached_property
-    def members(self) -> dict[str, Member]:
-        if state := load_state(self.folder / "members.json"):
-            return {name: Member(*values) for name, values in state["members"].items()}
-        return {packed.name: packed.member for packed in read_directory(self.wheel, self.archive)[0]}
+    @property
+    def key(self) -> str:
+        return self.folder.name
+
+    @property
+    def wheel(self) -> Wheel:
+        return self.record.wheel
 
     @property
     def archive(self) -> Path:
         return self.folder / self.wheel.filename
 
-    @property
-    def version_file(self) -> str:
-        return self.texts.get(f"{self.wheel.name}/version.py", "")
+    @cached_property
+    def members(self) -> Mapping[str, Member]:
+        if stored := MEMBERS_FORMAT.read_if_intact(self.folder / MEMBERS_FILE):
+            return stored.members
+        contents = read_file_contents(self.wheel, self.archive)
+        return {packed.name: packed.member for packed in contents.members}
+
+    @cached_property
+    def metadata(self) -> Metadata:
+        return Metadata(self.record.texts["METADATA"])
+
+    def version_value(self, name: str) -> str | None:
+        """A string that the wheel's `version.py` assigns."""
+        text = self.record.texts.get(f"{self.wheel.name}/version.py", "")
+        return version_file_value(text, name)
 
     @property
     def variant(self) -> Variant:
-        """From the name or, since PyPI allows no local part there, from `version.py`."""
-        inner = version_file_value(self.version_file, "__version__")
-        return Variant.of_version(self.wheel.version) or Variant.of_version(inner) or CPU
+        """From the wheel's name or, since PyPI allows no local part there, from `version.py`."""
+        inner_version = self.version_value("__version__") or ""
+        return self.wheel.variant or Variant.of_version(inner_version) or CPU
 
-    def is_of(self, wheel: Wheel) -> bool:
-        ours = self.wheel
-        if wheel.sha256 or ours.filename != wheel.filename:
-            return (ours.filename, ours.sha256) == (wheel.filename, wheel.sha256)
-        return ours.index == wheel.index if wheel.index else ours.url == wheel.url
+    @property
+    def last_used(self) -> float:
+        status = lstat(self.folder / ENTRY_FILE)
+        if status is None:
+            return 0
+        return status.st_mtime
 
-    def wait(self) -> Entry:
+    def mark_used(self) -> None:
+        with contextlib.suppress(OSError):
+            os.utime(self.folder / ENTRY_FILE)
+
+    def holds(self, wheel: Wheel) -> bool:
+        """Is this the file that a link means? The same name on another index may be another file."""
+        if self.wheel.filename != wheel.filename:
+            return False
+        if wheel.sha256:
+            return self.wheel.sha256 == wheel.sha256
+        if wheel.index:
+            return self.wheel.index == wheel.index
+        return self.wheel.url == wheel.url
+
+    def wait(self) -> None:
+        """Until its files are there."""
         if self.arrival:
             self.arrival.result()
-        return self
 
-    def unpack(self, folder: Path, listing: Sequence[Packed], wait: Callable[[int], None]) -> None:
-        """Unpack and check members of the archive in that folder.
-
-        The small members make a single job: more threads would only fight over the interpreter.
-        The others follow as they arrive, but the big ones first, as one can take as long as all the rest.
-        """
-        files = folder / "files"
-        failures: list[Exception] = []
-        small = [packed for packed in listing if packed.length <= SMALL_MEMBER]
-        others = [[packed] for packed in listing if packed.length > SMALL_MEMBER]
-        jobs = iter([small, *sorted(others, key=lambda job: -(job[0].length // BIG_MEMBER))])
-
-        def work() -> None:
-            try:
-                with judging(self.wheel), open(under(folder, self.wheel.filename), "rb") as archive:
-                    while not failures and (job := next(jobs, None)) is not None:
-                        for packed in job:
-                            pieces = content_of(archive, packed, wait)
-                            write_member(under(files, packed.name), pieces, packed.member.executable, self.stamp)
-            except Exception as error:
-                failures.append(error)
-
-        for name in sorted(folders_of(packed.name for packed in listing) | {""}):
-            os.makedirs(under(files, name), exist_ok=True)
-        for task in [Task(work) for _ in range(max(2, min(os.cpu_count() or 1, 6)))]:
-            task.result()
-        if failures:
-            raise failures[0]
-
-    def damaged(self, names: Iterable[str]) -> set[str]:
-        """Those of the members that are missing or were written to."""
-        found, files = set(), self.folder / "files"
-        for name in names:
-            member, path = self.members[name], under(files, name)
-            status = lstat(path)
-            if not status or status.st_size != member.size:
-                found.add(name)
-            elif status.st_mtime_ns != self.stamp_ns or (member.executable and not status.st_mode & 0o100):
-                if crc_of(path) != member.crc:
-                    found.add(name)
-                else:  # only restored from an archive that forgot times or modes
-                    os.chmod(path, status.st_mode | 0o111 * member.executable)
-                    os.utime(path, (self.stamp, self.stamp))
-        return found
-
-
-# ======================================================================================
-# Cache
-# ======================================================================================
-
-
-def cache_home() -> Path:
-    if chosen := os.environ.get("NIGHTLY_CACHE_DIR"):
-        return local_path(chosen)
-    return next(path for template in HOST.cache_homes for path in expand(template)) / "nightly.py"
+    def is_intact(self, name: str) -> bool:
+        """Is that member's file as it was unpacked?"""
+        member = self.members[name]
+        path = join(self.files, name)
+        status = lstat(path)
+        if status is None or status.st_size != member.size:
+            return False
+        lost_mode = member.executable and not status.st_mode & stat.S_IXUSR
+        if status.st_mtime_ns == self.stamp_ns and not lost_mode:
+            return True
+        if crc_of(path) != member.fingerprint.crc:
+            return False
+        # The cache was restored from an archive that keeps no times or modes.
+        if lost_mode:
+            os.chmod(path, status.st_mode | 0o111)
+        os.utime(path, ns=(self.stamp_ns, self.stamp_ns))
+        return True
 
 
 class Cache:
-    """Unpacked wheels. An entry is built under `partial/`, and published by one rename."""
+    """The wheels that all trees share. Nothing here reaches the network.
 
-    def __init__(self, log: Log, http: Http) -> None:
-        self.log, self.http = log, http
-        self.root = cache_home() / f"v{FORMAT}"
-        self.cap = number_setting("NIGHTLY_CACHE_MAX_SIZE", 20_000 * MB, SIZE_UNITS)
-        self.before_use: Callable[[str], None] = lambda key: None  # a tree claims the entry here
-        self._open: dict[Wheel, Entry] = {}
-        self._stop = threading.Event()
+    An entry is built under `partial/`, and moved to `wheels/` by one rename.
+    """
+
+    def __init__(self) -> None:
+        self.root = cache_home() / CACHE_LAYOUT
 
     def lock(self, name: str) -> Lock:
         return Lock(self.root / "locks" / name)
 
-    def entries(self, prefix: str = "") -> list[Entry]:
-        folders = sorted((self.root / "wheels").glob(f"{prefix}*"))
-        return [entry for folder in folders if (entry := Entry.load(folder))]
+    def _entries_like(self, pattern: str) -> list[Entry]:
+        entries = []
+        for folder in sorted(self.root.glob(f"wheels/{pattern}")):
+            # A newer nightly.py may share the cache. Its entries are left to it.
+            with contextlib.suppress(NewerFormat):
+                if entry := Entry.load(folder):
+                    entries.append(entry)
+        return entries
+
+    def entries(self) -> list[Entry]:
+        return self._entries_like("*")
+
+    def entries_of(self, name: str) -> list[Entry]:
+        return [entry for entry in self._entries_like(f"{name}-*") if entry.wheel.name == name]
 
     def find(self, wheel: Wheel) -> Entry | None:
-        return next((entry for entry in self.entries(f"{wheel.name}-{wheel.version}-") if entry.is_of(wheel)), None)
+        entries = self._entries_like(f"{wheel.name}-{wheel.version}-*")
+        return first(entry for entry in entries if entry.holds(wheel))
 
-    def open(self, wheel: Wheel) -> Entry:
-        """The wheel's entry, as soon as it is described. `Entry.wait` waits for its files."""
-        if wheel not in self._open:
-            known = self.find(wheel)
-            # The same name on another index may be another file.
-            key = f"{wheel.name}-{wheel.version}-{digest(wheel.filename + (wheel.sha256 or wheel.index or wheel.url))}"
-            key = known.folder.name if known else key
-            self.before_use(key)
-            with contextlib.ExitStack() as held:
-                held.enter_context(self.lock(key)).wait(self.log, wheel.filename)
-                entry = Entry.load(self.root / "wheels" / key) or self._fetch(wheel, key, held)
-            with contextlib.suppress(OSError):
-                os.utime(entry.folder / "entry.json")  # when it was last used
-            self._open[wheel] = entry
-        return self._open[wheel]
+    def key_for(self, wheel: Wheel) -> str:
+        """The name of the entry that has, or will have, that wheel."""
+        if entry := self.find(wheel):
+            return entry.key
+        origin = wheel.sha256 or wheel.index or wheel.url
+        return f"{wheel.name}-{wheel.version}-{short_hash(wheel.filename + origin)}"
 
-    @contextlib.contextmanager
-    def _discarding_bad(self, folder: Path) -> Iterator[None]:
-        """A cut download is kept, to be resumed; a bad one is not, nor one that filled the disk."""
-        try:
-            yield
-        except BaseException as error:
-            remove(folder if isinstance(error, (BadWheel, OSError)) else folder / "files")
-            raise
+    def source_commit(self, git_version: str) -> str | None:
+        """The source commit behind a wheel's `git_version`, if it has been looked up before."""
+        commit = read_text(self.root / "commits" / git_version)
+        if not re.fullmatch(SHA, commit):
+            return None
+        return commit
 
-    def _fetch(self, wheel: Wheel, key: str, held: contextlib.ExitStack) -> Entry:
-        folder = self.root / "partial" / key
-        remove(folder / "files")
-        folder.mkdir(parents=True, exist_ok=True)
-        self.log.say("Downloading", wheel.url)
-        began = time.monotonic()
-        download = Download(self.http, wheel.url, folder / wheel.filename, self._stop)
-        with self._discarding_bad(folder):
-            preview, listing, texts = self._describe(wheel, download)
-            size = sum(packed.member.size for packed in listing)
-            require_space(folder, size + (download.size or 0) - download.have, f"unpack {wheel.filename}")
-        # A whole, even second survives tar and zip.
-        stamp = int(time.time()) // 2 * 2
-        entry = Entry(self.root / "wheels" / key, wheel, texts, stamp, size + (download.size or download.have))
-        entry.members = {packed.name: packed.member for packed in listing}
-        lock = held.pop_all()
+    def remember_source_commit(self, git_version: str, commit: str) -> None:
+        write_atomically(self.root / "commits" / git_version, commit)
 
-        def wait(size: int) -> None:
-            if self._stop.is_set():
-                raise Error("the unpacking was stopped")
-            download.wait(size)
-
-        def arrive() -> None:
-            with lock, self._discarding_bad(folder):
-                entry.unpack(folder, listing, wait)
-                sha256 = self._verified(wheel, download)
-                if preview and not preview.agrees():
-                    raise BadWheel(wheel, "it changed on the server during the download")
-                self._publish(entry, folder, replace(wheel, url=public_url(wheel.url), sha256=sha256))
-                self.log.debug(f"Downloading and unpacking took {time.monotonic() - began:.2f} s; sha256 {sha256}")
-
-        entry.arrival = Task(arrive)
-        return entry if preview else entry.wait()
-
-    def _describe(self, wheel: Wheel, download: Download) -> tuple[Preview | None, list[Packed], dict[str, str]]:
-        download.wait(1)
-        if download.size and download.size > BIG_WHEEL and download.edition and wheel.url.startswith("http"):
-            preview = Preview(download, download.size)
-            with contextlib.suppress(HttpError, BadWheel):  # the whole file will tell
-                return preview, *read_directory(wheel, preview)
-        self._verified(wheel, download)
-        return None, *read_directory(wheel, download.path)
-
-    @staticmethod
-    def _verified(wheel: Wheel, download: Download) -> str:
-        sha256 = download.sha256()
-        if wheel.sha256 not in ("", sha256):
-            raise BadWheel(wheel, f"its sha256 is {sha256}, where {wheel.sha256} was expected")
-        return sha256
-
-    @staticmethod
-    def _publish(entry: Entry, folder: Path, wheel: Wheel) -> None:
-        entry.wheel = wheel
-        state = {"wheel": asdict(wheel), "texts": entry.texts, "stamp": entry.stamp, "size": entry.size}
-        write_atomically(folder / "members.json", dump_state({"members": entry.members}))
-        write_atomically(folder / "entry.json", dump_state(state))
-        remove(folder / "download.json")
-        remove(entry.folder)  # one that had lost its entry.json
-        entry.folder.parent.mkdir(exist_ok=True)
-        os.rename(folder, entry.folder)
-
-    def repair(self, entry: Entry, names: Collection[str]) -> None:
-        """Make sure that those members are as the wheel has them."""
-        if entry.arrival or not names:  # what is being unpacked is checked as it is written
-            return
-        with self.lock(entry.folder.name) as lock:
-            lock.wait(self.log, entry.wheel.filename)
-            if not (damaged := entry.damaged(names)):
-                return
-            self.log.say("Repairing", f"{count(len(damaged), 'altered file')} in the cache: {some(sorted(damaged), 3)}")
-            if not entry.archive.exists() or sha256_of(entry.archive).hexdigest() != entry.wheel.sha256:
-                remove(entry.archive)
-                self._verified(entry.wheel, Download(self.http, entry.wheel.url, entry.archive, self._stop))
-            for name in damaged:
-                remove(under(entry.folder / "files", name))  # a new file, so that other trees' links are left alone
-            listing = read_directory(entry.wheel, entry.archive)[0]
-            entry.unpack(entry.folder, [packed for packed in listing if packed.name in damaged], lambda size: None)
-
-    def close(self) -> None:
-        self._stop.set()
-        for entry in self._open.values():
-            if entry.arrival:
-                entry.arrival.finished(2)
-
-    def source_commit(self, git_version: str, find: Callable[[], str] = str) -> str:
-        """The source commit behind a wheel's `git_version`, which is looked up only once."""
-        path = self.root / "commits" / git_version
-        known = read_text(path)
-        if not re.fullmatch(SHA, known) and (known := find()):
-            write_atomically(path, known)
-        return known
-
-    def claim(self, root: Path, git_dir: Path, keys: Iterable[str]) -> None:
-        """Say which entries a tree uses or could roll back to."""
-        path = self.root / "trees" / f"{digest(str(git_dir))}.json"
-        text = dump_state({"root": str(root), "git_dir": str(git_dir), "keys": sorted(keys)})
+    def write_claim(self, claim: Claim) -> None:
+        path = self.root / "trees" / f"{short_hash(claim.git_dir)}.json"
+        text = CLAIM_FORMAT.dump(claim)
         if read_text(path) != text:
             write_atomically(path, text)
 
     def users(self) -> dict[str, list[str]]:
         """The trees that claim each entry."""
         users: dict[str, list[str]] = {}
-        for path in sorted((self.root / "trees").glob("*.json")):
-            claim = load_state(path)
-            if claim and os.path.isdir(claim["root"]) and os.path.isdir(f"{claim['git_dir']}/nightly"):
-                for key in claim["keys"]:
-                    users.setdefault(key, []).append(claim["root"])
+        for path in sorted(self.root.glob("trees/*.json")):
+            claim = CLAIM_FORMAT.read_if_intact(path)
+            if claim and os.path.isdir(claim.root) and os.path.isdir(f"{claim.git_dir}/nightly"):
+                for key in claim.keys:
+                    users.setdefault(key, []).append(claim.root)
         return users
 
-    def prune(self, keep: float, dry_run: bool = False) -> list[Entry]:
-        """Drop entries that no tree claims, longest unused first, until `keep` bytes are left."""
-        entries = self.entries()
-        total, dropped = sum(entry.size for entry in entries), []
-        for entry in sorted(entries, key=lambda e: getattr(lstat(e.folder / "entry.json"), "st_mtime", 0)):
-            if total <= keep:
+    def prune(self, size_limit: float, dry_run: bool = False) -> list[Entry]:
+        """Drop entries that no tree claims, longest unused first, until the rest is within the limit."""
+        entries = sorted(self.entries(), key=lambda entry: entry.last_used)
+        total = sum(entry.record.size for entry in entries)
+        dropped = []
+        for entry in entries:
+            if total <= size_limit:
                 break
-            with self.lock(entry.folder.name) as lock:
-                # A tree claims before it locks, so under the lock the claims are complete.
-                if lock.take() and entry.folder.name not in self.users():
-                    total -= entry.size
-                    dropped.append(entry)
-                    if not dry_run:
-                        remove(entry.folder / "entry.json")
+            with self.lock(entry.key) as lock:
+                # A tree claims an entry before it locks it, so under the lock the claims are complete.
+                if not lock.try_acquire() or entry.key in self.users():
+                    continue
+                if not dry_run:
+                    remove(entry.folder / ENTRY_FILE)
+            total -= entry.record.size
+            dropped.append(entry)
         if not dry_run:
-            self._sweep(resumable_for=timedelta(days=3 if keep else 0))
+            self._sweep(keep_downloads=size_limit > 0)
         return dropped
 
-    def _sweep(self, resumable_for: timedelta) -> None:
+    def _sweep(self, keep_downloads: bool) -> None:
         """Remove what is not, or no longer, an entry, unless a run is working on it."""
-        for folder in [*self.root.glob("wheels/*"), *self.root.glob("partial/*"), *self.root.glob("scratch/*")]:
-            if folder.parent.name == "wheels" and (folder / "entry.json").exists():
-                continue
-            with self.lock(folder.name) as lock:
-                if lock.take() and (folder.parent.name != "wheels" or not (folder / "entry.json").exists()):
-                    note = lstat(folder / "download.json")
-                    resumable = note and time.time() - note.st_mtime < resumable_for.total_seconds()
-                    remove(folder / "files" if resumable else folder)
+
+        def is_entry(folder: Path) -> bool:
+            return folder.parent.name == "wheels" and (folder / ENTRY_FILE).exists()
+
+        def is_resumable(folder: Path) -> bool:
+            note = lstat(folder / UPLOAD_FILE)
+            return note is not None and time.time() - note.st_mtime < RESUMABLE_FOR.total_seconds()
+
+        for pattern in ("wheels/*", "partial/*", "scratch/*"):
+            for folder in list(self.root.glob(pattern)):
+                if is_entry(folder):
+                    continue
+                with self.lock(folder.name) as lock:
+                    if not lock.try_acquire() or is_entry(folder):
+                        continue
+                    if keep_downloads and is_resumable(folder):
+                        remove(folder / "files")
+                    else:
+                        remove(folder)
 
     @contextlib.contextmanager
     def scratch(self) -> Iterator[Path]:
-        """A folder for a while. If we are killed, the next run takes it over or sweeps it."""
-        for number in range(10**6):
+        """An empty folder for a while. If we are killed, the next run takes it over or sweeps it."""
+        for number in itertools.count():
             folder = self.root / "scratch" / f"scratch-{number}"
             with self.lock(folder.name) as lock:
-                if not lock.take():
+                if not lock.try_acquire():
                     continue
                 remove(folder)
-                if not folder.exists():  # else an orphan of its last user is still at work there
-                    folder.mkdir(parents=True)
-                    try:
-                        yield folder
-                    finally:
-                        remove(folder)
-                    return
+                if folder.exists():  # an orphan of its last user is still writing there
+                    continue
+                folder.mkdir(parents=True)
+                try:
+                    yield folder
+                finally:
+                    remove(folder)
+                return
 
+
+class Claimant:
+    """Keeps the cache from pruning what one tree needs."""
+
+    def __init__(self, cache: Cache, root: Path, git_dir: Path, builds: Sequence[Build]) -> None:
+        self.cache = cache
+        self.root = root
+        self.git_dir = git_dir
+        self._builds = builds
+        self._opened: set[str] = set()
+
+    def add(self, key: str) -> None:
+        """Claim an entry for the length of this run."""
+        self._opened.add(key)
+        self._write()
+
+    def keep(self, builds: Sequence[Build]) -> None:
+        """Name the builds that stay claimed after this run."""
+        self._builds = builds
+
+    def finish(self) -> None:
+        self._opened.clear()
+        with contextlib.suppress(OSError):
+            self._write()
+
+    def _write(self) -> None:
+        keys = set(self._opened)
+        for build in self._builds:
+            for wheel in (*build.wheels, *build.companions):
+                if entry := self.cache.find(wheel):
+                    keys.add(entry.key)
+        self.cache.write_claim(Claim(str(self.root), str(self.git_dir), tuple(sorted(keys))))
+
+
+# ======================================================================================
+# Fetching wheels into the cache
+# ======================================================================================
+
+WORTH_A_PREVIEW = 4 * MB
+
+
+@dataclass(frozen=True)
+class CachedBuild:
+    """A build with the cache entries of its wheels, whose files may still be arriving."""
+
+    build: Build
+    entries: Sequence[Entry]
+    companion_entries: Sequence[Entry]
+
+    @property
+    def all_entries(self) -> list[Entry]:
+        return [*self.entries, *self.companion_entries]
+
+    def wait(self) -> None:
+        for entry in self.all_entries:
+            entry.wait()
+
+    def as_stored(self) -> Build:
+        """The build with its wheels as the cache has them: once they have arrived, with hashes and no secrets."""
+        return replace(
+            self.build,
+            wheels=tuple(entry.wheel for entry in self.entries),
+            companions=tuple(entry.wheel for entry in self.companion_entries),
+        )
+
+
+def verified_sha256(wheel: Wheel, download: Download) -> str:
+    sha256 = download.sha256()
+    if wheel.sha256 not in (None, sha256):
+        raise BadWheel(wheel, f"its sha256 is {sha256}, where {wheel.sha256} was expected")
+    return sha256
+
+
+def describe_download(wheel: Wheel, download: Download) -> tuple[WheelContents, Preview | None]:
+    """What the wheel holds: read ahead if that is possible and worth it, else once it has arrived."""
+    download.wait_for(1)
+    size = download.upload.size or 0
+    if size > WORTH_A_PREVIEW and download.upload.validator and not is_file_url(wheel.url):
+        preview = Preview(download, size)
+        with contextlib.suppress(HttpError, BadWheel):  # the whole file will tell
+            return read_contents(wheel, preview), preview
+    verified_sha256(wheel, download)
+    return read_file_contents(wheel, download.path), None
+
+
+@contextlib.contextmanager
+def discarding_on_failure(folder: Path) -> Iterator[None]:
+    """A download that was cut short is kept, to be resumed. A bad one is not, nor one that filled the disk."""
+    try:
+        yield
+    except (BadWheel, OSError):
+        remove(folder)
+        raise
+    except BaseException:
+        remove(folder / "files")
+        raise
+
+
+def publish_entry(entry: Entry, partial_folder: Path) -> None:
+    MEMBERS_FORMAT.write(partial_folder / MEMBERS_FILE, MemberList(entry.members))
+    ENTRY_FORMAT.write(partial_folder / ENTRY_FILE, entry.record)
+    remove(partial_folder / UPLOAD_FILE)
+    remove(entry.folder)  # one that had lost its entry.json
+    entry.folder.parent.mkdir(exist_ok=True)
+    os.rename(partial_folder, entry.folder)
+
+
+class Fetcher:
+    """Brings wheels into the cache. Only code that is given this can start a download."""
+
+    def __init__(self, http: Http, cache: Cache, claimant: Claimant) -> None:
+        self.log = http.log
+        self.http = http
+        self.cache = cache
+        self.claimant = claimant
+        self._entries: dict[Wheel, Entry] = {}
+        self._stop = threading.Event()
+
+    def fetch(self, wheel: Wheel) -> Entry:
+        """The wheel's entry, as soon as it is described. `Entry.wait` waits for its files."""
+        if wheel not in self._entries:
+            self._entries[wheel] = self._load_or_download(wheel)
+        return self._entries[wheel]
+
+    def fetch_build(self, build: Build) -> CachedBuild:
+        return CachedBuild(
+            build,
+            entries=[self.fetch(wheel) for wheel in build.wheels],
+            companion_entries=[self.fetch(wheel) for wheel in build.companions],
+        )
+
+    def _load_or_download(self, wheel: Wheel) -> Entry:
+        key = self.cache.key_for(wheel)
+        self.claimant.add(key)
+        with contextlib.ExitStack() as held:
+            lock = held.enter_context(self.cache.lock(key))
+            lock.acquire(self.log, wheel.filename)
+            if entry := Entry.load(self.cache.root / "wheels" / key):
+                entry.mark_used()
+                return entry
+            return self._download(wheel, key, held)
+
+    def _download(self, wheel: Wheel, key: str, held: contextlib.ExitStack) -> Entry:
+        """Start a download. The lock in `held` passes to the task that finishes it."""
+        folder = self.cache.root / "partial" / key
+        remove(folder / "files")
+        folder.mkdir(parents=True, exist_ok=True)
+        self.log.say("Downloading", wheel.url)
+        began = time.monotonic()
+        download = Download(self.http, wheel.url, folder / wheel.filename, self._stop)
+        with discarding_on_failure(folder):
+            contents, preview = describe_download(wheel, download)
+            size = contents.unpacked_size + (download.upload.size or download.received)
+            require_space(folder, size - download.received, f"unpack {wheel.filename}")
+        stamp = int(time.time()) // 2 * 2  # a whole, even second survives tar and zip
+        entry = Entry(self.cache.root / "wheels" / key, EntryRecord(wheel, contents.texts, stamp, size))
+        entry.members = {packed.name: packed.member for packed in contents.members}
+        lock = held.pop_all()
+
+        def finish() -> None:
+            with lock, discarding_on_failure(folder):
+                unpack(entry.record, folder, contents.members, download)
+                sha256 = verified_sha256(wheel, download)
+                if preview and not preview.matches_download():
+                    raise BadWheel(wheel, "it changed on the server during the download")
+                stored_wheel = replace(wheel, url=public_url(wheel.url), sha256=sha256)
+                entry.record = replace(entry.record, wheel=stored_wheel)
+                publish_entry(entry, folder)
+            self.log.debug(f"Downloading and unpacking took {time.monotonic() - began:.2f} s; sha256 {sha256}")
+
+        entry.arrival = Task(finish)
+        if not preview:
+            entry.wait()
+        return entry
+
+    def repair(self, entry: Entry, names: Collection[str]) -> None:
+        """Make sure that those members are as the wheel has them."""
+        # What this run unpacks is checked as it is written.
+        if entry.arrival or not names:
+            return
+        with self.cache.lock(entry.key) as lock:
+            lock.acquire(self.log, entry.wheel.filename)
+            damaged = {name for name in names if not entry.is_intact(name)}
+            if not damaged:
+                return
+            files = plural(len(damaged), "altered file")
+            self.log.say("Repairing", f"{files} in the cache: {listed(sorted(damaged), 3)}")
+            self._repair_archive(entry)
+            # New files, so that what other trees have linked is left alone.
+            for name in damaged:
+                remove(join(entry.files, name))
+            contents = read_file_contents(entry.wheel, entry.archive)
+            members = [packed for packed in contents.members if packed.name in damaged]
+            unpack(entry.record, entry.folder, members)
+
+    def _repair_archive(self, entry: Entry) -> None:
+        if entry.archive.exists() and sha256_of(entry.archive).hexdigest() == entry.wheel.sha256:
+            return
+        remove(entry.archive)
+        download = Download(self.http, entry.wheel.url, entry.archive, self._stop)
+        verified_sha256(entry.wheel, download)
+
+    def close(self) -> None:
+        """Stop what is still arriving."""
+        self._stop.set()
+        for entry in self._entries.values():
+            if entry.arrival:
+                entry.arrival.wait(2)
+        self.claimant.finish()
+
+
+# ######################################################################################
+# Part 4: The workspace
+# ######################################################################################
 
 # ======================================================================================
 # Git
 # ======================================================================================
 
-NIGHTLY_SUBJECT = re.compile(rf"(\d{{4}}-\d\d-\d\d) nightly release \(({SHA})\)")
-HISTORY_DEPTH = 10_000  # commits, without their trees: about half a year of PyTorch
-GITLINK = "160000"  # the mode of a submodule
+Setting = tuple[str, str]  # a key of git's config, and its value
+
+GIT_SETTINGS = (
+    # Maintenance would outlive the command that starts it.
+    ("gc.auto", "0"),
+    ("maintenance.auto", "false"),
+    # These would change more than our undoing puts back.
+    ("submodule.recurse", "false"),
+    ("rebase.updateRefs", "false"),
+    # These keep the output as we parse it.
+    ("diff.autoRefreshIndex", "true"),
+    ("log.showSignature", "false"),
+    ("core.longpaths", "true"),
+)
+TRANSPORT_SETTINGS = r"^(http\.|credential\.|url\.|protocol\.|core\.(sshcommand|askpass|gitproxy)$)"
+SUBMODULE_MODE = "160000"
+FIX_AND_RETRY = "Fix that, and run again."
 
 
-class Head(NamedTuple):
-    branch: str  # nothing when detached
-    commit: str
+class Change(NamedTuple):
+    """How a path differs between two sides of a diff. A blob is None on the side that lacks the path."""
 
-    def __str__(self) -> str:
-        return f"{self.branch or 'detached'} at {self.commit[:12]}"
+    old_blob: str | None
+    new_blob: str | None
+    is_submodule: bool
+
+    @staticmethod
+    def parse(record: str) -> Change:
+        """From the raw form, `:old_mode new_mode old_blob new_blob status`."""
+        _, new_mode, old_blob, new_blob, status = record.split()
+        is_submodule = new_mode == SUBMODULE_MODE
+        if status == "A":
+            return Change(None, new_blob, is_submodule)
+        if status == "D":
+            return Change(old_blob, None, is_submodule)
+        return Change(old_blob, new_blob, is_submodule)
+
+
+def git_environment(settings: Sequence[Setting]) -> dict[str, str]:
+    """Settings go through the environment, where other users and the log do not see a password."""
+    defaults = {
+        "GIT_HTTP_LOW_SPEED_LIMIT": "1",
+        "GIT_HTTP_LOW_SPEED_TIME": f"{4 * network_timeout() + 1:.0f}",
+    }
+    if not is_terminal(sys.stdin):
+        defaults["GIT_TERMINAL_PROMPT"] = "0"
+        defaults["GCM_INTERACTIVE"] = "never"
+    env = {name: value for name, value in defaults.items() if name not in os.environ}
+    env["GIT_OPTIONAL_LOCKS"] = "0"
+    env["GIT_LITERAL_PATHSPECS"] = "1"
+    number = first_number_in(os.environ.get("GIT_CONFIG_COUNT", "")) or 0
+    for key, value in (*GIT_SETTINGS, *settings):
+        env[f"GIT_CONFIG_KEY_{number}"] = key
+        env[f"GIT_CONFIG_VALUE_{number}"] = value
+        number += 1
+    env["GIT_CONFIG_COUNT"] = str(number)
+    return env
+
+
+def subjects_in(log_text: str) -> dict[str, str]:
+    """Each commit's subject, from `--pretty=oneline`."""
+    subjects = {}
+    for line in filter(None, log_text.split("\n")):
+        commit, _, subject = line.partition(" ")
+        subjects[commit] = subject
+    return subjects
+
+
+def nul_separated(words: Iterable[str]) -> bytes:
+    return os.fsencode("".join(f"{word}\0" for word in words))
 
 
 class Git:
-    """Git in one folder. Only porcelain-free output is parsed, so git's language does not matter."""
+    """Git in one folder. Only output that is meant for programs is parsed, so git's language does not matter."""
 
-    # Nothing may outlive a step, as maintenance would, or reach further than its undoing does.
-    SETTINGS = (
-        *("gc.auto=0", "maintenance.auto=false", "submodule.recurse=false", "rebase.updateRefs=false"),
-        *("core.longpaths=true", "diff.autoRefreshIndex=true", "log.showSignature=false"),
-    )
+    def __init__(
+        self,
+        log: Log,
+        folder: Path,
+        settings: Sequence[Setting] = (),
+        env: Mapping[str, str] | None = None,
+    ) -> None:
+        self.log = log
+        self.folder = folder
+        self._timeout = 120 * network_timeout()
+        self._env = {**git_environment(settings), **(env or {})}
 
-    def __init__(self, log: Log, folder: Path, settings: Sequence[tuple[str, str]] = ()) -> None:
-        self.log, self.folder = log, folder
-        self.patience = network_timeout()
-        self.env = {"GIT_OPTIONAL_LOCKS": "0", "GIT_LITERAL_PATHSPECS": "1"}
-        defaults = {"GIT_HTTP_LOW_SPEED_LIMIT": "1", "GIT_HTTP_LOW_SPEED_TIME": f"{4 * self.patience + 1:.0f}"}
-        if not is_terminal(sys.stdin):
-            defaults |= {"GIT_TERMINAL_PROMPT": "0", "GCM_INTERACTIVE": "never"}
-        self.env |= {name: value for name, value in defaults.items() if name not in os.environ}
-        # Through the environment, where other users and the log do not see a password.
-        pairs = [*(setting.split("=") for setting in self.SETTINGS), *settings]
-        first = (numbers_in(os.environ.get("GIT_CONFIG_COUNT", "")) or (0,))[0]
-        for number, (key, value) in enumerate(pairs, first):
-            self.env |= {f"GIT_CONFIG_KEY_{number}": key, f"GIT_CONFIG_VALUE_{number}": value}
-        self.env["GIT_CONFIG_COUNT"] = str(first + len(pairs))
-
-    def attempt(self, *arguments: str, env: Mapping[str, str] | None = None, **options: Any) -> Output:
-        options.setdefault("timeout", 120 * self.patience)
-        return run(self.log, ["git", *arguments], cwd=self.folder, env={**self.env, **(env or {})}, **options)
-
-    def __call__(self, *arguments: str, **options: Any) -> str:
-        output = self.attempt(*arguments, **options)
-        if output.code:
-            raise Error(f"`git {arguments[0]}` failed in {self.folder}:{output.report}", "Mend that, and run again.")
-        return output.text
-
-    def ask(self, *arguments: str) -> str:
-        """The answer, or nothing if git says no."""
-        output = self.attempt(*arguments)
-        return "" if output.code else output.text
-
-    def paths(self, command: str, *arguments: str) -> list[str]:
-        return [path for path in self(command, "-z", *arguments, listing=True).split("\0") if path]
-
-    def config(self, pattern: str, *scope: str) -> list[tuple[str, str]]:
-        found = self.attempt("config", *scope, "-z", "--get-regexp", pattern, listing=True).text
-        return [(key, value) for key, _, value in (item.partition("\n") for item in found.split("\0") if item)]
-
-    def transport_settings(self) -> list[tuple[str, str]]:
-        """This clone's own mirrors and credentials, for a scratch repository to use as well."""
-        return self.config(
-            r"^(http\.|credential\.|url\.|protocol\.|core\.(sshcommand|askpass|gitproxy)$)", "--local", "--includes"
+    def attempt(
+        self,
+        *arguments: str,
+        env: Mapping[str, str] | None = None,
+        stdin: bytes = b"",
+        log_output: bool = True,
+        inherit: Lock | None = None,
+    ) -> Output:
+        """Run a command that may fail."""
+        return run_child(
+            self.log,
+            ["git", *arguments],
+            cwd=self.folder,
+            env={**self._env, **(env or {})},
+            stdin=stdin,
+            timeout=self._timeout,
+            log_output=log_output,
+            inherit=inherit,
         )
 
-    def head(self) -> Head:
-        commit, _, ref = self("rev-parse", "HEAD", "--symbolic-full-name", "HEAD", "--").partition("\n")
-        return Head(ref.partition("\n")[0].removeprefix("refs/heads/") if ref.startswith("refs/") else "", commit)
+    def run(self, *arguments: str, stdin: bytes = b"", log_output: bool = True) -> str:
+        """Run a command that must succeed, and return its output."""
+        output = self.attempt(*arguments, stdin=stdin, log_output=log_output)
+        if not output.ok:
+            raise Error(f"`git {arguments[0]}` failed in {self.folder}:{output.tail}", FIX_AND_RETRY)
+        return output.text
 
-    def commit_of(self, ref: str) -> str:
-        return self.ask("rev-parse", "--quiet", "--verify", f"{ref}^{{commit}}")
+    def ask(self, *arguments: str) -> str | None:
+        """The answer, or None if git has none."""
+        output = self.attempt(*arguments)
+        if not output.ok:
+            return None
+        return output.text or None
+
+    def records(self, command: str, *arguments: str) -> list[str]:
+        """The records, often paths, that a command lists with `-z`."""
+        text = self.run(command, "-z", *arguments, log_output=False)
+        return [record for record in text.split("\0") if record]
+
+    def config(self, pattern: str, *flags: str) -> list[Setting]:
+        output = self.attempt("config", *flags, "-z", "--get-regexp", pattern, log_output=False)
+        settings = []
+        for record in filter(None, output.text.split("\0")):
+            key, _, value = record.partition("\n")
+            settings.append((key, value))
+        return settings
+
+    def transport_settings(self) -> list[Setting]:
+        """This clone's own mirrors and credentials, for a scratch repository to use as well."""
+        return self.config(TRANSPORT_SETTINGS, "--local", "--includes")
+
+    def head(self) -> Head:
+        commit, ref, *_ = self.run("rev-parse", "HEAD", "--symbolic-full-name", "HEAD", "--").split("\n")
+        if not ref.startswith("refs/"):
+            return Head(None, commit)
+        return Head(ref.removeprefix("refs/heads/"), commit)
+
+    def resolve(self, name: str) -> str | None:
+        return self.ask("rev-parse", "--quiet", "--verify", name)
+
+    def commit_of(self, ref: str) -> str | None:
+        return self.resolve(f"{ref}^{{commit}}")
+
+    def branch_tip(self, branch: str) -> str | None:
+        return self.commit_of(f"refs/heads/{branch}")
 
     def subjects(self, *commits: str) -> dict[str, str]:
-        """Of those commits that are here. Unlike cat-file, this makes no partial clone fetch."""
+        """Of those commits that are here. Unlike cat-file, this does not make a partial clone fetch."""
         flags = ("--no-walk", "--ignore-missing", "--missing=allow-any", "--pretty=oneline")
-        lines = self("rev-list", *flags, *commits, "--").split("\n")
-        return {line[:40]: line[41:] for line in lines if line}
+        return subjects_in(self.run("rev-list", *flags, *commits, "--"))
+
+    def has_commit(self, commit: str) -> bool:
+        return bool(self.subjects(commit))
 
     def is_ancestor(self, older: str, newer: str) -> bool:
-        return older == newer or self.attempt("merge-base", "--is-ancestor", older, newer).code == 0
+        return older == newer or self.attempt("merge-base", "--is-ancestor", older, newer).ok
 
-    def changes(self, *arguments: str) -> dict[str, tuple[str, str, str]]:
-        """For each path that `git diff` lists: its new mode, its old blob and its new blob."""
-        words = self.paths("diff", "--raw", "--no-abbrev", "--no-renames", "--no-relative", *arguments, "--")
-        records = zip(map(str.split, words[::2]), words[1::2], strict=True)
-        return {path: (mode, old, new) for (_, mode, old, new, _), path in records}
+    def merge_base(self, one: str, other: str) -> str | None:
+        return self.ask("merge-base", one, other)
 
-    def fetch(self, remote: str, *arguments: str, **options: Any) -> Output:
+    def changes(self, *arguments: str) -> dict[str, Change]:
+        """What `git diff` lists for those arguments."""
+        flags = ("--raw", "--no-abbrev", "--no-renames", "--no-relative")
+        records = self.records("diff", *flags, *arguments, "--")
+        changes = map(Change.parse, records[::2])
+        return dict(zip(records[1::2], changes, strict=True))
+
+    def fetch(self, remote: str, refs: Sequence[str], flags: Sequence[str] = ()) -> Output:
         """Fetch objects, and nothing else: no ref, tag, submodule or FETCH_HEAD changes."""
-        flags = ["--quiet", "--no-tags", "--no-recurse-submodules", "--no-write-fetch-head", "--no-prune", "--refmap="]
-        flags += [word for word in arguments if word.startswith("--")]
-        return self.attempt("fetch", *flags, "--", remote, *(w for w in arguments if not w.startswith("--")), **options)
+        only_objects = ("--no-tags", "--no-recurse-submodules", "--no-write-fetch-head", "--no-prune", "--refmap=")
+        return self.attempt("fetch", "--quiet", *only_objects, *flags, "--", remote, *refs)
 
 
-def scratch_repository(log: Log, folder: Path, url: str, settings: Sequence[tuple[str, str]] = ()) -> Git:
+def scratch_repository(log: Log, folder: Path, url: str, settings: Sequence[Setting]) -> Git:
     """An empty repository whose `origin` is the URL.
 
     Shallow and filtered fetches go here: in the user's clone they would change its depth
     and its config for good.
     """
-    for name in ("objects", "refs"):
-        (folder / name).mkdir(parents=True)
+    (folder / "objects").mkdir(parents=True)
+    (folder / "refs").mkdir()
     (folder / "HEAD").write_bytes(b"ref: refs/heads/scratch\n")
     (folder / "config").write_bytes(b"[core]\nrepositoryformatversion = 0\nbare = true\n")
-    git = Git(log, folder, [*settings, ("remote.origin.url", url)])
-    git.env["GIT_DIR"] = "."
-    return git
-
-
-class Upstream:
-    """Where the clone's missing commits come from."""
-
-    def __init__(self, git: Git, git_dir: Path, cache: Cache, project: Project, chosen: str, offline: bool) -> None:
-        self.git, self.cache, self.project, self.chosen, self.offline = git, cache, project, chosen, offline
-        self._shallow_file = git_dir / "shallow"
-        self._histories: dict[str, set[str]] = {}
-        self._present: set[str] = set()
-
-    @cached_property
-    def _remote(self) -> tuple[str, str]:
-        """What to call it in the clone, and its URL."""
-        remotes = {key[len("remote.") : -len(".url")]: url for key, url in self.git.config(r"^remote\..*\.url$")}
-        pattern = rf"(?i)(^|[:/]){re.escape(self.project.upstream)}(\.git)?/?$"
-        found = next((name for name, url in remotes.items() if re.search(pattern, url)), "")
-        name = self.chosen or found or f"{GITHUB}{self.project.upstream}.git"
-        if name in remotes:
-            beside = self.git.folder / remotes[name]
-            return name, str(beside) if ":" not in remotes[name] else remotes[name]
-        if os.path.exists(name):
-            return os.path.abspath(name), os.path.abspath(name)
-        if ":" not in name or name.startswith("-"):
-            remedy = did_you_mean(name, remotes) + f"The clone's remotes are: {some(remotes)}."
-            raise Error(f"--remote {name} is no remote of this clone, no URL and no folder", remedy)
-        return name, name
-
-    def check(self) -> None:
-        if self.chosen:
-            self.git.log.debug(f"remote: {self._remote[1]}")
-
-    def _failure(self, what: str, output: Output | None = None) -> Error:
-        if not output:
-            return Error(
-                f"{what} is not in the clone, and --offline forbids fetching it", "Run once without --offline."
-            )
-        return Error(
-            f"cannot fetch {what} from {self._remote[1]}:{output.report}",
-            "Check your connection, or name a repository that has it with --remote.",
-        )
-
-    def _log(self, what: str, ref: str, depth: int) -> dict[str, str]:
-        """Commits and their subjects, read from the remote without any of their files."""
-        if self.offline:
-            raise self._failure(what)
-        with self.cache.scratch() as folder:
-            git = scratch_repository(self.git.log, folder, self._remote[1], self.git.transport_settings())
-            output = git.fetch("origin", f"--depth={depth}", "--filter=tree:0", f"{ref}:refs/heads/scratch")
-            if output.code:
-                raise self._failure(what, output)
-            lines = git("rev-list", "--pretty=oneline", "HEAD", "--", listing=True).split("\n")
-        return {line[:40]: line[41:] for line in lines}
-
-    def source_of(self, git_version: str) -> str:
-        """A nightly is built from a commit that names its source; a release, from the source itself."""
-
-        def find() -> str:
-            known = self.git.subjects(git_version) or self._log(f"the wheel's commit {git_version}", git_version, 1)
-            match = NIGHTLY_SUBJECT.match(next(iter(known.values())))
-            return match[2].lower() if match else next(iter(known))
-
-        return self.cache.source_commit(git_version, find)
-
-    def nightlies(self, since: date) -> dict[str, list[str]]:
-        """The source commits of each day, from the subjects on the `nightly` branch."""
-        days: dict[str, list[str]] = {}
-        depth = 2 * max((today() - since).days, 0) + 400
-        for subject in self._log("the nightly branch", "refs/heads/nightly", depth).values():
-            if match := NIGHTLY_SUBJECT.match(subject):
-                days.setdefault(match[1], []).append(match[2].lower())
-        return days
-
-    def boundaries(self) -> list[str]:
-        """Where a shallow clone's history ends."""
-        return read_text(self._shallow_file).split()
-
-    def _history(self, commit: str) -> set[str]:
-        """A commit's ancestors, as far as the remote can tell."""
-        if commit not in self._histories:
-            try:
-                self._histories[commit] = set(self._log(f"the history of {commit}", commit, HISTORY_DEPTH))
-            except Error as error:
-                self.git.log.debug(str(error))
-                self._histories[commit] = set()
-        return self._histories[commit]
-
-    def contains(self, newer: str, older: str) -> bool:
-        """Is `older` an ancestor of `newer`? Beyond a shallow clone's end, the remote is asked."""
-        if older == newer or (self.git.subjects(older) and self.git.is_ancestor(older, newer)):
-            return True
-        return any(older in self._history(end) for end in self.boundaries() if self.git.is_ancestor(end, newer))
-
-    def _has(self, commit: str) -> bool:
-        """With all that it needs: a killed fetch can leave a commit without its files."""
-        whole = ("rev-list", "--quiet", "--objects", "--missing=allow-promisor", commit, "--not", "HEAD", "--")
-        if commit not in self._present and self.git.subjects(commit) and not self.git.attempt(*whole).code:
-            self._present.add(commit)
-        return commit in self._present
-
-    def fetch(self, commit: str) -> None:
-        """Bring a commit into the clone, if it is missing."""
-        if self._has(commit):
-            return
-        if self.offline:
-            raise self._failure(f"the commit {commit}")
-        with self.git.log.step("Fetching", f"{commit[:12]} from {self._remote[0]}"):
-            # A plain fetch stops where a shallow clone ends; of an older commit it would bring all history.
-            alone = self.boundaries() and self._history(commit).isdisjoint(self.boundaries())
-            output = self.git.fetch(self._remote[0], *(["--depth=1"] if alone else []), commit)
-            if output.code:
-                raise self._failure(f"the commit {commit}", output)
+    return Git(log, folder, [*settings, ("remote.origin.url", url)], env={"GIT_DIR": "."})
 
 
 # ======================================================================================
 # Trees
 # ======================================================================================
 
-OPERATIONS = {
+# What git keeps in its folder while an operation waits for the user.
+OPERATION_MARKERS = {
     "MERGE_HEAD": "merge",
     "rebase-merge": "rebase",
     "rebase-apply": "rebase",
     "CHERRY_PICK_HEAD": "cherry-pick",
     "REVERT_HEAD": "revert",
 }
-Placed = list[int]  # a file's size, CRC-32 and modification time; a symlink's size is -1
-
-
-@dataclass(frozen=True)
-class Previous:
-    """What `rollback` needs to know of the last change."""
-
-    build: Build
-    before: Head
-    after: Head
-    created_branch: bool
-    stash: str  # in the venv: the files of the packages that the change replaced
-    added: tuple[str, ...]  # the packages that it added
-
-
-@dataclass(frozen=True)
-class Receipt:
-    """What the tool has done to a tree."""
-
-    root: str = ""  # where the tree was at the time
-    venv: str = ""  # relative to the tree, if inside it
-    build: Build | None = None
-    previous: Previous | None = None
-    cleaned: Build | None = None  # the one that `clean` took away
-    head: str = ""  # the commit that the files were last fitted to
-    verified: bool = False
-    failed_tools: tuple[str, ...] = ()  # not tried again until the build changes
-    files: Mapping[str, Placed] = field(default_factory=dict)
-
-    @staticmethod
-    def load(path: Path) -> Receipt:
-        if not path.exists():
-            return Receipt()
-        try:
-            state = load_state(path) or {}
-            state |= {key: state[key] and Build.load(state[key]) for key in ("build", "cleaned")}
-            if last := state["previous"]:
-                last |= {"build": Build.load(last["build"]), "added": tuple(last["added"])}
-                state["previous"] = Previous(**last | {key: Head(*last[key]) for key in ("before", "after")})
-            state["failed_tools"] = tuple(state["failed_tools"])
-            return Receipt(**state)
-        except (KeyError, TypeError):
-            raise Error(f"the receipt {path} is damaged", f"Delete it, then run `{PROGRAM} sync --force`.") from None
-
-    def dump(self) -> str:
-        return dump_state(asdict(replace(self, files={})) | {"files": self.files})
-
-    @property
-    def last(self) -> Build | None:
-        """The build whose choices the next one inherits."""
-        return self.build or self.cleaned
-
-    @property
-    def builds(self) -> list[Build]:
-        return [build for build in (self.build, self.previous and self.previous.build) if build]
+OUR_FOLDER = "nightly"  # in a checkout, for logs and saved files; in its git folder, for our state
+RECEIPT_FILE = "receipt.json"
 
 
 class Tree:
     """A checkout of a known project."""
 
-    def __init__(self, log: Log, start: Path) -> None:
-        where = Git(log, start).attempt("rev-parse", "--show-toplevel", "--absolute-git-dir", "--git-common-dir")
-        remedy = "Run this in a clone of " + some(p.upstream for p in PROJECTS) + ", or name one with -C."
-        if where.code:
-            raise Error(f"{start} is not in a git checkout:{where.report}", remedy)
-        self.root, self.git_dir, self.common_dir = ((start / line).resolve() for line in where.text.split("\n"))
-        self.log, self.git = log, Git(log, self.root)
-        markers = {project.marker.rstrip("/"): project for project in PROJECTS}
-        listed = self.git.ask("ls-tree", "--name-only", "HEAD", "--", *markers).split("\n")
-        if not (found := [project for marker, project in markers.items() if marker in listed]):
-            raise Error(f"{self.root} is not a checkout of a project that nightly.py knows", remedy)
-        self.project = found[0]
-        self.state = self.git_dir / "nightly"
-        self.source = self.root / self.project.source
-        # Worktrees share `info/exclude`, and trees may share a venv; this tells their parts apart.
-        self.label = "main" if self.git_dir == self.common_dir else f"worktree {digest(self.git_dir.name)}"
+    def __init__(self, git: Git, git_dir: Path, common_dir: Path, project: Project) -> None:
+        self.log = git.log
+        self.git = git
+        self.root = git.folder
+        self.git_dir = git_dir
+        self.common_dir = common_dir  # shared by a clone's worktrees
+        self.project = project
+        self.source = self.root / project.source
+        self.state_dir = git_dir / OUR_FOLDER
 
-    def receipt(self) -> Receipt:
-        return Receipt.load(self.state / "receipt.json")
+    @staticmethod
+    def around(log: Log, start: Path, offline: bool = False, settings: Sequence[Setting] = ()) -> Tree:
+        """The checkout that holds a folder."""
+        upstreams = listed(project.upstream for project in PROJECTS)
+        remedy = f"Run this in a clone of {upstreams}, or name one with -C."
+        found = Git(log, start).attempt("rev-parse", "--show-toplevel", "--absolute-git-dir", "--git-common-dir")
+        if not found.ok:
+            raise Error(f"{start} is not in a git checkout:{found.tail}", remedy)
+        root, git_dir, common_dir = [(start / line).resolve() for line in found.text.split("\n")]
+        env = {}
+        if offline:
+            env["GIT_ALLOW_PROTOCOL"] = "none"  # or a partial clone would fetch by itself
+        git = Git(log, root, settings, env)
+        markers = [project.marker for project in PROJECTS]
+        tracked = git.ask("ls-tree", "--name-only", "HEAD", "--", *markers) or ""
+        for project in PROJECTS:
+            if project.marker in tracked.split("\n"):
+                return Tree(git, git_dir, common_dir, project)
+        raise Error(f"{root} is not a checkout of a project that nightly.py knows", remedy)
 
-    def short(self, path: Path) -> str:
-        """A path as it is stored: `root / short` finds it again after the tree has moved."""
-        return (path.relative_to(self.root) if path.is_relative_to(self.root) else path).as_posix()
+    def lock(self) -> Lock:
+        return Lock(self.state_dir / "lock")
+
+    def read_receipt(self) -> Receipt:
+        try:
+            return RECEIPT_FORMAT.read(self.state_dir / RECEIPT_FILE) or Receipt()
+        except DamagedFile as error:
+            raise DamagedFile(str(error), f"Delete it, then run `{PROGRAM} sync --force`.") from None
+
+    def relative(self, path: Path) -> str:
+        """A path as it is stored: `root / relative` finds it again after the tree has moved."""
+        if path.is_relative_to(self.root):
+            return path.relative_to(self.root).as_posix()
+        return path.as_posix()
 
     @cached_property
-    def fold(self) -> Callable[[str], str]:
-        """Makes equal the paths that the file system takes for the same."""
-        return str.lower if self.git.ask("config", "--bool", "core.ignorecase") == "true" else str
+    def _ignores_case(self) -> bool:
+        return self.git.ask("config", "--bool", "core.ignorecase") == "true"
 
-    def tracked(self, commit: str = "") -> set[str]:
-        """The folded paths that git tracks at a commit, or now."""
-        paths = self.git.paths("ls-tree", "-r", "--name-only", commit) if commit else self.git.paths("ls-files")
+    def fold(self, path: str) -> str:
+        """Make equal the paths that the file system takes for the same."""
+        if self._ignores_case:
+            return path.lower()
+        return path
+
+    def folded(self, paths: Iterable[str]) -> set[str]:
         return set(map(self.fold, paths))
 
-    def operation(self) -> str:
-        return next((name for marker, name in OPERATIONS.items() if (self.git_dir / marker).exists()), "")
+    def tracked_now(self) -> set[str]:
+        """The folded paths that git tracks."""
+        return self.folded(self.git.records("ls-files"))
+
+    def tracked_at(self, commit: str) -> set[str]:
+        return self.folded(self.git.records("ls-tree", "-r", "--name-only", commit))
+
+    def shallow_ends(self) -> list[str]:
+        """The commits at which a shallow clone's history ends."""
+        return read_text(self.common_dir / "shallow").split()
+
+    def operation_in_progress(self) -> str | None:
+        for marker, name in OPERATION_MARKERS.items():
+            if (self.git_dir / marker).exists():
+                return name
+        return None
 
     def require_clean(self) -> None:
         """Refuse to move git over unfinished work."""
-        if name := self.operation():
-            raise Error(f"a {name} is in progress", f"Finish it with `git {name} --continue`, or `git {name} --abort`.")
-        if (lock := self.git_dir / "index.lock").exists():
+        if name := self.operation_in_progress():
             raise Error(
-                f"another git is at work here, or has left {lock} behind",
+                f"a {name} is in progress",
+                f"Finish it with `git {name} --continue`, or `git {name} --abort`.",
+            )
+        index_lock = self.git_dir / "index.lock"
+        if index_lock.exists():
+            raise Error(
+                f"another git is at work here, or has left {index_lock} behind",
                 "Let it finish; if none is running, delete that file.",
             )
         flags = ("--porcelain", "--untracked-files=no", "--ignore-submodules=all", "--no-renames")
-        if changed := [line[3:] for line in self.git.paths("status", *flags)]:
+        changed = [record[len("XY ") :] for record in self.git.records("status", *flags)]
+        if changed:
             raise Error(
-                f"there are uncommitted changes to {some(changed)}",
+                f"there are uncommitted changes to {listed(changed)}",
                 f"Commit or stash them. To update only the binaries, run `{PROGRAM} sync`.",
             )
 
     def native_changes(self, commit: str) -> list[str]:
         """Native sources that differ from a commit: committed, uncommitted or new."""
-        if not self.project.native:
+        if self.project.native_sources is None:
             return []
-        untracked = Task(lambda: self.git.paths("ls-files", "--others", "--exclude-standard"))
-        is_native = re.compile(self.project.native).fullmatch
-        changes = self.git.changes("--ignore-submodules=untracked", commit)
-        found = [
-            path
-            for path, (mode, *_) in changes.items()
-            if (self._submodule_differs(path, commit) if mode == GITLINK else is_native(path))
-        ]
-        return sorted({*found, *filter(is_native, untracked.result())})
+        untracked = Task(partial(self.git.records, "ls-files", "--others", "--exclude-standard"))
+        found = set()
+        for path, change in self.git.changes("--ignore-submodules=untracked", commit).items():
+            if change.is_submodule:
+                if self._submodule_differs(path, commit):
+                    found.add(path)
+            elif self.project.is_native(path):
+                found.add(path)
+        found.update(filter(self.project.is_native, untracked.result()))
+        return sorted(found)
 
     def _submodule_differs(self, path: str, commit: str) -> bool:
         """Not if it only awaits `git submodule update`, as it does after every move."""
-        built = self.git.ask("rev-parse", "--quiet", "--verify", f"{commit}:{path}")
-        if built != self.git.ask("rev-parse", "--quiet", "--verify", f":{path}"):
+        built = self.git.resolve(f"{commit}:{path}")
+        if built is None or built != self.git.resolve(f":{path}"):
             return True
-        return Git(self.log, self.root / path).is_ancestor(built, "HEAD")
+        submodule = Git(self.log, self.root / path)
+        return submodule.is_ancestor(built, "HEAD")
 
-    def forget_bytecode(self, since: str) -> None:
+    def remove_stale_bytecode(self, since: str) -> None:
         """Of the Python files that git has rewritten since HEAD was at that commit."""
-        changed = self.git.attempt("diff", "-z", "--name-only", "--no-renames", since, "HEAD", "--", listing=True)
-        tidy(self.root, [path for path in changed.text.split("\0") if path.endswith(".py")])
+        diff = self.git.attempt("diff", "-z", "--name-only", "--no-renames", since, "HEAD", "--", log_output=False)
+        changed = [path for path in diff.text.split("\0") if path.endswith(".py")]
+        tidy_after(self.root, changed)
 
-    def save(self, base: Path, paths: Iterable[str], reason: str) -> None:
+    def save_copies(self, base: Path, paths: Iterable[str], reason: str) -> None:
         """Keep copies of files that may hold someone's work, before they are replaced."""
-        if paths := sorted(paths):
-            saved = make_ignored(self.root / "nightly" / "saved")
-            folder = Path(tempfile.mkdtemp(prefix=time.strftime("%Y-%m-%d_%Hh%Mm%Ss_"), dir=saved))
-            for path in paths:
-                source, target = under(base, path), under(folder, path)
-                os.makedirs(os.path.dirname(target), exist_ok=True)
-                if os.path.isdir(source) and not os.path.islink(source):
-                    shutil.copytree(source, target, symlinks=True)
-                else:
-                    shutil.copy2(source, target, follow_symlinks=False)
-            self.log.warn(f"{some(paths)} {reason}; copies are in {folder}")
+        paths = sorted(paths)
+        if not paths:
+            return
+        saved = self.root / OUR_FOLDER / "saved"
+        make_ignored_folder(saved)
+        folder = Path(tempfile.mkdtemp(prefix=time.strftime(f"{TIME_IN_NAMES}_"), dir=saved))
+        for path in paths:
+            source = join(base, path)
+            target = join(folder, path)
+            make_parent(target)
+            if is_real_folder(source):
+                shutil.copytree(source, target, symlinks=True)
+            else:
+                shutil.copy2(source, target, follow_symlinks=False)
+        self.log.warn(f"{listed(paths)} {reason}; copies are in {folder}")
 
-    def exclusions(self, placed: Collection[str]) -> list[str]:
-        """Patterns for the placed files that the project's .gitignore misses."""
-        tops = sorted({path.partition("/")[0] for path in placed})
-        others = self.git.paths("ls-files", "--others", "--exclude-per-directory=.gitignore", "--", *tops)
-        ours = [path for path in others if path in placed]
-        # A folder that holds only our files takes one line: git tries every pattern on every path.
-        shared = folders_of([*self.git.paths("ls-files"), *set(others).difference(ours)]) if ours else set()
-        names = {min(folders_of([path]) - shared, key=len, default=path) for path in ours}
-        return [*self.project.ignored, *("/" + re.sub(r"([][*?\\ ])", r"\\\1", name) for name in sorted(names))]
 
-    def _exclude_file(self) -> tuple[str, list[str]]:
-        """`info/exclude` without this tree's block, byte for byte, and the block's patterns."""
-        path = self.common_dir / "info/exclude"
-        text = os.fsdecode(path.read_bytes()) if path.exists() else ""
-        block = re.search(rf"(?s)# > nightly.py {self.label}\s(.*?)# < nightly.py {self.label}[ \t\r]*\n?", text)
-        return (text.replace(block[0], ""), [line for _, line in content_lines(block[1])]) if block else (text, [])
+# ======================================================================================
+# Hiding placed files from git
+# ======================================================================================
 
-    def excluded(self) -> list[str]:
-        return self._exclude_file()[1]
+GLOB_CHARACTER = re.compile(r"[][*?\\ ]")
 
-    def exclude(self, patterns: Sequence[str]) -> None:
-        with Lock(self.common_dir / "nightly" / "exclude.lock") as lock:
-            lock.wait(self.log, "info/exclude")
-            text, before = self._exclude_file()
+
+class ExcludeBlock:
+    """One tree's marked lines in `info/exclude`, which a clone's worktrees share."""
+
+    def __init__(self, tree: Tree) -> None:
+        self.tree = tree
+        self.path = tree.common_dir / "info/exclude"
+        label = "main"
+        if tree.git_dir != tree.common_dir:
+            label = f"worktree {short_hash(tree.git_dir.name)}"
+        self._start = f"# > nightly.py {label}"
+        self._end = f"# < nightly.py {label}"
+        self._block = re.compile(rf"{self._start}\s(?P<patterns>.*?){self._end}[ \t\r]*\n?", re.DOTALL)
+
+    def _read_file(self) -> str:
+        """Byte for byte, as the rest of the file is the user's."""
+        if not self.path.exists():
+            return ""
+        return os.fsdecode(self.path.read_bytes())
+
+    def read(self) -> list[str]:
+        block = self._block.search(self._read_file())
+        if not block:
+            return []
+        return content_lines(block["patterns"])
+
+    def write(self, patterns: Sequence[str]) -> None:
+        with Lock(self.tree.common_dir / OUR_FOLDER / "exclude.lock") as lock:
+            lock.acquire(self.tree.log, "info/exclude")
+            if self.read() == list(patterns):
+                return
+            text = self._block.sub("", self._read_file())
             if patterns:
-                text += "\n" if text and not text.endswith("\n") else ""
-                text += "\n".join((f"# > nightly.py {self.label}", *patterns, f"# < nightly.py {self.label}\n"))
-            if before != list(patterns):
-                write_atomically((self.common_dir / "info/exclude").resolve(), text)
+                lines = [self._start, *patterns, self._end]
+                text = with_final_newline(text) + "\n".join(lines) + "\n"
+            write_atomically(self.path.resolve(), text)
+
+
+def exclude_patterns(tree: Tree, placed: Collection[str]) -> list[str]:
+    """Patterns for the placed files that the project's .gitignore misses."""
+    top_folders = sorted(set(map(top_folder_of, placed)))
+    visible = tree.git.records("ls-files", "--others", "--exclude-per-directory=.gitignore", "--", *top_folders)
+    ours = [path for path in visible if path in placed]
+    names = set()
+    if ours:
+        # A folder that holds only our files takes one line: git tries every pattern on every path.
+        theirs = [path for path in visible if path not in placed]
+        shared_folders = folders_of([*tree.git.records("ls-files"), *theirs])
+        for path in ours:
+            own_folders = folders_of([path]) - shared_folders
+            names.add(min(own_folders, key=len, default=path))
+    patterns = ["/" + GLOB_CHARACTER.sub(r"\\\g<0>", name) for name in sorted(names)]
+    return [*tree.project.by_products, *patterns]
 
 
 # ======================================================================================
-# Placement
+# Upstream
+# ======================================================================================
+
+NIGHTLY_SUBJECT = re.compile(rf"(?P<day>\d{{4}}-\d\d-\d\d) nightly release \((?P<source>{SHA})\)")
+HISTORY_DEPTH = 10_000  # commits, without their trees: about half a year of PyTorch
+
+
+class Remote(NamedTuple):
+    name: str  # what to call it in the clone: a remote's name, or the URL
+    url: str
+
+
+def find_remote(tree: Tree, chosen: str | None) -> Remote:
+    """What --remote names, else the clone's remote that points at upstream, else upstream's URL."""
+    urls = {}
+    for key, url in tree.git.config(r"^remote\..*\.url$"):
+        urls[key.removeprefix("remote.").removesuffix(".url")] = url
+    slug = tree.project.upstream
+    points_at_upstream = re.compile(rf"(^|[:/]){re.escape(slug)}(\.git)?/?$", re.IGNORECASE)
+    matching = first(name for name, url in urls.items() if points_at_upstream.search(url))
+    name = chosen or matching or f"{GITHUB}{slug}.git"
+    if name in urls:
+        if ":" in urls[name]:
+            return Remote(name, urls[name])
+        return Remote(name, str(tree.root / urls[name]))
+    if os.path.exists(name):
+        folder = os.path.abspath(name)
+        return Remote(folder, folder)
+    if ":" not in name or name.startswith("-"):
+        raise Error(
+            f"--remote {name} is no remote of this clone, no URL and no folder",
+            did_you_mean(name, urls) + f"The clone's remotes are: {listed(urls)}.",
+        )
+    return Remote(name, name)
+
+
+class Upstream:
+    """Where the clone's missing commits come from. Every method may reach the network."""
+
+    def __init__(self, tree: Tree, cache: Cache, chosen_remote: str | None, offline: bool) -> None:
+        self.tree = tree
+        self.git = tree.git
+        self.cache = cache
+        self.offline = offline
+        self._chosen_remote = chosen_remote
+        self._histories: dict[str, set[str]] = {}
+        self._whole_commits: set[str] = set()
+        if chosen_remote:  # a mistake in it shows before any download
+            tree.log.debug(f"remote: {self.remote.url}")
+
+    @cached_property
+    def remote(self) -> Remote:
+        return find_remote(self.tree, self._chosen_remote)
+
+    def _require_online(self, what: str) -> None:
+        if self.offline:
+            raise Error(f"{what} is not in the clone, and --offline forbids fetching it", GO_ONLINE)
+
+    def _check_fetch(self, what: str, output: Output) -> None:
+        if not output.ok:
+            raise Error(
+                f"cannot fetch {what} from {self.remote.url}:{output.tail}",
+                "Check your connection, or name a repository that has it with --remote.",
+            )
+
+    def _remote_log(self, what: str, ref: str, depth: int) -> dict[str, str]:
+        """Commits and their subjects, read from the remote without any of their files."""
+        self._require_online(what)
+        with self.cache.scratch() as folder:
+            git = scratch_repository(self.git.log, folder, self.remote.url, self.git.transport_settings())
+            output = git.fetch("origin", [f"{ref}:refs/heads/scratch"], [f"--depth={depth}", "--filter=tree:0"])
+            self._check_fetch(what, output)
+            return subjects_in(git.run("rev-list", "--pretty=oneline", "HEAD", "--", log_output=False))
+
+    def source_commit(self, git_version: str) -> str:
+        """A nightly is built from a commit that names its source. A release is built from the source itself."""
+        if known := self.cache.source_commit(git_version):
+            return known
+        subjects = self.git.subjects(git_version)
+        if not subjects:
+            subjects = self._remote_log(f"the wheel's commit {git_version}", git_version, depth=1)
+        commit, subject = subjects.popitem()
+        if nightly := NIGHTLY_SUBJECT.match(subject):
+            commit = nightly["source"].lower()
+        self.cache.remember_source_commit(git_version, commit)
+        return commit
+
+    def nightly_sources(self, since: date) -> dict[str, list[str]]:
+        """The source commits of each day, from the subjects on the `nightly` branch."""
+        days = max((today() - since).days, 0)
+        depth = 2 * days + 400  # a day may have several commits
+        sources: dict[str, list[str]] = {}
+        for subject in self._remote_log("the nightly branch", "refs/heads/nightly", depth).values():
+            if nightly := NIGHTLY_SUBJECT.match(subject):
+                sources.setdefault(nightly["day"], []).append(nightly["source"].lower())
+        return sources
+
+    def _history(self, commit: str) -> set[str]:
+        """A commit's ancestors, as far as the remote can tell."""
+        if commit not in self._histories:
+            self._histories[commit] = set()
+            try:
+                self._histories[commit].update(self._remote_log(f"the history of {commit}", commit, HISTORY_DEPTH))
+            except Error as error:
+                self.git.log.debug(str(error))
+        return self._histories[commit]
+
+    def is_ancestor(self, older: str, newer: str) -> bool:
+        """Beyond the end of a shallow clone's history, the remote is asked."""
+        if older == newer:
+            return True
+        if self.git.has_commit(older) and self.git.is_ancestor(older, newer):
+            return True
+        ends = (end for end in self.tree.shallow_ends() if self.git.is_ancestor(end, newer))
+        return any(older in self._history(end) for end in ends)
+
+    def _has_whole_commit(self, commit: str) -> bool:
+        """With all that it needs: a killed fetch can leave a commit without its files."""
+        if not self.git.has_commit(commit):
+            return False
+        flags = ("--quiet", "--objects", "--missing=allow-promisor")
+        return self.git.attempt("rev-list", *flags, commit, "--not", "HEAD", "--").ok
+
+    def fetch(self, commit: str) -> None:
+        """Bring a commit into the clone, if it is missing."""
+        if commit not in self._whole_commits and not self._has_whole_commit(commit):
+            self._fetch(commit)
+        self._whole_commits.add(commit)
+
+    def _fetch(self, commit: str) -> None:
+        what = f"the commit {commit}"
+        self._require_online(what)
+        with self.git.log.step("Fetching", f"{commit[:12]} from {self.remote.name}"):
+            flags = []
+            # A plain fetch stops where a shallow clone ends. Of an older commit, it would bring all history.
+            ends = self.tree.shallow_ends()
+            if ends and self._history(commit).isdisjoint(ends):
+                flags.append("--depth=1")
+            self._check_fetch(what, self.git.fetch(self.remote.name, [commit], flags))
+
+
+# ======================================================================================
+# Placing files
 # ======================================================================================
 
 
-class Item(NamedTuple):
-    """A file to place: a member of a cached wheel, content of our own, or a symlink."""
+class WheelFile(NamedTuple):
+    """A member of a cached wheel."""
 
-    size: int
-    crc: int
-    entry: Entry | None = None
-    member: str = ""
-    content: bytes = b""
+    entry: Entry
+    name: str
+    fingerprint: Fingerprint
+
+
+class OwnFile(NamedTuple):
+    """A file whose content we make."""
+
+    data: bytes
     mode: int = 0o666  # before the umask
 
-    @staticmethod
-    def of(content: str | bytes, mode: int = 0o666) -> Item:
-        data = os.fsencode(content)
-        return Item(len(data), zlib.crc32(data), content=data, mode=mode)
-
-    @staticmethod
-    def symlink(target: str | Path) -> Item:
-        return Item.of(str(target))._replace(size=-1)
+    @property
+    def fingerprint(self) -> Fingerprint:
+        return Fingerprint(len(self.data), zlib.crc32(self.data))
 
 
-def holds(path: str, status: os.stat_result, size: int, crc: int, mtime: int = -1) -> bool:
-    """Is that the file we mean? Its content is read only if its time is not the known one."""
-    if size < 0:
-        return stat.S_ISLNK(status.st_mode) and zlib.crc32(os.fsencode(os.readlink(path))) == crc
-    same_size = stat.S_ISREG(status.st_mode) and status.st_size == size
-    return same_size and (status.st_mtime_ns == mtime or crc_of(path) == crc)
+class Symlink(NamedTuple):
+    target: str
+
+    @property
+    def fingerprint(self) -> Fingerprint:
+        return Fingerprint(None, zlib.crc32(os.fsencode(self.target)))
 
 
-def wheel_items(project: Project, entries: Iterable[Entry]) -> dict[str, Item]:
-    """Where each member of the wheels would land in the tree."""
-    items: dict[str, Item] = {}
-    lands = re.compile(project.members).fullmatch
-    for entry in entries:
-        for name, member in entry.members.items():
-            if match := lands(name):
-                item = Item(member.size, member.crc, entry, name)
-                if items.setdefault(project.source + match[1], item)[:2] != item[:2]:
-                    raise Error(f"two wheels of {entry.wheel.version} disagree on {name}", "Choose another version.")
-    for what, pattern in project.required:
-        if not any(re.fullmatch(re.escape(project.source) + pattern, path) for path in items):
-            raise Error(
-                f"found no {what} in {some(entry.wheel.filename for entry in entries)}",
-                "This wheel layout is unknown. Update nightly.py, or choose another --wheel-version.",
-            )
-    return items
+Item = WheelFile | OwnFile | Symlink  # something to put at a path
 
 
-def link_packages_beside(project: Project, items: dict[str, Item], tracks: Callable[[str], bool]) -> dict[str, Item]:
-    """Link the packages that the wheel has inside the main one, but git keeps beside it.
-
-    A copy would silently ignore the contributor's edits.
-    """
-    inside, source = f"{project.source}{project.package}/", project.source
-    inits = map(re.compile(rf"{re.escape(inside)}([^/]+)/__init__\.py").fullmatch, items)
-    for name in [match[1] for match in inits if match]:
-        if tracks(f"{source}{name}/__init__.py") and not tracks(f"{inside}{name}/__init__.py"):
-            old, new = f"{inside}{name}/", f"{source}{name}/"
-            items = {new + path[len(old) :] if path.startswith(old) else path: item for path, item in items.items()}
-            items[inside + name] = Item.symlink(os.path.join("..", name))
-    return items
+def has_fingerprint(path: str, fingerprint: Fingerprint) -> bool:
+    """Does the file or symlink at that path have that content?"""
+    status = lstat(path)
+    if status is None:
+        return False
+    if stat.S_ISLNK(status.st_mode):
+        return Symlink(os.readlink(path)).fingerprint == fingerprint
+    if not stat.S_ISREG(status.st_mode) or status.st_size != fingerprint.size:
+        return False
+    return crc_of(path) == fingerprint.crc
 
 
-@dataclass(frozen=True)
-class FileChanges:
-    keep: Mapping[str, Placed]  # in place already
-    place: Mapping[str, Item]
-    remove: Sequence[str]  # before anything is placed
-    altered: Sequence[str]  # placed by us, changed since, and about to go
-    obstacles: Sequence[str]  # not ours, and in the way
+class Inspection(NamedTuple):
+    """What has become of the files that we placed."""
 
-    def __bool__(self) -> bool:
-        return bool(self.place or self.remove)
+    intact: dict[str, PlacedFile]
+    altered: list[str]
+    missing: list[str]
 
 
-class Survey:
-    """Looks at a tree's files without ever looking through a symlink."""
-
-    def __init__(self, root: Path) -> None:
-        self.root = root
-        self._blocks: dict[str, str | None] = {"": None}
-
-    def block(self, folder: str) -> str | None:
-        """None if it is a real folder, "" if it is missing, else the file or link in its place."""
-        if folder not in self._blocks:
-            found = self.block(folder.rpartition("/")[0])
-            if found is None:
-                status = lstat(under(self.root, folder))
-                found = "" if not status else None if stat.S_ISDIR(status.st_mode) else folder
-            self._blocks[folder] = found
-        return self._blocks[folder]
-
-    def status(self, path: str) -> os.stat_result | None:
-        return lstat(under(self.root, path)) if self.block(path.rpartition("/")[0]) is None else None
-
-    def check(self, placed: Mapping[str, Placed]) -> tuple[dict[str, Placed], list[str], list[str]]:
-        """Sort placed files into the intact, the altered and the missing."""
-        intact, altered, missing = {}, [], []
-        for path, record in placed.items():
-            if not (status := self.status(path)):
-                missing.append(path)
-            elif status.st_mtime_ns == record[2] and status.st_size == record[0]:
-                intact[path] = record
-            elif holds(under(self.root, path), status, *record):
-                intact[path] = [*record[:2], status.st_mtime_ns]
-            else:
-                altered.append(path)
-        return intact, altered, missing
-
-    def occupants(self, path: str) -> list[str]:
-        """The files that stand where this one should go: at, above or below its path."""
-        if block := self.block(path.rpartition("/")[0]):
-            return [block]
-        if not (status := self.status(path)):
-            return []
-        return [inner for inner, _ in walk(self.root, path)] if stat.S_ISDIR(status.st_mode) else [path]
-
-
-def stray_files(tree: Tree, wanted: Collection[str]) -> Iterator[str]:
-    """Files under other names that would be loaded in place of the wanted ones."""
-    globs = [tree.project.source + pattern for pattern in tree.project.strays if wanted]
-    for path in wanted:
-        # Python prefers a module that is named for its version to `x.abi3.so` and `x.so`.
-        if path.endswith((".so", ".pyd")) and (module := re.fullmatch(r"([\w/]+)(?:\.abi3)?\.(so|pyd)", path)):
-            globs.append(f"{module[1]}.cp*.{module[2]}")
-    return (tree.short(path) for pattern in globs for path in tree.root.glob(pattern))
-
-
-def plan_files(
-    tree: Tree, wanted: Mapping[str, Item], placed: Mapping[str, Placed], now: set[str], incoming: Collection[str] = ()
-) -> FileChanges:
-    """How to get from the placed files to the wanted ones.
-
-    `now` is what git tracks, which is git's alone to touch; `incoming`, what its move will add.
-    """
-    survey, fold = Survey(tree.root), tree.fold
-    intact, altered, _ = survey.check({path: record for path, record in placed.items() if fold(path) not in now})
-    # A folder where we had a link is someone else's doing, often git's.
-    altered = [path for path in altered if survey.block(path) is not None]
-    keep = {p: record for p, record in intact.items() if p in wanted and wanted[p][:2] == (record[0], record[1])}
-    place = {path: item for path, item in wanted.items() if path not in keep}
-    going = [path for path in (*intact, *altered) if path not in keep]
-    occupants = {found for path in (*place, *incoming) for found in survey.occupants(path)}
-    occupants.update(stray_files(tree, wanted))
-    ours = set(map(fold, (*going, *keep))) if occupants else set()
-    obstacles = sorted(path for path in occupants if fold(path) not in ours and fold(path) not in now)
-    return FileChanges(keep, place, going + obstacles, altered, obstacles)
+def inspect_files(root: Path, placed: Mapping[str, PlacedFile]) -> Inspection:
+    """A file is read only if its size or time is not the recorded one."""
+    survey = Survey(root)
+    found = Inspection(intact={}, altered=[], missing=[])
+    for path, record in placed.items():
+        status = survey.status(path)
+        if status is None:
+            found.missing.append(path)
+        elif status.st_mtime_ns == record.mtime_ns and status.st_size == record.fingerprint.size:
+            found.intact[path] = record
+        elif has_fingerprint(join(root, path), record.fingerprint):
+            found.intact[path] = PlacedFile(record.fingerprint, status.st_mtime_ns)
+        else:
+            found.altered.append(path)
+    return found
 
 
 class Placer:
-    """Puts items in their place, each by a single link or rename."""
+    """Puts items in their places, each by a single link or rename."""
 
     def __init__(self, log: Log, staging: str) -> None:
-        self.log, self.staging = log, staging
-        self.links = True
+        self.log = log
+        self.staging = staging  # a free path on the same file system
+        self._can_link = True
 
-    def put(self, item: Item, path: str) -> Placed:
-        if item.entry:
-            source = under(item.entry.folder, f"files/{item.member}")
-            # Python files are copied: PyTorch's generators rewrite them in place, through any link.
-            if self.links and not path.endswith(".py") and self._link(source, path):
-                return [item.size, item.crc, item.entry.stamp_ns]
-            shutil.copy(source, self.staging)
-        elif item.size < 0:
-            self._symlink(os.fsdecode(item.content), path)
-        else:
-            with open(self.staging, "xb", opener=partial(os.open, mode=item.mode)) as file:
-                file.write(item.content)
+    def place(self, item: Item, path: str) -> PlacedFile:
+        if isinstance(item, WheelFile) and self._try_link(item, path):
+            return PlacedFile(item.fingerprint, item.entry.stamp_ns)
+        self._stage(item, path)
         os.rename(self.staging, path)
-        return [item.size, item.crc, os.lstat(path).st_mtime_ns]
+        return PlacedFile(item.fingerprint, os.lstat(path).st_mtime_ns)
 
-    def _link(self, source: str, path: str) -> bool:
+    def _try_link(self, item: WheelFile, path: str) -> bool:
+        # Python files are copied: PyTorch's generators rewrite them in place, through any link.
+        if not self._can_link or path.endswith(".py"):
+            return False
         try:
-            os.link(source, path)
+            os.link(join(item.entry.files, item.name), path)
         except OSError as error:
             if error.errno in (errno.EEXIST, errno.ENOENT, errno.ENOSPC):
                 raise
-            if error.errno != errno.EMLINK:
-                self.links = False
-                advice = "set NIGHTLY_CACHE_DIR to a folder on the checkout's file system to save time and space"
-                self.log.warn(f"cannot hard-link from the cache ({error.strerror}), so files are copied; {advice}")
+            if error.errno != errno.EMLINK:  # which concerns only this file
+                self._stop_linking(error)
             return False
         return True
 
-    def _symlink(self, target: str, path: str) -> None:
-        try:
-            os.symlink(target, self.staging, target_is_directory=True)
-        except OSError as error:
-            remedy = "Use a file system that has symlinks. On Windows, turn on Developer Mode."
-            raise Error(f"cannot make the symlink {path}: {error.strerror}", remedy) from None
+    def _stop_linking(self, error: OSError) -> None:
+        self._can_link = False
+        self.log.warn(
+            f"cannot hard-link from the cache ({error.strerror}), so files are copied; "
+            "set NIGHTLY_CACHE_DIR to a folder on the checkout's file system to save time and space"
+        )
+
+    def _stage(self, item: Item, path: str) -> None:
+        if isinstance(item, WheelFile):
+            shutil.copy(join(item.entry.files, item.name), self.staging)
+        elif isinstance(item, OwnFile):
+            with open(self.staging, "xb", opener=partial(os.open, mode=item.mode)) as file:
+                file.write(item.data)
+        else:
+            try:
+                os.symlink(item.target, self.staging, target_is_directory=True)
+            except OSError as error:
+                raise Error(
+                    f"cannot make the symlink {path}: {error.strerror}",
+                    "Use a file system that has symlinks. On Windows, turn on Developer Mode.",
+                ) from None
+
+
+# ======================================================================================
+# Interpreters
+# ======================================================================================
+
+# Another interpreter runs this, with our copy of `packaging`.
+PROBE = """
+import importlib, json, sys
+sys.path.append(sys.argv[1])
+tags = importlib.import_module(sys.argv[2] + ".tags")
+markers = importlib.import_module(sys.argv[2] + ".markers")
+executable = getattr(sys, "_base_executable", sys.executable)
+print(json.dumps([executable, [str(tag) for tag in tags.sys_tags()], markers.default_environment()]))
+"""
+
+
+@dataclass(frozen=True)
+class Python:
+    """An interpreter, and the wheels that it takes."""
+
+    executable: str  # outside any venv
+    tags: Sequence[str]  # best first
+    markers: Markers
+
+    def __str__(self) -> str:
+        return f"Python {self.version} ({self.tags[0]})"
+
+    @property
+    def version(self) -> str:
+        return self.markers["python_full_version"]
+
+    @property
+    def system(self) -> System:
+        return system_of(self.markers["sys_platform"])
+
+    @property
+    def site_packages(self) -> str:
+        """Where a venv of it will keep its packages."""
+        name = "python"
+        if self.markers["implementation_name"] == "pypy":
+            name = "pypy"
+        name += self.markers["python_version"]
+        _, abi, _ = self.tags[0].split("-")
+        if abi.rstrip("d").endswith("t"):  # free-threaded
+            name += "t"
+        return HOST.site_packages.replace("*", name)
+
+    @cached_property
+    def _tag_ranks(self) -> dict[str, int]:
+        return {tag: rank for rank, tag in enumerate(reversed(self.tags))}
+
+    def _rank_of(self, wheel_tag: str) -> int | None:
+        """Higher for a better fit, and None for no fit."""
+        from packaging.tags import parse_tag
+
+        names = map(str, parse_tag(wheel_tag))
+        return max((self._tag_ranks[name] for name in names if name in self._tag_ranks), default=None)
+
+    def best_wheels(self, wheels: Iterable[Wheel]) -> list[Wheel]:
+        """The best-fitting wheel of each version, newest first."""
+        wheels = list(wheels)
+        ranks = {tag: self._rank_of(tag) for tag in {wheel.tag for wheel in wheels}}
+        fitting = [wheel for wheel in wheels if ranks[wheel.tag] is not None]
+        fitting.sort(key=lambda wheel: (ranks[wheel.tag], wheel.build_tag), reverse=True)
+        best: dict[str, Wheel] = {}
+        for wheel in fitting:
+            best.setdefault(wheel.version, wheel)
+        return sorted(best.values(), key=lambda wheel: version_order(wheel.version), reverse=True)
+
+    def takes(self, wheels: Iterable[Wheel]) -> bool:
+        """Does any of them fit?"""
+        return bool(self.best_wheels(wheels))
+
+    def no_wheel_error(self, what: str, wheels: Iterable[Wheel]) -> Error:
+        """The error for wheels of which none fits."""
+        platforms: dict[str, set[str]] = {}
+        for wheel in wheels:
+            python, abi, platform = wheel.tag.split("-")
+            if abi == "none":
+                abi = python
+            platforms.setdefault(platform, set()).add(abi)
+        cause = f"no wheel of {what} fits {self}. There are wheels for:"
+        for platform, abis in sorted(platforms.items()):
+            cause += f"\n  {platform}: {listed(sorted(abis), 20)}"
+        return Error(cause, "Use one of those Pythons with --python (and --fresh, if the venv exists).")
+
+
+def running_python() -> Python:
+    from packaging import markers, tags
+
+    return Python(
+        executable=getattr(sys, "_base_executable", sys.executable),
+        tags=[str(tag) for tag in tags.sys_tags()],
+        markers={name: str(value) for name, value in markers.default_environment().items()},
+    )
+
+
+def probe_python(log: Log, executable: str | Path) -> Python:
+    # This is the usual case, and a child costs 80 ms.
+    if os.path.realpath(executable) == os.path.realpath(sys.executable):
+        return running_python()
+    import packaging
+
+    module = packaging.__name__  # pip's copy has a longer one
+    import_root = Path(packaging.__file__).parents[module.count(".") + 1]
+    command = [executable, "-I", "-S", "-c", PROBE, import_root, module]
+    output = run_child(log, command, timeout=60, log_output=False)
+    last_line = output.text.rpartition("\n")[2]
+    try:
+        base_executable, tags, markers = json.loads(last_line)
+    except (ValueError, TypeError):
+        raise Error(f"{executable} is not a usable Python:{output.tail}", "Name another with --python.") from None
+    python = Python(base_executable, tags, markers)
+    log.debug(f"{executable} is {python}")
+    return python
 
 
 # ======================================================================================
 # Venvs
 # ======================================================================================
 
-INSTALLER = "nightly.py"
-# Run by the venv's interpreter, which may be old, with our copy of `packaging`.
-PROBE = """
-import importlib, json, sys
-sys.path.append(sys.argv[1])
-tags, markers = (importlib.import_module(sys.argv[2] + name) for name in (".tags", ".markers"))
-executable = getattr(sys, "_base_executable", sys.executable)
-print(json.dumps([executable, [str(tag) for tag in tags.sys_tags()], markers.default_environment()]))
-"""
-# Not as `python pip.whl/pip`: on Windows, a program called pip refuses to install pip.
-RUN_PIP_FROM_WHEEL = (
-    "import runpy, sys; sys.path[:0] = [sys.argv.pop(1)]; runpy.run_module('pip', None, '__main__', True)"
-)
-SCRIPT = """\
-import sys
-from {module} import {name}
-if __name__ == "__main__":
-    sys.exit({function}())
-"""
+INSTALLER_NAME = "nightly.py"
+DIST_SUFFIXES = (".dist-info", ".egg-info", ".egg-link")
+SLASH_BEFORE_DRIVE = re.compile(r"^/(?=\w:)")
+ACTIVATION_SUFFIXES = {"fish": ".fish", "csh": ".csh", "tcsh": ".csh"}
 
 
-@dataclass(frozen=True)
-class Python:
-    executable: str
-    tags: Sequence[str]  # of the wheels it takes, best first
-    markers: Mapping[str, str]
-
-    @staticmethod
-    def probe(log: Log, executable: str | Path) -> Python:
-        module = load_packaging()
-        if os.path.realpath(executable) == os.path.realpath(sys.executable):  # the usual case, and a child costs 80 ms
-            from packaging import markers, tags
-
-            environment = {name: str(value) for name, value in markers.default_environment().items()}
-            base = getattr(sys, "_base_executable", sys.executable)
-            return Python(base, list(map(str, tags.sys_tags())), environment)
-        home = Path(sys.modules["packaging"].__file__ or "").parents[module.count(".") + 1]
-        output = run(log, [executable, "-I", "-S", "-c", PROBE, home, module], timeout=60, listing=True)
-        try:
-            python = Python(*json.loads(output.text.rpartition("\n")[2]))
-        except (ValueError, TypeError):
-            raise Error(f"{executable} is not a usable Python:{output.report}", "Name another with --python.") from None
-        log.debug(f"{executable} is {python}")
-        return python
-
-    def __str__(self) -> str:
-        return f"Python {self.markers['python_full_version']} ({self.tags[0]})"
+class Package(Protocol):
+    """A distribution that a venv has, or will have."""
 
     @property
-    def system(self) -> System:
-        return system_of(self.markers["sys_platform"])
+    def version(self) -> str: ...
 
-    def choose(self, wheels: Iterable[Wheel]) -> list[Wheel]:
-        """The best-fitting wheel of each version, newest first."""
-        from packaging.tags import parse_tag
-
-        order = {tag: -position for position, tag in enumerate(self.tags)}
-        fits: dict[str, int | None] = {}
-        best: dict[str, tuple[int, tuple[int, ...], Wheel]] = {}
-        for wheel in wheels:
-            if wheel.tag not in fits:
-                fits[wheel.tag] = max((order[str(t)] for t in parse_tag(wheel.tag) if str(t) in order), default=None)
-            if (fit := fits[wheel.tag]) is not None:
-                candidate = (fit, wheel.build_tag, wheel)
-                best[wheel.version] = max(best.get(wheel.version, candidate), candidate, key=lambda c: c[:2])
-        return [best[version][2] for version in sorted(best, key=rank_of, reverse=True)]
-
-    def unfit(self, what: str, wheels: Iterable[Wheel]) -> Error:
-        """The error for wheels of which none fits."""
-        platforms: dict[str, set[str]] = {}
-        for python, abi, platform in (wheel.tag.split("-") for wheel in wheels):
-            platforms.setdefault(platform, set()).add(python if abi == "none" else abi)
-        listing = "".join(f"\n  {name}: {some(sorted(abis), 20)}" for name, abis in sorted(platforms.items()))
-        remedy = "Use one of those Pythons with --python (and --fresh, if the venv exists)."
-        return Error(f"no wheel of {what} fits {self}. There are wheels for:{listing}", remedy)
+    @property
+    def metadata(self) -> Metadata: ...
 
 
 @dataclass(frozen=True)
 class Dist:
     """An installed distribution."""
 
+    venv_path: Path
     info: Path  # its .dist-info, .egg-info or .egg-link
+
+    @cached_property
+    def _name_and_version(self) -> Sequence[str]:
+        # An egg-link's name keeps its dashes, and has no version.
+        if self.info.suffix == ".egg-link":
+            return [self.info.stem, ""]
+        return [*self.info.stem.split("-"), ""]
 
     @property
     def name(self) -> str:
-        if self.info.suffix == ".egg-link":
-            return canonical(self.info.stem)
-        return canonical(self.info.stem.split("-")[0])
+        return canonical(self._name_and_version[0])
 
     @property
     def version(self) -> str:
-        return [*self.info.stem.split("-"), ""][1]
+        return self._name_and_version[1]
 
-    def text(self, name: str) -> str:
+    def __str__(self) -> str:
+        return f"{self.name} {self.version}".strip()
+
+    def read(self, name: str) -> str:
         return read_text(self.info / name)
 
+    @cached_property
+    def metadata(self) -> Metadata:
+        return Metadata(self.read("METADATA"))
+
     @property
-    def tree(self) -> Path | None:
+    def editable_source(self) -> Path | None:
         """The folder that it is an editable install of."""
-        with contextlib.suppress(ValueError, KeyError, TypeError):
-            origin = json.loads(self.text("direct_url.json"))
-            if origin["dir_info"]["editable"]:
-                path = unquote(urlsplit(origin["url"]).path, errors="surrogateescape")
-                return Path(re.sub(r"^/(?=\w:)", "", path))
-        return None
+        try:
+            origin = json.loads(self.read("direct_url.json"))
+            if not origin["dir_info"]["editable"]:
+                return None
+            path = unquote(urlsplit(origin["url"]).path, errors="surrogateescape")
+        except (ValueError, KeyError, TypeError):
+            return None
+        # Not `path_of`, whose import is too slow for `status`.
+        return Path(SLASH_BEFORE_DRIVE.sub("", path))
 
     @property
     def is_ours(self) -> bool:
-        return self.text("INSTALLER").strip() == INSTALLER
+        """Is it the registration of a checkout?"""
+        return self.read("INSTALLER").strip() == INSTALLER_NAME
 
-    def is_whole(self, venv: Path) -> bool:
-        """Only our own RECORD is known to list nothing that may be absent."""
-        return not self.is_ours or len(self.files(venv)) >= len(self.text("RECORD").splitlines())
-
-    def files(self, venv: Path) -> list[str]:
-        """Its files that exist, relative to the venv. A RECORD that leads elsewhere is not followed."""
+    def recorded_paths(self) -> set[str]:
+        """What its RECORD lists, relative to the venv. Paths that lead out of the venv are left out."""
         import csv
 
-        site, survey = self.info.parent.relative_to(venv).as_posix(), Survey(venv)
-        rows = csv.reader(self.text("RECORD").splitlines())
-        paths = {os.path.normpath(f"{site}/{row[0]}").replace(os.sep, "/") for row in rows if row}
-        paths.update(survey.occupants(f"{site}/{self.info.name}"))
-        inside = (path for path in sorted(paths) if not path.startswith(".."))
-        return [path for path in inside if (status := survey.status(path)) and not stat.S_ISDIR(status.st_mode)]
+        site = self.info.parent.relative_to(self.venv_path).as_posix()
+        paths = set()
+        for row in filter(None, csv.reader(self.read("RECORD").splitlines())):
+            path = os.path.normpath(f"{site}/{row[0]}").replace(os.sep, "/")
+            if not path.startswith(".."):
+                paths.add(path)
+        return paths
+
+    def files(self) -> list[str]:
+        """Its files that exist, relative to the venv."""
+        survey = Survey(self.venv_path)
+        own_folder = self.info.relative_to(self.venv_path).as_posix()
+        paths = self.recorded_paths().union(survey.occupants(own_folder))
+        return sorted(filter(survey.has_file, paths))
+
+    def has_all_files(self) -> bool:
+        return self.recorded_paths().issubset(self.files())
+
+
+def files_of(dists: Iterable[Dist]) -> set[str]:
+    return {path for dist in dists for path in dist.files()}
 
 
 @dataclass(frozen=True)
@@ -2951,11 +4912,21 @@ class Venv:
 
     @property
     def python(self) -> Path:
-        return self.scripts / f"python{self.system.exe}"
+        return self.scripts / f"python{self.system.exe_suffix}"
+
+    @property
+    def pip_config(self) -> Path:
+        return self.path / self.system.pip_file
 
     @property
     def site(self) -> Path:
-        return max(self.path.glob(self.system.site_packages), default=self.path / "site-packages")
+        """Its site-packages."""
+        found = self.path.glob(self.system.site_packages)
+        return max(found, default=self.path / "site-packages")
+
+    @property
+    def relative_site(self) -> str:
+        return self.site.relative_to(self.path).as_posix()
 
     @property
     def exists(self) -> bool:
@@ -2966,182 +4937,329 @@ class Venv:
         return self.exists and self.python.exists() and self.site.is_dir()
 
     @property
-    def is_ours(self) -> bool:
+    def was_made_by_us(self) -> bool:
         return MADE_BY_US in read_text(self.path / ".gitignore")
 
     @property
-    def is_running(self) -> bool:
+    def is_running_us(self) -> bool:
         return Path(sys.prefix).resolve().is_relative_to(self.path)
 
     def require_deletable(self, tree: Tree) -> None:
-        if self.is_running:
+        if self.is_running_us:
             raise Error(
-                f"nightly.py is running from {self.path}", "Deactivate that venv, and run this with another Python."
+                f"nightly.py is running from {self.path}",
+                "Deactivate that venv, and run this with another Python.",
             )
         if tree.root.is_relative_to(self.path):
             raise Error(f"the venv {self.path} holds the checkout", "Choose another folder with -p.")
 
-    def activation(self) -> str:
+    def activation_command(self) -> str:
         """How to activate it in the user's shell."""
-        shell = Path(os.environ.get("SHELL") or self.system.shell).stem.lower()
+        shell = Path(variable("SHELL") or self.system.shell).stem.lower()
         if shell in ("pwsh", "powershell"):
-            return "& '{}'".format(str(self.scripts / "Activate.ps1").replace("'", "''"))
-        suffix = {"fish": ".fish", "csh": ".csh", "tcsh": ".csh"}.get(shell, "")
-        return f"source {shlex.quote((self.scripts / f'activate{suffix}').as_posix())}"
+            quoted = str(self.scripts / "Activate.ps1").replace("'", "''")
+            return f"& '{quoted}'"
+        script = self.scripts / f"activate{ACTIVATION_SUFFIXES.get(shell, '')}"
+        return f"source {shlex.quote(script.as_posix())}"
 
     def dists(self) -> list[Dist]:
         site = self.site
-        names = sorted(os.listdir(site)) if site.is_dir() else []
-        return [Dist(site / name) for name in names if name.endswith((".dist-info", ".egg-info", ".egg-link"))]
+        if not site.is_dir():
+            return []
+        names = sorted(os.listdir(site))
+        return [Dist(self.path, site / name) for name in names if name.endswith(DIST_SUFFIXES)]
 
-    def dev_trees(self, besides: Project | None = None) -> dict[str, Dist]:
-        """The checkouts that are registered here."""
-        names = {project.name for project in PROJECTS if project != besides}
-        return {dist.name: dist for dist in self.dists() if dist.name in names and dist.is_ours}
+    def dists_by_name(self) -> dict[str, Dist]:
+        return {dist.name: dist for dist in self.dists()}
 
-    def rivals(self, tree: Tree) -> tuple[list[Dist], list[str]]:
-        """What would be imported in place of the tree: distributions, and all their files."""
-        project, site = tree.project, self.site.relative_to(self.path).as_posix()
-        loose = Survey(self.path).occupants(f"{site}/{project.package}")
-        dists = [
-            dist
-            for dist in self.dists()
-            if (project.includes(dist.name) and dist.tree != tree.source)
-            or (loose and f"\n{project.package}/__init__.py," in f"\n{dist.text('RECORD')}")
-        ]
-        return dists, sorted({*loose, *(path for dist in dists for path in dist.files(self.path))})
+    def checkouts(self) -> dict[str, Dist]:
+        """The registrations of the checkouts that use this venv."""
+        return {dist.name: dist for dist in self.dists() if dist.is_ours}
 
-    def unmet(self, requirements: Iterable[str], markers: Mapping[str, str]) -> list[str]:
-        """Those that are not installed with all that they need. This spares starting an installer."""
-        dists, seen = {dist.name: dist for dist in self.dists()}, set()
+    def checkouts_besides(self, project: Project) -> dict[str, Dist]:
+        checkouts = self.checkouts()
+        checkouts.pop(project.name, None)
+        return checkouts
 
-        def met(requirement: Requirement) -> bool:
-            dist = dists.get(canonical(requirement.name))
-            if not dist or not parse_version(dist.version):
-                return False
-            if not requirement.specifier.contains(dist.version, prereleases=True):
-                return False
-            if (dist, frozenset(requirement.extras)) in seen:
-                return True
-            seen.add((dist, frozenset(requirement.extras)))
-            with contextlib.suppress(Error):  # old metadata that only the installer understands
-                return all(map(met, requirements_in(dist.text("METADATA"), markers, requirement.extras)))
+
+class Rivals(NamedTuple):
+    """What a venv would import in place of a checkout."""
+
+    dists: Sequence[Dist]
+    files: Collection[str]
+
+
+def find_rivals(venv: Venv, tree: Tree) -> Rivals:
+    package = f"{venv.relative_site}/{tree.project.package}"
+    package_files = Survey(venv.path).occupants(package)
+    dists = []
+    for dist in venv.dists():
+        is_another_copy = tree.project.includes(dist.name) and dist.editable_source != tree.source
+        if is_another_copy or (package_files and f"{package}/__init__.py" in dist.recorded_paths()):
+            dists.append(dist)
+    return Rivals(dists, files_of(dists).union(package_files))
+
+
+def readable_requirements(package: Package, markers: Markers, extras: Collection[str] = ()) -> list[Requirement]:
+    """Of a package that is not ours. Old metadata that only installers understand counts as requiring nothing."""
+    try:
+        return package.metadata.requirements(markers, extras)
+    except Error:
+        return []
+
+
+def unmet_requirements(wanted: Iterable[str], packages: Mapping[str, Package], markers: Markers) -> list[str]:
+    """Those that the packages do not meet, with all that they need in turn. This spares starting an installer."""
+    visited = set()
+
+    def is_met(requirement: Requirement) -> bool:
+        name = required_name(requirement)
+        package = packages.get(name)
+        if package is None or not accepts(requirement, package.version):
+            return False
+        visit = (name, frozenset(requirement.extras))
+        if visit in visited:
             return True
+        visited.add(visit)
+        return all(map(is_met, readable_requirements(package, markers, requirement.extras)))
 
-        return [text for text in requirements if not met(parse_requirement(text))]
-
-    def script(self, name: str, code: str) -> dict[str, Item]:
-        """A program in the venv's scripts folder that runs the code."""
-        python = str(self.python)
-        if self.system is not WINDOWS:
-            # A shebang takes no spaces and few characters; these lines are both sh and Python.
-            quoted = "'{}'".format(python.replace("'", "'\"'\"'").replace("\\", "'\\\\'"))
-            plain = len(os.fsencode(python)) < 120 and not re.search(r"\s", python)
-            start = f"#!{python}\n" if plain else f"#!/bin/sh\n'''exec' {quoted} \"$0\" \"$@\"\n' '''\n"
-            return {f"{self.system.scripts}/{name}": Item.of(start + code, mode=0o777)}
-        import zipfile
-
-        with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
-            archive.writestr(zipfile.ZipInfo("__main__.py"), code)
-        program = self._launcher() + f'#!"{python}"\n'.encode() + buffer.getvalue()
-        return {f"{self.system.scripts}/{name}.exe": Item.of(program)}
-
-    def _launcher(self) -> bytes:
-        """The stub that pip puts before a script on Windows."""
-        import zipfile
-
-        arm = os.environ.get("PROCESSOR_ARCHITECTURE") == "ARM64"
-        name = f"pip/_vendor/distlib/t64{'-arm' * arm}.exe"
-        if (self.site / name).exists():
-            return (self.site / name).read_bytes()
-        if not (wheel := bundled_pip()):
-            raise Error("found no pip, whose launcher makes scripts run on Windows", "Install Python with its pip.")
-        with zipfile.ZipFile(wheel) as archive:
-            return archive.read(name)
+    return [text for text in wanted if not is_met(parse_requirement(text))]
 
 
 # ======================================================================================
-# Registration
+# Scripts
 # ======================================================================================
 
+ENTRY_POINT = re.compile(
+    r"""
+    (?P<script> \w [\w.+-]* ) \s* = \s*
+    (?P<module> [\w.]+ ) \s* : \s*
+    (?P<function> (?P<imported> \w+ ) [\w.]* )
+    \s* ( \[.*\] )?    # extras
+    """,
+    re.VERBOSE,
+)
+VENVS_OWN_SCRIPT = re.compile(r"pythonw?[0-9.]*|activate(\..*)?", re.IGNORECASE)
+SCRIPT_CODE = """\
+import sys
+from {module} import {imported}
+if __name__ == "__main__":
+    sys.exit({function}())
+"""
+# Both sh and Python can run these lines.
+LONG_SHEBANG = """\
+#!/bin/sh
+'''exec' '{python}' "$0" "$@"
+' '''
+"""
+LONGEST_SHEBANG = 120
 
-def console_scripts(entry_points: str) -> Iterator[tuple[str, str]]:
+
+def declared_scripts(entry_points: str) -> dict[str, str]:
     """The name and the code of each script that a wheel declares."""
-    section = ""
-    for _, line in content_lines(entry_points):
+    scripts = {}
+    section = None
+    for line in content_lines(entry_points):
         if line.startswith("["):
             section = line.strip("[] ")
         elif section in ("console_scripts", "gui_scripts"):
-            match = re.fullmatch(r"(\w[\w.+-]*)\s*=\s*([\w.]+)\s*:\s*((\w+)[\w.]*)\s*(\[.*\])?", line)
-            if not match or re.match(r"(?i)(pythonw?[0-9.]*|activate(\..*)?)$", match[1]):
-                raise Error(f"the wheel declares a script that cannot be installed: {line!r}", "Choose another build.")
-            yield match[1], SCRIPT.format(module=match[2], name=match[4], function=match[3])
+            match = ENTRY_POINT.fullmatch(line)
+            if not match or VENVS_OWN_SCRIPT.fullmatch(match["script"]):
+                raise Error(
+                    f"the wheel declares a script that cannot be installed: {line!r}",
+                    "Choose another build.",
+                )
+            scripts[match["script"]] = SCRIPT_CODE.format_map(match.groupdict())
+    return scripts
 
 
-def registration(
-    tree: Tree, venv: Venv, build: Build, entries: Sequence[Entry], needs: Sequence[str]
-) -> dict[str, Item]:
-    """The files, relative to the venv, that make the tree an installed distribution."""
+def shebang(python: str) -> str:
+    """A plain one takes no spaces and few characters."""
+    if len(os.fsencode(python)) < LONGEST_SHEBANG and not re.search(r"\s", python):
+        return f"#!{python}\n"
+    escaped = python.replace("'", "'\"'\"'").replace("\\", "'\\\\'")
+    return LONG_SHEBANG.format(python=escaped)
+
+
+def windows_launcher(venv: Venv) -> bytes:
+    """The program that pip puts before a script on Windows."""
+    import zipfile
+
+    name = "pip/_vendor/distlib/t64.exe"
+    if variable("PROCESSOR_ARCHITECTURE") == "ARM64":
+        name = "pip/_vendor/distlib/t64-arm.exe"
+    if (venv.site / name).exists():
+        return (venv.site / name).read_bytes()
+    wheel = bundled_pip()
+    if not wheel:
+        raise Error("found no pip, whose launcher makes scripts run on Windows", "Install Python with its pip.")
+    with zipfile.ZipFile(wheel) as archive:
+        return archive.read(name)
+
+
+def windows_script(venv: Venv, code: str) -> bytes:
+    import zipfile
+
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        archive.writestr(zipfile.ZipInfo("__main__.py"), code)
+    return windows_launcher(venv) + f'#!"{venv.python}"\n'.encode() + buffer.getvalue()
+
+
+def script_files(venv: Venv, scripts: Mapping[str, str]) -> dict[str, OwnFile]:
+    """A program in the venv for each name and code."""
+    files = {}
+    for name, code in scripts.items():
+        path = f"{venv.system.scripts}/{name}{venv.system.exe_suffix}"
+        if venv.system is WINDOWS:
+            files[path] = OwnFile(windows_script(venv, code))
+        else:
+            files[path] = OwnFile(os.fsencode(shebang(str(venv.python)) + code), mode=0o777)
+    return files
+
+
+# ======================================================================================
+# Registering a checkout in a venv
+# ======================================================================================
+
+NAME_AT_START = re.compile(r"[\w.-]*")
+NESTED_FILE = re.compile(r"(-[cr]|--constraint|--requirement)[ =]*(?P<path>\S+)")
+
+
+@dataclass(frozen=True)
+class Registration:
+    """What a venv is told of a checkout."""
+
+    version: str
+    metadata_text: str
+    entry_points: str
+    copied_texts: Mapping[str, str]  # other files of the wheel's .dist-info
+
+    @property
+    def metadata(self) -> Metadata:
+        return Metadata(self.metadata_text)
+
+    @staticmethod
+    def of(project: Project, cached: CachedBuild, requirements: Sequence[str]) -> Registration:
+        main = cached.entries[0]
+        version = cached.build.registered_version
+        headers: dict[str, Sequence[str]] = {"Name": [project.name], "Version": [version]}
+        if project.split_into:
+            # Its other wheels are in the tree, so what they require is required in their place.
+            headers["Requires-Dist"] = requirements
+        texts = main.record.texts
+        return Registration(
+            version=version,
+            metadata_text=main.metadata.rewritten(headers),
+            entry_points="\n".join(entry.record.texts.get("entry_points.txt", "") for entry in cached.entries),
+            copied_texts={name: texts[name] for name in ("WHEEL", "top_level.txt") if name in texts},
+        )
+
+
+def path_file_text(folder: Path) -> str:
+    """Python reads a .pth in the locale's encoding, so only ASCII is safe. Type checkers need the plain form."""
+    if str(folder).isascii():
+        return f"{folder}\n"
+    return f"import sys; sys.path.append({str(folder)!a})\n"
+
+
+def record_text(site: str, record_path: str, files: Mapping[str, OwnFile]) -> str:
+    """A RECORD for those files, whose paths are relative to the venv."""
     import base64
     import csv
 
-    site, name = venv.site.relative_to(venv.path).as_posix(), tree.project.name.replace("-", "_")
-    info, texts, source = f"{site}/{name}-{build.registered_version}.dist-info", entries[0].texts, str(tree.source)
-    headers, _, description = texts["METADATA"].partition("\n\n")
-    headers = re.sub(r"(?mi)^Name:.*", f"Name: {tree.project.name}", headers.rstrip("\n"), count=1)
-    headers = re.sub(r"(?mi)^Version:.*", f"Version: {build.registered_version}", headers, count=1)
-    if tree.project.family:  # its other wheels are in the tree; what they require is required instead
-        headers = re.sub(r"(?i)\nRequires-Dist:.*", "", headers) + "".join(f"\nRequires-Dist: {n}" for n in needs)
-    contents = {
-        **{f"{info}/{file}": texts[file] for file in ("WHEEL", "top_level.txt") if file in texts},
-        f"{info}/METADATA": f"{headers}\n\n{description}",
-        f"{info}/entry_points.txt": "\n".join(entry.texts.get("entry_points.txt", "") for entry in entries),
-        f"{info}/direct_url.json": json.dumps({"url": tree.source.as_uri(), "dir_info": {"editable": True}}),
-        f"{info}/INSTALLER": f"{INSTALLER}\n",
-        # Python reads a .pth in the locale's encoding, so only ASCII is safe. Type checkers need the plain form.
-        f"{site}/nightly-{name}.pth": f"{source}\n"
-        if source.isascii()
-        else f"import sys; sys.path.append({source!a})\n",
+    def from_site(path: str) -> str:
+        return os.path.relpath(path, site).replace(os.sep, "/")
+
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    for path, file in files.items():
+        digest = hashlib.sha256(file.data).digest()
+        encoded = base64.urlsafe_b64encode(digest).decode().rstrip("=")
+        writer.writerow([from_site(path), f"sha256={encoded}", len(file.data)])
+    writer.writerow([from_site(record_path), "", ""])
+    return text.getvalue()
+
+
+def registration_files(registration: Registration, tree: Tree, venv: Venv, site: str) -> dict[str, OwnFile]:
+    """The files, relative to the venv, that make the tree an installed distribution."""
+    name = tree.project.name.replace("-", "_")
+    info = f"{site}/{name}-{registration.version}.dist-info"
+    origin = {"url": tree.source.as_uri(), "dir_info": {"editable": True}}
+    texts = {
+        **registration.copied_texts,
+        "METADATA": registration.metadata_text,
+        "entry_points.txt": registration.entry_points,
+        "direct_url.json": json.dumps(origin),
+        "INSTALLER": f"{INSTALLER_NAME}\n",
     }
-    items = {path: Item.of(text.encode()) for path, text in contents.items()}
-    for script, code in console_scripts(contents[f"{info}/entry_points.txt"]):
-        items |= venv.script(script, code)
-    record = csv.writer(rows := io.StringIO(), lineterminator="\n")
-    for path, item in items.items():
-        sha256 = base64.urlsafe_b64encode(hashlib.sha256(item.content).digest()).decode().rstrip("=")
-        record.writerow((os.path.relpath(path, site).replace(os.sep, "/"), f"sha256={sha256}", item.size))
-    record.writerow((f"{info.removeprefix(site + '/')}/RECORD", "", ""))
-    return items | {f"{info}/RECORD": Item.of(rows.getvalue())}
+    files = {f"{info}/{file}": OwnFile(text.encode()) for file, text in texts.items()}
+    files[f"{site}/nightly-{name}.pth"] = OwnFile(path_file_text(tree.source).encode())
+    files.update(script_files(venv, declared_scripts(registration.entry_points)))
+    record_path = f"{info}/RECORD"
+    files[record_path] = OwnFile(record_text(site, record_path, files).encode())
+    return files
 
 
-def constraints_text(pins: Mapping[str, str], settings: Mapping[str, str]) -> str:
-    """Pin the dev trees, so that pip refuses to install a second copy over one.
+def carried_constraints(url: str, projects: Sequence[Project]) -> list[str]:
+    """Lines that keep one of the user's constraints files in force, except on the versions that we choose."""
 
-    The venv's setting hides the user's own constraints, so they are carried along: by
-    reference, or as a copy without its lines on the packages whose versions we choose.
+    def is_ours_to_choose(line: str) -> bool:
+        name = canonical(NAME_AT_START.findall(line)[0])
+        return any(project.decides_version_of(name) for project in projects)
+
+    lines = []
+    if is_file_url(url):
+        lines = content_lines(read_text(path_of(url)))
+        if not lines:
+            return []
+    if not any(map(is_ours_to_choose, lines)):
+        carried = [f"-c {url}"]
+    else:
+        carried = []
+        for line in itertools.filterfalse(is_ours_to_choose, lines):
+            if nested := NESTED_FILE.fullmatch(line):
+                carried.append(f"-c {urljoin(url, nested['path'])}")
+            else:
+                carried.append(line)
+    return [line for line in carried if not has_secret(line)]
+
+
+def constraints_text(pins: Mapping[str, str], settings: PipSettings) -> str:
+    """Pin the checkouts, so that pip refuses to install a second copy over one.
+
+    Our setting hides the user's own constraints, so those are carried along.
     """
     lines = ["# Written by nightly.py; `nightly.py clean` takes it away."]
-    lines += [f"{name}=={version}" for name, version in sorted(pins.items())]
-    for url in map(as_url, settings.get("constraint", "").split()):
-        theirs = [line for _, line in content_lines(read_text(path_of(url)))] if url.startswith("file:") else []
-        others = [line for line in theirs if not any(p.includes(re.split(r"[^\w.-]", line)[0]) for p in PROJECTS)]
-        if others != theirs:
-            for line in (line for line in others if redact(line) == line):
-                nested = re.fullmatch(r"(?:-[cr]|--constraint|--requirement)[ =]*(\S+)", line)
-                lines.append(f"-c {urljoin(url, nested[1])}" if nested else line)
-        elif redact(url) == url and (theirs or not url.startswith("file:")):
-            lines.append(f"-c {url}")
+    for name, version in sorted(pins.items()):
+        lines.append(f"{name}=={version}")
+    projects = list(PROJECTS)
+    for location in settings.words("constraint"):
+        lines += carried_constraints(as_url(location), projects)
     return "\n".join(lines) + "\n"
 
 
-def guard(venv: Venv, pins: Mapping[str, str], settings: Mapping[str, str]) -> dict[str, Item | None]:
-    """The venv's pip settings for those dev trees. None stands for a file to remove."""
-    files = {CONSTRAINTS: Item.of(constraints_text(pins, settings).encode()) if pins else None}
-    before = read_text(path := venv.path / venv.system.pip_file)
-    config = with_our_constraint(before, venv.path) if pins else without_our_constraint(before)
-    if config != before:
-        mode = stat.S_IMODE(path.stat().st_mode) if before else 0o666  # it may be private, for a password
-        files[path.name] = Item.of(config.encode(), mode) if config else None
+def constraint_files(
+    venv: Venv,
+    old_config: str,
+    pins: Mapping[str, str],
+    settings: PipSettings,
+) -> dict[str, OwnFile | None]:
+    """The venv's constraints, and its pip.conf if that has to change. None stands for a file to remove."""
+    files: dict[str, OwnFile | None] = {CONSTRAINTS_FILE: None}
+    config = without_our_constraint(old_config)
+    if pins:
+        files[CONSTRAINTS_FILE] = OwnFile(constraints_text(pins, settings).encode())
+        config = with_our_constraint(old_config, venv.path)
+    if config == old_config:
+        return files
+    if not config:
+        files[venv.pip_config.name] = None
+    elif old_config:
+        mode = stat.S_IMODE(venv.pip_config.stat().st_mode)  # it may be private, for a password
+        files[venv.pip_config.name] = OwnFile(config.encode(), mode)
+    else:
+        files[venv.pip_config.name] = OwnFile(config.encode())
     return files
 
 
@@ -3149,1583 +5267,2753 @@ def guard(venv: Venv, pins: Mapping[str, str], settings: Mapping[str, str]) -> d
 # Installers
 # ======================================================================================
 
+# Not as `python pip.whl/pip`: on Windows, a program called pip refuses to install pip.
+RUN_PIP_FROM_WHEEL = """
+import runpy, sys
+sys.path.insert(0, sys.argv.pop(1))
+runpy.run_module("pip", run_name="__main__", alter_sys=True)
+"""
+
+
+class Installer(Protocol):
+    """pip or uv. Both follow the user's pip settings, and may reach the network."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def offline(self) -> bool: ...
+
+    def version(self, log: Log, venv: Venv) -> str:
+        """For the log."""
+
+    def command(self, venv: Venv) -> list[str]:
+        """The command that installs, up to its requirements."""
+
+    def environment(self, index: str | None, constraints: Path) -> dict[str, str]:
+        """Indexes go through the environment, where other users do not see their passwords."""
+
+
+def extra_indexes(settings: PipSettings, index: str | None) -> list[str]:
+    """The user's own, and the build's."""
+    urls = settings.words("extra-index-url")
+    if index:
+        urls.append(index.replace(" ", "%20"))
+    return urls
+
 
 @dataclass(frozen=True)
-class Installer:
-    """pip or uv, behind one method, both following the user's pip settings."""
+class Pip:
+    settings: PipSettings
+    offline: bool
+    name: str = "pip"
+
+    def version(self, log: Log, venv: Venv) -> str:
+        """pip is too slow to ask, so the way it is started has to tell."""
+        if own := venv.dists_by_name().get("pip"):
+            return str(own)
+        return self._launcher(venv)[-1]
+
+    @staticmethod
+    def _launcher(venv: Venv) -> list[str]:
+        if (venv.site / "pip").is_dir():
+            return ["-m", "pip"]
+        spec = importlib.util.find_spec("pip")
+        if spec and spec.origin:
+            # This is what `pip --python` runs. It has its bytecode, which the bundled wheel lacks.
+            runner = Path(spec.origin).with_name("__pip-runner__.py")
+            if runner.is_file():
+                return [str(runner)]
+        if wheel := bundled_pip():
+            return ["-c", RUN_PIP_FROM_WHEEL, wheel]
+        raise Error("found neither pip nor uv", "Install uv, or on Debian and Ubuntu python3-venv.")
+
+    def command(self, venv: Venv) -> list[str]:
+        command = [str(venv.python), "-I", *self._launcher(venv), "install"]
+        # Byte-compiling would take three times as long as installing. Python does it on first use.
+        command.append("--no-compile")
+        command += ["--no-input", "--no-user"]
+        command += ["--disable-pip-version-check", "--no-warn-script-location", "--progress-bar=off"]
+        if self.offline:
+            command.append("--no-index")
+        return command
+
+    def environment(self, index: str | None, constraints: Path) -> dict[str, str]:
+        env = {}
+        for key, value in self.settings.values.items():
+            env["PIP_" + key.upper().replace("-", "_")] = value
+        env["PIP_EXTRA_INDEX_URL"] = " ".join(extra_indexes(self.settings, index))
+        env["PIP_CONSTRAINT"] = constraints.as_uri()
+        return env
+
+
+@dataclass(frozen=True)
+class Uv:
+    program: str
+    settings: PipSettings
+    offline: bool
+    name: str = "uv"
+
+    def version(self, log: Log, venv: Venv) -> str:
+        return run_child(log, [self.program, "--version"]).text
+
+    def command(self, venv: Venv) -> list[str]:
+        command = [self.program, "pip", "install", "--python", str(venv.python)]
+        if self.offline:
+            command.append("--offline")
+        if self.settings.is_on("no-index"):
+            command.append("--no-index")
+        return command
+
+    def _translated_settings(self) -> dict[str, str | None]:
+        settings = self.settings
+        # pip passes over a folder that is not there, and uv stops.
+        links = [link for link in settings.words("find-links") if "://" in link or os.path.exists(link)]
+        timeout = settings.get("timeout") or settings.get("default-timeout") or ""
+        return {
+            "UV_INDEX_URL": settings.get("index-url"),
+            "UV_FIND_LINKS": ",".join(links),
+            "UV_INSECURE_HOST": " ".join(settings.words("trusted-host")),
+            "UV_INDEX_STRATEGY": "unsafe-best-match",  # as pip does; else the nightly index hides newer releases
+            "UV_HTTP_TIMEOUT": timeout.partition(".")[0],
+            "SSL_CERT_FILE": settings.get("cert") or variable("REQUESTS_CA_BUNDLE"),
+            "SSL_CLIENT_CERT": settings.get("client-cert"),
+            "HTTP_PROXY": settings.get("proxy"),
+            "HTTPS_PROXY": settings.get("proxy"),
+        }
+
+    def environment(self, index: str | None, constraints: Path) -> dict[str, str]:
+        """uv reads none of pip's settings, so they are translated. Its own variables still win."""
+        env = {}
+        for name, value in self._translated_settings().items():
+            if value and name not in os.environ:
+                env[name] = value
+        additions = {
+            "UV_EXTRA_INDEX_URL": extra_indexes(self.settings, index),
+            "UV_CONSTRAINT": [constraints.as_uri()],
+        }
+        for name, words in additions.items():
+            if words:
+                env[name] = " ".join([*os.environ.get(name, "").split(), *words])
+        return env
+
+
+def find_installer(name: str | None, settings: PipSettings, offline: bool) -> Installer:
+    """The one that --installer names, else uv if it is on PATH."""
+    if name == "pip":
+        return Pip(settings, offline)
+    if program := shutil.which("uv"):
+        return Uv(program, settings, offline)
+    if name == "uv":
+        raise Error("uv is not on PATH", "Install it, or use --installer pip.")
+    return Pip(settings, offline)
+
+
+class UnusableBuild(Error):
+    """A build that was obtained, but does not work here."""
+
+
+@dataclass(frozen=True)
+class Installation:
+    """An installer at work on one venv, for one build."""
 
     log: Log
+    installer: Installer
     venv: Venv
-    uv: str  # its path; nothing for pip
-    settings: Mapping[str, str]
-    index: str  # the build's own, for requirements that only it has
+    index: str | None  # the build's own, for requirements that only it has
     constraints: Path
-    offline: bool
-    inherit: Sequence[int]
+    inherit: Lock | None = None
 
-    def install(self, *requirements: str, flags: Sequence[str] = ()) -> Output:
-        command, env = self._with_uv() if self.uv else self._with_pip()
-        # Indexes go through the environment, where other users do not see their passwords.
-        env = {name: value for name, value in env.items() if value}
-        return run(self.log, [*command, *flags, "--", *requirements], env=env, inherit=self.inherit)
+    def attempt(self, requirements: Sequence[str], *flags: str) -> Output:
+        command = [*self.installer.command(self.venv), *flags, "--"]
+        for requirement in requirements:
+            if requirement == "pip":
+                command.append(bundled_pip() or "pip")  # which needs no network
+            else:
+                command.append(requirement)
+        env = self.installer.environment(self.index, self.constraints)
+        return run_child(self.log, command, env=env, inherit=self.inherit)
 
-    def version(self) -> str:
-        """pip is too slow to ask, so the way it is started has to tell."""
-        if self.uv:
-            return run(self.log, [self.uv, "--version"]).text
-        own = [f"pip {dist.version}" for dist in self.venv.dists() if dist.name == "pip"]
-        return own[0] if own else shlex.join(self._with_pip()[0][2:5])
+    def require(self, requirements: Sequence[str], *flags: str) -> None:
+        output = self.attempt(requirements, *flags)
+        if output.ok:
+            return
+        cause = f"{self.installer.name} could not install the requirements:{output.tail}"
+        if self.installer.offline:
+            raise UnusableBuild(cause, GO_ONLINE)
+        raise UnusableBuild(cause, "Check pip's index settings, or choose another build.")
 
-    @property
-    def _extra_indexes(self) -> str:
-        return " ".join(
-            filter(None, [*self.settings.get("extra-index-url", "").split(), self.index.replace(" ", "%20")])
-        )
+    def install_what_can_be(self, wanted: Sequence[str], keeping: Sequence[str]) -> list[str]:
+        """Install packages without upsetting the requirements in `keeping`. Return those that would not install."""
+        if self.attempt([*wanted, *keeping]).ok:
+            return []
+        if len(wanted) == 1 or self.installer.offline:
+            return list(wanted)
+        half = len(wanted) // 2
+        failed = self.install_what_can_be(wanted[:half], keeping)
+        return failed + self.install_what_can_be(wanted[half:], keeping)
 
-    @property
-    def _no_index(self) -> bool:
-        return self.settings.get("no-index", "").lower() in ("1", "y", "yes", "t", "true", "on")
-
-    def _with_pip(self) -> tuple[list[str], dict[str, str]]:
-        python, spec = str(self.venv.python), importlib.util.find_spec("pip")
-        # This is what `pip --python` runs. It has its bytecode, which the bundled wheel lacks.
-        runner = Path(spec.origin if spec and spec.origin else "pip").with_name("__pip-runner__.py")
-        if (self.venv.site / "pip").is_dir():
-            command = [python, "-I", "-m", "pip"]
-        elif spec and runner.is_file():
-            command = [python, "-I", str(runner)]
-        elif wheel := bundled_pip():
-            command = [python, "-I", "-c", RUN_PIP_FROM_WHEEL, wheel]
-        else:
-            raise Error("found neither pip nor uv", "Install uv, or on Debian and Ubuntu python3-venv.")
-        # Byte-compiling would take three times as long as installing; Python does it on first use.
-        command += ["install", "--no-compile", "--no-input", "--no-user", "--disable-pip-version-check"]
-        command += ["--no-warn-script-location", "--progress-bar=off", *["--no-index"] * self.offline]
-        env = {f"PIP_{key.upper().replace('-', '_')}": value for key, value in self.settings.items()}
-        return command, env | {"PIP_EXTRA_INDEX_URL": self._extra_indexes, "PIP_CONSTRAINT": self.constraints.as_uri()}
-
-    def _with_uv(self) -> tuple[list[str], dict[str, str]]:
-        """uv reads none of pip's settings, so they are translated. Its own variables still win."""
-        command = [self.uv, "pip", "install", "--python", str(self.venv.python)]
-        command += [*["--offline"] * self.offline, *["--no-index"] * self._no_index]
-        links = [link for link in self.settings.get("find-links", "").split() if "://" in link or os.path.exists(link)]
-        proxy, certificates = self.settings.get("proxy", ""), os.environ.get("REQUESTS_CA_BUNDLE", "")
-        translated = {
-            "UV_INDEX_URL": self.settings.get("index-url", ""),
-            "UV_FIND_LINKS": ",".join(links),
-            "UV_INSECURE_HOST": " ".join(self.settings.get("trusted-host", "").split()),
-            "UV_INDEX_STRATEGY": "unsafe-best-match",  # as pip does; else the nightly index hides newer releases
-            "UV_HTTP_TIMEOUT": self.settings.get("timeout", self.settings.get("default-timeout", "")).partition(".")[0],
-            "SSL_CERT_FILE": self.settings.get("cert", certificates),
-            "SSL_CLIENT_CERT": self.settings.get("client-cert", ""),
-            "HTTP_PROXY": proxy,
-            "HTTPS_PROXY": proxy,
-        }
-        joined = {"UV_EXTRA_INDEX_URL": self._extra_indexes, "UV_CONSTRAINT": self.constraints.as_uri()}
-        env = {name: value for name, value in translated.items() if name not in os.environ}
-        return command, env | {name: f"{os.environ.get(name, '')} {value}".strip() for name, value in joined.items()}
+    def step(self, what: str) -> contextlib.AbstractContextManager[None]:
+        return self.log.step("Installing", f"{what} (with {self.installer.name})")
 
 
 # ======================================================================================
-# Moves
+# Moving git
 # ======================================================================================
 
 REFLOG_ACTION = "nightly.py pull"
 
 
-@dataclass(frozen=True)
-class Move:
-    """A change of HEAD. To switch is to put `branch`, or a detached HEAD, at the commit."""
-
-    how: Literal["switch", "merge", "rebase"]
-    commit: str
-    branch: str = ""
-    new: bool = False  # the branch does not exist yet
-    drop: str = ""  # a branch to delete afterwards
-
-    def __str__(self) -> str:
-        switch = f"switch to {self.branch} at" if self.branch else "detach at"
-        return {"switch": switch, "merge": "merge", "rebase": "rebase onto"}[self.how] + f" {self.commit[:12]}"
-
-    def span(self, start: str) -> str:
-        """For `git diff`: what the move brings in."""
-        return f"{start}{'..' if self.how == 'switch' else '...'}{self.commit}"
-
-    def reach(self, start: str) -> str:
-        """For `git diff`: what it may write on the way. A rebase starts as a switch does."""
-        return self.span(start) if self.how == "merge" else f"{start}..{self.commit}"
-
-    @property
-    def command(self) -> list[str]:
-        if self.how == "switch":
-            return ["checkout", "--quiet", *(["-B", self.branch] if self.branch else ["--detach"]), self.commit, "--"]
-        flags = ["--ff", "--commit", "--no-squash", "--no-edit"] if self.how == "merge" else ["--no-fork-point"]
-        return [self.how, "--quiet", "--no-autostash", *flags, self.commit]
+def incoming_range(move: Move, start: str) -> str:
+    """For `git diff`: what a move brings in."""
+    if move.how == "switch":
+        return f"{start}..{move.commit}"
+    return f"{start}...{move.commit}"
 
 
-class Mover:
-    """Makes a move, and takes it back: whole, or from wherever git was stopped."""
+def written_range(move: Move, start: str) -> str:
+    """For `git diff`: what a move may write on the way. A rebase starts as a switch does."""
+    if move.how == "merge":
+        return f"{start}...{move.commit}"
+    return f"{start}..{move.commit}"
 
-    def __init__(self, tree: Tree, move: Move) -> None:
-        self.tree, self.git, self.move = tree, tree.git, move
 
-    def make(self, start: Head, inherit: Sequence[int] = ()) -> Output | None:
-        """Returns what git said, if it failed."""
-        variables = {}
-        if self.move.how != "switch":
-            variables["GIT_REFLOG_ACTION"] = REFLOG_ACTION
-            for role in ("AUTHOR", "COMMITTER"):
-                if not self.git.ask("var", f"GIT_{role}_IDENT"):  # a CI runner is nobody
-                    variables |= {f"GIT_{role}_NAME": "nightly.py", f"GIT_{role}_EMAIL": "nightly.py@localhost"}
-        output = self.git.attempt(*self.move.command, env=variables, inherit=inherit)
-        self.tree.forget_bytecode(start.commit)
-        return output if output.code else None
+def move_command(move: Move) -> list[str]:
+    """The flags overrule settings that would make git do something else."""
+    if move.how == "merge":
+        return ["merge", "--quiet", "--no-autostash", "--ff", "--commit", "--no-squash", "--no-edit", move.commit]
+    if move.how == "rebase":
+        return ["rebase", "--quiet", "--no-autostash", "--no-fork-point", move.commit]
+    if move.branch:
+        return ["checkout", "--quiet", "-B", move.branch, move.commit, "--"]
+    return ["checkout", "--quiet", "--detach", move.commit, "--"]
 
-    def back_out(self, failure: Output) -> Error:
-        how, conflicts = self.move.how, self.git.paths("diff", "--name-only", "--diff-filter=U")
-        if self.tree.operation() == how:
-            self.git.attempt(how, "--abort")
-        if not conflicts:
-            return Error(f"git could not {self.move}:{failure.report}", "Mend that, and run again.")
-        return Error(
-            f"the {how} was backed out, because of conflicts in {some(conflicts, 20)}",
-            f"To do it by hand and then fit the binaries:\n  git {how} {self.move.commit}\n"
-            f"  # resolve the conflicts, `git add` the files, then:\n  git {how} --continue\n  {PROGRAM} sync",
-        )
 
-    def undo(self, start: Head, end: Head) -> bool:
-        """Go back from a finished move, unless the user has gone on from there or git would lose an edit."""
-        if self.git.head() == end:
-            untouched = start.branch != end.branch and self.git.commit_of(f"refs/heads/{start.branch}")
-            back = Move("switch", untouched or start.commit, start.branch)
-            Mover(self.tree, back).make(end)
-        return self.git.head() == start
+def fallback_identity(git: Git) -> dict[str, str]:
+    """CI runners have no git identity."""
+    env = {}
+    for role in ("AUTHOR", "COMMITTER"):
+        if not git.ask("var", f"GIT_{role}_IDENT"):
+            env[f"GIT_{role}_NAME"] = "nightly.py"
+            env[f"GIT_{role}_EMAIL"] = "nightly.py@localhost"
+    return env
 
-    def undo_half(self, start: Head, began: float | None, just_now: bool) -> bool:
-        """Put back what a stopped git may have written, unless the user has gone on from there."""
-        move, now, operation = self.move, self.git.head(), self.tree.operation()
-        died = began is not None and self._break_locks(began, start.branch)
-        ours = now == (move.branch if move.how == "switch" else start.branch, move.commit)
-        if now != start and not ours and not self.git.ask("reflog", "-1", "--format=%gs").startswith(REFLOG_ACTION):
-            return False
-        blobs: dict[str, set[str]] = {}  # those that git may have written to each path
-        for changes in (self.git.changes(move.reach(start.commit)), self.git.changes(start.commit, now.commit)):
-            for path, (mode, *versions) in changes.items():
-                if mode != GITLINK:
-                    blobs.setdefault(path, set()).update(versions)
-        # Files first: if this is killed too, HEAD and the operation still show what was going on.
-        self._restore(start.commit, blobs, strangers_too=just_now or died or now != start or operation == move.how)
-        if start.branch and (now.branch == start.branch or operation == move.how):
-            self.git("update-ref", "-m", REFLOG_ACTION, f"refs/heads/{start.branch}", start.commit)
-        if start.branch and now.branch != start.branch:
-            self.git("symbolic-ref", "-m", REFLOG_ACTION, "HEAD", f"refs/heads/{start.branch}")
-        elif not start.branch and now != start:
-            self.git("update-ref", "-m", REFLOG_ACTION, "--no-deref", "HEAD", start.commit)
-        if operation == move.how:
-            self.git(operation, "--quit")
+
+def attempt_move(tree: Tree, move: Move, start: Head, inherit: Lock | None = None) -> Output:
+    env = {}
+    if move.how != "switch":
+        env = {"GIT_REFLOG_ACTION": REFLOG_ACTION, **fallback_identity(tree.git)}
+    output = tree.git.attempt(*move_command(move), env=env, inherit=inherit)
+    tree.remove_stale_bytecode(since=start.commit)
+    return output
+
+
+def abort_move(tree: Tree, move: Move, failure: Output) -> Error:
+    """Stop a merge or rebase that has failed, and explain it."""
+    conflicts = tree.git.records("diff", "--name-only", "--diff-filter=U")
+    if tree.operation_in_progress() == move.how:
+        tree.git.attempt(move.how, "--abort")
+    if not conflicts:
+        return Error(f"git could not {move}:{failure.tail}", FIX_AND_RETRY)
+    steps = [
+        f"git {move.how} {move.commit}",
+        "# resolve the conflicts, `git add` the files, then:",
+        f"git {move.how} --continue",
+        f"{PROGRAM} sync",
+    ]
+    return Error(
+        f"the {move.how} was backed out, because of conflicts in {listed(conflicts, 20)}",
+        "To do it by hand and then update the binaries:" + indented("\n".join(steps)),
+    )
+
+
+def undo_finished_move(tree: Tree, before: Head, after: Head) -> bool:
+    """Go back, unless the user has gone on from there or git would lose an edit."""
+    if tree.git.head() == after:
+        commit = before.commit
+        if before.branch and before.branch != after.branch:
+            commit = tree.git.branch_tip(before.branch) or commit  # the move did not touch that branch
+        attempt_move(tree, Move("switch", commit, before.branch), start=after)
+    return tree.git.head() == before
+
+
+def undo_half_done_move(tree: Tree, step: GitStep, after_kill: bool) -> bool:
+    """Put back what a stopped git may have written, unless the user has gone on from there."""
+    git = tree.git
+    move = step.move
+    before = step.before
+    now = git.head()
+    in_our_operation = tree.operation_in_progress() == move.how
+    git_died = remove_dead_locks(tree, step)
+    if not is_on_the_way(git, step, now):
+        return False
+    # Files first: if this is killed too, HEAD and the operation still show what was going on.
+    git_has_written = not after_kill or git_died or now != before or in_our_operation
+    restore_files(tree, before.commit, blobs_on_the_way(git, step, now), replace_unknown=git_has_written)
+    if before.branch:
+        branch = f"refs/heads/{before.branch}"
+        if now.branch == before.branch or in_our_operation:
+            git.run("update-ref", "-m", REFLOG_ACTION, branch, before.commit)
+        if now.branch != before.branch:
+            git.run("symbolic-ref", "-m", REFLOG_ACTION, "HEAD", branch)
+    elif now != before:
+        git.run("update-ref", "-m", REFLOG_ACTION, "--no-deref", "HEAD", before.commit)
+    if in_our_operation:
+        git.run(move.how, "--quit")
+    return True
+
+
+def is_on_the_way(git: Git, step: GitStep, now: Head) -> bool:
+    """Is HEAD at a place where the move could have left it?"""
+    branch = step.before.branch
+    if step.move.how == "switch":
+        branch = step.move.branch
+    if now in (step.before, Head(branch, step.move.commit)):
         return True
+    last_action = git.ask("reflog", "-1", "--format=%gs") or ""
+    return last_action.startswith(REFLOG_ACTION)
 
-    def _break_locks(self, began: float, branch: str) -> bool:
-        """Remove the lock files of a git that died with us. Were there any?"""
-        branches = (self.tree.common_dir / f"refs/heads/{name}.lock" for name in (branch, self.move.branch))
-        locks = [
-            path
-            for path in (*self.tree.git_dir.glob("*.lock"), *branches)
-            if (s := lstat(path)) and s.st_mtime >= began - 2
-        ]
-        for path in locks:
+
+def blobs_on_the_way(git: Git, step: GitStep, now: Head) -> dict[str, set[str | None]]:
+    """The blobs that the move may have written to each path."""
+    start = step.before.commit
+    blobs: dict[str, set[str | None]] = {}
+    for changes in (git.changes(written_range(step.move, start)), git.changes(start, now.commit)):
+        for path, change in changes.items():
+            if not change.is_submodule:
+                blobs.setdefault(path, set()).update([change.old_blob, change.new_blob])
+    return blobs
+
+
+def remove_dead_locks(tree: Tree, step: GitStep) -> bool:
+    """Remove the lock files of a git that died with us, and tell whether there were any."""
+    if step.began is None:
+        return False
+    candidates = list(tree.git_dir.glob("*.lock"))
+    for branch in filter(None, (step.before.branch, step.move.branch)):
+        candidates.append(tree.common_dir / f"refs/heads/{branch}.lock")
+    found = False
+    for path in candidates:
+        status = lstat(path)
+        if status and status.st_mtime >= step.began - 2:  # some file systems round times to 2 s
             remove(path)
-        return bool(locks)
+            found = True
+    return found
 
-    def _restore(self, commit: str, blobs: Mapping[str, set[str]], strangers_too: bool) -> None:
-        """Give those paths the commit's content. A stranger, a file that is none of its blobs, is saved or left."""
-        root, survey, wanted = self.tree.root, Survey(self.tree.root), self.tree.tracked(commit)
-        differing = {*self.git.changes(commit), *self.git.changes("--cached", commit)}
-        paths = {p for p in blobs if p in differing or (self.tree.fold(p) not in wanted and survey.status(p))}
-        present = {path: s for path in sorted(paths) if (s := survey.status(path)) and not stat.S_ISDIR(s.st_mode)}
-        files = [path for path, s in present.items() if stat.S_ISREG(s.st_mode) and s.st_size and "\n" not in path]
-        found = self.git("hash-object", "--stdin-paths", stdin=os.fsencode("".join(f"./{path}\n" for path in files)))
-        strangers = {path for path, blob in zip(files, found.split(), strict=True) if blob not in blobs[path]}
-        if strangers_too:
-            self.tree.save(root, strangers, "had changes from you or from a half-done git move")
-        else:
-            paths -= strangers
-        if not paths:
-            return
-        self.git(
-            "reset",
-            "--quiet",
-            "--pathspec-file-nul",
-            "--pathspec-from-file=-",
-            commit,
-            stdin=os.fsencode("\0".join(paths)),
+
+def blobs_of_files(tree: Tree, paths: Iterable[str]) -> dict[str, str]:
+    """The blob that each regular, non-empty file would be stored as."""
+    survey = Survey(tree.root)
+    files = []
+    for path in paths:
+        status = survey.status(path)
+        if status and stat.S_ISREG(status.st_mode) and status.st_size and "\n" not in path:
+            files.append(path)
+    names = os.fsencode("".join(f"./{path}\n" for path in files))
+    blobs = tree.git.run("hash-object", "--stdin-paths", stdin=names).split()
+    return dict(zip(files, blobs, strict=True))
+
+
+def restore_files(tree: Tree, commit: str, known: Mapping[str, set[str | None]], replace_unknown: bool) -> None:
+    """Give paths a commit's content. A file that is none of its known blobs is saved first, or left."""
+    git = tree.git
+    survey = Survey(tree.root)
+    in_commit = tree.tracked_at(commit)
+    differing = {*git.changes(commit), *git.changes("--cached", commit)}
+    paths = set()
+    for path in known:
+        is_left_over = tree.fold(path) not in in_commit and survey.status(path)
+        if path in differing or is_left_over:
+            paths.add(path)
+    unknown = {path for path, blob in blobs_of_files(tree, paths).items() if blob not in known[path]}
+    if replace_unknown:
+        tree.save_copies(tree.root, unknown, "had changes from you or from a half-done git move")
+    else:
+        paths -= unknown
+    if not paths:
+        return
+    git.run("reset", "--quiet", "--pathspec-file-nul", "--pathspec-from-file=-", commit, stdin=nul_separated(paths))
+    for path in filter(survey.has_file, paths):
+        os.unlink(join(tree.root, path))
+    tidy_after(tree.root, paths)
+    returning = [path for path in paths if tree.fold(path) in in_commit]
+    git.run("checkout-index", "--force", "--index", "-z", "--stdin", stdin=nul_separated(returning))
+
+
+# ======================================================================================
+# Undoing steps
+# ======================================================================================
+
+# Undoing a step twice is harmless. `after_kill` tells that the step is an earlier
+# run's, so that the user may have worked since.
+
+
+def undo_step(tree: Tree, step: Step, after_kill: bool) -> None:
+    match step:
+        case FilesStep():
+            undo_files(tree, step, after_kill)
+        case VenvStep():
+            undo_venv(Venv(tree.root / step.base))
+        case PackagesStep():
+            undo_packages(Venv(tree.root / step.base), step, after_kill)
+        case ExcludeStep():
+            ExcludeBlock(tree).write(step.old_patterns)
+        case GitStep():
+            undo_git(tree, step, after_kill)
+        case _:
+            unhandled(step)
+
+
+def unhandled(value: NoReturn) -> NoReturn:
+    """mypy refuses a call of this that can be reached."""
+    raise AssertionError(value)
+
+
+def undo_files(tree: Tree, step: FilesStep, after_kill: bool) -> None:
+    """Remove what was placed, and rename back what was set aside."""
+    base = tree.root / step.base
+    originals = {}
+    paths = set(step.placed)
+    for number, path in enumerate(step.set_aside):
+        original = join(base, f"{step.undo_folder}/{number}")
+        if os.path.lexists(original):
+            originals[path] = original
+            paths.add(path)
+        else:  # it was never set aside, or is back already
+            paths.discard(path)
+    if after_kill and base == tree.root:
+        tracked = tree.tracked_now()
+        paths = {path for path in paths if tree.fold(path) not in tracked}
+
+    def is_as_placed(path: str) -> bool:
+        return path in step.placed and has_fingerprint(join(base, path), step.placed[path])
+
+    present = list(filter(Survey(base).status, paths))
+    tree.save_copies(base, itertools.filterfalse(is_as_placed, present), "changed after a run was cut short")
+    for path in present:
+        remove(join(base, path))
+    tidy_after(base, paths)
+    for path in paths.intersection(originals):
+        make_parent(join(base, path))
+        os.replace(originals[path], join(base, path))
+
+
+def undo_venv(venv: Venv) -> None:
+    """Delete the venv, but not a folder that the user has made in its place."""
+    if venv.is_running_us:
+        raise Error(
+            f"an interrupted run left {venv.path} half made",
+            "Deactivate it, and run this with another Python.",
         )
-        for path in paths.intersection(present):
-            os.unlink(under(root, path))
-        tidy(root, paths)
-        back = "\0".join(path for path in paths if self.tree.fold(path) in wanted)
-        self.git("checkout-index", "--force", "--index", "-z", "--stdin", stdin=os.fsencode(back))
+    if venv.was_made_by_us:
+        for name in os.listdir(venv.path):
+            if name != ".gitignore":
+                remove(venv.path / name)
+        remove(venv.path / ".gitignore")  # last, as it marks the venv as ours
+    for path in venv.path.glob(".gitignore.*.tmp"):
+        remove(path)
+    remove_if_empty(venv.path)
+
+
+class SnapshotDifference(NamedTuple):
+    added: list[str]
+    unchanged: list[str]
+
+
+def compare_with_snapshot(folder: Path, snapshot: Path) -> SnapshotDifference:
+    def size_and_time(base: Path, path: str) -> tuple[int, int]:
+        status = os.lstat(join(base, path))
+        return status.st_size, status.st_mtime_ns
+
+    before = set(walk(snapshot))
+    difference = SnapshotDifference(added=[], unchanged=[])
+    for path in walk(folder):
+        if path not in before:
+            difference.added.append(path)
+        elif size_and_time(folder, path) == size_and_time(snapshot, path):
+            difference.unchanged.append(path)
+    return difference
+
+
+def undo_packages(venv: Venv, step: PackagesStep, after_kill: bool) -> None:
+    """Remove what the installer added, and link back from the snapshot what it replaced."""
+    snapshot = Venv(venv.path / step.undo_folder)
+    if step.state == "copying" or not snapshot.path.is_dir():
+        return
+    difference = compare_with_snapshot(venv.path, snapshot.path)
+    old_dists = snapshot.dists_by_name()
+    going = set(step.added)
+    if step.state == "installing":
+        going = set(difference.added)
+    for dist in venv.dists():
+        old = old_dists.get(dist.name)
+        if old and old.info.name != dist.info.name:
+            # Another version must not end up mixed with the one that returns.
+            going.update(dist.files())
+        elif not old and after_kill and step.state == "installing" and dist.read("INSTALLER"):
+            # A whole new package may be one that the user has installed since.
+            going.difference_update(dist.files())
+    going.difference_update(difference.unchanged)
+    coming = set(walk(snapshot.path)).difference(difference.unchanged)
+    swap_files(venv.path, going, snapshot.path, coming)
+
+
+def undo_git(tree: Tree, step: GitStep, after_kill: bool) -> None:
+    try:
+        if step.after:
+            is_back = undo_finished_move(tree, step.before, step.after)
+        else:
+            is_back = undo_half_done_move(tree, step, after_kill)
+    except (Error, OSError) as error:  # the steps before this one must be undone all the same
+        tree.log.warn(f"could not put git back to {step.before}; see `git status`. {error}")
+        return
+    if not is_back:
+        tree.log.warn(f"you have worked on since a run was cut short: git stays {tree.git.head()}, not {step.before}")
+    elif step.move.creates_branch:
+        tree.git.attempt("update-ref", "-d", f"refs/heads/{step.move.branch}", step.move.commit)
 
 
 # ======================================================================================
-# Journal
+# The journal
 # ======================================================================================
+
+OPEN_JOURNAL = "journal"
+CLOSED_JOURNAL = "journal-done"
+CHILDREN_LOCK = "children.lock"
+
+
+def has_open_journal(tree: Tree) -> bool:
+    """Is a run under way, or was one killed?"""
+    return (tree.state_dir / OPEN_JOURNAL).exists()
+
+
+def undo_folder_prefix(tree: Tree) -> str:
+    """Trees may share a venv, and with it an undo folder."""
+    return f"{UNDO_FOLDER}/{short_hash(str(tree.git_dir))}-"
+
+
+def undo_journal(tree: Tree, after_kill: bool) -> None:
+    """Undo the steps of the open journal, last first."""
+    paths = sorted((tree.state_dir / OPEN_JOURNAL).glob("*.json"), reverse=True)
+    # All are read first: one that we cannot undo stops us before anything changes.
+    steps = {path: STEP_FORMAT.read_if_intact(path) for path in paths}
+    for path, step in steps.items():
+        if step:
+            undo_step(tree, step, after_kill)
+        # A step must not be undone again once the steps before it are.
+        path.rename(path.with_suffix(".undone"))
+
+
+def close_journal(tree: Tree) -> None:
+    """From this rename on, things stand as they are."""
+    os.rename(tree.state_dir / OPEN_JOURNAL, tree.state_dir / CLOSED_JOURNAL)
+
+
+def remove_undo_data(tree: Tree, steps: Iterable[Step], receipt: Receipt) -> None:
+    """Remove what finished runs have set aside, except the packages that `rollback` needs."""
+    for step in steps:
+        if not isinstance(step, FilesStep | PackagesStep):
+            continue
+        base = tree.root / step.base
+        folders = {base / step.undo_folder, *base.glob(f"{undo_folder_prefix(tree)}*")}
+        if receipt.previous and receipt.previous.replaced_packages:
+            folders.discard(base / receipt.previous.replaced_packages)
+        for folder in folders:
+            remove(folder)
+        with contextlib.suppress(*NO_SUCH_FILE):
+            if all(name.startswith(".gitignore") for name in os.listdir(base / UNDO_FOLDER)):
+                remove(base / UNDO_FOLDER)
+    remove(tree.state_dir / CLOSED_JOURNAL)
+
+
+def recover(tree: Tree) -> None:
+    """Undo a run that was killed, or finish clearing up after one."""
+    if has_open_journal(tree):
+        with Lock(tree.state_dir / OPEN_JOURNAL / CHILDREN_LOCK) as lock:
+            lock.acquire(tree.log, tree.root, give_up_after=60)
+        with tree.log.step("Recovering", "from an interrupted run"), uninterrupted():
+            undo_journal(tree, after_kill=True)
+            close_journal(tree)
+    closed = tree.state_dir / CLOSED_JOURNAL
+    if closed.exists():
+        steps = map(STEP_FORMAT.read_if_intact, closed.glob("[0-9]*"))
+        remove_undo_data(tree, filter(None, steps), tree.read_receipt())
 
 
 class Journal:
-    """Changes to a tree and its venv, each written down before it is made.
+    """Changes a tree and its venv, writing each step down before it is made.
 
-    Used as a context, it keeps all of them or undoes all of them. After a kill, the next run
-    finds the steps and undoes them. Nothing is overwritten: what is replaced is renamed into
-    an undo folder, so a process that has a library loaded keeps it.
+    Used as a context, it keeps all the steps or undoes them all. After a kill, `recover`
+    undoes them. Nothing is overwritten: what is replaced is renamed into an undo folder,
+    so a process that has a library loaded keeps it.
     """
 
-    def __init__(self, tree: Tree) -> None:
-        self.tree, self.log, self.git = tree, tree.log, tree.git
-        self.folder, self._done = tree.state / "journal", tree.state / "journal-done"
-        self._steps = 0
-        self._places: list[tuple[str, str]] = []  # of this run's undo data
-        self._receipt: Receipt | None = None  # the one that this run leaves
-        self._prefix = digest(str(tree.git_dir))
-
-    @property
-    def interrupted(self) -> bool:
-        return self.folder.exists()
-
-    @property
-    def _recovering(self) -> bool:
-        """Are the steps another run's? Then the user may have worked since."""
-        return not self._steps
+    def __init__(self, tree: Tree, receipt: Receipt) -> None:
+        self.tree = tree
+        self.log = tree.log
+        self.folder = tree.state_dir / OPEN_JOURNAL
+        self._old_receipt = receipt
+        self._new_receipt = receipt
+        self._steps: list[Step] = []
 
     def __enter__(self) -> Journal:
         # Children that change things hold this lock too, so that recovery can wait for an orphan.
-        self._children = Lock(self.folder / "children.lock").wait(self.log, self.folder)
-        self.inherit = [self._children.file.fileno()]
+        self.children_lock = Lock(self.folder / CHILDREN_LOCK)
+        self.children_lock.acquire(self.log, self.folder)
         return self
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         with uninterrupted():
-            self._children.file.close()
+            self.children_lock.release()
+            receipt = self._new_receipt
             if error:
-                self._undo()
-            else:
-                self._close()
+                undo_journal(self.tree, after_kill=False)
+                receipt = self._old_receipt
+            close_journal(self.tree)
+            remove_undo_data(self.tree, self._steps, receipt)
 
-    def recover(self) -> None:
-        """Finish or undo what a killed run left."""
-        if self.interrupted:
-            with Lock(self.folder / "children.lock") as lock:
-                lock.wait(self.log, self.tree.root, patience=60)
-            with self.log.step("Recovering", "from an interrupted run"), uninterrupted():
-                self._undo()
-        elif self._done.exists():
-            self._sweep()
+    def _begin(self, step: Step) -> None:
+        self._steps.append(step)
+        self._amend(step)
 
-    def _record(self, kind: str, number: int = 0, **details: Any) -> int:
-        """Write a step down, or rewrite an earlier one."""
-        self._steps += not number
-        write_atomically(self.folder / f"{number or self._steps:03}.json", dump_state({"kind": kind, **details}))
-        return number or self._steps
+    def _amend(self, step: Step) -> None:
+        """Rewrite the last step."""
+        self._steps[-1] = step
+        STEP_FORMAT.write(self.folder / f"{len(self._steps):03}.json", step)
 
-    def _undo_folder(self, base: Path) -> str:
-        undo = f"{UNDO}/{self._prefix}-{os.urandom(4).hex()}"
-        self._places.append((self.tree.short(base), undo))
-        return undo
+    def _new_undo_folder(self) -> str:
+        return undo_folder_prefix(self.tree) + os.urandom(4).hex()
 
-    def _undo(self) -> None:
-        self._receipt = None
-        for path in sorted(self.folder.glob("*.json"), reverse=True):
-            if step := load_state(path):
-                details = {key: value for key, value in step.items() if key not in ("kind", "base")}
-                getattr(self, f"_undo_{step['kind']}")(self.tree.root / step.get("base", ""), **details)
-            # Undoing a step twice is harmless, but not after the ones before it, or with half its data.
-            path.rename(path.with_suffix(".undone"))
-        self._close()
-
-    def _close(self) -> None:
-        os.rename(self.folder, self._done)  # from here on, things stand as they are
-        self._sweep()
-
-    @staticmethod
-    def _clear(base: Path, undo: str) -> None:
-        """Remove an undo folder, and its parent if that was the last."""
-        remove(under(base, undo))
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            if all(name.startswith(".gitignore") for name in os.listdir(base / UNDO)):
-                remove(base / UNDO)
-
-    def _sweep(self) -> None:
-        """Drop the undo data of finished runs, except the packages that `rollback` needs."""
-        steps = filter(None, map(load_state, self._done.glob("[0-9]*")))  # read only after a kill: they are long
-        places = self._places or [(step["base"], step["undo"]) for step in steps if "undo" in step]
-        previous = (self._receipt or self.tree.receipt()).previous if places else None
-        for short, own in places:
-            base = self.tree.root / short
-            for undo in {own, *(f"{UNDO}/{path.name}" for path in base.glob(f"{UNDO}/{self._prefix}-*"))}:
-                if not previous or undo != previous.stash:
-                    self._clear(base, undo)
-        remove(self._done)
-
-    def files(self, base: Path, going: Collection[str], coming: Mapping[str, Item]) -> dict[str, Placed]:
-        """Take files (or folders) away and put others in place, over whatever is there."""
+    def replace_files(self, base: Path, going: Collection[str], coming: Mapping[str, Item]) -> dict[str, PlacedFile]:
+        """Take files or folders away, and put others in place of whatever is there."""
         if not going and not coming:
             return {}
-        survey, undo = Survey(base), self._undo_folder(base)
-        moved = [path for path in dict.fromkeys([*going, *coming]) if survey.status(path)]
-        new = {path: item[:2] for path, item in coming.items()}
-        self._record("files", base=self.tree.short(base), undo=undo, moved=moved, new=new)
-        make_ignored(base / UNDO)
-        os.mkdir(under(base, undo))
-        for number, path in enumerate(moved):
-            os.rename(under(base, path), under(base, f"{undo}/{number}"))
-        survey = Survey(base)
-        for folder in sorted(folders_of(coming)):
-            if survey.block(folder):
-                raise Error(f"{base / folder} should be a folder, and is a file or a symlink", "Move it away.")
-            os.makedirs(under(base, folder), exist_ok=True)
-        placer = Placer(self.log, under(base, f"{undo}/new"))
-        placed = {path: placer.put(item, under(base, path)) for path, item in coming.items()}
-        tidy(base, [*moved, *(path for path in coming if path.endswith(".py"))])
+        step = FilesStep(
+            base=self.tree.relative(base),
+            undo_folder=self._new_undo_folder(),
+            set_aside=tuple(filter(Survey(base).status, unique([*going, *coming]))),
+            placed={path: item.fingerprint for path, item in coming.items()},
+        )
+        self._begin(step)
+        make_ignored_folder(base / UNDO_FOLDER)
+        os.mkdir(join(base, step.undo_folder))
+        for number, path in enumerate(step.set_aside):
+            os.rename(join(base, path), join(base, f"{step.undo_folder}/{number}"))
+        make_real_folders(base, folders_of(coming))
+        placer = Placer(self.log, staging=join(base, f"{step.undo_folder}/new"))
+        placed = {path: placer.place(item, join(base, path)) for path, item in coming.items()}
+        remove_bytecode(base, coming)
+        tidy_after(base, step.set_aside)
         return placed
 
-    def _undo_files(self, base: Path, undo: str, moved: list[str], new: dict[str, list[int]]) -> None:
-        survey, kept = Survey(base), {path: under(base, f"{undo}/{number}") for number, path in enumerate(moved)}
-        back = {path: copy for path, copy in kept.items() if os.path.lexists(copy)}
-        # Since the run was killed, the user may have written here, or git may have.
-        tracked = self.tree.tracked() if base == self.tree.root and self._recovering else set()
-        paths = [p for p in {*new, *back} if (p in back or p not in kept) and self.tree.fold(p) not in tracked]
-        present = {path: status for path in paths if (status := survey.status(path))}
-        foreign = [p for p, status in present.items() if p not in new or not holds(under(base, p), status, *new[p])]
-        self.tree.save(base, foreign, "changed after a run was cut short")
-        for path in present:
-            remove(under(base, path))
-        tidy(base, paths)
-        for path in filter(back.__contains__, paths):
-            os.makedirs(os.path.dirname(under(base, path)), exist_ok=True)
-            os.replace(back[path], under(base, path))
-
-    def receipt(self, receipt: Receipt) -> None:
-        self.files(self.tree.state, (), {"receipt.json": Item.of(receipt.dump())})
-        self._receipt = receipt
+    def write_receipt(self, receipt: Receipt) -> None:
+        file = OwnFile(RECEIPT_FORMAT.dump(receipt).encode())
+        self.replace_files(self.tree.state_dir, going=(), coming={RECEIPT_FILE: file})
+        self._new_receipt = receipt
 
     def create_venv(self, venv: Venv, python: Python) -> None:
         """Make a venv where it will stay, as it cannot be renamed into place."""
         if venv.exists:
-            self.files(venv.path.parent, [venv.path.name], {})
-        self._record("venv", base=self.tree.short(venv.path))
-        make_ignored(venv.path)
-        ours_stays = ["--without-scm-ignore-files"] * (numbers_in(python.markers["python_version"]) >= (3, 13))
-        command = [python.executable, "-I", "-m", "venv", "--without-pip", *ours_stays, str(venv.path)]
-        output = run(self.log, command, inherit=self.inherit)
-        if output.code:
-            raise Error(f"cannot make a venv at {venv.path}:{output.report}", "Choose another -p or --python.")
-
-    def _undo_venv(self, base: Path) -> None:
-        if Venv(base).is_running:
-            raise Error(f"an interrupted run left {base} half made", "Deactivate it, and run this with another Python.")
-        if Venv(base).is_ours:  # and not what the user has put there since
-            for name in sorted(os.listdir(base), key=".gitignore".__eq__):  # its mark goes last
-                remove(base / name)
-        for path in base.glob(".gitignore.*.tmp"):
-            remove(path)
-        with contextlib.suppress(OSError):
-            base.rmdir()
+            self.replace_files(venv.path.parent, going=[venv.path.name], coming={})
+        self._begin(VenvStep(self.tree.relative(venv.path)))
+        make_ignored_folder(venv.path)
+        command = [python.executable, "-I", "-m", "venv", "--without-pip"]
+        if numbers_in(python.version) >= (3, 13):
+            command.append("--without-scm-ignore-files")  # or it would replace ours
+        output = run_child(self.log, [*command, venv.path], inherit=self.children_lock)
+        if not output.ok:
+            raise Error(f"cannot make a venv at {venv.path}:{output.tail}", "Choose another -p or --python.")
 
     @contextlib.contextmanager
-    def packages(self, venv: Venv) -> Iterator[str]:
-        """Let an installer loose on the venv. Yields the folder that will hold what it replaced.
+    def changing_packages(self, venv: Venv) -> Iterator[str]:
+        """Let an installer change the venv. Yields the folder that will hold what it replaced.
 
         Installers unlink before they write, so hard links to every file are a full snapshot.
         """
-        undo, base = self._undo_folder(venv.path), self.tree.short(venv.path)
-        step = self._record("packages", base=base, undo=undo, state="copying")
-        make_ignored(venv.path / UNDO)
-        for path, entry in walk(venv.path):
-            link_or_copy(entry.path, under(venv.path, f"{undo}/{path}"))
-        self._record("packages", step, base=base, undo=undo, state="installing")
+        step = PackagesStep(self.tree.relative(venv.path), self._new_undo_folder(), state="copying")
+        snapshot = venv.path / step.undo_folder
+        self._begin(step)
+        make_ignored_folder(venv.path / UNDO_FOLDER)
+        for path in walk(venv.path):
+            link_or_copy(join(venv.path, path), join(snapshot, path))
+        self._amend(replace(step, state="installing"))
         try:
-            yield undo
+            yield step.undo_folder
         finally:
             with uninterrupted():
-                added, same = self._compare(venv.path, undo)
-                self._record("packages", step, base=base, undo=undo, state="installed", added=added)
-        for path in same:
-            remove(under(venv.path, f"{undo}/{path}"))  # Windows keeps even a link to a program that is running
-        tidy(venv.path / undo, same)
+                difference = compare_with_snapshot(venv.path, snapshot)
+                self._amend(replace(step, state="installed", added=tuple(difference.added)))
+        for path in difference.unchanged:
+            remove(join(snapshot, path))
+        tidy_after(snapshot, difference.unchanged)
 
-    @staticmethod
-    def _compare(base: Path, undo: str) -> tuple[list[str], list[str]]:
-        """The files that were added since the snapshot, and those that are untouched."""
+    def write_excludes(self, patterns: Sequence[str]) -> None:
+        block = ExcludeBlock(self.tree)
+        self._begin(ExcludeStep(tuple(block.read())))
+        block.write(patterns)
 
-        def identity(entry: os.DirEntry[str]) -> tuple[int, int]:
-            status = entry.stat(follow_symlinks=False)
-            return status.st_size, status.st_mtime_ns
+    def move_git(self, move: Move) -> Head:
+        """Make the move, and return where HEAD is then."""
+        step = GitStep(move, before=self.tree.git.head(), began=time.time())
+        self._begin(step)
+        output = attempt_move(self.tree, move, step.before, inherit=self.children_lock)
+        if output.ok:
+            after = self.tree.git.head()
+            self._amend(replace(step, after=after))
+            return after
+        if output.code and output.code > 0:
+            # Git ended by itself, so a lock file that is there now is someone else's.
+            self._amend(replace(step, began=None))
+        raise abort_move(self.tree, move, output)
 
-        before, now = dict(walk(base / undo)), dict(walk(base))
-        same = [path for path in before if path in now and identity(before[path]) == identity(now[path])]
-        return [path for path in now if path not in before], same
 
-    def _undo_packages(self, base: Path, undo: str, state: str, added: Sequence[str] = ()) -> None:
-        if state == "copying" or not (base / undo).is_dir():
-            return
-        found, same = self._compare(base, undo)
-        kept, dists = {dist.name: dist.info.name for dist in Venv(base / undo).dists()}, Venv(base).dists()
-        if state == "installing":
-            # After a kill, a whole new package may be one that the user has installed since.
-            whole = [dist for dist in dists if dist.name not in kept and dist.text("INSTALLER")]
-            added = sorted(set(found).difference(*(dist.files(base) for dist in whole if self._recovering)))
-        # A version that the user has installed since must not end up mixed with the one that returns.
-        later = [dist for dist in dists if kept.get(dist.name, dist.info.name) != dist.info.name]
-        going = {*added, *(path for dist in later for path in dist.files(base))}.difference(same)
-        exchange(base, going, base / undo, {path for path, _ in walk(base / undo)}.difference(same))
-
-    def exclude(self, patterns: Sequence[str]) -> None:
-        self._record("exclude", patterns=self.tree.excluded())
-        self.tree.exclude(patterns)
-
-    def _undo_exclude(self, base: Path, patterns: list[str]) -> None:
-        self.tree.exclude(patterns)
-
-    def move(self, move: Move) -> None:
-        mover, start = Mover(self.tree, move), self.git.head()
-        details: dict[str, Any] = {"move": asdict(move), "before": start, "began": time.time()}
-        step = self._record("git", **details)
-        failure = mover.make(start, self.inherit)
-        if not failure:
-            self._record("git", step, after=self.git.head(), **details)
-        elif failure.code > 0:  # git ended by itself, so a lock that is there now is someone else's
-            self._record("git", step, **details | {"began": None})
-        if failure:
-            raise mover.back_out(failure)
-
-    def _undo_git(
-        self, base: Path, move: dict[str, Any], before: list[str], began: float | None, after: Sequence[str] = ()
-    ) -> None:
-        mover, start = Mover(self.tree, Move(**move)), Head(*before)
-        try:
-            undone = mover.undo(start, Head(*after)) if after else mover.undo_half(start, began, not self._recovering)
-        except (Error, OSError) as error:  # the steps before this one must be undone all the same
-            self.log.warn(f"could not put git back to {start}; see `git status`. {error}")
-            return
-        if not undone:
-            self.log.warn(f"you have worked on since a run was cut short: git stays {self.git.head()}, not {start}")
-        elif mover.move.new:
-            self.git.attempt("update-ref", "-d", f"refs/heads/{mover.move.branch}", mover.move.commit)
+def make_real_folders(base: Path, folders: Iterable[str]) -> None:
+    """Make folders, but never through a symlink."""
+    survey = Survey(base)
+    for folder in sorted(folders):
+        if survey.folder(folder).blocked_by:
+            raise Error(f"{base / folder} should be a folder, and is a file or a symlink", "Move it away.")
+        os.makedirs(join(base, folder), exist_ok=True)
 
 
 # ======================================================================================
-# Jobs
+# Workspaces
+# ======================================================================================
+
+DEFAULT_VENV = "venv"
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """A tree and its venv, as a command finds them. Nothing here reaches the network."""
+
+    tree: Tree
+    venv: Venv  # it may not exist yet
+    receipt: Receipt
+    head: Head
+
+    @staticmethod
+    def of(tree: Tree, venv_path: Path | None = None) -> Workspace:
+        receipt = tree.read_receipt()
+        if venv_path is None:
+            venv_path = tree.root / (receipt.venv or DEFAULT_VENV)
+        venv = Venv(Path(os.path.realpath(venv_path)))
+        return Workspace(tree, venv, receipt, tree.git.head())
+
+    @property
+    def log(self) -> Log:
+        return self.tree.log
+
+    @property
+    def project(self) -> Project:
+        return self.tree.project
+
+    @property
+    def former_venv(self) -> Venv | None:
+        """The venv that the tree is registered in, if the user has now chosen another."""
+        if not self.receipt.venv:
+            return None
+        former = Venv((self.tree.root / self.receipt.venv).resolve())
+        if former.path == self.venv.path or not former.exists:
+            return None
+        return former
+
+    @property
+    def venv_has_moved(self) -> bool:
+        """A venv that moved with the tree has scripts that name the old place."""
+        if not self.receipt.root or not self.receipt.venv:
+            return False
+        is_the_recorded_one = self.venv.path == self.tree.root / self.receipt.venv
+        return is_the_recorded_one and self.venv.path != Path(self.receipt.root, self.receipt.venv)
+
+    def venv_fault(self) -> str | None:
+        """Why the venv cannot be used, in words that follow its name."""
+        if self.venv_has_moved:
+            return "was moved"
+        if not self.venv.is_whole:
+            return "is broken"
+        return None
+
+    def is_own_registration(self, dist: Dist) -> bool:
+        """Does it lead to this tree, or to where this tree was before it moved?"""
+        sources = [self.tree.source]
+        if self.receipt.root:
+            sources.append(Path(self.receipt.root, self.project.source))
+        return dist.is_ours and dist.editable_source in sources
+
+
+@contextlib.contextmanager
+def locked_workspace(tree: Tree, venv_path: Path | None, dry_run: bool = False) -> Iterator[Workspace]:
+    """A workspace that this run has to itself, with any killed run undone."""
+    with tree.lock() as tree_lock:
+        tree_lock.acquire(tree.log, tree.root)
+        if not dry_run:
+            recover(tree)
+        elif has_open_journal(tree):
+            raise Error("an earlier run was cut short, and must be undone first", "Run this without --dry-run.")
+        workspace = Workspace.of(tree, venv_path)
+        venv = workspace.venv
+        with Cache().lock(f"venv-{short_hash(str(venv.path))}") as venv_lock:
+            venv_lock.acquire(tree.log, venv.path)
+            yield workspace
+
+
+# ######################################################################################
+# Part 5: The pipeline
+# ######################################################################################
+
+# ======================================================================================
+# Sources
 # ======================================================================================
 
 
 @dataclass(frozen=True)
-class Options:
-    """The command line. The parser says what each field means."""
+class SourceOptions:
+    """Where the user wants wheels and commits to come from."""
 
-    command: str = ""
-    directory: str = "."
-    verbose: bool = False
-    quiet: bool = False
-    json: bool = False
-    # Which build
-    variant: Variant | None = None
-    auto: bool = False
-    day: date | None = None
-    wheel_version: str = ""
-    wheel: str = ""
-    mirror: str = ""
-    index_url: str = ""
-    remote: str = ""
+    mirror: str = DEFAULT_MIRROR
+    index_url: str | None = None
+    remote: str | None = None
     offline: bool = False
-    # The venv
-    prefix: str = ""
-    python: str = ""
-    fresh: bool = False
-    yes: bool = False
-    no_dev_tools: bool = False
-    installer: str = ""
-    extras: Sequence[str] = ()
-    without: Sequence[str] = ()
-    # The run
-    dry_run: bool = False
-    force: bool = False
-    no_verify: bool = False
-    # Single commands
-    branch: str | None = None
-    rebase: bool = False
-    check: bool = False
-    everything: bool = False
-    action: str = ""
-    no_install: bool = False
-    editable_version: str = ""
-    good: date | None = None
-    bad: date | None = None
-    timeout: float | None = None
-    restart: bool = False
-    test: Sequence[str] = ()
-    rocm_version: str = ""
-    version_suffix: str = ""
-    platform: str = ""
-    output: str = ""
-    manifest_dir: str = ""
-    therock_commit: str = ""
-    therock_repo: str = ""
-    therock_branch: str = ""
-    projects: str = ""
-    pytorch_git_refs: str = ""
 
 
-class Unusable(Error):
-    """A build that was obtained, but does not work here."""
+class Sources:
+    """All that can reach the network on behalf of one workspace."""
 
-
-class Job:
-    """One command at work on one tree, with all that it needs."""
-
-    def __init__(self, log: Log, options: Options, tree: Tree) -> None:
-        self.log, self.options, self.tree, self.project = log, options, tree, tree.project
-        self.receipt, self.head = tree.receipt(), tree.git.head()
-        if options.offline:  # a partial clone would fetch by itself
-            tree.git.env["GIT_ALLOW_PROTOCOL"] = "none"
-        chosen = options.prefix and local_path(options.prefix)
-        self.venv = Venv(Path(os.path.realpath(chosen or tree.root / (self.receipt.venv or "venv"))))
-        self.settings = pip_settings(self.venv.path)
-        self.http = Http(log, self.settings, options.offline)
-        self.cache = Cache(log, self.http)
-        self.upstream = Upstream(tree.git, tree.common_dir, self.cache, tree.project, options.remote, options.offline)
-        self.mirror = as_url(options.mirror or os.environ.get("NIGHTLY_MIRROR", "").strip() or MIRROR)
+    def __init__(self, workspace: Workspace, options: SourceOptions) -> None:
+        tree = workspace.tree
+        self.offline = options.offline
+        self.mirror = as_url(options.mirror)
         self.index_url = options.index_url and as_url(options.index_url)
-        for url in (self.mirror, self.index_url, self.pip_index):
-            self.http.learn(url)  # stored URLs have no credentials, and may need these
+        self.pip_settings = PipSettings.for_venv(workspace.venv.path)
+        self.http = Http(tree.log, self.pip_settings, options.offline)
+        self.cache = Cache()
+        self.claimant = Claimant(self.cache, tree.root, tree.git_dir, workspace.receipt.builds)
+        self.fetcher = Fetcher(self.http, self.cache, self.claimant)
+        self.upstream = Upstream(tree, self.cache, options.remote, options.offline)
+        # Stored URLs have no credentials, and may need these.
+        for url in filter(None, (self.mirror, self.index_url, self.pip_settings.index)):
+            self.http.credentials.take_from(url)
 
-    @property
-    def pip_index(self) -> str:
-        return as_url(self.settings.get("index-url", "https://pypi.org/simple"))
+    def __enter__(self) -> Sources:
+        return self
 
-    @property
-    def venv_fault(self) -> str:
-        """Why an existing venv cannot be used. One that moved with the tree has scripts that name the old place."""
-        was = Path(self.receipt.root, self.receipt.venv)
-        if self.receipt.venv and self.tree.root / self.receipt.venv == self.venv.path != was:
-            return "was moved"
-        return "" if self.venv.is_whole else "is broken"
+    def __exit__(self, *exception: object) -> None:
+        self.fetcher.close()
 
-    def owns(self, dist: Dist) -> bool:
-        """Is that this tree's registration, from here or from where the tree was?"""
-        return dist.is_ours and dist.tree in (self.tree.source, Path(self.receipt.root, self.project.source))
-
-    @cached_property
-    def probing(self) -> Task[Python]:
-        return Task(self._find_python)
-
-    @property
-    def python(self) -> Python:
-        """The interpreter that the wheels must fit: the venv's, or the one to make it with."""
-        return self.probing.result()
-
-    def _find_python(self) -> Python:
-        chosen = self.options.python and (shutil.which(self.options.python) or self.options.python)
-        unbound = self.options.fresh or self.options.no_install or self.options.command in ("list", "bisect")
-        if not self.venv.is_whole or (chosen and unbound):
-            return Python.probe(self.log, chosen or sys.executable)
-        try:
-            python = Python.probe(self.log, self.venv.python)
-        except Error as error:
-            if self.options.fresh:
-                return Python.probe(self.log, sys.executable)
-            raise Error(str(error), "The venv is broken: add --fresh to rebuild it.") from None
-        if chosen and str(other := Python.probe(self.log, chosen)) != str(python):
-            remedy = "Add --fresh to rebuild it, or choose another folder with -p."
-            raise Error(f"the venv {self.venv.path} has {python}, but --python is {other}", remedy)
-        # Before 3.11, a venv's interpreter gives itself as its base.
-        inside = Path(python.executable).is_relative_to(self.venv.path)
-        return replace(python, executable=os.path.realpath(python.executable)) if inside else python
-
-    def check_venv(self) -> None:
-        """Refuse a folder that we can neither use nor replace."""
-        venv, options = self.venv, self.options
-        if not venv.exists:
-            if os.path.lexists(venv.path) and (not venv.path.is_dir() or os.listdir(venv.path)):
-                raise Error(f"{venv.path} exists and is not a venv", "Choose another folder with -p, or move this one.")
-        elif options.fresh:
-            venv.require_deletable(self.tree)
-            if not options.yes and not options.dry_run and not confirm(f"Delete and rebuild the venv {venv.path}?"):
-                raise Error(f"--fresh would delete the venv {venv.path}", "Add -y to agree to that.")
-        elif state := self.venv_fault:
-            raise Error(f"the venv {venv.path} {state}", "Add --fresh to rebuild it, or choose another with -p.")
-
-    @cached_property
-    def uv(self) -> str:
-        found = "" if self.options.installer == "pip" else shutil.which("uv") or ""
-        if self.options.installer == "uv" and not found:
-            raise Error("uv is not on PATH", "Install it, or use --installer pip.")
-        return found
-
-    @property
-    def dev_torch(self) -> Dist | None:
-        """The PyTorch checkout that shares the venv."""
-        return None if self.options.fresh else self.venv.dev_trees(besides=self.project).get(TORCH.name)
-
-    def listed_on(self, wheel: Wheel) -> str:
-        """The index that lists a wheel, with the credentials that its stored form lacks."""
-        known = (self.index_url, below(self.mirror, wheel.index.rstrip("/").rpartition("/")[2]))
-        return next((url for url in known if public_url(url) == wheel.index), wheel.index)
-
-    def index_of(self, wheel: Wheel) -> str:
-        """The index that has what belongs with a nightly wheel."""
-        if not self.project.nightly:
-            return self.index_url
-        if wheel.index:
-            return self.listed_on(wheel)
-        # Of lone wheels, only a CPU torch is known to need nothing from the mirror.
-        variant = self.cache.open(wheel).variant
-        needed = wheel.date and (self.mirror != MIRROR or variant != CPU or wheel.name != TORCH.name)
-        return self.index_url or (below(self.mirror, str(variant)) if needed else "")
+    def with_credentials(self, index: str) -> str:
+        """A stored index's URL as the user gave it, if it is one of this run's."""
+        on_mirror = folder_url(self.mirror, name_of(index.rstrip("/")))
+        for url in (self.index_url, on_mirror):
+            if url and public_url(url) == index:
+                return url
+        return index
 
     def wheels_of(self, name: str, index: str) -> list[Wheel]:
         """A distribution's wheels on an index or, offline, in the cache."""
-        if self.options.offline:
-            return [entry.wheel for entry in self.cache.entries(f"{name}-") if entry.wheel.name == name]
+        if self.offline:
+            return [entry.wheel for entry in self.cache.entries_of(name)]
         try:
             return read_index(self.http, index, name)
-        except Missing:
+        except NotFound:
             return []
 
-    def claim(self, *keys: str) -> None:
-        """Keep the cache from pruning the receipt's builds, and those entries."""
-        wheels = (wheel for build in self.receipt.builds for wheel in (*build.wheels, *build.companions))
-        kept = {entry.folder.name for entry in map(self.cache.find, wheels) if entry}
-        self.cache.claim(self.tree.root, self.tree.git_dir, kept.union(keys))
-
-
-def confirm(question: str) -> bool:
-    if not (is_terminal(sys.stdin) and is_terminal(sys.stderr)):
-        return False
-    print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
-    return sys.stdin.readline().strip().lower() in ("y", "yes")
-
-
-@contextlib.contextmanager
-def changing(log: Log, options: Options, tree: Tree) -> Iterator[Job]:
-    """A job that has the tree and its venv to itself, with any killed run put right."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(Lock(tree.state / "lock")).wait(log, tree.root)
-        if not options.dry_run:
-            Journal(tree).recover()
-        elif Journal(tree).interrupted:
-            raise Error("an earlier run was cut short, and must be undone first", "Run this without --dry-run.")
-        job = Job(log, options, tree)
-        stack.enter_context(job.cache.lock(f"venv-{digest(str(job.venv.path))}")).wait(log, job.venv.path)
-        opened: list[str] = []
-
-        def claim(key: str) -> None:
-            opened.append(key)
-            job.claim(*opened)
-
-        job.cache.before_use = claim
-        try:
-            yield job
-        finally:
-            job.cache.close()
-            with contextlib.suppress(OSError):
-                job.claim()
-        if not options.dry_run and (dropped := job.cache.prune(keep=job.cache.cap)):
-            log.say("Pruned", f"{count(len(dropped), 'unused wheel')}, to keep the cache within its size")
-
 
 # ======================================================================================
-# Plans
+# Hardware
 # ======================================================================================
 
-VenvAction = Literal["leave", "reuse", "create", "rebuild"]
+OLDEST_DRIVERS: Mapping[int, Mapping[System, tuple[int, ...]]] = {  # for each major version of CUDA
+    11: {LINUX: (450, 80, 2), WINDOWS: (452, 39)},
+    12: {LINUX: (525, 60, 13), WINDOWS: (528, 33)},
+    13: {LINUX: (580,), WINDOWS: (580,)},
+}
+DRIVER_VERSION = re.compile(r"(?<![\w.])\d{3,4}\.\d+(\.\d+)?")
+CAPABILITY_COLUMN = re.compile(r",\s*(\d+\.\d+)")
+AMD_TARGET = re.compile(r"gfx[0-9a-f]+")
+AMD_CPU_TARGET = "gfx000"
+INTEL_VENDOR = "0x8086"
+DISPLAY_CLASS = "0x03"
+
+
+def serves_capability(cuda: Variant, capability: str) -> bool:
+    """Do PyTorch's builds for that CUDA have kernels for such a card?"""
+    numbers = numbers_in(capability)
+    if cuda.numbers <= (12, 6):
+        return (5, 0) <= numbers <= (9, 0)
+    return numbers >= (7, 5)
 
 
 @dataclass(frozen=True)
-class Packages:
-    """What changes in the venv, besides the tree's own registration."""
+class Hardware:
+    driver: str | None = None  # NVIDIA's
+    capabilities: tuple[str, ...] = ()  # of NVIDIA's cards
+    amd: tuple[str, ...] = ()
+    intel: tuple[str, ...] = ()  # discrete cards only
 
-    needs: Sequence[str] = ()  # all that the build requires
-    unmet: Sequence[str] = ()
-    drop: Sequence[str] = ()
-    restore: str = ""  # a stash to take packages back from
-    wheels: Sequence[Wheel] = ()
-    extras: Sequence[str] = ()
-    tools: Sequence[str] = ()
+    def __str__(self) -> str:
+        found = []
+        if self.driver and self.capabilities:
+            found.append(f"NVIDIA driver {self.driver}, compute capability {listed(self.capabilities)}")
+        elif self.driver:
+            found.append(f"NVIDIA driver {self.driver}, card unknown")
+        if self.amd:
+            found.append(f"AMD {listed(self.amd)}")
+        if self.intel:
+            found.append(f"Intel card at {listed(self.intel)}")
+        return "; ".join(found) or "no supported GPU found"
 
-    def __bool__(self) -> bool:
-        return any((self.unmet, self.drop, self.restore, self.wheels, self.extras, self.tools))
+    @property
+    def families(self) -> list[str]:
+        """The kinds of GPU build that it may run, best first."""
+        present = {"cuda": self.driver, "rocm": self.amd, "xpu": self.intel}
+        return [family for family, found in present.items() if found]
 
-
-@dataclass(frozen=True)
-class Plan:
-    """Everything that a run will change. `--dry-run` prints it; `apply` carries it out."""
-
-    build: Build | None  # none: take everything away
-    move: Move | None
-    files: FileChanges
-    venv: VenvAction
-    register: bool
-    packages: Packages
-
-    def lines(self, job: Job) -> Iterator[tuple[str, str]]:
-        venv, packages, files = job.venv.path, self.packages, self.files
-        if self.venv in ("create", "rebuild"):
-            yield self.venv, f"the venv {venv} with {job.python}"
-        if self.register:
-            rivals = [f"{dist.name} {dist.version}" for dist in job.venv.rivals(job.tree)[0] if self.venv == "reuse"]
-            instead = f", in place of {some(rivals)}" if rivals and self.build else ""
-            yield "register" if self.build else "unregister", f"{job.project.name} in {venv}{instead}"
-        wanted = [*packages.unmet, *(wheel.filename for wheel in packages.wheels), *packages.extras, *packages.tools]
-        for verb, names in (("uninstall", packages.drop), ("install", () if packages.restore else wanted)):
-            if names:
-                yield verb, some(names, 50)
-        if packages.restore:
-            yield "restore", "the packages that the last change replaced"
-        if self.move:
-            yield "git", str(self.move)
-        removed = [path for path in files.remove if path not in files.place]
-        for verb, paths in (("remove", sorted(removed)), ("place", sorted(files.place))):
-            if paths:
-                yield verb, f"{count(len(paths), 'file')}: {some(paths, len(paths) if job.options.verbose else 3)}"
-
-    def __bool__(self) -> bool:
-        return any((self.move, self.files, self.venv in ("create", "rebuild"), self.register, self.packages))
+    def objection_to(self, variant: Variant) -> str | None:
+        """Why NVIDIA's driver or one of its cards cannot run that build."""
+        if variant.family != "cuda" or not self.driver:
+            return None
+        major = variant.numbers[0]
+        nearest_known = min(OLDEST_DRIVERS, key=lambda known: abs(known - major))
+        drivers = OLDEST_DRIVERS[nearest_known]
+        needed = drivers.get(HOST, drivers[LINUX])
+        if numbers_in(self.driver) < needed:
+            return f"{variant} needs driver {dotted(needed)} or newer, and this one is {self.driver}"
+        if major > nearest_known:
+            return f"nightly.py does not know which driver {variant} needs"
+        unserved = [card for card in self.capabilities if not serves_capability(variant, card)]
+        if unserved:
+            return f"{variant} does not support compute capability {listed(unserved)}"
+        return None
 
 
-def library_links(job: Job, build: Build) -> dict[str, Item]:
-    """GPU libraries look for their vendor's beside the package, where site-packages normally is."""
-    if build.variant == str(CPU) or job.venv.system is not LINUX:
-        return {}
-    folders = (folder for pattern in job.project.libraries for folder in job.venv.site.glob(pattern))
-    return {job.project.source + f.name: Item.symlink(f) for f in folders if f.is_dir() and "." not in f.name}
-
-
-def refuse_obstacles(job: Job, files: FileChanges) -> None:
-    if files.obstacles and not job.options.force:
-        raise Error(
-            f"{count(len(files.obstacles), 'untracked file')} that nightly.py did not place, yours or from a local "
-            f"build or another script, would be in the way: {some(files.obstacles)}",
-            "Move them away, or add --force to replace them.",
-        )
-
-
-def added_paths(changes: Mapping[str, tuple[str, str, str]]) -> list[str]:
-    return [path for path, (mode, old, _) in changes.items() if not old.strip("0") and mode != GITLINK]
-
-
-def in_place(job: Job, build: Build) -> bool:
-    """Is all as the last run left it, for this same build? That is far quicker to see than to plan."""
-    last = job.receipt.build
-    wheels = tuple(job.cache.open(wheel).wheel for wheel in build.wheels)
-    if not last or last != replace(build, wheels=wheels, companions=last.companions) or job.project.strays:
-        return False
-    if job.receipt.head != job.head.commit or library_links(job, build).keys() - job.receipt.files:
-        return False
-    return Survey(job.tree.root).check(job.receipt.files)[0] == job.receipt.files
-
-
-def plan_tree(job: Job, build: Build, move: Move | None, links: bool) -> FileChanges:
-    """The placement rule: every member that git tracks neither at the build's commit nor in the end."""
-    tree, project, fold = job.tree, job.project, job.tree.fold
-    listing = Task(partial(tree.tracked, build.commit)), Task(tree.tracked)
-    items = wheel_items(project, [job.cache.open(wheel) for wheel in build.wheels])
-    built, now = (task.result() for task in listing)
-    changes = tree.git.changes(move.span("HEAD")) if move else {}
-    incoming = added_paths(changes)
-    passing = added_paths(tree.git.changes(move.reach("HEAD"))) if move and move.how == "rebase" else []
-    deleted = {fold(path) for path, (_, _, new) in changes.items() if not new.strip("0")}
-    final = (now - deleted).union(map(fold, incoming))
-    tracked = built | final
-    items = link_packages_beside(project, items, lambda path: fold(path) in tracked)
-    items |= library_links(job, build) if links else {}
-    if project.version_file:
-        items[project.source + project.version_file] = Item.of(f"{build.editable_version}\n")
-    wanted = {path: item for path, item in items.items() if fold(path) not in tracked}
-    files = plan_files(tree, wanted, job.receipt.files, now, [*incoming, *passing])
-    if files.place:
-        paths = set(map(fold, files.place))
-        reserved = final | {"nightly", UNDO, fold(tree.short(job.venv.path))}
-        if clashes := (folders_of(paths) & reserved) | (paths & (folders_of(final) | reserved)):
-            raise Error(
-                f"the wheel would write over or through {some(sorted(clashes))}, which git tracks or nightly.py uses",
-                "Choose another build, or another venv folder with -p.",
-            )
-    refuse_obstacles(job, files)
-    return files
-
-
-def requirements_of(job: Job, build: Build) -> list[str]:
-    """What the build's wheels require, apart from each other and from a torch that is a dev tree."""
-    own = [wheel.name for wheel in build.companions]
-    needs = []
-    for wheel in (*build.wheels, *build.companions):
-        for requirement in requirements_in(job.cache.open(wheel).texts["METADATA"], job.python.markers):
-            name = canonical(requirement.name)
-            if requirement.url:
-                raise Error(f"{wheel.filename} requires {name} from a URL of its own", "Choose another build.")
-            if name == TORCH.name and job.project is not TORCH:
-                needs += torch_for(job, wheel, requirement)
-            elif name not in own and not job.project.includes(name):
-                needs.append(str(requirement))
-    return list(dict.fromkeys(needs))
-
-
-def torch_for(job: Job, wheel: Wheel, requirement: Requirement) -> list[str]:
-    """The torch of a wheel's own day and variant: its requirement alone would take any variant."""
-    accepts = partial(requirement.specifier.contains, prereleases=True)
-    variant = Variant.of_version(wheel.version)
-    if torch := job.dev_torch:
-        if not accepts(torch.version) or (variant and Variant.of_version(torch.version) not in (variant, None)):
-            job.log.warn(f"{wheel.name} {wheel.version} wants {requirement}, but {torch.tree} has {torch.version}")
-        return []
-    installed = [dist.version for dist in job.venv.dists() if dist.name == TORCH.name]
-    if not wheel.date or not job.index_of(wheel):
-        return [str(requirement)]
-    if not any(date_of(v) == wheel.date and Variant.of_version(v) == variant for v in installed):
-        installed += [w.version for w in job.python.choose(job.wheels_of(TORCH.name, job.index_of(wheel)))]
-    fitting = [version for version in installed if accepts(version) and Variant.of_version(version) == variant]
-    best = min(fitting, key=lambda version: date_of(version) != wheel.date, default="")
-    return [f"{TORCH.name}=={best}" if best else str(requirement)]
-
-
-def obsolete(job: Job, needs: Iterable[str]) -> list[str]:
-    """What the last build pinned and nothing needs now. cudnn-cu12 must go before cudnn-cu13 takes its files."""
-    dists, markers = job.venv.dists(), job.python.markers
-    old = [dist for dist in dists if dist.is_ours and dist.tree == job.tree.source]
-    required = (r for dist in old for r in requirements_in(dist.text("METADATA"), markers))
-    pinned = {canonical(r.name) for r in required if any(spec.operator in ("==", "~=") for spec in r.specifier)}
-    gone = pinned - {canonical(parse_requirement(text).name) for text in needs} - set(NIGHTLY_NAMES)
-    for dist in dists if gone else ():
-        if dist not in old and dist.name not in gone:
-            with contextlib.suppress(Error):
-                gone -= {canonical(r.name) for r in requirements_in(dist.text("METADATA"), markers)}
-    return sorted(gone.intersection(dist.name for dist in dists))
-
-
-def plan_packages(job: Job, build: Build, reuse: bool, undoing: Previous | None) -> Packages:
-    venv, old = job.venv, job.receipt.build
-    needs, installed = requirements_of(job, build), {dist.name: dist.version for dist in venv.dists() if reuse}
-    unmet = partial(venv.unmet, markers=job.python.markers) if reuse else list
-    same = old is not None and old.version == build.version
-    companions = {wheel.name for wheel in build.companions}
-    left_out = [wheel.name for wheel in (old.companions if old else ()) if wheel.name not in companions]
-    drop = [*obsolete(job, needs), *left_out, *(undoing.added if undoing else ())] if reuse else []
-    extras = [text for text in build.extras if canonical(parse_requirement(text).name) not in companions]
-    tools = () if job.options.no_dev_tools or undoing else job.project.dev_tools
-    given_up = job.receipt.failed_tools if same and reuse else ()
-    return Packages(
-        needs=needs,
-        unmet=unmet(["pip", *needs]),
-        drop=[name for name in dict.fromkeys(drop) if name in installed and name != "pip"],
-        restore=undoing.stash if undoing and undoing.stash and (venv.path / undoing.stash).is_dir() else "",
-        wheels=[w for w in build.companions if parse_version(installed.get(w.name, "")) != parse_version(w.version)],
-        # The build's own extras, as in `--with torch[device-gfx942]`, change with it.
-        extras=[e for e in extras if unmet([e]) or (not same and job.project.includes(parse_requirement(e).name))],
-        tools=[name for name in tools if name not in installed and name not in given_up],
-    )
-
-
-def registration_changes(
-    job: Job, venv: Venv, build: Build | None, needs: Sequence[str]
-) -> tuple[list[str], dict[str, Item]]:
-    """The files to take from a venv, and to put there, so that it has the build or (without one) forgets the tree."""
-    tree, pins = job.tree, {name: dist.version for name, dist in venv.dev_trees(besides=job.project).items()}
-    family = [dist for dist in venv.dists() if tree.project.includes(dist.name)]
-    items: dict[str, Item | None] = {}
-    if build:
-        pins[tree.project.name] = build.registered_version
-        items |= registration(tree, venv, build, [job.cache.open(wheel) for wheel in build.wheels], needs)
-        present = {*venv.rivals(tree)[1], *(path for dist in family for path in dist.files(venv.path))}
-    else:
-        ours = list(filter(job.owns, family))
-        pins |= {dist.name: dist.version for dist in family if dist.is_ours and dist not in ours}
-        present = {path for dist in ours for path in dist.files(venv.path)}
-    items |= guard(venv, pins, job.settings)
-    found = {path: lstat(under(venv.path, path)) for path in items}
-    going = [*sorted(present.difference(items)), *(path for path, item in items.items() if not item and found[path])]
-    return going, {
-        path: item
-        for path, item in items.items()
-        if item and not ((status := found[path]) and holds(under(venv.path, path), status, item.size, item.crc))
-    }
-
-
-def make_plan(job: Job, build: Build, move: Move | None = None, undoing: Previous | None = None) -> Plan:
-    job.upstream.fetch(build.commit)
-    if job.options.no_install:
-        return Plan(build, move, plan_tree(job, build, move, links=False), "leave", False, Packages())
-    reuse = job.venv.exists and not job.options.fresh
-    packages = plan_packages(job, build, reuse, undoing)
-    register = not reuse or any(registration_changes(job, job.venv, build, packages.needs))
-    if not move and not register and in_place(job, build):
-        files = FileChanges(job.receipt.files, {}, (), (), ())
-    else:
-        files = plan_tree(job, build, move, links=reuse)
-    venv: VenvAction = "reuse" if reuse else "rebuild" if job.venv.exists else "create"
-    return Plan(build, move, files, venv, register, packages)
-
-
-# ======================================================================================
-# Applying
-# ======================================================================================
-
-
-@contextlib.contextmanager
-def installer_for(job: Job, build: Build, inherit: Sequence[int] = ()) -> Iterator[Installer]:
-    pins = {name: dist.version for name, dist in job.venv.dev_trees().items()}
-    pins |= {wheel.name: wheel.version for wheel in build.companions} | {job.project.name: build.registered_version}
-    with job.cache.scratch() as folder:
-        write_atomically(folder / CONSTRAINTS, constraints_text(pins, job.settings))
-        index = job.index_of(build.wheels[0])
-        yield Installer(
-            job.log, job.venv, job.uv, job.settings, index, folder / CONSTRAINTS, job.options.offline, inherit
-        )
-
-
-def must_install(installer: Installer, requirements: Sequence[str], *flags: str) -> None:
-    requirements = [(bundled_pip() or text) if text == "pip" else text for text in requirements]
-    output = installer.install(*requirements, flags=flags)
-    if output.code:
-        raise Unusable(
-            f"{'uv' if installer.uv else 'pip'} could not install the requirements:{output.report}",
-            "Run once without --offline."
-            if installer.offline
-            else "Check pip's index settings, or choose another build.",
-        )
-
-
-def install_tools(installer: Installer, tools: Sequence[str], needs: Sequence[str]) -> list[str]:
-    """Install those that can be, without upsetting the requirements; return the others."""
-    if not installer.install(*tools, *needs).code:
-        return []
-    if len(tools) == 1 or installer.offline:
-        return list(tools)
-    half = len(tools) // 2
-    return install_tools(installer, tools[:half], needs) + install_tools(installer, tools[half:], needs)
-
-
-def swap_packages(venv: Venv, drop: Collection[str], stash: str) -> None:
-    """Uninstall some packages, and put those of a stash back in place of their successors."""
-    old = Venv(venv.path / stash, venv.system)
-    returning = old.dists() if stash else []
-    names = {*drop, *(dist.name for dist in returning)}
-    going = [path for dist in venv.dists() if dist.name in names and not dist.is_ours for path in dist.files(venv.path)]
-    coming = [path for dist in returning for path in dist.files(old.path)]
-    exchange(venv.path, going, old.path, coming)
-
-
-def install_packages(job: Job, build: Build, packages: Packages, inherit: Sequence[int]) -> list[str]:
-    """Carry out the package changes, and return the development tools that would not install."""
-    log, venv, failed = job.log, job.venv, []
-    swap_packages(venv, packages.drop, packages.restore)
-    with installer_for(job, build, inherit) as installer:
-        by = "uv" if installer.uv else "pip"
-        log.debug(f"installer: {installer.version()}")
-        if unmet := venv.unmet(["pip", *packages.needs], job.python.markers):
-            with log.step("Installing", f"{some((parse_requirement(text).name for text in unmet), 5)} (with {by})"):
-                must_install(installer, list(dict.fromkeys([*unmet, *packages.needs])))
-        for wheel in packages.wheels:
-            if venv.unmet([f"{wheel.name}=={wheel.version}"], job.python.markers):
-                with log.step("Installing", f"{wheel.name} {wheel.version} (with {by})"):
-                    must_install(installer, [str(job.cache.open(wheel).wait().archive)], "--no-deps")
-        if extras := venv.unmet(packages.extras, job.python.markers):
-            with log.step("Installing", f"{some(extras)} (with {by})"):
-                must_install(installer, [*extras, *packages.needs])
-        if packages.tools:
-            with log.step("Installing", f"{count(len(packages.tools), 'development tool')} (with {by})"):
-                failed = install_tools(replace(installer, index=""), packages.tools, packages.needs)
-    if failed:
-        log.warn(f"could not install these development tools: {some(failed, 20)}; the log says why")
-    return [] if job.options.offline else failed
-
-
-class VenvOutcome(NamedTuple):
-    stash: str = ""
-    added: tuple[str, ...] = ()
-    failed_tools: Sequence[str] = ()
-
-
-def update_venv(job: Job, plan: Plan, journal: Journal) -> VenvOutcome:
-    venv, former = job.venv, Venv((job.tree.root / job.receipt.venv).resolve())
-    if plan.venv == "leave":
-        return VenvOutcome()
-    if job.receipt.venv and former.path != venv.path and former.exists:
-        journal.files(former.path, *registration_changes(job, former, None, ()))
-    if plan.venv != "reuse":
-        for dist in venv.dev_trees(besides=job.project).values():
-            job.log.warn(f"the rebuilt venv lacks {dist.name}; run `{PROGRAM} sync` in {dist.tree} to bring it back")
-        version = job.python.markers["python_full_version"]
-        with job.log.step("Creating", f"{job.tree.short(venv.path)} with Python {version}"):
-            journal.create_venv(venv, job.python)
-    if plan.register:
-        for dist in venv.rivals(job.tree)[0] if plan.build else ():
-            job.log.say("Removing", f"{dist.name} {dist.version} from the venv, where it would hide the checkout")
-        journal.files(venv.path, *registration_changes(job, venv, plan.build, plan.packages.needs))
-    if not plan.build or not plan.packages:
-        return VenvOutcome()
-    if plan.venv != "reuse":  # undoing deletes the whole venv
-        return VenvOutcome(failed_tools=install_packages(job, plan.build, plan.packages, journal.inherit))
-    before = {dist.name for dist in venv.dists()}
-    with journal.packages(venv) as stash:
-        failed = install_packages(job, plan.build, plan.packages, journal.inherit)
-    return VenvOutcome(stash, tuple(dist.name for dist in venv.dists() if dist.name not in before), failed)
-
-
-def require_unchanged(job: Job, move: Move | None) -> None:
-    """Downloading and installing can take minutes, in which the user may have worked on."""
-    git = job.tree.git
-    if git.head() != job.head or (move and move.new and git.commit_of(f"refs/heads/{move.branch}")):
-        raise Error("HEAD or the branch changed while nightly.py was at work", "Run it again.")
-    if move:
-        job.tree.require_clean()
-
-
-def update_tree(job: Job, plan: Plan, journal: Journal) -> dict[str, Placed]:
-    """Move git and the files. Returns all that is placed afterwards."""
-    tree, files, build = job.tree, plan.files, plan.build
-    require_unchanged(job, plan.move)
-    if job.receipt.head not in ("", job.head.commit):
-        tree.forget_bytecode(job.receipt.head)
-    tree.save(tree.root, files.altered, "differed from what nightly.py placed there")
-    tree.save(tree.root, set(files.obstacles).difference(files.place), "had to make way")
-    journal.files(tree.root, files.remove, {})  # first, since git may come to track some of them
-    if plan.move:
-        with job.log.step("Moving", f"git: {plan.move}"):
-            journal.move(plan.move)
-    placed = dict(files.keep)
-    survey = Survey(tree.root)
-    if appeared := [found for path in files.place for found in survey.occupants(path)]:
-        raise Error(f"{some(appeared)} appeared while nightly.py was at work", "Run it again.")
-    if files.place:
-        with job.log.step("Placing", count(len(files.place), "file")):
-            placed |= journal.files(tree.root, (), files.place)
-    links = library_links(job, build) if build and plan.packages else {}  # their targets may be new
-    if links := {path: item for path, item in links.items() if path not in placed}:
-        late = plan_files(tree, links, {}, tree.tracked())
-        refuse_obstacles(job, late)
-        placed |= journal.files(tree.root, late.remove, late.place)
-    if plan or files.keep is not job.receipt.files or not tree.excluded():
-        journal.exclude(tree.exclusions(placed) if build else ())
-    return placed
-
-
-def import_failure(job: Job, build: Build) -> str:
-    """Why the package does not import from the checkout; nothing if it does."""
-    package, venv = job.project.package, job.venv
-    code = "import json, sys; print('\\n' + json.dumps([__import__(name) for name in sys.argv[1:]][0].__file__))"
-    names = [package, *(wheel.name for wheel in build.companions)]
-    output = run(job.log, [venv.python, "-c", code, *names], cwd=venv.scripts, timeout=600)
-    if output.code:
-        return f"`import {', '.join(names)}` fails with exit status {output.code}:{output.report}"
-    found = re.findall(r'(?m)^".*"', output.text)
-    origin = Path(json.loads(found[-1])).resolve().parent if found else "an empty folder"
-    if origin != job.tree.source / package:
-        return f"`import {package}` finds {origin}, not this checkout; PYTHONPATH or a .pth file may lead there"
+def query_driver(log: Log, program: str, *arguments: str) -> str:
+    """What a vendor's program prints. One that is absent or fails prints nothing."""
+    path = shutil.which(program)
+    if path:
+        with contextlib.suppress(Error):
+            output = run_child(log, [path, *arguments], timeout=15)
+            if output.ok:
+                return output.text
     return ""
 
 
-def prepare(job: Job, plan: Plan, build: Build) -> None:
-    """Do what can fail before anything changes. Only a first venv is made while the wheel arrives."""
-    for wheel in (*build.wheels, *build.companions):
-        entry = job.cache.open(wheel)
-        if plan.venv != "create":
-            entry.wait()
-        job.cache.repair(entry, [item.member for item in plan.files.place.values() if item.entry is entry])
-    if plan.files.place and os.stat(job.cache.root).st_dev != os.stat(job.tree.root).st_dev:
-        require_space(job.tree.root, sum(item.size for item in plan.files.place.values()), "copy the build's files")
-    if plan.move and job.tree.git.config(r"\.promisor$|^extensions\.partialclone$"):
-        job.tree.git("diff", "--shortstat", "--no-renames", plan.move.reach("HEAD"), "--")  # fetches the files' content
-    if plan.venv == "reuse" and set(plan.packages.unmet) - {"pip"} and not plan.packages.restore:
-        with job.log.step("Resolving", some(plan.packages.unmet, 3)), installer_for(job, build) as installer:
-            must_install(installer, plan.packages.needs, "--dry-run")
+def read_kernel_file(path: Path) -> str:
+    try:
+        return read_text(path).strip()
+    except OSError:
+        return ""
 
 
-def settled(job: Job, build: Build) -> Build:
-    """The build as it is stored, once its wheels have arrived: with their hashes and no secrets."""
-    wheels, companions = (tuple(job.cache.open(w).wait().wheel for w in ws) for ws in (build.wheels, build.companions))
-    return replace(build, wheels=wheels, companions=companions)
+def is_discrete_intel_card(device: Path) -> bool:
+    if re.match(r"\w+:00:", device.name):  # an integrated GPU sits on the root bus
+        return False
+    if read_kernel_file(device / "vendor") != INTEL_VENDOR:
+        return False
+    return read_kernel_file(device / "class").startswith(DISPLAY_CLASS)
 
 
-def verify(job: Job, build: Build) -> None:
-    with job.log.step("Checking", f"import {job.project.package}"):
-        if failure := import_failure(job, build):
-            raise Unusable(failure, "The change was undone. To keep it all the same, add --no-verify.")
+def detect_hardware(log: Log, root: Path = Path("/")) -> Hardware:
+    cards = query_driver(log, "nvidia-smi", "--query-gpu=driver_version,compute_cap", "--format=csv,noheader")
+    reports = [
+        cards,
+        read_kernel_file(root / "sys/module/nvidia/version"),
+        read_kernel_file(root / "proc/driver/nvidia/version"),
+    ]
+    amd = set(AMD_TARGET.findall(query_driver(log, "rocm_agent_enumerator")))
+    devices = sorted(root.glob("sys/bus/pci/devices/*"))
+    return Hardware(
+        driver=first(match[0] for match in DRIVER_VERSION.finditer("\n".join(reports))),
+        capabilities=tuple(sorted(set(CAPABILITY_COLUMN.findall(cards)))),
+        amd=tuple(sorted(amd - {AMD_CPU_TARGET})),
+        intel=tuple(device.name for device in devices if is_discrete_intel_card(device)),
+    )
 
 
-def next_receipt(
-    job: Job, plan: Plan, build: Build | None, outcome: VenvOutcome, placed: Mapping[str, Placed]
-) -> Receipt:
-    old, root, head = job.receipt, str(job.tree.root), job.tree.git.head() if plan.move else job.head
-    if not build:
-        return Receipt(root, old.venv, cleaned=old.build)
-    previous = old.previous
-    if old.build and (plan.move or build != old.build):
-        previous = Previous(old.build, job.head, head, bool(plan.move and plan.move.new), outcome.stash, outcome.added)
-    failed = (*(old.failed_tools if old.build == build and plan.venv == "reuse" else ()), *outcome.failed_tools)
-    venv = old.venv if plan.venv == "leave" else job.tree.short(job.venv.path)
-    verified = old.verified and not plan and build == old.build
-    return Receipt(root, venv, build, previous, None, head.commit, verified, failed, placed)
+Availability = Callable[[Variant], Sequence[Variant]]  # the variants of a kind that can be had, highest first
 
 
-def apply(job: Job, plan: Plan) -> bool:
-    """Carry a plan out, wholly or not at all. Returns whether anything changed."""
-    if plan.build:
-        prepare(job, plan, plan.build)
-    with Journal(job.tree) as journal:
-        outcome = update_venv(job, plan, journal)
-        build = plan.build and settled(job, plan.build)
-        receipt = next_receipt(job, plan, build, outcome, update_tree(job, plan, journal))
-        if build and not receipt.verified and not job.options.no_verify and plan.venv != "leave":
-            verify(job, build)
-            receipt = replace(receipt, verified=True)
-        if receipt != job.receipt:
-            journal.receipt(receipt)
-    changed, job.receipt = bool(plan) or build != job.receipt.build, receipt
-    if plan.move and plan.move.drop:
-        job.tree.git.attempt("branch", "--delete", "--force", "--", plan.move.drop)
-    return changed
+def best_variant(hardware: Hardware, system: System, available: Availability) -> tuple[Variant, list[str]]:
+    """The best variant that the hardware runs, and why better ones were passed over."""
+    reasons = []
+    for family in hardware.families:
+        if family not in system.families:
+            continue
+        variants = available(Variant(family))
+        if not variants:
+            reasons.append(f"there is no current {family} build for this Python")
+        for variant in variants:
+            objection = hardware.objection_to(variant)
+            if objection is None:
+                return variant, reasons
+            reasons.append(objection)
+    return CPU, reasons
 
 
 # ======================================================================================
-# Choosing a nightly
+# Choosing: what is asked for
+# ======================================================================================
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which build the user asks for."""
+
+    variant: Variant | None = None
+    auto: bool = False
+    day: date | None = None
+    wheel_version: str | None = None
+    wheel: str | None = None  # a path or a URL
+    names_mirror: bool = False
+    extras: tuple[str, ...] = ()  # as `wanted_extras` gives them
+    editable_version: str | None = None
+
+    @property
+    def names_variant(self) -> bool:
+        return self.variant is not None or self.auto
+
+
+@dataclass(frozen=True)
+class Search:
+    """All that the choice of a build depends on."""
+
+    workspace: Workspace
+    sources: Sources
+    selection: Selection
+    interpreter: Task[Python]  # it is probed while the index is read
+    other_checkouts: Mapping[str, Dist]  # those that will share the venv
+
+    @property
+    def log(self) -> Log:
+        return self.workspace.log
+
+    @property
+    def project(self) -> Project:
+        return self.workspace.project
+
+    @property
+    def python(self) -> Python:
+        """The interpreter that the wheels must fit."""
+        return self.interpreter.result()
+
+    @property
+    def base_checkout(self) -> Dist | None:
+        """The checkout, in the same venv, of the project that this one is built against."""
+        if self.project.built_against is None:
+            return None
+        return self.other_checkouts.get(self.project.built_against)
+
+
+def wanted_extras(project: Project, receipt: Receipt, added: Sequence[str], removed: Sequence[str]) -> tuple[str, ...]:
+    """What --with has named, now or earlier, and --without has not."""
+    texts = list(added)
+    if receipt.last_build:
+        texts = [*receipt.last_build.extras, *added]
+    by_name = {required_name(text): parse_requirement(text) for text in texts}
+    for requirement in by_name.values():
+        check_extra(project, requirement)
+    kept = by_name.keys() - map(canonical, removed)
+    return tuple(str(by_name[name]) for name in sorted(kept))
+
+
+def check_extra(project: Project, requirement: Requirement) -> None:
+    name = required_name(requirement)
+    is_the_project_itself = name == project.name and not requirement.extras
+    if requirement.url or requirement.marker or is_the_project_itself:
+        raise Error(
+            f"cannot add {requirement}",
+            "--with takes another package's name, with or without a version.",
+        )
+    if name == project.built_against:
+        raise Error(f"{name} comes with this build already", f"Leave out --with {name}.")
+    if requirement.specifier and project.decides_version_of(name):
+        raise Error(f"the version of {name} follows the build", f"Write --with {name}, and pin the build.")
+
+
+def python_for(log: Log, venv: Venv, requested: str | None, fresh: bool) -> Python:
+    """The venv's interpreter, or the one to make it with."""
+    if not venv.is_whole or (fresh and requested):
+        return probe_python(log, requested or sys.executable)
+    try:
+        python = probe_python(log, venv.python)
+    except Error as error:
+        if fresh:
+            return running_python()
+        raise Error(str(error), "The venv is broken: add --fresh to rebuild it.") from None
+    if requested:
+        other = probe_python(log, requested)
+        if str(other) != str(python):
+            raise Error(
+                f"the venv {venv.path} has {python}, but --python is {other}",
+                "Add --fresh to rebuild it, or choose another folder with -p.",
+            )
+    # Before 3.11, a venv's interpreter gives itself as its base.
+    if Path(python.executable).is_relative_to(venv.path):
+        return replace(python, executable=os.path.realpath(python.executable))
+    return python
+
+
+def wheel_at(location: str, project: Project, python: Python, cache: Cache) -> Wheel:
+    """The wheel that --wheel names, by path or URL."""
+    address, has_hash, sha256 = location.partition("#sha256=")
+    wheel = Wheel.at(as_url(address) + has_hash + sha256)
+    if not wheel or not project.includes(wheel.name):
+        raise Error(
+            f"{address} is not named like a wheel of {project.name}",
+            "Keep the name that it was published under.",
+        )
+    if has_hash and not re.fullmatch("[0-9a-f]{64}", wheel.sha256 or ""):
+        raise Error(f"{sha256!r} is not a sha256", "Give all 64 hexadecimal digits after #sha256=.")
+    if not python.takes([wheel]):
+        raise python.no_wheel_error(wheel.filename, [wheel])
+    return hashed_if_local(wheel, cache)
+
+
+def hashed_if_local(wheel: Wheel, cache: Cache) -> Wheel:
+    """A local file may have been rebuilt under its name, so its content tells which it is."""
+    if wheel.sha256 or not is_file_url(wheel.url):
+        return wheel
+    path = path_of(wheel.url)
+    if path.is_file():
+        return replace(wheel, sha256=sha256_of(path).hexdigest())
+    if not cache.find(wheel):
+        raise Error(f"there is no file {path}", "Check the path after --wheel.")
+    return wheel
+
+
+class Mismatch(NamedTuple):
+    """A way in which a build does not belong with the source."""
+
+    problem: str  # for `status`
+    warning: str | None = None  # for a run that ends this way, if the choice has not warned already
+
+
+class Distance(NamedTuple):
+    """How HEAD stands to a build's commit."""
+
+    ahead: int
+    behind: int
+
+    def __str__(self) -> str:
+        steps = []
+        if self.ahead:
+            steps.append(f"{plural(self.ahead, 'commit')} ahead")
+        if self.behind:
+            steps.append(f"{plural(self.behind, 'commit')} behind")
+        return f"HEAD is {' and '.join(steps) or 'there'}"
+
+
+class Publisher(Protocol):
+    """A way in which projects publish their wheels."""
+
+    commands: tuple[str, ...]  # those that only its projects have
+    sync_command: str  # the one that gives a tree the right binaries, and leaves git alone
+
+    def available_wheels(self, search: Search) -> Sequence[Wheel]:
+        """The builds that fit the interpreter, newest first."""
+
+    def build_for_head(self, search: Search) -> CachedBuild:
+        """The build that the flags pin, else the one that belongs with the source as it is."""
+
+    def requirement_index(self, project: Project, sources: Sources, entry: Entry) -> str | None:
+        """The index that has what belongs with a wheel, besides the user's own."""
+
+    def mismatch(self, tree: Tree, build: Build, distance: Distance) -> Mismatch | None:
+        """Why the build does not belong with the source."""
+
+    def repair_flags(self, receipt: Receipt, build: Build) -> list[str]:
+        """The flags with which `sync_command` sets that tree up again."""
+
+
+def pin_flags_for(build: Build) -> list[str]:
+    """The flags that ask for this very wheel."""
+    wheel = build.main_wheel
+    if wheel.index:
+        flags = ["--wheel-version", wheel.version]
+    else:
+        flags = ["--wheel", wheel.url]
+    if build.index_url:
+        flags += ["--index-url", build.index_url]
+    elif wheel.index and build.variant == str(CPU):
+        flags.append("--cpu")  # on macOS, the version does not say so
+    return flags
+
+
+# ======================================================================================
+# Publishers: nightlies on offer
 # ======================================================================================
 
 
 @dataclass(frozen=True)
 class Offer:
-    """The builds of one variant that fit the interpreter, newest first."""
+    """The builds of one variant."""
 
     where: str
-    wheels: Sequence[Wheel]
-    others: Sequence[Wheel]  # those for other interpreters too
-    index_url: str = ""
+    wheels: Sequence[Wheel]  # those that fit the interpreter, newest first
+    all_wheels: Sequence[Wheel]
+    index_url: str | None = None  # to remember, if they are not from the mirror
 
     def newest(self, log: Log) -> Wheel:
-        wheel, last = self.wheels[0], max({wheel.version for wheel in self.others}, key=rank_of)
-        if rank_of(last)[:2] > rank_of(wheel.version)[:2]:
-            log.warn(f"the newest build, {last}, has no wheel for this Python and platform; taking {wheel.version}")
+        wheel = self.wheels[0]
+        ours = version_order(wheel.version)
+        latest_version = max({other.version for other in self.all_wheels}, key=version_order)
+        latest = version_order(latest_version)
+        if (latest.public, latest.built) > (ours.public, ours.built):
+            log.warn(
+                f"the newest build, {latest_version}, has no wheel for this Python and platform; taking {wheel.version}"
+            )
         return wheel
 
-    def on(self, day: date) -> Wheel:
-        if wheel := next((wheel for wheel in self.wheels if wheel.date == day), None):
-            return wheel
-        days = {wheel.date for wheel in self.wheels if wheel.date}
-        nearest = max((d for d in days if d < day), default=None), min((d for d in days if d > day), default=None)
+    def of_day(self, day: date) -> Wheel:
+        for wheel in self.wheels:
+            if wheel.date == day:
+                return wheel
         cause = f"{self.where} has no build of {day} for this Python and platform"
+        days = sorted({wheel.date for wheel in self.wheels if wheel.date})
         if not days:
             raise Error(cause, "Its versions carry no dates: choose one with --wheel-version.")
-        raise Error(
-            cause, f"The nearest: {some(filter(None, nearest))}. `{PROGRAM} list`, for this variant, shows all."
-        )
+        earlier = [other for other in days if other < day]
+        later = [other for other in days if other > day]
+        nearest = earlier[-1:] + later[:1]
+        raise Error(cause, f"The nearest: {listed(nearest)}. `{PROGRAM} list`, for this variant, shows all.")
 
-    def numbered(self, version: str) -> Wheel:
-        if wheel := next((wheel for wheel in self.wheels if version_matches(version, wheel.version)), None):
-            return wheel
+    def of_version(self, version: str) -> Wheel:
+        for wheel in self.wheels:
+            if version_matches(version, wheel.version):
+                return wheel
         versions = [wheel.version for wheel in self.wheels]
         raise Error(
-            f"{self.where} has no version {version} for this Python and platform", f"It has: {some(versions, 12)}."
+            f"{self.where} has no version {version} for this Python and platform",
+            f"It has: {listed(versions, 12)}.",
         )
 
 
-def check_platform(job: Job, variant: Variant) -> None:
-    system = job.python.system
-    if variant.family not in system.families:
-        flags = some(f"--{family}" for family in system.families)
-        raise Error(f"there are no {variant.family} builds for {system.name}", f"It has: {flags}.")
-
-
-def detect_variant(job: Job, available: Callable[[Variant], Sequence[Variant]]) -> Variant:
-    """The best variant for this machine's hardware, out of those that are available."""
-    hardware, reasons, chosen = detect_hardware(job.log), [], CPU
-    for family, present in (("cuda", hardware.driver), ("rocm", hardware.amd), ("xpu", hardware.intel)):
-        if present and chosen == CPU and family in job.python.system.families:
-            objections = {v: hardware.objection(v) if family == "cuda" else "" for v in available(Variant(family))}
-            chosen = next((variant for variant, objection in objections.items() if not objection), CPU)
-            passed = [objection for variant, objection in objections.items() if chosen == CPU or variant > chosen]
-            reasons += passed if objections else [f"there is no current {family} build for this Python"]
-    job.log.say("Detected", "; ".join([f"{hardware}: taking {chosen}", *reasons]))
-    return chosen
-
-
-def wanted_variant(job: Job, available: Callable[[Variant], Sequence[Variant]]) -> Variant:
-    """What was asked for; else what the pinned version, the venv's torch or the last build implies."""
-    options, last = job.options, job.receipt.last
-    if options.auto:
-        return detect_variant(job, available)
-    implied = Variant.of_version(options.wheel_version) or (job.dev_torch and Variant.of_version(job.dev_torch.version))
-    if implied and (not options.variant or options.variant.covers(implied)):
+def wanted_variant(search: Search, available: Availability) -> Variant:
+    """What was asked for, else what the pinned version, a checkout in the venv or the last build implies."""
+    selection = search.selection
+    if selection.auto:
+        hardware = detect_hardware(search.log)
+        variant, reasons = best_variant(hardware, search.python.system, available)
+        search.log.say("Detected", "; ".join([f"{hardware}: taking {variant}", *reasons]))
+        return variant
+    implied = Variant.of_version(selection.wheel_version or "")
+    if not implied and search.base_checkout:
+        implied = Variant.of_version(search.base_checkout.version)
+    if selection.variant:
+        if implied and selection.variant.covers(implied):
+            return implied
+        return selection.variant
+    if implied:
         return implied
-    return options.variant or (last and Variant.parse(last.variant)) or CPU
+    if last := search.workspace.receipt.last_build:
+        return Variant.parse(last.variant) or CPU
+    return CPU
 
 
-def mirror_offer(job: Job) -> Offer:
-    mirror = Mirror(job.http, job.mirror, job.project.name)
+def require_published_for(system: System, variant: Variant) -> None:
+    if variant.family not in system.families:
+        flags = [f"--{family}" for family in system.families]
+        raise Error(f"there are no {variant.family} builds for {system.name}", f"It has: {listed(flags)}.")
 
-    def available(wanted: Variant) -> list[Variant]:
-        return [v for v, wheels in mirror.wheels(*mirror.live(wanted)).items() if job.python.choose(wheels)]
 
-    variant = wanted = wanted_variant(job, available)
-    if wanted != CPU:
-        check_platform(job, wanted)
-    if not wanted.exact:
-        try:
-            live = mirror.live(wanted)
-        except Missing as error:
-            raise Error(
-                f"cannot list the variants: {error}", "Check --mirror, or name a version, as in --cuda 13.0."
-            ) from None
-        if not live:
-            raise mirror.lacks(wanted)
-        variant = (available(wanted) or live)[0]
-        if variant != live[0]:
-            job.log.warn(f"{live[0]} has no wheel for this Python and platform; taking {variant}")
-    if not (listed := mirror.wheels(variant)[variant]):
-        raise mirror.lacks(variant)
+def fitting_variants(mirror: Mirror, python: Python, kind: Variant) -> list[Variant]:
+    """The variants of a kind that are still built, and have a wheel for the interpreter."""
+    return [variant for variant in mirror.current_variants(kind) if python.takes(mirror.wheels(variant))]
+
+
+def highest_variant(log: Log, mirror: Mirror, python: Python, kind: Variant) -> Variant:
+    try:
+        current = mirror.current_variants(kind)
+    except NotFound as error:
+        raise Error(
+            f"cannot list the variants: {error}",
+            "Check --mirror, or name a version, as in --cuda 13.0.",
+        ) from None
+    if not current:
+        raise mirror.no_variant_error(kind)
+    highest = current[0]
+    variant = first(fitting_variants(mirror, python, kind)) or highest
+    if variant != highest:
+        log.warn(f"{highest} has no wheel for this Python and platform; taking {variant}")
+    return variant
+
+
+def mirror_offer(search: Search) -> Offer:
+    mirror = Mirror(search.sources.http, search.sources.mirror, search.project.name)
+    variant = wanted_variant(search, lambda kind: fitting_variants(mirror, search.python, kind))
+    if variant != CPU:
+        require_published_for(search.python.system, variant)
+    if not variant.is_exact:
+        variant = highest_variant(search.log, mirror, search.python, variant)
+    wheels = mirror.wheels(variant)
+    if not wheels:
+        raise mirror.no_variant_error(variant)
     if mirror.is_stale(variant):
-        job.log.warn(f"{variant} is no longer being built: its last wheel is of {last_date(listed)}")
-    return Offer(below(mirror.index(variant), job.project.name), job.python.choose(listed), listed)
+        search.log.warn(f"{variant} is no longer being built: its last wheel is of {last_date(wheels)}")
+    return Offer(mirror.page_url(variant), search.python.best_wheels(wheels), wheels)
 
 
-def cached_wheels(job: Job, index_url: str) -> dict[Wheel, Variant | None]:
-    """What the cache can stand in for. A release that another clone fetched is not a nightly."""
-    last, name = job.receipt.last, job.project.name
-
-    def counts(wheel: Wheel) -> bool:
-        listed = wheel.index == public_url(index_url) if index_url else ".dev" in wheel.version
-        return wheel.name == name and bool(listed or job.options.wheel_version or (last and wheel in last.wheels))
-
-    return {entry.wheel: entry.variant for entry in job.cache.entries(f"{name}-") if counts(entry.wheel)}
+def is_last_wheel(receipt: Receipt, wheel: Wheel) -> bool:
+    return receipt.last_build is not None and wheel in receipt.last_build.wheels
 
 
-def flat_offer(job: Job, index_url: str) -> Offer:
-    """From one page, or from the cache, where variants may lie side by side."""
-    name, options = job.project.name, job.options
-    if options.offline:
-        where, remedy, labelled = "the cache", "Run once without --offline.", cached_wheels(job, index_url)
-    else:
-        where, remedy = below(index_url, name), "Check --index-url."
-        labelled = {wheel: Variant.of_version(wheel.version) for wheel in read_index(job.http, index_url, name)}
-    if not labelled:
-        raise Error(f"{where} has no wheel of {name}", remedy)
-    variants = sorted(set(filter(None, labelled.values())), reverse=True)
-    wanted = wanted_variant(job, lambda kind: list(filter(kind.covers, variants)))
-    chosen = next(filter(wanted.covers, variants), None)
-    # On AMD's indexes the ROCm version is part of each night's version, and no choice.
-    rolling = all(date_of(wheel.version.partition("+")[2]) for wheel in labelled)
-    implied = index_url and not (options.variant or options.auto) and len({v.family for v in variants}) == 1
-    if not variants or (implied and (rolling or not chosen)):
-        listed = list(labelled)  # the index itself stands for the variant
+def cache_offer(search: Search, index_url: str | None) -> Offer:
+    """What the cache has of the index that would be read."""
+
+    def belongs(wheel: Wheel) -> bool:
+        if search.selection.wheel_version or is_last_wheel(search.workspace.receipt, wheel):
+            return True
+        if index_url:
+            return wheel.index == public_url(index_url)
+        return wheel.is_nightly  # and not a release that another clone has fetched
+
+    name = search.project.name
+    entries = search.sources.cache.entries_of(name)
+    variants: dict[Wheel, Variant | None] = {entry.wheel: entry.variant for entry in entries if belongs(entry.wheel)}
+    if not variants:
+        raise Error(f"the cache has no wheel of {name}", GO_ONLINE)
+    return offer_of_one_variant(search, "the cache", variants, index_url)
+
+
+def index_offer(search: Search, index_url: str) -> Offer:
+    name = search.project.name
+    where = folder_url(index_url, name)
+    wheels = read_index(search.sources.http, index_url, name)
+    if not wheels:
+        raise Error(f"{where} has no wheel of {name}", "Check --index-url.")
+    return offer_of_one_variant(search, where, {wheel: wheel.variant for wheel in wheels}, index_url)
+
+
+def offer_of_one_variant(
+    search: Search,
+    where: str,
+    variant_of: Mapping[Wheel, Variant | None],
+    index_url: str | None,
+) -> Offer:
+    """Out of wheels among which several variants may lie side by side."""
+    variants = sorted(set(filter(None, variant_of.values())), reverse=True)
+    wanted = wanted_variant(search, lambda kind: list(filter(kind.covers, variants)))
+    chosen = first(filter(wanted.covers, variants))
+    families = {variant.family for variant in variants}
+    index_implies_variant = index_url and len(families) == 1 and not search.selection.names_variant
+    # On AMD's indexes, the ROCm version is part of each night's version, and no choice.
+    is_rolling = all(date_of(local_part(wheel.version)) for wheel in variant_of)
+    if not variants or (index_implies_variant and (is_rolling or not chosen)):
+        wheels = list(variant_of)
     elif chosen:
-        listed = [wheel for wheel, variant in labelled.items() if variant == chosen]
+        wheels = [wheel for wheel, variant in variant_of.items() if variant == chosen]
     else:
-        raise Error(f"{where} has no {wanted} build of {name}", f"It has: {some(variants, 20)}.")
-    return Offer(where, job.python.choose(listed), listed, public_url(index_url))
+        raise Error(
+            f"{where} has no {wanted} build of {search.project.name}",
+            f"It has: {listed(variants, 20)}.",
+        )
+    return Offer(where, search.python.best_wheels(wheels), wheels, index_url and public_url(index_url))
 
 
-def find_offer(job: Job) -> Offer:
-    """From the index named, else the one that the tree used last unless the flags lead elsewhere."""
-    options, last = job.options, job.receipt.last
-    remembered = last.index_url if last and not (options.variant or options.auto or options.mirror) else ""
-    index_url = job.index_url or remembered
-    offer = flat_offer(job, index_url) if index_url or options.offline else mirror_offer(job)
+def find_offer(search: Search) -> Offer:
+    """From the index that is named, else the one that the tree used last, unless the flags lead elsewhere."""
+    index_url = search.sources.index_url
+    last = search.workspace.receipt.last_build
+    leads_elsewhere = search.selection.names_variant or search.selection.names_mirror
+    if not index_url and last and not leads_elsewhere:
+        index_url = last.index_url
+    if search.sources.offline:
+        offer = cache_offer(search, index_url)
+    elif index_url:
+        offer = index_offer(search, index_url)
+    else:
+        offer = mirror_offer(search)
     if not offer.wheels:
-        raise job.python.unfit(f"{job.project.name} in {offer.where}", offer.others)
+        raise search.python.no_wheel_error(f"{search.project.name} in {offer.where}", offer.all_wheels)
     return offer
 
 
-def with_cached(job: Job, offer: Offer) -> Offer:
+def including_cached(search: Search, offer: Offer) -> Offer:
     """Add what the index no longer lists, or never did, but we still have."""
-    variant, last = Variant.of_version(offer.wheels[0].version) or CPU, job.receipt.last
-    cached = [
-        entry.wheel
-        for entry in job.cache.entries(f"{job.project.name}-")
-        if entry.variant == variant
-        and (entry.wheel.index == offer.wheels[0].index or (last and entry.wheel in last.wheels))
-    ]
-    return replace(offer, wheels=job.python.choose([*offer.wheels, *cached]))
+    sample = offer.wheels[0]
+    wheels = list(offer.wheels)
+    for entry in search.sources.cache.entries_of(search.project.name):
+        belongs = entry.wheel.index == sample.index or is_last_wheel(search.workspace.receipt, entry.wheel)
+        if belongs and entry.variant == (sample.variant or CPU):
+            wheels.append(entry.wheel)
+    return replace(offer, wheels=search.python.best_wheels(wheels))
 
 
-def given_wheel(job: Job) -> Wheel:
-    """The wheel that --wheel names, by path or URL."""
-    location, mark, sha256 = job.options.wheel.partition("#sha256=")
-    wheel = Wheel.at(as_url(location) + mark + sha256)
-    if not wheel or not job.project.includes(wheel.name):
-        raise Error(
-            f"{location} is not named like a wheel of {job.project.name}", "Keep the name that it was published under."
-        )
-    if mark and not re.fullmatch("[0-9a-f]{64}", wheel.sha256):
-        raise Error(f"{sha256!r} is not a sha256", "Give all 64 hexadecimal digits after #sha256=.")
-    if not job.python.choose([wheel]):
-        raise job.python.unfit(wheel.filename, [wheel])
-    return hashed_if_local(job, wheel)
+# ======================================================================================
+# Publishers: choosing a nightly
+# ======================================================================================
+
+WheelRule = Callable[[Search, Offer], Wheel]  # picks a wheel when no flag pins one
+COMPANION_CANDIDATES = 8  # each has to be downloaded
 
 
-def hashed_if_local(job: Job, wheel: Wheel) -> Wheel:
-    """A local file may have been rebuilt under its name, so its content tells which it is."""
-    if wheel.sha256 or not wheel.url.startswith("file:"):
-        return wheel
-    if path_of(wheel.url).is_file():
-        return replace(wheel, sha256=sha256_of(path_of(wheel.url)).hexdigest())
-    if not job.cache.find(wheel):
-        raise Error(f"there is no file {path_of(wheel.url)}", "Check the path after --wheel.")
-    return wheel
-
-
-def wanted_extras(job: Job) -> tuple[str, ...]:
-    """What --with has named, now or earlier, and --without has not."""
-    texts = [*(job.receipt.last.extras if job.receipt.last else ()), *job.options.extras]
-    named = {canonical(requirement.name): requirement for requirement in map(parse_requirement, texts)}
-    for name, requirement in named.items():
-        if requirement.url or requirement.marker or (name == job.project.name and not requirement.extras):
-            raise Error(f"cannot add {requirement}", "--with takes another package's name, with or without a version.")
-        if name == TORCH.name != job.project.name:
-            raise Error("torch comes with this build already", "Leave out --with torch.")
-        if name in NIGHTLY_NAMES and requirement.specifier:
-            raise Error(f"the version of {name} follows the build", f"Write --with {name}, and pin the build.")
-    return tuple(str(named[name]) for name in sorted(named.keys() - map(canonical, job.options.without)))
-
-
-def companion_names(job: Job) -> list[str]:
+def companion_names(search: Search) -> list[str]:
     """The nightlies among the extras, except those that have a checkout of their own in the venv."""
-    names = (canonical(parse_requirement(text).name) for text in wanted_extras(job))
-    taken = {job.project.name, *(() if job.options.fresh else job.venv.dev_trees())}
-    return [name for name in names if name in NIGHTLY_NAMES and name not in taken]
+    names = map(required_name, search.selection.extras)
+    return [name for name in names if name in search.project.companions and name not in search.other_checkouts]
 
 
-def companion(job: Job, wheel: Wheel, name: str) -> Wheel:
-    """The wheel of that name that was built against the same torch."""
-    variant, index = Variant.of_version(wheel.version), job.index_of(wheel) or job.pip_index
-    wheels = [w for w in job.python.choose(job.wheels_of(name, index)) if w.date == wheel.date]
-    for candidate in [w for w in wheels if Variant.of_version(w.version) in (variant, None)][:8]:
-        required = requirements_in(job.cache.open(candidate).texts["METADATA"], job.python.markers)
-        if all(r.specifier.contains(wheel.version, prereleases=True) for r in required if r.name == wheel.name):
-            return candidate
-    raise Unusable(
-        f"{'the cache' if job.options.offline else index} has no {name} built for {wheel.name} {wheel.version}",
+def find_companion(search: Search, main: Wheel, entry: Entry, name: str) -> Wheel:
+    """The wheel of that name that was built against the same binaries."""
+    sources = search.sources
+    index = Nightlies().requirement_index(search.project, sources, entry) or sources.pip_settings.index
+    candidates = []
+    for wheel in search.python.best_wheels(sources.wheels_of(name, index)):
+        if wheel.date == main.date and wheel.variant in (main.variant, None):
+            candidates.append(wheel)
+    for wheel in candidates[:COMPANION_CANDIDATES]:
+        requirements = sources.fetcher.fetch(wheel).metadata.requirements(search.python.markers)
+        on_main = [requirement for requirement in requirements if required_name(requirement) == main.name]
+        if all(accepts(requirement, main.version) for requirement in on_main):
+            return wheel
+    if sources.offline:
+        index = "the cache"
+    raise UnusableBuild(
+        f"{index} has no {name} built for {main.name} {main.version}",
         f"Choose another --date, or go on --without {name}.",
     )
 
 
-def source_commit(job: Job, entry: Entry) -> str:
-    git_version = version_file_value(entry.version_file, "git_version").lower()
-    if not re.fullmatch(SHA, git_version):
-        cause = f"{entry.wheel.filename} names no commit: {entry.wheel.name}/version.py has no valid git_version"
-        raise Unusable(cause, "Choose another build.")
-    return job.upstream.source_of(git_version)
+def source_commit_of(upstream: Upstream, entry: Entry) -> str:
+    git_version = entry.version_value("git_version")
+    if not git_version or not re.fullmatch(SHA, git_version):
+        raise UnusableBuild(
+            f"{entry.wheel.filename} names no commit: {entry.wheel.name}/version.py has no valid git_version",
+            "Choose another build.",
+        )
+    return upstream.source_commit(git_version.lower())
 
 
-def build_of(job: Job, wheel: Wheel, index_url: str = "") -> Build:
-    job.log.say("Selected", f"{wheel.name} {wheel.version}")
-    entry, wanted = job.cache.open(wheel), job.options.variant
+def nightly_build(search: Search, wheel: Wheel, index_url: str | None) -> CachedBuild:
+    """The build that a wheel stands for, with its commit and its companions."""
+    search.log.say("Selected", f"{wheel.name} {wheel.version}")
+    entry = search.sources.fetcher.fetch(wheel)
+    wanted = search.selection.variant
     if wanted and not wanted.covers(entry.variant):
         raise Error(
             f"{wheel.filename} is a {entry.variant} build, not {wanted}",
             "Leave out the variant, or choose another wheel.",
         )
-    companions = tuple(companion(job, wheel, name) for name in companion_names(job))
-    commit = source_commit(job, entry)
-    job.log.debug(f"build: {wheel.url}, variant {entry.variant}, source commit {commit}")
-    return Build(wheel.version, str(entry.variant), commit, (wheel,), companions, wanted_extras(job), index_url)
+    build = Build(
+        version=wheel.version,
+        variant=str(entry.variant),
+        wheels=(wheel,),
+        companions=tuple(find_companion(search, wheel, entry, name) for name in companion_names(search)),
+        commit=source_commit_of(search.sources.upstream, entry),
+        extras=search.selection.extras,
+        index_url=index_url,
+    )
+    search.log.debug(f"build: {wheel.url}, variant {build.variant}, source commit {build.commit}")
+    return search.sources.fetcher.fetch_build(build)
 
 
-def with_companions(job: Job, offer: Offer) -> Wheel:
-    """The newest build whose day also has the wheels that go with it."""
-    newest, wheels, names = offer.newest(job.log), list(offer.wheels), companion_names(job)
-    for name in names if newest.date else ():
-        days = {wheel.date for wheel in job.python.choose(job.wheels_of(name, job.listed_on(newest)))}
-        wheels = [wheel for wheel in wheels if wheel.date in days]
-    if wheels and wheels[0] != newest:
-        job.log.warn(f"there is no {some(names)} of {newest.date} yet; the newest with it is {wheels[0].version}")
-    return wheels[0] if wheels else newest
-
-
-def in_step(job: Job, offer: Offer) -> Wheel:
-    """The newest build or, beside a PyTorch tree, the one of that tree's day."""
-    if job.dev_torch and (day := date_of(job.dev_torch.version)) and offer.wheels[0].date:
-        job.log.say("Matching", f"torch {job.dev_torch.version} from {job.dev_torch.tree}")
-        return with_cached(job, offer).on(day)
-    return with_companions(job, offer)
-
-
-def choose_wheel(job: Job, unpinned: Callable[[Job, Offer], Wheel]) -> tuple[Wheel, str]:
-    """The wheel that the flags pin, else the one that the command wants; and its --index-url."""
-    options = job.options
-    if options.wheel:
-        if options.auto:
-            raise UsageError("--wheel leaves nothing for --auto to choose", "Give one of them.")
-        return given_wheel(job), public_url(job.index_url)
-    offer = find_offer(job)
-    if options.day:
-        wheel = with_cached(job, offer).on(options.day)
-    elif options.wheel_version:
-        wheel = with_cached(job, offer).numbered(options.wheel_version)
+def choose_nightly(search: Search, rule: WheelRule) -> CachedBuild:
+    """The build that the flags pin, else the one that the rule picks."""
+    selection = search.selection
+    sources = search.sources
+    if selection.wheel:
+        wheel = wheel_at(selection.wheel, search.project, search.python, sources.cache)
+        return nightly_build(search, wheel, sources.index_url and public_url(sources.index_url))
+    offer = find_offer(search)
+    if selection.day:
+        wheel = including_cached(search, offer).of_day(selection.day)
+    elif selection.wheel_version:
+        wheel = including_cached(search, offer).of_version(selection.wheel_version)
     else:
-        wheel = unpinned(job, offer)
-    return wheel, offer.index_url
+        wheel = rule(search, offer)
+    return nightly_build(search, wheel, offer.index_url)
 
 
-def fitting_head(job: Job, offer: Offer) -> Wheel:
+def newest_with_companions(search: Search, offer: Offer) -> Wheel:
+    """The newest build whose day also has the wheels that go with it."""
+    newest = offer.newest(search.log)
+    if not newest.date or not newest.index:
+        return newest
+    names = companion_names(search)
+    index = search.sources.with_credentials(newest.index)
+    complete = list(offer.wheels)
+    for name in names:
+        companions = search.python.best_wheels(search.sources.wheels_of(name, index))
+        days = {companion.date for companion in companions}
+        complete = [wheel for wheel in complete if wheel.date in days]
+    wheel = first(complete) or newest
+    if wheel != newest:
+        search.log.warn(f"there is no {listed(names)} of {newest.date} yet; the newest with it is {wheel.version}")
+    return wheel
+
+
+def newest_usable(search: Search, offer: Offer) -> Wheel:
+    """The newest build or, beside a checkout of what it is built against, the one of that checkout's day."""
+    base = search.base_checkout
+    if base and offer.wheels[0].date and (day := date_of(base.version)):
+        search.log.say("Matching", f"{base} from {base.editable_source}")
+        return including_cached(search, offer).of_day(day)
+    return newest_with_companions(search, offer)
+
+
+def newest_without_downgrade(search: Search, offer: Offer) -> Wheel:
+    """The newest build, unless the tree is ahead of the index."""
+    wheel = newest_usable(search, offer)
+    last = search.workspace.receipt.build
+    if not last or last.main_wheel.variant != wheel.variant:
+        return wheel
+    if version_order(wheel.version) >= version_order(last.version) or not search.python.takes(last.wheels):
+        return wheel
+    if not search.workspace.tree.git.is_ancestor(last.commit, "HEAD"):
+        return wheel
+    search.log.warn(f"the newest on offer is {wheel.version}; keeping {last.version}, as pull never downgrades")
+    return last.main_wheel
+
+
+def newest_ancestor(search: Search, offer: Offer) -> Wheel:
     """The newest build whose source commit is an ancestor of HEAD."""
-    wheels, head, upstream = with_cached(job, offer).wheels, job.head.commit, job.upstream
-    days: dict[str, list[str]] | None = None
-    for wheel in wheels:
-        if not job.cache.find(wheel):
-            if not wheel.date or ".dev" not in wheel.version:
-                continue
-            if days is None:
-                with job.log.step("Reading", "the nightly branch"):
-                    days = upstream.nightlies(since=min(filter(None, (wheel.date for wheel in wheels))))
-            if not any(upstream.contains(head, commit) for commit in days.get(str(wheel.date), ())):
-                continue
-        if upstream.contains(head, source_commit(job, job.cache.open(wheel))):  # the wheel has the last word
+    sources = search.sources
+    upstream = sources.upstream
+    wheels = including_cached(search, offer).wheels
+
+    def is_behind_head(commit: str) -> bool:
+        return upstream.is_ancestor(commit, search.workspace.head.commit)
+
+    @cache
+    def sources_by_day() -> dict[str, list[str]]:
+        with search.log.step("Reading", "the nightly branch"):
+            return upstream.nightly_sources(since=min(wheel.date for wheel in wheels if wheel.date))
+
+    def is_worth_fetching(wheel: Wheel) -> bool:
+        if sources.cache.find(wheel):
+            return True
+        if not wheel.date or not wheel.is_nightly:
+            return False
+        return any(map(is_behind_head, sources_by_day().get(str(wheel.date), ())))
+
+    for wheel in filter(is_worth_fetching, wheels):
+        # A day may have several nightly commits. Only the wheel knows which it came from.
+        if is_behind_head(source_commit_of(upstream, sources.fetcher.fetch(wheel))):
             return wheel
-    raise none_fits(job, offer.where, wheels)
+    raise no_ancestor_error(search.workspace.tree, offer.where, wheels, sources.offline)
 
 
-def none_fits(job: Job, where: str, wheels: Sequence[Wheel]) -> Error:
+def no_ancestor_error(tree: Tree, where: str, wheels: Sequence[Wheel], offline: bool) -> Error:
     cause = f"no build in {where} comes from an ancestor of HEAD"
-    subjects = job.tree.git("log", "--max-count=200", "--format=%s", "HEAD", "--", listing=True).split("\n")
-    if nightly := next(filter(None, map(NIGHTLY_SUBJECT.match, subjects)), None):
+    subjects = tree.git.run("log", "--max-count=200", "--format=%s", "HEAD", "--", log_output=False)
+    for subject in subjects.split("\n"):
+        if nightly := NIGHTLY_SUBJECT.match(subject):
+            return Error(
+                f"{cause}: it is on upstream's nightly branch, which shares no history with the source",
+                f"Move to the same files in the source's history with `{PROGRAM} checkout --date {nightly['day']}`.",
+            )
+    if offline:
+        return Error(cause, GO_ONLINE)
+    if not any(wheel.is_nightly for wheel in wheels):
         return Error(
-            f"{cause}: it is on upstream's nightly branch, which shares no history with the source",
-            f"Move to the same files in the source's history with `{PROGRAM} checkout --date {nightly[1]}`.",
+            f"{where} has no nightlies, so their commits are unknown",
+            "Choose one with --wheel-version.",
         )
-    if job.options.offline:
-        return Error(cause, "Run once without --offline.")
-    if not any(".dev" in wheel.version for wheel in wheels):
-        return Error(f"{where} has no nightlies, so their commits are unknown", "Choose one with --wheel-version.")
-    if job.upstream.boundaries():
-        remedy = "Run `git fetch --deepen=2000` or `git fetch --unshallow`."
-        return Error(f"{cause}, as far as this shallow clone can tell", remedy)
+    if tree.shallow_ends():
+        return Error(
+            f"{cause}, as far as this shallow clone can tell",
+            "Run `git fetch --deepen=2000` or `git fetch --unshallow`.",
+        )
     return Error(
         f"{cause}: the branch is older than the oldest build, {wheels[-1].version}",
         f"Bring it up to date with `{PROGRAM} pull` or `{PROGRAM} pull --rebase`, or try another variant.",
     )
 
 
-# ======================================================================================
-# Choosing a release
-# ======================================================================================
+class Nightlies:
+    """Wheels that are built every night from the main branch, and name their commit."""
+
+    commands: tuple[str, ...] = ("checkout", "pull", "sync", "bisect")
+    sync_command = "sync"
+
+    def available_wheels(self, search: Search) -> Sequence[Wheel]:
+        return find_offer(search).wheels
+
+    def build_for_head(self, search: Search) -> CachedBuild:
+        return choose_nightly(search, newest_ancestor)
+
+    def requirement_index(self, project: Project, sources: Sources, entry: Entry) -> str | None:
+        if entry.wheel.index:
+            return sources.with_credentials(entry.wheel.index)
+        if sources.index_url:
+            return sources.index_url
+        # The wheel was named by --wheel. A CPU build that stands alone needs nothing from the default mirror.
+        stands_alone = entry.variant == CPU and not project.built_against
+        if not entry.wheel.date or (stands_alone and sources.mirror == DEFAULT_MIRROR):
+            return None
+        return folder_url(sources.mirror, str(entry.variant))
+
+    def mismatch(self, tree: Tree, build: Build, distance: Distance) -> Mismatch | None:
+        if not distance.behind:
+            return None
+        return Mismatch(
+            problem=f"HEAD lacks {plural(distance.behind, 'commit')} that the binaries were built from",
+            warning=f"the binaries are newer than the source: {distance}",
+        )
+
+    def repair_flags(self, receipt: Receipt, build: Build) -> list[str]:
+        if build.main_wheel.index:
+            return []  # `sync` finds the best one
+        return pin_flags_for(build)
 
 
-def own_versions(tree: Tree) -> dict[str, str]:
-    """The versions that a CUTLASS checkout claims, best first, each with the file that says so."""
-    header, pins = "include/cutlass/version.h", f"{tree.project.source}requirements.txt"
-    defines = dict(re.findall(r"(?m)^\s*#\s*define\s+CUTLASS_(\w+)\s+([0-9]+)", read_text(tree.root / header)))
-    pin = re.search(r"(?mi)^\s*nvidia[-_]cutlass[-_]dsl\s*(?:\[.*\])?\s*==\s*([^\s;#]+)", read_text(tree.root / pins))
-    claims = [
-        (".".join(defines.get(part, "?") for part in ("MAJOR", "MINOR", "PATCH")), header),
-        (pin[1] if pin else "", pins),
-    ]
-    versions: dict[str, str] = {}
-    for version, path in claims:
-        if parse_version(version):
-            versions.setdefault(version, path)
+# ======================================================================================
+# Publishers: CUTLASS's releases
+# ======================================================================================
+
+VERSION_HEADER = "include/cutlass/version.h"
+VERSION_DEFINE = re.compile(r"^\s*#\s*define\s+CUTLASS_(?P<part>\w+)\s+(?P<number>[0-9]+)", re.MULTILINE)
+VERSION_PIN = re.compile(
+    r"""
+    ^ \s* nvidia[-_]cutlass[-_]dsl \s* (\[.*\])?
+    \s* == \s* (?P<version> [^\s;\#]+ )
+    """,
+    re.VERBOSE | re.MULTILINE | re.IGNORECASE,
+)
+FLAVOUR_SUFFIX = re.compile(r"-libs-(?P<flavour>cu[0-9]+)$")
+
+
+def declared_versions(tree: Tree) -> dict[str, str]:
+    """The versions that a checkout claims, best first, each with the file that says so."""
+    versions = {}
+    header = read_text(tree.root / VERSION_HEADER)
+    numbers = {define["part"]: define["number"] for define in VERSION_DEFINE.finditer(header)}
+    with contextlib.suppress(KeyError):
+        versions["{MAJOR}.{MINOR}.{PATCH}".format_map(numbers)] = VERSION_HEADER
+    requirements = f"{tree.project.source}requirements.txt"
+    pin = VERSION_PIN.search(read_text(tree.root / requirements))
+    if pin and parse_version(pin["version"]):
+        versions.setdefault(pin["version"], requirements)
     return versions
 
 
-def released_wheel(job: Job, name: str, version: str, beside: Wheel | None = None) -> Wheel:
-    """One wheel of a release: from beside a --wheel that is a file, else from the index."""
-    index = job.index_url or job.pip_index
-    folder = path_of(beside.url).parent if beside and job.options.wheel and beside.url.startswith("file:") else None
-    local = [wheel for path in (folder.glob("*.whl") if folder else ()) if (wheel := Wheel.at(path.as_uri()))]
-    if found := job.python.choose(w for w in local if w.name == name and version_matches(version, w.version)):
-        return hashed_if_local(job, found[0])
-    listed = released_wheels(job, name)
-    if not (same := [wheel for wheel in listed if version_matches(version, wheel.version)]):
-        versions = sorted({wheel.version for wheel in listed}, key=rank_of, reverse=True)
-        where = "the cache" if job.options.offline else index
-        remedy = "Run once without --offline." if job.options.offline else "Choose one with --wheel-version."
-        raise Missing(f"{where} has no {name} {version}. It has: {some(versions, 40)}", remedy)
-    if not (found := job.python.choose(same)):
-        raise job.python.unfit(f"{name} {version}", same)
-    return found[0]
+def release_indexes(sources: Sources) -> list[str]:
+    if sources.index_url:
+        return [sources.index_url]
+    return sources.pip_settings.all_indexes
 
 
-def released_wheels(job: Job, name: str) -> list[Wheel]:
-    """What --index-url has, or else the indexes that the user's pip reads."""
-    indexes = [job.index_url] if job.index_url else [job.pip_index, *job.settings.get("extra-index-url", "").split()]
-    return [wheel for index in indexes for wheel in job.wheels_of(name, as_url(index))]
+def released_wheels(sources: Sources, name: str) -> list[Wheel]:
+    return [wheel for index in release_indexes(sources) for wheel in sources.wheels_of(name, index)]
 
 
-def release_root(job: Job) -> Wheel:
-    """The wheel that names the version: the one asked for, or the checkout's own."""
-    options, name, claims = job.options, job.project.name, own_versions(job.tree)
-    if options.wheel or options.wheel_version:
-        wheel = given_wheel(job) if options.wheel else released_wheel(job, name, options.wheel_version)
-        job.log.say("Selected", f"{name} {wheel.version}, as you asked")
-        if claims and not version_matches(next(iter(claims)), wheel.version):
-            job.log.warn(f"the checkout is at {next(iter(claims))}, so {wheel.version} may import, yet fail to compile")
-        return wheel
+def released_wheel(sources: Sources, python: Python, name: str, version: str) -> Wheel:
+    wheels = released_wheels(sources, name)
+    matching = [wheel for wheel in wheels if version_matches(version, wheel.version)]
+    if not matching:
+        versions = sorted({wheel.version for wheel in wheels}, key=version_order, reverse=True)
+        lack = f"has no {name} {version}. It has: {listed(versions, 40)}"
+        if sources.offline:
+            raise NotFound(f"the cache {lack}", GO_ONLINE)
+        raise NotFound(f"{release_indexes(sources)[0]} {lack}", "Choose one with --wheel-version.")
+    fitting = python.best_wheels(matching)
+    if not fitting:
+        raise python.no_wheel_error(f"{name} {version}", matching)
+    return fitting[0]
+
+
+def sibling_wheel(search: Search, main: Wheel, name: str, version: str) -> Wheel:
+    """Another wheel of a release: from beside a --wheel that is a file, else from the index."""
+    beside = []
+    if search.selection.wheel and is_file_url(main.url):
+        for path in path_of(main.url).parent.glob("*.whl"):
+            wheel = Wheel.at(path.as_uri())
+            if wheel and wheel.name == name and version_matches(version, wheel.version):
+                beside.append(wheel)
+    if local := first(search.python.best_wheels(beside)):
+        return hashed_if_local(local, search.sources.cache)
+    return released_wheel(search.sources, search.python, name, version)
+
+
+def pinned_release(search: Search) -> Wheel | None:
+    """The wheel that --wheel or --wheel-version names."""
+    selection = search.selection
+    name = search.project.name
+    if selection.wheel:
+        wheel = wheel_at(selection.wheel, search.project, search.python, search.sources.cache)
+    elif selection.wheel_version:
+        wheel = released_wheel(search.sources, search.python, name, selection.wheel_version)
+    else:
+        return None
+    search.log.say("Selected", f"{name} {wheel.version}, as you asked")
+    declared = first(declared_versions(search.workspace.tree))
+    if declared and not version_matches(declared, wheel.version):
+        search.log.warn(f"the checkout is at {declared}, so {wheel.version} may import, yet fail to compile")
+    return wheel
+
+
+def declared_release(search: Search) -> Wheel:
+    """The wheel of the first declared version that has one."""
+    name = search.project.name
+    declared = declared_versions(search.workspace.tree)
+    if not declared:
+        raise Error(
+            "neither version.h nor requirements.txt gives the checkout's version",
+            "Name it with --wheel-version.",
+        )
+    last = search.workspace.receipt.build
+    # The cache cannot tell whether a version has no wheel, unless an earlier run has found that out.
+    may_fall_back = not search.sources.offline or (last and last.version in declared)
     errors: dict[str, Error] = {}
-    for version, path in claims.items():
+    for version, path in declared.items():
         try:
-            wheel = released_wheel(job, name, version)
-        except Missing as error:
+            wheel = released_wheel(search.sources, search.python, name, version)
+        except NotFound as error:
+            if not may_fall_back:
+                raise
             errors[version] = error
-            if options.offline and not (job.receipt.build and job.receipt.build.version in claims):
-                break  # the cache cannot tell whether this version has a wheel
-        else:
-            job.log.say(
-                "Selected", f"{name} {version}, from {path}" + (f" ({some(errors)} has no wheel)" if errors else "")
-            )
-            return wheel
-    unknown = Error(
-        "neither version.h nor requirements.txt gives the checkout's version", "Name it with --wheel-version."
-    )
-    raise next(iter(errors.values()), unknown)
+            continue
+        choice = f"{name} {version}, from {path}"
+        if errors:
+            choice += f" ({listed(errors)} has no wheel)"
+        search.log.say("Selected", choice)
+        return wheel
+    raise next(iter(errors.values()))
 
 
-def flavour_of(distribution: str) -> str:
-    match = re.search(r"-libs-(cu[0-9]+)$", canonical(distribution))
-    return match[1] if match else ""
+def flavour_of(distribution: str) -> str | None:
+    """The CUDA flavour in a name like `nvidia-cutlass-dsl-libs-cu13`."""
+    match = FLAVOUR_SUFFIX.search(distribution)
+    if not match:
+        return None
+    return match["flavour"]
 
 
-def release_flavour(job: Job, root: Wheel, metadata: str) -> tuple[str, list[Requirement]]:
-    """The CUDA flavour to take, and what the root wheel requires with that flavour alone."""
-    plain = requirements_in(metadata, job.python.markers)
-    offered = requirements_in(metadata, job.python.markers, metadata_values(metadata, "Provides-Extra"))
-    flavours = {flavour_of(r.name): r for r in (*plain, *offered) if flavour_of(r.name)}  # the default one first
-    asked, last = job.options.variant, job.receipt.last
-    wanted = f"cu{asked.numbers[0]}" if asked and asked.numbers else max(flavours, default="") if asked else ""
-    # In 4.4 and 4.5 the base is a CUDA 12 build too, but git's source matches only the flavour wheel.
-    chosen = next((name for name in (wanted, last and last.variant, *flavours) if name and name in flavours), "")
-    if wanted not in ("", chosen):
-        if len(flavours) > 1:
-            raise Error(f"{root.name} {root.version} has no flavour {wanted}", f"It has: {some(flavours)}.")
-        job.log.warn(f"{root.version} leaves no choice of CUDA flavour; taking {chosen or 'its only build'}")
-    return chosen, [*([flavours[chosen]] if chosen else []), *(r for r in plain if not flavour_of(r.name))]
+def offered_flavours(metadata: Metadata, markers: Markers) -> dict[str, Requirement]:
+    """The requirement for each CUDA flavour of a release, the default one first."""
+    plain = metadata.requirements(markers)
+    optional = metadata.requirements(markers, extras=metadata.values("Provides-Extra"))
+    flavours = {}
+    for requirement in (*plain, *optional):
+        if flavour := flavour_of(required_name(requirement)):
+            flavours[flavour] = requirement
+    return flavours
+
+
+def choose_flavour(search: Search, main: Wheel, flavours: Collection[str]) -> str | None:
+    """The one asked for, else the last one, else the default.
+
+    In 4.4 and 4.5 the base wheel is a CUDA 12 build too, but git's source matches only the flavour's wheel.
+    """
+    usual = first(flavours)
+    last = search.workspace.receipt.last_build
+    if last and last.variant in flavours:
+        usual = last.variant
+    asked = search.selection.variant
+    if not asked:
+        return usual
+    if not asked.numbers:
+        return max(flavours, default=None)
+    wanted = f"cu{asked.numbers[0]}"
+    if wanted in flavours:
+        return wanted
+    if len(flavours) > 1:
+        raise Error(f"{main.name} {main.version} has no flavour {wanted}", f"It has: {listed(flavours)}.")
+    search.log.warn(f"{main.version} leaves no choice of CUDA flavour; taking {usual or 'its only build'}")
+    return usual
+
+
+def holds_whole_package(project: Project, entry: Entry) -> bool:
+    paths = set(filter(None, map(project.destination_of, entry.members)))
+    has_package = f"{project.source}{project.package}/__init__.py" in paths
+    return has_package and project.lacking_file(paths) is None
+
+
+def wheels_of_release(search: Search, main: Wheel, requirements: Sequence[Requirement]) -> list[Wheel]:
+    """The main wheel, and those of the project's that it requires, up to the first that is whole by itself."""
+    project = search.project
+    wheels = {main.name: main}
+    entry = search.sources.fetcher.fetch(main)
+    waiting = list(requirements)
+    while waiting and not holds_whole_package(project, entry):
+        requirement = waiting.pop(0)
+        name = required_name(requirement)
+        if project.includes(name) and name not in wheels:
+            wheels[name] = sibling_wheel(search, main, name, pinned_version(requirement) or main.version)
+            entry = search.sources.fetcher.fetch(wheels[name])
+            waiting += entry.metadata.requirements(search.python.markers)
+    return list(wheels.values())
 
 
 def usual_editable_version(version: str) -> str:
     """As upstream writes it."""
-    release, dev, number = version.partition("+")[0].partition(".dev")
-    return f"{release}.dev{int(number) + 1 if dev else 0}"
+    release, is_dev, number = public_part(version).partition(".dev")
+    if is_dev:
+        return f"{release}.dev{int(number) + 1}"
+    return f"{release}.dev0"
 
 
-def release_build(job: Job) -> Build:
-    """The wheels of a CuTeDSL release, found by following their metadata."""
-    project, root = job.project, release_root(job)
-    variant, queue = release_flavour(job, root, job.cache.open(root).texts["METADATA"])
-    wheels = {root.name: root}
+class CutlassReleases:
+    """Wheels that are released by version, which the checkout declares."""
 
-    def is_complete(wheel: Wheel) -> bool:
-        paths = [match[1] for name in job.cache.open(wheel).members if (match := re.fullmatch(project.members, name))]
-        patterns = [f"{project.package}/__init__\\.py", *(pattern for _, pattern in project.required)]
-        return all(any(re.fullmatch(pattern, path) for path in paths) for pattern in patterns)
+    commands: tuple[str, ...] = ("prep-editable",)
+    sync_command = "prep-editable"
 
-    last = root
-    while queue and not is_complete(last):
-        requirement = queue.pop(0)
-        name = canonical(requirement.name)
-        if project.includes(name) and name not in wheels:
-            version = next((spec.version for spec in requirement.specifier if spec.operator == "=="), root.version)
-            last = wheels[name] = released_wheel(job, name, version, beside=root)
-            queue += requirements_in(job.cache.open(last).texts["METADATA"], job.python.markers)
-    editable = job.options.editable_version or usual_editable_version(root.version)
-    commit = job.tree.git.commit_of(f"refs/tags/v{root.version}") or job.head.commit
-    variant, own = variant or flavour_of(root.name) or "cuda", tuple(wheels.values())
-    return Build(root.version, variant, commit, own, (), wanted_extras(job), public_url(job.index_url), editable)
+    def available_wheels(self, search: Search) -> Sequence[Wheel]:
+        name = search.project.name
+        wheels = search.python.best_wheels(released_wheels(search.sources, name))
+        if not wheels:
+            raise Error(f"found no wheel of {name} for {search.python}", "Check pip's index, or --index-url.")
+        return wheels
+
+    def build_for_head(self, search: Search) -> CachedBuild:
+        sources = search.sources
+        main = pinned_release(search) or declared_release(search)
+        metadata = sources.fetcher.fetch(main).metadata
+        markers = search.python.markers
+        flavours = offered_flavours(metadata, markers)
+        flavour = choose_flavour(search, main, flavours)
+        requirements = [other for other in metadata.requirements(markers) if not flavour_of(required_name(other))]
+        if flavour:
+            requirements.insert(0, flavours[flavour])
+        tagged_commit = search.workspace.tree.git.commit_of(f"refs/tags/v{main.version}")
+        build = Build(
+            version=main.version,
+            variant=flavour or flavour_of(main.name) or "cuda",
+            commit=tagged_commit or search.workspace.head.commit,
+            wheels=tuple(wheels_of_release(search, main, requirements)),
+            extras=search.selection.extras,
+            index_url=sources.index_url and public_url(sources.index_url),
+            editable_version=search.selection.editable_version or usual_editable_version(main.version),
+        )
+        return sources.fetcher.fetch_build(build)
+
+    def requirement_index(self, project: Project, sources: Sources, entry: Entry) -> str | None:
+        return sources.index_url
+
+    def mismatch(self, tree: Tree, build: Build, distance: Distance) -> Mismatch | None:
+        declared = declared_versions(tree)
+        if not declared or build.version in declared:
+            return None
+        return Mismatch(f"The checkout is at {first(declared)}, and the wheels are of {build.version}")
+
+    def repair_flags(self, receipt: Receipt, build: Build) -> list[str]:
+        flags = pin_flags_for(build)
+        if build.registered_version != usual_editable_version(build.version):
+            flags += ["--editable-version", build.registered_version]
+        if not receipt.venv:
+            flags.append("--no-install")
+        return flags
+
+
+# ======================================================================================
+# Publishers: the table
+# ======================================================================================
+
+PUBLISHERS: Mapping[str, Publisher] = {"nightlies": Nightlies(), "releases": CutlassReleases()}
+
+
+def publisher_of(project: Project) -> Publisher:
+    return PUBLISHERS[project.publishing]
+
+
+# ======================================================================================
+# Targets
+# ======================================================================================
+
+
+@dataclass(frozen=True)
+class Target:
+    """A build with all that planning has to know of it. From here on, nothing is looked up."""
+
+    cached: CachedBuild
+    python: Python
+    requirements: Sequence[str]  # what the venv must have for it
+    index: str | None  # where they may come from, besides the user's own indexes
+
+    @property
+    def build(self) -> Build:
+        return self.cached.build
+
+
+def resolve_target(search: Search, cached: CachedBuild) -> Target:
+    """Fetch the build's commit, and work out what its wheels require apart from each other."""
+    project = search.project
+    search.sources.upstream.fetch(cached.build.commit)
+    index = publisher_of(project).requirement_index(project, search.sources, cached.entries[0])
+    companions = {wheel.name for wheel in cached.build.companions}
+    requirements = []
+    for entry in cached.all_entries:
+        for requirement in entry.metadata.requirements(search.python.markers):
+            name = required_name(requirement)
+            if requirement.url:
+                raise Error(f"{entry.wheel.filename} requires {name} from a URL of its own", "Choose another build.")
+            if project.includes(name) or name in companions:
+                continue
+            if name != project.built_against:
+                requirements.append(str(requirement))
+            elif search.base_checkout:
+                check_base_checkout(search.log, search.base_checkout, entry.wheel, requirement)
+            else:
+                requirements.append(base_requirement(search, entry.wheel, requirement, index))
+    return Target(cached, search.python, unique(requirements), index)
+
+
+def check_base_checkout(log: Log, base: Dist, wheel: Wheel, requirement: Requirement) -> None:
+    base_variant = Variant.of_version(base.version)
+    variants_differ = wheel.variant and base_variant and wheel.variant != base_variant
+    if variants_differ or not accepts(requirement, base.version):
+        log.warn(f"{wheel.name} {wheel.version} wants {requirement}, but {base.editable_source} has {base.version}")
+
+
+def base_requirement(search: Search, wheel: Wheel, requirement: Requirement, index: str | None) -> str:
+    """Pin what a wheel is built against to its own day and variant: its requirement would take any variant."""
+    if not wheel.date or not index:
+        return str(requirement)
+    name = required_name(requirement)
+
+    def fits(version: str) -> bool:
+        return accepts(requirement, version) and Variant.of_version(version) == wheel.variant
+
+    def is_of_the_day(version: str) -> bool:
+        return date_of(version) == wheel.date
+
+    installed = [dist.version for dist in search.workspace.venv.dists() if dist.name == name]
+    versions = list(filter(fits, installed))
+    if not any(map(is_of_the_day, versions)):
+        on_index = search.python.best_wheels(search.sources.wheels_of(name, index))
+        versions += [other.version for other in on_index if fits(other.version)]
+    best = first(filter(is_of_the_day, versions)) or first(versions)
+    if best is None:
+        return str(requirement)
+    return f"{name}=={best}"
+
+
+# ======================================================================================
+# Planning the tree's files
+# ======================================================================================
+
+UNVERSIONED_MODULE = re.compile(r"(?P<module>[\w/]+)(\.abi3)?\.(?P<suffix>so|pyd)")
+
+
+@dataclass(frozen=True)
+class FileChanges:
+    """How to get from the placed files to the wanted ones."""
+
+    keep: Mapping[str, PlacedFile] = field(default_factory=dict)
+    place: Mapping[str, Item] = field(default_factory=dict)
+    remove: Sequence[str] = ()  # before anything is placed
+    altered: Sequence[str] = ()  # among those to remove: placed by us, and changed since
+    obstacles: Sequence[str] = ()  # among those to remove: not ours, and in the way
+
+    def __bool__(self) -> bool:
+        return bool(self.place or self.remove)
+
+
+def wheel_files(project: Project, entries: Sequence[Entry]) -> dict[str, Item]:
+    """Where each member of the wheels would land in the tree."""
+    items: dict[str, Item] = {}
+    for entry in entries:
+        for name, member in entry.members.items():
+            path = project.destination_of(name)
+            if path is None:
+                continue
+            item = items.setdefault(path, WheelFile(entry, name, member.fingerprint))
+            if item.fingerprint != member.fingerprint:
+                raise Error(f"two wheels of {entry.wheel.version} disagree on {name}", "Choose another version.")
+    if lacking := project.lacking_file(items):
+        raise Error(
+            f"found no {lacking.description} in {listed(entry.wheel.filename for entry in entries)}",
+            "This wheel layout is unknown. Update nightly.py, or choose another --wheel-version.",
+        )
+    return items
+
+
+def link_packages_beside(tree: Tree, items: dict[str, Item], tracked: Collection[str]) -> None:
+    """Turn into symlinks the packages that the wheel has inside the main one, but git keeps beside it.
+
+    A copy would silently ignore the contributor's edits.
+    """
+    project = tree.project
+    main_package = project.source + project.package
+    packages = [parent_of(path) for path in items if path.endswith("/__init__.py")]
+    for inside in packages:
+        beside = project.source + name_of(inside)
+        if parent_of(inside) != main_package:
+            continue
+        if tree.fold(f"{beside}/__init__.py") not in tracked or tree.fold(f"{inside}/__init__.py") in tracked:
+            continue
+        for path in [path for path in items if path.startswith(f"{inside}/")]:
+            items[beside + path.removeprefix(inside)] = items.pop(path)
+        items[inside] = Symlink(os.path.join("..", name_of(inside)))
+
+
+def library_patterns(project: Project, build: Build) -> Sequence[str]:
+    """The folders of site-packages that the build's GPU libraries look for beside the package."""
+    if build.variant == str(CPU) or HOST is not LINUX:
+        return ()
+    return project.library_folders
+
+
+def library_links(project: Project, venv: Venv, patterns: Sequence[str]) -> dict[str, Item]:
+    links: dict[str, Item] = {}
+    for pattern in patterns:
+        for folder in venv.site.glob(pattern):
+            if folder.is_dir() and not folder.suffix:  # and so no .dist-info
+                links[project.source + folder.name] = Symlink(str(folder))
+    return links
+
+
+def shadowing_files(tree: Tree, wanted: Collection[str]) -> list[str]:
+    """Files under other names that would be loaded in place of the wanted ones."""
+    if not wanted:
+        return []
+    patterns = [tree.project.source + pattern for pattern in tree.project.shadowing_files]
+    for path in wanted:
+        # Python prefers a module that is named for its version to `x.abi3.so` and `x.so`.
+        if path.endswith((".so", ".pyd")) and (match := UNVERSIONED_MODULE.fullmatch(path)):
+            patterns.append(f"{match['module']}.cp*.{match['suffix']}")
+    return [tree.relative(path) for pattern in patterns for path in tree.root.glob(pattern)]
+
+
+def compare_files(
+    tree: Tree,
+    wanted: Mapping[str, Item],
+    placed: Mapping[str, PlacedFile],
+    tracked: Collection[str],
+    written_by_git: Collection[str] = (),
+) -> FileChanges:
+    """What has to go and to come. What git tracks now is git's alone to touch."""
+    survey = Survey(tree.root)
+    still_ours = {path: record for path, record in placed.items() if tree.fold(path) not in tracked}
+    found = inspect_files(tree.root, still_ours)
+    # A folder where we had a symlink is someone else's doing, often git's.
+    altered = list(filter(survey.has_file, found.altered))
+    keep = {}
+    going = list(altered)
+    for path, record in found.intact.items():
+        if path in wanted and wanted[path].fingerprint == record.fingerprint:
+            keep[path] = record
+        else:
+            going.append(path)
+    place = {path: item for path, item in wanted.items() if path not in keep}
+    in_the_way = set(shadowing_files(tree, wanted))
+    for path in (*place, *written_by_git):
+        in_the_way.update(survey.occupants(path))
+    ours = tree.folded([*going, *keep])
+    obstacles = sorted(path for path in in_the_way if tree.fold(path) not in ours and tree.fold(path) not in tracked)
+    return FileChanges(keep, place, remove=going + obstacles, altered=altered, obstacles=obstacles)
+
+
+def refuse_obstacles(files: FileChanges) -> None:
+    if files.obstacles:
+        raise Error(
+            f"{plural(len(files.obstacles), 'untracked file')} that nightly.py did not place, yours or from a local "
+            f"build or another script, would be in the way: {listed(files.obstacles)}",
+            "Move them away, or add --force to replace them.",
+        )
+
+
+def refuse_clashes(workspace: Workspace, paths: Collection[str], tracked: set[str]) -> None:
+    """A wheel's file must not stand where a tracked or reserved path has a folder, nor the other way round."""
+    tree = workspace.tree
+    files = tree.folded(paths)
+    taken = tracked | tree.folded([OUR_FOLDER, UNDO_FOLDER, tree.relative(workspace.venv.path)])
+    clashes = folders_of(files) & taken
+    clashes |= files & (folders_of(tracked) | taken)
+    if clashes:
+        raise Error(
+            f"the wheel would write over or through {listed(sorted(clashes))}, which git tracks or nightly.py uses",
+            "Choose another build, or another venv folder with -p.",
+        )
+
+
+class MoveEffect(NamedTuple):
+    added: Sequence[str] = ()
+    deleted: Sequence[str] = ()
+    added_on_the_way: Sequence[str] = ()
+
+
+def effect_of(git: Git, move: Move | None) -> MoveEffect:
+    """The paths that a move makes git create and delete."""
+
+    def added_in(changes: Mapping[str, Change]) -> list[str]:
+        return [path for path, change in changes.items() if change.old_blob is None and not change.is_submodule]
+
+    if move is None:
+        return MoveEffect()
+    changes = git.changes(incoming_range(move, "HEAD"))
+    deleted = [path for path, change in changes.items() if change.new_blob is None]
+    if move.how == "rebase":
+        return MoveEffect(added_in(changes), deleted, added_in(git.changes(written_range(move, "HEAD"))))
+    return MoveEffect(added_in(changes), deleted)
+
+
+def plan_files(workspace: Workspace, cached: CachedBuild, move: Move | None, links: Mapping[str, Item]) -> FileChanges:
+    """The placement rule: every member that git tracks neither at the build's commit nor after the move."""
+    tree = workspace.tree
+    project = tree.project
+    listing_built = Task(partial(tree.tracked_at, cached.build.commit))
+    listing_now = Task(tree.tracked_now)
+    items = wheel_files(project, cached.entries)
+    effect = effect_of(tree.git, move)
+    tracked_now = listing_now.result()
+    tracked_after = (tracked_now - tree.folded(effect.deleted)) | tree.folded(effect.added)
+    tracked = listing_built.result() | tracked_after
+    link_packages_beside(tree, items, tracked)
+    items.update(links)
+    if project.version_file:
+        items[project.source + project.version_file] = OwnFile(f"{cached.build.registered_version}\n".encode())
+    wanted = {path: item for path, item in items.items() if tree.fold(path) not in tracked}
+    written_by_git = [*effect.added, *effect.added_on_the_way]
+    files = compare_files(tree, wanted, workspace.receipt.files, tracked_now, written_by_git)
+    if files.place:
+        refuse_clashes(workspace, files.place, tracked_after)
+    return files
+
+
+def is_all_in_place(workspace: Workspace, cached: CachedBuild, links: Collection[str]) -> bool:
+    """Is the tree as the last run left it, for this same build? That is far quicker to see than to plan."""
+    receipt = workspace.receipt
+    if receipt.build != cached.as_stored() or receipt.head != workspace.head.commit:
+        return False
+    if workspace.project.shadowing_files or any(path not in receipt.files for path in links):
+        return False
+    return inspect_files(workspace.tree.root, receipt.files).intact == receipt.files
+
+
+# ======================================================================================
+# Planning the venv
+# ======================================================================================
+
+
+@dataclass(frozen=True)
+class VenvFiles:
+    """Changes to our own files in a venv: a registration, and the constraints."""
+
+    venv: Venv
+    remove: Sequence[str] = ()
+    write: Mapping[str, OwnFile] = field(default_factory=dict)
+
+    def __bool__(self) -> bool:
+        return bool(self.remove or self.write)
+
+
+@dataclass(frozen=True)
+class PackageChanges:
+    """What changes among a venv's other packages, in the order of the fields."""
+
+    uninstall: Sequence[str] = ()
+    restore_from: str | None = None  # the folder with the packages that the last change replaced
+    requirements: Sequence[str] = ()  # those that are not met
+    companions: Sequence[Entry] = ()
+    extras: Sequence[str] = ()
+    tools: Sequence[str] = ()
+
+    @property
+    def to_install(self) -> list[str]:
+        wheels = [entry.wheel.filename for entry in self.companions]
+        return [*self.requirements, *wheels, *self.extras, *self.tools]
+
+    def __bool__(self) -> bool:
+        return bool(self.uninstall or self.restore_from or self.to_install)
+
+
+@dataclass(frozen=True)
+class VenvPlan:
+    venv: Venv
+    registration: VenvFiles
+    create_with: Python | None = None
+    replaces_old_venv: bool = False
+    lost_checkouts: Sequence[Dist] = ()  # those that were registered in the venv that is replaced
+    rivals: Sequence[Dist] = ()  # removed by the registration
+    unregistration: VenvFiles | None = None  # from the venv that the tree used before
+    packages: PackageChanges = PackageChanges()
+    constraints: str = ""  # for the installer
+
+    def __bool__(self) -> bool:
+        return bool(self.create_with or self.registration or self.unregistration or self.packages)
+
+
+@dataclass(frozen=True)
+class Setup:
+    """How the user wants a tree set up."""
+
+    use_venv: bool = True
+    fresh: bool = False
+    dev_tools: bool = True
+    force: bool = False
+    verify: bool = True
+
+
+def versions_of(dists: Mapping[str, Dist]) -> dict[str, str]:
+    return {name: dist.version for name, dist in dists.items()}
+
+
+def compare_venv_files(venv: Venv, wanted: Mapping[str, OwnFile | None], unwanted: set[str]) -> VenvFiles:
+    going = sorted(unwanted.difference(wanted))
+    write = {}
+    for path, file in wanted.items():
+        location = join(venv.path, path)
+        if file is None:
+            if os.path.lexists(location):
+                going.append(path)
+        elif not has_fingerprint(location, file.fingerprint):
+            write[path] = file
+    return VenvFiles(venv, going, write)
+
+
+def plan_unregistration(workspace: Workspace, venv: Venv, settings: PipSettings) -> VenvFiles:
+    """Make a venv forget the tree. Other checkouts stay pinned."""
+    own = list(filter(workspace.is_own_registration, venv.dists()))
+    pins = {name: dist.version for name, dist in venv.checkouts().items() if dist not in own}
+    wanted = constraint_files(venv, read_text(venv.pip_config), pins, settings)
+    return compare_venv_files(venv, wanted, unwanted=files_of(own))
+
+
+def obsolete_packages(workspace: Workspace, target: Target, dists: Mapping[str, Dist]) -> list[str]:
+    """What the last build pinned and nothing needs now. cudnn-cu12 must go before cudnn-cu13 takes its files."""
+    project = workspace.project
+    markers = target.python.markers
+    old = dists.get(project.name)
+    if not old or not old.is_ours or old.editable_source != workspace.tree.source:
+        return []
+    candidates = set()
+    for requirement in old.metadata.requirements(markers):
+        name = required_name(requirement)
+        is_pinned = any(clause.operator in ("==", "~=") for clause in requirement.specifier)
+        if is_pinned and not project.decides_version_of(name):
+            candidates.add(name)
+    candidates -= set(map(required_name, target.requirements))
+    for dist in dists.values():
+        if candidates and dist != old and dist.name not in candidates:
+            candidates -= set(map(required_name, readable_requirements(dist, markers)))
+    return sorted(candidates)
+
+
+def packages_to_uninstall(
+    workspace: Workspace,
+    target: Target,
+    dists: Mapping[str, Dist],
+    undoing: Previous | None,
+) -> list[str]:
+    names = obsolete_packages(workspace, target, dists)
+    if old_build := workspace.receipt.build:
+        companions = {wheel.name for wheel in target.build.companions}
+        names += [wheel.name for wheel in old_build.companions if wheel.name not in companions]
+    if undoing:
+        names += undoing.added_packages
+    return [name for name in unique(names) if name in dists and name != "pip" and not dists[name].is_ours]
+
+
+def missing_tools(workspace: Workspace, build: Build, dists: Collection[str]) -> list[str]:
+    """The development tools that the venv lacks, except those that would not install for this build before."""
+    receipt = workspace.receipt
+    given_up: Collection[str] = ()
+    if dists and receipt.build and receipt.build.version == build.version:
+        given_up = receipt.failed_tools
+    return [name for name in workspace.project.dev_tools if name not in dists and name not in given_up]
+
+
+def plan_packages(
+    workspace: Workspace,
+    target: Target,
+    registration: Registration,
+    dists: Mapping[str, Dist],
+    dev_tools: bool,
+    undoing: Previous | None,
+) -> PackageChanges:
+    """What to remove, restore and install, for a venv that has those distributions."""
+    uninstall = packages_to_uninstall(workspace, target, dists, undoing)
+    # What the venv will hold by the time that the installer starts.
+    packages: dict[str, Package] = {name: dist for name, dist in dists.items() if name not in uninstall}
+    restore_from = None
+    if undoing and undoing.replaced_packages and dists:
+        replaced = Venv(workspace.venv.path / undoing.replaced_packages)
+        if replaced.path.is_dir():
+            restore_from = undoing.replaced_packages
+            packages.update(replaced.dists_by_name())
+    packages[workspace.project.name] = registration
+
+    def is_installed(wheel: Wheel) -> bool:
+        return wheel.name in packages and version_matches(wheel.version, packages[wheel.name].version)
+
+    markers = target.python.markers
+    companions = {wheel.name for wheel in target.build.companions}
+    extras = [text for text in target.build.extras if required_name(text) not in companions]
+    tools = []
+    if dev_tools and not undoing:
+        tools = missing_tools(workspace, target.build, dists)
+    return PackageChanges(
+        uninstall=uninstall,
+        restore_from=restore_from,
+        requirements=unmet_requirements(["pip", *target.requirements], packages, markers),
+        companions=[entry for entry in target.cached.companion_entries if not is_installed(entry.wheel)],
+        extras=unmet_requirements(extras, packages, markers),
+        tools=tools,
+    )
+
+
+def plan_venv(
+    workspace: Workspace,
+    target: Target,
+    setup: Setup,
+    settings: PipSettings,
+    undoing: Previous | None,
+) -> VenvPlan:
+    """How the venv comes to hold the tree and what the build requires."""
+    tree = workspace.tree
+    venv = workspace.venv
+    registration = Registration.of(tree.project, target.cached, target.requirements)
+    others = venv.checkouts_besides(tree.project)
+    pins = {tree.project.name: registration.version}
+    if venv.exists and not setup.fresh:
+        dists = venv.dists_by_name()
+        pins.update(versions_of(others))
+        rivals = find_rivals(venv, tree)
+        old_copies = [dist for dist in venv.dists() if tree.project.includes(dist.name)]
+        wanted = {
+            **registration_files(registration, tree, venv, venv.relative_site),
+            **constraint_files(venv, read_text(venv.pip_config), pins, settings),
+        }
+        files = compare_venv_files(venv, wanted, unwanted=files_of(old_copies).union(rivals.files))
+        plan = VenvPlan(venv, files, rivals=rivals.dists)
+    else:
+        dists = {}
+        wanted = {
+            **registration_files(registration, tree, venv, target.python.site_packages),
+            **constraint_files(venv, "", pins, settings),
+        }
+        plan = VenvPlan(
+            venv,
+            VenvFiles(venv, write={path: file for path, file in wanted.items() if file}),
+            create_with=target.python,
+            replaces_old_venv=venv.exists,
+            lost_checkouts=list(others.values()),
+        )
+    if former := workspace.former_venv:
+        plan = replace(plan, unregistration=plan_unregistration(workspace, former, settings))
+    for wheel in target.build.companions:
+        pins[wheel.name] = wheel.version
+    return replace(
+        plan,
+        packages=plan_packages(workspace, target, registration, dists, setup.dev_tools, undoing),
+        constraints=constraints_text(pins, settings),
+    )
+
+
+# ======================================================================================
+# Plans
+# ======================================================================================
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Everything that a run will change. `--dry-run` prints it, and `apply` carries it out."""
+
+    target: Target | None  # None to take the build away
+    files: FileChanges
+    venv: VenvPlan | None = None  # None to leave venvs alone
+    move: Move | None = None
+    libraries_to_link: Sequence[str] = ()  # patterns for folders that the packages to install may bring
+    force: bool = False  # those links may replace what is in their way
+    rewrite_excludes: bool = True
+    verify: bool = False
+    delete: Sequence[Path] = ()  # for good, once all else is done
+
+    def __bool__(self) -> bool:
+        """Does it change anything?"""
+        return bool(self.files or self.venv or self.move or self.delete)
+
+
+def make_plan(
+    workspace: Workspace,
+    target: Target,
+    setup: Setup,
+    settings: PipSettings,
+    move: Move | None = None,
+    undoing: Previous | None = None,
+) -> Plan:
+    """Work out how the workspace gets to the target. This changes nothing, and needs no network."""
+    receipt = workspace.receipt
+    venv_plan = None
+    links = {}
+    libraries_to_link: Sequence[str] = ()
+    if setup.use_venv:
+        venv_plan = plan_venv(workspace, target, setup, settings, undoing)
+        patterns = library_patterns(workspace.project, target.build)
+        if not venv_plan.create_with:
+            links = library_links(workspace.project, workspace.venv, patterns)
+        if venv_plan.packages:
+            libraries_to_link = patterns
+    is_idle = not move and not venv_plan and is_all_in_place(workspace, target.cached, links)
+    if is_idle:
+        files = FileChanges(keep=receipt.files)
+    else:
+        files = plan_files(workspace, target.cached, move, links)
+    if not setup.force:
+        refuse_obstacles(files)
+    plan = Plan(
+        target,
+        files,
+        venv_plan,
+        move,
+        libraries_to_link=libraries_to_link,
+        force=setup.force,
+        rewrite_excludes=not is_idle or not ExcludeBlock(workspace.tree).read(),
+    )
+    return replace(plan, verify=setup.verify and setup.use_venv and not stays_verified(receipt, plan))
+
+
+def stays_verified(receipt: Receipt, plan: Plan) -> bool:
+    """Does an earlier import check still hold after the plan?"""
+    if plan or not plan.target:
+        return False
+    return receipt.verified and receipt.build == plan.target.cached.as_stored()
+
+
+def plan_cleaning(workspace: Workspace, settings: PipSettings, delete: Sequence[Path]) -> Plan:
+    """Work out how to take away what we placed and registered."""
+    tree = workspace.tree
+    venv = workspace.venv
+    found = compare_files(tree, {}, workspace.receipt.files, tree.tracked_now())
+    if found.altered:  # a local build may have replaced them
+        tree.log.warn(f"leaving what was changed after it was placed: {listed(found.altered)}")
+    files = FileChanges(remove=sorted(set(found.remove).difference(found.altered)))
+    venv_plan = None
+    if workspace.receipt.venv and venv.exists:
+        venv_plan = VenvPlan(venv, VenvFiles(venv), unregistration=plan_unregistration(workspace, venv, settings))
+    return Plan(None, files, venv_plan, delete=delete)
+
+
+Row = tuple[str, str]  # of a table: a label and a text
+
+
+def describe_venv_plan(plan: VenvPlan, project: Project) -> Iterator[Row]:
+    if plan.unregistration and plan.unregistration.venv == plan.venv:
+        yield "unregister", f"{project.name} in {plan.unregistration.venv.path}"
+    if plan.replaces_old_venv:
+        yield "rebuild", f"the venv {plan.venv.path} with {plan.create_with}"
+    elif plan.create_with:
+        yield "create", f"the venv {plan.venv.path} with {plan.create_with}"
+    if plan.rivals:
+        yield "register", f"{project.name} in {plan.venv.path}, in place of {listed(plan.rivals)}"
+    elif plan.registration:
+        yield "register", f"{project.name} in {plan.venv.path}"
+    packages = plan.packages
+    if packages.uninstall:
+        yield "uninstall", listed(packages.uninstall, 50)
+    if packages.restore_from:
+        yield "restore", "the packages that the last change replaced"
+    if packages.to_install:
+        yield "install", listed(packages.to_install, 50)
+
+
+def describe_plan(plan: Plan, project: Project, every_file: bool) -> Iterator[Row]:
+    def files(paths: Collection[str]) -> str:
+        shown = 3
+        if every_file:
+            shown = len(paths)
+        return f"{plural(len(paths), 'file')}: {listed(sorted(paths), shown)}"
+
+    if plan.venv:
+        yield from describe_venv_plan(plan.venv, project)
+    if plan.move:
+        yield "git", str(plan.move)
+    if removed := set(plan.files.remove).difference(plan.files.place):
+        yield "remove", files(removed)
+    if plan.files.place:
+        yield "place", files(plan.files.place)
+    for path in plan.delete:
+        yield "delete", str(path)
+
+
+# ======================================================================================
+# Applying
+# ======================================================================================
+
+# The first name's file is printed on a line of its own, after whatever the imports print.
+IMPORT_CHECK = """
+import json, sys
+modules = [__import__(name) for name in sys.argv[1:]]
+print()
+print(json.dumps(modules[0].__file__))
+"""
+
+
+def import_failure(workspace: Workspace, build: Build) -> str | None:
+    """Why the package does not import from the checkout."""
+    package = workspace.project.package
+    venv = workspace.venv
+    names = [package, *(wheel.name for wheel in build.companions)]
+    output = run_child(workspace.log, [venv.python, "-c", IMPORT_CHECK, *names], cwd=venv.scripts, timeout=600)
+    if not output.ok:
+        return f"`import {', '.join(names)}` fails ({output.ending}):{output.tail}"
+    origin: object = "an empty folder"
+    if quoted_paths := re.findall(r'(?m)^".*"', output.text):
+        origin = Path(json.loads(quoted_paths[-1])).resolve().parent
+    if origin != workspace.tree.source / package:
+        return f"`import {package}` finds {origin}, not this checkout; PYTHONPATH or a .pth file may lead there"
+    return None
+
+
+@contextlib.contextmanager
+def installation_for(
+    tree: Tree,
+    plan: VenvPlan,
+    target: Target,
+    installer: Installer,
+    inherit: Lock | None = None,
+) -> Iterator[Installation]:
+    constraints = tree.state_dir / CONSTRAINTS_FILE
+    constraints.write_text(plan.constraints, encoding="utf-8")
+    try:
+        yield Installation(tree.log, installer, plan.venv, target.index, constraints, inherit)
+    finally:
+        remove(constraints)
+
+
+def prepare(tree: Tree, plan: Plan, target: Target, fetcher: Fetcher, installer: Installer) -> None:
+    """Do what can fail before anything changes."""
+    makes_first_venv = plan.venv and plan.venv.create_with and not plan.venv.replaces_old_venv
+    if not makes_first_venv:  # which can be done while the wheels arrive
+        target.cached.wait()
+    wheel_files = [item for item in plan.files.place.values() if isinstance(item, WheelFile)]
+    for entry in target.cached.entries:
+        fetcher.repair(entry, [item.name for item in wheel_files if item.entry is entry])
+    if wheel_files and os.stat(fetcher.cache.root).st_dev != os.stat(tree.root).st_dev:
+        size = sum(item.fingerprint.size or 0 for item in wheel_files)
+        require_space(tree.root, size, "copy the build's files")
+    if plan.move and tree.git.config(r"\.promisor$|^extensions\.partialclone$"):
+        # This makes a partial clone fetch the files that the move will write.
+        tree.git.run("diff", "--shortstat", "--no-renames", written_range(plan.move, "HEAD"), "--")
+    if plan.venv:
+        rehearse_installing(tree, plan.venv, target, installer)
+
+
+def rehearse_installing(tree: Tree, plan: VenvPlan, target: Target, installer: Installer) -> None:
+    """Find out whether the requirements resolve, before a venv that works is touched."""
+    unmet = plan.packages.requirements
+    if plan.create_with or plan.packages.restore_from or set(unmet) <= {"pip"}:
+        return
+    with tree.log.step("Resolving", listed(unmet, 3)), installation_for(tree, plan, target, installer) as installation:
+        installation.require(target.requirements, "--dry-run")
+
+
+def swap_packages(venv: Venv, changes: PackageChanges) -> None:
+    """Uninstall some packages, and put replaced ones back in place of their successors."""
+    source = venv
+    returning = []
+    if changes.restore_from:
+        source = Venv(venv.path / changes.restore_from)
+        returning = source.dists()
+    names = {*changes.uninstall, *(dist.name for dist in returning)}
+    going = [dist for dist in venv.dists() if dist.name in names and not dist.is_ours]
+    swap_files(venv.path, files_of(going), source.path, files_of(returning))
+
+
+def install_packages(installation: Installation, changes: PackageChanges, requirements: Sequence[str]) -> list[str]:
+    """Carry out the package changes, and return the development tools that would not install."""
+    log = installation.log
+    installer = installation.installer
+    swap_packages(installation.venv, changes)
+    log.debug(f"installer: {installer.version(log, installation.venv)}")
+    # Every call names all the requirements, or the installer might replace one to make room.
+    if changes.requirements:
+        with installation.step(listed(map(required_name, changes.requirements), 5)):
+            installation.require(unique([*changes.requirements, *requirements]))
+    for entry in changes.companions:
+        with installation.step(f"{entry.wheel.name} {entry.wheel.version}"):
+            entry.wait()
+            installation.require([str(entry.archive)], "--no-deps")
+    if changes.extras:
+        with installation.step(listed(changes.extras)):
+            installation.require([*changes.extras, *requirements])
+    if not changes.tools:
+        return []
+    with installation.step(plural(len(changes.tools), "development tool")):
+        failed = replace(installation, index=None).install_what_can_be(changes.tools, keeping=requirements)
+    if failed:
+        log.warn(f"could not install these development tools: {listed(failed, 20)}; the log says why")
+    if installer.offline:
+        return []  # so that they are tried again
+    return failed
+
+
+class PackageOutcome(NamedTuple):
+    """What the receipt has to know of an installer's work."""
+
+    replaced_packages: str | None = None
+    added_packages: tuple[str, ...] = ()
+    failed_tools: Sequence[str] = ()
+
+
+def update_registration(journal: Journal, plan: VenvPlan) -> None:
+    """Leave the former venv, make the new one, and register the tree in it."""
+    log = journal.log
+    if former := plan.unregistration:
+        journal.replace_files(former.venv.path, former.remove, former.write)
+    for dist in plan.lost_checkouts:
+        log.warn(f"the rebuilt venv lacks {dist.name}; run `{PROGRAM} sync` in {dist.editable_source} to bring it back")
+    if plan.create_with:
+        with log.step("Creating", f"{journal.tree.relative(plan.venv.path)} with Python {plan.create_with.version}"):
+            journal.create_venv(plan.venv, plan.create_with)
+    for dist in plan.rivals:
+        log.say("Removing", f"{dist} from the venv, where it would hide the checkout")
+    journal.replace_files(plan.venv.path, plan.registration.remove, plan.registration.write)
+
+
+def update_packages(journal: Journal, plan: VenvPlan, target: Target, installer: Installer) -> PackageOutcome:
+    """Run the installer, in such a way that its work can be undone."""
+    venv = plan.venv
+    if not plan.packages:
+        return PackageOutcome()
+    with installation_for(journal.tree, plan, target, installer, journal.children_lock) as installation:
+        if plan.create_with:  # undoing deletes the whole venv
+            return PackageOutcome(failed_tools=install_packages(installation, plan.packages, target.requirements))
+        before = venv.dists_by_name()
+        with journal.changing_packages(venv) as replaced:
+            failed = install_packages(installation, plan.packages, target.requirements)
+    added = tuple(name for name in venv.dists_by_name() if name not in before)
+    return PackageOutcome(replaced, added, failed)
+
+
+def require_unchanged(workspace: Workspace, move: Move | None) -> None:
+    """Downloading and installing can take minutes, in which the user may have worked on."""
+    git = workspace.tree.git
+    branch_has_appeared = move and move.branch and move.creates_branch and git.branch_tip(move.branch)
+    if branch_has_appeared or git.head() != workspace.head:
+        raise Error("HEAD or the branch changed while nightly.py was at work", "Run it again.")
+    if move:
+        workspace.tree.require_clean()
+
+
+def remove_old_files(journal: Journal, files: FileChanges) -> None:
+    """Take away what has to go, after saving what may be someone's work."""
+    tree = journal.tree
+    tree.save_copies(tree.root, files.altered, "differed from what nightly.py placed there")
+    tree.save_copies(tree.root, set(files.obstacles).difference(files.place), "had to make way")
+    journal.replace_files(tree.root, going=files.remove, coming={})
+
+
+def place_new_files(journal: Journal, files: FileChanges) -> dict[str, PlacedFile]:
+    root = journal.tree.root
+    if not files.place:
+        return {}
+    survey = Survey(root)
+    appeared = [occupant for path in files.place for occupant in survey.occupants(path)]
+    if appeared:
+        raise Error(f"{listed(appeared)} appeared while nightly.py was at work", "Run it again.")
+    with journal.log.step("Placing", plural(len(files.place), "file")):
+        return journal.replace_files(root, going=(), coming=files.place)
+
+
+def link_new_libraries(journal: Journal, venv: Venv, plan: Plan, placed: Collection[str]) -> dict[str, PlacedFile]:
+    """Link the library folders that the installer has just brought."""
+    tree = journal.tree
+    links = library_links(tree.project, venv, plan.libraries_to_link)
+    new_links = {path: link for path, link in links.items() if path not in placed}
+    if not new_links:
+        return {}
+    files = compare_files(tree, new_links, {}, tree.tracked_now())
+    if not plan.force:
+        refuse_obstacles(files)
+    return journal.replace_files(tree.root, files.remove, files.place)
+
+
+class TreeOutcome(NamedTuple):
+    head: Head
+    placed: Mapping[str, PlacedFile]
+
+
+def update_tree(journal: Journal, workspace: Workspace, plan: Plan) -> TreeOutcome:
+    """Move git, and exchange the files."""
+    tree = workspace.tree
+    head = workspace.head
+    require_unchanged(workspace, plan.move)
+    if workspace.receipt.head and workspace.receipt.head != head.commit:
+        tree.remove_stale_bytecode(since=workspace.receipt.head)
+    # Before the move, since git may come to track some of them.
+    remove_old_files(journal, plan.files)
+    if plan.move:
+        with tree.log.step("Moving", f"git: {plan.move}"):
+            head = journal.move_git(plan.move)
+    placed = {**plan.files.keep, **place_new_files(journal, plan.files)}
+    placed.update(link_new_libraries(journal, workspace.venv, plan, placed))
+    if not plan.target:
+        journal.write_excludes([])
+    elif plan.rewrite_excludes:
+        journal.write_excludes(exclude_patterns(tree, placed))
+    return TreeOutcome(head, placed)
+
+
+def verify(workspace: Workspace, build: Build) -> None:
+    with workspace.log.step("Checking", f"import {workspace.project.package}"):
+        if failure := import_failure(workspace, build):
+            raise UnusableBuild(failure, "The change was undone. To keep it all the same, add --no-verify.")
+
+
+def next_receipt(
+    workspace: Workspace, plan: Plan, build: Build, packages: PackageOutcome, tree: TreeOutcome
+) -> Receipt:
+    old = workspace.receipt
+    previous = old.previous
+    if old.build and (plan.move or build != old.build):
+        previous = Previous(
+            build=old.build,
+            before=workspace.head,
+            after=tree.head,
+            created_branch=plan.move is not None and plan.move.creates_branch,
+            replaced_packages=packages.replaced_packages,
+            added_packages=packages.added_packages,
+        )
+    venv = old.venv
+    failed_tools = tuple(packages.failed_tools)
+    if plan.venv is not None:
+        venv = workspace.tree.relative(plan.venv.venv.path)
+        if build == old.build and not plan.venv.create_with:
+            failed_tools = old.failed_tools + failed_tools
+    return Receipt(
+        root=str(workspace.tree.root),
+        venv=venv,
+        build=build,
+        previous=previous,
+        head=tree.head.commit,
+        verified=plan.verify or stays_verified(old, plan),
+        failed_tools=failed_tools,
+        files=tree.placed,
+    )
+
+
+def apply(workspace: Workspace, plan: Plan, fetcher: Fetcher, installer: Installer) -> Workspace:
+    """Carry out a plan that has a target, wholly or not at all. Return the workspace as it is then."""
+    tree = workspace.tree
+    target = plan.target
+    assert target, "a plan without one goes to apply_cleaning"
+    prepare(tree, plan, target, fetcher, installer)
+    with Journal(tree, workspace.receipt) as journal:
+        packages = PackageOutcome()
+        if plan.venv:
+            update_registration(journal, plan.venv)
+            packages = update_packages(journal, plan.venv, target, installer)
+        target.cached.wait()
+        build = target.cached.as_stored()
+        outcome = update_tree(journal, workspace, plan)
+        if plan.verify:
+            verify(workspace, build)
+        receipt = next_receipt(workspace, plan, build, packages, outcome)
+        if receipt != workspace.receipt:
+            journal.write_receipt(receipt)
+    fetcher.claimant.keep(receipt.builds)
+    if plan.move and plan.move.delete_branch:
+        tree.git.attempt("branch", "--delete", "--force", "--", plan.move.delete_branch)
+    return replace(workspace, receipt=receipt, head=outcome.head)
+
+
+def apply_cleaning(workspace: Workspace, plan: Plan) -> None:
+    """Carry out a plan from `plan_cleaning`."""
+    tree = workspace.tree
+    old = workspace.receipt
+    if old.build:
+        with Journal(tree, old) as journal:
+            if plan.venv:
+                update_registration(journal, plan.venv)
+            update_tree(journal, workspace, plan)
+            journal.write_receipt(Receipt(root=str(tree.root), venv=old.venv, cleaned=old.build))
+        Claimant(Cache(), tree.root, tree.git_dir, builds=[]).finish()
+    for path in plan.delete:
+        remove(path)
+    remove_if_empty(tree.root / OUR_FOLDER)
 
 
 # ======================================================================================
@@ -4733,463 +8021,1252 @@ def release_build(job: Job) -> Build:
 # ======================================================================================
 
 
-def flags_for(job: Job, build: Build) -> list[str]:
-    """The flags that ask for this very build."""
-    wheel = build.wheels[0]
-    flags = ["--wheel-version", wheel.version] if wheel.index else ["--wheel", wheel.url]
-    flags += ["--index-url", build.index_url] * bool(build.index_url)
-    if job.project.nightly:
-        return flags + ["--cpu"] * bool(wheel.index and not build.index_url and build.variant == str(CPU))
-    if build.editable_version != usual_editable_version(build.version):
-        flags += ["--editable-version", build.editable_version]
-    return flags + ["--no-install"] * (not job.receipt.venv)
+def sync_advice(project: Project, *flags: str) -> str:
+    return f"run `{shlex.join([PROGRAM, publisher_of(project).sync_command, *flags])}`"
 
 
-def mend_command(job: Job, *flags: str) -> str:
-    """The command that makes the tree work again. For a nightly from an index, `sync` finds the best one."""
-    build = job.receipt.build
-    pins = flags_for(job, build) if build and not (job.project.nightly and build.wheels[0].index) else []
-    return f"`{shlex.join([PROGRAM, job.project.command, *pins, *flags])}`"
+def repair_advice(workspace: Workspace, *flags: str) -> str:
+    """The words for the command that makes the tree work again."""
+    project = workspace.project
+    receipt = workspace.receipt
+    if not receipt.build:
+        return sync_advice(project, *flags)
+    return sync_advice(project, *publisher_of(project).repair_flags(receipt, receipt.build), *flags)
 
 
-def file_problems(job: Job) -> Iterator[str]:
-    _, altered, missing = Survey(job.tree.root).check(job.receipt.files)
-    tracked = job.tree.tracked() if altered or missing else set()
-    tracked |= folders_of(tracked)  # what git has taken over is no longer ours
-    for state, paths in (("missing", missing), ("altered", altered)):
-        if paths := sorted(path for path in paths if job.tree.fold(path) not in tracked):
-            yield f"{count(len(paths), 'placed file')} {state} ({some(paths, 3)}): run {mend_command(job)}."
-
-
-def venv_problems(job: Job, build: Build) -> Iterator[str]:
-    venv, name, mend = job.venv, job.project.name, mend_command(job)
-    if not venv.path.exists():
-        yield f"The venv {venv.path} is missing: run {mend}, with -p if you moved it."
+def journal_problems(workspace: Workspace) -> Iterator[str]:
+    if not has_open_journal(workspace.tree):
         return
-    if job.venv_fault:
-        yield f"The venv {venv.path} {job.venv_fault}: run {mend_command(job, '--fresh')}."
-        return
-    (rivals, shadows), dists = venv.rivals(job.tree), {dist.name: dist for dist in venv.dists()}
-    own = dists.get(name)
-    if shadows:
-        other = next((f"{d.version} from {d.tree}" if d.tree else d.version for d in rivals), "unregistered")
-        yield f"A second {name} ({other}) in the venv shadows the checkout: run {mend}."
-    elif not own or not version_matches(build.registered_version, own.version) or not own.is_whole(venv.path):
-        yield f"{name} {build.registered_version} is not fully registered in the venv: run {mend}."
+    with workspace.tree.lock() as lock:
+        is_abandoned = lock.try_acquire()
+    if is_abandoned:
+        yield f"A run was interrupted: {repair_advice(workspace)}, which first undoes it."
     else:
-        pins = re.findall(r"(?m)^Requires-Dist: (torch) ?\(?==([^\s;)]+)", own.text("METADATA"))
-        for other, version in (*pins, *((wheel.name, wheel.version) for wheel in build.companions)):
-            if other not in dists or not version_matches(version, dists[other].version):
-                found = dists[other].version if other in dists else "none"
-                yield f"The build goes with {other} {version}, and the venv has {found}: run {mend}, or pull."
+        yield "Another run is changing this tree: wait for it."
 
 
-def relation_to_head(job: Job, build: Build) -> tuple[str, list[str]]:
-    """How HEAD stands to the build's commit: in words, and as a problem if it is one."""
-    git, mend = job.tree.git, f"run `{PROGRAM} {job.project.command}`"
-    counts = git.ask("rev-list", "--count", "--left-right", f"{build.commit}...HEAD", "--")
+def file_problems(workspace: Workspace) -> Iterator[str]:
+    tree = workspace.tree
+    found = inspect_files(tree.root, workspace.receipt.files)
+    if not found.missing and not found.altered:
+        return
+    # What git has taken over is no longer ours.
+    tracked = tree.tracked_now()
+    tracked |= folders_of(tracked)
+    for state, paths in (("missing", found.missing), ("altered", found.altered)):
+        ours = sorted(path for path in paths if tree.fold(path) not in tracked)
+        if ours:
+            yield f"{plural(len(ours), 'placed file')} {state} ({listed(ours, 3)}): {repair_advice(workspace)}."
+
+
+def describe_rivals(rivals: Rivals) -> str:
+    dist = first(rivals.dists)
+    if dist is None:
+        return "unregistered"
+    if dist.editable_source:
+        return f"{dist.version} from {dist.editable_source}"
+    return dist.version
+
+
+def paired_versions(project: Project, build: Build, own: Dist) -> dict[str, str]:
+    """The other projects whose binaries must be of one exact version."""
+    versions = {wheel.name: wheel.version for wheel in build.companions}
+    if project.built_against:
+        for requirement in map(parse_requirement, own.metadata.values("Requires-Dist")):
+            version = pinned_version(requirement)
+            if version and required_name(requirement) == project.built_against:
+                versions[project.built_against] = version
+    return versions
+
+
+def venv_problems(workspace: Workspace, build: Build) -> Iterator[str]:
+    venv = workspace.venv
+    name = workspace.project.name
+    repair = repair_advice(workspace)
+    if not venv.path.exists():
+        yield f"The venv {venv.path} is missing: {repair}, with -p if you moved it."
+        return
+    if fault := workspace.venv_fault():
+        yield f"The venv {venv.path} {fault}: {repair_advice(workspace, '--fresh')}."
+        return
+    rivals = find_rivals(venv, workspace.tree)
+    if rivals.files:
+        yield f"A second {name} ({describe_rivals(rivals)}) in the venv shadows the checkout: {repair}."
+        return
+    dists = venv.dists_by_name()
+    own = dists.get(name)
+    is_registered = own and version_matches(build.registered_version, own.version)
+    # Only our own RECORD is known to list nothing that may be absent.
+    if not own or not is_registered or (own.is_ours and not own.has_all_files()):
+        yield f"{name} {build.registered_version} is not fully registered in the venv: {repair}."
+        return
+    installed = versions_of(dists)
+    for other, version in paired_versions(workspace.project, build, own).items():
+        found = installed.get(other, "none")
+        if not version_matches(version, found):
+            yield f"The build goes with {other} {version}, and the venv has {found}: {repair}, or pull."
+
+
+class Position(NamedTuple):
+    """How HEAD stands to the build."""
+
+    words: str
+    mismatch: Mismatch | None = None
+
+
+def position_of_head(tree: Tree, build: Build) -> Position:
+    counts = tree.git.ask("rev-list", "--count", "--left-right", f"{build.commit}...HEAD", "--")
     if not counts:
-        return "not in this clone", [f"The build's commit is not in this clone: {mend}."]
+        return Position("not in this clone", Mismatch("The build's commit is not in this clone"))
     behind, ahead = numbers_in(counts)
-    if behind and job.upstream.boundaries() and not git.ask("merge-base", build.commit, "HEAD"):
-        return "beyond this shallow clone's history", []
-    steps = [f"{count(number, 'commit')} {where}" for number, where in ((ahead, "ahead"), (behind, "behind")) if number]
-    words = f"HEAD is {' and '.join(steps) or 'there'}"
-    if job.project.nightly and behind:
-        return words, [f"HEAD lacks {count(behind, 'commit')} that the binaries were built from: {mend}."]
-    if not job.project.nightly and (own := list(own_versions(job.tree))) and build.version not in own:
-        return words, [f"The checkout is at {own[0]}, and the wheels are of {build.version}: {mend}."]
-    return words, []
-
-
-def build_json(build: Build | None) -> dict[str, object]:
-    day = build and date_of(build.version)
-    return {
-        "version": build and build.version,
-        "variant": build and build.variant,
-        "date": day and str(day),
-        "commit": build and build.commit,
-        "url": build and build.wheels[0].url,
-        "sha256": build and build.wheels[0].sha256,
-    }
+    if behind and tree.shallow_ends() and not tree.git.merge_base(build.commit, "HEAD"):
+        return Position("beyond this shallow clone's history")
+    distance = Distance(ahead, behind)
+    return Position(str(distance), publisher_of(tree.project).mismatch(tree, build, distance))
 
 
 @dataclass(frozen=True)
 class Status:
-    job: Job
-    relation: str = ""
+    workspace: Workspace
+    problems: Sequence[str]  # each with the command that fixes it
+    position: Position | None = None
     native_changes: Sequence[str] = ()
-    problems: Sequence[str] = ()
-    behind: bool = False  # HEAD lacks source that the binaries were built from
+
+
+def read_status(workspace: Workspace, check_files: bool = True, check_import: bool = False) -> Status:
+    """What is in place, and what is wrong with it."""
+    tree = workspace.tree
+    receipt = workspace.receipt
+    build = receipt.build
+    problems = list(journal_problems(workspace))
+    if not build:
+        return Status(workspace, problems or [f"No build is in place: {sync_advice(tree.project)}."])
+    listing = Task(partial(tree.native_changes, build.commit))
+    position = position_of_head(tree, build)
+    if check_files:
+        problems += file_problems(workspace)
+    if receipt.venv:
+        problems += venv_problems(workspace, build)
+    if position.mismatch:
+        problems.append(f"{position.mismatch.problem}: {sync_advice(tree.project)}.")
+    can_import = receipt.venv and workspace.venv.is_whole
+    if check_import and can_import and (failure := import_failure(workspace, build)):
+        problems.append(failure)
+    if not tree.git.has_commit(build.commit):
+        return Status(workspace, problems, position)
+    return Status(workspace, problems, position, listing.result())
+
+
+def build_json(build: Build | None) -> Json:
+    if build is None:
+        return dict.fromkeys(["version", "variant", "date", "commit", "url", "sha256"])
+    day = date_of(build.version)
+    return {
+        "version": build.version,
+        "variant": build.variant,
+        "date": day and day.isoformat(),
+        "commit": build.commit,
+        "url": build.main_wheel.url,
+        "sha256": build.main_wheel.sha256,
+    }
+
+
+def status_json(status: Status) -> Json:
+    workspace = status.workspace
+    receipt = workspace.receipt
+    venv = None
+    if receipt.build and receipt.venv:
+        venv = str(workspace.venv.path)
+    return {
+        "schema_version": 1,
+        "project": workspace.project.name,
+        **build_json(receipt.build),
+        "venv": venv,
+        "native_changes": list(status.native_changes),
+        "problems": [printable(problem) for problem in status.problems],
+    }
+
+
+def describe_age(day: date) -> str:
+    days = (today() - day).days
+    if days <= 0:
+        return f"built {day}, today"
+    return f"built {day}, {plural(days, 'day')} ago"
+
+
+def describe_status(status: Status) -> Iterator[Row]:
+    workspace = status.workspace
+    build = workspace.receipt.build
+    if not build or not status.position:
+        return
+    details = [build.variant]
+    if day := date_of(build.version):
+        details.append(describe_age(day))
+    yield "build", f"{workspace.project.name} {build.version} ({', '.join(details)})"
+    yield "commit", f"{build.commit[:12]} ({status.position.words})"
+    if workspace.receipt.venv:
+        yield "venv", str(workspace.venv.path)
+    if build.extras:
+        yield "with", listed(build.extras, 20)
+
+
+# ######################################################################################
+# Part 6: Commands
+# ######################################################################################
+
+# ======================================================================================
+# Options
+# ======================================================================================
+
+
+@dataclass(frozen=True)
+class Options:
+    """The command line. Each field is the `dest` of a flag, whose help says what it means."""
+
+    command: str
+    directory: str = "."
+    verbose: bool = False
+    quiet: bool = False
+    # Which build
+    variant: Variant | None = None
+    auto: bool = False
+    day: date | None = None
+    wheel_version: str | None = None
+    wheel: str | None = None
+    # From where
+    mirror: str | None = None
+    index_url: str | None = None
+    remote: str | None = None
+    offline: bool = False
+    # The venv
+    prefix: str | None = None
+    python: str | None = None
+    fresh: bool = False
+    yes: bool = False
+    no_dev_tools: bool = False
+    installer: str | None = None
+    extras: Sequence[str] = ()
+    without: Sequence[str] = ()
+    # The run
+    json: bool = False
+    dry_run: bool = False
+    force: bool = False
+    no_verify: bool = False
+    # checkout, pull, status, clean and cache
+    branch: str | None = None
+    rebase: bool = False
+    check: bool = False
+    everything: bool = False
+    action: str | None = None
+    # prep-editable
+    no_install: bool = False
+    editable_version: str | None = None
+    # bisect
+    good: date | None = None
+    bad: date | None = None
+    timeout: float = FOREVER
+    restart: bool = False
+    test_command: Sequence[str] = ()
+    # manifest
+    rocm_version: str = ""
+    version_suffix: str | None = None
+    platform: str | None = None
+    output: str | None = None
+    manifest_dir: str = "."
+    therock_commit: str | None = None
+    therock_repo: str | None = None
+    therock_branch: str | None = None
+    projects: Sequence[str] = ()
+    pytorch_git_refs: Sequence[str] = ()
+
+    @property
+    def venv_path(self) -> Path | None:
+        if self.prefix is None:
+            return None
+        return user_path(self.prefix)
+
+    @property
+    def interpreter(self) -> str | None:
+        if not self.python:
+            return None
+        return shutil.which(self.python) or self.python
+
+    def source_options(self) -> SourceOptions:
+        index_url = self.index_url
+        # The flag --mirror beats the variable for an exact index.
+        if index_url is None and self.mirror is None:
+            index_url = variable("NIGHTLY_INDEX_URL")
+        remote = self.remote
+        if remote is None:
+            remote = variable("NIGHTLY_REMOTE")
+        return SourceOptions(
+            mirror=self.mirror or variable("NIGHTLY_MIRROR") or DEFAULT_MIRROR,
+            index_url=index_url or None,
+            remote=remote or None,
+            offline=self.offline,
+        )
+
+    def selection(self, workspace: Workspace) -> Selection:
+        if self.wheel and self.auto:
+            raise UsageError("--wheel leaves nothing for --auto to choose", "Give one of them.")
+        return Selection(
+            variant=self.variant,
+            auto=self.auto,
+            day=self.day,
+            wheel_version=self.wheel_version,
+            wheel=self.wheel,
+            names_mirror=bool(self.mirror),
+            extras=wanted_extras(workspace.project, workspace.receipt, self.extras, self.without),
+            editable_version=self.editable_version,
+        )
+
+    def setup(self) -> Setup:
+        return Setup(
+            use_venv=not self.no_install,
+            fresh=self.fresh,
+            dev_tools=not self.no_dev_tools,
+            force=self.force,
+            verify=not self.no_verify,
+        )
+
+
+# ======================================================================================
+# Flags that several commands share
+# ======================================================================================
+
+Flags = argparse._ActionsContainer  # a parser, or a group of its flags
+DATE_ARGUMENT = re.compile(r"(?P<year>[0-9]{4})-?(?P<month>[0-9]{2})-?(?P<day>[0-9]{2})")
+
+
+def date_argument(text: str) -> date:
+    day = date_from(DATE_ARGUMENT.fullmatch(text.strip()))
+    if day is None:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a date like 2026-12-24 or 20261224")
+    return day
+
+
+def version_argument(text: str) -> str:
+    version = parse_version(text)
+    if version is None:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a version")
+    return str(version)
+
+
+def path_argument(text: str) -> str:
+    if not text:  # most likely a shell variable that is not set
+        raise argparse.ArgumentTypeError("it is empty")
+    return text
+
+
+def variant_argument(family: str, examples: str, text: str) -> Variant:
+    text = text.strip().lower()
+    variant = Variant.parse(text) or Variant.parse(family + text)
+    if not variant or variant.family != family:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a version like {examples}")
+    return variant
+
+
+def add_switch(flags: Flags, *names: str, help: str) -> None:
+    flags.add_argument(*names, action="store_true", help=help)
+
+
+def add_plain_variant(flags: Flags, family: str) -> None:
+    flags.add_argument(
+        f"--{family}",
+        dest="variant",
+        action="store_const",
+        const=Variant(family),
+        help=f"the {family.upper()} build",
+    )
+
+
+def add_numbered_variant(flags: Flags, family: str, examples: str, metavar: str, help: str) -> None:
+    flags.add_argument(
+        f"--{family}",
+        dest="variant",
+        nargs="?",
+        const=Variant(family),
+        type=partial(variant_argument, family, examples),
+        metavar=metavar,
+        help=help,
+    )
+
+
+def add_general_flags(flags: Flags) -> None:
+    flags.add_argument("-C", dest="directory", metavar="DIR", help="work on the checkout around DIR")
+    add_switch(flags, "-v", "--verbose", help="show every child command and its output")
+    add_switch(flags, "-q", "--quiet", help="show only results, warnings and errors")
+
+
+def add_json_flag(flags: Flags) -> None:
+    add_switch(flags, "--json", help="print the result as JSON")
+
+
+def add_dry_run_flag(flags: Flags) -> None:
+    add_switch(flags, "--dry-run", help="print the plan, and change nothing")
+
+
+def add_change_flags(flags: Flags) -> None:
+    add_dry_run_flag(flags)
+    add_json_flag(flags)
+    add_switch(flags, "--force", help="replace untracked files that are in the way")
+    add_switch(flags, "--no-verify", help="skip the closing import check")
+
+
+def add_variant_flags(flags: Flags) -> None:
+    title = "variant (default: the one this tree used last, else CPU)"
+    default = "(default: the highest that is still built)"
+    group = flags.add_argument_group(title).add_mutually_exclusive_group()
+    add_plain_variant(group, "cpu")
+    add_numbered_variant(group, "cuda", "12.6, 126 or cu126", metavar="VER", help=f"a CUDA build {default}")
+    add_numbered_variant(group, "rocm", "7.14 or rocm7.14", metavar="VER", help=f"a ROCm build {default}")
+    add_plain_variant(group, "xpu")
+    add_switch(group, "--auto", help="the best that this machine's hardware runs")
+
+
+def add_pin_flags(flags: Flags) -> Flags:
+    """Returns their group."""
+    group = flags.add_argument_group("a particular build").add_mutually_exclusive_group()
+    group.add_argument("--wheel-version", type=version_argument, metavar="V", help="of that version")
+    group.add_argument("--wheel", type=path_argument, metavar="PATH|URL", help="that wheel; may end in #sha256=HASH")
+    return group
+
+
+def add_index_flags(flags: Flags) -> Flags:
+    """Returns their group."""
+    group = flags.add_argument_group("sources")
+    group.add_argument("--index-url", metavar="URL", help="one exact simple index (NIGHTLY_INDEX_URL)")
+    add_switch(group, "--offline", help="use only the cache and the clone")
+    return group
+
+
+def add_source_flags(flags: Flags) -> None:
+    group = add_index_flags(flags)
+    group.add_argument("--mirror", metavar="URL", help=f"in place of {DEFAULT_MIRROR} (NIGHTLY_MIRROR)")
+    group.add_argument("--remote", metavar="NAME|URL", help="where commits come from (NIGHTLY_REMOTE)")
+
+
+def add_python_flag(flags: Flags) -> None:
+    flags.add_argument(
+        "--python",
+        "--base-executable",
+        metavar="EXE",
+        help="its interpreter (default: its own, else this one)",
+    )
+
+
+def add_prefix_flag(flags: Flags) -> None:
+    flags.add_argument(
+        "-p",
+        "--prefix",
+        type=path_argument,
+        metavar="DIR",
+        help="where it is (default: the last one used, else venv/)",
+    )
+
+
+def add_installer_flags(flags: Flags) -> None:
+    add_switch(flags, "--no-dev-tools", help="do not add pytest, ruff and the other tools")
+    flags.add_argument("--installer", choices=("pip", "uv"), help="default: uv if it is on PATH")
+
+
+def add_extra_flags(flags: Flags) -> None:
+    flags.add_argument(
+        "--with",
+        dest="extras",
+        action="append",
+        metavar="NAME",
+        help="add a package, now and on later runs",
+    )
+    flags.add_argument("--without", action="append", metavar="NAME", help="stop adding it")
+
+
+def add_venv_flags(flags: Flags) -> None:
+    group = flags.add_argument_group("venv")
+    add_python_flag(group)
+    add_prefix_flag(group)
+    add_switch(group, "--fresh", help="rebuild it")
+    add_switch(group, "-y", "--yes", help="do not ask before rebuilding it")
+    add_installer_flags(group)
+    add_extra_flags(group)
+
+
+def add_nightly_flags(flags: Flags) -> None:
+    """All that checkout, pull and sync share."""
+    add_change_flags(flags)
+    add_variant_flags(flags)
+    pins = add_pin_flags(flags)
+    pins.add_argument("--date", dest="day", type=date_argument, metavar="DATE", help="of that day")
+    add_source_flags(flags)
+    add_venv_flags(flags)
+
+
+# ======================================================================================
+# What commands share
+# ======================================================================================
+
+
+@dataclass(frozen=True)
+class Invocation:
+    """One run of one command."""
+
+    log: Log
+    options: Options
+    argv: Sequence[str]
+
+    def start_folder(self) -> Path:
+        folder = user_path(self.options.directory)
+        if not folder.is_dir():
+            raise Error(f"{folder} is not a folder", "Check the path after -C.")
+        return folder
+
+    def find_tree(self) -> Tree:
+        return Tree.around(self.log, self.start_folder(), self.options.offline)
+
+    def open_log(self, home: Path, header: Sequence[str] | None = None) -> None:
+        """Keep a log of this run under that folder. A dry run keeps none."""
+        if not self.options.dry_run:
+            self.log.open(home / "log", [PROGRAM, *self.argv], header or log_header(self.log))
+
+    def find_tree_and_open_log(self) -> Tree:
+        """The log goes into the checkout or, if there is none, into the cache."""
+        if self.options.dry_run:
+            return self.find_tree()
+        header = Task(partial(log_header, self.log))
+        home = cache_home()
+        try:
+            tree = self.find_tree()
+            home = tree.root / OUR_FOLDER
+        finally:
+            self.open_log(home, header.result())
+        return tree
+
+
+class Command(NamedTuple):
+    name: str
+    summary: str
+    example: str
+    add_flags: Callable[[argparse.ArgumentParser], None]
+    run: Callable[[Invocation], int | None]  # returns the exit code, if that is not 0
+
+
+def log_header(log: Log) -> list[str]:
+    """What someone else needs to reproduce a run."""
+    import platform
+
+    lines = [
+        f"nightly.py {__version__}, sha256 {sha256_of(__file__).hexdigest()}",
+        f"OS: {platform.system()} {platform.release()} {platform.machine()} {' '.join(platform.libc_ver())}",
+        f"Python: {platform.python_version()} at {sys.executable}",
+        f"git: {run_child(log, ['git', '--version']).text}",
+        f"uv on PATH: {shutil.which('uv')}",
+        f"GPU: {detect_hardware(log)}",
+        f"folder: {Path.cwd()}",
+    ]
+    for name, value in sorted(os.environ.items()):
+        if name.startswith("NIGHTLY_"):
+            lines.append(f"{name}={redact_argument(value)}")
+    return lines
+
+
+def require_command(tree: Tree, command: str) -> None:
+    """Refuse a command that belongs to another kind of project."""
+    own_commands = publisher_of(tree.project).commands
+    titles = [project.title for project in PROJECTS if command in publisher_of(project).commands]
+    if titles and command not in own_commands:
+        raise Error(
+            f"{command} needs a checkout of {' or '.join(titles)}, and {tree.root} is not one",
+            f"Here, use {' or '.join(own_commands)}.",
+        )
+
+
+def require_usable_venv(workspace: Workspace, options: Options) -> None:
+    """Refuse a folder that we can neither use nor replace."""
+    venv = workspace.venv
+    if not venv.exists:
+        is_empty_folder = venv.path.is_dir() and not os.listdir(venv.path)
+        if os.path.lexists(venv.path) and not is_empty_folder:
+            raise Error(f"{venv.path} exists and is not a venv", "Choose another folder with -p, or move this one.")
+    elif options.fresh:
+        venv.require_deletable(workspace.tree)
+        if not (options.yes or options.dry_run or confirm(f"Delete and rebuild the venv {venv.path}?")):
+            raise Error(f"--fresh would delete the venv {venv.path}", "Add -y to agree to that.")
+    elif fault := workspace.venv_fault():
+        raise Error(f"the venv {venv.path} {fault}", "Add --fresh to rebuild it, or choose another with -p.")
+
+
+def warn_of_needless_without(workspace: Workspace, without: Sequence[str]) -> None:
+    added = []
+    if last := workspace.receipt.last_build:
+        added = [required_name(text) for text in last.extras]
+    for name in unique(map(canonical, without)):
+        if name not in added:
+            workspace.log.warn(f"--without {name} changes nothing, as --with has added only: {listed(added)}")
+
+
+def start_search(workspace: Workspace, sources: Sources, options: Options, uses_venv: bool) -> Search:
+    """Unless the venv will be used, --python may name another interpreter than the venv's."""
+    log = workspace.log
+    venv = workspace.venv
+    if options.interpreter and not uses_venv:
+        interpreter = Task(partial(probe_python, log, options.interpreter))
+    else:
+        interpreter = Task(partial(python_for, log, venv, options.interpreter, options.fresh))
+    other_checkouts = {}
+    if not options.fresh:
+        other_checkouts = venv.checkouts_besides(workspace.project)
+    return Search(workspace, sources, options.selection(workspace), interpreter, other_checkouts)
+
+
+def prune_to_limit(log: Log, size_limit: float) -> None:
+    try:
+        dropped = Cache().prune(size_limit)
+    except NewerFormat as error:  # we cannot tell what that tree claims
+        log.debug(f"not pruning: {error}")
+        return
+    if dropped:
+        log.say("Pruned", f"{plural(len(dropped), 'unused wheel')}, to keep the cache within its size")
+
+
+@contextlib.contextmanager
+def changing_tree(tree: Tree, options: Options) -> Iterator[tuple[Workspace, Sources]]:
+    """Lock the workspace and open its sources. The cache is pruned afterwards."""
+    size_limit = cache_size_limit()
+    with (
+        locked_workspace(tree, options.venv_path, options.dry_run) as workspace,
+        Sources(workspace, options.source_options()) as sources,
+    ):
+        yield workspace, sources
+    if not options.dry_run:
+        prune_to_limit(tree.log, size_limit)
+
+
+@dataclass(frozen=True)
+class Update:
+    """A command that gives a tree a build. Commands differ only in the build and the move that they pass."""
+
+    options: Options
+    search: Search
+    installer: Installer
 
     @staticmethod
-    def of(job: Job, check_files: bool = True, check_import: bool = False) -> Status:
-        build, problems = job.receipt.build, []
-        if Journal(job.tree).interrupted:
-            with Lock(job.tree.state / "lock") as lock:
-                cut_short = f"A run was interrupted: run {mend_command(job)}, which first undoes it."
-                problems.append(cut_short if lock.take() else "Another run is changing this tree: wait for it.")
-        if not build:
-            return Status(job, problems=problems or [f"No build is in place: run `{PROGRAM} {job.project.command}`."])
-        native = Task(partial(job.tree.native_changes, build.commit))
-        relation, lacking = relation_to_head(job, build)
-        problems += file_problems(job) if check_files else ()
-        problems += [*(venv_problems(job, build) if job.receipt.venv else ()), *lacking]
-        if check_import and job.receipt.venv and job.venv.is_whole and (failure := import_failure(job, build)):
-            problems.append(failure)
-        changes = native.result() if job.tree.git.subjects(build.commit) else ()
-        return Status(job, relation, changes, problems, behind=bool(lacking) and job.project.nightly)
+    def start(workspace: Workspace, sources: Sources, options: Options) -> Update:
+        """Refuse what cannot work, before anything is downloaded."""
+        require_command(workspace.tree, options.command)
+        search = start_search(workspace, sources, options, uses_venv=not options.no_install)
+        warn_of_needless_without(workspace, options.without)
+        if not options.no_install:
+            require_usable_venv(workspace, options)
+        installer = find_installer(options.installer, sources.pip_settings, sources.offline)
+        return Update(options, search, installer)
 
-    def as_json(self) -> dict[str, object]:
-        job, build = self.job, self.job.receipt.build
-        return {
-            "schema_version": 1,
-            "project": job.project.name,
-            **build_json(build),
-            "venv": str(job.venv.path) if build and job.receipt.venv else None,
-            "native_changes": list(self.native_changes),
-            "problems": [printable(problem) for problem in self.problems],
-        }
+    def plan(self, cached: CachedBuild, move: Move | None = None, undoing: Previous | None = None) -> Plan:
+        search = self.search
+        target = resolve_target(search, cached)
+        return make_plan(search.workspace, target, self.options.setup(), search.sources.pip_settings, move, undoing)
 
-    def lines(self) -> Iterator[tuple[str, str]]:
-        job, build = self.job, self.job.receipt.build
-        if build:
-            day = date_of(build.version)
-            when = f"{count((today() - day).days, 'day')} ago" if day and day < today() else "today"
-            age = f", built {day}, {when}" if day else ""
-            yield "build", f"{job.project.name} {build.version} ({build.variant}{age})"
-            yield "commit", f"{build.commit[:12]} ({self.relation})"
-            if job.receipt.venv:
-                yield "venv", str(job.venv.path)
-            if build.extras:
-                yield "with", some(build.extras, 20)
+    def apply(self, plan: Plan) -> Workspace:
+        return apply(self.search.workspace, plan, self.search.sources.fetcher, self.installer)
+
+    def carry_out(self, cached: CachedBuild, move: Move | None = None, undoing: Previous | None = None) -> None:
+        """Make the change, or only show it, and say how things stand."""
+        before = self.search.workspace
+        plan = self.plan(cached, move, undoing)
+        if self.options.variant:
+            warn_of_hardware(before.log, cached.build)
+        elif not self.options.auto and not undoing:
+            warn_of_new_variant(before, cached.build)
+        if self.options.dry_run:
+            cached.wait()
+            show_plan(before, plan, self.options)
+            return
+        after = self.apply(plan)
+        changed = bool(plan) or after.receipt.build != before.receipt.build
+        report_update(after, cached.build, changed, self.options)
 
 
-def print_table(log: Log, rows: Iterable[tuple[str, str]]) -> None:
-    for label, text in rows:
-        log.result(f"{label:>12} {text}")
-
-
-def show_status(job: Job) -> int:
-    found = Status.of(job, check_import=job.options.check)
-    if job.options.json:
-        job.log.json(found.as_json())
-    else:
-        print_table(job.log, found.lines())
-        if changed := found.native_changes:
-            shown = changed if job.options.verbose else changed[:20]
-            rest = [f"and {len(changed) - len(shown):,} more (-v lists them)"] if len(shown) < len(changed) else []
-            heading = f"{count(len(changed), 'changed source')} that the binaries do not reflect:"
-            print_table(job.log, [("native", heading), *(("", f"  {line}") for line in (*shown, *rest))])
-        print_table(job.log, (("problem", problem) for problem in found.problems))
-    return int(job.options.check and bool(found.problems or found.native_changes))
-
-
-# ======================================================================================
-# Commands
-# ======================================================================================
-
-
-def check_request(job: Job, nightly: bool | None) -> None:
-    """Refuse what cannot work, before anything is downloaded."""
-    if nightly not in (None, job.project.nightly):
-        instead = "checkout, pull or sync" if job.project.nightly else "prep-editable, in which git does not move"
-        kind = "PyTorch, torchvision or torchaudio" if nightly else "CUTLASS"
-        raise Error(
-            f"{job.options.command} needs a checkout of {kind}, and {job.tree.root} is not one", f"Here, use {instead}."
-        )
-    job.upstream.check()
-    wanted_extras(job)
-    added = [canonical(parse_requirement(text).name) for text in (job.receipt.last.extras if job.receipt.last else ())]
-    for name in sorted(set(map(canonical, job.options.without)).difference(added)):
-        job.log.warn(f"--without {name} changes nothing, as --with has added only: {some(added)}")
-    if not job.options.no_install:
-        job.check_venv()
-        job.log.debug(f"installer: {job.uv or 'pip'}")
-    job.probing.finished(0)  # it goes on while the index is read
-
-
-def show_plan(job: Job, plan: Plan, more: Iterable[tuple[str, str]] = ()) -> None:
-    build = plan.build and settled(job, plan.build)
-    rows = [*plan.lines(job), *more]
-    if job.options.json:
-        steps = [printable(f"{verb} {text}") for verb, text in rows]
-        job.log.json(Status.of(job).as_json() | {"changed": False, "planned": build_json(build), "plan": steps})
+def warn_of_hardware(log: Log, build: Build) -> None:
+    variant = Variant.parse(build.variant)
+    if not variant or variant.family != "cuda" or not variant.is_exact:
         return
-    subject = f"for {job.project.name} {build.version} ({build.commit[:12]})" if build else "for cleaning"
-    job.log.result(f"Dry run {subject}: " + ("this would be done." if rows else "nothing to do."))
-    print_table(job.log, rows)
+    if objection := detect_hardware(log).objection_to(variant):
+        log.warn(f"{objection}; --auto picks a build that this machine can run")
 
 
-def warn_of_variant(job: Job, build: Build) -> None:
-    """Say if the driver cannot run what was asked for, or if the variant changes unasked."""
-    options, last, variant = job.options, job.receipt.last, Variant.parse(build.variant)
-    if options.variant and variant and variant.exact and variant.family == "cuda":
-        hardware = detect_hardware(job.log)
-        if hardware.driver and (objection := hardware.objection(variant)):
-            job.log.warn(f"{objection}; --auto picks a build that this machine can run")
-    asked = options.variant or options.auto or options.command == "rollback"
-    if last and not asked and build.variant != last.variant and "cuda" not in (build.variant, last.variant):
-        job.log.warn(f"this build is {build.variant}, where the last one was {last.variant}")
+def warn_of_new_variant(workspace: Workspace, build: Build) -> None:
+    last = workspace.receipt.last_build
+    # A plain `cuda` is a release that has no flavours.
+    if last and last.variant != build.variant and "cuda" not in (last.variant, build.variant):
+        workspace.log.warn(f"this build is {build.variant}, where the last one was {last.variant}")
+
+
+def warn_of_dependent_checkouts(workspace: Workspace, build: Build) -> None:
+    """Checkouts in the same venv that are built against this one have to follow it."""
+    for dist in workspace.venv.checkouts().values():
+        project = project_named(dist.name)
+        is_dependent = project and project.built_against == workspace.project.name
+        if is_dependent and date_of(dist.version) not in (date_of(build.version), None):
+            advice = f"run `{PROGRAM} pull` in {dist.editable_source}"
+            workspace.log.warn(f"{dist.name} in this venv is of another day: {advice}")
+
+
+def show_plan(workspace: Workspace, plan: Plan, options: Options) -> None:
+    log = workspace.log
+    rows = list(describe_plan(plan, workspace.project, every_file=options.verbose))
+    build = None
+    subject = "cleaning"
+    if plan.target:
+        build = plan.target.cached.as_stored()
+        subject = f"{workspace.project.name} {build.version} ({build.commit[:12]})"
+    if options.json:
+        result = status_json(read_status(workspace))
+        result["changed"] = False
+        result["planned"] = build_json(build)
+        result["plan"] = [printable(f"{verb} {text}") for verb, text in rows]
+        log.json(result)
+    elif rows:
+        log.result(f"Dry run for {subject}: this would be done.")
+        log.table(rows)
+    else:
+        log.result(f"Dry run for {subject}: nothing to do.")
 
 
 def write_step_outputs(log: Log, outputs: Mapping[str, str]) -> None:
-    if log.github and (path := os.environ.get("GITHUB_OUTPUT")):
-        try:
-            with open(path, "a", encoding="utf-8") as file:
-                file.writelines(f"{name}={' '.join(value.splitlines())}\n" for name, value in outputs.items())
-        except OSError as error:  # the change stands, so this is no failure
-            log.warn(f"cannot write the step's outputs: {error}")
+    """For the later steps of a GitHub Actions job."""
+    path = variable("GITHUB_OUTPUT")
+    if not log.on_github or not path:
+        return
+    try:
+        with open(path, "a", encoding="utf-8") as file:
+            for name, value in outputs.items():
+                file.write(f"{name}={' '.join(value.splitlines())}\n")
+    except OSError as error:  # the change stands, so this is no failure
+        log.warn(f"cannot write the step's outputs: {error}")
 
 
-def carry_out(job: Job, plan: Plan) -> int:
-    """Apply a plan, or only show it, and say how things stand."""
-    assert plan.build
-    warn_of_variant(job, plan.build)
-    if job.options.dry_run:
-        show_plan(job, plan)
-        return 0
-    log, build, changed = job.log, plan.build, apply(job, plan)
-    found = Status.of(job, check_files=False)
-    if found.native_changes:
-        sources = count(len(found.native_changes), "changed native source")
-        log.warn(f"the binaries do not reflect {sources}: {some(found.native_changes)}")
-    if found.behind:
-        log.warn(f"the binaries are newer than the source: {found.relation}")
-    for dist in job.venv.dev_trees(besides=job.project).values() if job.project is TORCH else ():
-        if date_of(dist.version) not in (date_of(build.version), None):
-            log.warn(f"{dist.name} in this venv is of another day: run `{PROGRAM} pull` in {dist.tree}")
-    venv = "" if plan.venv == "leave" else str(job.venv.path)
-    write_step_outputs(
-        log, {"version": build.version, "commit": build.commit, "venv": venv, "changed": json.dumps(changed)}
-    )
-    if job.options.json:
-        log.json(found.as_json() | {"changed": changed})
-        return 0
-    log.result("Ready." if changed else "Already up to date.")
-    install = ("install", shlex.join(["pip", "install", "-e", str(job.tree.source)]))
-    print_table(log, [*found.lines(), ("activate", job.venv.activation()) if venv else install])
-    return 0
+def report_update(workspace: Workspace, build: Build, changed: bool, options: Options) -> None:
+    log = workspace.log
+    status = read_status(workspace, check_files=False)
+    if status.native_changes:
+        sources = plural(len(status.native_changes), "changed native source")
+        log.warn(f"the binaries do not reflect {sources}: {listed(status.native_changes)}")
+    mismatch = status.position and status.position.mismatch
+    if mismatch and mismatch.warning:
+        log.warn(mismatch.warning)
+    warn_of_dependent_checkouts(workspace, build)
+    if options.no_install:
+        venv = ""
+        next_step = ("install", shlex.join(["pip", "install", "-e", str(workspace.tree.source)]))
+    else:
+        venv = str(workspace.venv.path)
+        next_step = ("activate", workspace.venv.activation_command())
+    outputs = {"version": build.version, "commit": build.commit, "venv": venv, "changed": json.dumps(changed)}
+    write_step_outputs(log, outputs)
+    if options.json:
+        log.json({**status_json(status), "changed": changed})
+        return
+    if changed:
+        log.result("Ready.")
+    else:
+        log.result("Already up to date.")
+    log.table([*describe_status(status), next_step])
 
 
-def check_branch_name(tree: Tree, branch: str) -> None:
-    # check-ref-format would expand `@{-1}`, and git reads a leading dash as an option.
-    if branch in ("@", "") or branch.startswith("-") or tree.git.ask("check-ref-format", "--branch", branch) != branch:
+# ======================================================================================
+# checkout
+# ======================================================================================
+
+
+def add_checkout_flags(flags: Flags) -> None:
+    flags.add_argument("-b", "--branch", help="create this branch there (default: detach)")
+    add_nightly_flags(flags)
+
+
+def is_valid_branch_name(git: Git, branch: str) -> bool:
+    # Git would read a leading dash as an option.
+    if branch in ("", "@") or branch.startswith("-"):
+        return False
+    # The answer is compared, since check-ref-format expands `@{-1}`.
+    return git.ask("check-ref-format", "--branch", branch) == branch
+
+
+def require_new_branch(git: Git, branch: str) -> None:
+    if not is_valid_branch_name(git, branch):
         raise Error(f"{branch!r} is not a valid branch name", "Choose another after -b.")
-    for other in tree.git("for-each-ref", "--format=%(refname:lstrip=2)", "refs/heads", listing=True).split("\n"):
+    existing = git.run("for-each-ref", "--format=%(refname:lstrip=2)", "refs/heads", log_output=False)
+    for other in existing.split("\n"):
         if other == branch:
             raise Error(
-                f"the branch {branch} exists already", f"Choose another name, or switch to it and run `{PROGRAM} pull`."
+                f"the branch {branch} exists already",
+                f"Choose another name, or switch to it and run `{PROGRAM} pull`.",
             )
         if other.startswith(f"{branch}/") or branch.startswith(f"{other}/"):
             raise Error(
-                f"git cannot have both {branch} and the existing branch {other}", "Choose another name after -b."
+                f"git cannot have both {branch} and the existing branch {other}",
+                "Choose another name after -b.",
             )
 
 
-def refuse_to_strand(job: Job, head: Head, commit: str) -> None:
-    """Commits made on a detached HEAD would be left on no branch."""
-    if not head.branch and not job.options.force:
-        known = [commit, *(build.commit for build in job.receipt.builds)]
-        flags = ("--ignore-missing", "--max-count=1", "HEAD", "--not", "--branches", "--tags", "--remotes")
-        if job.tree.git("rev-list", *flags, *known, "--"):
-            raise Error(
-                f"HEAD is {head}, with commits that are on no branch",
-                "Keep them with `git branch NAME`, or add --force to leave them behind.",
-            )
+def refuse_to_leave_commits_behind(workspace: Workspace, destination: str) -> None:
+    """Commits that were made on a detached HEAD would be left on no branch."""
+    if workspace.head.branch:
+        return
+    known = ["--branches", "--tags", "--remotes", destination]
+    known += [build.commit for build in workspace.receipt.builds]
+    if workspace.tree.git.run("rev-list", "--ignore-missing", "--max-count=1", "HEAD", "--not", *known, "--"):
+        raise Error(
+            f"HEAD is {workspace.head}, with commits that are on no branch",
+            "Keep them with `git branch NAME`, or add --force to leave them behind.",
+        )
 
 
-def checkout(job: Job) -> int:
-    branch = job.options.branch
-    job.tree.require_clean()
-    if branch is not None:
-        check_branch_name(job.tree, branch)
-    check_request(job, nightly=True)
-    build = build_of(job, *choose_wheel(job, in_step))
-    job.upstream.fetch(build.commit)
-    refuse_to_strand(job, job.head, build.commit)
-    move = Move("switch", build.commit, branch or "", new=bool(branch))
-    return carry_out(job, make_plan(job, build, None if job.head == (move.branch, move.commit) else move))
+def checkout(invocation: Invocation) -> None:
+    options = invocation.options
+    tree = invocation.find_tree_and_open_log()
+    with changing_tree(tree, options) as (workspace, sources):
+        tree.require_clean()
+        if options.branch is not None:
+            require_new_branch(tree.git, options.branch)
+        update = Update.start(workspace, sources, options)
+        cached = choose_nightly(update.search, newest_usable)
+        commit = cached.build.commit
+        sources.upstream.fetch(commit)
+        if not options.force:
+            refuse_to_leave_commits_behind(workspace, commit)
+        move = None
+        if workspace.head != Head(options.branch, commit):
+            move = Move("switch", commit, options.branch, creates_branch=options.branch is not None)
+        update.carry_out(cached, move)
 
 
-def not_older(job: Job, offer: Offer) -> Wheel:
-    """The newest build, unless the tree is ahead of the index."""
-    wheel, last = in_step(job, offer), job.receipt.build
-    if last and Variant.of_version(last.version) == Variant.of_version(wheel.version):
-        behind = rank_of(wheel.version) < rank_of(last.version) and job.python.choose(last.wheels)
-        if behind and job.tree.git.is_ancestor(last.commit, "HEAD"):
-            job.log.warn(f"the newest on offer is {wheel.version}; keeping {last.version}, as pull never downgrades")
-            return last.wheels[0]
-    return wheel
+CHECKOUT = Command(
+    name="checkout",
+    summary="move to a build's source commit and set the tree up",
+    example="-b my-fix --cuda",
+    add_flags=add_checkout_flags,
+    run=checkout,
+)
+
+# ======================================================================================
+# pull
+# ======================================================================================
 
 
-def refuse_downgrade(job: Job, build: Build) -> None:
-    """If the branch has source that the present binaries reflect and the new ones would not."""
-    last, upstream = job.receipt.build, job.upstream
+def add_pull_flags(flags: Flags) -> None:
+    add_switch(flags, "--rebase", help="rebase instead of merging")
+    add_nightly_flags(flags)
+
+
+def refuse_downgrade(workspace: Workspace, upstream: Upstream, build: Build) -> None:
+    """Refuse if the branch has source that the present binaries reflect, and the new ones would not."""
+    last = workspace.receipt.build
     if not last or last.commit == build.commit:
         return
-    has_all = upstream.contains(job.head.commit, last.commit)
-    shared = last.commit if has_all else job.tree.git.ask("merge-base", "HEAD", last.commit)
-    if shared not in ("", build.commit) and upstream.contains(shared, build.commit):
+    reflected: str | None = last.commit
+    if not upstream.is_ancestor(last.commit, workspace.head.commit):
+        reflected = workspace.tree.git.merge_base("HEAD", last.commit)
+    if reflected and reflected != build.commit and upstream.is_ancestor(build.commit, reflected):
         raise Error(
             f"{build.version} is older than {last.version} and than this branch, and pull never downgrades",
             "To go back, use `checkout`; to change only the binaries, `sync` with a --date.",
         )
 
 
-def pull(job: Job) -> int:
-    job.tree.require_clean()
-    check_request(job, nightly=True)
-    build, upstream, head = build_of(job, *choose_wheel(job, not_older)), job.upstream, job.head
-    upstream.fetch(build.commit)
-    if upstream.contains(head.commit, build.commit):
-        refuse_downgrade(job, build)
-        return carry_out(job, make_plan(job, build))
-    if not job.tree.git.ask("merge-base", head.commit, build.commit):
-        shallow = "The clone is too shallow: run `git fetch --unshallow`."
-        remedy = shallow if upstream.boundaries() else f"Start from the build's commit with `{PROGRAM} checkout`."
-        raise Error(f"HEAD shares no history with the build's commit {build.commit[:12]}", remedy)
-    return carry_out(job, make_plan(job, build, Move("rebase" if job.options.rebase else "merge", build.commit)))
+def require_shared_history(tree: Tree, commit: str) -> None:
+    if tree.git.merge_base("HEAD", commit):
+        return
+    cause = f"HEAD shares no history with the build's commit {commit[:12]}"
+    if tree.shallow_ends():
+        raise Error(cause, "The clone is too shallow: run `git fetch --unshallow`.")
+    raise Error(cause, f"Start from the build's commit with `{PROGRAM} checkout`.")
 
 
-def sync(job: Job) -> int:
-    check_request(job, nightly=True)
-    return carry_out(job, make_plan(job, build_of(job, *choose_wheel(job, fitting_head))))
+def pull(invocation: Invocation) -> None:
+    options = invocation.options
+    tree = invocation.find_tree_and_open_log()
+    with changing_tree(tree, options) as (workspace, sources):
+        tree.require_clean()
+        update = Update.start(workspace, sources, options)
+        cached = choose_nightly(update.search, newest_without_downgrade)
+        commit = cached.build.commit
+        sources.upstream.fetch(commit)
+        if sources.upstream.is_ancestor(commit, workspace.head.commit):
+            refuse_downgrade(workspace, sources.upstream, cached.build)
+            update.carry_out(cached)
+            return
+        require_shared_history(tree, commit)
+        if options.rebase:
+            update.carry_out(cached, Move("rebase", commit))
+        else:
+            update.carry_out(cached, Move("merge", commit))
 
 
-def prep_editable(job: Job) -> int:
-    check_request(job, nightly=False)
-    return carry_out(job, make_plan(job, release_build(job)))
+PULL = Command(
+    name="pull",
+    summary="merge the newest build's source commit and update the tree",
+    example="--rebase",
+    add_flags=add_pull_flags,
+    run=pull,
+)
+
+# ======================================================================================
+# sync and prep-editable
+# ======================================================================================
 
 
-def way_back(job: Job, previous: Previous) -> Move | None:
+def add_prep_editable_flags(flags: Flags) -> None:
+    add_numbered_variant(flags, "cuda", "12 or 13", metavar="12|13", help="the flavour")
+    add_switch(flags, "--no-install", help="only prepare the files, for `pip install -e`")
+    flags.add_argument("--editable-version", type=version_argument, metavar="V", help="what VERSION.EDITABLE says")
+    add_change_flags(flags)
+    add_pin_flags(flags)
+    add_index_flags(flags)
+    add_venv_flags(flags)
+
+
+def sync(invocation: Invocation) -> None:
+    options = invocation.options
+    tree = invocation.find_tree_and_open_log()
+    with changing_tree(tree, options) as (workspace, sources):
+        update = Update.start(workspace, sources, options)
+        update.carry_out(publisher_of(tree.project).build_for_head(update.search))
+
+
+SYNC = Command(
+    name="sync",
+    summary="get the binaries for the commit you are on; git stays",
+    example="--auto",
+    add_flags=add_nightly_flags,
+    run=sync,
+)
+PREP_EDITABLE = Command(
+    name="prep-editable",
+    summary="make CUTLASS's CuTeDSL importable from source",
+    example="--cuda 13",
+    add_flags=add_prep_editable_flags,
+    run=sync,
+)
+
+# ======================================================================================
+# rollback
+# ======================================================================================
+
+
+def add_rollback_flags(flags: Flags) -> None:
+    add_change_flags(flags)
+    add_source_flags(flags)
+    add_installer_flags(flags)
+
+
+def later_work_error(workspace: Workspace, previous: Previous) -> Error:
+    after = previous.after
+    pin = shlex.join(pin_flags_for(previous.build))
+    choices = [
+        f"take only the old binaries:   {PROGRAM} sync {pin}",
+        f"start a branch at that build: {PROGRAM} checkout -b NAME {pin}",
+    ]
+    if workspace.head.branch == after.branch and workspace.tree.git.is_ancestor(after.commit, "HEAD"):
+        rebase = f"git rebase --onto {previous.before.commit[:12]} {after.commit[:12]}"
+        choices.append(f"move your commits back:       {rebase} && {PROGRAM} sync")
+    return Error(
+        f"you have committed or switched since the last change ({after}), and a rollback would drop that",
+        "Nothing was changed. You can:" + indented("\n".join(choices)),
+    )
+
+
+def move_back(workspace: Workspace, previous: Previous) -> Move | None:
     """The move that undoes the last change's, provided that it drops nothing."""
-    before, after = previous.before, previous.after
-    if before in (after, job.head):
+    before = previous.before
+    after = previous.after
+    if before in (after, workspace.head):
         return None
-    job.tree.require_clean()
-    if job.head != after:
-        pin = shlex.join(flags_for(job, previous.build))
-        choices = [f"take only the old binaries:   {PROGRAM} sync {pin}"]
-        choices.append(f"start a branch at that build: {PROGRAM} checkout -b NAME {pin}")
-        if job.head.branch == after.branch and job.tree.git.is_ancestor(after.commit, "HEAD"):
-            rebase = f"git rebase --onto {before.commit[:12]} {after.commit[:12]}"
-            choices.append(f"move your commits back:       {rebase} && {PROGRAM} sync")
-        raise Error(
-            f"you have committed or switched since the last change ({after}), and a rollback would drop that",
-            "Nothing was changed. You can:" + indented("\n".join(choices)),
-        )
-    drop = after.branch if previous.created_branch else ""
-    tip = before.branch and job.tree.git.commit_of(f"refs/heads/{before.branch}")
-    if before.branch == after.branch or tip in ("", before.commit):
-        return Move("switch", before.commit, before.branch, new=bool(before.branch and not tip), drop=drop)
-    job.log.warn(f"{before.branch} has moved on since, and stays as it is; detaching where it was")
-    return Move("switch", before.commit, drop=drop)
+    workspace.tree.require_clean()
+    if workspace.head != after:
+        raise later_work_error(workspace, previous)
+    move = Move("switch", before.commit, before.branch)
+    if previous.created_branch:
+        move = replace(move, delete_branch=after.branch)
+    if not before.branch or before.branch == after.branch:
+        return move
+    tip = workspace.tree.git.branch_tip(before.branch)
+    if tip is None:
+        return replace(move, creates_branch=True)
+    if tip != before.commit:
+        workspace.log.warn(f"{before.branch} has moved on since, and stays as it is; detaching where it was")
+        return replace(move, branch=None)
+    return move
 
 
-def rollback(job: Job) -> int:
-    previous = job.receipt.previous
-    if not previous:
-        raise Error("there is no earlier build to roll back to", f"`{PROGRAM} clean` takes the present one away.")
-    job.options = replace(job.options, no_install=not job.receipt.venv)
-    check_request(job, nightly=None)
-    move = way_back(job, previous)
-    job.log.say("Selected", f"{job.project.name} {previous.build.version}")
-    if not job.python.choose(previous.build.wheels):
-        raise job.python.unfit(f"the earlier build, {previous.build.version},", previous.build.wheels)
-    return carry_out(job, make_plan(job, previous.build, move, undoing=previous))
+def rollback(invocation: Invocation) -> None:
+    tree = invocation.find_tree_and_open_log()
+    with changing_tree(tree, invocation.options) as (workspace, sources):
+        previous = workspace.receipt.previous
+        if not previous:
+            raise Error(
+                "there is no earlier build to roll back to",
+                f"`{PROGRAM} clean` takes the present one away.",
+            )
+        options = replace(invocation.options, no_install=not workspace.receipt.venv)
+        update = Update.start(workspace, sources, options)
+        move = move_back(workspace, previous)
+        build = previous.build
+        tree.log.say("Selected", f"{tree.project.name} {build.version}")
+        python = update.search.python
+        if not python.takes(build.wheels):
+            raise python.no_wheel_error(f"the earlier build, {build.version},", build.wheels)
+        update.carry_out(sources.fetcher.fetch_build(build), move, undoing=previous)
 
 
-def may_delete_venv(job: Job) -> bool:
-    venv = job.venv
-    venv.require_deletable(job.tree)
-    if others := [dist.tree for dist in venv.dev_trees().values() if not job.owns(dist)]:
-        job.log.warn(f"keeping the venv, which {some(others)} uses too")
+ROLLBACK = Command(
+    name="rollback",
+    summary="return to the previous build",
+    example="--offline",
+    add_flags=add_rollback_flags,
+    run=rollback,
+)
+
+# ======================================================================================
+# status
+# ======================================================================================
+
+NATIVE_CHANGES_SHOWN = 20
+
+
+def add_status_flags(flags: Flags) -> None:
+    add_switch(flags, "--check", help="also import it; exit 1 on any problem or native change")
+    add_json_flag(flags)
+
+
+def describe_native_changes(paths: Sequence[str], every_file: bool) -> Iterator[Row]:
+    if not paths:
+        return
+    yield "native", f"{plural(len(paths), 'changed source')} that the binaries do not reflect:"
+    shown = paths
+    if not every_file:
+        shown = paths[:NATIVE_CHANGES_SHOWN]
+    for path in shown:
+        yield "", f"  {path}"
+    if len(shown) < len(paths):
+        yield "", f"  and {len(paths) - len(shown):,} more (-v lists them)"
+
+
+def show_status(invocation: Invocation) -> int:
+    log = invocation.log
+    options = invocation.options
+    workspace = Workspace.of(invocation.find_tree())
+    Sources(workspace, options.source_options())
+    cache_size_limit()
+    status = read_status(workspace, check_import=options.check)
+    if options.json:
+        log.json(status_json(status))
+    else:
+        log.table(describe_status(status))
+        log.table(describe_native_changes(status.native_changes, every_file=options.verbose))
+        log.table(("problem", problem) for problem in status.problems)
+    if options.check and (status.problems or status.native_changes):
+        return 1
+    return 0
+
+
+STATUS = Command(
+    name="status",
+    summary="show the build in place, and what is wrong",
+    example="--check",
+    add_flags=add_status_flags,
+    run=show_status,
+)
+
+# ======================================================================================
+# list
+# ======================================================================================
+
+
+def add_list_flags(flags: Flags) -> None:
+    add_json_flag(flags)
+    add_variant_flags(flags)
+    add_source_flags(flags)
+    group = flags.add_argument_group("venv")
+    add_python_flag(group)
+    add_prefix_flag(group)
+
+
+def wheel_json(wheel: Wheel, entries: Sequence[Entry], in_place: Build | None) -> Json:
+    variant = None
+    if wheel.date or local_part(wheel.version):
+        variant = str(wheel.variant or CPU)
+    return {
+        "version": wheel.version,
+        "date": wheel.date and wheel.date.isoformat(),
+        "variant": variant,
+        "url": public_url(wheel.url),
+        "cached": any(entry.holds(wheel) for entry in entries),
+        "in_place": in_place is not None and in_place.main_wheel.filename == wheel.filename,
+    }
+
+
+def list_builds(invocation: Invocation) -> None:
+    log = invocation.log
+    options = invocation.options
+    workspace = Workspace.of(invocation.find_tree(), options.venv_path)
+    sources = Sources(workspace, options.source_options())
+    search = start_search(workspace, sources, options, uses_venv=False)
+    wheels = publisher_of(workspace.project).available_wheels(search)
+    entries = sources.cache.entries_of(workspace.project.name)
+    rows = [wheel_json(wheel, entries, workspace.receipt.build) for wheel in wheels]
+    if options.json:
+        log.json(rows)
+        return
+    width = max(len(wheel.version) for wheel in wheels)
+    for row in rows:
+        marks = [key.replace("_", " ") for key in ("in_place", "cached") if row[key]]
+        line = f"{row['date'] or '-':10}  {row['version']:{width}}  {', '.join(marks)}"
+        log.result(line.rstrip())
+
+
+LIST = Command(
+    name="list",
+    summary="show the builds on the index",
+    example="--cuda 13.0",
+    add_flags=add_list_flags,
+    run=list_builds,
+)
+
+# ======================================================================================
+# clean
+# ======================================================================================
+
+
+def add_clean_flags(flags: Flags) -> None:
+    flags.add_argument("--all", dest="everything", action="store_true", help="the venv and the logs too")
+    add_switch(flags, "-y", "--yes", help="even a venv that nightly.py did not make")
+    add_dry_run_flag(flags)
+
+
+def may_delete_venv(workspace: Workspace, options: Options) -> bool:
+    venv = workspace.venv
+    if not venv.exists or not workspace.receipt.venv:
         return False
-    if venv.is_ours or job.options.yes or (not job.options.dry_run and confirm(f"Delete your own venv {venv.path}?")):
+    venv.require_deletable(workspace.tree)
+    others = [dist.editable_source for dist in venv.checkouts().values() if not workspace.is_own_registration(dist)]
+    if others:
+        workspace.log.warn(f"keeping the venv, which {listed(others)} uses too")
+        return False
+    if venv.was_made_by_us or options.yes:
         return True
-    job.log.warn(f"keeping the venv {venv.path}, which nightly.py did not make; -y deletes it too")
+    if not options.dry_run and confirm(f"Delete your own venv {venv.path}?"):
+        return True
+    workspace.log.warn(f"keeping the venv {venv.path}, which nightly.py did not make; -y deletes it too")
     return False
 
 
-def clean(job: Job) -> int:
-    tree, venv, everything = job.tree, job.venv, job.options.everything
-    doomed = [path for path in (tree.root / "nightly" / "log",) if everything and path.exists()]
-    doomed += [venv.path] if everything and venv.exists and job.receipt.venv and may_delete_venv(job) else []
-    found = plan_files(tree, {}, job.receipt.files, tree.tracked())
-    if found.altered:  # a local build may have replaced them
-        job.log.warn(f"leaving what was changed after it was placed: {some(found.altered)}")
-    files = FileChanges({}, {}, sorted(set(found.remove).difference(found.altered, found.obstacles)), (), ())
-    registered = bool(job.receipt.venv) and venv.exists and any(registration_changes(job, venv, None, ()))
-    plan = Plan(None, None, files, "reuse" if registered else "leave", registered, Packages())
-    if job.options.dry_run:
-        show_plan(job, plan, (("delete", str(path)) for path in doomed))
-        return 0
-    if job.receipt.build:
-        apply(job, plan)
-    for path in doomed:
-        remove(path)
-    with contextlib.suppress(OSError):
-        os.rmdir(tree.root / "nightly")
-    removed = [count(len(files.remove), "file"), *["the registration"] * registered, *map(tree.short, doomed)]
-    job.log.result(f"Removed {some(removed)}." if plan or doomed else "Nothing to clean.")
-    return 0
+def folders_to_delete(workspace: Workspace, options: Options) -> list[Path]:
+    if not options.everything:
+        return []
+    folders = []
+    logs = workspace.tree.root / OUR_FOLDER / "log"
+    if logs.exists():
+        folders.append(logs)
+    if may_delete_venv(workspace, options):
+        folders.append(workspace.venv.path)
+    return folders
 
 
-def list_builds(job: Job) -> int:
-    if job.project.nightly:
-        wheels = find_offer(job).wheels
-    elif not (wheels := job.python.choose(released_wheels(job, job.project.name))):
-        raise Error(f"found no wheel of {job.project.name} for {job.python}", "Check pip's index, or --index-url.")
-    entries, last = job.cache.entries(f"{job.project.name}-"), job.receipt.build
-    rows = [
-        {
-            "version": wheel.version,
-            "date": wheel.date and str(wheel.date),
-            "variant": str(Variant.of_version(wheel.version) or CPU) if wheel.date or "+" in wheel.version else None,
-            "url": public_url(wheel.url),
-            "cached": any(entry.is_of(wheel) for entry in entries),
-            "in_place": bool(last and last.wheels[0].filename == wheel.filename),
-        }
-        for wheel in wheels
-    ]
-    if job.options.json:
-        job.log.json(rows)
-        return 0
-    width = max((len(wheel.version) for wheel in wheels), default=0)
-    for row in rows:
-        marks = ", ".join(mark.replace("_", " ") for mark in ("in_place", "cached") if row[mark])
-        job.log.result(f"{row['date'] or '-':10}  {row['version']:{width}}  {marks}".rstrip())
-    return 0
+def clean(invocation: Invocation) -> None:
+    options = invocation.options
+    if options.everything:
+        invocation.open_log(cache_home())  # the checkout's logs are about to go
+        tree = invocation.find_tree()
+    else:
+        tree = invocation.find_tree_and_open_log()
+    with locked_workspace(tree, None, options.dry_run) as workspace:
+        settings = PipSettings.for_venv(workspace.venv.path)
+        plan = plan_cleaning(workspace, settings, delete=folders_to_delete(workspace, options))
+        if options.dry_run:
+            show_plan(workspace, plan, options)
+            return
+        size_limit = cache_size_limit()
+        apply_cleaning(workspace, plan)
+    prune_to_limit(tree.log, size_limit)
+    if not plan:
+        tree.log.result("Nothing to clean.")
+        return
+    removed = [plural(len(plan.files.remove), "file")]
+    if plan.venv:
+        removed.append("the registration")
+    removed += map(tree.relative, plan.delete)
+    tree.log.result(f"Removed {listed(removed)}.")
 
 
-def cache_command(log: Log, options: Options) -> int:
-    cache = Cache(log, Http(log, {}, offline=True))
+CLEAN = Command(
+    name="clean",
+    summary="remove what nightly.py placed and registered",
+    example="--all",
+    add_flags=add_clean_flags,
+    run=clean,
+)
+
+# ======================================================================================
+# cache
+# ======================================================================================
+
+
+def add_cache_flags(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [options] [dir | prune]"
+    parser.add_argument(
+        "action",
+        nargs="?",
+        choices=("dir", "prune"),
+        default=None,
+        help="print its folder; drop what no tree uses",
+    )
+    add_dry_run_flag(parser)
+
+
+def show_entries(log: Log, cache: Cache, entries: Sequence[Entry]) -> str:
+    """Print a line for each, and return the words for their total."""
+    users = cache.users()
+    titles = {entry.key: f"{entry.wheel.name} {entry.wheel.version}" for entry in entries}
+    width = max(map(len, titles.values()), default=0)
+    for entry in entries:
+        trees = ", ".join(users.get(entry.key, ["unused"]))
+        log.result(f"{titles[entry.key]:{width}}  {human_size(entry.record.size):>8}  {trees}")
+    size = sum(entry.record.size for entry in entries)
+    return f"{plural(len(entries), 'wheel')}, {human_size(size)}"
+
+
+def manage_cache(invocation: Invocation) -> None:
+    log = invocation.log
+    options = invocation.options
+    cache = Cache()
     if options.action == "dir":
         log.result(str(cache_home()))
-        return 0
-    entries = cache.prune(keep=0, dry_run=options.dry_run) if options.action == "prune" else cache.entries()
-    users, width = cache.users(), max((len(f"{e.wheel.name} {e.wheel.version}") for e in entries), default=0)
-    for entry in entries:
-        title = f"{entry.wheel.name} {entry.wheel.version}"
-        log.result(
-            f"{title:{width}}  {human_size(entry.size):>8}  {', '.join(users.get(entry.folder.name, ['unused']))}"
-        )
-    total = f"{count(len(entries), 'wheel')}, {human_size(sum(entry.size for entry in entries))}"
-    if options.action == "prune":
-        log.result(f"{'Would drop' if options.dry_run else 'Dropped'} {total}.")
+    elif options.action == "prune":
+        invocation.open_log(cache_home())
+        total = show_entries(log, cache, cache.prune(size_limit=0, dry_run=options.dry_run))
+        if options.dry_run:
+            log.result(f"Would drop {total}.")
+        else:
+            log.result(f"Dropped {total}.")
     else:
-        log.result(f"{total} (the cap is {human_size(cache.cap)}) in {cache_home()}")
-    return 0
+        limit = human_size(cache_size_limit())
+        total = show_entries(log, cache, cache.entries())
+        log.result(f"{total} (the cap is {limit}) in {cache_home()}")
 
+
+CACHE = Command(
+    name="cache",
+    summary="list the cached builds, or prune them",
+    example="prune",
+    add_flags=add_cache_flags,
+    run=manage_cache,
+)
 
 # ======================================================================================
-# Bisect
+# bisect: testing one build
 # ======================================================================================
 
-Verdict = Literal["good", "bad", "skip"]
-# On PYTHONPATH while the user's command runs. At the root of a checkout, Python would
-# import the checkout's own package, ahead of the one under test.
+SKIP_CODE = 125  # as for `git bisect run`
+# At the root of a checkout, Python would import the checkout's own package ahead of the one under test.
 IMPORT_HOOK = """\
 import sys
 from importlib.machinery import PathFinder
@@ -5197,10 +9274,168 @@ from importlib.machinery import PathFinder
 class UnderTest:
     @staticmethod
     def find_spec(name, path=None, target=None):
-        return PathFinder.find_spec(name, [{source!a}]) if name in {packages!a} else None
+        if name in {packages!a}:
+            return PathFinder.find_spec(name, [{source!a}])
 
 sys.meta_path.insert(0, UnderTest)
 """
+
+
+@contextlib.contextmanager
+def scratch_worktree(tree: Tree, cache: Cache, offline: bool) -> Iterator[Tree]:
+    """A worktree in the cache, of which the clone keeps no trace afterwards."""
+    log = tree.log
+    name = f"nightly-bisect-{short_hash(str(tree.git_dir))}"
+    git_dir = tree.common_dir / "worktrees" / name
+    no_hooks = [("core.hooksPath", os.devnull)]
+    with Lock(tree.state_dir / "bisect.lock") as lock, cache.scratch() as folder:
+        lock.acquire(log, "this tree to bisect")
+        remove(git_dir)  # a killed run's
+        scratch = None
+        try:
+            Git(log, tree.root, no_hooks).run("worktree", "add", "--quiet", "--detach", str(folder / name), "HEAD")
+            scratch = Tree.around(log, folder / name, offline, no_hooks)
+            yield scratch
+        finally:
+            with uninterrupted():
+                if scratch:
+                    ExcludeBlock(scratch).write([])
+                remove(git_dir)
+                remove_if_empty(git_dir.parent)
+
+
+class Trials:
+    """Runs the user's command on builds, in a scratch tree, and remembers the verdicts."""
+
+    def __init__(self, search: Search, options: Options, scratch: Tree, index_url: str | None) -> None:
+        self.log = search.log
+        self.scratch = scratch
+        self.index_url = index_url
+        self.venv = Venv(scratch.root.parent / "venv")
+        self.hook_folder = self.venv.path / "hook"
+        self.options = replace(
+            options,
+            prefix=str(self.venv.path),
+            python=search.python.executable,
+            extras=search.selection.extras,
+            without=(),
+            force=True,
+        )
+        self.last_output = ""  # the indented end of it
+        self._path = search.workspace.tree.state_dir / "bisect.json"
+        self._question = self._hash_of_question()
+        self._verdicts: dict[str, Verdict] = {}
+        if not options.restart:
+            self._resume()
+
+    def _hash_of_question(self) -> str:
+        timeout = None
+        if self.options.timeout != FOREVER:
+            timeout = self.options.timeout
+        question = [os.getcwd(), self.options.test_command, timeout, self.options.extras]
+        return short_hash(json.dumps(question))
+
+    def _resume(self) -> None:
+        earlier = BISECTION_FORMAT.read_if_intact(self._path)
+        if earlier and earlier.question == self._question:
+            self._verdicts.update(earlier.verdicts)
+            results = plural(len(self._verdicts), "earlier result")
+            self.log.say("Resuming", f"with {results}; --restart forgets them")
+
+    def forget(self) -> None:
+        remove(self._path)
+
+    def test(self, wheel: Wheel, steps_left: int | None = None, source: str | None = None) -> Verdict:
+        """The verdict on a build, or on its binaries under the source of another commit."""
+        key = subject = wheel.version
+        if source:
+            key += f" {source}"
+            subject = f"the source at {source[:12]}"
+        if key in self._verdicts:
+            return self._verdicts[key]
+        if steps_left is not None:
+            subject += f" (about {plural(steps_left, 'step')} left after this)"
+        with self.log.step("Testing", subject):
+            try:
+                with self.log.quietly():
+                    self._set_up(wheel, source)
+            except (UnusableBuild, BadWheel, NotFound) as error:
+                # This is not remembered, as the cause may pass.
+                self.last_output = indented(str(error))
+                self.log.say("Skipped", first_line(str(error)).rstrip(":"))
+                return "skip"
+            self._verdicts[key] = self._run_command()
+        BISECTION_FORMAT.write(self._path, Bisection(self._question, self._verdicts))
+        return self._verdicts[key]
+
+    def _set_up(self, wheel: Wheel, source: str | None) -> None:
+        with changing_tree(self.scratch, self.options) as (workspace, sources):
+            update = Update.start(workspace, sources, self.options)
+            cached = nightly_build(update.search, wheel, self.index_url)
+            update.apply(update.plan(cached, Move("switch", source or cached.build.commit)))
+        members = cached.entries[0].members
+        packages = sorted(top_folder_of(name) for name in members if re.fullmatch(r"\w+/__init__\.py", name))
+        hook = IMPORT_HOOK.format(source=str(self.scratch.source), packages=packages)
+        write_atomically(self.hook_folder / "sitecustomize.py", hook)  # for any Python
+        write_atomically(self.venv.site / "sitecustomize.py", hook)  # for `python -E`
+
+    def _run_command(self) -> Verdict:
+        env = {"VIRTUAL_ENV": str(self.venv.path)}
+        for name, folder in (("PATH", self.venv.scripts), ("PYTHONPATH", self.hook_folder)):
+            env[name] = os.pathsep.join(filter(None, [str(folder), os.environ.get(name)]))
+        program, *arguments = self.options.test_command
+        command = [shutil.which(program, path=env["PATH"]) or program, *arguments]
+        output = run_child(self.log, command, env=env, timeout=self.options.timeout, own_group=True)
+        verdict: Verdict = "bad"
+        if output.ok:
+            verdict = "good"
+        elif output.code == SKIP_CODE:
+            verdict = "skip"
+        self.last_output = output.tail
+        self.log.say(verdict.capitalize(), output.ending)
+        return verdict
+
+    def expect(self, wheel: Wheel, expected: Verdict) -> None:
+        """Verify one end of the search."""
+        verdict = self.test(wheel)
+        if verdict == expected:
+            return
+        self.forget()
+        cause = f"{wheel.version} should be {expected}, but is {verdict}"
+        if verdict == "skip":
+            cause = f"{wheel.version} should be {expected}, but cannot be tested"
+        if self.last_output:
+            cause += f":{self.last_output}"
+        raise Error(
+            cause,
+            f"Choose another --{expected} date, or check the command; --with adds packages that it needs.",
+        )
+
+
+# ======================================================================================
+# bisect: the search
+# ======================================================================================
+
+
+def seconds_argument(text: str) -> float:
+    if not re.fullmatch(r"[0-9]*\.?[0-9]+", text) or not float(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
+    return float(text)
+
+
+def add_bisect_flags(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [options] -- COMMAND...\n\nCOMMAND exits 0 for good, 125 to skip, anything else for bad."
+    parser.add_argument("--good", type=date_argument, metavar="DATE", help="a day that works (default: search for one)")
+    parser.add_argument("--bad", type=date_argument, metavar="DATE", help="a day that fails (default: the newest)")
+    parser.add_argument("--timeout", type=seconds_argument, metavar="SECONDS", help="a longer run counts as bad")
+    add_switch(parser, "--restart", help="forget the results of an interrupted run")
+    add_json_flag(parser)
+    group = parser.add_argument_group("venv")
+    add_python_flag(group)
+    add_installer_flags(group)
+    add_extra_flags(group)
+    add_variant_flags(parser)
+    add_source_flags(parser)
 
 
 def narrow(items: Sequence[T], test: Callable[[T, int], Verdict]) -> Sequence[T]:
@@ -5208,146 +9443,107 @@ def narrow(items: Sequence[T], test: Callable[[T, int], Verdict]) -> Sequence[T]
 
     Any that remain between them were skipped. `test` is also told how many steps are left.
     """
-    low, high, skipped = 0, len(items) - 1, set()
-    while untested := [position for position in range(low + 1, high) if position not in skipped]:
+    good = 0
+    bad = len(items) - 1
+    tested = set()
+    while untested := [position for position in range(good + 1, bad) if position not in tested]:
         middle = untested[len(untested) // 2]
+        tested.add(middle)
         verdict = test(items[middle], len(untested).bit_length() - 1)
-        low, high = (middle, high) if verdict == "good" else (low, middle) if verdict == "bad" else (low, high)
-        skipped.add(middle)
-    return items[low : high + 1]
-
-
-class Trials:
-    """Runs the user's command on builds, in a scratch tree, and remembers the verdicts."""
-
-    def __init__(self, job: Job, scratch: Tree, index_url: str) -> None:
-        self.job, self.log, self.scratch, self.index_url = job, job.log, scratch, index_url
-        self.venv = Venv(scratch.root.parent / "venv")
-        self.options = replace(
-            job.options, prefix=str(self.venv.path), python=job.python.executable, force=True, extras=wanted_extras(job)
-        )
-        self.path = job.tree.state / "bisect.json"
-        self.question = digest(
-            json.dumps([os.getcwd(), list(job.options.test), job.options.timeout, self.options.extras])
-        )
-        state = {} if job.options.restart else load_state(self.path) or {}
-        self.verdicts: dict[str, Verdict] = state["verdicts"] if state.get("question") == self.question else {}
-        self.last_words = ""
-        if self.verdicts:
-            self.log.say("Resuming", f"with {count(len(self.verdicts), 'earlier result')}; --restart forgets them")
-
-    def commit_of(self, wheel: Wheel) -> str:
-        commit = source_commit(self.job, self.job.cache.open(wheel).wait())
-        self.job.upstream.fetch(commit)
-        return commit
-
-    def test(self, wheel: Wheel, left: int | None = None, source: str = "") -> Verdict:
-        """The verdict on a build, or on its binaries under the source of another commit."""
-        key = f"{wheel.version} {source}".strip()
-        if key in self.verdicts:
-            return self.verdicts[key]
-        subject = f"the source at {source[:12]}" if source else wheel.version
-        subject += "" if left is None else f" (about {count(left, 'step')} left after this)"
-        with self.log.step("Testing", subject):
-            try:
-                with self.log.hushed():
-                    self._set_up(wheel, source)
-            except (Unusable, BadWheel, Missing) as error:  # not remembered: the cause may pass
-                self.last_words = indented(str(error))
-                self.log.say("Skipped", str(error).partition("\n")[0].rstrip(":"))
-                return "skip"
-            self.verdicts[key] = self._run()
-        write_atomically(self.path, dump_state({"question": self.question, "verdicts": self.verdicts}))
-        return self.verdicts[key]
-
-    def _set_up(self, wheel: Wheel, source: str) -> None:
-        with changing(self.log, self.options, self.scratch) as job:
-            build = build_of(job, wheel, self.index_url)
-            apply(job, make_plan(job, build, Move("switch", source or build.commit)))
-            members = job.cache.open(wheel).members
-        packages = sorted(name.split("/")[0] for name in members if re.fullmatch(r"\w+/__init__\.py", name))
-        hook = IMPORT_HOOK.format(source=str(self.scratch.source), packages=packages)
-        for folder in (self.venv.path / "hook", self.venv.site):  # for any Python, and for `python -E`
-            write_atomically(folder / "sitecustomize.py", hook)
-
-    def _run(self) -> Verdict:
-        paths = {"PATH": self.venv.scripts, "PYTHONPATH": self.venv.path / "hook"}
-        env = {name: os.pathsep.join(filter(None, [str(path), os.environ.get(name)])) for name, path in paths.items()}
-        program, *arguments = self.options.test
-        command = [shutil.which(program, path=env["PATH"]) or program, *arguments]
-        output = run(
-            self.log,
-            command,
-            env=env | {"VIRTUAL_ENV": str(self.venv.path)},
-            timeout=self.options.timeout,
-            own_group=True,
-        )
-        verdict: Verdict = "good" if output.code == 0 else "skip" if output.code == 125 else "bad"
-        self.last_words = output.report
-        self.log.say(verdict.capitalize(), "timed out" if output.code == TIMED_OUT else f"exit status {output.code}")
-        return verdict
-
-    def expect(self, wheel: Wheel, expected: Verdict) -> None:
-        """Verify one end of the search."""
-        if (verdict := self.test(wheel)) != expected:
-            remove(self.path)
-            found = "cannot be tested" if verdict == "skip" else f"is {verdict}"
-            remedy = f"Choose another --{expected} date, or check the command; --with adds packages that it needs."
-            raise Error(
-                f"{wheel.version} should be {expected}, but {found}{self.last_words and ':'}{self.last_words}", remedy
-            )
-
-
-@contextlib.contextmanager
-def scratch_worktree(job: Job) -> Iterator[Tree]:
-    """A worktree in the cache, of which the clone keeps no trace afterwards."""
-    tree, name = job.tree, f"nightly-bisect-{digest(str(job.tree.git_dir))}"
-    no_hooks = [("core.hooksPath", os.devnull)]
-    with Lock(tree.state / "bisect.lock") as lock, job.cache.scratch() as folder:
-        lock.wait(job.log, "this tree to bisect")
-        registered = tree.common_dir / "worktrees" / name
-        remove(registered)  # a killed run's
-        scratch = None
-        try:
-            Git(job.log, tree.root, no_hooks)("worktree", "add", "--quiet", "--detach", str(folder / name), "HEAD")
-            scratch = Tree(job.log, folder / name)
-            scratch.git = Git(job.log, scratch.root, no_hooks)
-            yield scratch
-        finally:
-            with uninterrupted():
-                if scratch:
-                    scratch.exclude(())
-                remove(registered)
-                with contextlib.suppress(OSError):
-                    registered.parent.rmdir()
+        if verdict == "good":
+            good = middle
+        elif verdict == "bad":
+            bad = middle
+    return items[good : bad + 1]
 
 
 def search_backwards(trials: Trials, wheels: Sequence[Wheel]) -> Sequence[Wheel]:
     """From a bad last build, in doubling strides, to a stretch that starts with a good one."""
-    bad = position = len(wheels) - 1
+    bad = len(wheels) - 1
+    position = bad
     stride = 1
     while position > 0:
-        position, stride = max(position - stride, 0), stride * 2
+        position = max(position - stride, 0)
+        stride *= 2
         verdict = trials.test(wheels[position])
         if verdict == "good":
             return wheels[position : bad + 1]
-        bad = position if verdict == "bad" else bad
-    remove(trials.path)
+        if verdict == "bad":
+            bad = position
+    trials.forget()
     raise Error(
-        f"no build back to {wheels[0].version}, the oldest on offer, is good{trials.last_words}", "Check the command."
+        f"no build back to {wheels[0].version}, the oldest on offer, is good{trials.last_output}",
+        "Check the command.",
     )
+
+
+def builds_between(search: Search, offer: Offer, good: date | None, bad: date | None) -> Sequence[Wheel]:
+    """The builds from --good to --bad, oldest first."""
+    dated = [wheel for wheel in offer.wheels if wheel.date]
+    if not dated:
+        raise Error(f"{offer.where} has no dated builds", "Bisect on an index of nightlies.")
+    oldest = dated[-1]
+    if good:
+        oldest = offer.of_day(good)
+    if bad:
+        newest = offer.of_day(bad)
+    else:
+        newest = newest_with_companions(search, replace(offer, wheels=dated))
+    wheels = dated[dated.index(newest) : dated.index(oldest) + 1]
+    if len(wheels) < 2:
+        raise Error(
+            "there is no build before the bad one to start from",
+            "Give a --good date that is earlier than --bad.",
+        )
+    return wheels[::-1]
+
+
+@dataclass(frozen=True)
+class Boundary:
+    """The last good build and the first bad one."""
+
+    good: Wheel
+    bad: Wheel
+    good_commit: str
+    bad_commit: str
+    skipped: Sequence[Wheel]
 
 
 @dataclass(frozen=True)
 class Finding:
     cause: Literal["python", "native", "unknown"]
-    words: str
+    explanation: str
     suspects: Sequence[str] = ()  # commits
 
+    @property
+    def culprit(self) -> str | None:
+        if self.cause == "python" and len(self.suspects) == 1:
+            return self.suspects[0]
+        return None
 
-def blame(trials: Trials, good: Wheel, bad: Wheel, old: str, new: str) -> Finding:
+
+def find_boundary(sources: Sources, trials: Trials, wheels: Sequence[Wheel], first_is_good: bool) -> Boundary:
+    def commit_of(wheel: Wheel) -> str:
+        entry = sources.fetcher.fetch(wheel)
+        entry.wait()
+        commit = source_commit_of(sources.upstream, entry)
+        sources.upstream.fetch(commit)
+        return commit
+
+    if first_is_good:
+        trials.expect(wheels[0], "good")
+    trials.expect(wheels[-1], "bad")
+    if not first_is_good:
+        wheels = search_backwards(trials, wheels)
+    good, *skipped, bad = narrow(wheels, trials.test)
+    return Boundary(good, bad, commit_of(good), commit_of(bad), skipped)
+
+
+def find_cause(tree: Tree, trials: Trials, boundary: Boundary) -> Finding:
     """Tell a change in Python from one in the binaries, and find the commit if it can be found."""
-    job, git = trials.job, trials.job.tree.git
+    git = tree.git
+    old = boundary.good_commit
+    new = boundary.bad_commit
     if old == new:
         return Finding(
             "native", "Both were built from the same commit, so the cause is in the build or its requirements."
@@ -5356,126 +9552,154 @@ def blame(trials: Trials, good: Wheel, bad: Wheel, old: str, new: str) -> Findin
         return Finding(
             "unknown", "The clone lacks the commits between them; if it is shallow, run `git fetch --unshallow`."
         )
-    commits = git("rev-list", "--reverse", "--first-parent", f"{old}..{new}", "--", listing=True).split()
-    verdict = trials.test(bad, source=old)
+    commits = git.run("rev-list", "--reverse", "--first-parent", f"{old}..{new}", "--", log_output=False).split()
+    verdict = trials.test(boundary.bad, source=old)
     if verdict == "good":
-        _, *suspects = narrow([old, *commits], lambda commit, left: trials.test(bad, left, commit))
-        words = "this commit:" if len(suspects) == 1 else "one of these commits, which skips did not tell apart:"
-        return Finding("python", f"The cause is in Python, in {words}", suspects)
-    is_native = re.compile(job.project.native).fullmatch
-    touching = [commit for commit in commits if any(map(is_native, git.changes(f"{commit}^", commit)))]
-    listed = (
-        "These commits touch native sources:"
-        if touching
-        else "No commit touches native sources: see the build and its requirements."
-    )
-    if job.project is not TORCH:
-        listed = f"torch changed too: bisect those two days in a PyTorch clone. {listed}"
+        return find_python_commit(trials, boundary.bad, [old, *commits])
+    suspects = [commit for commit in commits if any(map(tree.project.is_native, git.changes(f"{commit}^", commit)))]
+    advice = "These commits touch native sources:"
+    if not suspects:
+        advice = "No commit touches native sources: see the build and its requirements."
+    if base := tree.project.built_against:
+        advice = f"{base} changed too: bisect those two days in a clone of it. {advice}"
     if verdict == "skip":
-        return Finding(
-            "unknown", f"The source of {good.version} cannot be tested on the newer binaries. {listed}", touching
-        )
+        obstacle = f"The source of {boundary.good.version} cannot be tested on the newer binaries."
+        return Finding("unknown", f"{obstacle} {advice}", suspects)
+    conclusion = "The cause is in the binaries, so no commit can be blamed without compiling."
+    return Finding("native", f"{conclusion} {advice}", suspects)
+
+
+def find_python_commit(trials: Trials, wheel: Wheel, commits: Sequence[str]) -> Finding:
+    """Bisect the source on one build's binaries, from a good first commit to a bad last one."""
+    _, *suspects = narrow(commits, lambda commit, steps_left: trials.test(wheel, steps_left, commit))
+    if len(suspects) == 1:
+        return Finding("python", "The cause is in Python, in this commit:", suspects)
     return Finding(
-        "native", f"The cause is in the binaries, so no commit can be blamed without compiling. {listed}", touching
+        "python", "The cause is in Python, in one of these commits, which skips did not tell apart:", suspects
     )
 
 
-def bisect_range(job: Job) -> tuple[Sequence[Wheel], str]:
-    """The builds from --good to --bad, oldest first, and their --index-url."""
-    options = job.options
-    if not job.project.nightly:
-        raise Error(
-            f"{job.project.name} has no nightlies to bisect", "Use `git bisect`, with prep-editable at each step."
-        )
-    job.upstream.check()
-    offer = with_cached(job, find_offer(job))
-    wheels: Sequence[Wheel] = [wheel for wheel in reversed(offer.wheels) if wheel.date]
-    if not wheels:
-        raise Error(f"{offer.where} has no dated builds", "Bisect on an index of nightlies.")
-    first = wheels.index(offer.on(options.good)) if options.good else 0
-    last = offer.on(options.bad) if options.bad else with_companions(job, replace(offer, wheels=wheels[::-1]))
-    wheels = wheels[first : wheels.index(last) + 1]
-    if len(wheels) < 2:
-        raise Error(
-            "there is no build before the bad one to start from", "Give a --good date that is earlier than --bad."
-        )
-    return wheels, offer.index_url
+def report_finding(tree: Tree, boundary: Boundary, finding: Finding, as_json: bool) -> None:
+    log = tree.log
+    compare_url = f"{GITHUB}{tree.project.upstream}/compare/{boundary.good_commit}...{boundary.bad_commit}"
+    if as_json:
+        result = {
+            "schema_version": 1,
+            "last_good": boundary.good.version,
+            "first_bad": boundary.bad.version,
+            "commit": finding.culprit,
+            "cause": finding.cause,
+            "suspects": list(finding.suspects),
+            "compare_url": compare_url,
+            "skipped": [wheel.version for wheel in boundary.skipped],
+        }
+        log.json(result)
+        return
+    rows = [("last good", boundary.good.version)]
+    for wheel in boundary.skipped:
+        rows.append(("skipped", f"{wheel.version}, so it may be the first bad one"))
+    rows.append(("first bad", boundary.bad.version))
+    rows.append(("compare", compare_url))
+    log.table(rows)
+    log.result(finding.explanation)
+    if finding.suspects:
+        subjects = tree.git.subjects(*finding.suspects)
+        for commit in finding.suspects:
+            log.result(f"  {commit} {subjects[commit]}")
 
 
-def bisect(job: Job) -> int:
-    log, options, (wheels, index_url) = job.log, job.options, bisect_range(job)
-    with scratch_worktree(job) as scratch:
-        trials = Trials(job, scratch, index_url)
-        if options.good:
-            trials.expect(wheels[0], "good")
-        trials.expect(wheels[-1], "bad")
-        good, *skipped, bad = narrow(wheels if options.good else search_backwards(trials, wheels), trials.test)
-        old, new = trials.commit_of(good), trials.commit_of(bad)
-        finding = blame(trials, good, bad, old, new)
-    remove(trials.path)
-    compare = f"{GITHUB}{job.project.upstream}/compare/{old}...{new}"
-    if options.json:
-        commit = finding.suspects[0] if finding.cause == "python" and len(finding.suspects) == 1 else None
-        result = {"schema_version": 1, "last_good": good.version, "first_bad": bad.version, "commit": commit}
-        details = {"cause": finding.cause, "suspects": list(finding.suspects), "compare_url": compare}
-        log.json(result | details | {"skipped": [wheel.version for wheel in skipped]})
-        return 0
-    between = [("skipped", f"{wheel.version}, so it may be the first bad one") for wheel in skipped]
-    print_table(log, [("last good", good.version), *between, ("first bad", bad.version), ("compare", compare)])
-    log.result(finding.words)
-    subjects = job.tree.git.subjects(*finding.suspects) if finding.suspects else {}
-    for commit in finding.suspects:
-        log.result(f"  {commit} {subjects[commit]}")
-    return 0
+def bisect(invocation: Invocation) -> None:
+    options = invocation.options
+    tree = invocation.find_tree_and_open_log()
+    require_command(tree, options.command)
+    workspace = Workspace.of(tree)
+    with Sources(workspace, options.source_options()) as sources:
+        search = start_search(workspace, sources, options, uses_venv=False)
+        offer = including_cached(search, find_offer(search))
+        wheels = builds_between(search, offer, options.good, options.bad)
+        with scratch_worktree(tree, sources.cache, options.offline) as scratch:
+            trials = Trials(search, options, scratch, offer.index_url)
+            boundary = find_boundary(sources, trials, wheels, first_is_good=options.good is not None)
+            finding = find_cause(tree, trials, boundary)
+    trials.forget()
+    report_finding(tree, boundary, finding, options.json)
 
+
+BISECT = Command(
+    name="bisect",
+    summary="find the nightly, then the commit, that broke something",
+    example="--good 2026-12-01 -- python repro.py",
+    add_flags=add_bisect_flags,
+    run=bisect,
+)
 
 # ======================================================================================
-# Manifests
+# manifest: reading remote repositories
 # ======================================================================================
 
-RELATED, VERSION = "related_commits", "version.txt"
-TRITON_PIN, TRITON_VERSION = ".ci/docker/ci_commit_pins/triton.txt", ".ci/docker/triton_version.txt"
-WINDOWS_TRITON_PIN = "external-builds/pytorch/ci_commit_pins/triton-windows.txt"
-REPOSITORY_URL = r"(https?://|ssh://git@)\w[\w.-]*(:\d+)?(/\w[\w.-]*)+/?|git@\w[\w.-]*:\w[\w.-]*(/\w[\w.-]*)*"
-
-
-class Component(NamedTuple):
-    """A project of a manifest: where its nightly is, and which row pins it in a release."""
-
-    repository: str
-    branch: str = ""  # without one, PyTorch's own files pin it
-    row: str = ""
-    on_windows: bool = True  # by default
-
-
-COMPONENTS = {
-    "pytorch": Component("pytorch/pytorch", "nightly"),
-    "pytorch_audio": Component("pytorch/audio", "nightly", "torchaudio"),
-    "pytorch_vision": Component("pytorch/vision", "nightly", "torchvision"),
-    "triton": Component("ROCm/triton", on_windows=False),
-    "apex": Component("ROCm/apex", "master", "apex", on_windows=False),
-}
 ROCM_PYTORCH = f"{GITHUB}ROCm/pytorch"
+VERSION_FILE = "version.txt"
+RELATED_COMMITS_FILE = "related_commits"
+TRITON_PIN_FILE = ".ci/docker/ci_commit_pins/triton.txt"
+TRITON_VERSION_FILE = ".ci/docker/triton_version.txt"
+RELATED_COLUMNS = "os|pytorch|project|branch|commit|origin"
+RELEASE_BRANCH = re.compile(r"release/[0-9]+\.[0-9]+")
+DEFAULT_RELEASES = 3
+REPOSITORY_URL = re.compile(
+    r"""
+    (https?:// | ssh://git@) \w[\w.-]* (:\d+)? (/\w[\w.-]*)+ /?
+    | git@ \w[\w.-]* : \w[\w.-]* (/\w[\w.-]*)*    # as scp writes it
+    """,
+    re.VERBOSE | re.ASCII,
+)
 
 
-def single_value(text: str, where: str, kind: str, valid: Callable[[str], object]) -> str:
+def bad_line_error(where: str, number: int, fault: str) -> Error:
+    return Error(f"{where}, line {number}: {fault}", "Fix that file, or choose another ref.")
+
+
+def single_value(text: str, where: str, kind: str, is_valid: Callable[[str], object]) -> str:
     """The one line of a pin file or a version file."""
-    lines = content_lines(text)
-    for position, (number, line) in enumerate(lines):
-        if not valid(line) or position:
-            fault = "follows the first value" if valid(line) else f"is not {kind}"
-            raise Error(f"{where}, line {number}: {line[:80]!r} {fault}", "Mend that file, or choose another ref.")
-    if not lines:
-        raise Error(f"{where}, line 1: it is empty, and should hold {kind}", "Mend that file, or choose another ref.")
-    return lines[0][1]
+    value = None
+    for number, line in numbered_lines(text):
+        if not is_valid(line):
+            raise bad_line_error(where, number, f"{line[:80]!r} is not {kind}")
+        if value is not None:
+            raise bad_line_error(where, number, f"{line[:80]!r} follows the first value")
+        value = line
+    if value is None:
+        raise bad_line_error(where, 1, f"it is empty, and should hold {kind}")
+    return value
 
 
-def read_pin(text: str, where: str) -> str:
+def read_commit_pin(text: str, where: str) -> str:
     return single_value(text, where, "a full commit SHA", partial(re.fullmatch, SHA))
 
 
+class RelatedCommit(NamedTuple):
+    """A row of `related_commits`."""
+
+    line_number: int
+    origin: str
+    commit: str
+
+
+def read_related_commits(text: str, where: str) -> dict[str, RelatedCommit]:
+    """The row of each project. There is usually one for each Linux distribution, and they must agree."""
+    rows: dict[str, RelatedCommit] = {}
+    for number, line in numbered_lines(text):
+        cells = [cell.strip() for cell in line.split("|")]
+        if len(cells) != 6:
+            raise bad_line_error(where, number, f"{plural(len(cells), 'field')}, not the six of {RELATED_COLUMNS}")
+        _, _, project, _, commit, origin = cells
+        earlier = rows.setdefault(project, RelatedCommit(number, origin, commit))
+        if earlier.origin != origin or earlier.commit != commit:
+            raise bad_line_error(where, number, f"this row for {project} disagrees with line {earlier.line_number}")
+    return rows
+
+
 @dataclass(frozen=True)
-class Snapshot:
+class RemoteCommit:
     """The few files that we read of one commit."""
 
     repository: str
@@ -5491,38 +9715,68 @@ class Snapshot:
             raise Error(f"{self.where(path)}: there is no such file", "Choose another ref, or narrow --projects.")
         return self.files[path]
 
-    def version(self, path: str = VERSION) -> str:
+    def version(self, path: str = VERSION_FILE) -> str:
         return single_value(self.text(path), self.where(path), "a version", parse_version)
 
-    def related(self, project: str) -> tuple[str, str]:
-        """The origin and the commit that `related_commits` gives a project."""
-        rows: dict[str, tuple[int, str, str]] = {}
+    def related_commit(self, project: str) -> RelatedCommit:
+        """Only the row that is used has to be valid: real files have held `TODO` in others."""
+        where = self.where(RELATED_COMMITS_FILE)
+        row = read_related_commits(self.text(RELATED_COMMITS_FILE), where).get(project)
+        if row is None:
+            raise Error(f"{where}: it has no row for {project}", "Add one, or narrow --projects.")
+        if not re.fullmatch(SHA, row.commit):
+            fault = f"the commit of {project}, {row.commit!r}, is not a full SHA"
+            raise bad_line_error(where, row.line_number, fault)
+        if not REPOSITORY_URL.fullmatch(row.origin):
+            fault = f"the origin of {project}, {row.origin!r}, is not a repository URL"
+            raise bad_line_error(where, row.line_number, fault)
+        return row
 
-        def fail(number: int, fault: str) -> NoReturn:
-            raise Error(f"{self.where(RELATED)}, line {number}: {fault}", "Mend that file, or choose another ref.")
 
-        for number, line in content_lines(self.text(RELATED)):
-            cells = [cell.strip() for cell in line.split("|")]
-            if len(cells) != 6:
-                fail(number, f"{count(len(cells), 'field')}, not the six of os|pytorch|project|branch|commit|origin")
-            first = rows.setdefault(cells[2], (number, cells[5], cells[4]))
-            if first[1:] != (cells[5], cells[4]):
-                fail(number, f"this row for {cells[2]} disagrees with line {first[0]}")
-        if project not in rows:
-            raise Error(f"{self.where(RELATED)}: it has no row for {project}", "Add one, or narrow --projects.")
-        number, origin, commit = rows[project]
-        if not re.fullmatch(SHA, commit):
-            fail(number, f"the commit of {project}, {commit!r}, is not a full SHA")
-        if not re.fullmatch(REPOSITORY_URL, origin, re.ASCII):
-            fail(number, f"the origin of {project}, {origin!r}, is not a repository URL")
-        return origin, commit
+def list_remote_refs(url: str, git: Git) -> dict[str, str]:
+    output = git.attempt("ls-remote", "--heads", "--tags", "origin", log_output=False)
+    if not output.ok:
+        raise Error(
+            f"cannot list the refs of {url}:{indented(output.errors)}",
+            "Check your connection and credentials.",
+        )
+    refs = {}
+    for line in output.text.splitlines():
+        commit, _, name = line.partition("\t")
+        refs[name] = commit
+    return refs
+
+
+def read_remote_commit(url: str, ref: str, sha: str, paths: Sequence[str], git: Git) -> RemoteCommit:
+    """Fetch a commit's folder listing, and then only the wanted files."""
+
+    def fetch(objects: Sequence[str], *flags: str) -> None:
+        output = git.fetch("origin", objects, ["--filter=blob:none", *flags])
+        if not output.ok:
+            raise Error(
+                f"cannot fetch {ref} from {url}:{output.tail}",
+                "Check that it has that commit, and your connection.",
+            )
+
+    fetch([sha], "--depth=1")
+    blobs = {}
+    for record in git.records("ls-tree", sha, "--", *paths):
+        details, _, path = record.partition("\t")
+        _, kind, name = details.split()
+        if kind == "blob":
+            blobs[path] = name
+    if blobs:
+        fetch(sorted(set(blobs.values())))
+    files = {path: decode_text(git.attempt("cat-file", "blob", blob).data) for path, blob in blobs.items()}
+    return RemoteCommit(url, ref, git.commit_of(sha) or sha, files)
 
 
 class Remotes:
     """Reads refs and files from remote repositories: in parallel, and each thing once."""
 
-    def __init__(self, log: Log, folder: Path, here: Git) -> None:
-        self.log, self.folder = log, folder
+    def __init__(self, here: Git, folder: Path) -> None:
+        self._log = here.log
+        self._folder = folder
         self._settings = [*here.transport_settings(), ("fetch.negotiationAlgorithm", "noop")]
         self._tasks: dict[tuple[str, str], Task[Any]] = {}
         self._mutex = threading.Lock()
@@ -5531,532 +9785,369 @@ class Remotes:
         key = (url.rstrip("/").removesuffix(".git"), what)
         with self._mutex:
             if key not in self._tasks:
-                git = scratch_repository(self.log, self.folder / str(len(self._tasks)), url, self._settings)
+                folder = self._folder / str(len(self._tasks))
+                git = scratch_repository(self._log, folder, url, self._settings)
                 self._tasks[key] = Task(partial(work, git))
         result: T = self._tasks[key].result()
         return result
 
     def refs(self, url: str) -> dict[str, str]:
-        def list_refs(git: Git) -> dict[str, str]:
-            output = git.attempt("ls-remote", "--heads", "--tags", "origin", listing=True)
-            if output.code:
-                raise Error(
-                    f"cannot list the refs of {url}:{indented(output.errors)}", "Check your connection and credentials."
-                )
-            return {line[41:]: line[:40] for line in output.text.split("\n")}
-
-        return self._once(url, "refs", list_refs)
+        return self._once(url, "refs", partial(list_remote_refs, url))
 
     def resolve(self, url: str, ref: str) -> str:
         if re.fullmatch(SHA, ref):
             return ref.lower()
         refs = self.refs(url)
+        # `^{}` marks the commit behind an annotated tag.
         for name in (f"refs/heads/{ref}", f"refs/tags/{ref}^{{}}", f"refs/tags/{ref}", f"{ref}^{{}}", ref):
             if name in refs:
                 return refs[name]
-        hint = did_you_mean(ref, (name.split("/", 2)[-1] for name in refs))
-        raise Error(f"{url} has no branch or tag {ref!r}", f"{hint}A ref is a branch, a tag or a full SHA.")
+        short_names = [name.split("/", 2)[-1] for name in refs]
+        raise Error(
+            f"{url} has no branch or tag {ref!r}",
+            did_you_mean(ref, short_names) + "A ref is a branch, a tag or a full SHA.",
+        )
 
-    def snapshot(self, url: str, ref: str, paths: Sequence[str] = (VERSION,)) -> Snapshot:
-        wanted = self.resolve(url, ref)
+    def read(self, url: str, ref: str, paths: Sequence[str] = (VERSION_FILE,)) -> RemoteCommit:
+        sha = self.resolve(url, ref)
+        found = self._once(url, sha, partial(read_remote_commit, url, ref, sha, paths))
+        return replace(found, repository=url, ref=ref)
 
-        def fetch(git: Git, *arguments: str) -> None:
-            output = git.fetch("origin", "--filter=blob:none", *arguments)
-            if output.code:
-                raise Error(
-                    f"cannot fetch {ref} from {url}:{output.report}",
-                    "Check that it has that commit, and your connection.",
-                )
-
-        def read(git: Git) -> tuple[str, dict[str, str]]:
-            fetch(git, "--depth=1", wanted)
-            records = (record.partition("\t") for record in git.paths("ls-tree", wanted, "--", *paths))
-            blobs = {path: about.split()[2] for about, _, path in records if about.split()[1] == "blob"}
-            if blobs:
-                fetch(git, *sorted(set(blobs.values())))
-            texts = {path: decode_text(git.attempt("cat-file", "blob", blob).data) for path, blob in blobs.items()}
-            return git.commit_of(wanted), texts
-
-        return Snapshot(url, ref, *self._once(url, wanted, read))
-
-    def pytorch(self, ref: str) -> Snapshot:
-        url = GITHUB + COMPONENTS["pytorch"].repository if ref == "nightly" else ROCM_PYTORCH
-        return self.snapshot(url, ref, (VERSION, RELATED, TRITON_PIN, TRITON_VERSION))
+    def read_pytorch(self, ref: str) -> RemoteCommit:
+        url = ROCM_PYTORCH
+        if ref == "nightly":
+            url = GITHUB + COMPONENTS["pytorch"].repository
+        return self.read(url, ref, (VERSION_FILE, RELATED_COMMITS_FILE, TRITON_PIN_FILE, TRITON_VERSION_FILE))
 
     def default_refs(self) -> list[str]:
-        """The three newest release branches that pin their companions, and `nightly`."""
-        names = (re.fullmatch(r"refs/heads/(release/[0-9]+\.[0-9]+)", name) for name in self.refs(ROCM_PYTORCH))
-        waiting = sorted((match[1] for match in names if match), key=numbers_in)
+        """The newest release branches that pin their companions, oldest first, and `nightly`."""
+        branches = [name.removeprefix("refs/heads/") for name in self.refs(ROCM_PYTORCH)]
+        waiting = sorted(filter(RELEASE_BRANCH.fullmatch, branches), key=numbers_in, reverse=True)
         found: list[str] = []
-        while waiting and len(found) < 3:
-            batch = [Task(partial(self.pytorch, waiting.pop())) for _ in range(min(3 - len(found), len(waiting)))]
-            found += [snapshot.ref for snapshot in map(Task.result, batch) if RELATED in snapshot.files]
+        while waiting and len(found) < DEFAULT_RELEASES:
+            lacking = DEFAULT_RELEASES - len(found)
+            tasks = [Task(partial(self.read_pytorch, branch)) for branch in waiting[:lacking]]
+            del waiting[:lacking]
+            for task in tasks:
+                release = task.result()
+                if RELATED_COMMITS_FILE in release.files:
+                    found.append(release.ref)
         return [*reversed(found), "nightly"]
 
 
-def manifest_entry(repository: str, commit: str, branch: str, version: str) -> dict[str, str]:
-    return {"repo": repository, "commit": commit, **({"branch": branch} if branch else {}), "version": version}
+# ======================================================================================
+# manifest: pinning and writing
+# ======================================================================================
+
+THEROCK = f"{GITHUB}ROCm/TheRock"
+WINDOWS_TRITON = f"{GITHUB}triton-lang/triton-windows"
+WINDOWS_TRITON_PIN_FILE = "external-builds/pytorch/ci_commit_pins/triton-windows.txt"
+LOGIN_OR_QUERY = re.compile(r"(?<=://)(?!git@)\S*@|[?#].*")
 
 
-def pin_component(remotes: Remotes, key: str, ref: str, windows_pin: str, suffix: str) -> dict[str, str]:
+def list_argument(text: str) -> list[str]:
+    return unique(re.findall(r"[^;,\s]+", text))
+
+
+def add_manifest_flags(flags: Flags) -> None:
+    flags.add_argument("--rocm-version", required=True, metavar="V", help="such as 7.13.0a20260501")
+    flags.add_argument("--version-suffix", metavar="S", help="default: +rocmV, or +devrocmV")
+    flags.add_argument("--platform", choices=("linux", "windows"), help="default: this system")
+    group = flags.add_mutually_exclusive_group(required=True)
+    group.add_argument("--output", type=path_argument, metavar="FILE", help="write one manifest there; - for stdout")
+    group.add_argument("--manifest-dir", type=path_argument, metavar="DIR", help="write a file for each ref there")
+    flags.add_argument("--projects", type=list_argument, metavar="LIST", help=f"out of {listed(COMPONENTS)}")
+    flags.add_argument(
+        "--pytorch-git-refs",
+        type=list_argument,
+        metavar="LIST",
+        help="default: nightly and the three newest releases",
+    )
+    for name in ("commit", "repo", "branch"):
+        flags.add_argument(f"--therock-{name}", metavar=name.upper(), help="default: from the current checkout")
+
+
+def pin_component(remotes: Remotes, key: str, ref: str, windows_triton: str | None) -> PinnedSource:
+    """Where one project comes from, for a ref of PyTorch. The version lacks its suffix."""
     component = COMPONENTS[key]
     repository = GITHUB + component.repository
-    if key == "pytorch" or (component.branch and ref == "nightly"):
-        found = remotes.pytorch(ref) if key == "pytorch" else remotes.snapshot(repository, component.branch)
-        return manifest_entry(found.repository, found.commit, found.ref, found.version() + suffix)
-    pytorch = remotes.pytorch(ref)
-    if component.row:
-        origin, commit = pytorch.related(component.row)
-        return manifest_entry(origin, commit, "", remotes.snapshot(origin, commit).version() + suffix)
-    repository = f"{GITHUB}triton-lang/triton-windows" if windows_pin else repository
-    commit = windows_pin or read_pin(pytorch.text(TRITON_PIN), pytorch.where(TRITON_PIN))
-    return manifest_entry(repository, commit, "", pytorch.version(TRITON_VERSION) + suffix)
+    if key == "pytorch":
+        found = remotes.read_pytorch(ref)
+        return PinnedSource(found.repository, found.commit, ref, found.version())
+    if ref == "nightly" and component.nightly_branch:
+        found = remotes.read(repository, component.nightly_branch)
+        return PinnedSource(repository, found.commit, found.ref, found.version())
+    pytorch = remotes.read_pytorch(ref)
+    if component.related_row:
+        row = pytorch.related_commit(component.related_row)
+        return PinnedSource(row.origin, row.commit, None, remotes.read(row.origin, row.commit).version())
+    if windows_triton:
+        return PinnedSource(WINDOWS_TRITON, windows_triton, None, pytorch.version(TRITON_VERSION_FILE))
+    commit = read_commit_pin(pytorch.text(TRITON_PIN_FILE), pytorch.where(TRITON_PIN_FILE))
+    return PinnedSource(repository, commit, None, pytorch.version(TRITON_VERSION_FILE))
 
 
-def therock_entry(git: Git, options: Options) -> dict[str, str]:
+def pin_components(
+    remotes: Remotes,
+    keys: Sequence[str],
+    refs: Sequence[str],
+    windows_triton: str | None,
+) -> dict[str, dict[str, PinnedSource]]:
+    """For each ref, where each project comes from."""
+    tasks = {}
+    for ref, key in itertools.product(refs, keys):
+        tasks[ref, key] = Task(partial(pin_component, remotes, key, ref, windows_triton))
+    # All end before an error takes their folder away.
+    for task in tasks.values():
+        task.wait()
+    return {ref: {key: tasks[ref, key].result() for key in keys} for ref in refs}
+
+
+def pin_therock(git: Git, options: Options) -> PinnedSource:
     """From the flags, else from the checkout that we run in."""
 
-    def either(what: str, given: str, fallback: str, *question: str) -> str:
-        if not (found := given or git.ask(*question)):
+    def from_checkout(what: str, question: Sequence[str], fallback: str = "unknown") -> str:
+        answer = git.ask(*question)
+        if answer is None:
             git.log.warn(f"cannot tell TheRock's {what} from {git.folder}; writing {fallback} (see --therock-{what})")
-        return found or fallback
+        return answer or fallback
 
-    origin = either("repo", options.therock_repo, f"{GITHUB}ROCm/TheRock", "config", "--get", "remote.origin.url")
-    origin = re.sub(r"(?<=://)(?!git@)\S*@|[?#].*", "", origin)
-    return manifest_entry(
-        origin if options.therock_repo else origin.removesuffix(".git"),
-        either("commit", options.therock_commit, "unknown", "rev-parse", "--verify", "HEAD"),
-        either("branch", options.therock_branch, "unknown", "symbolic-ref", "--quiet", "--short", "HEAD"),
-        options.rocm_version,
+    if options.therock_repo:
+        repository = LOGIN_OR_QUERY.sub("", options.therock_repo)
+    else:
+        origin = from_checkout("repo", ["config", "--get", "remote.origin.url"], THEROCK)
+        repository = LOGIN_OR_QUERY.sub("", origin).removesuffix(".git")
+    return PinnedSource(
+        repository=repository,
+        commit=options.therock_commit or from_checkout("commit", ["rev-parse", "--verify", "HEAD"]),
+        branch=options.therock_branch or from_checkout("branch", ["symbolic-ref", "--quiet", "--short", "HEAD"]),
+        version=options.rocm_version,
     )
 
 
-def split_list(text: str) -> list[str]:
-    return list(dict.fromkeys(re.findall(r"[^;,\s]+", text)))
-
-
-def manifest_projects(options: Options, platform: str) -> list[str]:
-    names = split_list(options.projects)
+def wanted_components(names: Sequence[str], platform: str) -> list[str]:
+    """In the order of the table."""
     for name in names:
         if name not in COMPONENTS:
-            raise Error(f"unknown project {name!r}", did_you_mean(name, COMPONENTS) + f"There are: {some(COMPONENTS)}.")
-    if names and "pytorch" not in names:
+            raise Error(
+                f"unknown project {name!r}",
+                did_you_mean(name, COMPONENTS) + f"There are: {listed(COMPONENTS)}.",
+            )
+    if not names:
+        return [key for key, component in COMPONENTS.items() if component.on_windows or platform != "windows"]
+    if "pytorch" not in names:
         raise Error("--projects lacks pytorch, which pins the others", "Add it.")
-    return [key for key, c in COMPONENTS.items() if (key in names if names else c.on_windows or platform != "windows")]
+    return [key for key in COMPONENTS if key in names]
 
 
-def windows_triton_pin(git: Git, refs: Sequence[str]) -> str:
+def windows_triton_commit(git: Git, refs: Sequence[str]) -> str:
     if list(refs) != ["nightly"]:
         raise Error(
             "triton on Windows can be pinned only for the ref nightly",
             "Add --pytorch-git-refs nightly, or leave it out.",
         )
-    path = Path(git.ask("rev-parse", "--show-toplevel") or git.folder, WINDOWS_TRITON_PIN)
+    root = git.ask("rev-parse", "--show-toplevel") or git.folder
+    path = Path(root, WINDOWS_TRITON_PIN_FILE)
     if not path.is_file():
-        raise Error(f"triton on Windows is pinned by {path}, which is not there", "Run this in a checkout of TheRock.")
-    return read_pin(read_text(path), str(path))
-
-
-def write_all(files: Mapping[Path, str]) -> None:
-    """Write all the files, or leave all as they were."""
-    staged = {path: path.with_name(f".{path.name}.{os.getpid()}.tmp") for path in files}
-    replaced: dict[Path, bytes | None] = {}
-    with uninterrupted():
-        try:
-            for path, text in files.items():
-                path.parent.mkdir(parents=True, exist_ok=True)
-                staged[path].write_text(text, encoding="utf-8")
-            for path, temporary in staged.items():
-                before = path.read_bytes() if path.exists() else None
-                os.replace(temporary, path)
-                replaced[path] = before
-        except OSError as error:
-            for done, before in replaced.items():
-                done.unlink() if before is None else done.write_bytes(before)
-            raise Error(
-                f"cannot write {path}: {error.strerror}", "No file was changed. Choose another place."
-            ) from None
-        finally:
-            for temporary in staged.values():
-                remove(temporary)
+        raise Error(
+            f"triton on Windows is pinned by {path}, which is not there",
+            "Run this in a checkout of TheRock.",
+        )
+    return read_commit_pin(read_text(path), str(path))
 
 
 def version_suffix(options: Options) -> str:
-    if not (rocm := parse_version(options.rocm_version)):
-        raise Error(f"{options.rocm_version!r} is not a valid ROCm version", "Give one like 7.10.0 or 7.13.0a20260501.")
-    suffix = options.version_suffix or f"+{'dev' * ('dev' in options.rocm_version)}rocm{str(rocm).replace('+', '-')}"
+    rocm = parse_version(options.rocm_version)
+    if rocm is None:
+        raise Error(
+            f"{options.rocm_version!r} is not a valid ROCm version",
+            "Give one like 7.10.0 or 7.13.0a20260501.",
+        )
+    prefix = "+rocm"
+    if "dev" in options.rocm_version:
+        prefix = "+devrocm"
+    suffix = options.version_suffix or prefix + str(rocm).replace("+", "-")
     if not parse_version(f"1.0{suffix}"):
         raise Error(f"{suffix!r} cannot end a version", "A suffix looks like +rocm7.10.0.")
     return suffix
 
 
+def check_manifest_output(options: Options) -> None:
+    output = options.output
+    if output is None:
+        return
+    if len(options.pytorch_git_refs) != 1:
+        raise UsageError(
+            "--output takes exactly one ref",
+            "Name one with --pytorch-git-refs, or use --manifest-dir.",
+        )
+    if output.endswith(("/", os.sep)) or os.path.isdir(output):
+        raise Error(f"{output} is a folder", "Name a file after --output, or use --manifest-dir.")
+
+
 def manifest_path(options: Options, platform: str, ref: str) -> Path:
+    if options.output:
+        return Path(options.output)
     name = f"therock-manifest_torch_{platform}_{ref.replace('/', '-')}.json"
-    return Path(options.output) if options.output else Path(options.manifest_dir, name)
+    return Path(options.manifest_dir, name)
 
 
-def manifest(log: Log, options: Options) -> int:
-    git, refs = Git(log, local_path(options.directory)), split_list(options.pytorch_git_refs)
+def write_all_or_none(files: Mapping[Path, str]) -> None:
+    staged = {path: path.with_name(f".{path.name}.{os.getpid()}.tmp") for path in files}
+    with uninterrupted(), contextlib.ExitStack() as undo:
+        try:
+            for path, text in files.items():
+                path.parent.mkdir(parents=True, exist_ok=True)
+                undo.callback(remove, staged[path])
+                staged[path].write_text(text, encoding="utf-8")
+            for path in files:
+                put_back: Callable[[], object] = path.unlink
+                if path.exists():
+                    put_back = partial(path.write_bytes, path.read_bytes())
+                os.replace(staged[path], path)
+                undo.callback(put_back)
+        except OSError as error:
+            raise Error(
+                f"cannot write {path}: {error.strerror}",
+                "No file was changed. Choose another place.",
+            ) from None
+        undo.pop_all()
+
+
+def write_manifests(invocation: Invocation) -> None:
+    log = invocation.log
+    options = invocation.options
+    git = Git(log, invocation.start_folder())
+    invocation.open_log(cache_home())
+    check_manifest_output(options)
     platform = options.platform or HOST.name.lower()
-    if options.output and len(refs) != 1:
-        raise UsageError("--output takes exactly one ref", "Name one with --pytorch-git-refs, or use --manifest-dir.")
     if platform not in ("linux", "windows"):
-        raise UsageError(f"there are no ROCm builds for {HOST.name}", "Choose --platform linux or --platform windows.")
-    if options.output.endswith(("/", os.sep)) or os.path.isdir(options.output):
-        raise Error(f"{options.output} is a folder", "Name a file after --output, or use --manifest-dir.")
-    suffix, keys = version_suffix(options), manifest_projects(options, platform)
-    windows_pin = windows_triton_pin(git, refs) if platform == "windows" and "triton" in keys else ""
-    therock = therock_entry(git, options)
-    with (
-        Cache(log, Http(log, {}, offline=True)).scratch() as folder,
-        log.step("Resolving", some(refs or ["the default refs"])),
-    ):
-        remotes = Remotes(log, folder, git)
-        tasks = {
-            ref: {key: Task(partial(pin_component, remotes, key, ref, windows_pin, suffix)) for key in keys}
-            for ref in refs or remotes.default_refs()
-        }
-        for task in (task for group in tasks.values() for task in group.values()):
-            task.finished()  # before an error takes their folder away
+        raise UsageError(
+            f"there are no ROCm builds for {HOST.name}",
+            "Choose --platform linux or --platform windows.",
+        )
+    refs = options.pytorch_git_refs
+    suffix = version_suffix(options)
+    keys = wanted_components(options.projects, platform)
+    windows_triton = None
+    if platform == "windows" and "triton" in keys:
+        windows_triton = windows_triton_commit(git, refs)
+    therock = pin_therock(git, options)
+    with Cache().scratch() as folder, log.step("Resolving", listed(refs or ["the default refs"])):
+        remotes = Remotes(git, folder)
+        pins = pin_components(remotes, keys, refs or remotes.default_refs(), windows_triton)
     files: dict[Path, str] = {}
-    for ref, group in tasks.items():
-        content = {"schema_version": 1, **{key: task.result() for key, task in group.items()}, "therock": therock}
-        if (path := manifest_path(options, platform, ref)) in files:
+    for ref, sources in pins.items():
+        path = manifest_path(options, platform, ref)
+        if path in files:
             raise Error(f"two of the refs would both be written to {path}", "Ask for them in separate runs.")
-        files[path] = json.dumps(content, indent=2) + "\n"
+        suffixed = {key: replace(source, version=source.version + suffix) for key, source in sources.items()}
+        files[path] = manifest_text({**suffixed, "therock": therock})
     if options.output == "-":
         sys.stdout.writelines(files.values())
     else:
-        write_all(files)
+        write_all_or_none(files)
         log.result("\n".join(map(str, files)))
-    return 0
 
 
+MANIFEST = Command(
+    name="manifest",
+    summary="pin the sources of a ROCm PyTorch build",
+    example="--rocm-version 7.10.0 --manifest-dir manifests",
+    add_flags=add_manifest_flags,
+    run=write_manifests,
+)
+
 # ======================================================================================
-# Command line
+# The command line
 # ======================================================================================
+
+COMMANDS = {
+    command.name: command
+    for command in (CHECKOUT, PULL, SYNC, ROLLBACK, STATUS, LIST, BISECT, CLEAN, CACHE, MANIFEST, PREP_EDITABLE)
+}
+INVALID_CHOICE = re.compile(r"(?P<message>.*invalid choice: '(?P<word>.*)') \(choose from (?P<choices>.*)\)")
+UNKNOWN_FLAG = re.compile(r"unrecognized arguments: .*?(?P<flag>--[\w-]+)")
 
 
 class Parser(argparse.ArgumentParser):
-    """Suggests what a mistyped word meant, and keeps passwords out of its errors."""
+    """Suggests what a mistyped word meant, and raises its errors so that they are redacted."""
 
     def __init__(self, **settings: Any) -> None:
-        formatter = partial(argparse.RawDescriptionHelpFormatter, max_help_position=32)
-        super().__init__(argument_default=argparse.SUPPRESS, allow_abbrev=False, formatter_class=formatter, **settings)
+        super().__init__(
+            argument_default=argparse.SUPPRESS,  # the defaults are those of Options
+            allow_abbrev=False,
+            formatter_class=partial(argparse.RawDescriptionHelpFormatter, max_help_position=32),
+            **settings,
+        )
 
     def error(self, message: str) -> NoReturn:
         hint = ""
-        if choice := re.search(r"invalid choice: '(.*)' \(choose from (.*)\)", message):
-            choices = re.findall(r"[\w-]+", choice[2])
-            hint = did_you_mean(choice[1], choices) or f"Choose from: {some(choices, 20)}. "
-            message = message.partition(" (choose from")[0]
-        elif flag := re.search(r"unrecognized arguments: .*?(--[\w-]+)", message):
-            hint = did_you_mean(flag[1], set(re.findall(r"--[\w-]+", self.format_help())) - {flag[1]})
+        if invalid := INVALID_CHOICE.search(message):
+            choices = re.findall(r"[\w-]+", invalid["choices"])
+            hint = did_you_mean(invalid["word"], choices) or f"Choose from: {listed(choices, 20)}. "
+            message = invalid["message"]
+        elif unknown := UNKNOWN_FLAG.search(message):
+            known = set(re.findall(r"--[\w-]+", self.format_help()))
+            hint = did_you_mean(unknown["flag"], known - {unknown["flag"]})
         raise UsageError(message, f"{hint}See `{self.prog} --help`.")
 
 
-def date_argument(text: str) -> date:
-    with contextlib.suppress(ValueError):
-        if match := re.fullmatch(r"([0-9]{4})-?([0-9]{2})-?([0-9]{2})", text.strip()):
-            return date(*map(int, match.groups()))
-    raise argparse.ArgumentTypeError(f"{text!r} is not a date like 2026-12-24 or 20261224")
-
-
-def version_argument(text: str) -> str:
-    if not (version := parse_version(text)):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a version")
-    return str(version)
-
-
-def seconds_argument(text: str) -> float:
-    if not re.fullmatch(r"[0-9]*\.?[0-9]+", text) or not float(text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
-    return float(text)
-
-
-def variant_argument(family: str, text: str) -> Variant:
-    text = text.strip().lower()
-    variant = Variant.parse(text) or Variant.parse(family + text)
-    if not variant or variant.family != family:
-        examples = "12.6, 126 or cu126" if family == "cuda" else "7.14 or rocm7.14"
-        raise argparse.ArgumentTypeError(f"{text!r} is not a version like {examples}")
-    return variant
-
-
-def general_flags(parser: Parser) -> None:
-    parser.add_argument("-C", dest="directory", metavar="DIR", help="work on the checkout around DIR")
-    parser.add_argument("-v", "--verbose", action="store_true", help="show every child command and its output")
-    parser.add_argument("-q", "--quiet", action="store_true", help="show only results, warnings and errors")
-
-
-def variant_flags(parser: Parser) -> None:
-    title = "variant (default: the one this tree used last, else CPU)"
-    group = parser.add_argument_group(title).add_mutually_exclusive_group()
-    for family in ("cpu", "cuda", "rocm", "xpu"):
-        versions: dict[str, Any] = {"action": "store_const", "help": f"the {family.upper()} build"}
-        if not Variant(family).exact:
-            words = f"a {'CUDA' if family == 'cuda' else 'ROCm'} build (default: the highest that is still built)"
-            versions = {"nargs": "?", "type": partial(variant_argument, family), "metavar": "VER", "help": words}
-        group.add_argument(f"--{family}", dest="variant", const=Variant(family), **versions)
-    group.add_argument("--auto", action="store_true", help="the best that this machine's hardware runs")
-
-
-def pin_flags(parser: Parser, dates: bool = True) -> None:
-    group = parser.add_argument_group("a particular build").add_mutually_exclusive_group()
-    if dates:
-        group.add_argument("--date", dest="day", type=date_argument, metavar="DATE", help="of that day")
-    group.add_argument("--wheel-version", type=version_argument, metavar="V", help="of that version")
-    group.add_argument("--wheel", metavar="PATH|URL", help="that wheel; may end in #sha256=HASH")
-
-
-def source_flags(parser: Parser, nightly: bool = True) -> None:
-    group = parser.add_argument_group("sources")
-    if nightly:
-        group.add_argument("--mirror", metavar="URL", help=f"in place of {MIRROR} (NIGHTLY_MIRROR)")
-        group.add_argument("--remote", metavar="NAME|URL", help="where commits come from (NIGHTLY_REMOTE)")
-    group.add_argument("--index-url", metavar="URL", help="one exact simple index (NIGHTLY_INDEX_URL)")
-    group.add_argument("--offline", action="store_true", help="use only the cache and the clone")
-
-
-def installer_flags(parser: argparse._ActionsContainer) -> None:
-    parser.add_argument("--no-dev-tools", action="store_true", help="do not add pytest, ruff and the other tools")
-    parser.add_argument("--installer", choices=("pip", "uv"), help="default: uv if it is on PATH")
-
-
-def venv_flags(parser: Parser, folder: bool = True, packages: bool = True) -> None:
-    group = parser.add_argument_group("venv")
-    group.add_argument(
-        "--python", "--base-executable", metavar="EXE", help="its interpreter (default: its own, else this one)"
+def make_parsers() -> tuple[Parser, Mapping[str, Parser]]:
+    """The main parser, and each command's."""
+    parser = Parser(
+        prog=PROGRAM,
+        description="Work on PyTorch without compiling it: link a nightly wheel's binaries into your checkout.",
+        epilog=f"example:\n  {PROGRAM} checkout {CHECKOUT.example}",
     )
-    if folder:
-        group.add_argument("-p", "--prefix", metavar="DIR", help="where it is (default: the last one used, else venv/)")
-    if folder and packages:
-        group.add_argument("--fresh", action="store_true", help="rebuild it")
-        group.add_argument("-y", "--yes", action="store_true", help="do not ask before rebuilding it")
-    if packages:
-        installer_flags(group)
-        group.add_argument(
-            "--with", dest="extras", action="append", metavar="NAME", help="add a package, and keep it in step"
-        )
-        group.add_argument("--without", action="append", metavar="NAME", help="stop adding it")
-
-
-def json_flag(parser: Parser) -> None:
-    parser.add_argument("--json", action="store_true", help="print the result as JSON")
-
-
-def dry_run_flag(parser: Parser) -> None:
-    parser.add_argument("--dry-run", action="store_true", help="print the plan, and change nothing")
-
-
-def change_flags(parser: Parser) -> None:
-    dry_run_flag(parser)
-    json_flag(parser)
-    parser.add_argument("--force", action="store_true", help="replace untracked files that are in the way")
-    parser.add_argument("--no-verify", action="store_true", help="skip the closing import check")
-
-
-def manifest_flags(parser: Parser) -> None:
-    parser.add_argument("--rocm-version", required=True, metavar="V", help="such as 7.13.0a20260501")
-    parser.add_argument("--version-suffix", metavar="S", help="default: +rocmV, or +devrocmV")
-    parser.add_argument("--platform", choices=("linux", "windows"), help="default: this system")
-    group = parser.add_mutually_exclusive_group(required=True)
-    group.add_argument("--output", metavar="FILE", help="write one ref's manifest there; - for stdout")
-    group.add_argument("--manifest-dir", metavar="DIR", help="write a file for each ref there")
-    parser.add_argument("--projects", metavar="LIST", help=f"out of {some(COMPONENTS)}")
-    parser.add_argument("--pytorch-git-refs", metavar="LIST", help="default: nightly and the three newest releases")
-    for name in ("commit", "repo", "branch"):
-        parser.add_argument(f"--therock-{name}", metavar=name.upper(), help="default: from the current checkout")
-
-
-def checkout_flags(parser: Parser) -> None:
-    parser.add_argument("-b", "--branch", help="create this branch there (default: detach)")
-
-
-def pull_flags(parser: Parser) -> None:
-    parser.add_argument("--rebase", action="store_true", help="rebase instead of merging")
-
-
-def status_flags(parser: Parser) -> None:
-    parser.add_argument("--check", action="store_true", help="also import it; exit 1 on any problem or native change")
-
-
-def bisect_flags(parser: Parser) -> None:
-    parser.usage = "%(prog)s [options] -- COMMAND...\n\nCOMMAND exits 0 for good, 125 to skip, anything else for bad."
-    parser.add_argument("--good", type=date_argument, metavar="DATE", help="a day that works (default: search for one)")
-    parser.add_argument("--bad", type=date_argument, metavar="DATE", help="a day that fails (default: the newest)")
-    parser.add_argument("--timeout", type=seconds_argument, metavar="SECONDS", help="a longer run counts as bad")
-    parser.add_argument("--restart", action="store_true", help="forget the results of an interrupted run")
-    venv_flags(parser, folder=False)
-
-
-def clean_flags(parser: Parser) -> None:
-    parser.add_argument("--all", dest="everything", action="store_true", help="the venv and the logs too")
-    parser.add_argument("-y", "--yes", action="store_true", help="even a venv that nightly.py did not make")
-
-
-def cache_flags(parser: Parser) -> None:
-    parser.usage = "%(prog)s [options] [dir | prune]"
-    about = "print its folder; drop what no tree uses"
-    parser.add_argument("action", nargs="?", choices=("dir", "prune"), default=None, help=about)
-
-
-def prep_editable_flags(parser: Parser) -> None:
-    flavour: dict[str, Any] = {"const": Variant("cuda"), "type": partial(variant_argument, "cuda")}
-    parser.add_argument("--cuda", dest="variant", nargs="?", metavar="12|13", help="the flavour", **flavour)
-    parser.add_argument("--no-install", action="store_true", help="only prepare the files, for `pip install -e`")
-    parser.add_argument("--editable-version", type=version_argument, metavar="V", help="what VERSION.EDITABLE says")
-    pin_flags(parser, dates=False)
-    source_flags(parser, nightly=False)
-
-
-class Command(NamedTuple):
-    run: Callable[..., int]
-    access: Literal["change", "read", "none"]  # to a tree: with "none", `run` takes a log and options, not a job
-    summary: str
-    example: str
-    flags: Sequence[Callable[[Parser], None]]
-
-
-FITTING = (change_flags, variant_flags, pin_flags, source_flags, venv_flags)
-LOOKING = (json_flag, variant_flags, source_flags)
-COMMANDS = {
-    "checkout": Command(
-        checkout,
-        "change",
-        "move to a build's source commit and set the tree up",
-        "-b my-fix --cuda",
-        (checkout_flags, *FITTING),
-    ),
-    "pull": Command(
-        pull, "change", "merge the newest build's source commit and update the tree", "--rebase", (pull_flags, *FITTING)
-    ),
-    "sync": Command(sync, "change", "fit the binaries to the commit you are on; git stays", "--auto", FITTING),
-    "rollback": Command(
-        rollback, "change", "return to the previous build", "--offline", (change_flags, source_flags, installer_flags)
-    ),
-    "status": Command(
-        show_status, "read", "show the build in place, and what is wrong", "--check", (status_flags, json_flag)
-    ),
-    "list": Command(
-        list_builds,
-        "read",
-        "show the builds on the index",
-        "--cuda 13.0",
-        (*LOOKING, partial(venv_flags, packages=False)),
-    ),
-    "bisect": Command(
-        bisect,
-        "read",
-        "find the nightly, then the commit, that broke something",
-        "--good 2026-12-01 -- python repro.py",
-        (bisect_flags, *LOOKING),
-    ),
-    "clean": Command(
-        clean, "change", "remove what nightly.py placed and registered", "--all", (clean_flags, dry_run_flag)
-    ),
-    "cache": Command(
-        cache_command, "none", "list the cached builds, or prune them", "prune", (cache_flags, dry_run_flag)
-    ),
-    "manifest": Command(
-        manifest,
-        "none",
-        "pin the sources of a ROCm PyTorch build",
-        "--rocm-version 7.10.0 --manifest-dir manifests",
-        (manifest_flags,),
-    ),
-    "prep-editable": Command(
-        prep_editable,
-        "change",
-        "make CUTLASS's CuTeDSL importable from source",
-        "--cuda 13",
-        (prep_editable_flags, change_flags, venv_flags),
-    ),
-}
-
-
-def make_parser() -> tuple[Parser, Mapping[str, Parser]]:
-    """The parser, and the one of each command."""
-    about = "Work on PyTorch without compiling it: link a nightly wheel's binaries into your checkout."
-    parser = Parser(prog=PROGRAM, description=about, epilog=f"example:\n  {PROGRAM} checkout -b my-fix --cuda")
     parser.add_argument("--version", action="version", version=f"nightly.py {__version__}")
-    general_flags(parser)
-    children = parser.add_subparsers(dest="command", metavar="COMMAND", title="commands")
-    for name, command in COMMANDS.items():
-        child = children.add_parser(name, help=command.summary, usage="%(prog)s [options]")
-        child.description = f"{command.summary[0].upper()}{command.summary[1:]}."
-        child.epilog = f"example:\n  {PROGRAM} {name} {command.example}"
-        for add in (*command.flags, general_flags):
-            add(child)
-    return parser, children.choices
+    add_general_flags(parser)
+    subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", title="commands")
+    for command in COMMANDS.values():
+        summary = command.summary
+        subparser = subparsers.add_parser(
+            command.name,
+            help=summary,
+            usage="%(prog)s [options]",
+            description=f"{summary[0].upper()}{summary[1:]}.",
+            epilog=f"example:\n  {PROGRAM} {command.name} {command.example}",
+        )
+        command.add_flags(subparser)
+        add_general_flags(subparser)
+    return parser, subparsers.choices
 
 
 def parse_arguments(argv: Sequence[str]) -> Options:
-    parser, commands = make_parser()
-    split = argv.index("--") if "--" in argv else len(argv)
-    namespace, unknown = parser.parse_known_args(argv[:split])
-    given = {name: value for name, value in vars(namespace).items() if value is not None}
-    parser, test = commands.get(given.get("command", ""), parser), argv[split + 1 :]
-    if given.get("command") == "bisect" and not test:
+    """Like argparse, this raises SystemExit once it has printed the help or the version."""
+    parser, subparsers = make_parsers()
+    own_arguments = list(itertools.takewhile(lambda word: word != "--", argv))
+    test_command = list(argv[len(own_arguments) + 1 :])
+    namespace, unknown = parser.parse_known_args(own_arguments)
+    command = namespace.command
+    parser = subparsers.get(command, parser)
+    if command != BISECT.name:
+        unknown += test_command
+    elif not test_command:
         parser.error("bisect needs a command to run, after `--`")
-    if unknown or (test and given.get("command") != "bisect"):
-        parser.error(f"unrecognized arguments: {' '.join(unknown or test)}")
-    if "command" not in given:
+    if unknown:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    if command is None:
         parser.print_help()
         raise SystemExit(0)
-    for name in ("output", "manifest_dir", "wheel", "prefix"):
-        if given.get(name) == "":  # an unset shell variable, most likely
-            parser.error(f"--{name.replace('_', '-')} is empty")
-    # The flag --mirror beats the variable for an exact index.
-    names = ["remote", *([] if "mirror" in given else ["index_url"])]
-    for name in names:
-        given.setdefault(name, os.environ.get(f"NIGHTLY_{name.upper()}", "").strip())
-    return Options(**given, test=tuple(test))
+    return Options(**vars(namespace), test_command=test_command)
 
 
-def log_header(log: Log) -> Iterator[str]:
-    """What someone else needs to reproduce a run."""
-    import platform
+# ======================================================================================
+# main
+# ======================================================================================
 
-    yield f"nightly.py {__version__}, sha256 {sha256_of(Path(__file__)).hexdigest()}"
-    yield f"OS: {platform.system()} {platform.release()} {platform.machine()} {' '.join(platform.libc_ver())}"
-    yield f"Python: {platform.python_version()} at {sys.executable}"
-    yield f"git: {run(log, ['git', '--version']).text}"
-    yield f"installer on PATH: {'uv at ' + uv if (uv := shutil.which('uv')) else 'pip'}"
-    yield f"GPU: {detect_hardware(log)}"
-    yield f"folder: {Path.cwd()}"
-    for name, value in sorted(os.environ.items()):
-        if name.startswith("NIGHTLY_"):
-            yield f"{name}={redact_word(value)}"
-
-
-def dispatch(log: Log, options: Options, argv: Sequence[str]) -> int:
-    command, start = COMMANDS[options.command], local_path(options.directory)
-    if not start.is_dir():
-        raise Error(f"{start} is not a folder", "Check the path after -C.")
-    changes = command.access == "change" or command.run in (bisect, manifest) or options.action == "prune"
-    header = Task(lambda: list(log_header(log))) if changes and not options.dry_run else None
-    tree = None
-    try:
-        tree = None if command.access == "none" else Tree(log, start)
-    finally:
-        if header:
-            home = tree.root / "nightly" if tree and not options.everything else cache_home()
-            log.open(home / "log", [PROGRAM, *argv], header.result())
-    if not tree:
-        return command.run(log, options)
-    if command.access == "read":
-        return command.run(Job(log, options, tree))
-    with changing(log, options, tree) as job:
-        return command.run(job)
-
-
-def interrupt(number: int, frame: object) -> NoReturn:
-    raise KeyboardInterrupt
+EXIT_FAILURE = 1
+EXIT_BUG = 3
+EXIT_INTERRUPTED = 130
 
 
 def report(log: Log, error: BaseException) -> int:
-    """The error boundary: say what happened, and choose the exit code."""
+    """Say what went wrong, and choose the exit code."""
     import traceback
 
     trace = "".join(traceback.format_exception(error))
@@ -6066,43 +10157,80 @@ def report(log: Log, error: BaseException) -> int:
         return error.exit_code
     if isinstance(error, KeyboardInterrupt):
         log.error("interrupted")
-        return 130
-    if isinstance(error, BrokenPipeError):  # as in `list | head`; Python would complain again on exit
+        return EXIT_INTERRUPTED
+    if isinstance(error, BrokenPipeError):
+        # As in `list | head`. Python would complain again when it flushes on exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 1
+        return EXIT_FAILURE
     if isinstance(error, OSError):
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        free = f"Free some disk space (`{PROGRAM} cache prune`), and run again."
-        log.error(str(error), free if full else "Check that path, its permissions and what uses it, and run again.")
-        return 1
+        remedy = "Check that path, its permissions and what uses it, and run again."
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            remedy = f"Free some disk space (`{PROGRAM} cache prune`), and run again."
+        log.error(str(error), remedy)
+        return EXIT_FAILURE
     log.error(f"this is a bug in nightly.py\n{trace.rstrip()}", "Please report it, with the log.")
-    return 3
+    return EXIT_BUG
+
+
+def raise_interrupt(number: int, frame: object) -> NoReturn:
+    raise KeyboardInterrupt
+
+
+@contextlib.contextmanager
+def tuned_interpreter() -> Iterator[None]:
+    """Set the interpreter up for a run, and put it back as it was for a caller of `main`."""
+    with contextlib.ExitStack() as restore:
+        for stream in (sys.stdout, sys.stderr):
+            if isinstance(stream, io.TextIOWrapper):
+                restore.callback(set_error_handler, stream, stream.errors)
+                set_error_handler(stream, "backslashreplace")
+        # Tens of thousands of records are made, and none is garbage.
+        restore.callback(gc.set_threshold, *gc.get_threshold())
+        gc.set_threshold(100_000)
+        # Or a thread that inflates waits 5 ms for the interpreter after every piece.
+        restore.callback(sys.setswitchinterval, sys.getswitchinterval())
+        sys.setswitchinterval(0.0005)
+        restore.pop_all()
+        yield
+
+
+def set_error_handler(stream: io.TextIOWrapper, errors: str | None) -> None:
+    with contextlib.suppress(OSError):  # it flushes, and the reader may have gone
+        stream.reconfigure(errors=errors)
+
+
+def run_command(log: Log, argv: Sequence[str]) -> int:
+    try:
+        options = parse_arguments(argv)
+    except SystemExit:
+        return 0
+    if options.verbose:
+        log.verbosity = VERBOSE
+    elif options.quiet:
+        log.verbosity = QUIET
+    invocation = Invocation(log, options, argv)
+    invocation.start_folder()
+    return COMMANDS[options.command].run(invocation) or 0
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line (default: this process's), and return its exit code."""
-    argv, log = list(sys.argv[1:] if argv is None else argv), Log()
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
-    gc.set_threshold(100_000)  # tens of thousands of records are made, and none is garbage
-    sys.setswitchinterval(0.0005)  # or the thread that inflates waits 5 ms for the interpreter after every piece
-    try:
-        with on_signals(interrupt):
-            load_packaging()
-            options = parse_arguments(argv)
-            log.verbosity = 1 if options.verbose else -1 if options.quiet else 0
-            return dispatch(log, options, argv)
-    except SystemExit:  # --help and --version
-        return 0
-    except (Exception, KeyboardInterrupt) as error:
-        with uninterrupted():
-            return report(log, error)
-    finally:
-        log.close()
+    if argv is None:
+        argv = sys.argv[1:]
+    log = Log()
+    with tuned_interpreter():
+        try:
+            with on_signals(raise_interrupt), packaging_available():
+                return run_command(log, argv)
+        except (Exception, KeyboardInterrupt) as error:
+            with uninterrupted():
+                return report(log, error)
+        finally:
+            stop_children()
+            log.close()
 
 
 if __name__ == "__main__":
-    code = main()
+    exit_code = main()
     gc.freeze()  # spares the interpreter a last collection
-    sys.exit(code)
+    sys.exit(exit_code)

@@ -15,17 +15,17 @@ VERSION = "2.15.0.dev20261224+cpu"
 
 
 def test_a_receipt_of_format_1():
-    receipt = nightly.Receipt.load(SAMPLES / "1/receipt.json")
+    receipt = nightly.RECEIPT_FORMAT.read(SAMPLES / "1/receipt.json")
     assert (receipt.build.version, receipt.build.extras, receipt.venv) == (VERSION, ("scipy",), "venv")
     assert (receipt.previous.build.commit, receipt.previous.before) == ("a" * 40, ("work", "a" * 40))
-    assert receipt.files["torch/lib/libtorch.so"] == [6, 305419896, 1798070400000000000]
-    assert json.loads(receipt.dump()) == json.loads((SAMPLES / "1/receipt.json").read_text())
+    assert receipt.files["torch/lib/libtorch.so"] == ((6, 305419896), 1798070400000000000)
+    assert json.loads(nightly.RECEIPT_FORMAT.dump(receipt)) == json.loads((SAMPLES / "1/receipt.json").read_text())
 
 
 def test_a_cache_entry_of_format_1():
     entry = nightly.Entry.load(SAMPLES / "1")
     assert (entry.wheel.version, entry.wheel.sha256, str(entry.variant)) == (VERSION, "2" * 64, "cpu")
-    assert entry.members == {"torch/lib/libtorch.so": (6, 305419896, True)}
+    assert entry.members == {"torch/lib/libtorch.so": ((6, 305419896), True)}
 
 
 def test_a_journal_of_format_1_is_undone(clone):

@@ -27,5 +27,5 @@ def test_our_constraint_joins_any_pip_conf_and_leaves_no_trace(lines):
     parser.read_string(config)
     theirs = parser.get("install", "constraint", fallback="").split()
     parser.read_string(changed := nightly.with_our_constraint(config, venv))
-    assert parser.get("install", "constraint").split() == [(venv / nightly.CONSTRAINTS).as_uri(), *theirs]
+    assert parser.get("install", "constraint").split() == [(venv / nightly.CONSTRAINTS_FILE).as_uri(), *theirs]
     assert nightly.without_our_constraint(changed).replace("[install]\n", "") == config.replace("[install]\n", "")

@@ -41,9 +41,9 @@ def zipped(members, zip64_from=2**31, comment=b"", streamed=False):
 
 def read(data):
     archive = io.BytesIO(data)
-    with nightly.judging(WHEEL):
-        listing = nightly.checked_members(archive)
-        return {p.name: (b"".join(nightly.content_of(archive, p)), p.member.executable) for p in listing}
+    reader = nightly.MemberReader(archive)
+    with nightly.archive_errors(WHEEL):
+        return {p.name: (b"".join(reader.content(p)), p.member.executable) for p in nightly.list_members(archive)}
 
 
 @given(MEMBERS, st.sampled_from([0, 100, 2**31]), st.sampled_from([b"", b"note", b"n" * 65535]), st.booleans())
