@@ -9054,8 +9054,6 @@ def show_status(invocation: Invocation) -> int:
     log = invocation.log
     options = invocation.options
     workspace = Workspace.of(invocation.find_tree())
-    Sources(workspace, options.source_options())
-    cache_size_limit()
     status = read_status(workspace, check_import=options.check)
     if options.json:
         log.json(status_json(status))

@@ -111,3 +111,13 @@ def test_a_venv_that_another_checkout_took_over(world, tree, upstream):
     assert f"from {second.path}" in tree.status()["problems"][0]
     tree.run("clean")
     assert second.status()["problems"] == []
+
+
+def test_it_needs_none_of_the_settings_for_downloads(world, tree):
+    write(world.root, {"pip.conf": "not valid"})
+    broken = {
+        "NIGHTLY_MIRROR": "ftp://x",
+        "NIGHTLY_CACHE_MAX_SIZE": "a lot",
+        "PIP_CONFIG_FILE": str(world.root / "pip.conf"),
+    }
+    assert version(18) in tree.run("status", "--check", env=broken).stdout
