@@ -10188,7 +10188,6 @@ def tuned_interpreter() -> Iterator[None]:
         # Or a thread that inflates waits 5 ms for the interpreter after every piece.
         restore.callback(sys.setswitchinterval, sys.getswitchinterval())
         sys.setswitchinterval(0.0005)
-        restore.pop_all()
         yield
 
 

@@ -6,11 +6,13 @@ import os
 import random
 import re
 import shlex
+import subprocess
+import sys
 
 import pytest
 
 import nightly
-from standins.world import version
+from standins.world import TOOL, Repo, version
 
 pytestmark = pytest.mark.fast
 
@@ -108,3 +110,23 @@ def test_odd_paths_and_settings_are_no_crash(world, clone):
 def test_a_dry_run_in_json_names_the_planned_build(clone):
     result = json.loads(clone.run("pull", "--dry-run", "--json").stdout)
     assert (result["version"], result["changed"], result["planned"]["version"]) == (None, False, version(18))
+
+
+def test_main_leaves_the_interpreter_as_it_found_it(world):
+    """In a Python that has to borrow `packaging` from pip's wheel."""
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", world.root / "venv"], check=True)
+    code = f"""
+import gc, signal, sys
+sys.path.append({str(TOOL.parent)!r})
+import nightly
+
+def state():
+    borrowed = [name for name in sys.modules if name.startswith(("pip.", "packaging"))]
+    tuning = gc.get_threshold(), sys.getswitchinterval(), sys.stdout.errors
+    return tuning, signal.getsignal(signal.SIGTERM), list(sys.path), borrowed
+
+before = state()
+codes = [nightly.main(["sync", "--wheel-version", "1.0", "--cpu", "--xpu"]) for _ in range(2)]
+print(codes, state() == before)
+"""
+    assert Repo(world, world.root).python(code) == "[2, 2] True"
