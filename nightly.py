@@ -7680,7 +7680,7 @@ Row = tuple[str, str]  # of a table: a label and a text
 
 
 def describe_venv_plan(plan: VenvPlan, project: Project) -> Iterator[Row]:
-    if plan.unregistration and plan.unregistration.venv == plan.venv:
+    if plan.unregistration:
         yield "unregister", f"{project.name} in {plan.unregistration.venv.path}"
     if plan.replaces_old_venv:
         yield "rebuild", f"the venv {plan.venv.path} with {plan.create_with}"
@@ -7714,6 +7714,10 @@ def describe_plan(plan: Plan, project: Project, every_file: bool) -> Iterator[Ro
         yield "remove", files(removed)
     if plan.files.place:
         yield "place", files(plan.files.place)
+    if plan.libraries_to_link:
+        yield "link", f"the packages' GPU libraries, if they bring any: {listed(plan.libraries_to_link)}"
+    if plan.move and plan.move.delete_branch:
+        yield "git", f"delete the branch {plan.move.delete_branch}"
     for path in plan.delete:
         yield "delete", str(path)
 

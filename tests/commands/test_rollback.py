@@ -28,7 +28,9 @@ def test_a_checkout_goes_back_to_the_old_branch(tree, upstream):
     before = tree.state()
     upstream.publish(19)
     tree.run("checkout", "-b", "next")
-    assert "git switch to work" in tree.run("rollback", "--dry-run").stdout
+    plan = tree.run("rollback", "--dry-run").stdout
+    assert "git switch to work" in plan
+    assert "git delete the branch next" in plan
     assert tree.branch == "next"
     tree.run("rollback")
     assert tree.state() == before

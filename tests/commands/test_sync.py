@@ -97,3 +97,11 @@ def test_a_second_machine_gets_the_identical_build(world, tree, upstream):
         env={"NIGHTLY_CACHE_DIR": str(world.root / "other")},
     )
     assert second.status() == status | {"venv": str(second / "venv")}
+
+
+@pytest.mark.linux
+def test_a_dry_run_names_the_former_venv_and_the_library_links(world, tree, upstream):
+    upstream.publish(19, {}, variants=("cu130",))
+    plan = tree.run("sync", "--dry-run", "--cuda", "-p", world.root / "elsewhere").stdout
+    assert f"unregister torch in {tree / 'venv'}\n" in plan
+    assert "link the packages' GPU libraries" in plan
