@@ -5233,7 +5233,7 @@ def constraints_text(pins: Mapping[str, str], settings: PipSettings) -> str:
     lines = ["# Written by nightly.py; `nightly.py clean` takes it away."]
     for name, version in sorted(pins.items()):
         lines.append(f"{name}=={version}")
-    projects = list(PROJECTS)
+    projects = list(filter(None, map(project_named, pins)))
     for location in settings.words("constraint"):
         lines += carried_constraints(as_url(location), projects)
     return "\n".join(lines) + "\n"
