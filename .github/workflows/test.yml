@@ -14,6 +14,8 @@ jobs:
     steps:
       - run: git config --global core.autocrlf false
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0  # some tests run the first release
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}

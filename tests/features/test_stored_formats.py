@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import nightly
+from standins.world import write
 
 pytestmark = pytest.mark.fast
 
@@ -38,8 +39,50 @@ def test_a_journal_of_format_1_is_undone(clone):
     assert not (clone / ".nightly-undo").exists()
 
 
-@pytest.mark.parametrize(("content", "words"), [('{"format": 2}', "Update nightly.py"), ("{ half", "is damaged")])
+@pytest.mark.parametrize(("content", "words"), [('{"format": 99}', "Update nightly.py"), ("{ half", "is damaged")])
 def test_a_receipt_that_cannot_be_read_is_left_alone(tree, content, words):
     (tree / ".git/nightly/receipt.json").write_text(content)
     assert words in tree.refuses("pull")
     assert (tree / ".git/nightly/receipt.json").read_text() == content
+
+
+def with_later_keys(value, inside=""):
+    """As a later release might write it. Some objects map names, and have no keys of ours."""
+    if isinstance(value, list):
+        return [with_later_keys(item) for item in value]
+    if not isinstance(value, dict) or inside in ("files", "members", "texts"):
+        return value
+    return {key: with_later_keys(item, key) for key, item in value.items()} | {"later": 1}
+
+
+def test_unknown_keys_are_passed_over(world, tree, upstream):
+    paths = [*tree.path.glob(".git/nightly/*.json"), *world.cache.glob("v1/**/*.json")]
+    assert {"receipt.json", "entry.json", "members.json"} < {path.name for path in paths}
+    for path in paths:
+        path.write_text(json.dumps(with_later_keys(json.loads(path.read_text()))))
+    assert "Dropped 0 wheels" in tree.run("cache", "prune").stdout
+    assert tree.run("pull", "--offline").stdout.startswith("Already up to date.")
+
+
+def test_an_unknown_step_stops_the_undoing_before_it_starts(tree):
+    shutil.copytree(SAMPLES / "1/journal", tree / ".git/nightly/journal")
+    (tree / ".git/nightly/journal/000.json").write_text('{"format": 1, "kind": "later"}')
+    assert "a step of the kind 'later'" in tree.refuses("sync")
+    assert len(list(tree.path.glob(".git/nightly/journal/*.json"))) == 3
+
+
+def test_what_a_newer_release_keeps_in_the_cache_is_left_to_it(world, tree, upstream):
+    newer = [world.cache / "v1/wheels/torch-9-0/entry.json", world.cache / "v1/trees/0.json"]
+    write(world.cache, dict.fromkeys(newer, '{"format": 99}'))
+    upstream.publish(19)
+    tree.run("pull", env={"NIGHTLY_CACHE_MAX_SIZE": "1"})
+    assert "Update nightly.py" in tree.refuses("cache", "prune")
+    assert [path.exists() for path in newer] == [True, True]
+
+
+@pytest.mark.parametrize("change", [{"venv": 5}, {"files": {"a": [1]}}, {"build": []}, {"format": "1"}])
+def test_a_value_of_the_wrong_kind_is_damage(tmp_path, change):
+    path = tmp_path / "receipt.json"
+    path.write_text(json.dumps(json.loads((SAMPLES / "1/receipt.json").read_text()) | change))
+    with pytest.raises(nightly.DamagedFile):
+        nightly.RECEIPT_FORMAT.read(path)

@@ -98,8 +98,7 @@ def test_a_recovery_that_is_killed_is_taken_up_again(world, pending):
 
 def kill_in_hook(tree, hook, *arguments):
     """Kill the tool and its git together, from inside one of git's hooks."""
-    write(tree.path, {f".git/hooks/{hook}": '#!/bin/sh\nrm "$0"\nkill -9 0\n'})
-    (tree / f".git/hooks/{hook}").chmod(0o755)
+    tree.hook_once(hook, "kill -9 0")
     tree.run(*arguments, code=-signal.SIGKILL, start_new_session=True)
 
 

@@ -156,6 +156,11 @@ class Repo:
         code = "import importlib.metadata as m, json; print(json.dumps({d.name: d.version for d in m.distributions()}))"
         return json.loads(self.python(code, **options))
 
+    def hook_once(self, name, script):
+        """Have git run a shell script the next time that it calls that hook."""
+        write(self.path, {f".git/hooks/{name}": f'#!/bin/sh\nrm "$0"\n{script}\n'})
+        (self / f".git/hooks/{name}").chmod(0o755)
+
     def lighten(self):
         """Leave only pip's metadata in the venv, for tests that copy and compare it many times."""
         shutil.rmtree(self.site / "pip")

@@ -1,0 +1,86 @@
+"""This nightly.py and the first release, side by side: they share a cache, and this one takes over that one's trees."""
+
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from standins.world import TOOL, day, version, write
+
+FIRST_RELEASE = "664e4b4"
+
+
+@pytest.fixture
+def first(world):
+    """Options for `Repo.run` that run the first release."""
+    shown = subprocess.run(["git", "show", f"{FIRST_RELEASE}:nightly.py"], cwd=TOOL.parent, capture_output=True)
+    if shown.returncode:
+        pytest.skip("needs this repository's history")
+    write(world.root, {"first/nightly.py": shown.stdout})
+    return {"launcher": (sys.executable, world.root / "first/nightly.py")}
+
+
+@pytest.fixture
+def old_tree(world, clone, upstream, first):
+    """A tree of the first release's, whose next pull changes git, files and a requirement."""
+    clone.run("checkout", "-b", "work", **first)
+    clone.commit({"mine.txt": ""})
+    world.release("dep", "2.0")
+    upstream.publish(19, requires=("dep==2.0",))
+    return clone
+
+
+def test_its_tree_needs_no_change_and_rolls_back(old_tree, first):
+    before = old_tree.state()
+    old_tree.run("pull", **first)
+    assert old_tree.run("pull", "--offline").stdout.startswith("Already up to date.")
+    old_tree.run("rollback", "--offline")
+    assert old_tree.state() == before
+
+
+@pytest.mark.posix
+@pytest.mark.parametrize(
+    ("hook", "arguments"),
+    [
+        ("pre-merge-commit", "pull"),
+        ("post-merge", "pull"),
+        ("post-checkout", "pull --rebase"),
+        ("post-rewrite", "pull --rebase"),
+        ("post-checkout", "checkout -b next --fresh -y"),
+    ],
+)
+def test_its_killed_run_is_undone(old_tree, first, hook, arguments):
+    before = old_tree.state()
+    old_tree.hook_once(hook, "kill -9 0")
+    old_tree.run(*arguments.split(), code=-signal.SIGKILL, start_new_session=True, **first)
+    old_tree.run("sync", "--date", day(1), code=1)  # it recovers, and then finds no such build
+    assert old_tree.state() == before
+
+
+def test_its_cut_download_is_resumed(world, clone, first):
+    world.cdn.fail(r"\.whl", times=1, cut=900)
+    world.cdn.fail(r"\.whl", times=1, status=404)
+    clone.run("checkout", code=1, **first)
+    assert "Resuming after" in clone.run("checkout").stderr
+
+
+@pytest.mark.posix
+def test_its_bisection_is_resumed(old_tree, first):
+    script = "import os, torch\nif torch.VALUE == 'source 19': os.kill(os.getppid(), int(os.environ['SIGNAL'])); 1/0"
+    arguments = ("bisect", "--good", day(18), "--", "python", "-c", script)
+    old_tree.run(*arguments, code=130, env={"SIGNAL": "2"}, **first)
+    assert "Resuming with 1 earlier result" in old_tree.run(*arguments, env={"SIGNAL": "0"}).stderr
+
+
+def test_each_uses_the_others_cache_entries_and_respects_its_claims(world, tree, upstream, first):
+    theirs = world.clone(upstream, "theirs")
+    theirs.run("checkout", **first)
+    assert (theirs.sees(), len(world.cdn.requests)) == (("source 18", "cpu 18"), 1)
+    for number in (19, 20):
+        upstream.publish(number)
+        tree.run("pull")
+    tree.run("cache", "prune")
+    tree.run("cache", "prune", **first)
+    listing = tree.run("cache", **first).stdout
+    assert [number for number in (18, 19, 20) if version(number) in listing] == [18, 19, 20]
