@@ -1,0 +1,79 @@
+"""nightly.py keeps the shape that docs/contributing.md describes."""
+
+import ast
+import re
+import symtable
+
+import pytest
+
+import nightly
+from standins.world import TOOL
+
+SOURCE = TOOL.read_text(encoding="utf-8")
+LINES = SOURCE.split("\n")
+MODULE = ast.parse(SOURCE)
+
+
+def heading_above(node, rule):
+    """The title under the nearest line of those characters."""
+    for number in range(node.lineno - 1, 1, -1):
+        if LINES[number].startswith(f"# {rule * 10}") and LINES[number - 2] == LINES[number]:
+            return LINES[number - 1].removeprefix("# ")
+    return ""
+
+
+def part_of(node):
+    title = heading_above(node, "#")
+    return int(title.split()[1].rstrip(":")) if title else 0
+
+
+def section_of(node):
+    return heading_above(node, "=")
+
+
+def scope_of(node):
+    return symtable.symtable(ast.unparse(node), "nightly.py", "exec")
+
+
+def globals_used(scope):
+    names = {symbol.get_name() for symbol in scope.get_symbols() if symbol.is_global() and symbol.is_referenced()}
+    return names.union(*map(globals_used, scope.get_children()))
+
+
+def globals_defined(node):
+    return {symbol.get_name() for symbol in scope_of(node).get_symbols() if symbol.is_assigned()}
+
+
+def strings_in(node):
+    """Without docstrings, which may give examples."""
+    docstrings = {inner.value for inner in ast.walk(node) if isinstance(inner, ast.Expr)}
+    constants = [inner for inner in ast.walk(node) if isinstance(inner, ast.Constant) and inner not in docstrings]
+    return [constant.value for constant in constants if isinstance(constant.value, str)]
+
+
+def test_no_part_uses_a_later_one():
+    parts = {name: part_of(node) for node in MODULE.body for name in globals_defined(node)}
+    assert set(parts.values()) >= {1, 2, 3, 4, 5, 6}
+    forward = [
+        (node.lineno, name)
+        for node in MODULE.body
+        for name in globals_used(scope_of(node))
+        if parts.get(name, 0) > part_of(node)
+    ]
+    assert forward == []
+
+
+def test_no_project_is_named_outside_the_table_and_the_publishers():
+    names = {name for project in nightly.PROJECTS for name in (project.name, project.package)}
+    naming = re.compile(rf"\b({'|'.join(names)})\b")
+    sections = {section_of(node) for node in MODULE.body if any(map(naming.search, strings_in(node)))}
+    assert {section.partition(":")[0] for section in sections} == {"Projects", "Publishers"}
+
+
+@pytest.mark.parametrize(("attribute", "place"), [("publishing", "Publishers: the table"), ("command", "Part 6")])
+def test_what_only_one_place_may_ask(attribute, place):
+    """How a project is published, and which command is running."""
+    asking = re.compile(rf"(project|options)\.{attribute}\b")
+    places = {(heading_above(node, "#"), section_of(node)) for node in MODULE.body if asking.search(ast.unparse(node))}
+    assert places
+    assert [titles for titles in places if place not in " ".join(titles)] == []

@@ -1,0 +1,83 @@
+"""Decisions that are plain functions."""
+
+from dataclasses import dataclass
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from packaging.markers import default_environment
+
+import nightly
+from nightly import Hardware, Variant
+
+MARKERS = default_environment()
+
+
+@pytest.mark.parametrize(
+    ("version", "variant", "day"),
+    [
+        ("2.15.0.dev20260820+cu126", "cu126", "2026-08-20"),
+        ("2.6.0+cpu.cxx11.abi", "cpu", "None"),
+        ("2.6.0+rocm6.2.4", "rocm6.2.4", "None"),
+        ("2.10.0+rocm7.14.0a20260617", "rocm7.14", "2026-06-17"),
+        ("2.15.0.dev20261301", "None", "None"),
+    ],
+)
+def test_what_a_version_tells(version, variant, day):
+    assert (str(Variant.of_version(version)), str(nightly.date_of(version))) == (variant, day)
+
+
+def test_the_best_variant_and_why_not_a_better_one():
+    offered = [Variant("cuda", (13, 0)), Variant("cuda", (12, 6)), Variant("rocm", (7, 14))]
+
+    def best(hardware, system=nightly.LINUX):
+        variant, reasons = nightly.best_variant(hardware, system, lambda kind: list(filter(kind.covers, offered)))
+        return str(variant), reasons
+
+    assert best(Hardware("580.1", ("6.1",))) == ("cu126", ["cu130 does not support compute capability 6.1"])
+    assert best(Hardware(amd=("gfx942",))) == ("rocm7.14", [])
+    assert best(Hardware(amd=("gfx942",)), nightly.WINDOWS) == ("cpu", [])
+    assert best(Hardware(intel=("0000:03:00.0",))) == ("cpu", ["there is no current xpu build for this Python"])
+
+
+def test_the_best_wheel_of_each_version():
+    python = nightly.Python("python", ["cp312-cp312-linux", "py3-none-any"], MARKERS)
+    names = ["9-py3-none-any", "9-cp312-cp312-linux", "10-1-py3-none-any", "10-2-py3-none-any", "11-cp39-cp39-linux"]
+    wheels = [nightly.Wheel.at(f"https://index.test/torch-{name}.whl") for name in names]
+    assert python.best_wheels(wheels) == [wheels[3], wheels[1]]
+
+
+@dataclass
+class Package:
+    version: str
+    requires: tuple = ()
+
+    @property
+    def metadata(self):
+        return nightly.Metadata("".join(f"Requires-Dist: {text}\n" for text in self.requires))
+
+
+def test_a_requirement_is_met_only_with_all_that_it_needs():
+    packages = {
+        "a": Package("1", ("b>=2", "gone; extra == 'more'", "gone; python_version < '3'")),
+        "b": Package("2.1rc1", ("a",)),
+        "c": Package("1", ("a[more]",)),
+    }
+    wanted = ["a", "a>1", "B", "c", "gone"]
+    assert nightly.unmet_requirements(wanted, packages, MARKERS) == ["a>1", "c", "gone"]
+
+
+@given(st.integers(2, 40), st.data())
+def test_narrowing_keeps_the_boundary_whatever_is_skipped(size, data):
+    first_bad = data.draw(st.integers(1, size - 1))
+    skipped = data.draw(st.sets(st.integers(1, size - 1))) - {size - 1}
+
+    def verdict(item, steps_left):
+        if item in skipped:
+            return "skip"
+        return "good" if item < first_bad else "bad"
+
+    good, *between, bad = nightly.narrow(range(size), verdict)
+    assert good < first_bad <= bad
+    assert set(between) <= skipped
+    assert not {good, bad} & skipped
