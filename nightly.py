@@ -20,7 +20,8 @@ The file has six parts, and none uses a later one:
     6  Commands             each command beside its flags, and `main`
 
 docs/contributing.md gives the reasons for the design, and says where additions go.
-Slow imports are made where they are used, so that `status` starts quickly.
+So that `status` starts quickly, slow imports are made where they are used, and records
+are named tuples: a dataclass takes ten times as long to define.
 """
 
 from __future__ import annotations
@@ -48,11 +49,10 @@ import threading
 import time
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from datetime import date, datetime, timedelta, timezone
 from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, ClassVar, Generic, Literal, NamedTuple, NoReturn, Protocol, TypeVar, get_args
+from typing import IO, TYPE_CHECKING, Any, Generic, Literal, NamedTuple, NoReturn, Protocol, TypeVar, get_args
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
 if TYPE_CHECKING:
@@ -392,8 +392,7 @@ def borrow_packaging() -> None:
 # ======================================================================================
 
 
-@dataclass(frozen=True)
-class System:
+class System(NamedTuple):
     """What differs between operating systems. Folders are templates for `expand_folder`."""
 
     name: str
@@ -1276,13 +1275,17 @@ IMPORTABLE_MEMBERS = r"""
 """
 
 
+@cache
+def verbose_pattern(text: str) -> re.Pattern[str]:
+    return re.compile(text, re.VERBOSE)
+
+
 class RequiredFile(NamedTuple):
     description: str
     pattern: str
 
 
-@dataclass(frozen=True)
-class Project:
+class Project(NamedTuple):
     """A row of the table: all that differs between the projects that we serve."""
 
     name: str  # of its distribution
@@ -1319,17 +1322,13 @@ class Project:
     def is_native(self, path: str) -> bool:
         if self.native_sources is None:
             return False
-        if re.fullmatch(NEVER_IN_A_WHEEL, path, re.VERBOSE):
+        if verbose_pattern(NEVER_IN_A_WHEEL).fullmatch(path):
             return False
-        return re.fullmatch(self.native_sources, path, re.VERBOSE) is not None
-
-    @cached_property
-    def _members(self) -> re.Pattern[str]:
-        return re.compile(self.members, re.VERBOSE)
+        return verbose_pattern(self.native_sources).fullmatch(path) is not None
 
     def destination_of(self, member: str) -> str | None:
         """Where a wheel's member lands in the tree, if it does."""
-        match = self._members.fullmatch(member)
+        match = verbose_pattern(self.members).fullmatch(member)
         if not match:
             return None
         return self.source + match["path"]
@@ -1337,7 +1336,7 @@ class Project:
     def lacking_file(self, paths: Collection[str]) -> RequiredFile | None:
         """The first required file that is not among those paths of the tree."""
         for required in self.required_files:
-            pattern = re.compile(re.escape(self.source) + required.pattern, re.VERBOSE)
+            pattern = verbose_pattern(re.escape(self.source) + required.pattern)
             if not any(map(pattern.fullmatch, paths)):
                 return required
         return None
@@ -1730,13 +1729,13 @@ def json_or_null(value: Storable | None) -> Json | None:
     return value.to_json()
 
 
-@dataclass(frozen=True)
 class Format(Generic[Stored]):
     """One kind of stored file. It is written at `version`, and read at that and every earlier one."""
 
-    name: str
-    version: int
-    from_json: Callable[[Fields], Stored]
+    def __init__(self, name: str, version: int, from_json: Callable[[Fields], Stored]) -> None:
+        self.name = name
+        self.version = version
+        self.from_json = from_json
 
     def dump(self, value: Stored) -> str:
         return json.dumps({"format": self.version, **value.to_json()})
@@ -1782,14 +1781,13 @@ SHA256_IN_FRAGMENT = re.compile(r"(^|&)sha256=(?P<hash>[^&]*)")
 LONGEST_FILE_NAME = 255
 
 
-@dataclass(frozen=True)
-class Wheel:
+class Wheel(NamedTuple):
     """A wheel, and where to get it."""
 
     filename: str
     url: str
     sha256: str | None = None  # as published, or as computed once it is cached
-    index: str | None = None  # the index that lists it
+    listed_on: str | None = None  # the index
 
     @staticmethod
     def at(link: str, index: str | None = None) -> Wheel | None:
@@ -1809,7 +1807,7 @@ class Wheel:
             sha256 = published["hash"].lower() or None
         return Wheel(filename, url, sha256, index and public_url(index))
 
-    @cached_property
+    @property
     def _name_parts(self) -> re.Match[str]:
         match = WHEEL_NAME.fullmatch(self.filename)
         assert match, "`at` and `from_json` check the name"
@@ -1849,7 +1847,7 @@ class Wheel:
             "filename": self.filename,
             "url": self.url,
             "sha256": self.sha256 or "",
-            "index": self.index or "",
+            "index": self.listed_on or "",
         }
 
     @staticmethod
@@ -1861,12 +1859,11 @@ class Wheel:
             filename=filename,
             url=fields.get("url", str),
             sha256=fields.optional("sha256", str),
-            index=fields.optional("index", str),
+            listed_on=fields.optional("index", str),
         )
 
 
-@dataclass(frozen=True)
-class Build:
+class Build(NamedTuple):
     """The wheels that a tree gets its binaries from, and the choices that led to them."""
 
     version: str
@@ -1972,8 +1969,7 @@ class Head(NamedTuple):
         return Head(branch or None, commit)
 
 
-@dataclass(frozen=True)
-class Previous:
+class Previous(NamedTuple):
     """What `rollback` needs to know of the last change."""
 
     build: Build
@@ -2005,8 +2001,7 @@ class Previous:
         )
 
 
-@dataclass(frozen=True)
-class Receipt:
+class Receipt(NamedTuple):
     """What we have done to a tree."""
 
     root: str | None = None  # where the tree was at the time
@@ -2017,7 +2012,7 @@ class Receipt:
     head: str | None = None  # HEAD's commit at the end of the last run
     verified: bool = False  # the import check has passed
     failed_tools: tuple[str, ...] = ()  # not tried again until the build changes
-    files: Mapping[str, PlacedFile] = field(default_factory=dict)
+    files: Mapping[str, PlacedFile] = {}
 
     @property
     def last_build(self) -> Build | None:
@@ -2072,11 +2067,8 @@ RECEIPT_FORMAT = Format("receipt", 1, Receipt.from_json)
 # relative to the tree if they are inside it. `Journal` makes the steps; `undo_step` undoes them.
 
 
-@dataclass(frozen=True)
-class FilesStep:
+class FilesStep(NamedTuple):
     """Files below `base` are renamed into an undo folder, and others are put in place."""
-
-    KIND: ClassVar = "files"
 
     base: str
     undo_folder: str  # relative to base
@@ -2085,7 +2077,7 @@ class FilesStep:
 
     def to_json(self) -> Json:
         return {
-            "kind": self.KIND,
+            "kind": "files",
             "base": self.base,
             "undo": self.undo_folder,
             "moved": self.set_aside,
@@ -2102,27 +2094,21 @@ class FilesStep:
         )
 
 
-@dataclass(frozen=True)
-class VenvStep:
+class VenvStep(NamedTuple):
     """A venv is made at `base`."""
-
-    KIND: ClassVar = "venv"
 
     base: str
 
     def to_json(self) -> Json:
-        return {"kind": self.KIND, "base": self.base}
+        return {"kind": "venv", "base": self.base}
 
     @staticmethod
     def from_json(fields: Fields) -> VenvStep:
         return VenvStep(base=fields.get("base", str))
 
 
-@dataclass(frozen=True)
-class PackagesStep:
+class PackagesStep(NamedTuple):
     """An installer works on the venv at `base`, of which the undo folder has a snapshot."""
-
-    KIND: ClassVar = "packages"
 
     base: str
     undo_folder: str
@@ -2131,7 +2117,7 @@ class PackagesStep:
 
     def to_json(self) -> Json:
         return {
-            "kind": self.KIND,
+            "kind": "packages",
             "base": self.base,
             "undo": self.undo_folder,
             "state": self.state,
@@ -2146,28 +2132,24 @@ class PackagesStep:
             state=fields.get("state", str),
         )
         if fields.has("added"):
-            return replace(step, added=fields.texts("added"))
+            return step._replace(added=fields.texts("added"))
         return step
 
 
-@dataclass(frozen=True)
-class ExcludeStep:
+class ExcludeStep(NamedTuple):
     """Our block in git's `info/exclude` is rewritten."""
-
-    KIND: ClassVar = "exclude"
 
     old_patterns: tuple[str, ...]
 
     def to_json(self) -> Json:
-        return {"kind": self.KIND, "patterns": self.old_patterns}
+        return {"kind": "exclude", "patterns": self.old_patterns}
 
     @staticmethod
     def from_json(fields: Fields) -> ExcludeStep:
         return ExcludeStep(old_patterns=fields.texts("patterns"))
 
 
-@dataclass(frozen=True)
-class Move:
+class Move(NamedTuple):
     """A change of HEAD. To switch is to put `branch`, or a detached HEAD, at the commit."""
 
     how: str  # "switch", "merge" or "rebase"
@@ -2206,11 +2188,8 @@ class Move:
         )
 
 
-@dataclass(frozen=True)
-class GitStep:
+class GitStep(NamedTuple):
     """Git makes a move."""
-
-    KIND: ClassVar = "git"
 
     move: Move
     before: Head
@@ -2219,7 +2198,7 @@ class GitStep:
 
     def to_json(self) -> Json:
         stored = {
-            "kind": self.KIND,
+            "kind": "git",
             "move": self.move.to_json(),
             "before": self.before.to_row(),
             "began": self.began,
@@ -2242,14 +2221,19 @@ class GitStep:
 
 
 Step = FilesStep | VenvStep | PackagesStep | ExcludeStep | GitStep
+STEP_KINDS: Mapping[str, Callable[[Fields], Step]] = {
+    "files": FilesStep.from_json,
+    "venv": VenvStep.from_json,
+    "packages": PackagesStep.from_json,
+    "exclude": ExcludeStep.from_json,
+    "git": GitStep.from_json,
+}
 
 
 def step_from_json(fields: Fields) -> Step:
     kind = fields.get("kind", str)
-    for step_type in get_args(Step):
-        if kind == step_type.KIND:
-            step: Step = step_type.from_json(fields)
-            return step
+    if kind in STEP_KINDS:
+        return STEP_KINDS[kind](fields)
     raise Error(
         f"an interrupted run left a step of the kind {kind!r}, which this nightly.py cannot undo",
         "Run the nightly.py that was interrupted, or update this one.",
@@ -2282,8 +2266,7 @@ class Member(NamedTuple):
         return Member(Fingerprint(size, crc), bool(executable))
 
 
-@dataclass(frozen=True)
-class MemberList:
+class MemberList(NamedTuple):
     members: Mapping[str, Member]
 
     def to_json(self) -> Json:
@@ -2294,8 +2277,7 @@ class MemberList:
         return MemberList(fields.mapping("members", Member.from_row))
 
 
-@dataclass(frozen=True)
-class EntryRecord:
+class EntryRecord(NamedTuple):
     """What describes a wheel in the cache."""
 
     wheel: Wheel
@@ -2321,8 +2303,7 @@ class EntryRecord:
         )
 
 
-@dataclass(frozen=True)
-class Upload:
+class Upload(NamedTuple):
     """What tells one upload of a file from the next. A download resumes only within one."""
 
     size: int | None = None
@@ -2339,8 +2320,7 @@ class Upload:
         )
 
 
-@dataclass(frozen=True)
-class Claim:
+class Claim(NamedTuple):
     """The cache entries that a tree uses, or could roll back to."""
 
     root: str
@@ -2367,8 +2347,7 @@ def checked_verdict(value: object) -> Verdict:
     return verdicts[verdicts.index(value)]
 
 
-@dataclass(frozen=True)
-class Bisection:
+class Bisection(NamedTuple):
     """The results of an unfinished bisection."""
 
     question: str  # a hash of the command, and of how it is run
@@ -2399,8 +2378,7 @@ BISECTION_FORMAT = Format("bisection", 1, Bisection.from_json)
 MANIFEST_VERSION = 1
 
 
-@dataclass(frozen=True)
-class PinnedSource:
+class PinnedSource(NamedTuple):
     repository: str
     commit: str
     branch: str | None
@@ -2547,8 +2525,7 @@ def read_pip_config(path: Path) -> dict[str, dict[str, str]]:
     return sections
 
 
-@dataclass(frozen=True)
-class PipSettings:
+class PipSettings(NamedTuple):
     """What `pip install` is set to. Asking pip itself takes longer than a whole `pull` should."""
 
     values: Mapping[str, str]
@@ -2582,12 +2559,12 @@ class PipSettings:
         return self.values.get(key, "").lower() in ("1", "y", "yes", "t", "true", "on")
 
     @property
-    def index(self) -> str:
+    def main_index(self) -> str:
         return as_url(self.get("index-url") or DEFAULT_PIP_INDEX)
 
     @property
     def all_indexes(self) -> list[str]:
-        return [self.index, *map(as_url, self.words("extra-index-url"))]
+        return [self.main_index, *map(as_url, self.words("extra-index-url"))]
 
 
 # ======================================================================================
@@ -3634,8 +3611,8 @@ class Entry:
             return False
         if wheel.sha256:
             return self.wheel.sha256 == wheel.sha256
-        if wheel.index:
-            return self.wheel.index == wheel.index
+        if wheel.listed_on:
+            return self.wheel.listed_on == wheel.listed_on
         return self.wheel.url == wheel.url
 
     def wait(self) -> None:
@@ -3697,7 +3674,7 @@ class Cache:
         """The name of the entry that has, or will have, that wheel."""
         if entry := self.find(wheel):
             return entry.key
-        origin = wheel.sha256 or wheel.index or wheel.url
+        origin = wheel.sha256 or wheel.listed_on or wheel.url
         return f"{wheel.name}-{wheel.version}-{short_hash(wheel.filename + origin)}"
 
     def source_commit(self, git_version: str) -> str | None:
@@ -3827,8 +3804,7 @@ class Claimant:
 WORTH_A_PREVIEW = 4 * MB
 
 
-@dataclass(frozen=True)
-class CachedBuild:
+class CachedBuild(NamedTuple):
     """A build with the cache entries of its wheels, whose files may still be arriving."""
 
     build: Build
@@ -3845,8 +3821,7 @@ class CachedBuild:
 
     def as_stored(self) -> Build:
         """The build with its wheels as the cache has them: once they have arrived, with hashes and no secrets."""
-        return replace(
-            self.build,
+        return self.build._replace(
             wheels=tuple(entry.wheel for entry in self.entries),
             companions=tuple(entry.wheel for entry in self.companion_entries),
         )
@@ -3951,8 +3926,8 @@ class Fetcher:
                 sha256 = verified_sha256(wheel, download)
                 if preview and not preview.matches_download():
                     raise BadWheel(wheel, "it changed on the server during the download")
-                stored_wheel = replace(wheel, url=public_url(wheel.url), sha256=sha256)
-                entry.record = replace(entry.record, wheel=stored_wheel)
+                stored_wheel = wheel._replace(url=public_url(wheel.url), sha256=sha256)
+                entry.record = entry.record._replace(wheel=stored_wheel)
                 publish_entry(entry, folder)
             self.log.debug(f"Downloading and unpacking took {time.monotonic() - began:.2f} s; sha256 {sha256}")
 
@@ -4703,8 +4678,7 @@ print(json.dumps([executable, [str(tag) for tag in tags.sys_tags()], markers.def
 """
 
 
-@dataclass(frozen=True)
-class Python:
+class Python(NamedTuple):
     """An interpreter, and the wheels that it takes."""
 
     executable: str  # outside any venv
@@ -4734,16 +4708,12 @@ class Python:
             name += "t"
         return HOST.site_packages.replace("*", name)
 
-    @cached_property
-    def _tag_ranks(self) -> dict[str, int]:
-        return {tag: rank for rank, tag in enumerate(reversed(self.tags))}
-
     def _rank_of(self, wheel_tag: str) -> int | None:
         """Higher for a better fit, and None for no fit."""
         from packaging.tags import parse_tag
 
         names = map(str, parse_tag(wheel_tag))
-        return max((self._tag_ranks[name] for name in names if name in self._tag_ranks), default=None)
+        return max((-self.tags.index(name) for name in names if name in self.tags), default=None)
 
     def best_wheels(self, wheels: Iterable[Wheel]) -> list[Wheel]:
         """The best-fitting wheel of each version, newest first."""
@@ -4824,14 +4794,13 @@ class Package(Protocol):
     def metadata(self) -> Metadata: ...
 
 
-@dataclass(frozen=True)
-class Dist:
+class Dist(NamedTuple):
     """An installed distribution."""
 
     venv_path: Path
     info: Path  # its .dist-info, .egg-info or .egg-link
 
-    @cached_property
+    @property
     def _name_and_version(self) -> Sequence[str]:
         # An egg-link's name keeps its dashes, and has no version.
         if self.info.suffix == ".egg-link":
@@ -4852,7 +4821,7 @@ class Dist:
     def read(self, name: str) -> str:
         return read_text(self.info / name)
 
-    @cached_property
+    @property
     def metadata(self) -> Metadata:
         return Metadata(self.read("METADATA"))
 
@@ -4901,8 +4870,7 @@ def files_of(dists: Iterable[Dist]) -> set[str]:
     return {path for dist in dists for path in dist.files()}
 
 
-@dataclass(frozen=True)
-class Venv:
+class Venv(NamedTuple):
     path: Path
     system: System = HOST
 
@@ -5126,8 +5094,7 @@ NAME_AT_START = re.compile(r"[\w.-]*")
 NESTED_FILE = re.compile(r"(-[cr]|--constraint|--requirement)[ =]*(?P<path>\S+)")
 
 
-@dataclass(frozen=True)
-class Registration:
+class Registration(NamedTuple):
     """What a venv is told of a checkout."""
 
     version: str
@@ -5302,8 +5269,7 @@ def extra_indexes(settings: PipSettings, index: str | None) -> list[str]:
     return urls
 
 
-@dataclass(frozen=True)
-class Pip:
+class Pip(NamedTuple):
     settings: PipSettings
     offline: bool
     name: str = "pip"
@@ -5347,8 +5313,7 @@ class Pip:
         return env
 
 
-@dataclass(frozen=True)
-class Uv:
+class Uv(NamedTuple):
     program: str
     settings: PipSettings
     offline: bool
@@ -5413,14 +5378,13 @@ class UnusableBuild(Error):
     """A build that was obtained, but does not work here."""
 
 
-@dataclass(frozen=True)
-class Installation:
+class Installation(NamedTuple):
     """An installer at work on one venv, for one build."""
 
     log: Log
     installer: Installer
     venv: Venv
-    index: str | None  # the build's own, for requirements that only it has
+    build_index: str | None  # for requirements that only it has
     constraints: Path
     inherit: Lock | None = None
 
@@ -5431,7 +5395,7 @@ class Installation:
                 command.append(bundled_pip() or "pip")  # which needs no network
             else:
                 command.append(requirement)
-        env = self.installer.environment(self.index, self.constraints)
+        env = self.installer.environment(self.build_index, self.constraints)
         return run_child(self.log, command, env=env, inherit=self.inherit)
 
     def require(self, requirements: Sequence[str], *flags: str) -> None:
@@ -5936,13 +5900,13 @@ class Journal:
         make_ignored_folder(venv.path / UNDO_FOLDER)
         for path in walk(venv.path):
             link_or_copy(join(venv.path, path), join(snapshot, path))
-        self._amend(replace(step, state="installing"))
+        self._amend(step._replace(state="installing"))
         try:
             yield step.undo_folder
         finally:
             with uninterrupted():
                 difference = compare_with_snapshot(venv.path, snapshot)
-                self._amend(replace(step, state="installed", added=tuple(difference.added)))
+                self._amend(step._replace(state="installed", added=tuple(difference.added)))
         for path in difference.unchanged:
             remove(join(snapshot, path))
         tidy_after(snapshot, difference.unchanged)
@@ -5959,11 +5923,11 @@ class Journal:
         output = attempt_move(self.tree, move, step.before, inherit=self.children_lock)
         if output.ok:
             after = self.tree.git.head()
-            self._amend(replace(step, after=after))
+            self._amend(step._replace(after=after))
             return after
         if output.code and output.code > 0:
             # Git ended by itself, so a lock file that is there now is someone else's.
-            self._amend(replace(step, began=None))
+            self._amend(step._replace(began=None))
         raise abort_move(self.tree, move, output)
 
 
@@ -5983,8 +5947,7 @@ def make_real_folders(base: Path, folders: Iterable[str]) -> None:
 DEFAULT_VENV = "venv"
 
 
-@dataclass(frozen=True)
-class Workspace:
+class Workspace(NamedTuple):
     """A tree and its venv, as a command finds them. Nothing here reaches the network."""
 
     tree: Tree
@@ -6067,8 +6030,7 @@ def locked_workspace(tree: Tree, venv_path: Path | None, dry_run: bool = False) 
 # ======================================================================================
 
 
-@dataclass(frozen=True)
-class SourceOptions:
+class SourceOptions(NamedTuple):
     """Where the user wants wheels and commits to come from."""
 
     mirror: str = DEFAULT_MIRROR
@@ -6092,7 +6054,7 @@ class Sources:
         self.fetcher = Fetcher(self.http, self.cache, self.claimant)
         self.upstream = Upstream(tree, self.cache, options.remote, options.offline)
         # Stored URLs have no credentials, and may need these.
-        for url in filter(None, (self.mirror, self.index_url, self.pip_settings.index)):
+        for url in filter(None, (self.mirror, self.index_url, self.pip_settings.main_index)):
             self.http.credentials.take_from(url)
 
     def __enter__(self) -> Sources:
@@ -6144,8 +6106,7 @@ def serves_capability(cuda: Variant, capability: str) -> bool:
     return numbers >= (7, 5)
 
 
-@dataclass(frozen=True)
-class Hardware:
+class Hardware(NamedTuple):
     driver: str | None = None  # NVIDIA's
     capabilities: tuple[str, ...] = ()  # of NVIDIA's cards
     amd: tuple[str, ...] = ()
@@ -6255,8 +6216,7 @@ def best_variant(hardware: Hardware, system: System, available: Availability) ->
 # ======================================================================================
 
 
-@dataclass(frozen=True)
-class Selection:
+class Selection(NamedTuple):
     """Which build the user asks for."""
 
     variant: Variant | None = None
@@ -6273,8 +6233,7 @@ class Selection:
         return self.variant is not None or self.auto
 
 
-@dataclass(frozen=True)
-class Search:
+class Search(NamedTuple):
     """All that the choice of a build depends on."""
 
     workspace: Workspace
@@ -6349,7 +6308,7 @@ def python_for(log: Log, venv: Venv, requested: str | None, fresh: bool) -> Pyth
             )
     # Before 3.11, a venv's interpreter gives itself as its base.
     if Path(python.executable).is_relative_to(venv.path):
-        return replace(python, executable=os.path.realpath(python.executable))
+        return python._replace(executable=os.path.realpath(python.executable))
     return python
 
 
@@ -6375,7 +6334,7 @@ def hashed_if_local(wheel: Wheel, cache: Cache) -> Wheel:
         return wheel
     path = path_of(wheel.url)
     if path.is_file():
-        return replace(wheel, sha256=sha256_of(path).hexdigest())
+        return wheel._replace(sha256=sha256_of(path).hexdigest())
     if not cache.find(wheel):
         raise Error(f"there is no file {path}", "Check the path after --wheel.")
     return wheel
@@ -6428,13 +6387,13 @@ class Publisher(Protocol):
 def pin_flags_for(build: Build) -> list[str]:
     """The flags that ask for this very wheel."""
     wheel = build.main_wheel
-    if wheel.index:
+    if wheel.listed_on:
         flags = ["--wheel-version", wheel.version]
     else:
         flags = ["--wheel", wheel.url]
     if build.index_url:
         flags += ["--index-url", build.index_url]
-    elif wheel.index and build.variant == str(CPU):
+    elif wheel.listed_on and build.variant == str(CPU):
         flags.append("--cpu")  # on macOS, the version does not say so
     return flags
 
@@ -6444,8 +6403,7 @@ def pin_flags_for(build: Build) -> list[str]:
 # ======================================================================================
 
 
-@dataclass(frozen=True)
-class Offer:
+class Offer(NamedTuple):
     """The builds of one variant."""
 
     where: str
@@ -6564,7 +6522,7 @@ def cache_offer(search: Search, index_url: str | None) -> Offer:
         if search.selection.wheel_version or is_last_wheel(search.workspace.receipt, wheel):
             return True
         if index_url:
-            return wheel.index == public_url(index_url)
+            return wheel.listed_on == public_url(index_url)
         return wheel.is_nightly  # and not a release that another clone has fetched
 
     name = search.project.name
@@ -6633,10 +6591,10 @@ def including_cached(search: Search, offer: Offer) -> Offer:
     sample = offer.wheels[0]
     wheels = list(offer.wheels)
     for entry in search.sources.cache.entries_of(search.project.name):
-        belongs = entry.wheel.index == sample.index or is_last_wheel(search.workspace.receipt, entry.wheel)
+        belongs = entry.wheel.listed_on == sample.listed_on or is_last_wheel(search.workspace.receipt, entry.wheel)
         if belongs and entry.variant == (sample.variant or CPU):
             wheels.append(entry.wheel)
-    return replace(offer, wheels=search.python.best_wheels(wheels))
+    return offer._replace(wheels=search.python.best_wheels(wheels))
 
 
 # ======================================================================================
@@ -6656,7 +6614,7 @@ def companion_names(search: Search) -> list[str]:
 def find_companion(search: Search, main: Wheel, entry: Entry, name: str) -> Wheel:
     """The wheel of that name that was built against the same binaries."""
     sources = search.sources
-    index = Nightlies().requirement_index(search.project, sources, entry) or sources.pip_settings.index
+    index = Nightlies().requirement_index(search.project, sources, entry) or sources.pip_settings.main_index
     candidates = []
     for wheel in search.python.best_wheels(sources.wheels_of(name, index)):
         if wheel.date == main.date and wheel.variant in (main.variant, None):
@@ -6727,10 +6685,10 @@ def choose_nightly(search: Search, rule: WheelRule) -> CachedBuild:
 def newest_with_companions(search: Search, offer: Offer) -> Wheel:
     """The newest build whose day also has the wheels that go with it."""
     newest = offer.newest(search.log)
-    if not newest.date or not newest.index:
+    if not newest.date or not newest.listed_on:
         return newest
     names = companion_names(search)
-    index = search.sources.with_credentials(newest.index)
+    index = search.sources.with_credentials(newest.listed_on)
     complete = list(offer.wheels)
     for name in names:
         companions = search.python.best_wheels(search.sources.wheels_of(name, index))
@@ -6833,8 +6791,8 @@ class Nightlies:
         return choose_nightly(search, newest_ancestor)
 
     def requirement_index(self, project: Project, sources: Sources, entry: Entry) -> str | None:
-        if entry.wheel.index:
-            return sources.with_credentials(entry.wheel.index)
+        if entry.wheel.listed_on:
+            return sources.with_credentials(entry.wheel.listed_on)
         if sources.index_url:
             return sources.index_url
         # The wheel was named by --wheel. A CPU build that stands alone needs nothing from the default mirror.
@@ -6852,7 +6810,7 @@ class Nightlies:
         )
 
     def repair_flags(self, receipt: Receipt, build: Build) -> list[str]:
-        if build.main_wheel.index:
+        if build.main_wheel.listed_on:
             return []  # `sync` finds the best one
         return pin_flags_for(build)
 
@@ -7112,14 +7070,13 @@ def publisher_of(project: Project) -> Publisher:
 # ======================================================================================
 
 
-@dataclass(frozen=True)
-class Target:
+class Target(NamedTuple):
     """A build with all that planning has to know of it. From here on, nothing is looked up."""
 
     cached: CachedBuild
     python: Python
     requirements: Sequence[str]  # what the venv must have for it
-    index: str | None  # where they may come from, besides the user's own indexes
+    requirement_index: str | None  # where they may come from, besides the user's own indexes
 
     @property
     def build(self) -> Build:
@@ -7186,12 +7143,11 @@ def base_requirement(search: Search, wheel: Wheel, requirement: Requirement, ind
 UNVERSIONED_MODULE = re.compile(r"(?P<module>[\w/]+)(\.abi3)?\.(?P<suffix>so|pyd)")
 
 
-@dataclass(frozen=True)
-class FileChanges:
+class FileChanges(NamedTuple):
     """How to get from the placed files to the wanted ones."""
 
-    keep: Mapping[str, PlacedFile] = field(default_factory=dict)
-    place: Mapping[str, Item] = field(default_factory=dict)
+    keep: Mapping[str, PlacedFile] = {}
+    place: Mapping[str, Item] = {}
     remove: Sequence[str] = ()  # before anything is placed
     altered: Sequence[str] = ()  # among those to remove: placed by us, and changed since
     obstacles: Sequence[str] = ()  # among those to remove: not ours, and in the way
@@ -7377,20 +7333,18 @@ def is_all_in_place(workspace: Workspace, cached: CachedBuild, links: Collection
 # ======================================================================================
 
 
-@dataclass(frozen=True)
-class VenvFiles:
+class VenvFiles(NamedTuple):
     """Changes to our own files in a venv: a registration, and the constraints."""
 
     venv: Venv
     remove: Sequence[str] = ()
-    write: Mapping[str, OwnFile] = field(default_factory=dict)
+    write: Mapping[str, OwnFile] = {}
 
     def __bool__(self) -> bool:
         return bool(self.remove or self.write)
 
 
-@dataclass(frozen=True)
-class PackageChanges:
+class PackageChanges(NamedTuple):
     """What changes among a venv's other packages, in the order of the fields."""
 
     uninstall: Sequence[str] = ()
@@ -7409,8 +7363,7 @@ class PackageChanges:
         return bool(self.uninstall or self.restore_from or self.to_install)
 
 
-@dataclass(frozen=True)
-class VenvPlan:
+class VenvPlan(NamedTuple):
     venv: Venv
     registration: VenvFiles
     create_with: Python | None = None
@@ -7425,8 +7378,7 @@ class VenvPlan:
         return bool(self.create_with or self.registration or self.unregistration or self.packages)
 
 
-@dataclass(frozen=True)
-class Setup:
+class Setup(NamedTuple):
     """How the user wants a tree set up."""
 
     use_venv: bool = True
@@ -7582,11 +7534,10 @@ def plan_venv(
             lost_checkouts=list(others.values()),
         )
     if former := workspace.former_venv:
-        plan = replace(plan, unregistration=plan_unregistration(workspace, former, settings))
+        plan = plan._replace(unregistration=plan_unregistration(workspace, former, settings))
     for wheel in target.build.companions:
         pins[wheel.name] = wheel.version
-    return replace(
-        plan,
+    return plan._replace(
         packages=plan_packages(workspace, target, registration, dists, setup.dev_tools, undoing),
         constraints=constraints_text(pins, settings),
     )
@@ -7597,8 +7548,7 @@ def plan_venv(
 # ======================================================================================
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(NamedTuple):
     """Everything that a run will change. `--dry-run` prints it, and `apply` carries it out."""
 
     target: Target | None  # None to take the build away
@@ -7652,7 +7602,7 @@ def make_plan(
         force=setup.force,
         rewrite_excludes=not is_idle or not ExcludeBlock(workspace.tree).read(),
     )
-    return replace(plan, verify=setup.verify and setup.use_venv and not stays_verified(receipt, plan))
+    return plan._replace(verify=setup.verify and setup.use_venv and not stays_verified(receipt, plan))
 
 
 def stays_verified(receipt: Receipt, plan: Plan) -> bool:
@@ -7762,7 +7712,7 @@ def installation_for(
     constraints = tree.state_dir / CONSTRAINTS_FILE
     constraints.write_text(plan.constraints, encoding="utf-8")
     try:
-        yield Installation(tree.log, installer, plan.venv, target.index, constraints, inherit)
+        yield Installation(tree.log, installer, plan.venv, target.requirement_index, constraints, inherit)
     finally:
         remove(constraints)
 
@@ -7826,7 +7776,7 @@ def install_packages(installation: Installation, changes: PackageChanges, requir
     if not changes.tools:
         return []
     with installation.step(plural(len(changes.tools), "development tool")):
-        failed = replace(installation, index=None).install_what_can_be(changes.tools, keeping=requirements)
+        failed = installation._replace(build_index=None).install_what_can_be(changes.tools, keeping=requirements)
     if failed:
         log.warn(f"could not install these development tools: {listed(failed, 20)}; the log says why")
     if installer.offline:
@@ -8001,7 +7951,7 @@ def apply(workspace: Workspace, plan: Plan, fetcher: Fetcher, installer: Install
     fetcher.claimant.keep(receipt.builds)
     if plan.move and plan.move.delete_branch:
         tree.git.attempt("branch", "--delete", "--force", "--", plan.move.delete_branch)
-    return replace(workspace, receipt=receipt, head=outcome.head)
+    return workspace._replace(receipt=receipt, head=outcome.head)
 
 
 def apply_cleaning(workspace: Workspace, plan: Plan) -> None:
@@ -8129,8 +8079,7 @@ def position_of_head(tree: Tree, build: Build) -> Position:
     return Position(str(distance), publisher_of(tree.project).mismatch(tree, build, distance))
 
 
-@dataclass(frozen=True)
-class Status:
+class Status(NamedTuple):
     workspace: Workspace
     problems: Sequence[str]  # each with the command that fixes it
     position: Position | None = None
@@ -8223,8 +8172,7 @@ def describe_status(status: Status) -> Iterator[Row]:
 # ======================================================================================
 
 
-@dataclass(frozen=True)
-class Options:
+class Options(NamedTuple):
     """The command line. Each field is the `dest` of a flag, whose help says what it means."""
 
     command: str
@@ -8510,8 +8458,7 @@ def add_nightly_flags(flags: Flags) -> None:
 # ======================================================================================
 
 
-@dataclass(frozen=True)
-class Invocation:
+class Invocation(NamedTuple):
     """One run of one command."""
 
     log: Log
@@ -8645,8 +8592,7 @@ def changing_tree(tree: Tree, options: Options) -> Iterator[tuple[Workspace, Sou
         prune_to_limit(tree.log, size_limit)
 
 
-@dataclass(frozen=True)
-class Update:
+class Update(NamedTuple):
     """A command that gives a tree a build. Commands differ only in the build and the move that they pass."""
 
     options: Options
@@ -8989,15 +8935,15 @@ def move_back(workspace: Workspace, previous: Previous) -> Move | None:
         raise later_work_error(workspace, previous)
     move = Move("switch", before.commit, before.branch)
     if previous.created_branch:
-        move = replace(move, delete_branch=after.branch)
+        move = move._replace(delete_branch=after.branch)
     if not before.branch or before.branch == after.branch:
         return move
     tip = workspace.tree.git.branch_tip(before.branch)
     if tip is None:
-        return replace(move, creates_branch=True)
+        return move._replace(creates_branch=True)
     if tip != before.commit:
         workspace.log.warn(f"{before.branch} has moved on since, and stays as it is; detaching where it was")
-        return replace(move, branch=None)
+        return move._replace(branch=None)
     return move
 
 
@@ -9010,7 +8956,7 @@ def rollback(invocation: Invocation) -> None:
                 "there is no earlier build to roll back to",
                 f"`{PROGRAM} clean` takes the present one away.",
             )
-        options = replace(invocation.options, no_install=not workspace.receipt.venv)
+        options = invocation.options._replace(no_install=not workspace.receipt.venv)
         update = Update.start(workspace, sources, options)
         move = move_back(workspace, previous)
         build = previous.build
@@ -9315,8 +9261,7 @@ class Trials:
         self.index_url = index_url
         self.venv = Venv(scratch.root.parent / "venv")
         self.hook_folder = self.venv.path / "hook"
-        self.options = replace(
-            options,
+        self.options = options._replace(
             prefix=str(self.venv.path),
             python=search.python.executable,
             extras=search.selection.extras,
@@ -9490,7 +9435,7 @@ def builds_between(search: Search, offer: Offer, good: date | None, bad: date | 
     if bad:
         newest = offer.of_day(bad)
     else:
-        newest = newest_with_companions(search, replace(offer, wheels=dated))
+        newest = newest_with_companions(search, offer._replace(wheels=dated))
     wheels = dated[dated.index(newest) : dated.index(oldest) + 1]
     if len(wheels) < 2:
         raise Error(
@@ -9500,8 +9445,7 @@ def builds_between(search: Search, offer: Offer, good: date | None, bad: date | 
     return wheels[::-1]
 
 
-@dataclass(frozen=True)
-class Boundary:
+class Boundary(NamedTuple):
     """The last good build and the first bad one."""
 
     good: Wheel
@@ -9511,8 +9455,7 @@ class Boundary:
     skipped: Sequence[Wheel]
 
 
-@dataclass(frozen=True)
-class Finding:
+class Finding(NamedTuple):
     cause: Literal["python", "native", "unknown"]
     explanation: str
     suspects: Sequence[str] = ()  # commits
@@ -9700,8 +9643,7 @@ def read_related_commits(text: str, where: str) -> dict[str, RelatedCommit]:
     return rows
 
 
-@dataclass(frozen=True)
-class RemoteCommit:
+class RemoteCommit(NamedTuple):
     """The few files that we read of one commit."""
 
     repository: str
@@ -9813,7 +9755,7 @@ class Remotes:
     def read(self, url: str, ref: str, paths: Sequence[str] = (VERSION_FILE,)) -> RemoteCommit:
         sha = self.resolve(url, ref)
         found = self._once(url, sha, partial(read_remote_commit, url, ref, sha, paths))
-        return replace(found, repository=url, ref=ref)
+        return found._replace(repository=url, ref=ref)
 
     def read_pytorch(self, ref: str) -> RemoteCommit:
         url = ROCM_PYTORCH
@@ -10043,7 +9985,7 @@ def write_manifests(invocation: Invocation) -> None:
         path = manifest_path(options, platform, ref)
         if path in files:
             raise Error(f"two of the refs would both be written to {path}", "Ask for them in separate runs.")
-        suffixed = {key: replace(source, version=source.version + suffix) for key, source in sources.items()}
+        suffixed = {key: source._replace(version=source.version + suffix) for key, source in sources.items()}
         files[path] = manifest_text({**suffixed, "therock": therock})
     if options.output == "-":
         sys.stdout.writelines(files.values())
