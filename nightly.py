@@ -247,10 +247,14 @@ QUERY_VALUE = re.compile(
 )
 AUTHORIZATION_HEADER = re.compile(
     r"""
-    (?P<keep> authorization ["']? \s{0,8} [:=,] \s{0,8} )
+    (?P<keep> (?i: authorization ) ["']? \s{0,8} [:=,] \s{0,8} )
+    (?= ["']? (
+        (?i: basic | bearer | digest | token | negotiate ) \ (?! [a-z]+ (\s|$) )    # a scheme, but no plain word
+        | (?= \S* \d ) \S{16}                                                      # or a bare token
+    ) )
     [^\r\n]+
     """,
-    re.VERBOSE | re.IGNORECASE,
+    re.VERBOSE,
 )
 LOGIN_IN_ARGUMENT = re.compile(
     r"""
@@ -261,6 +265,40 @@ LOGIN_IN_ARGUMENT = re.compile(
     """,
     re.VERBOSE | re.DOTALL,
 )
+GIVEN_LOGIN = re.compile(r"://(?P<user>[^/:@\s]*)(:(?P<password>\S*))?@")
+SECRET_VARIABLE = re.compile(r"TOKEN|PASSW|SECRET|CREDENTIAL|_KEY$", re.IGNORECASE)
+SHORTEST_SECRET = 6  # a shorter one would be found in ordinary text
+known_secrets: set[str] = set()
+
+
+def remember_secret(value: str) -> None:
+    """From now on, hide this value wherever it turns up."""
+    for form in (value, unquote(value)):
+        if len(form) >= SHORTEST_SECRET:
+            known_secrets.add(form)
+
+
+def remember_logins_in(text: str) -> None:
+    """In a setting that we were given, all that stands before a URL's `@` is a login, whatever it looks like."""
+    for login in GIVEN_LOGIN.finditer(text):
+        if login["password"]:
+            known_secrets.add(f"{login['user']}:{login['password']}")
+        remember_secret(login["password"] or login["user"])
+
+
+def remember_given_secrets(argv: Sequence[str]) -> None:
+    known_secrets.clear()
+    for text in (*argv, *os.environ.values()):
+        remember_logins_in(text)
+    for name, value in os.environ.items():
+        if SECRET_VARIABLE.search(name) and not os.path.exists(value):
+            remember_secret(value)
+
+
+def mask_known_secrets(text: str) -> str:
+    for secret in sorted(known_secrets, key=len, reverse=True):
+        text = text.replace(secret, MASK)
+    return text
 
 
 def mask(pattern: re.Pattern[str], text: str) -> str:
@@ -300,6 +338,14 @@ def public_url(url: str) -> str:
 # Variables
 # ======================================================================================
 
+OUR_VARIABLES = (
+    "NIGHTLY_CACHE_DIR",
+    "NIGHTLY_CACHE_MAX_SIZE",
+    "NIGHTLY_INDEX_URL",
+    "NIGHTLY_MIRROR",
+    "NIGHTLY_REMOTE",
+    "NIGHTLY_TIMEOUT",
+)
 QUANTITY = re.compile(r"(?P<number>[0-9]{1,15}(\.[0-9]+)?) *(?P<unit>\w*)")
 
 
@@ -778,7 +824,7 @@ def is_terminal(stream: IO[str] | None) -> bool:
 
 def printable(text: str) -> str:
     """Redacted, and free of the control codes that a child or a server may have sent."""
-    return redact(CONTROL_CODE.sub("", text))
+    return redact(mask_known_secrets(CONTROL_CODE.sub("", text)))
 
 
 def confirm(question: str) -> bool:
@@ -923,7 +969,8 @@ class Log:
         """Print a line on standard output."""
         self._record(text)
         self.console.clear_progress()
-        print(printable(text), flush=True)
+        # Results hold no secret by value, and a password may be spelled like a part of a path.
+        print(redact(CONTROL_CODE.sub("", text)), flush=True)
 
     def table(self, rows: Iterable[tuple[str, str]]) -> None:
         for label, text in rows:
@@ -2547,6 +2594,7 @@ class PipSettings(NamedTuple):
             for key, value in layer.items():
                 if value.strip():
                     values[key] = value.strip()
+                    remember_logins_in(value)
         return PipSettings(values)
 
     def get(self, key: str) -> str | None:
@@ -2610,6 +2658,8 @@ class Credentials:
                 logins.update(parse_netrc(read_text(path)))
             except ValueError as error:
                 self.log.warn(f"ignoring {path}: {error}")
+        for login in logins.values():
+            remember_secret(login.partition(":")[2])
         return logins
 
     def take_from(self, url: str) -> str:
@@ -2631,7 +2681,9 @@ class Credentials:
             login = self._from_netrc.get(parts.hostname)
         if login is None:
             return None
-        return "Basic " + base64.b64encode(login.encode()).decode()
+        encoded = base64.b64encode(os.fsencode(login)).decode()
+        remember_secret(encoded)
+        return f"Basic {encoded}"
 
 
 def tls_context(settings: PipSettings) -> SSLContext:
@@ -7692,7 +7744,7 @@ def import_failure(workspace: Workspace, build: Build) -> str | None:
     names = [package, *(wheel.name for wheel in build.companions)]
     output = run_child(workspace.log, [venv.python, "-c", IMPORT_CHECK, *names], cwd=venv.scripts, timeout=600)
     if not output.ok:
-        return f"`import {', '.join(names)}` fails ({output.ending}):{output.tail}"
+        return printable(f"`import {', '.join(names)}` fails ({output.ending}):{output.tail}")
     origin: object = "an empty folder"
     if quoted_paths := re.findall(r'(?m)^".*"', output.text):
         origin = Path(json.loads(quoted_paths[-1])).resolve().parent
@@ -8136,7 +8188,7 @@ def status_json(status: Status) -> Json:
         **build_json(receipt.build),
         "venv": venv,
         "native_changes": list(status.native_changes),
-        "problems": [printable(problem) for problem in status.problems],
+        "problems": [redact(problem) for problem in status.problems],
     }
 
 
@@ -8514,8 +8566,8 @@ def log_header(log: Log) -> list[str]:
         f"GPU: {detect_hardware(log)}",
         f"folder: {Path.cwd()}",
     ]
-    for name, value in sorted(os.environ.items()):
-        if name.startswith("NIGHTLY_"):
+    for name in OUR_VARIABLES:
+        if value := variable(name):
             lines.append(f"{name}={redact_argument(value)}")
     return lines
 
@@ -8672,7 +8724,7 @@ def show_plan(workspace: Workspace, plan: Plan, options: Options) -> None:
         result = status_json(read_status(workspace))
         result["changed"] = False
         result["planned"] = build_json(build)
-        result["plan"] = [printable(f"{verb} {text}") for verb, text in rows]
+        result["plan"] = [redact(f"{verb} {text}") for verb, text in rows]
         log.json(result)
     elif rows:
         log.result(f"Dry run for {subject}: this would be done.")
@@ -10160,6 +10212,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line (default: this process's), and return its exit code."""
     if argv is None:
         argv = sys.argv[1:]
+    remember_given_secrets(argv)
     log = Log()
     with tuned_interpreter():
         try:

@@ -76,3 +76,21 @@ def test_without_a_checkout_the_log_is_in_the_cache(world, clone):
     clone.run("status")
     assert len(logs(world.cache)) == 1
     assert not (clone / "nightly").exists()
+
+
+def test_the_header_shows_only_our_variables_and_no_password_that_looks_like_a_port(world, tree):
+    mirror = world.mirror.replace("://", "://u:12/abc@")
+    tree.run("sync", "--offline", "--mirror", mirror, env={"NIGHTLY_MIRROR": mirror, "NIGHTLY_UPLOAD": "hunter2"})
+    text = "".join(path.read_text() for path in logs(tree / "nightly")[-1].iterdir())
+    assert "NIGHTLY_MIRROR=http://****@127.0.0.1" in text
+    assert not re.search("12/abc|hunter2", text)
+
+
+@pytest.mark.posix
+def test_a_secret_that_we_were_given_is_hidden_wherever_it_turns_up(world, clone):
+    write(world.root, {"home/.netrc": "machine example.invalid login me password fr0m-netrc\n"})
+    world.fake_program("uv", "echo 'rejected: fr0m/url fr0m-variable fr0m-netrc.'; exit 1")
+    index = world.env["PIP_INDEX_URL"].replace("://", "://me:fr0m%2Furl@")
+    said = clone.refuses("checkout", env={"PIP_INDEX_URL": index, "HF_TOKEN": "fr0m-variable"})
+    assert "rejected: **** **** ****." in said
+    assert "fr0m" not in "".join(path.read_text() for path in logs(clone / "nightly")[0].iterdir())

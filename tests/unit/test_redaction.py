@@ -37,6 +37,8 @@ def test_no_secret_survives_redaction(place, filling, before, after):
         "ssh://git@github.com/pytorch/pytorch",
         "git@github.com:a/b",
         "Is it? x=1",
+        "Fix authorization: check the rank first",
+        "RPC authorization: token refresh no longer hangs",
         "http://[::1]:80/x",
     ],
 )
