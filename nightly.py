@@ -58,7 +58,7 @@ from urllib.parse import quote, unquote, urljoin, urlsplit
 if TYPE_CHECKING:
     from http.client import HTTPResponse
     from ssl import SSLContext
-    from urllib.request import OpenerDirector
+    from urllib.request import BaseHandler, OpenerDirector
     from zipfile import ZipInfo
 
     from packaging.requirements import Requirement
@@ -1151,7 +1151,7 @@ running_children: set[subprocess.Popen[bytes]] = set()
 
 
 class Output(NamedTuple):
-    code: int | None  # None if the child timed out
+    code: int | None  # None if the child took too long, or printed too much
     data: bytes
     errors: str
 
@@ -1186,6 +1186,7 @@ def run_child(
     log_output: bool = True,
     inherit: Lock | None = None,
     own_group: bool = False,
+    output_limit: int | None = None,
 ) -> Output:
     """Run a child, and log it. With `own_group`, whatever it started ends with it."""
     words = [str(word) for word in argv]
@@ -1217,12 +1218,18 @@ def run_child(
                 f"cannot run {words[0]}: {error.strerror}",
                 "Check that it is installed and on PATH.",
             ) from None
-        code = wait_for_child(child, timeout, own_group)
+        deadline = time.monotonic() + timeout
+
+        def is_over_limit() -> bool:
+            printed = sum(os.fstat(file.fileno()).st_size for file in (output_file, error_file))
+            return printed > (output_limit or FOREVER) or time.monotonic() > deadline
+
+        code = wait_for_child(child, is_over_limit, own_group)
         output_file.seek(0)
         error_file.seek(0)
-        data = output_file.read()
-        errors = decode_text(error_file.read())
-    if code is None:
+        data = output_file.read(output_limit or -1)
+        errors = decode_text(error_file.read(output_limit or -1))
+    if code is None and time.monotonic() > deadline:
         errors += f"\ntimed out after {timeout:g} s"
     output = Output(code, data, errors)
     log_child_output(log, output, log_output)
@@ -1237,14 +1244,15 @@ def child_environment(additions: Mapping[str, str]) -> dict[str, str]:
     return environment
 
 
-def wait_for_child(child: subprocess.Popen[bytes], timeout: float, own_group: bool) -> int | None:
-    """Its exit code, or None after the timeout. It is never left running, even if we are interrupted."""
+def wait_for_child(child: subprocess.Popen[bytes], is_over_limit: Callable[[], bool], own_group: bool) -> int | None:
+    """Its exit code, or None if we stopped it. It is never left running, even if we are interrupted."""
     running_children.add(child)
     # Popen's own timeout polls, which doubles the cost of a quick git call.
     waiting = Task(child.wait)
     try:
-        if not waiting.wait(timeout):
-            return None
+        while not waiting.wait(0.05):
+            if is_over_limit():
+                return None
         return waiting.result()
     finally:
         if own_group:
@@ -1647,6 +1655,15 @@ def pinned_version(requirement: Requirement) -> str | None:
     return first(clause.version for clause in requirement.specifier if clause.operator == "==")
 
 
+def applies(requirement: Requirement, markers: Markers) -> bool:
+    if requirement.marker is None:
+        return True
+    try:
+        return requirement.marker.evaluate(dict(markers))
+    except (ValueError, KeyError):
+        raise Error(f"cannot tell whether {str(requirement)!r} applies", "Choose another build.") from None
+
+
 class Metadata:
     """A distribution's METADATA file."""
 
@@ -1668,8 +1685,7 @@ class Metadata:
             if not extras and ONLY_FOR_AN_EXTRA.search(text):
                 continue
             requirement = parse_requirement(text)
-            marker = requirement.marker
-            if marker is None or any(map(marker.evaluate, environments)):
+            if any(applies(requirement, environment) for environment in environments):
                 requirement.marker = None
                 found.append(requirement)
         return found
@@ -2716,6 +2732,9 @@ RETRIES = 4
 REDIRECTS = 10
 LONGEST_PAUSE = 120  # seconds of Retry-After that we wait for
 PAGE_LIMIT = 64 * MB
+SLOWEST_RATE = 1000  # bytes a second
+REAL_PROGRESS = 100_000  # bytes that a failed try must bring to be worth more tries
+GZIP_MARK = b"\x1f\x8b"
 GO_ONLINE = "Run once without --offline."
 # S3, behind PyTorch's index, answers 403 with one of these codes for what it does not have.
 S3_MISSING = re.compile(rb"<Code>(AccessDenied|NoSuchKey)<")
@@ -2797,7 +2816,7 @@ def network_errors(url: str) -> Iterator[None]:
 
     try:
         yield
-    except (OSError, HTTPException, ValueError) as error:
+    except (OSError, HTTPException, ValueError, OverflowError) as error:
         raise error_for_exception(url, error) from None
 
 
@@ -2810,6 +2829,79 @@ def full_size(response: HTTPResponse) -> int | None:
     if not re.search(r"[0-9]$", text):
         return None
     return numbers_in(text)[-1]
+
+
+class PacedReader(io.RawIOBase):
+    """Reads a socket, and gives up on a server that sends just enough to escape the timeout."""
+
+    def __init__(self, socket: io.RawIOBase, timeout: float) -> None:
+        self._socket = socket
+        self._timeout = timeout
+        self._waited = 0.0
+        self._received = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int | None:
+        began = time.monotonic()
+        size = self._socket.readinto(buffer)
+        self._waited += time.monotonic() - began
+        self._received += size or 0
+        if self._waited > self._timeout:
+            if self._received < SLOWEST_RATE * self._waited:
+                raise TimeoutError(f"the server sent only {self._received} bytes in {self._waited:.0f} s")
+            self._waited = 0
+            self._received = 0
+        return size
+
+    def close(self) -> None:
+        self._socket.close()
+        super().close()
+
+
+def paced_handler(timeout: float, tls: SSLContext | None) -> BaseHandler:
+    """urllib's handler for http and https, with responses that are read through a PacedReader."""
+    from http import client
+    from urllib import request
+
+    class Response(client.HTTPResponse):
+        def __init__(self, *arguments: Any, **keywords: Any) -> None:
+            super().__init__(*arguments, **keywords)
+            socket: Any = self.fp.detach()
+            self.fp = io.BufferedReader(PacedReader(socket, timeout))
+
+    class Connection(client.HTTPConnection):
+        response_class = Response
+
+    class SecureConnection(client.HTTPSConnection):
+        response_class = Response
+
+    class Handler(request.AbstractHTTPHandler):
+        http_request = https_request = request.AbstractHTTPHandler.do_request_
+
+        def http_open(self, req: request.Request) -> HTTPResponse:
+            return self.do_open(Connection, req)
+
+        def https_open(self, req: request.Request) -> HTTPResponse:
+            return self.do_open(SecureConnection, req, context=tls)
+
+    return Handler()
+
+
+def gunzipped(url: str, body: bytes) -> bytes:
+    """Some proxies compress a page although we do not ask for that."""
+    if not body.startswith(GZIP_MARK):
+        return body
+    inflater = zlib.decompressobj(zlib.MAX_WBITS + 16)
+    try:
+        text = inflater.decompress(body, PAGE_LIMIT + 1)
+    except zlib.error as error:
+        raise ConnectionError(f"the page is damaged: {error}") from None
+    check_page_size(url, len(text))
+    if not inflater.eof:
+        raise ConnectionError("the page was cut short")
+    return text
 
 
 class Page(NamedTuple):
@@ -2844,15 +2936,15 @@ class Http:
         from urllib import request
 
         opener = request.OpenerDirector()
-        opener.add_handler(request.HTTPHandler())
         opener.add_handler(request.FileHandler())
         opener.add_handler(request.UnknownHandler())
-        needs_tls = scheme == "https"  # loading the certificates is slow
-        if proxy := self._proxy_for(scheme):
+        proxy = self._proxy_for(scheme)
+        if proxy:
             opener.add_handler(request.ProxyHandler({scheme: proxy}))
-            needs_tls |= proxy.startswith("https:")
-        if needs_tls:
-            opener.add_handler(request.HTTPSHandler(context=self._tls))
+        tls = None
+        if scheme == "https" or (proxy and proxy.startswith("https:")):  # loading the certificates is slow
+            tls = self._tls
+        opener.add_handler(paced_handler(self.timeout, tls))
         return opener
 
     def _request(self, url: str, headers: Mapping[str, str]) -> HTTPResponse:
@@ -2900,7 +2992,7 @@ class Http:
             try:
                 return attempt()
             except HttpError as error:
-                if progress and progress() > furthest:
+                if progress and progress() > furthest + REAL_PROGRESS:
                     furthest = progress()
                     failures = 0
                 failures += 1
@@ -2929,7 +3021,7 @@ class Http:
             # Half a page would make an older build look like the newest.
             if len(body) < expected:
                 raise ConnectionError("the page was cut short")
-            return Page(decode_text(bytes(body)), response.url)
+            return Page(decode_text(gunzipped(url, bytes(body))), response.url)
 
 
 def check_page_size(url: str, size: int) -> None:
@@ -3117,7 +3209,7 @@ class Preview:
         with download.open_range(offset, block_end) as response, network_errors(download.url):
             if not download.is_part_from(response, offset):
                 raise ConnectionError("the server does not serve ranges")
-            self._blocks[offset] = response.read()
+            self._blocks[offset] = response.read(block_end - offset)
         return offset
 
     def matches_download(self) -> bool:
@@ -3135,6 +3227,11 @@ class Preview:
 # ======================================================================================
 
 STALE_AFTER = timedelta(days=7)  # a variant that lags the others by more is no longer being built
+TAG_LIMIT = 1_000_000
+LONGEST_TAG = 1 * MB
+JSON_START = re.compile(r'\s*\{\s*"')
+SIGN_IN_TITLE = re.compile(r"<title>[^<]{0,200}\b(sign|log)[ -]?(in|on)\b", re.IGNORECASE)
+SIGN_IN_PATH = re.compile(r"/(login|sign[_-]?in|sso|saml2?|oauth2?)\b", re.IGNORECASE)
 
 
 class Tag(NamedTuple):
@@ -3142,7 +3239,11 @@ class Tag(NamedTuple):
     attributes: Mapping[str, str | None]
 
 
-def tags_in(html: str) -> list[Tag]:
+def not_an_index_error(page: Page, reason: str) -> HttpError:
+    return HttpError(f"{page.url} is no index page: {reason}", "Check the URL.")
+
+
+def tags_in(page: Page) -> list[Tag]:
     """The start tags of a page."""
     from html.parser import HTMLParser
 
@@ -3152,30 +3253,81 @@ def tags_in(html: str) -> list[Tag]:
         def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
             tags.append(Tag(tag, dict(attrs)))
 
+    if page.text.count("<") > TAG_LIMIT:
+        raise not_an_index_error(page, f"it has more than {TAG_LIMIT:,} tags")
     # The parser raises AssertionError for a `<![` that it does not know. To browsers, that starts a comment.
-    Collector().feed(html.replace("<![", "<!_"))
+    html = page.text.replace("<![", "<!_")
+    parser = Collector()
+    # In pieces, as the parser takes time and memory out of all proportion for one huge tag.
+    for start in range(0, len(html), LONGEST_TAG):
+        try:
+            parser.feed(html[start : start + LONGEST_TAG])
+        except ValueError:  # a character reference with thousands of digits
+            raise not_an_index_error(page, "it is not valid HTML") from None
+        if len(parser.rawdata) > LONGEST_TAG:
+            raise not_an_index_error(page, f"it has a tag of over {human_size(LONGEST_TAG)}")
     return tags
+
+
+def is_sign_in_page(page: Page, tags: Sequence[Tag]) -> bool:
+    if any(tag.name == "input" and tag.attributes.get("type") == "password" for tag in tags):
+        return True
+    return bool(SIGN_IN_TITLE.search(page.text) or SIGN_IN_PATH.search(urlsplit(page.url).path))
+
+
+def joined_url(base: str, link: str) -> str | None:
+    try:
+        url = urljoin(base, link.strip())
+        urlsplit(url)
+    except ValueError:
+        return None
+    return url
+
+
+def html_links(page: Page) -> Iterator[str | None]:
+    tags = tags_in(page)
+    if ".whl" not in page.text and is_sign_in_page(page, tags):
+        raise HttpError(
+            f"{page.url} is a sign-in page, not an index",
+            "Put a login or a token in the URL or in your netrc. On a guest network, sign in with a browser first.",
+        )
+    base = page.url
+    for tag in tags:
+        href = tag.attributes.get("href")
+        if href is None or "data-yanked" in tag.attributes:
+            continue
+        if tag.name == "base":
+            base = joined_url(base, href) or base
+        elif tag.name == "a":
+            yield joined_url(base, href)
+
+
+def json_links(page: Page) -> Iterator[str | None]:
+    """The links of a page in the simple API's JSON form."""
+    try:
+        content = json.loads(page.text)
+        if "projects" in content:
+            for project in content["projects"]:
+                yield joined_url(page.url, f"{project['name']}/")
+            return
+        for file in content["files"]:
+            link = file["url"]
+            if sha256 := file.get("hashes", {}).get("sha256"):
+                link += f"#sha256={sha256}"
+            if not file.get("yanked"):
+                yield joined_url(page.url, link)
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        raise not_an_index_error(page, f"it says {page.text[:200].strip()!r}") from None
 
 
 def links_in(page: Page) -> list[str]:
     """The absolute links of a simple-index page, without yanked files and foreign schemes."""
+    if JSON_START.match(page.text):
+        links = json_links(page)
+    else:
+        links = html_links(page)
     schemes = ("http", "https", urlsplit(page.url).scheme)
-    base = page.url
-    links = []
-    for tag in tags_in(page.text):
-        href = tag.attributes.get("href")
-        if href is None:
-            continue
-        try:
-            link = urljoin(base, href.strip())
-            scheme = urlsplit(link).scheme
-        except ValueError:
-            continue
-        if tag.name == "base":
-            base = link
-        elif tag.name == "a" and scheme in schemes and "data-yanked" not in tag.attributes:
-            links.append(link)
-    return links
+    return [link for link in links if link and urlsplit(link).scheme in schemes]
 
 
 def read_index(http: Http, index: str, name: str) -> list[Wheel]:
@@ -4806,6 +4958,26 @@ def running_python() -> Python:
     )
 
 
+def parse_probe_answer(line: str) -> Python | None:
+    """None for any other line that the program prints."""
+    from packaging.markers import default_environment
+
+    if not line.startswith('["'):
+        return None
+    try:
+        executable, tags, markers = json.loads(line)
+        python = Python(
+            executable=checked(executable, str),
+            tags=[checked(tag, str) for tag in checked(tags, list)],
+            markers={name: checked(markers[name], str) for name in default_environment()},
+        )
+    except (ValueError, TypeError, KeyError, RecursionError):
+        return None
+    if not python.tags or python.tags[0].count("-") != 2:
+        return None
+    return python
+
+
 def probe_python(log: Log, executable: str | Path) -> Python:
     # This is the usual case, and a child costs 80 ms.
     if os.path.realpath(executable) == os.path.realpath(sys.executable):
@@ -4815,13 +4987,10 @@ def probe_python(log: Log, executable: str | Path) -> Python:
     module = packaging.__name__  # pip's copy has a longer one
     import_root = Path(packaging.__file__).parents[module.count(".") + 1]
     command = [executable, "-I", "-S", "-c", PROBE, import_root, module]
-    output = run_child(log, command, timeout=60, log_output=False)
-    last_line = output.text.rpartition("\n")[2]
-    try:
-        base_executable, tags, markers = json.loads(last_line)
-    except (ValueError, TypeError):
-        raise Error(f"{executable} is not a usable Python:{output.tail}", "Name another with --python.") from None
-    python = Python(base_executable, tags, markers)
+    output = run_child(log, command, timeout=60, log_output=False, own_group=True, output_limit=MB)
+    python = first(filter(None, map(parse_probe_answer, output.text.splitlines())))
+    if python is None:
+        raise Error(f"{executable} is not a usable Python:{output.tail[:2000]}", "Name another with --python.")
     log.debug(f"{executable} is {python}")
     return python
 

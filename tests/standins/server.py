@@ -27,6 +27,7 @@ class Fault:
     headers: dict = field(default_factory=dict)
     cut: int | None = None  # close after that many bytes of the body
     stall: int | None = None  # go silent after that many, until `Server.release` is set
+    drip: str = ""  # send the "headers" or the "body" a byte at a time
     hold: bool = False  # answer only once `Server.release` is set
     reset: bool = False
     content: Path | None = None  # sent in place of the file
@@ -116,7 +117,9 @@ class Handler(BaseHTTPRequestHandler):
         expected = "Basic " + base64.b64encode(server.login.encode()).decode()
         if fault.hold:
             server.release.wait(60)
-        if fault.reset:
+        if fault.drip:
+            self.drip(fault.drip)
+        elif fault.reset:
             self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             self.close_connection = True
         elif fault.status:
@@ -129,6 +132,13 @@ class Handler(BaseHTTPRequestHandler):
             self.send_file(server, path, fault)
 
     do_HEAD = do_GET
+
+    def drip(self, part):
+        release = self.server.owner.release
+        ending = {"headers": b"X-Padding: ", "body": b"\r\n"}[part]
+        self.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Length: 1000000\r\n" + ending)
+        while not release.wait(0.02):
+            self.wfile.write(b"x")
 
     def send_file(self, server, path, fault):
         content = fault.content or server.files[path]
