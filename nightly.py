@@ -1147,7 +1147,9 @@ def uninterrupted() -> contextlib.AbstractContextManager[None]:
 
 # Git sets these for its hooks. They would point our children at the wrong repository.
 HOOK_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
+ORPHAN_PATIENCE = 60  # seconds to wait for a child that has outlived a killed run
 running_children: set[subprocess.Popen[bytes]] = set()
+killed_children: list[int] = []  # those that had no chance to clear up
 
 
 class Output(NamedTuple):
@@ -1184,7 +1186,7 @@ def run_child(
     stdin: bytes = b"",
     timeout: float = 3600,
     log_output: bool = True,
-    inherit: Lock | None = None,
+    inherit: Sequence[Lock] = (),
     own_group: bool = False,
     output_limit: int | None = None,
 ) -> Output:
@@ -1192,8 +1194,8 @@ def run_child(
     words = [str(word) for word in argv]
     log.debug(f"$ {redacted_command(words)}")
     descriptors = []
-    if inherit and HOST is not WINDOWS:
-        descriptors.append(inherit.descriptor)
+    if HOST is not WINDOWS:
+        descriptors = [lock.descriptor for lock in inherit]
     # Through files: a pipe would keep us waiting for any daemon that the child leaves behind.
     with (
         tempfile.TemporaryFile() as input_file,
@@ -1260,6 +1262,9 @@ def wait_for_child(child: subprocess.Popen[bytes], is_over_limit: Callable[[], b
         child.terminate()
         if not waiting.wait(5):
             child.kill()
+            waiting.wait(5)
+        if child.returncode is None or child.returncode < 0:
+            killed_children.append(child.pid)
         running_children.discard(child)
 
 
@@ -1349,6 +1354,7 @@ class Project(NamedTuple):
     package: str  # what `import` calls it
     marker: str  # a path that only its checkouts track
     publishing: Literal["nightlies", "releases"] = "nightlies"  # a key of PUBLISHERS
+    sync_command: str = "sync"  # the command that gives a tree the right binaries, and leaves git alone
     source: str = ""  # the folder that goes on sys.path, ending in a slash
     native_sources: str | None = NATIVE_SOURCES  # what only a new build can reflect
     members: str = IMPORTABLE_MEMBERS  # those to place; the group `path` lands in `source`
@@ -1437,6 +1443,7 @@ PROJECTS = (
         package="cutlass",
         marker="python/CuTeDSL",
         publishing="releases",
+        sync_command="prep-editable",
         source="python/CuTeDSL/",
         native_sources=None,  # the source of its libraries is not public
         members=r"""
@@ -2083,6 +2090,12 @@ class Receipt(NamedTuple):
         return self.build or self.cleaned
 
     @property
+    def replaced_packages(self) -> str | None:
+        if self.previous is None:
+            return None
+        return self.previous.replaced_packages
+
+    @property
     def builds(self) -> list[Build]:
         """The build in place, and the one that `rollback` returns to."""
         builds = []
@@ -2170,13 +2183,27 @@ class VenvStep(NamedTuple):
         return VenvStep(base=fields.get("base", str))
 
 
+class FileStamp(NamedTuple):
+    """What tells, without reading it, that a file has not been rewritten."""
+
+    size: int
+    mtime_ns: int
+
+    @staticmethod
+    def from_row(row: Sequence[int]) -> FileStamp:
+        size, mtime_ns, *_ = row
+        return FileStamp(size, mtime_ns)
+
+
 class PackagesStep(NamedTuple):
     """An installer works on the venv at `base`, of which the undo folder has a snapshot."""
 
     base: str
     undo_folder: str
     state: str  # "copying" the snapshot, "installing" or "installed"
-    added: tuple[str, ...] = ()  # the new files, once it is "installed"
+    # Once it is "installed":
+    written: Mapping[str, FileStamp | None] = {}  # version 1 has no stamps
+    dists: tuple[str, ...] = ()  # the names of the venv's .dist-info folders
 
     def to_json(self) -> Json:
         return {
@@ -2184,7 +2211,8 @@ class PackagesStep(NamedTuple):
             "base": self.base,
             "undo": self.undo_folder,
             "state": self.state,
-            "added": self.added,
+            "written": self.written,
+            "dists": self.dists,
         }
 
     @staticmethod
@@ -2194,8 +2222,10 @@ class PackagesStep(NamedTuple):
             undo_folder=fields.get("undo", str),
             state=fields.get("state", str),
         )
-        if fields.has("added"):
-            return step._replace(added=fields.texts("added"))
+        if fields.has("written"):
+            return step._replace(written=fields.mapping("written", FileStamp.from_row), dists=fields.texts("dists"))
+        if fields.has("added"):  # version 1
+            return step._replace(written=dict.fromkeys(fields.texts("added")))
         return step
 
 
@@ -2212,84 +2242,65 @@ class ExcludeStep(NamedTuple):
         return ExcludeStep(old_patterns=fields.texts("patterns"))
 
 
-class Move(NamedTuple):
-    """A change of HEAD. To switch is to put `branch`, or a detached HEAD, at the commit."""
+class HeadStep(NamedTuple):
+    """Git moves HEAD, and the files with it, to a commit that exists already."""
 
-    how: str  # "switch", "merge" or "rebase"
-    commit: str
-    branch: str | None = None
-    creates_branch: bool = False
-    delete_branch: str | None = None  # once the run has succeeded
-
-    def __str__(self) -> str:
-        commit = self.commit[:12]
-        if self.how == "merge":
-            return f"merge {commit}"
-        if self.how == "rebase":
-            return f"rebase onto {commit}"
-        if self.branch:
-            return f"switch to {self.branch} at {commit}"
-        return f"detach at {commit}"
+    before: Head
+    after: Head
+    creates_branch: bool
 
     def to_json(self) -> Json:
         return {
-            "how": self.how,
-            "commit": self.commit,
-            "branch": self.branch or "",
-            "new": self.creates_branch,
-            "drop": self.delete_branch or "",
+            "kind": "head",
+            "before": self.before.to_row(),
+            "after": self.after.to_row(),
+            "creates_branch": self.creates_branch,
         }
 
     @staticmethod
-    def from_json(fields: Fields) -> Move:
-        return Move(
-            how=fields.get("how", str),
-            commit=fields.get("commit", str),
-            branch=fields.optional("branch", str),
-            creates_branch=fields.get("new", bool),
-            delete_branch=fields.optional("drop", str),
+    def from_json(fields: Fields) -> HeadStep:
+        return HeadStep(
+            before=Head.from_row(fields.texts("before")),
+            after=Head.from_row(fields.texts("after")),
+            creates_branch=fields.get("creates_branch", bool),
         )
 
 
-class GitStep(NamedTuple):
-    """Git makes a move."""
+class InPlaceMoveStep(NamedTuple):
+    """Version 1 switched, merged and rebased in the user's own files. We only undo such a step."""
 
-    move: Move
-    before: Head
-    began: float | None  # None once git has failed by itself: it then left no lock files
-    after: Head | None = None  # once git has succeeded
+    how: str
+    commit: str  # that was switched to, merged or rebased onto
+    move: HeadStep  # unless git had finished, `after` is a guess
+    began: float | None  # None if git had failed by itself, and so left no lock files
 
     def to_json(self) -> Json:
-        stored = {
-            "kind": "git",
-            "move": self.move.to_json(),
-            "before": self.before.to_row(),
-            "began": self.began,
-        }
-        if self.after:
-            stored["after"] = self.after.to_row()
-        return stored
+        raise NotImplementedError("only version 1 wrote this")
 
     @staticmethod
-    def from_json(fields: Fields) -> GitStep:
-        after = None
+    def from_json(fields: Fields) -> InPlaceMoveStep:
+        move = Fields(fields.get("move", dict))
+        how = move.get("how", str)
+        commit = move.get("commit", str)
+        before = Head.from_row(fields.texts("before"))
         if fields.has("after"):
             after = Head.from_row(fields.texts("after"))
-        return GitStep(
-            move=fields.record("move", Move.from_json),
-            before=Head.from_row(fields.texts("before")),
-            began=fields.optional("began", float),
-            after=after,
-        )
+        elif how == "switch":
+            after = Head(move.optional("branch", str), commit)
+        else:
+            after = Head(before.branch, commit)
+        head_step = HeadStep(before, after, creates_branch=move.get("new", bool))
+        return InPlaceMoveStep(how, commit, head_step, began=fields.optional("began", float))
 
 
-Step = FilesStep | VenvStep | PackagesStep | ExcludeStep | GitStep
+Step = FilesStep | VenvStep | PackagesStep | ExcludeStep | HeadStep | InPlaceMoveStep
 STEP_KINDS: Mapping[str, Callable[[Fields], Step]] = {
     "files": FilesStep.from_json,
     "venv": VenvStep.from_json,
     "packages": PackagesStep.from_json,
     "exclude": ExcludeStep.from_json,
-    "git": GitStep.from_json,
+    "head": HeadStep.from_json,
+    "git": InPlaceMoveStep.from_json,
 }
 
 
@@ -2303,7 +2314,22 @@ def step_from_json(fields: Fields) -> Step:
     )
 
 
-STEP_FORMAT = Format("journal step", 1, step_from_json)
+class Run(NamedTuple):
+    """What a journal says of the run that keeps it. Version 1 has no such record."""
+
+    root: str  # a copy of the tree has a copy of the journal
+    venv: str
+
+    def to_json(self) -> Json:
+        return {"root": self.root, "venv": self.venv}
+
+    @staticmethod
+    def from_json(fields: Fields) -> Run:
+        return Run(root=fields.get("root", str), venv=fields.get("venv", str))
+
+
+STEP_FORMAT = Format("journal step", 2, step_from_json)
+RUN_FORMAT = Format("journal", 2, Run.from_json)
 
 # ======================================================================================
 # Records of the cache and of bisect
@@ -4199,6 +4225,7 @@ GIT_SETTINGS = (
     ("core.longpaths", "true"),
 )
 TRANSPORT_SETTINGS = r"^(http\.|credential\.|url\.|protocol\.|core\.(sshcommand|askpass|gitproxy)$)"
+NO_HOOKS = (("core.hooksPath", os.devnull),)
 SUBMODULE_MODE = "160000"
 FIX_AND_RETRY = "Fix that, and run again."
 
@@ -4213,8 +4240,8 @@ class Change(NamedTuple):
     @staticmethod
     def parse(record: str) -> Change:
         """From the raw form, `:old_mode new_mode old_blob new_blob status`."""
-        _, new_mode, old_blob, new_blob, status = record.split()
-        is_submodule = new_mode == SUBMODULE_MODE
+        old_mode, new_mode, old_blob, new_blob, status = record.removeprefix(":").split()
+        is_submodule = SUBMODULE_MODE in (old_mode, new_mode)
         if status == "A":
             return Change(None, new_blob, is_submodule)
         if status == "D":
@@ -4269,31 +4296,38 @@ class Git:
         self.log = log
         self.folder = folder
         self._timeout = 120 * network_timeout()
-        self._env = {**git_environment(settings), **(env or {})}
+        self._settings = settings
+        self._own_env = env or {}
+        self._env = {**git_environment(settings), **self._own_env}
+
+    def but_with(
+        self, settings: Sequence[Setting] = (), env: Mapping[str, str] | None = None, folder: Path | None = None
+    ) -> Git:
+        """The same git, with more settings and variables, or in another folder."""
+        return Git(self.log, folder or self.folder, [*self._settings, *settings], {**self._own_env, **(env or {})})
 
     def attempt(
         self,
         *arguments: str,
-        env: Mapping[str, str] | None = None,
         stdin: bytes = b"",
         log_output: bool = True,
-        inherit: Lock | None = None,
+        inherit: Sequence[Lock] = (),
     ) -> Output:
         """Run a command that may fail."""
         return run_child(
             self.log,
             ["git", *arguments],
             cwd=self.folder,
-            env={**self._env, **(env or {})},
+            env=self._env,
             stdin=stdin,
             timeout=self._timeout,
             log_output=log_output,
             inherit=inherit,
         )
 
-    def run(self, *arguments: str, stdin: bytes = b"", log_output: bool = True) -> str:
+    def run(self, *arguments: str, stdin: bytes = b"", log_output: bool = True, inherit: Sequence[Lock] = ()) -> str:
         """Run a command that must succeed, and return its output."""
-        output = self.attempt(*arguments, stdin=stdin, log_output=log_output)
+        output = self.attempt(*arguments, stdin=stdin, log_output=log_output, inherit=inherit)
         if not output.ok:
             raise Error(f"`git {arguments[0]}` failed in {self.folder}:{output.tail}", FIX_AND_RETRY)
         return output.text
@@ -4358,10 +4392,12 @@ class Git:
         changes = map(Change.parse, records[::2])
         return dict(zip(records[1::2], changes, strict=True))
 
-    def fetch(self, remote: str, refs: Sequence[str], flags: Sequence[str] = ()) -> Output:
+    def fetch(
+        self, remote: str, refs: Sequence[str], flags: Sequence[str] = (), inherit: Sequence[Lock] = ()
+    ) -> Output:
         """Fetch objects, and nothing else: no ref, tag, submodule or FETCH_HEAD changes."""
         only_objects = ("--no-tags", "--no-recurse-submodules", "--no-write-fetch-head", "--no-prune", "--refmap=")
-        return self.attempt("fetch", "--quiet", *only_objects, *flags, "--", remote, *refs)
+        return self.attempt("fetch", "--quiet", *only_objects, *flags, "--", remote, *refs, inherit=inherit)
 
 
 def scratch_repository(log: Log, folder: Path, url: str, settings: Sequence[Setting]) -> Git:
@@ -4385,9 +4421,11 @@ def scratch_repository(log: Log, folder: Path, url: str, settings: Sequence[Sett
 OPERATION_MARKERS = {
     "MERGE_HEAD": "merge",
     "rebase-merge": "rebase",
+    "rebase-apply/applying": "am",
     "rebase-apply": "rebase",
     "CHERRY_PICK_HEAD": "cherry-pick",
     "REVERT_HEAD": "revert",
+    "BISECT_START": "bisect",
 }
 OUR_FOLDER = "nightly"  # in a checkout, for logs and saved files; in its git folder, for our state
 RECEIPT_FILE = "receipt.json"
@@ -4473,9 +4511,15 @@ class Tree:
 
     def require_clean(self) -> None:
         """Refuse to move git over unfinished work."""
-        if name := self.operation_in_progress():
+        name = self.operation_in_progress()
+        if name == "bisect":
             raise Error(
-                f"a {name} is in progress",
+                "`git bisect` is in progress",
+                f"End it with `git bisect reset`. To get the binaries for this step, run `{PROGRAM} sync`.",
+            )
+        if name:
+            raise Error(
+                f"`git {name}` is in progress",
                 f"Finish it with `git {name} --continue`, or `git {name} --abort`.",
             )
         index_lock = self.git_dir / "index.lock"
@@ -4510,7 +4554,7 @@ class Tree:
     def _submodule_differs(self, path: str, commit: str) -> bool:
         """Not if it only awaits `git submodule update`, as it does after every move."""
         built = self.git.resolve(f"{commit}:{path}")
-        if built is None or built != self.git.resolve(f":{path}"):
+        if built is None or built != self.git.resolve(f":{path}") or not (self.root / path).is_dir():
             return True
         submodule = Git(self.log, self.root / path)
         return submodule.is_ancestor(built, "HEAD")
@@ -4521,23 +4565,88 @@ class Tree:
         changed = [path for path in diff.text.split("\0") if path.endswith(".py")]
         tidy_after(self.root, changed)
 
-    def save_copies(self, base: Path, paths: Iterable[str], reason: str) -> None:
-        """Keep copies of files that may hold someone's work, before they are replaced."""
+    def is_copy_of(self, root: str | None) -> bool:
+        """Is there still another checkout at the place where this one's records were written?"""
+        if root is None or not os.path.exists(f"{root}/.git"):
+            return False
+        return not os.path.samefile(root, self.root)
+
+    def save(self, base: Path, paths: Iterable[str], reason: str) -> None:
+        """Keep files that may hold someone's work, before they are removed. Hard links take no time or space."""
         paths = sorted(paths)
         if not paths:
             return
         saved = self.root / OUR_FOLDER / "saved"
         make_ignored_folder(saved)
         folder = Path(tempfile.mkdtemp(prefix=time.strftime(f"{TIME_IN_NAMES}_"), dir=saved))
+        survey = Survey(base)
         for path in paths:
-            source = join(base, path)
-            target = join(folder, path)
-            make_parent(target)
-            if is_real_folder(source):
-                shutil.copytree(source, target, symlinks=True)
-            else:
-                shutil.copy2(source, target, follow_symlinks=False)
+            for file in survey.occupants(path):
+                link_or_copy(join(base, file), join(folder, file))
         self.log.warn(f"{listed(paths)} {reason}; copies are in {folder}")
+
+
+# ======================================================================================
+# Git's lock files
+# ======================================================================================
+
+# A git that is killed leaves its lock files, and no git works until they are gone. But they
+# do not name their owner. So while a git of ours runs, a folder shows when it began, and
+# when it was last seen alive: the lock files from that time are its own.
+
+WATCH_PREFIX = "git-"
+HEARTBEAT = 0.2  # seconds
+TIME_SLACK = 1.0  # seconds
+
+
+def remove_git_locks(tree: Tree, since: float, until: float) -> None:
+    """Those that were last written between two times."""
+    paths = {*tree.git_dir.glob("*.lock"), *tree.common_dir.glob("refs/heads/**/*.lock")}
+    paths.update(tree.common_dir / name for name in ("shallow.lock", "packed-refs.lock"))
+    for path in paths:
+        status = lstat(path)
+        if status and since <= status.st_mtime <= until:
+            tree.log.debug(f"removing {path}, which our own git left")
+            remove(path)
+
+
+def remove_dead_gits_locks(tree: Tree) -> None:
+    for folder in tree.state_dir.glob(f"{WATCH_PREFIX}*"):
+        began = lstat(folder / "began")
+        last_seen = lstat(folder / "alive")
+        with Lock(folder / "alive") as lock:
+            # The git may have outlived us.
+            lock.acquire(tree.log, tree.root, give_up_after=ORPHAN_PATIENCE)
+            if not lock.try_acquire():
+                continue
+        if began and last_seen:
+            remove_git_locks(tree, began.st_mtime, last_seen.st_mtime + TIME_SLACK)
+        remove(folder)
+
+
+@contextlib.contextmanager
+def watching_git(tree: Tree) -> Iterator[Lock]:
+    """Around git commands that take locks in the clone. They must inherit the lock that this yields."""
+    folder = tree.state_dir / f"{WATCH_PREFIX}{os.getpid()}"
+    has_ended = threading.Event()
+
+    def beat() -> None:
+        while not has_ended.wait(HEARTBEAT):
+            os.utime(folder / "alive")
+
+    with Lock(folder / "alive") as lock:
+        lock.try_acquire()
+        (folder / "began").touch()
+        deaths_before = len(killed_children)
+        Task(beat)
+        try:
+            yield lock
+        finally:
+            has_ended.set()
+            if len(killed_children) > deaths_before:
+                remove_git_locks(tree, (folder / "began").stat().st_mtime, FOREVER)
+            lock.release()
+            remove(folder)
 
 
 # ======================================================================================
@@ -4585,18 +4694,13 @@ class ExcludeBlock:
 
 
 def exclude_patterns(tree: Tree, placed: Collection[str]) -> list[str]:
-    """Patterns for the placed files that the project's .gitignore misses."""
+    """A pattern for each placed file that the project's .gitignore misses.
+
+    One for a whole folder would also hide what the user adds to it later.
+    """
     top_folders = sorted(set(map(top_folder_of, placed)))
     visible = tree.git.records("ls-files", "--others", "--exclude-per-directory=.gitignore", "--", *top_folders)
-    ours = [path for path in visible if path in placed]
-    names = set()
-    if ours:
-        # A folder that holds only our files takes one line: git tries every pattern on every path.
-        theirs = [path for path in visible if path not in placed]
-        shared_folders = folders_of([*tree.git.records("ls-files"), *theirs])
-        for path in ours:
-            own_folders = folders_of([path]) - shared_folders
-            names.add(min(own_folders, key=len, default=path))
+    names = [path for path in visible if path in placed]
     patterns = ["/" + GLOB_CHARACTER.sub(r"\\\g<0>", name) for name in sorted(names)]
     return [*tree.project.by_products, *patterns]
 
@@ -4740,7 +4844,8 @@ class Upstream:
             ends = self.tree.shallow_ends()
             if ends and self._history(commit).isdisjoint(ends):
                 flags.append("--depth=1")
-            self._check_fetch(what, self.git.fetch(self.remote.name, [commit], flags))
+            with watching_git(self.tree) as watch:
+                self._check_fetch(what, self.git.fetch(self.remote.name, [commit], flags, inherit=[watch]))
 
 
 # ======================================================================================
@@ -5060,9 +5165,22 @@ class Dist(NamedTuple):
         return Path(SLASH_BEFORE_DRIVE.sub("", path))
 
     @property
+    def was_built_here(self) -> bool:
+        """Was it installed from a folder, and not from an index or an archive?"""
+        return '"dir_info"' in self.read("direct_url.json")
+
+    @property
     def is_ours(self) -> bool:
         """Is it the registration of a checkout?"""
         return self.read("INSTALLER").strip() == INSTALLER_NAME
+
+    @property
+    def is_whole(self) -> bool:
+        """Has its installer finished describing it? A killed one can leave an empty .dist-info."""
+        if self.info.suffix != ".dist-info":
+            return True
+        statuses = [lstat(self.info / name) for name in ("METADATA", "RECORD")]
+        return all(status and status.st_size for status in statuses)
 
     def recorded_paths(self) -> set[str]:
         """What its RECORD lists, relative to the venv. Paths that lead out of the venv are left out."""
@@ -5607,7 +5725,7 @@ class Installation(NamedTuple):
     venv: Venv
     build_index: str | None  # for requirements that only it has
     constraints: Path
-    inherit: Lock | None = None
+    inherit: Sequence[Lock] = ()
 
     def attempt(self, requirements: Sequence[str], *flags: str) -> Output:
         command = [*self.installer.command(self.venv), *flags, "--"]
@@ -5643,35 +5761,44 @@ class Installation(NamedTuple):
 
 
 # ======================================================================================
-# Moving git
+# Working out a merge or a rebase
 # ======================================================================================
 
+# The result is worked out in a worktree that has no files. So a conflict is known before
+# anything changes, and all that git does to the user's files is to check out a known commit.
+
 REFLOG_ACTION = "nightly.py pull"
+REHEARSAL_SETTINGS = (
+    ("core.sparseCheckout", "true"),
+    ("core.sparseCheckoutCone", "false"),
+    ("index.sparse", "false"),
+    ("core.fsmonitor", ""),
+    ("core.splitIndex", "false"),
+    ("rerere.enabled", "false"),
+)
+FILES_THAT_STEER_A_MERGE = ".gitattributes\n/.gitmodules\n"
+# Keeps git's list of the rewritten commits, for the user's own post-rewrite hook.
+RECORDING_HOOK = '#!/bin/sh\ncat > "$0.input"\n'
 
 
-def incoming_range(move: Move, start: str) -> str:
-    """For `git diff`: what a move brings in."""
-    if move.how == "switch":
-        return f"{start}..{move.commit}"
-    return f"{start}...{move.commit}"
+class Move(NamedTuple):
+    """A change of HEAD, to a commit that exists already."""
 
+    after: Head
+    merged: str | None = None  # the commit that this brings into the branch
+    rebased_onto: str | None = None
+    rewritten: bytes = b""  # the commits that the rebase replaced, as git lists them for a hook
+    creates_branch: bool = False
+    delete_branch: str | None = None  # once the run has succeeded
 
-def written_range(move: Move, start: str) -> str:
-    """For `git diff`: what a move may write on the way. A rebase starts as a switch does."""
-    if move.how == "merge":
-        return f"{start}...{move.commit}"
-    return f"{start}..{move.commit}"
-
-
-def move_command(move: Move) -> list[str]:
-    """The flags overrule settings that would make git do something else."""
-    if move.how == "merge":
-        return ["merge", "--quiet", "--no-autostash", "--ff", "--commit", "--no-squash", "--no-edit", move.commit]
-    if move.how == "rebase":
-        return ["rebase", "--quiet", "--no-autostash", "--no-fork-point", move.commit]
-    if move.branch:
-        return ["checkout", "--quiet", "-B", move.branch, move.commit, "--"]
-    return ["checkout", "--quiet", "--detach", move.commit, "--"]
+    def __str__(self) -> str:
+        if self.merged:
+            return f"merge {self.merged[:12]}"
+        if self.rebased_onto:
+            return f"rebase onto {self.rebased_onto[:12]}"
+        if self.after.branch:
+            return f"switch to {self.after}"
+        return f"detach at {self.after.commit[:12]}"
 
 
 def fallback_identity(git: Git) -> dict[str, str]:
@@ -5684,169 +5811,307 @@ def fallback_identity(git: Git) -> dict[str, str]:
     return env
 
 
-def attempt_move(tree: Tree, move: Move, start: Head, inherit: Lock | None = None) -> Output:
-    env = {}
-    if move.how != "switch":
-        env = {"GIT_REFLOG_ACTION": REFLOG_ACTION, **fallback_identity(tree.git)}
-    output = tree.git.attempt(*move_command(move), env=env, inherit=inherit)
-    tree.remove_stale_bytecode(since=start.commit)
-    return output
+@contextlib.contextmanager
+def rehearsal(tree: Tree, commit: str) -> Iterator[Git]:
+    """Git at a commit, with the clone's objects and settings, but a HEAD and an index of its own."""
+    git_dir = tree.state_dir / "rehearsal"
+    files = git_dir / "files"
+    remove(git_dir)  # a killed run's
+    try:
+        files.mkdir(parents=True)
+        write_atomically(git_dir / "HEAD", f"{commit}\n")
+        write_atomically(git_dir / "commondir", f"{tree.common_dir}\n")
+        write_atomically(git_dir / "config.worktree", read_text(tree.git_dir / "config.worktree"))
+        write_atomically(git_dir / "info/sparse-checkout", FILES_THAT_STEER_A_MERGE)
+        write_atomically(git_dir / "post-rewrite", RECORDING_HOOK)
+        (git_dir / "post-rewrite").chmod(0o755)
+        settings = [*REHEARSAL_SETTINGS, ("core.hooksPath", str(git_dir))]
+        env = {"GIT_DIR": str(git_dir), "GIT_WORK_TREE": str(files), **fallback_identity(tree.git)}
+        git = tree.git.but_with(settings, env, folder=files)
+        git.run("read-tree", "-m", "-u", "HEAD")
+        yield git
+    finally:
+        remove(git_dir)
 
 
-def abort_move(tree: Tree, move: Move, failure: Output) -> Error:
-    """Stop a merge or rebase that has failed, and explain it."""
-    conflicts = tree.git.records("diff", "--name-only", "--diff-filter=U")
-    if tree.operation_in_progress() == move.how:
-        tree.git.attempt(move.how, "--abort")
+def conflicts_in(git: Git) -> list[str]:
+    return unique(record.partition("\t")[2] for record in git.records("ls-files", "--unmerged"))
+
+
+def merge_error(git: Git, how: str, commit: str, failure: Output) -> Error:
+    conflicts = conflicts_in(git)
     if not conflicts:
-        return Error(f"git could not {move}:{failure.tail}", FIX_AND_RETRY)
+        return Error(f"`git {how} {commit[:12]}` fails:{failure.tail}", FIX_AND_RETRY)
     steps = [
-        f"git {move.how} {move.commit}",
+        f"git {how} {commit}",
         "# resolve the conflicts, `git add` the files, then:",
-        f"git {move.how} --continue",
+        f"git {how} --continue",
         f"{PROGRAM} sync",
     ]
     return Error(
-        f"the {move.how} was backed out, because of conflicts in {listed(conflicts, 20)}",
+        f"the {how} would have conflicts in {listed(conflicts, 20)}, so nothing was changed",
         "To do it by hand and then update the binaries:" + indented("\n".join(steps)),
     )
 
 
-def undo_finished_move(tree: Tree, before: Head, after: Head) -> bool:
-    """Go back, unless the user has gone on from there or git would lose an edit."""
-    if tree.git.head() == after:
-        commit = before.commit
-        if before.branch and before.branch != after.branch:
-            commit = tree.git.branch_tip(before.branch) or commit  # the move did not touch that branch
-        attempt_move(tree, Move("switch", commit, before.branch), start=after)
-    return tree.git.head() == before
+def work_out_merge(tree: Tree, head: Head, commit: str) -> Move:
+    message = f"Merge commit '{commit}' into {head.branch or 'HEAD'}"
+    with rehearsal(tree, head.commit) as git:
+        # The flags overrule settings that would make git do something else.
+        output = git.attempt("merge", "--quiet", "--no-ff", "--commit", "--no-edit", "-m", message, commit)
+        if not output.ok:
+            raise merge_error(git, "merge", commit, output)
+        return Move(Head(head.branch, git.head().commit), merged=commit)
 
 
-def undo_half_done_move(tree: Tree, step: GitStep, after_kill: bool) -> bool:
-    """Put back what a stopped git may have written, unless the user has gone on from there."""
-    git = tree.git
-    move = step.move
-    before = step.before
-    now = git.head()
-    in_our_operation = tree.operation_in_progress() == move.how
-    git_died = remove_dead_locks(tree, step)
-    if not is_on_the_way(git, step, now):
-        return False
-    # Files first: if this is killed too, HEAD and the operation still show what was going on.
-    git_has_written = not after_kill or git_died or now != before or in_our_operation
-    restore_files(tree, before.commit, blobs_on_the_way(git, step, now), replace_unknown=git_has_written)
-    if before.branch:
-        branch = f"refs/heads/{before.branch}"
-        if now.branch == before.branch or in_our_operation:
-            git.run("update-ref", "-m", REFLOG_ACTION, branch, before.commit)
-        if now.branch != before.branch:
-            git.run("symbolic-ref", "-m", REFLOG_ACTION, "HEAD", branch)
-    elif now != before:
-        git.run("update-ref", "-m", REFLOG_ACTION, "--no-deref", "HEAD", before.commit)
-    if in_our_operation:
-        git.run(move.how, "--quit")
-    return True
+def work_out_rebase(tree: Tree, head: Head, commit: str) -> Move:
+    with rehearsal(tree, head.commit) as git:
+        output = git.attempt("rebase", "--quiet", "--merge", "--no-autostash", "--no-fork-point", commit)
+        if not output.ok:
+            raise merge_error(git, "rebase", commit, output)
+        rewritten = read_text(git.folder.with_name("post-rewrite.input")).encode()
+        return Move(Head(head.branch, git.head().commit), rebased_onto=commit, rewritten=rewritten)
 
 
-def is_on_the_way(git: Git, step: GitStep, now: Head) -> bool:
-    """Is HEAD at a place where the move could have left it?"""
-    branch = step.before.branch
-    if step.move.how == "switch":
-        branch = step.move.branch
-    if now in (step.before, Head(branch, step.move.commit)):
-        return True
-    last_action = git.ask("reflog", "-1", "--format=%gs") or ""
-    return last_action.startswith(REFLOG_ACTION)
+def work_out_move(tree: Tree, head: Head, commit: str, rebase: bool) -> Move:
+    """The move that brings a commit into the branch. This adds objects to the clone, and changes nothing else."""
+    if tree.git.is_ancestor(head.commit, commit):
+        return Move(Head(head.branch, commit), merged=commit)
+    if rebase:
+        return work_out_rebase(tree, head, commit)
+    return work_out_merge(tree, head, commit)
 
 
-def blobs_on_the_way(git: Git, step: GitStep, now: Head) -> dict[str, set[str | None]]:
-    """The blobs that the move may have written to each path."""
-    start = step.before.commit
-    blobs: dict[str, set[str | None]] = {}
-    for changes in (git.changes(written_range(step.move, start)), git.changes(start, now.commit)):
-        for path, change in changes.items():
-            if not change.is_submodule:
-                blobs.setdefault(path, set()).update([change.old_blob, change.new_blob])
-    return blobs
+# ======================================================================================
+# Moving git, and moving it back
+# ======================================================================================
 
 
-def remove_dead_locks(tree: Tree, step: GitStep) -> bool:
-    """Remove the lock files of a git that died with us, and tell whether there were any."""
-    if step.began is None:
-        return False
-    candidates = list(tree.git_dir.glob("*.lock"))
-    for branch in filter(None, (step.before.branch, step.move.branch)):
-        candidates.append(tree.common_dir / f"refs/heads/{branch}.lock")
-    found = False
-    for path in candidates:
-        status = lstat(path)
-        if status and status.st_mtime >= step.began - 2:  # some file systems round times to 2 s
-            remove(path)
-            found = True
-    return found
+def run_hook(git: Git, name: str, *arguments: str, stdin: bytes = b"", inherit: Sequence[Lock] = ()) -> Output | None:
+    """Run one of the user's git hooks, if there is such a one."""
+    path = git.folder / git.run("rev-parse", "--git-path", f"hooks/{name}")
+    if not path.is_file() or not os.access(path, os.X_OK):
+        return None
+    # Through git's own shell, which Windows needs. `git hook run` is too new.
+    shell = git.but_with([("alias.nightly-hook", "!true &&")])
+    return shell.attempt("nightly-hook", path.as_posix(), *arguments, stdin=stdin, inherit=inherit)
+
+
+def ask_hooks(git: Git, move: Move, inherit: Sequence[Lock]) -> None:
+    """The user's hooks may refuse a merge commit or a rebase, as they could if git made it in the tree."""
+    answer = None
+    if move.rebased_onto:
+        answer = run_hook(git, "pre-rebase", move.rebased_onto, inherit=inherit)
+    elif move.merged not in (None, move.after.commit):
+        answer = run_hook(git, "pre-merge-commit", inherit=inherit)
+    if answer and not answer.ok:
+        raise Error(f"a git hook refuses to {move}:{answer.tail}", FIX_AND_RETRY)
+
+
+def move_command(move: Move) -> list[str]:
+    """Each of these refuses to overwrite an edit, and leaves alone what the move does not change."""
+    after = move.after
+    if move.merged:
+        return ["merge", "--quiet", "--ff-only", "--no-squash", "--no-autostash", after.commit]
+    if after.branch:
+        return ["checkout", "--quiet", "-B", after.branch, after.commit, "--"]
+    return ["checkout", "--quiet", "--detach", after.commit, "--"]
+
+
+def make_move(tree: Tree, move: Move, before: Head, children_lock: Lock) -> None:
+    git = tree.git.but_with(env={"GIT_REFLOG_ACTION": REFLOG_ACTION})
+    ask_hooks(git, move, inherit=[children_lock])
+    with watching_git(tree) as watch:
+        output = git.attempt(*move_command(move), inherit=[children_lock, watch])
+        if not output.ok:
+            raise Error(f"git could not {move}:{output.tail}", FIX_AND_RETRY)
+        if move.rebased_onto:
+            git.run("update-ref", "ORIG_HEAD", before.commit, inherit=[watch])
+    if move.rewritten:
+        run_hook(git, "post-rewrite", "rebase", stdin=move.rewritten, inherit=[children_lock])
+    tree.remove_stale_bytecode(since=before.commit)
+
+
+def delete_branch(tree: Tree, branch: str, at: str) -> None:
+    """Provided that it is still at that commit."""
+    with watching_git(tree) as watch:
+        tree.git.attempt("update-ref", "-d", f"refs/heads/{branch}", at, inherit=[watch])
 
 
 def blobs_of_files(tree: Tree, paths: Iterable[str]) -> dict[str, str]:
-    """The blob that each regular, non-empty file would be stored as."""
-    survey = Survey(tree.root)
+    """The blob that each file would be stored as. Unlike `git diff`, this is not misled by `--assume-unchanged`."""
+    blobs = {}
     files = []
-    for path in paths:
-        status = survey.status(path)
-        if status and stat.S_ISREG(status.st_mode) and status.st_size and "\n" not in path:
+    for path in filter(Survey(tree.root).has_file, paths):
+        location = join(tree.root, path)
+        if os.path.islink(location):
+            blobs[path] = tree.git.run("hash-object", "--stdin", stdin=os.fsencode(os.readlink(location)))
+        elif "\n" in path:
+            blobs[path] = tree.git.run("hash-object", "--", path)
+        else:
             files.append(path)
-    names = os.fsencode("".join(f"./{path}\n" for path in files))
-    blobs = tree.git.run("hash-object", "--stdin-paths", stdin=names).split()
-    return dict(zip(files, blobs, strict=True))
+    if files:
+        names = os.fsencode("".join(f"./{path}\n" for path in files))
+        hashes = tree.git.run("hash-object", "--stdin-paths", stdin=names, log_output=False).split()
+        blobs.update(zip(files, hashes, strict=True))
+    return blobs
 
 
-def restore_files(tree: Tree, commit: str, known: Mapping[str, set[str | None]], replace_unknown: bool) -> None:
-    """Give paths a commit's content. A file that is none of its known blobs is saved first, or left."""
-    git = tree.git
-    survey = Survey(tree.root)
-    in_commit = tree.tracked_at(commit)
-    differing = {*git.changes(commit), *git.changes("--cached", commit)}
-    paths = set()
-    for path in known:
-        is_left_over = tree.fold(path) not in in_commit and survey.status(path)
-        if path in differing or is_left_over:
-            paths.add(path)
-    unknown = {path for path, blob in blobs_of_files(tree, paths).items() if blob not in known[path]}
-    if replace_unknown:
-        tree.save_copies(tree.root, unknown, "had changes from you or from a half-done git move")
-    else:
-        paths -= unknown
+def is_half_written(tree: Tree, path: str, change: Change) -> bool:
+    """Is the file the start of a version that git may have been writing?"""
+    location = Path(join(tree.root, path))
+    if location.is_symlink():
+        return False
+    content = location.read_bytes().replace(b"\r", b"")
+    for blob in filter(None, (change.old_blob, change.new_blob)):
+        whole = tree.git.attempt("cat-file", "blob", blob, log_output=False).data
+        if whole.replace(b"\r", b"").startswith(content):
+            return True
+    return False
+
+
+def sparse_paths(git: Git) -> set[str]:
+    """What a sparse checkout tracks, and has no file for."""
+    return {record[2:] for record in git.records("ls-files", "-t") if record.startswith("S ")}
+
+
+def restore_files(tree: Tree, commit: str, changes: Mapping[str, Change], replace_edits: bool, watch: Lock) -> None:
+    """Take those changes back in the index and in the files, from wherever git was stopped.
+
+    A file that is neither side of its change holds an edit. It is left, or saved and replaced.
+    """
+    git = tree.git.but_with(NO_HOOKS)
+    present = blobs_of_files(tree, changes)
+    staged = git.changes("--cached", commit)
+    edited = []
+    paths = []
+    for path, change in changes.items():
+        blob = present.get(path)
+        if blob not in (None, change.old_blob, change.new_blob):
+            if not replace_edits and not is_half_written(tree, path, change):
+                continue
+            edited.append(path)
+        is_back = change.is_submodule or blob == change.old_blob
+        if path in staged or not is_back:
+            paths.append(path)
     if not paths:
         return
-    git.run("reset", "--quiet", "--pathspec-file-nul", "--pathspec-from-file=-", commit, stdin=nul_separated(paths))
-    for path in filter(survey.has_file, paths):
+    tree.save(tree.root, edited, "had changes from you or from a half-done git move")
+    from_stdin = ("--pathspec-file-nul", "--pathspec-from-file=-")
+    git.run("reset", "--quiet", *from_stdin, commit, stdin=nul_separated(paths), inherit=[watch])
+    for path in present.keys() & paths:
         os.unlink(join(tree.root, path))
     tidy_after(tree.root, paths)
-    returning = [path for path in paths if tree.fold(path) in in_commit]
-    git.run("checkout-index", "--force", "--index", "-z", "--stdin", stdin=nul_separated(returning))
+    returning = {path for path in paths if changes[path].old_blob and not changes[path].is_submodule}
+    returning -= sparse_paths(git)
+    # Without --force, which would replace a folder of the user's.
+    git.run("checkout-index", "--index", "-z", "--stdin", stdin=nul_separated(returning), inherit=[watch])
+
+
+def staged_by_the_user(git: Git, commit: str, changes: Mapping[str, Change]) -> set[str]:
+    """Those of the paths whose entry in the index is neither side of the change."""
+    staged = git.changes("--cached", commit)
+    return {path for path in changes.keys() & staged if staged[path].new_blob != changes[path].new_blob}
+
+
+def was_last_moved_by_us(git: Git) -> bool:
+    """As far as the reflog, which can be turned off, tells."""
+    last_action = git.ask("reflog", "-1", "--format=%gs") or REFLOG_ACTION
+    return last_action.startswith(REFLOG_ACTION)
+
+
+def take_move_back(tree: Tree, step: HeadStep) -> bool:
+    """Undo a move from wherever it was stopped. Return False, and change nothing, if the user has built on it."""
+    git = tree.git.but_with(NO_HOOKS)
+    before = step.before
+    now = git.head()
+    if tree.operation_in_progress() or now not in (before, step.after):
+        return False
+    changes = git.changes(before.commit, step.after.commit)
+    users_paths = staged_by_the_user(git, before.commit, changes)
+    has_moved = now != before
+    if has_moved and users_paths:
+        return False
+    if before.branch and before.branch != now.branch and git.branch_tip(before.branch) != before.commit:
+        return False
+    ours = {path: change for path, change in changes.items() if path not in users_paths}
+    with watching_git(tree) as watch:
+        # Files first: if this is stopped too, HEAD still shows how far the move had come.
+        restore_files(tree, before.commit, ours, replace_edits=has_moved, watch=watch)
+        if has_moved:
+            git.run(*head_command(now, before), inherit=[watch])
+    if step.creates_branch and step.after.branch:
+        delete_branch(tree, step.after.branch, at=step.after.commit)
+    return True
+
+
+def head_command(now: Head, wanted: Head) -> list[str]:
+    """The command that puts HEAD back, and touches no file."""
+    reason = ("-m", f"{REFLOG_ACTION}: undo")
+    if wanted.branch is None:
+        return ["update-ref", *reason, "--no-deref", "HEAD", wanted.commit]
+    if wanted.branch == now.branch:
+        return ["update-ref", *reason, "HEAD", wanted.commit, now.commit]
+    return ["symbolic-ref", *reason, "HEAD", f"refs/heads/{wanted.branch}"]
+
+
+def undo_head(tree: Tree, step: HeadStep) -> bool:
+    # The user may have come to the same commit without us.
+    if tree.git.head() != step.before and not was_last_moved_by_us(tree.git):
+        return False
+    return take_move_back(tree, step)
+
+
+def undo_in_place_move(tree: Tree, step: InPlaceMoveStep) -> bool:
+    git = tree.git.but_with(NO_HOOKS, env={"GIT_REFLOG_ACTION": REFLOG_ACTION})
+    if step.began is not None:
+        remove_git_locks(tree, since=step.began - TIME_SLACK, until=FOREVER)
+    markers = ("MERGE_HEAD", "rebase-merge/onto", "rebase-apply/onto")
+    if any(read_text(tree.git_dir / marker).strip() == step.commit for marker in markers):
+        tree.save(tree.root, git.changes("HEAD"), "had changes from you or from a half-done git move")
+        git.run(step.how, "--abort")
+    move = step.move
+    now = git.head()
+    if step.how != "switch" and now != move.before and was_last_moved_by_us(git):
+        move = move._replace(after=now)
+    return take_move_back(tree, move)
 
 
 # ======================================================================================
 # Undoing steps
 # ======================================================================================
 
-# Undoing a step twice is harmless. `after_kill` tells that the step is an earlier
-# run's, so that the user may have worked since.
+# The user may have worked since a step was made. So an undoing deletes only what it can
+# tell is ours and unchanged. Anything else is left or, if it is in the way, saved.
+# Undoing a step twice is harmless.
+
+PART_OF_A_BARE_VENV = re.compile(
+    r"""
+    pyvenv\.cfg | lib64 | \.gitignore.* | \.lock
+    | (bin|Scripts) / ( (python|pypy|.thon) [\w.]* | (de)?activate (\.\w+)? )
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
 
 
-def undo_step(tree: Tree, step: Step, after_kill: bool) -> None:
+def undo_step(tree: Tree, step: Step) -> bool:
+    """Return False if it has to stay, as the user has built on it."""
     match step:
         case FilesStep():
-            undo_files(tree, step, after_kill)
+            undo_files(tree, step)
         case VenvStep():
-            undo_venv(Venv(tree.root / step.base))
+            undo_venv(tree.log, Venv(tree.root / step.base))
         case PackagesStep():
-            undo_packages(Venv(tree.root / step.base), step, after_kill)
+            undo_packages(tree, Venv(tree.root / step.base), step)
         case ExcludeStep():
             ExcludeBlock(tree).write(step.old_patterns)
-        case GitStep():
-            undo_git(tree, step, after_kill)
+        case HeadStep():
+            return undo_head(tree, step)
+        case InPlaceMoveStep():
+            return undo_in_place_move(tree, step)
         case _:
             unhandled(step)
+    return True
 
 
 def unhandled(value: NoReturn) -> NoReturn:
@@ -5854,7 +6119,7 @@ def unhandled(value: NoReturn) -> NoReturn:
     raise AssertionError(value)
 
 
-def undo_files(tree: Tree, step: FilesStep, after_kill: bool) -> None:
+def undo_files(tree: Tree, step: FilesStep) -> None:
     """Remove what was placed, and rename back what was set aside."""
     base = tree.root / step.base
     originals = {}
@@ -5866,96 +6131,80 @@ def undo_files(tree: Tree, step: FilesStep, after_kill: bool) -> None:
             paths.add(path)
         else:  # it was never set aside, or is back already
             paths.discard(path)
-    if after_kill and base == tree.root:
+    if base == tree.root:
         tracked = tree.tracked_now()
         paths = {path for path in paths if tree.fold(path) not in tracked}
-
-    def is_as_placed(path: str) -> bool:
-        return path in step.placed and has_fingerprint(join(base, path), step.placed[path])
-
-    present = list(filter(Survey(base).status, paths))
-    tree.save_copies(base, itertools.filterfalse(is_as_placed, present), "changed after a run was cut short")
-    for path in present:
+    survey = Survey(base)
+    paths = {path for path in paths if not survey.folder(parent_of(path)).blocked_by}
+    present = set(filter(survey.status, paths))
+    ours = {path for path in present & step.placed.keys() if has_fingerprint(join(base, path), step.placed[path])}
+    in_the_way = (present - ours) & originals.keys()
+    if left := sorted(present - ours - in_the_way):
+        tree.log.warn(f"leaving {listed(left)}, which changed after the run had begun")
+    tree.save(base, in_the_way, "changed after the run had begun")
+    for path in ours | in_the_way:
         remove(join(base, path))
     tidy_after(base, paths)
-    for path in paths.intersection(originals):
+    for path in paths & originals.keys():
         make_parent(join(base, path))
         os.replace(originals[path], join(base, path))
 
 
-def undo_venv(venv: Venv) -> None:
-    """Delete the venv, but not a folder that the user has made in its place."""
-    if venv.is_running_us:
-        raise Error(
-            f"an interrupted run left {venv.path} half made",
-            "Deactivate it, and run this with another Python.",
-        )
-    if venv.was_made_by_us:
-        for name in os.listdir(venv.path):
-            if name != ".gitignore":
-                remove(venv.path / name)
-        remove(venv.path / ".gitignore")  # last, as it marks the venv as ours
-    for path in venv.path.glob(".gitignore.*.tmp"):
-        remove(path)
-    remove_if_empty(venv.path)
+def undo_venv(log: Log, venv: Venv) -> None:
+    """Delete the venv, provided that it holds no more than a new one."""
+    if not venv.path.is_dir():
+        return
+    if venv.is_running_us or not all(map(PART_OF_A_BARE_VENV.fullmatch, walk(venv.path))):
+        log.warn(f"keeping {venv.path}, which may have been used since the run began")
+        return
+    remove(venv.path)
 
 
-class SnapshotDifference(NamedTuple):
-    added: list[str]
-    unchanged: list[str]
-
-
-def compare_with_snapshot(folder: Path, snapshot: Path) -> SnapshotDifference:
-    def size_and_time(base: Path, path: str) -> tuple[int, int]:
-        status = os.lstat(join(base, path))
-        return status.st_size, status.st_mtime_ns
-
-    before = set(walk(snapshot))
-    difference = SnapshotDifference(added=[], unchanged=[])
+def stamps_below(folder: Path) -> dict[str, FileStamp]:
+    stamps = {}
     for path in walk(folder):
-        if path not in before:
-            difference.added.append(path)
-        elif size_and_time(folder, path) == size_and_time(snapshot, path):
-            difference.unchanged.append(path)
-    return difference
+        if status := lstat(join(folder, path)):
+            stamps[path] = FileStamp(status.st_size, status.st_mtime_ns)
+    return stamps
 
 
-def undo_packages(venv: Venv, step: PackagesStep, after_kill: bool) -> None:
-    """Remove what the installer added, and link back from the snapshot what it replaced."""
+def dist_folders(venv: Venv) -> tuple[str, ...]:
+    """Of the installers' packages, which a checkout's registration is not."""
+    return tuple(dist.info.name for dist in venv.dists() if not dist.is_ours)
+
+
+def undo_packages(tree: Tree, venv: Venv, step: PackagesStep) -> None:
+    """Remove what the installer wrote, and link back from the snapshot what it replaced."""
     snapshot = Venv(venv.path / step.undo_folder)
     if step.state == "copying" or not snapshot.path.is_dir():
         return
-    difference = compare_with_snapshot(venv.path, snapshot.path)
+    before = stamps_below(snapshot.path)
+    now = stamps_below(venv.path)
+    returning = {path for path, stamp in before.items() if now.get(path) != stamp}
+    ours = {path for path, stamp in step.written.items() if path in now and stamp in (None, now[path])}
+    going = ours | (returning & now.keys())
+    if step.state == "installing":  # what it wrote is not known
+        going.update(path for path in now.keys() - before if path.startswith(f"{venv.relative_site}/"))
+    may_have_been_used = dist_folders(venv) != step.dists
     old_dists = snapshot.dists_by_name()
-    going = set(step.added)
-    if step.state == "installing":
-        going = set(difference.added)
+    half_installed = []
     for dist in venv.dists():
         old = old_dists.get(dist.name)
         if old and old.info.name != dist.info.name:
             # Another version must not end up mixed with the one that returns.
             going.update(dist.files())
-        elif not old and after_kill and step.state == "installing" and dist.read("INSTALLER"):
-            # A whole new package may be one that the user has installed since.
-            going.difference_update(dist.files())
-    going.difference_update(difference.unchanged)
-    coming = set(walk(snapshot.path)).difference(difference.unchanged)
-    swap_files(venv.path, going, snapshot.path, coming)
-
-
-def undo_git(tree: Tree, step: GitStep, after_kill: bool) -> None:
-    try:
-        if step.after:
-            is_back = undo_finished_move(tree, step.before, step.after)
-        else:
-            is_back = undo_half_done_move(tree, step, after_kill)
-    except (Error, OSError) as error:  # the steps before this one must be undone all the same
-        tree.log.warn(f"could not put git back to {step.before}; see `git status`. {error}")
-        return
-    if not is_back:
-        tree.log.warn(f"you have worked on since a run was cut short: git stays {tree.git.head()}, not {step.before}")
-    elif step.move.creates_branch:
-        tree.git.attempt("update-ref", "-d", f"refs/heads/{step.move.branch}", step.move.commit)
+        elif not old and may_have_been_used and dist.is_whole and dist.has_all_files():
+            # The user may have installed it, or something that needs it.
+            files = dist.files()
+            if returning.isdisjoint(files):
+                going.difference_update(files)
+        if not dist.files():
+            half_installed.append(dist)
+    going -= before.keys() - returning
+    tree.save(venv.path, going - ours, "in the venv came from you or from a half-done install")
+    swap_files(venv.path, going, snapshot.path, returning)
+    for dist in half_installed:
+        remove_if_empty(dist.info)
 
 
 # ======================================================================================
@@ -5964,11 +6213,12 @@ def undo_git(tree: Tree, step: GitStep, after_kill: bool) -> None:
 
 OPEN_JOURNAL = "journal"
 CLOSED_JOURNAL = "journal-done"
+RUN_FILE = "run.json"
 CHILDREN_LOCK = "children.lock"
 
 
 def has_open_journal(tree: Tree) -> bool:
-    """Is a run under way, or was one killed?"""
+    """Is a run under way, or is one not yet undone?"""
     return (tree.state_dir / OPEN_JOURNAL).exists()
 
 
@@ -5977,16 +6227,29 @@ def undo_folder_prefix(tree: Tree) -> str:
     return f"{UNDO_FOLDER}/{short_hash(str(tree.git_dir))}-"
 
 
-def undo_journal(tree: Tree, after_kill: bool) -> None:
-    """Undo the steps of the open journal, last first."""
-    paths = sorted((tree.state_dir / OPEN_JOURNAL).glob("*.json"), reverse=True)
-    # All are read first: one that we cannot undo stops us before anything changes.
-    steps = {path: STEP_FORMAT.read_if_intact(path) for path in paths}
-    for path, step in steps.items():
-        if step:
-            undo_step(tree, step, after_kill)
-        # A step must not be undone again once the steps before it are.
-        path.rename(path.with_suffix(".undone"))
+def undo_steps(tree: Tree, steps: Mapping[Path, Step]) -> None:
+    """Undo the steps, last first. What fails stays in the journal, for the next run to try again."""
+    failure = None
+    for path, step in sorted(steps.items(), reverse=True):
+        try:
+            if not undo_step(tree, step):
+                tree.log.warn(
+                    f"git stays {tree.git.head()}, as you have worked on from there; "
+                    f"`{PROGRAM} {tree.project.sync_command}` gets the binaries for it"
+                )
+            # A step must not be undone again once the steps before it are.
+            path.rename(path.with_suffix(".undone"))
+        except (Error, OSError) as error:
+            failure = failure or error
+            # Each step on files builds on the ones before it. None builds on git's.
+            if not isinstance(step, HeadStep | InPlaceMoveStep):
+                break
+    if failure:
+        raise Error(
+            f"the undoing is unfinished, so the tree may not work: {failure}",
+            f"Fix that; `{PROGRAM} {tree.project.sync_command}` then finishes it. "
+            f"To leave things as they are, delete {tree.state_dir / OPEN_JOURNAL} first.",
+        )
 
 
 def close_journal(tree: Tree) -> None:
@@ -5994,35 +6257,91 @@ def close_journal(tree: Tree) -> None:
     os.rename(tree.state_dir / OPEN_JOURNAL, tree.state_dir / CLOSED_JOURNAL)
 
 
-def remove_undo_data(tree: Tree, steps: Iterable[Step], receipt: Receipt) -> None:
-    """Remove what finished runs have set aside, except the packages that `rollback` needs."""
+def remove_undo_data(tree: Tree, steps: Iterable[Step], keep: str | None) -> None:
+    """Remove what finished runs have set aside, except the folder of packages that `rollback` needs."""
     for step in steps:
         if not isinstance(step, FilesStep | PackagesStep):
             continue
         base = tree.root / step.base
-        folders = {base / step.undo_folder, *base.glob(f"{undo_folder_prefix(tree)}*")}
-        if receipt.previous and receipt.previous.replaced_packages:
-            folders.discard(base / receipt.previous.replaced_packages)
-        for folder in folders:
-            remove(folder)
+        for folder in {base / step.undo_folder, *base.glob(f"{undo_folder_prefix(tree)}*")}:
+            if keep is None or folder != base / keep:
+                remove(folder)
         with contextlib.suppress(*NO_SUCH_FILE):
             if all(name.startswith(".gitignore") for name in os.listdir(base / UNDO_FOLDER)):
                 remove(base / UNDO_FOLDER)
     remove(tree.state_dir / CLOSED_JOURNAL)
 
 
+def changed_folder(tree: Tree, step: Step) -> Path:
+    """The folder that holds all that a step changes."""
+    if not isinstance(step, FilesStep | VenvStep | PackagesStep):
+        return tree.root
+    if isinstance(step, FilesStep) and not step.placed and len(step.set_aside) == 1:
+        return tree.root / step.base / step.set_aside[0]
+    return tree.root / step.base
+
+
+def read_steps(tree: Tree, folder: Path, suffixes: Collection[str]) -> dict[Path, Step]:
+    """All are read before any is undone, so that one which we cannot undo stops us in time."""
+    run = RUN_FORMAT.read_if_intact(folder / RUN_FILE)
+    is_copy = run and tree.is_copy_of(run.root)
+    steps = {}
+    for path in folder.glob("[0-9]*"):
+        if path.suffix not in suffixes:
+            continue
+        step = STEP_FORMAT.read_if_intact(path)
+        if step is None:
+            tree.log.warn(
+                f"{path} is damaged, and cannot be undone; `{PROGRAM} {tree.project.sync_command}` repairs the tree"
+            )
+        elif not is_copy or changed_folder(tree, step).is_relative_to(tree.root):
+            steps[path] = step
+    return steps
+
+
+def has_been_joined(venv: Venv, tree: Tree, since: float) -> bool:
+    """Has another checkout registered in the venv since that time?"""
+    others = [dist for dist in venv.checkouts().values() if dist.editable_source != tree.source]
+    return any((dist.info / "RECORD").stat().st_mtime > since for dist in others if dist.is_whole)
+
+
+@contextlib.contextmanager
+def locked_venv(log: Log, venv: Venv) -> Iterator[None]:
+    with Cache().lock(f"venv-{short_hash(str(venv.path))}") as lock:
+        lock.acquire(log, venv.path)
+        yield
+
+
+def undo_open_journal(tree: Tree) -> None:
+    folder = tree.state_dir / OPEN_JOURNAL
+    run = RUN_FORMAT.read_if_intact(folder / RUN_FILE)
+    steps = read_steps(tree, folder, [".json"])
+    with contextlib.ExitStack() as stack:
+        if run:
+            venv = Venv(tree.root / run.venv)
+            stack.enter_context(locked_venv(tree.log, venv))
+            if not tree.is_copy_of(run.root) and has_been_joined(venv, tree, (folder / RUN_FILE).stat().st_mtime):
+                tree.log.warn(f"leaving {venv.path} as it is, since another checkout has come to use it")
+                steps = {path: step for path, step in steps.items() if changed_folder(tree, step) != venv.path}
+        stack.enter_context(uninterrupted())
+        undo_steps(tree, steps)
+        close_journal(tree)
+
+
 def recover(tree: Tree) -> None:
-    """Undo a run that was killed, or finish clearing up after one."""
+    """Undo a run that was killed or could not be undone, and finish clearing up after one."""
     if has_open_journal(tree):
         with Lock(tree.state_dir / OPEN_JOURNAL / CHILDREN_LOCK) as lock:
-            lock.acquire(tree.log, tree.root, give_up_after=60)
-        with tree.log.step("Recovering", "from an interrupted run"), uninterrupted():
-            undo_journal(tree, after_kill=True)
-            close_journal(tree)
+            lock.acquire(tree.log, tree.root, give_up_after=ORPHAN_PATIENCE)
+    remove_dead_gits_locks(tree)
+    if has_open_journal(tree):
+        with tree.log.step("Recovering", "from an interrupted run"):
+            undo_open_journal(tree)
     closed = tree.state_dir / CLOSED_JOURNAL
     if closed.exists():
-        steps = map(STEP_FORMAT.read_if_intact, closed.glob("[0-9]*"))
-        remove_undo_data(tree, filter(None, steps), tree.read_receipt())
+        steps = read_steps(tree, closed, [".json", ".undone"])
+        receipt = RECEIPT_FORMAT.read_if_intact(tree.state_dir / RECEIPT_FILE) or Receipt()
+        remove_undo_data(tree, steps.values(), keep=receipt.replaced_packages)
 
 
 class Journal:
@@ -6033,13 +6352,14 @@ class Journal:
     so a process that has a library loaded keeps it.
     """
 
-    def __init__(self, tree: Tree, receipt: Receipt) -> None:
+    def __init__(self, tree: Tree, venv: Venv, receipt: Receipt) -> None:
         self.tree = tree
         self.log = tree.log
         self.folder = tree.state_dir / OPEN_JOURNAL
+        self._run = Run(str(tree.root), tree.relative(venv.path))
         self._old_receipt = receipt
         self._new_receipt = receipt
-        self._steps: list[Step] = []
+        self._steps: dict[Path, Step] = {}
 
     def __enter__(self) -> Journal:
         # Children that change things hold this lock too, so that recovery can wait for an orphan.
@@ -6047,24 +6367,36 @@ class Journal:
         self.children_lock.acquire(self.log, self.folder)
         return self
 
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         with uninterrupted():
             self.children_lock.release()
             receipt = self._new_receipt
             if error:
-                undo_journal(self.tree, after_kill=False)
+                self._undo(error)
                 receipt = self._old_receipt
             close_journal(self.tree)
-            remove_undo_data(self.tree, self._steps, receipt)
+            remove_undo_data(self.tree, self._steps.values(), keep=receipt.replaced_packages)
+
+    def _undo(self, cause: BaseException) -> None:
+        if self._steps:
+            self.log.say("Undoing", "the changes so far")
+        try:
+            undo_steps(self.tree, self._steps)
+        except Error as unfinished:
+            raise Error(f"{str(cause) or 'interrupted'}\nAnd {unfinished}", unfinished.remedy) from cause
 
     def _begin(self, step: Step) -> None:
-        self._steps.append(step)
-        self._amend(step)
+        if not self._steps:
+            RUN_FORMAT.write(self.folder / RUN_FILE, self._run)
+        path = self.folder / f"{len(self._steps) + 1:03}.json"
+        STEP_FORMAT.write(path, step)
+        self._steps[path] = step
 
     def _amend(self, step: Step) -> None:
-        """Rewrite the last step."""
-        self._steps[-1] = step
-        STEP_FORMAT.write(self.folder / f"{len(self._steps):03}.json", step)
+        """Rewrite the last step. Should that fail, this run's own undoing still knows it."""
+        path = max(self._steps)
+        self._steps[path] = step
+        STEP_FORMAT.write(path, step)
 
     def _new_undo_folder(self) -> str:
         return undo_folder_prefix(self.tree) + os.urandom(4).hex()
@@ -6105,7 +6437,7 @@ class Journal:
         command = [python.executable, "-I", "-m", "venv", "--without-pip"]
         if numbers_in(python.version) >= (3, 13):
             command.append("--without-scm-ignore-files")  # or it would replace ours
-        output = run_child(self.log, [*command, venv.path], inherit=self.children_lock)
+        output = run_child(self.log, [*command, venv.path], inherit=[self.children_lock])
         if not output.ok:
             raise Error(f"cannot make a venv at {venv.path}:{output.tail}", "Choose another -p or --python.")
 
@@ -6119,37 +6451,32 @@ class Journal:
         snapshot = venv.path / step.undo_folder
         self._begin(step)
         make_ignored_folder(venv.path / UNDO_FOLDER)
-        for path in walk(venv.path):
+        before = stamps_below(venv.path)
+        for path in before:
             link_or_copy(join(venv.path, path), join(snapshot, path))
         self._amend(step._replace(state="installing"))
         try:
             yield step.undo_folder
         finally:
             with uninterrupted():
-                difference = compare_with_snapshot(venv.path, snapshot)
-                self._amend(step._replace(state="installed", added=tuple(difference.added)))
-        for path in difference.unchanged:
+                after = stamps_below(venv.path)
+                written = {path: stamp for path, stamp in after.items() if before.get(path) != stamp}
+                self._amend(step._replace(state="installed", written=written, dists=dist_folders(venv)))
+        unchanged = after.keys() - written.keys()
+        for path in unchanged:
             remove(join(snapshot, path))
-        tidy_after(snapshot, difference.unchanged)
+        tidy_after(snapshot, unchanged)
 
     def write_excludes(self, patterns: Sequence[str]) -> None:
         block = ExcludeBlock(self.tree)
-        self._begin(ExcludeStep(tuple(block.read())))
-        block.write(patterns)
+        old_patterns = block.read()
+        if old_patterns != list(patterns):
+            self._begin(ExcludeStep(tuple(old_patterns)))
+            block.write(patterns)
 
-    def move_git(self, move: Move) -> Head:
-        """Make the move, and return where HEAD is then."""
-        step = GitStep(move, before=self.tree.git.head(), began=time.time())
-        self._begin(step)
-        output = attempt_move(self.tree, move, step.before, inherit=self.children_lock)
-        if output.ok:
-            after = self.tree.git.head()
-            self._amend(step._replace(after=after))
-            return after
-        if output.code and output.code > 0:
-            # Git ended by itself, so a lock file that is there now is someone else's.
-            self._amend(step._replace(began=None))
-        raise abort_move(self.tree, move, output)
+    def move_git(self, move: Move, before: Head) -> None:
+        self._begin(HeadStep(before, move.after, move.creates_branch))
+        make_move(self.tree, move, before, self.children_lock)
 
 
 def make_real_folders(base: Path, folders: Iterable[str]) -> None:
@@ -6179,6 +6506,9 @@ class Workspace(NamedTuple):
     @staticmethod
     def of(tree: Tree, venv_path: Path | None = None) -> Workspace:
         receipt = tree.read_receipt()
+        if tree.is_copy_of(receipt.root) and os.path.isabs(receipt.venv or ""):
+            # That venv is the original's.
+            receipt = receipt._replace(root=str(tree.root), venv=DEFAULT_VENV, verified=False)
         if venv_path is None:
             venv_path = tree.root / (receipt.venv or DEFAULT_VENV)
         venv = Venv(Path(os.path.realpath(venv_path)))
@@ -6226,9 +6556,21 @@ class Workspace(NamedTuple):
         return dist.is_ours and dist.editable_source in sources
 
 
+def require_own_git_dir(tree: Tree) -> None:
+    """A copy of a linked worktree shares the original's HEAD, index and receipt."""
+    link = read_text(tree.git_dir / "gitdir").strip()
+    original = str((tree.git_dir / link).parent)
+    if link and tree.is_copy_of(original):
+        raise Error(
+            f"{tree.root} is a copy of the worktree {original}, and git takes them for one",
+            "Make another worktree with `git worktree add`.",
+        )
+
+
 @contextlib.contextmanager
 def locked_workspace(tree: Tree, venv_path: Path | None, dry_run: bool = False) -> Iterator[Workspace]:
     """A workspace that this run has to itself, with any killed run undone."""
+    require_own_git_dir(tree)
     with tree.lock() as tree_lock:
         tree_lock.acquire(tree.log, tree.root)
         if not dry_run:
@@ -6236,9 +6578,7 @@ def locked_workspace(tree: Tree, venv_path: Path | None, dry_run: bool = False) 
         elif has_open_journal(tree):
             raise Error("an earlier run was cut short, and must be undone first", "Run this without --dry-run.")
         workspace = Workspace.of(tree, venv_path)
-        venv = workspace.venv
-        with Cache().lock(f"venv-{short_hash(str(venv.path))}") as venv_lock:
-            venv_lock.acquire(tree.log, venv.path)
+        with locked_venv(tree.log, workspace.venv):
             yield workspace
 
 
@@ -6587,7 +6927,6 @@ class Publisher(Protocol):
     """A way in which projects publish their wheels."""
 
     commands: tuple[str, ...]  # those that only its projects have
-    sync_command: str  # the one that gives a tree the right binaries, and leaves git alone
 
     def available_wheels(self, search: Search) -> Sequence[Wheel]:
         """The builds that fit the interpreter, newest first."""
@@ -6602,7 +6941,7 @@ class Publisher(Protocol):
         """Why the build does not belong with the source."""
 
     def repair_flags(self, receipt: Receipt, build: Build) -> list[str]:
-        """The flags with which `sync_command` sets that tree up again."""
+        """The flags with which the project's `sync_command` sets that tree up again."""
 
 
 def pin_flags_for(build: Build) -> list[str]:
@@ -7003,7 +7342,6 @@ class Nightlies:
     """Wheels that are built every night from the main branch, and name their commit."""
 
     commands: tuple[str, ...] = ("checkout", "pull", "sync", "bisect")
-    sync_command = "sync"
 
     def available_wheels(self, search: Search) -> Sequence[Wheel]:
         return find_offer(search).wheels
@@ -7226,7 +7564,6 @@ class CutlassReleases:
     """Wheels that are released by version, which the checkout declares."""
 
     commands: tuple[str, ...] = ("prep-editable",)
-    sync_command = "prep-editable"
 
     def available_wheels(self, search: Search) -> Sequence[Wheel]:
         name = search.project.name
@@ -7498,22 +7835,17 @@ def refuse_clashes(workspace: Workspace, paths: Collection[str], tracked: set[st
 class MoveEffect(NamedTuple):
     added: Sequence[str] = ()
     deleted: Sequence[str] = ()
-    added_on_the_way: Sequence[str] = ()
 
 
 def effect_of(git: Git, move: Move | None) -> MoveEffect:
-    """The paths that a move makes git create and delete."""
-
-    def added_in(changes: Mapping[str, Change]) -> list[str]:
-        return [path for path, change in changes.items() if change.old_blob is None and not change.is_submodule]
-
+    """The files that a move makes git create and delete."""
     if move is None:
         return MoveEffect()
-    changes = git.changes(incoming_range(move, "HEAD"))
-    deleted = [path for path, change in changes.items() if change.new_blob is None]
-    if move.how == "rebase":
-        return MoveEffect(added_in(changes), deleted, added_in(git.changes(written_range(move, "HEAD"))))
-    return MoveEffect(added_in(changes), deleted)
+    changes = git.changes("HEAD", move.after.commit)
+    return MoveEffect(
+        added=[path for path, change in changes.items() if change.old_blob is None and not change.is_submodule],
+        deleted=[path for path, change in changes.items() if change.new_blob is None],
+    )
 
 
 def plan_files(workspace: Workspace, cached: CachedBuild, move: Move | None, links: Mapping[str, Item]) -> FileChanges:
@@ -7532,8 +7864,7 @@ def plan_files(workspace: Workspace, cached: CachedBuild, move: Move | None, lin
     if project.version_file:
         items[project.source + project.version_file] = OwnFile(f"{cached.build.registered_version}\n".encode())
     wanted = {path: item for path, item in items.items() if tree.fold(path) not in tracked}
-    written_by_git = [*effect.added, *effect.added_on_the_way]
-    files = compare_files(tree, wanted, workspace.receipt.files, tracked_now, written_by_git)
+    files = compare_files(tree, wanted, workspace.receipt.files, tracked_now, written_by_git=effect.added)
     if files.place:
         refuse_clashes(workspace, files.place, tracked_after)
     return files
@@ -7552,6 +7883,9 @@ def is_all_in_place(workspace: Workspace, cached: CachedBuild, links: Collection
 # ======================================================================================
 # Planning the venv
 # ======================================================================================
+
+
+COMPILED_FILE = re.compile(r"\.(so|pyd|dll|dylib)(\.[0-9.]+)?$")
 
 
 class VenvFiles(NamedTuple):
@@ -7591,6 +7925,7 @@ class VenvPlan(NamedTuple):
     replaces_old_venv: bool = False
     lost_checkouts: Sequence[Dist] = ()  # those that were registered in the venv that is replaced
     rivals: Sequence[Dist] = ()  # removed by the registration
+    irreplaceable: Sequence[str] = ()  # the files among them that no index has, which are saved
     unregistration: VenvFiles | None = None  # from the venv that the tree used before
     packages: PackageChanges = PackageChanges()
     constraints: str = ""  # for the installer
@@ -7624,6 +7959,18 @@ def compare_venv_files(venv: Venv, wanted: Mapping[str, OwnFile | None], unwante
         elif not has_fingerprint(location, file.fingerprint):
             write[path] = file
     return VenvFiles(venv, going, write)
+
+
+def irreplaceable_files(old_copies: Sequence[Dist], rivals: Rivals) -> list[str]:
+    """What a local build has put in the venv, and what no distribution accounts for."""
+    dists = unique([*old_copies, *rivals.dists])
+    files = set(rivals.files) - files_of(dists)
+    for dist in dists:
+        if dist.was_built_here and not dist.is_ours:
+            own_files = dist.files()
+            if any(map(COMPILED_FILE.search, own_files)):
+                files.update(own_files)
+    return sorted(files)
 
 
 def plan_unregistration(workspace: Workspace, venv: Venv, settings: PipSettings) -> VenvFiles:
@@ -7740,7 +8087,8 @@ def plan_venv(
             **constraint_files(venv, read_text(venv.pip_config), pins, settings),
         }
         files = compare_venv_files(venv, wanted, unwanted=files_of(old_copies).union(rivals.files))
-        plan = VenvPlan(venv, files, rivals=rivals.dists)
+        irreplaceable = irreplaceable_files(old_copies, rivals)
+        plan = VenvPlan(venv, files, rivals=rivals.dists, irreplaceable=irreplaceable)
     else:
         dists = {}
         wanted = {
@@ -7780,7 +8128,7 @@ class Plan(NamedTuple):
     force: bool = False  # those links may replace what is in their way
     rewrite_excludes: bool = True
     verify: bool = False
-    delete: Sequence[Path] = ()  # for good, once all else is done
+    delete: Sequence[Path] = ()  # whole folders
 
     def __bool__(self) -> bool:
         """Does it change anything?"""
@@ -7861,6 +8209,8 @@ def describe_venv_plan(plan: VenvPlan, project: Project) -> Iterator[Row]:
         yield "register", f"{project.name} in {plan.venv.path}, in place of {listed(plan.rivals)}"
     elif plan.registration:
         yield "register", f"{project.name} in {plan.venv.path}"
+    if plan.irreplaceable:
+        yield "save", f"{plural(len(plan.irreplaceable), 'file')} of the venv: {listed(plan.irreplaceable, 3)}"
     packages = plan.packages
     if packages.uninstall:
         yield "uninstall", listed(packages.uninstall, 50)
@@ -7897,6 +8247,7 @@ def describe_plan(plan: Plan, project: Project, every_file: bool) -> Iterator[Ro
 # Applying
 # ======================================================================================
 
+LARGEST_OBSTACLE_KEPT = 1 * MB
 # The first name's file is printed on a line of its own, after whatever the imports print.
 IMPORT_CHECK = """
 import json, sys
@@ -7928,7 +8279,7 @@ def installation_for(
     plan: VenvPlan,
     target: Target,
     installer: Installer,
-    inherit: Lock | None = None,
+    inherit: Sequence[Lock] = (),
 ) -> Iterator[Installation]:
     constraints = tree.state_dir / CONSTRAINTS_FILE
     constraints.write_text(plan.constraints, encoding="utf-8")
@@ -7951,7 +8302,7 @@ def prepare(tree: Tree, plan: Plan, target: Target, fetcher: Fetcher, installer:
         require_space(tree.root, size, "copy the build's files")
     if plan.move and tree.git.config(r"\.promisor$|^extensions\.partialclone$"):
         # This makes a partial clone fetch the files that the move will write.
-        tree.git.run("diff", "--shortstat", "--no-renames", written_range(plan.move, "HEAD"), "--")
+        tree.git.run("diff", "--shortstat", "--no-renames", "HEAD", plan.move.after.commit, "--")
     if plan.venv:
         rehearse_installing(tree, plan.venv, target, installer)
 
@@ -8025,6 +8376,7 @@ def update_registration(journal: Journal, plan: VenvPlan) -> None:
             journal.create_venv(plan.venv, plan.create_with)
     for dist in plan.rivals:
         log.say("Removing", f"{dist} from the venv, where it would hide the checkout")
+    journal.tree.save(plan.venv.path, plan.irreplaceable, "in the venv came from no index, and had to make way")
     journal.replace_files(plan.venv.path, plan.registration.remove, plan.registration.write)
 
 
@@ -8033,12 +8385,12 @@ def update_packages(journal: Journal, plan: VenvPlan, target: Target, installer:
     venv = plan.venv
     if not plan.packages:
         return PackageOutcome()
-    with installation_for(journal.tree, plan, target, installer, journal.children_lock) as installation:
-        if plan.create_with:  # undoing deletes the whole venv
-            return PackageOutcome(failed_tools=install_packages(installation, plan.packages, target.requirements))
+    with installation_for(journal.tree, plan, target, installer, [journal.children_lock]) as installation:
         before = venv.dists_by_name()
         with journal.changing_packages(venv) as replaced:
             failed = install_packages(installation, plan.packages, target.requirements)
+    if plan.create_with:  # it has no earlier state for `rollback` to return to
+        return PackageOutcome(failed_tools=failed)
     added = tuple(name for name in venv.dists_by_name() if name not in before)
     return PackageOutcome(replaced, added, failed)
 
@@ -8046,18 +8398,40 @@ def update_packages(journal: Journal, plan: VenvPlan, target: Target, installer:
 def require_unchanged(workspace: Workspace, move: Move | None) -> None:
     """Downloading and installing can take minutes, in which the user may have worked on."""
     git = workspace.tree.git
-    branch_has_appeared = move and move.branch and move.creates_branch and git.branch_tip(move.branch)
+    branch_has_appeared = move and move.after.branch and move.creates_branch and git.branch_tip(move.after.branch)
     if branch_has_appeared or git.head() != workspace.head:
         raise Error("HEAD or the branch changed while nightly.py was at work", "Run it again.")
     if move:
         workspace.tree.require_clean()
 
 
-def remove_old_files(journal: Journal, files: FileChanges) -> None:
+def save_obstacles(tree: Tree, files: FileChanges) -> None:
+    """Keep what --force removes, unless it is the same as the file that replaces it, or is large."""
+    kept = []
+    dropped = []
+    for path in files.obstacles:
+        location = join(tree.root, path)
+        status = lstat(location)
+        successor = files.place.get(path)
+        if status is None or (successor and has_fingerprint(location, successor.fingerprint)):
+            continue
+        if successor and status.st_size > LARGEST_OBSTACLE_KEPT:
+            dropped.append(path)
+        else:
+            kept.append(path)
+    tree.save(tree.root, kept, "had to make way")
+    if dropped:
+        limit = human_size(LARGEST_OBSTACLE_KEPT)
+        tree.log.warn(f"replacing {plural(len(dropped), 'file')} of over {limit} without a copy: {listed(dropped)}")
+
+
+def remove_old_files(journal: Journal, files: FileChanges, placed: Mapping[str, PlacedFile]) -> None:
     """Take away what has to go, after saving what may be someone's work."""
     tree = journal.tree
-    tree.save_copies(tree.root, files.altered, "differed from what nightly.py placed there")
-    tree.save_copies(tree.root, set(files.obstacles).difference(files.place), "had to make way")
+    # They are looked at again, as the user may have edited one since the plan was made.
+    going = {path: placed[path] for path in files.remove if path in placed}
+    tree.save(tree.root, inspect_files(tree.root, going).altered, "differed from what nightly.py placed there")
+    save_obstacles(tree, files)
     journal.replace_files(tree.root, going=files.remove, coming={})
 
 
@@ -8083,6 +8457,7 @@ def link_new_libraries(journal: Journal, venv: Venv, plan: Plan, placed: Collect
     files = compare_files(tree, new_links, {}, tree.tracked_now())
     if not plan.force:
         refuse_obstacles(files)
+    save_obstacles(tree, files)
     return journal.replace_files(tree.root, files.remove, files.place)
 
 
@@ -8099,10 +8474,11 @@ def update_tree(journal: Journal, workspace: Workspace, plan: Plan) -> TreeOutco
     if workspace.receipt.head and workspace.receipt.head != head.commit:
         tree.remove_stale_bytecode(since=workspace.receipt.head)
     # Before the move, since git may come to track some of them.
-    remove_old_files(journal, plan.files)
+    remove_old_files(journal, plan.files, workspace.receipt.files)
     if plan.move:
         with tree.log.step("Moving", f"git: {plan.move}"):
-            head = journal.move_git(plan.move)
+            journal.move_git(plan.move, before=head)
+        head = plan.move.after
     placed = {**plan.files.keep, **place_new_files(journal, plan.files)}
     placed.update(link_new_libraries(journal, workspace.venv, plan, placed))
     if not plan.target:
@@ -8115,7 +8491,7 @@ def update_tree(journal: Journal, workspace: Workspace, plan: Plan) -> TreeOutco
 def verify(workspace: Workspace, build: Build) -> None:
     with workspace.log.step("Checking", f"import {workspace.project.package}"):
         if failure := import_failure(workspace, build):
-            raise UnusableBuild(failure, "The change was undone. To keep it all the same, add --no-verify.")
+            raise UnusableBuild(failure, "To keep this build all the same, add --no-verify.")
 
 
 def next_receipt(
@@ -8156,7 +8532,7 @@ def apply(workspace: Workspace, plan: Plan, fetcher: Fetcher, installer: Install
     target = plan.target
     assert target, "a plan without one goes to apply_cleaning"
     prepare(tree, plan, target, fetcher, installer)
-    with Journal(tree, workspace.receipt) as journal:
+    with Journal(tree, workspace.venv, workspace.receipt) as journal:
         packages = PackageOutcome()
         if plan.venv:
             update_registration(journal, plan.venv)
@@ -8171,7 +8547,7 @@ def apply(workspace: Workspace, plan: Plan, fetcher: Fetcher, installer: Install
             journal.write_receipt(receipt)
     fetcher.claimant.keep(receipt.builds)
     if plan.move and plan.move.delete_branch:
-        tree.git.attempt("branch", "--delete", "--force", "--", plan.move.delete_branch)
+        delete_branch(tree, plan.move.delete_branch, at=workspace.head.commit)
     return workspace._replace(receipt=receipt, head=outcome.head)
 
 
@@ -8179,15 +8555,15 @@ def apply_cleaning(workspace: Workspace, plan: Plan) -> None:
     """Carry out a plan from `plan_cleaning`."""
     tree = workspace.tree
     old = workspace.receipt
-    if old.build:
-        with Journal(tree, old) as journal:
-            if plan.venv:
-                update_registration(journal, plan.venv)
+    with Journal(tree, workspace.venv, old) as journal:
+        if plan.venv:
+            update_registration(journal, plan.venv)
+        if old.build:
             update_tree(journal, workspace, plan)
             journal.write_receipt(Receipt(root=str(tree.root), venv=old.venv, cleaned=old.build))
-        Claimant(Cache(), tree.root, tree.git_dir, builds=[]).finish()
-    for path in plan.delete:
-        remove(path)
+        for path in plan.delete:
+            journal.replace_files(path.parent, going=[path.name], coming={})
+    Claimant(Cache(), tree.root, tree.git_dir, builds=[]).finish()
     remove_if_empty(tree.root / OUR_FOLDER)
 
 
@@ -8197,7 +8573,7 @@ def apply_cleaning(workspace: Workspace, plan: Plan) -> None:
 
 
 def sync_advice(project: Project, *flags: str) -> str:
-    return f"run `{shlex.join([PROGRAM, publisher_of(project).sync_command, *flags])}`"
+    return f"run `{shlex.join([PROGRAM, project.sync_command, *flags])}`"
 
 
 def repair_advice(workspace: Workspace, *flags: str) -> str:
@@ -8215,7 +8591,7 @@ def journal_problems(workspace: Workspace) -> Iterator[str]:
     with workspace.tree.lock() as lock:
         is_abandoned = lock.try_acquire()
     if is_abandoned:
-        yield f"A run was interrupted: {repair_advice(workspace)}, which first undoes it."
+        yield f"A run was interrupted, or its undoing is unfinished: {repair_advice(workspace)}, which undoes it."
     else:
         yield "Another run is changing this tree: wait for it."
 
@@ -9006,7 +9382,7 @@ def checkout(invocation: Invocation) -> None:
             refuse_to_leave_commits_behind(workspace, commit)
         move = None
         if workspace.head != Head(options.branch, commit):
-            move = Move("switch", commit, options.branch, creates_branch=options.branch is not None)
+            move = Move(Head(options.branch, commit), creates_branch=options.branch is not None)
         update.carry_out(cached, move)
 
 
@@ -9066,10 +9442,7 @@ def pull(invocation: Invocation) -> None:
             update.carry_out(cached)
             return
         require_shared_history(tree, commit)
-        if options.rebase:
-            update.carry_out(cached, Move("rebase", commit))
-        else:
-            update.carry_out(cached, Move("merge", commit))
+        update.carry_out(cached, work_out_move(tree, workspace.head, commit, options.rebase))
 
 
 PULL = Command(
@@ -9154,7 +9527,7 @@ def move_back(workspace: Workspace, previous: Previous) -> Move | None:
     workspace.tree.require_clean()
     if workspace.head != after:
         raise later_work_error(workspace, previous)
-    move = Move("switch", before.commit, before.branch)
+    move = Move(before)
     if previous.created_branch:
         move = move._replace(delete_branch=after.branch)
     if not before.branch or before.branch == after.branch:
@@ -9164,7 +9537,7 @@ def move_back(workspace: Workspace, previous: Previous) -> Move | None:
         return move._replace(creates_branch=True)
     if tip != before.commit:
         workspace.log.warn(f"{before.branch} has moved on since, and stays as it is; detaching where it was")
-        return move._replace(branch=None)
+        return move._replace(after=Head(None, before.commit))
     return move
 
 
@@ -9456,14 +9829,13 @@ def scratch_worktree(tree: Tree, cache: Cache, offline: bool) -> Iterator[Tree]:
     log = tree.log
     name = f"nightly-bisect-{short_hash(str(tree.git_dir))}"
     git_dir = tree.common_dir / "worktrees" / name
-    no_hooks = [("core.hooksPath", os.devnull)]
     with Lock(tree.state_dir / "bisect.lock") as lock, cache.scratch() as folder:
         lock.acquire(log, "this tree to bisect")
         remove(git_dir)  # a killed run's
         scratch = None
         try:
-            Git(log, tree.root, no_hooks).run("worktree", "add", "--quiet", "--detach", str(folder / name), "HEAD")
-            scratch = Tree.around(log, folder / name, offline, no_hooks)
+            tree.git.but_with(NO_HOOKS).run("worktree", "add", "--quiet", "--detach", str(folder / name), "HEAD")
+            scratch = Tree.around(log, folder / name, offline, NO_HOOKS)
             yield scratch
         finally:
             with uninterrupted():
@@ -9540,7 +9912,7 @@ class Trials:
         with changing_tree(self.scratch, self.options) as (workspace, sources):
             update = Update.start(workspace, sources, self.options)
             cached = nightly_build(update.search, wheel, self.index_url)
-            update.apply(update.plan(cached, Move("switch", source or cached.build.commit)))
+            update.apply(update.plan(cached, Move(Head(None, source or cached.build.commit))))
         members = cached.entries[0].members
         packages = sorted(top_folder_of(name) for name in members if re.fullmatch(r"\w+/__init__\.py", name))
         hook = IMPORT_HOOK.format(source=str(self.scratch.source), packages=packages)

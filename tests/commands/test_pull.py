@@ -94,3 +94,41 @@ def test_never_downgrades_on_a_branch_between_the_two_builds(tree, upstream):
     assert "never downgrades" in tree.refuses("pull", "--date", day(18))
     tree.run("pull", "--date", day(19))
     assert tree.sees() == ("source 19", "cpu 19")
+
+
+@pytest.mark.parametrize("command", ["pull", "checkout"])
+def test_git_bisect_and_git_am_are_refused_by_name(tree, command):
+    tree.git("bisect", "start")
+    assert "`git bisect` is in progress" in tree.refuses(command)
+    tree.git("bisect", "reset")
+    tree.git("am", input=tree.git("format-patch", "--stdout", "-1") + "\n", check=False)
+    assert "git am --abort" in tree.refuses(command)
+
+
+@pytest.mark.posix
+@pytest.mark.parametrize(("flags", "hook"), [((), "pre-merge-commit"), (("--rebase",), "pre-rebase")])
+def test_the_users_hook_can_refuse(tree, upstream, flags, hook):
+    tree.commit({"mine.txt": ""})
+    upstream.publish(19)
+    tree.hook_once(hook, "echo Not on a Friday; exit 1")
+    assert "Not on a Friday" in tree.refuses("pull", *flags)
+
+
+@pytest.mark.posix
+def test_a_rebase_leaves_the_traces_that_gits_own_does(world, tree, upstream):
+    old = tree.commit({"mine.txt": ""})
+    upstream.publish(19)
+    tree.hook_once("post-rewrite", "echo $1 $(cat) > ../rewritten")
+    tree.run("pull", "--rebase")
+    assert (world.root / "rewritten").read_text() == f"rebase {old} {tree.head}\n"
+    assert (tree.git("rev-parse", "ORIG_HEAD"), tree.git("rev-parse", "work@{1}")) == (old, old)
+
+
+@pytest.mark.parametrize("flags", [(), ("--rebase",)])
+def test_edits_to_one_file_are_merged_as_its_attributes_say(tree, upstream, flags):
+    tree.commit({"torch/.gitattributes": "other.py merge=union\n"})
+    tree.commit({"torch/other.py": "MINE = 1\n"})
+    upstream.publish(19, {"torch/other.py": "THEIRS = 2\n"})
+    tree.run("pull", *flags)
+    assert sorted((tree / "torch/other.py").read_text().splitlines()) == ["MINE = 1", "THEIRS = 2"]
+    assert tree.git("status", "--porcelain") == ""

@@ -150,12 +150,13 @@ def test_a_name_that_only_changes_case_on_a_file_system_that_ignores_it(clone, u
     assert (clone / "torch/other.py").read_text() == "OTHER = 0\n"
 
 
-def test_an_ignored_file_that_a_rebase_would_pass_over_stops_the_run(tree, upstream):
+def test_an_ignored_file_that_a_rebase_would_pass_over_is_not_touched(tree, upstream):
     tree.git("rm", "--cached", "torch/other.py")
     tree.commit({".gitignore": "*.so\nother.py\nversion.py\n"})
     write(tree.path, {"torch/other.py": "OTHER = 'private'\n"})
     upstream.publish(19)
-    assert "torch/other.py" in tree.refuses("pull", "--rebase")
+    tree.run("pull", "--rebase")
+    assert (tree / "torch/other.py").read_text() == "OTHER = 'private'\n"
 
 
 def test_force_saves_a_file_that_makes_way_for_gits(tree, upstream):
@@ -181,3 +182,8 @@ def test_zip64_as_the_big_rocm_wheels_have_it(monkeypatch, clone, upstream):
         archive.writestr(info, "late")
     clone.run("checkout")
     assert [(clone / f"torch/lib/lib{name}.so").read_text() for name in ("wide", "late")] == ["wide" * 200, "late"]
+
+
+def test_a_file_that_the_user_adds_beside_placed_ones_is_not_hidden(tree):
+    write(tree.path, {"torch/include/mine.h": "", "torch/bin/mine": ""})
+    assert tree.git("status", "--porcelain", "-uall") == "?? torch/bin/mine\n?? torch/include/mine.h"

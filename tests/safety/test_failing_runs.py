@@ -106,11 +106,13 @@ def test_a_disk_that_fills_while_files_are_placed(world, tree, upstream, other_f
 
 @pytest.mark.linux
 @pytest.mark.parametrize(("program", "step"), [("uv", "pip"), ("git", "merge")])
-def test_a_disk_that_fills_before_a_finished_step_is_written_down(world, tree, upstream, program, step):
+def test_a_disk_that_fills_just_after_a_step(world, tree, upstream, program, step):
     world.release("added", "1.0")
     upstream.publish(19, requires=("dep", "added"))
     real = shutil.which(program, path=world.env["PATH"])
-    fill = f'for path in "{tree.path}"/.git/nightly/journal/*.json; do ln -s /dev/full "$path.$PPID.tmp"; done'
+    fill = (
+        f'for n in 1 2 3 4 5 6 7 8 9; do ln -s /dev/full "{tree.path}/.git/nightly/journal/00$n.json.$PPID.tmp"; done'
+    )
     world.fake_program(program, f'"{real}" "$@" || exit\ncase "$*" in *--dry-run*) ;; "{step} "*) {fill};; esac')
     assert "No space left on device" in tree.refuses("pull")
 

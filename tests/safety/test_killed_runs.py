@@ -181,9 +181,9 @@ def test_what_was_staged_after_a_kill_stays_staged(pending):
     assert (pending.git("show", ":README.md"), (pending / "README.md").read_text()) == ("Staged", "Edited again")
 
 
-def test_an_edit_stays_in_place_after_the_user_aborted_the_killed_rebase(pending):
+def test_an_edit_stays_in_place_after_the_user_took_the_killed_rebase_back(pending):
     kill_in_hook(pending, "post-checkout", "pull", "--rebase")
-    pending.git("rebase", "--abort")
+    pending.git("reset", "--hard", "work@{1}")
     write(pending.path, {"mine.txt": "Edited"})
     pending.run("sync")
     assert ((pending / "mine.txt").read_text(), old_or_new(pending)) == ("Edited", OLD)
@@ -207,10 +207,57 @@ def test_a_folder_made_where_the_killed_runs_venv_was_is_kept(world, clone):
     assert (world.root / "env/thesis.tex").read_text() == "years"
 
 
-def test_a_git_that_cannot_be_put_back_does_not_stop_the_rest_of_the_undoing(tree, upstream):
+def test_an_undoing_that_cannot_finish_does_the_rest_and_is_tried_again(tree, upstream):
+    before = tree.state()
     upstream.publish(19, {"README.md": "New"})
     write(tree.path, {".git/info/attributes": "README.md filter=broken\n"})
     for key, value in (("smudge", "false"), ("clean", "cat"), ("required", "true")):
         tree.git("config", f"filter.broken.{key}", value)
-    assert "could not put git back" in tree.run("pull", code=1).stderr
-    assert (tree.sees(), leftovers(tree)) == (("source 18", "cpu 18"), [])
+    said = tree.run("pull", code=1).stderr
+    assert "git could not merge" in said
+    assert "the undoing is unfinished" in said
+    assert tree.sees() == ("source 18", "cpu 18")
+    assert "undoing is unfinished" in tree.status()["problems"][0]
+    assert "the undoing is unfinished" in tree.run("sync", code=1).stderr
+    (tree / ".git/info/attributes").unlink()
+    tree.run("sync")
+    assert (tree.state(), leftovers(tree)) == (before, [])
+
+
+def test_a_kill_while_recovery_moves_git_back(tree, upstream):
+    before = tree.state()
+    upstream.publish(19, {"a.txt": "new", "torch/feature.py": "VALUE = 'source 19'\n", "torch/other.py": ""})
+    kill_in_hook(tree, "post-merge", "pull")
+    write(tree.path, {".git/info/attributes": "torch/other.py filter=die\n"})
+    tree.git("config", "filter.die.smudge", "kill -9 0")
+    tree.run("sync", code=-signal.SIGKILL, start_new_session=True)
+    (tree / ".git/info/attributes").unlink()
+    tree.run("sync")
+    assert (tree.state(), leftovers(tree)) == (before, [])
+
+
+def test_a_file_that_git_had_half_written_is_restored(pending):
+    before = pending.state()
+    kill_in_hook(pending, "pre-merge-commit", "pull")
+    write(pending.path, {"torch/feature.py": "VALUE = 'source 19"})
+    pending.run("sync")
+    assert pending.state() == before
+
+
+def test_a_killed_clean_all_is_finished_or_undone(tree):
+    tree.lighten()
+    for _ in every_step(tree, "SIGKILL", "clean", "--all"):
+        tree.run("clean", "--all")
+        assert sorted(path.name for path in tree.path.iterdir()) == [".git", ".gitignore", "README.md", "torch"]
+
+
+def test_the_lock_of_our_killed_fetch_goes_and_an_older_one_stays(world, upstream):
+    clone = world.clone(upstream, "clone", "--depth=1")
+    upstream.publish(18)
+    write(clone.path, {".git/theirs.lock": ""})
+    git = shutil.which("git")
+    world.fake_program("git", f'[ "$1 $GIT_DIR" = "fetch " ] && : > .git/shallow.lock && kill -9 0\nexec {git} "$@"')
+    clone.run("checkout", code=-signal.SIGKILL, start_new_session=True)
+    (world.root / "programs/git").unlink()
+    clone.run("checkout")
+    assert [path.name for path in clone.path.glob(".git/*.lock")] == ["theirs.lock"]
