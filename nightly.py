@@ -626,6 +626,13 @@ def sha256_of(path: str | Path) -> hashlib._Hash:
     return hasher
 
 
+def starts_with_zeros(path: str | Path) -> bool:
+    """As a file does whose content a power cut has lost."""
+    with open(path, "rb", buffering=0) as file:
+        start = file.read(512)
+    return bool(start) and not any(start)
+
+
 def read_text(path: Path) -> str:
     """A text file's content. A missing file reads like an empty one."""
     try:
@@ -2083,6 +2090,7 @@ class Receipt(NamedTuple):
     verified: bool = False  # the import check has passed
     failed_tools: tuple[str, ...] = ()  # not tried again until the build changes
     files: Mapping[str, PlacedFile] = {}
+    venv_state: str | None = None  # `Venv.state` when it was last seen to meet the requirements
 
     @property
     def last_build(self) -> Build | None:
@@ -2115,6 +2123,7 @@ class Receipt(NamedTuple):
             "head": self.head or "",
             "verified": self.verified,
             "failed_tools": self.failed_tools,
+            "venv_state": self.venv_state,
             "files": {path: placed.to_row() for path, placed in self.files.items()},
         }
 
@@ -2130,10 +2139,11 @@ class Receipt(NamedTuple):
             verified=fields.get("verified", bool),
             failed_tools=fields.texts("failed_tools"),
             files=fields.mapping("files", PlacedFile.from_row),
+            venv_state=fields.optional("venv_state", str),
         )
 
 
-RECEIPT_FORMAT = Format("receipt", 1, Receipt.from_json)
+RECEIPT_FORMAT = Format("receipt", 2, Receipt.from_json)
 
 # ======================================================================================
 # Journal steps
@@ -3850,22 +3860,34 @@ class Entry:
         if self.arrival:
             self.arrival.result()
 
-    def is_intact(self, name: str) -> bool:
-        """Is that member's file as it was unpacked?"""
+    def is_readable(self) -> bool:
+        """Can its members be listed? That takes the list or the archive."""
+        with contextlib.suppress(OSError):
+            if not starts_with_zeros(self.folder / MEMBERS_FILE):
+                return True
+        try:
+            return bool(self.members)
+        except (BadWheel, OSError):
+            return False
+
+    def is_intact(self, name: str, compare_content: bool) -> bool:
+        """Is that member's file as it was unpacked? Without `compare_content`, its size and time are trusted."""
         member = self.members[name]
         path = join(self.files, name)
         status = lstat(path)
         if status is None or status.st_size != member.size:
             return False
         lost_mode = member.executable and not status.st_mode & stat.S_IXUSR
-        if status.st_mtime_ns == self.stamp_ns and not lost_mode:
+        looks_unchanged = status.st_mtime_ns == self.stamp_ns and not lost_mode
+        if looks_unchanged and not compare_content:
             return True
         if crc_of(path) != member.fingerprint.crc:
             return False
-        # The cache was restored from an archive that keeps no times or modes.
+        # The cache may have been restored from an archive that keeps no times or modes.
         if lost_mode:
             os.chmod(path, status.st_mode | 0o111)
-        os.utime(path, ns=(self.stamp_ns, self.stamp_ns))
+        if not looks_unchanged:
+            os.utime(path, ns=(self.stamp_ns, self.stamp_ns))
         return True
 
 
@@ -4128,7 +4150,8 @@ class Fetcher:
         with contextlib.ExitStack() as held:
             lock = held.enter_context(self.cache.lock(key))
             lock.acquire(self.log, wheel.filename)
-            if entry := Entry.load(self.cache.root / "wheels" / key):
+            entry = Entry.load(self.cache.root / "wheels" / key)
+            if entry and entry.is_readable():
                 entry.mark_used()
                 return entry
             return self._download(wheel, key, held)
@@ -4166,14 +4189,14 @@ class Fetcher:
             entry.wait()
         return entry
 
-    def repair(self, entry: Entry, names: Collection[str]) -> None:
+    def repair(self, entry: Entry, names: Collection[str], compare_content: bool) -> None:
         """Make sure that those members are as the wheel has them."""
         # What this run unpacks is checked as it is written.
         if entry.arrival or not names:
             return
         with self.cache.lock(entry.key) as lock:
             lock.acquire(self.log, entry.wheel.filename)
-            damaged = {name for name in names if not entry.is_intact(name)}
+            damaged = {name for name in names if not entry.is_intact(name, compare_content)}
             if not damaged:
                 return
             files = plural(len(damaged), "altered file")
@@ -4471,7 +4494,7 @@ class Tree:
         try:
             return RECEIPT_FORMAT.read(self.state_dir / RECEIPT_FILE) or Receipt()
         except DamagedFile as error:
-            raise DamagedFile(str(error), f"Delete it, then run `{PROGRAM} sync --force`.") from None
+            raise DamagedFile(str(error), f"Run `{PROGRAM} {self.project.sync_command}` to make a new one.") from None
 
     def relative(self, path: Path) -> str:
         """A path as it is stored: `root / relative` finds it again after the tree has moved."""
@@ -4901,20 +4924,25 @@ class Inspection(NamedTuple):
     intact: dict[str, PlacedFile]
     altered: list[str]
     missing: list[str]
+    zeroed: list[str]  # with their size and time, but without their content
 
 
-def inspect_files(root: Path, placed: Mapping[str, PlacedFile]) -> Inspection:
-    """A file is read only if its size or time is not the recorded one."""
+def inspect_files(root: Path, placed: Mapping[str, PlacedFile], compare_content: bool = False) -> Inspection:
+    """Without `compare_content`, a file is read only if its size or time is not the recorded one."""
     survey = Survey(root)
-    found = Inspection(intact={}, altered=[], missing=[])
+    found = Inspection(intact={}, altered=[], missing=[], zeroed=[])
     for path, record in placed.items():
         status = survey.status(path)
         if status is None:
             found.missing.append(path)
-        elif status.st_mtime_ns == record.mtime_ns and status.st_size == record.fingerprint.size:
+            continue
+        looks_unchanged = status.st_mtime_ns == record.mtime_ns and status.st_size == record.fingerprint.size
+        if looks_unchanged and not compare_content:
             found.intact[path] = record
         elif has_fingerprint(join(root, path), record.fingerprint):
             found.intact[path] = PlacedFile(record.fingerprint, status.st_mtime_ns)
+        elif looks_unchanged and starts_with_zeros(join(root, path)):
+            found.zeroed.append(path)
         else:
             found.altered.append(path)
     return found
@@ -5107,6 +5135,7 @@ def probe_python(log: Log, executable: str | Path) -> Python:
 INSTALLER_NAME = "nightly.py"
 DIST_SUFFIXES = (".dist-info", ".egg-info", ".egg-link")
 SLASH_BEFORE_DRIVE = re.compile(r"^/(?=\w:)")
+VERSION_IN_VENV_CONFIG = re.compile(r"^version(_info)? *= *(?P<version>\d+\.\d+)", re.MULTILINE)
 ACTIVATION_SUFFIXES = {"fish": ".fish", "csh": ".csh", "tcsh": ".csh"}
 
 
@@ -5175,24 +5204,34 @@ class Dist(NamedTuple):
         return self.read("INSTALLER").strip() == INSTALLER_NAME
 
     @property
+    def is_empty(self) -> bool:
+        """A killed installer can leave an empty .dist-info."""
+        return self.info.is_dir() and not os.listdir(self.info)
+
+    @property
     def is_whole(self) -> bool:
-        """Has its installer finished describing it? A killed one can leave an empty .dist-info."""
+        """Has its installer finished describing it?"""
         if self.info.suffix != ".dist-info":
             return True
         statuses = [lstat(self.info / name) for name in ("METADATA", "RECORD")]
         return all(status and status.st_size for status in statuses)
 
-    def recorded_paths(self) -> set[str]:
-        """What its RECORD lists, relative to the venv. Paths that lead out of the venv are left out."""
+    def _record(self) -> dict[str, str]:
+        """Each path in its RECORD, relative to the venv, with its hash. Paths that lead elsewhere are left out."""
         import csv
 
         site = self.info.parent.relative_to(self.venv_path).as_posix()
-        paths = set()
-        for row in filter(None, csv.reader(self.read("RECORD").splitlines())):
-            path = os.path.normpath(f"{site}/{row[0]}").replace(os.sep, "/")
-            if not path.startswith(".."):
-                paths.add(path)
-        return paths
+        lines = [line for line in self.read("RECORD").splitlines() if line and "\0" not in line]
+        hashes = {}
+        with contextlib.suppress(csv.Error):
+            for name, *details in csv.reader(lines):
+                path = os.path.normpath(f"{site}/{name}").replace(os.sep, "/")
+                if not path.startswith(".."):
+                    hashes[path] = first(details) or ""
+        return hashes
+
+    def recorded_paths(self) -> set[str]:
+        return set(self._record())
 
     def files(self) -> list[str]:
         """Its files that exist, relative to the venv."""
@@ -5202,7 +5241,26 @@ class Dist(NamedTuple):
         return sorted(filter(survey.has_file, paths))
 
     def has_all_files(self) -> bool:
-        return self.recorded_paths().issubset(self.files())
+        paths = [path for path in self.recorded_paths() if not path.endswith(".pyc")]
+        return all(os.path.lexists(join(self.venv_path, path)) for path in paths)
+
+    def has_zeroed_files(self) -> bool:
+        """Other changes to a package's files are the user's business."""
+        if "\0" in self.read("RECORD"):
+            return True
+        for path, recorded_hash in self._record().items():
+            location = join(self.venv_path, path)
+            with contextlib.suppress(OSError):
+                if starts_with_zeros(location) and recorded_hash not in ("", record_hash(sha256_of(location))):
+                    return True
+        return False
+
+
+def record_hash(hasher: hashlib._Hash) -> str:
+    """A hash as RECORD writes it."""
+    import base64
+
+    return "sha256=" + base64.urlsafe_b64encode(hasher.digest()).decode().rstrip("=")
 
 
 def files_of(dists: Iterable[Dist]) -> set[str]:
@@ -5277,7 +5335,21 @@ class Venv(NamedTuple):
         return [Dist(self.path, site / name) for name in names if name.endswith(DIST_SUFFIXES)]
 
     def dists_by_name(self) -> dict[str, Dist]:
-        return {dist.name: dist for dist in self.dists()}
+        return {dist.name: dist for dist in self.dists() if not dist.is_empty}
+
+    def state(self) -> str:
+        """A hash that changes with its packages and its interpreter. It is far quicker than checking them."""
+        interpreter = os.path.realpath(self.python)
+        facts: list[object] = [interpreter, os.stat(interpreter).st_mtime_ns]
+        facts += [(dist.info.name, dist.is_whole) for dist in self.dists()]
+        return short_hash(json.dumps(facts))
+
+    def upgraded_from(self, python: Python) -> str | None:
+        """The version of Python that it was made for, if its interpreter is now of another minor version."""
+        made_for = VERSION_IN_VENV_CONFIG.search(read_text(self.path / "pyvenv.cfg"))
+        if made_for and made_for["version"] != python.markers["python_version"]:
+            return made_for["version"]
+        return None
 
     def checkouts(self) -> dict[str, Dist]:
         """The registrations of the checkouts that use this venv."""
@@ -5331,6 +5403,38 @@ def unmet_requirements(wanted: Iterable[str], packages: Mapping[str, Package], m
         return all(map(is_met, readable_requirements(package, markers, requirement.extras)))
 
     return [text for text in wanted if not is_met(parse_requirement(text))]
+
+
+def needed_names(wanted: Iterable[str], packages: Mapping[str, Package], markers: Markers) -> set[str]:
+    """The names of those requirements, and of all that the packages need for them in turn."""
+    waiting = list(map(parse_requirement, wanted))
+    visited = set()
+    while waiting:
+        requirement = waiting.pop()
+        name = required_name(requirement)
+        visit = (name, frozenset(requirement.extras))
+        if visit not in visited and name in packages:
+            waiting += readable_requirements(packages[name], markers, requirement.extras)
+        visited.add(visit)
+    return {name for name, _ in visited}
+
+
+def broken_dists(
+    dists: Mapping[str, Dist], wanted: Iterable[str], markers: Markers, compare_content: bool
+) -> list[Dist]:
+    """Those of the needed packages that an installer takes for installed, although they are not all there."""
+
+    def is_broken(dist: Dist) -> bool:
+        if dist.is_whole and not compare_content:
+            return False
+        if dist.is_ours or dist.was_built_here:
+            return False
+        return not dist.is_whole or not dist.has_all_files() or dist.has_zeroed_files()
+
+    if not compare_content and all(dist.is_whole for dist in dists.values()):
+        return []
+    needed = needed_names(wanted, dists, markers) - {"pip"}
+    return [dist for name, dist in dists.items() if name in needed and is_broken(dist)]
 
 
 # ======================================================================================
@@ -5471,7 +5575,6 @@ def path_file_text(folder: Path) -> str:
 
 def record_text(site: str, record_path: str, files: Mapping[str, OwnFile]) -> str:
     """A RECORD for those files, whose paths are relative to the venv."""
-    import base64
     import csv
 
     def from_site(path: str) -> str:
@@ -5480,9 +5583,7 @@ def record_text(site: str, record_path: str, files: Mapping[str, OwnFile]) -> st
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     for path, file in files.items():
-        digest = hashlib.sha256(file.data).digest()
-        encoded = base64.urlsafe_b64encode(digest).decode().rstrip("=")
-        writer.writerow([from_site(path), f"sha256={encoded}", len(file.data)])
+        writer.writerow([from_site(path), record_hash(hashlib.sha256(file.data)), len(file.data)])
     writer.writerow([from_site(record_path), "", ""])
     return text.getvalue()
 
@@ -5745,6 +5846,13 @@ class Installation(NamedTuple):
         if self.installer.offline:
             raise UnusableBuild(cause, GO_ONLINE)
         raise UnusableBuild(cause, "Check pip's index settings, or choose another build.")
+
+    def reinstall(self, dists: Sequence[Dist]) -> None:
+        """Bring back the same versions. Should that fail, the build's requirements are still installed afterwards."""
+        flags = ["--no-deps"]
+        if not self.installer.offline:
+            flags.append("--no-cache-dir")  # uv links from its cache, which then has the same damage
+        self.attempt([f"{dist.name}=={dist.version}" for dist in dists], *flags)
 
     def install_what_can_be(self, wanted: Sequence[str], keeping: Sequence[str]) -> list[str]:
         """Install packages without upsetting the requirements in `keeping`. Return those that would not install."""
@@ -6187,7 +6295,6 @@ def undo_packages(tree: Tree, venv: Venv, step: PackagesStep) -> None:
         going.update(path for path in now.keys() - before if path.startswith(f"{venv.relative_site}/"))
     may_have_been_used = dist_folders(venv) != step.dists
     old_dists = snapshot.dists_by_name()
-    half_installed = []
     for dist in venv.dists():
         old = old_dists.get(dist.name)
         if old and old.info.name != dist.info.name:
@@ -6198,12 +6305,10 @@ def undo_packages(tree: Tree, venv: Venv, step: PackagesStep) -> None:
             files = dist.files()
             if returning.isdisjoint(files):
                 going.difference_update(files)
-        if not dist.files():
-            half_installed.append(dist)
     going -= before.keys() - returning
     tree.save(venv.path, going - ours, "in the venv came from you or from a half-done install")
     swap_files(venv.path, going, snapshot.path, returning)
-    for dist in half_installed:
+    for dist in venv.dists():
         remove_if_empty(dist.info)
 
 
@@ -6495,6 +6600,17 @@ def make_real_folders(base: Path, folders: Iterable[str]) -> None:
 DEFAULT_VENV = "venv"
 
 
+def salvaged_receipt(tree: Tree) -> Receipt:
+    """In place of a damaged one. The cache knows which wheels the tree has used, and so its variant."""
+    cache = Cache()
+    users = cache.users()
+    entries = [entry for entry in cache.entries_of(tree.project.name) if str(tree.root) in users.get(entry.key, ())]
+    if not entries:
+        return Receipt()
+    last = max(entries, key=lambda entry: entry.last_used)
+    return Receipt(cleaned=Build(last.wheel.version, str(last.variant), commit="", wheels=(last.wheel,)))
+
+
 class Workspace(NamedTuple):
     """A tree and its venv, as a command finds them. Nothing here reaches the network."""
 
@@ -6502,17 +6618,25 @@ class Workspace(NamedTuple):
     venv: Venv  # it may not exist yet
     receipt: Receipt
     head: Head
+    receipt_is_damaged: bool = False  # `receipt` is then what could be salvaged
 
     @staticmethod
-    def of(tree: Tree, venv_path: Path | None = None) -> Workspace:
-        receipt = tree.read_receipt()
+    def of(tree: Tree, venv_path: Path | None = None, salvage: bool = False) -> Workspace:
+        is_damaged = False
+        try:
+            receipt = tree.read_receipt()
+        except DamagedFile:
+            if not salvage:
+                raise
+            receipt = salvaged_receipt(tree)
+            is_damaged = True
         if tree.is_copy_of(receipt.root) and os.path.isabs(receipt.venv or ""):
             # That venv is the original's.
             receipt = receipt._replace(root=str(tree.root), venv=DEFAULT_VENV, verified=False)
         if venv_path is None:
             venv_path = tree.root / (receipt.venv or DEFAULT_VENV)
         venv = Venv(Path(os.path.realpath(venv_path)))
-        return Workspace(tree, venv, receipt, tree.git.head())
+        return Workspace(tree, venv, receipt, tree.git.head(), is_damaged)
 
     @property
     def log(self) -> Log:
@@ -6568,7 +6692,7 @@ def require_own_git_dir(tree: Tree) -> None:
 
 
 @contextlib.contextmanager
-def locked_workspace(tree: Tree, venv_path: Path | None, dry_run: bool = False) -> Iterator[Workspace]:
+def locked_workspace(tree: Tree, venv_path: Path | None, dry_run: bool, salvage: bool = False) -> Iterator[Workspace]:
     """A workspace that this run has to itself, with any killed run undone."""
     require_own_git_dir(tree)
     with tree.lock() as tree_lock:
@@ -6577,7 +6701,7 @@ def locked_workspace(tree: Tree, venv_path: Path | None, dry_run: bool = False) 
             recover(tree)
         elif has_open_journal(tree):
             raise Error("an earlier run was cut short, and must be undone first", "Run this without --dry-run.")
-        workspace = Workspace.of(tree, venv_path)
+        workspace = Workspace.of(tree, venv_path, salvage)
         with locked_venv(tree.log, workspace.venv):
             yield workspace
 
@@ -6860,6 +6984,11 @@ def python_for(log: Log, venv: Venv, requested: str | None, fresh: bool) -> Pyth
         if fresh:
             return running_python()
         raise Error(str(error), "The venv is broken: add --fresh to rebuild it.") from None
+    if not fresh and (old_version := venv.upgraded_from(python)):
+        raise Error(
+            f"the venv {venv.path} was made for Python {old_version}, and its interpreter is now {python.version}",
+            "Add --fresh to rebuild it.",
+        )
     if requested:
         other = probe_python(log, requested)
         if str(other) != str(python):
@@ -7786,15 +7915,16 @@ def compare_files(
     placed: Mapping[str, PlacedFile],
     tracked: Collection[str],
     written_by_git: Collection[str] = (),
+    compare_content: bool = False,
 ) -> FileChanges:
     """What has to go and to come. What git tracks now is git's alone to touch."""
     survey = Survey(tree.root)
     still_ours = {path: record for path, record in placed.items() if tree.fold(path) not in tracked}
-    found = inspect_files(tree.root, still_ours)
+    found = inspect_files(tree.root, still_ours, compare_content)
     # A folder where we had a symlink is someone else's doing, often git's.
     altered = list(filter(survey.has_file, found.altered))
     keep = {}
-    going = list(altered)
+    going = altered + found.zeroed
     for path, record in found.intact.items():
         if path in wanted and wanted[path].fingerprint == record.fingerprint:
             keep[path] = record
@@ -7848,7 +7978,9 @@ def effect_of(git: Git, move: Move | None) -> MoveEffect:
     )
 
 
-def plan_files(workspace: Workspace, cached: CachedBuild, move: Move | None, links: Mapping[str, Item]) -> FileChanges:
+def plan_files(
+    workspace: Workspace, cached: CachedBuild, move: Move | None, links: Mapping[str, Item], compare_content: bool
+) -> FileChanges:
     """The placement rule: every member that git tracks neither at the build's commit nor after the move."""
     tree = workspace.tree
     project = tree.project
@@ -7864,10 +7996,28 @@ def plan_files(workspace: Workspace, cached: CachedBuild, move: Move | None, lin
     if project.version_file:
         items[project.source + project.version_file] = OwnFile(f"{cached.build.registered_version}\n".encode())
     wanted = {path: item for path, item in items.items() if tree.fold(path) not in tracked}
-    files = compare_files(tree, wanted, workspace.receipt.files, tracked_now, written_by_git=effect.added)
+    files = compare_files(tree, wanted, workspace.receipt.files, tracked_now, effect.added, compare_content)
     if files.place:
         refuse_clashes(workspace, files.place, tracked_after)
     return files
+
+
+def damaged_originals(tree: Tree, entries: Sequence[Entry], intact: Collection[str]) -> list[WheelFile]:
+    """The cache's files that are damaged, out of those that the tree has intact copies of."""
+    damaged = []
+    for entry in entries:
+        if entry.arrival:  # it is checked as it is unpacked
+            continue
+        for name, member in entry.members.items():
+            path = tree.project.destination_of(name)
+            if path is None or path not in intact:
+                continue
+            with contextlib.suppress(OSError):
+                if os.path.samefile(join(tree.root, path), join(entry.files, name)):
+                    continue
+            if not entry.is_intact(name, compare_content=True):
+                damaged.append(WheelFile(entry, name, member.fingerprint))
+    return damaged
 
 
 def is_all_in_place(workspace: Workspace, cached: CachedBuild, links: Collection[str]) -> bool:
@@ -7902,8 +8052,10 @@ class VenvFiles(NamedTuple):
 class PackageChanges(NamedTuple):
     """What changes among a venv's other packages, in the order of the fields."""
 
+    empty_folders: Sequence[Dist] = ()  # which installers would take for packages
     uninstall: Sequence[str] = ()
     restore_from: str | None = None  # the folder with the packages that the last change replaced
+    reinstall: Sequence[Dist] = ()  # broken ones; they are among those to uninstall
     requirements: Sequence[str] = ()  # those that are not met
     companions: Sequence[Entry] = ()
     extras: Sequence[str] = ()
@@ -7915,7 +8067,7 @@ class PackageChanges(NamedTuple):
         return [*self.requirements, *wheels, *self.extras, *self.tools]
 
     def __bool__(self) -> bool:
-        return bool(self.uninstall or self.restore_from or self.to_install)
+        return bool(self.empty_folders or self.uninstall or self.restore_from or self.to_install)
 
 
 class VenvPlan(NamedTuple):
@@ -7942,6 +8094,7 @@ class Setup(NamedTuple):
     dev_tools: bool = True
     force: bool = False
     verify: bool = True
+    compare_content: bool = False  # of every placed file, where otherwise its size and time are trusted
 
 
 def versions_of(dists: Mapping[str, Dist]) -> dict[str, str]:
@@ -7979,6 +8132,11 @@ def plan_unregistration(workspace: Workspace, venv: Venv, settings: PipSettings)
     pins = {name: dist.version for name, dist in venv.checkouts().items() if dist not in own}
     wanted = constraint_files(venv, read_text(venv.pip_config), pins, settings)
     return compare_venv_files(venv, wanted, unwanted=files_of(own))
+
+
+def wanted_in_venv(project: Project, build: Build, requirements: Iterable[str]) -> list[str]:
+    """All that we may have installed for a build."""
+    return [*requirements, *build.extras, *project.dev_tools]
 
 
 def obsolete_packages(workspace: Workspace, target: Target, dists: Mapping[str, Dist]) -> list[str]:
@@ -8030,11 +8188,15 @@ def plan_packages(
     target: Target,
     registration: Registration,
     dists: Mapping[str, Dist],
-    dev_tools: bool,
+    setup: Setup,
     undoing: Previous | None,
 ) -> PackageChanges:
     """What to remove, restore and install, for a venv that has those distributions."""
-    uninstall = packages_to_uninstall(workspace, target, dists, undoing)
+    markers = target.python.markers
+    companions = {wheel.name for wheel in target.build.companions}
+    wanted = wanted_in_venv(workspace.project, target.build, target.requirements)
+    broken = broken_dists(dists, wanted, markers, setup.compare_content)
+    uninstall = unique([*packages_to_uninstall(workspace, target, dists, undoing), *(dist.name for dist in broken)])
     # What the venv will hold by the time that the installer starts.
     packages: dict[str, Package] = {name: dist for name, dist in dists.items() if name not in uninstall}
     restore_from = None
@@ -8048,14 +8210,14 @@ def plan_packages(
     def is_installed(wheel: Wheel) -> bool:
         return wheel.name in packages and version_matches(wheel.version, packages[wheel.name].version)
 
-    markers = target.python.markers
-    companions = {wheel.name for wheel in target.build.companions}
     extras = [text for text in target.build.extras if required_name(text) not in companions]
     tools = []
-    if dev_tools and not undoing:
+    if setup.dev_tools and not undoing:
         tools = missing_tools(workspace, target.build, dists)
     return PackageChanges(
+        empty_folders=[dist for dist in workspace.venv.dists() if dists and dist.is_empty],
         uninstall=uninstall,
+        reinstall=[dist for dist in broken if dist.name not in companions and dist.name not in packages],
         restore_from=restore_from,
         requirements=unmet_requirements(["pip", *target.requirements], packages, markers),
         companions=[entry for entry in target.cached.companion_entries if not is_installed(entry.wheel)],
@@ -8107,7 +8269,7 @@ def plan_venv(
     for wheel in target.build.companions:
         pins[wheel.name] = wheel.version
     return plan._replace(
-        packages=plan_packages(workspace, target, registration, dists, setup.dev_tools, undoing),
+        packages=plan_packages(workspace, target, registration, dists, setup, undoing),
         constraints=constraints_text(pins, settings),
     )
 
@@ -8126,6 +8288,8 @@ class Plan(NamedTuple):
     move: Move | None = None
     libraries_to_link: Sequence[str] = ()  # patterns for folders that the packages to install may bring
     force: bool = False  # those links may replace what is in their way
+    damaged_in_cache: Sequence[WheelFile] = ()  # although the tree's own copies are intact
+    check_cache_content: bool = False  # of the files to place
     rewrite_excludes: bool = True
     verify: bool = False
     delete: Sequence[Path] = ()  # whole folders
@@ -8155,20 +8319,28 @@ def make_plan(
             links = library_links(workspace.project, workspace.venv, patterns)
         if venv_plan.packages:
             libraries_to_link = patterns
-    is_idle = not move and not venv_plan and is_all_in_place(workspace, target.cached, links)
+    may_be_idle = not move and not venv_plan and not setup.compare_content
+    is_idle = may_be_idle and is_all_in_place(workspace, target.cached, links)
     if is_idle:
         files = FileChanges(keep=receipt.files)
     else:
-        files = plan_files(workspace, target.cached, move, links)
-    if not setup.force:
+        files = plan_files(workspace, target.cached, move, links, setup.compare_content)
+    # Without a receipt, our own files look like obstacles.
+    force = setup.force or workspace.receipt_is_damaged
+    if not force:
         refuse_obstacles(files)
+    damaged_in_cache = []
+    if setup.compare_content:
+        damaged_in_cache = damaged_originals(workspace.tree, target.cached.entries, files.keep)
     plan = Plan(
         target,
         files,
         venv_plan,
         move,
         libraries_to_link=libraries_to_link,
-        force=setup.force,
+        force=force,
+        damaged_in_cache=damaged_in_cache,
+        check_cache_content=setup.compare_content or setup.verify,
         rewrite_excludes=not is_idle or not ExcludeBlock(workspace.tree).read(),
     )
     return plan._replace(verify=setup.verify and setup.use_venv and not stays_verified(receipt, plan))
@@ -8212,8 +8384,12 @@ def describe_venv_plan(plan: VenvPlan, project: Project) -> Iterator[Row]:
     if plan.irreplaceable:
         yield "save", f"{plural(len(plan.irreplaceable), 'file')} of the venv: {listed(plan.irreplaceable, 3)}"
     packages = plan.packages
+    if packages.empty_folders:
+        yield "remove", listed(dist.info for dist in packages.empty_folders)
     if packages.uninstall:
         yield "uninstall", listed(packages.uninstall, 50)
+    if packages.reinstall:
+        yield "reinstall", listed(packages.reinstall, 50)
     if packages.restore_from:
         yield "restore", "the packages that the last change replaced"
     if packages.to_install:
@@ -8229,6 +8405,8 @@ def describe_plan(plan: Plan, project: Project, every_file: bool) -> Iterator[Ro
 
     if plan.venv:
         yield from describe_venv_plan(plan.venv, project)
+    if plan.damaged_in_cache:
+        yield "repair", f"in the cache, {files([item.name for item in plan.damaged_in_cache])}"
     if plan.move:
         yield "git", str(plan.move)
     if removed := set(plan.files.remove).difference(plan.files.place):
@@ -8244,10 +8422,9 @@ def describe_plan(plan: Plan, project: Project, every_file: bool) -> Iterator[Ro
 
 
 # ======================================================================================
-# Applying
+# Status
 # ======================================================================================
 
-LARGEST_OBSTACLE_KEPT = 1 * MB
 # The first name's file is printed on a line of its own, after whatever the imports print.
 IMPORT_CHECK = """
 import json, sys
@@ -8273,51 +8450,270 @@ def import_failure(workspace: Workspace, build: Build) -> str | None:
     return None
 
 
-@contextlib.contextmanager
-def installation_for(
-    tree: Tree,
-    plan: VenvPlan,
-    target: Target,
-    installer: Installer,
-    inherit: Sequence[Lock] = (),
-) -> Iterator[Installation]:
-    constraints = tree.state_dir / CONSTRAINTS_FILE
-    constraints.write_text(plan.constraints, encoding="utf-8")
+def sync_advice(project: Project, *flags: str) -> str:
+    return f"run `{shlex.join([PROGRAM, project.sync_command, *flags])}`"
+
+
+def repair_advice(workspace: Workspace, *flags: str) -> str:
+    """The words for the command that makes the tree work again."""
+    project = workspace.project
+    receipt = workspace.receipt
+    if not receipt.build:
+        return sync_advice(project, *flags)
+    return sync_advice(project, *publisher_of(project).repair_flags(receipt, receipt.build), *flags)
+
+
+def journal_problems(workspace: Workspace) -> Iterator[str]:
+    if not has_open_journal(workspace.tree):
+        return
+    with workspace.tree.lock() as lock:
+        is_abandoned = lock.try_acquire()
+    if is_abandoned:
+        yield f"A run was interrupted, or its undoing is unfinished: {repair_advice(workspace)}, which undoes it."
+    else:
+        yield "Another run is changing this tree: wait for it."
+
+
+def file_problems(workspace: Workspace, compare_content: bool) -> Iterator[str]:
+    tree = workspace.tree
+    found = inspect_files(tree.root, workspace.receipt.files, compare_content)
+    faults = {"missing": found.missing, "altered": found.altered, "full of zeros": found.zeroed}
+    if any(faults.values()):
+        # What git has taken over is no longer ours.
+        tracked = tree.tracked_now()
+        tracked |= folders_of(tracked)
+        for fault, paths in faults.items():
+            if ours := sorted(path for path in paths if tree.fold(path) not in tracked):
+                yield f"{plural(len(ours), 'placed file')} {fault} ({listed(ours, 3)}): {repair_advice(workspace)}."
+    if compare_content and workspace.receipt.build:
+        entries = filter(None, map(Cache().find, workspace.receipt.build.wheels))
+        damaged = damaged_originals(tree, [entry for entry in entries if entry.is_readable()], found.intact)
+        if names := [item.name for item in damaged]:
+            yield f"{plural(len(names), 'file')} damaged in the cache ({listed(names, 3)}): {repair_advice(workspace)}."
+
+
+def describe_rivals(rivals: Rivals) -> str:
+    dist = first(rivals.dists)
+    if dist is None:
+        return "unregistered"
+    if dist.editable_source:
+        return f"{dist.version} from {dist.editable_source}"
+    return dist.version
+
+
+def paired_versions(project: Project, build: Build, own: Dist) -> dict[str, str]:
+    """The other projects whose binaries must be of one exact version."""
+    versions = {wheel.name: wheel.version for wheel in build.companions}
+    if project.built_against:
+        for requirement in map(parse_requirement, own.metadata.values("Requires-Dist")):
+            version = pinned_version(requirement)
+            if version and required_name(requirement) == project.built_against:
+                versions[project.built_against] = version
+    return versions
+
+
+def package_problems(workspace: Workspace, build: Build, compare_content: bool) -> Iterator[str]:
+    """What is wrong with the venv's interpreter, and with the packages that the build needs."""
+    venv = workspace.venv
+    project = workspace.project
+    repair = repair_advice(workspace)
+    rebuild = repair_advice(workspace, "--fresh")
     try:
-        yield Installation(tree.log, installer, plan.venv, target.requirement_index, constraints, inherit)
-    finally:
-        remove(constraints)
+        python = probe_python(workspace.log, venv.python)
+    except Error:
+        yield f"The interpreter of the venv {venv.path} does not run: {rebuild}."
+        return
+    if old_version := venv.upgraded_from(python):
+        yield f"The venv was made for Python {old_version}, and its interpreter is now {python.version}: {rebuild}."
+        return
+    if empty := [dist.info.name for dist in venv.dists() if dist.is_empty]:
+        yield f"An installer has left {listed(empty)} empty: {repair}."
+    dists = venv.dists_by_name()
+    own = dists.get(project.name)
+    if own is None:
+        return
+    requirements = [str(requirement) for requirement in readable_requirements(own, python.markers)]
+    wanted = wanted_in_venv(project, build, requirements)
+    if broken := broken_dists(dists, wanted, python.markers, compare_content):
+        yield f"{listed(broken)} in the venv has lost files or their content: {repair}."
+    paired = paired_versions(project, build, own)
+    unpaired = [text for text in (*requirements, *build.extras) if required_name(text) not in paired]
+    if unmet := unmet_requirements(unpaired, dists, python.markers):
+        yield f"The venv does not meet the requirement {listed(unmet)}: {repair}."
 
 
-def prepare(tree: Tree, plan: Plan, target: Target, fetcher: Fetcher, installer: Installer) -> None:
+def is_registered(own: Dist, build: Build, compare_content: bool) -> bool:
+    if not version_matches(build.registered_version, own.version):
+        return False
+    if not own.is_ours:  # the user's `pip install -e`
+        return True
+    return own.is_whole and own.has_all_files() and not (compare_content and own.has_zeroed_files())
+
+
+def venv_problems(workspace: Workspace, build: Build, compare_content: bool) -> Iterator[str]:
+    venv = workspace.venv
+    name = workspace.project.name
+    repair = repair_advice(workspace)
+    if not venv.path.exists():
+        yield f"The venv {venv.path} is missing: {repair}, with -p if you moved it."
+        return
+    if fault := workspace.venv_fault():
+        yield f"The venv {venv.path} {fault}: {repair_advice(workspace, '--fresh')}."
+        return
+    rivals = find_rivals(venv, workspace.tree)
+    if rivals.files:
+        yield f"A second {name} ({describe_rivals(rivals)}) in the venv shadows the checkout: {repair}."
+        return
+    dists = venv.dists_by_name()
+    own = dists.get(name)
+    if not own or not is_registered(own, build, compare_content):
+        yield f"{name} {build.registered_version} is not fully registered in the venv: {repair}."
+        return
+    installed = versions_of(dists)
+    for other, version in paired_versions(workspace.project, build, own).items():
+        found = installed.get(other, "none")
+        if not version_matches(version, found):
+            yield f"The build goes with {other} {version}, and the venv has {found}: {repair}, or pull."
+    if compare_content or venv.state() != workspace.receipt.venv_state:
+        yield from package_problems(workspace, build, compare_content)
+
+
+class Position(NamedTuple):
+    """How HEAD stands to the build."""
+
+    words: str
+    mismatch: Mismatch | None = None
+
+
+def position_of_head(tree: Tree, build: Build) -> Position:
+    counts = tree.git.ask("rev-list", "--count", "--left-right", f"{build.commit}...HEAD", "--")
+    if not counts:
+        return Position("not in this clone", Mismatch("The build's commit is not in this clone"))
+    behind, ahead = numbers_in(counts)
+    if behind and tree.shallow_ends() and not tree.git.merge_base(build.commit, "HEAD"):
+        return Position("beyond this shallow clone's history")
+    distance = Distance(ahead, behind)
+    return Position(str(distance), publisher_of(tree.project).mismatch(tree, build, distance))
+
+
+class Status(NamedTuple):
+    workspace: Workspace
+    problems: Sequence[str]  # each with the command that fixes it
+    position: Position | None = None
+    native_changes: Sequence[str] = ()
+
+
+def read_status(workspace: Workspace, check_files: bool = True, thorough: bool = False) -> Status:
+    """What is in place, and what is wrong with it. To be thorough is to compare content, and to import."""
+    tree = workspace.tree
+    receipt = workspace.receipt
+    build = receipt.build
+    problems = list(journal_problems(workspace))
+    if workspace.receipt_is_damaged:
+        problems.append(f"The receipt {tree.state_dir / RECEIPT_FILE} is damaged: {sync_advice(tree.project)}.")
+    if not build:
+        return Status(workspace, problems or [f"No build is in place: {sync_advice(tree.project)}."])
+    listing = Task(partial(tree.native_changes, build.commit))
+    position = position_of_head(tree, build)
+    if check_files:
+        problems += file_problems(workspace, thorough)
+    if receipt.venv:
+        problems += venv_problems(workspace, build, thorough)
+    if position.mismatch:
+        problems.append(f"{position.mismatch.problem}: {sync_advice(tree.project)}.")
+    can_import = receipt.venv and workspace.venv.is_whole
+    if thorough and can_import and (failure := import_failure(workspace, build)):
+        problems.append(failure)
+    if not tree.git.has_commit(build.commit):
+        return Status(workspace, problems, position)
+    return Status(workspace, problems, position, listing.result())
+
+
+def build_json(build: Build | None) -> Json:
+    if build is None:
+        return dict.fromkeys(["version", "variant", "date", "commit", "url", "sha256"])
+    day = date_of(build.version)
+    return {
+        "version": build.version,
+        "variant": build.variant,
+        "date": day and day.isoformat(),
+        "commit": build.commit,
+        "url": build.main_wheel.url,
+        "sha256": build.main_wheel.sha256,
+    }
+
+
+def status_json(status: Status) -> Json:
+    workspace = status.workspace
+    receipt = workspace.receipt
+    venv = None
+    if receipt.build and receipt.venv:
+        venv = str(workspace.venv.path)
+    return {
+        "schema_version": 1,
+        "project": workspace.project.name,
+        **build_json(receipt.build),
+        "venv": venv,
+        "native_changes": list(status.native_changes),
+        "problems": [redact(problem) for problem in status.problems],
+    }
+
+
+def describe_age(day: date) -> str:
+    days = (today() - day).days
+    if days <= 0:
+        return f"built {day}, today"
+    return f"built {day}, {plural(days, 'day')} ago"
+
+
+def describe_problems(status: Status) -> list[Row]:
+    return [("problem", problem) for problem in status.problems]
+
+
+def describe_status(status: Status) -> Iterator[Row]:
+    workspace = status.workspace
+    build = workspace.receipt.build
+    if not build or not status.position:
+        return
+    details = [build.variant]
+    if day := date_of(build.version):
+        details.append(describe_age(day))
+    yield "build", f"{workspace.project.name} {build.version} ({', '.join(details)})"
+    yield "commit", f"{build.commit[:12]} ({status.position.words})"
+    if workspace.receipt.venv:
+        yield "venv", str(workspace.venv.path)
+    if build.extras:
+        yield "with", listed(build.extras, 20)
+
+
+# ======================================================================================
+# Applying
+# ======================================================================================
+
+LARGEST_OBSTACLE_KEPT = 1 * MB
+
+
+def prepare(tree: Tree, plan: Plan, target: Target, fetcher: Fetcher) -> None:
     """Do what can fail before anything changes."""
     makes_first_venv = plan.venv and plan.venv.create_with and not plan.venv.replaces_old_venv
     if not makes_first_venv:  # which can be done while the wheels arrive
         target.cached.wait()
     wheel_files = [item for item in plan.files.place.values() if isinstance(item, WheelFile)]
     for entry in target.cached.entries:
-        fetcher.repair(entry, [item.name for item in wheel_files if item.entry is entry])
+        names = [item.name for item in (*wheel_files, *plan.damaged_in_cache) if item.entry is entry]
+        fetcher.repair(entry, names, plan.check_cache_content)
     if wheel_files and os.stat(fetcher.cache.root).st_dev != os.stat(tree.root).st_dev:
         size = sum(item.fingerprint.size or 0 for item in wheel_files)
         require_space(tree.root, size, "copy the build's files")
     if plan.move and tree.git.config(r"\.promisor$|^extensions\.partialclone$"):
         # This makes a partial clone fetch the files that the move will write.
         tree.git.run("diff", "--shortstat", "--no-renames", "HEAD", plan.move.after.commit, "--")
-    if plan.venv:
-        rehearse_installing(tree, plan.venv, target, installer)
-
-
-def rehearse_installing(tree: Tree, plan: VenvPlan, target: Target, installer: Installer) -> None:
-    """Find out whether the requirements resolve, before a venv that works is touched."""
-    unmet = plan.packages.requirements
-    if plan.create_with or plan.packages.restore_from or set(unmet) <= {"pip"}:
-        return
-    with tree.log.step("Resolving", listed(unmet, 3)), installation_for(tree, plan, target, installer) as installation:
-        installation.require(target.requirements, "--dry-run")
 
 
 def swap_packages(venv: Venv, changes: PackageChanges) -> None:
     """Uninstall some packages, and put replaced ones back in place of their successors."""
+    for dist in changes.empty_folders:
+        remove_if_empty(dist.info)
     source = venv
     returning = []
     if changes.restore_from:
@@ -8334,6 +8730,9 @@ def install_packages(installation: Installation, changes: PackageChanges, requir
     installer = installation.installer
     swap_packages(installation.venv, changes)
     log.debug(f"installer: {installer.version(log, installation.venv)}")
+    if changes.reinstall:
+        with installation.step(f"{listed(changes.reinstall, 5)} again"):
+            installation.reinstall(changes.reinstall)
     # Every call names all the requirements, or the installer might replace one to make room.
     if changes.requirements:
         with installation.step(listed(map(required_name, changes.requirements), 5)):
@@ -8380,15 +8779,38 @@ def update_registration(journal: Journal, plan: VenvPlan) -> None:
     journal.replace_files(plan.venv.path, plan.registration.remove, plan.registration.write)
 
 
+def require_installed(venv: Venv, target: Target) -> None:
+    """An installer can succeed without having installed anything here."""
+    installed = venv.dists_by_name()
+    missing = [text for text in target.requirements if required_name(text) not in installed]
+    if missing:
+        raise UnusableBuild(
+            f"the installer reports success, but {venv.path} lacks {listed(missing)}",
+            "Check your pip and uv settings. The log has the installer's output.",
+        )
+
+
+def venv_state_if_complete(workspace: Workspace, plan: VenvPlan, target: Target) -> str | None:
+    """The venv's state after the plan, provided that it meets the requirements."""
+    wanted = [*target.requirements, *target.build.extras]
+    if plan.packages and unmet_requirements(wanted, workspace.venv.dists_by_name(), target.python.markers):
+        return None
+    return workspace.venv.state()
+
+
 def update_packages(journal: Journal, plan: VenvPlan, target: Target, installer: Installer) -> PackageOutcome:
     """Run the installer, in such a way that its work can be undone."""
     venv = plan.venv
     if not plan.packages:
         return PackageOutcome()
-    with installation_for(journal.tree, plan, target, installer, [journal.children_lock]) as installation:
-        before = venv.dists_by_name()
-        with journal.changing_packages(venv) as replaced:
-            failed = install_packages(installation, plan.packages, target.requirements)
+    constraints = journal.folder / CONSTRAINTS_FILE
+    write_atomically(constraints, plan.constraints)
+    index = target.requirement_index
+    installation = Installation(journal.log, installer, venv, index, constraints, inherit=[journal.children_lock])
+    before = venv.dists_by_name()
+    with journal.changing_packages(venv) as replaced:
+        failed = install_packages(installation, plan.packages, target.requirements)
+    require_installed(venv, target)
     if plan.create_with:  # it has no earlier state for `rollback` to return to
         return PackageOutcome(failed_tools=failed)
     added = tuple(name for name in venv.dists_by_name() if name not in before)
@@ -8430,7 +8852,8 @@ def remove_old_files(journal: Journal, files: FileChanges, placed: Mapping[str, 
     tree = journal.tree
     # They are looked at again, as the user may have edited one since the plan was made.
     going = {path: placed[path] for path in files.remove if path in placed}
-    tree.save(tree.root, inspect_files(tree.root, going).altered, "differed from what nightly.py placed there")
+    altered = {*files.altered, *inspect_files(tree.root, going).altered}
+    tree.save(tree.root, altered, "differed from what nightly.py placed there")
     save_obstacles(tree, files)
     journal.replace_files(tree.root, going=files.remove, coming={})
 
@@ -8488,10 +8911,20 @@ def update_tree(journal: Journal, workspace: Workspace, plan: Plan) -> TreeOutco
     return TreeOutcome(head, placed)
 
 
-def verify(workspace: Workspace, build: Build) -> None:
+def verify(workspace: Workspace, build: Build, placed: Mapping[str, PlacedFile]) -> None:
+    """The import check. If it fails, the files' content tells whether the build or this copy is at fault."""
     with workspace.log.step("Checking", f"import {workspace.project.package}"):
-        if failure := import_failure(workspace, build):
-            raise UnusableBuild(failure, "To keep this build all the same, add --no-verify.")
+        failure = import_failure(workspace, build)
+    if failure is None:
+        return
+    as_changed = workspace._replace(receipt=workspace.receipt._replace(build=build, files=placed))
+    damage = [
+        *file_problems(as_changed, compare_content=True),
+        *package_problems(as_changed, build, compare_content=True),
+    ]
+    if damage:
+        raise UnusableBuild(failure, " ".join(damage))
+    raise UnusableBuild(failure, "To keep this build all the same, add --no-verify.")
 
 
 def next_receipt(
@@ -8531,7 +8964,7 @@ def apply(workspace: Workspace, plan: Plan, fetcher: Fetcher, installer: Install
     tree = workspace.tree
     target = plan.target
     assert target, "a plan without one goes to apply_cleaning"
-    prepare(tree, plan, target, fetcher, installer)
+    prepare(tree, plan, target, fetcher)
     with Journal(tree, workspace.venv, workspace.receipt) as journal:
         packages = PackageOutcome()
         if plan.venv:
@@ -8541,14 +8974,18 @@ def apply(workspace: Workspace, plan: Plan, fetcher: Fetcher, installer: Install
         build = target.cached.as_stored()
         outcome = update_tree(journal, workspace, plan)
         if plan.verify:
-            verify(workspace, build)
+            verify(workspace, build, outcome.placed)
         receipt = next_receipt(workspace, plan, build, packages, outcome)
+        if plan.venv is not None:
+            receipt = receipt._replace(venv_state=venv_state_if_complete(workspace, plan.venv, target))
+        if workspace.receipt_is_damaged:
+            tree.save(tree.state_dir, [RECEIPT_FILE], "was damaged, and is made anew")
         if receipt != workspace.receipt:
             journal.write_receipt(receipt)
     fetcher.claimant.keep(receipt.builds)
     if plan.move and plan.move.delete_branch:
         delete_branch(tree, plan.move.delete_branch, at=workspace.head.commit)
-    return workspace._replace(receipt=receipt, head=outcome.head)
+    return Workspace(tree, workspace.venv, receipt, outcome.head)
 
 
 def apply_cleaning(workspace: Workspace, plan: Plan) -> None:
@@ -8565,199 +9002,6 @@ def apply_cleaning(workspace: Workspace, plan: Plan) -> None:
             journal.replace_files(path.parent, going=[path.name], coming={})
     Claimant(Cache(), tree.root, tree.git_dir, builds=[]).finish()
     remove_if_empty(tree.root / OUR_FOLDER)
-
-
-# ======================================================================================
-# Status
-# ======================================================================================
-
-
-def sync_advice(project: Project, *flags: str) -> str:
-    return f"run `{shlex.join([PROGRAM, project.sync_command, *flags])}`"
-
-
-def repair_advice(workspace: Workspace, *flags: str) -> str:
-    """The words for the command that makes the tree work again."""
-    project = workspace.project
-    receipt = workspace.receipt
-    if not receipt.build:
-        return sync_advice(project, *flags)
-    return sync_advice(project, *publisher_of(project).repair_flags(receipt, receipt.build), *flags)
-
-
-def journal_problems(workspace: Workspace) -> Iterator[str]:
-    if not has_open_journal(workspace.tree):
-        return
-    with workspace.tree.lock() as lock:
-        is_abandoned = lock.try_acquire()
-    if is_abandoned:
-        yield f"A run was interrupted, or its undoing is unfinished: {repair_advice(workspace)}, which undoes it."
-    else:
-        yield "Another run is changing this tree: wait for it."
-
-
-def file_problems(workspace: Workspace) -> Iterator[str]:
-    tree = workspace.tree
-    found = inspect_files(tree.root, workspace.receipt.files)
-    if not found.missing and not found.altered:
-        return
-    # What git has taken over is no longer ours.
-    tracked = tree.tracked_now()
-    tracked |= folders_of(tracked)
-    for state, paths in (("missing", found.missing), ("altered", found.altered)):
-        ours = sorted(path for path in paths if tree.fold(path) not in tracked)
-        if ours:
-            yield f"{plural(len(ours), 'placed file')} {state} ({listed(ours, 3)}): {repair_advice(workspace)}."
-
-
-def describe_rivals(rivals: Rivals) -> str:
-    dist = first(rivals.dists)
-    if dist is None:
-        return "unregistered"
-    if dist.editable_source:
-        return f"{dist.version} from {dist.editable_source}"
-    return dist.version
-
-
-def paired_versions(project: Project, build: Build, own: Dist) -> dict[str, str]:
-    """The other projects whose binaries must be of one exact version."""
-    versions = {wheel.name: wheel.version for wheel in build.companions}
-    if project.built_against:
-        for requirement in map(parse_requirement, own.metadata.values("Requires-Dist")):
-            version = pinned_version(requirement)
-            if version and required_name(requirement) == project.built_against:
-                versions[project.built_against] = version
-    return versions
-
-
-def venv_problems(workspace: Workspace, build: Build) -> Iterator[str]:
-    venv = workspace.venv
-    name = workspace.project.name
-    repair = repair_advice(workspace)
-    if not venv.path.exists():
-        yield f"The venv {venv.path} is missing: {repair}, with -p if you moved it."
-        return
-    if fault := workspace.venv_fault():
-        yield f"The venv {venv.path} {fault}: {repair_advice(workspace, '--fresh')}."
-        return
-    rivals = find_rivals(venv, workspace.tree)
-    if rivals.files:
-        yield f"A second {name} ({describe_rivals(rivals)}) in the venv shadows the checkout: {repair}."
-        return
-    dists = venv.dists_by_name()
-    own = dists.get(name)
-    is_registered = own and version_matches(build.registered_version, own.version)
-    # Only our own RECORD is known to list nothing that may be absent.
-    if not own or not is_registered or (own.is_ours and not own.has_all_files()):
-        yield f"{name} {build.registered_version} is not fully registered in the venv: {repair}."
-        return
-    installed = versions_of(dists)
-    for other, version in paired_versions(workspace.project, build, own).items():
-        found = installed.get(other, "none")
-        if not version_matches(version, found):
-            yield f"The build goes with {other} {version}, and the venv has {found}: {repair}, or pull."
-
-
-class Position(NamedTuple):
-    """How HEAD stands to the build."""
-
-    words: str
-    mismatch: Mismatch | None = None
-
-
-def position_of_head(tree: Tree, build: Build) -> Position:
-    counts = tree.git.ask("rev-list", "--count", "--left-right", f"{build.commit}...HEAD", "--")
-    if not counts:
-        return Position("not in this clone", Mismatch("The build's commit is not in this clone"))
-    behind, ahead = numbers_in(counts)
-    if behind and tree.shallow_ends() and not tree.git.merge_base(build.commit, "HEAD"):
-        return Position("beyond this shallow clone's history")
-    distance = Distance(ahead, behind)
-    return Position(str(distance), publisher_of(tree.project).mismatch(tree, build, distance))
-
-
-class Status(NamedTuple):
-    workspace: Workspace
-    problems: Sequence[str]  # each with the command that fixes it
-    position: Position | None = None
-    native_changes: Sequence[str] = ()
-
-
-def read_status(workspace: Workspace, check_files: bool = True, check_import: bool = False) -> Status:
-    """What is in place, and what is wrong with it."""
-    tree = workspace.tree
-    receipt = workspace.receipt
-    build = receipt.build
-    problems = list(journal_problems(workspace))
-    if not build:
-        return Status(workspace, problems or [f"No build is in place: {sync_advice(tree.project)}."])
-    listing = Task(partial(tree.native_changes, build.commit))
-    position = position_of_head(tree, build)
-    if check_files:
-        problems += file_problems(workspace)
-    if receipt.venv:
-        problems += venv_problems(workspace, build)
-    if position.mismatch:
-        problems.append(f"{position.mismatch.problem}: {sync_advice(tree.project)}.")
-    can_import = receipt.venv and workspace.venv.is_whole
-    if check_import and can_import and (failure := import_failure(workspace, build)):
-        problems.append(failure)
-    if not tree.git.has_commit(build.commit):
-        return Status(workspace, problems, position)
-    return Status(workspace, problems, position, listing.result())
-
-
-def build_json(build: Build | None) -> Json:
-    if build is None:
-        return dict.fromkeys(["version", "variant", "date", "commit", "url", "sha256"])
-    day = date_of(build.version)
-    return {
-        "version": build.version,
-        "variant": build.variant,
-        "date": day and day.isoformat(),
-        "commit": build.commit,
-        "url": build.main_wheel.url,
-        "sha256": build.main_wheel.sha256,
-    }
-
-
-def status_json(status: Status) -> Json:
-    workspace = status.workspace
-    receipt = workspace.receipt
-    venv = None
-    if receipt.build and receipt.venv:
-        venv = str(workspace.venv.path)
-    return {
-        "schema_version": 1,
-        "project": workspace.project.name,
-        **build_json(receipt.build),
-        "venv": venv,
-        "native_changes": list(status.native_changes),
-        "problems": [redact(problem) for problem in status.problems],
-    }
-
-
-def describe_age(day: date) -> str:
-    days = (today() - day).days
-    if days <= 0:
-        return f"built {day}, today"
-    return f"built {day}, {plural(days, 'day')} ago"
-
-
-def describe_status(status: Status) -> Iterator[Row]:
-    workspace = status.workspace
-    build = workspace.receipt.build
-    if not build or not status.position:
-        return
-    details = [build.variant]
-    if day := date_of(build.version):
-        details.append(describe_age(day))
-    yield "build", f"{workspace.project.name} {build.version} ({', '.join(details)})"
-    yield "commit", f"{build.commit[:12]} ({status.position.words})"
-    if workspace.receipt.venv:
-        yield "venv", str(workspace.venv.path)
-    if build.extras:
-        yield "with", listed(build.extras, 20)
 
 
 # ######################################################################################
@@ -8801,6 +9045,7 @@ class Options(NamedTuple):
     dry_run: bool = False
     force: bool = False
     no_verify: bool = False
+    repair: bool = False  # no flag: `sync` sets it
     # checkout, pull, status, clean and cache
     branch: str | None = None
     rebase: bool = False
@@ -8876,6 +9121,7 @@ class Options(NamedTuple):
             dev_tools=not self.no_dev_tools,
             force=self.force,
             verify=not self.no_verify,
+            compare_content=self.repair,
         )
 
 
@@ -9181,7 +9427,7 @@ def changing_tree(tree: Tree, options: Options) -> Iterator[tuple[Workspace, Sou
     """Lock the workspace and open its sources. The cache is pruned afterwards."""
     size_limit = cache_size_limit()
     with (
-        locked_workspace(tree, options.venv_path, options.dry_run) as workspace,
+        locked_workspace(tree, options.venv_path, options.dry_run, salvage=options.repair) as workspace,
         Sources(workspace, options.source_options()) as sources,
     ):
         yield workspace, sources
@@ -9312,11 +9558,13 @@ def report_update(workspace: Workspace, build: Build, changed: bool, options: Op
     if options.json:
         log.json({**status_json(status), "changed": changed})
         return
-    if changed:
+    if status.problems:
+        log.result("Done, but the tree has problems.")
+    elif changed:
         log.result("Ready.")
     else:
         log.result("Already up to date.")
-    log.table([*describe_status(status), next_step])
+    log.table([*describe_status(status), *describe_problems(status), next_step])
 
 
 # ======================================================================================
@@ -9469,7 +9717,7 @@ def add_prep_editable_flags(flags: Flags) -> None:
 
 
 def sync(invocation: Invocation) -> None:
-    options = invocation.options
+    options = invocation.options._replace(repair=True)
     tree = invocation.find_tree_and_open_log()
     with changing_tree(tree, options) as (workspace, sources):
         update = Update.start(workspace, sources, options)
@@ -9577,7 +9825,7 @@ NATIVE_CHANGES_SHOWN = 20
 
 
 def add_status_flags(flags: Flags) -> None:
-    add_switch(flags, "--check", help="also import it; exit 1 on any problem or native change")
+    add_switch(flags, "--check", help="also compare content and import it; exit 1 on any problem or native change")
     add_json_flag(flags)
 
 
@@ -9597,14 +9845,14 @@ def describe_native_changes(paths: Sequence[str], every_file: bool) -> Iterator[
 def show_status(invocation: Invocation) -> int:
     log = invocation.log
     options = invocation.options
-    workspace = Workspace.of(invocation.find_tree())
-    status = read_status(workspace, check_import=options.check)
+    workspace = Workspace.of(invocation.find_tree(), salvage=True)
+    status = read_status(workspace, thorough=options.check)
     if options.json:
         log.json(status_json(status))
     else:
         log.table(describe_status(status))
         log.table(describe_native_changes(status.native_changes, every_file=options.verbose))
-        log.table(("problem", problem) for problem in status.problems)
+        log.table(describe_problems(status))
     if options.check and (status.problems or status.native_changes):
         return 1
     return 0

@@ -83,7 +83,9 @@ def test_on_the_nightly_branch_itself_it_names_the_way_out(history, upstream):
 
 def test_a_pin_that_is_ahead_of_the_source_gets_a_warning(history, upstream):
     history.git("switch", "--detach", upstream.commits[16])
-    assert "newer than the source" in history.run("sync", "--date", day(18)).stderr
+    done = history.run("sync", "--date", day(18))
+    assert "newer than the source" in done.stderr
+    assert done.stdout.startswith("Done, but the tree has problems.")
     assert history.sees() == ("source 16", "cpu 18")
 
 

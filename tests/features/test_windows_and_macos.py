@@ -30,7 +30,10 @@ def pretend(clone, platform):
         clone / "venv",
         {"pyvenv.cfg": "", ".gitignore": "*", "bin/python": f"#!/bin/sh\ncat <<'END'\n{json.dumps(answer)}\nEND\n"},
     )
-    write(clone / "venv/lib/python3/site-packages", {f"{name}-99.dist-info/METADATA": "" for name in names})
+    write(
+        clone / "venv/lib/python3/site-packages",
+        {f"{name}-99.dist-info/{file}": "\n" for name in names for file in ("METADATA", "RECORD")},
+    )
     (clone / "venv/bin/python").chmod(0o755)
 
 

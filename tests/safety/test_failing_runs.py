@@ -113,7 +113,7 @@ def test_a_disk_that_fills_just_after_a_step(world, tree, upstream, program, ste
     fill = (
         f'for n in 1 2 3 4 5 6 7 8 9; do ln -s /dev/full "{tree.path}/.git/nightly/journal/00$n.json.$PPID.tmp"; done'
     )
-    world.fake_program(program, f'"{real}" "$@" || exit\ncase "$*" in *--dry-run*) ;; "{step} "*) {fill};; esac')
+    world.fake_program(program, f'"{real}" "$@" || exit\ncase "$*" in "{step} "*) {fill};; esac')
     assert "No space left on device" in tree.refuses("pull")
 
 

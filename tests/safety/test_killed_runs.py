@@ -158,7 +158,7 @@ def test_an_edit_to_a_file_that_the_killed_move_wrote_is_saved(pending):
 def test_an_installer_that_is_killed_midway_is_undone(world, pending):
     before = pending.state()
     half_done = f'cd "{pending.site}"; rm -r dep*; mkdir dep; echo half > dep/half.py; kill -9 0'
-    world.fake_program("uv", f'case "$*" in *--dry-run*|--version) exit 0;; esac; {half_done}')
+    world.fake_program("uv", f'case "$*" in --version) exit 0;; esac; {half_done}')
     pending.run("pull", code=-signal.SIGKILL, start_new_session=True)
     pending.run("sync", "--date", day(1), code=1)
     assert pending.state() == before
