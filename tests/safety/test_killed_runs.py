@@ -86,6 +86,15 @@ def test_ctrl_c_and_sigterm_undo_at_once(pending, name, start):
         assert (pending.state(), leftovers(pending)) == (before, [])
 
 
+def test_a_disk_that_fills_at_any_step_is_recovered_from(pending):
+    before = pending.state()
+    for code in every_step(pending, "FULL", "pull", stride=2):
+        assert code == 1
+        pending.run("sync", "--date", day(1), code=1)
+        assert old_or_new(pending) == NEW or pending.state() == before
+        assert (pending.status()["problems"], leftovers(pending)) == ([], [])
+
+
 def test_a_recovery_that_is_killed_is_taken_up_again(world, pending):
     before = pending.state()
     kill_in_hook(pending, "post-merge", "pull")

@@ -2,9 +2,11 @@
 
 Usage: killer.py SIGNAL N ARGUMENT... The program is not altered:
 an audit hook counts its renames, links, deletions and child processes.
+With FULL in place of a signal, no file can grow from then on, as on a full disk.
 """
 
 import os
+import resource
 import signal
 import sys
 from pathlib import Path
@@ -13,7 +15,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
 import nightly
 
-number, left = getattr(signal, sys.argv[1]), int(sys.argv[2])
+fault, left = sys.argv[1], int(sys.argv[2])
 root = os.getcwd()
 
 
@@ -41,8 +43,10 @@ def hook(event, arguments):
     global left
     if is_change(event, arguments):
         left -= 1
-        if left == 0:
-            os.kill(os.getpid(), number)
+        if left == 0 and fault == "FULL":
+            resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
+        elif left == 0:
+            os.kill(os.getpid(), getattr(signal, fault))
 
 
 sys.addaudithook(hook)
