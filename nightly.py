@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 # /// script
 # requires-python = ">=3.10"
-# dependencies = ["packaging>=21.3"]
+# dependencies = ["packaging>=21.3", "tomli; python_version < '3.11'"]
 # ///
 """Work on PyTorch and its neighbours without compiling them.
 
@@ -58,6 +58,7 @@ from urllib.parse import quote, unquote, urljoin, urlsplit
 if TYPE_CHECKING:
     from http.client import HTTPResponse
     from ssl import SSLContext
+    from types import ModuleType
     from urllib.request import BaseHandler, OpenerDirector
     from zipfile import ZipInfo
 
@@ -378,7 +379,7 @@ def network_timeout() -> float:
 
 
 # ======================================================================================
-# The packaging library
+# Libraries that pip can lend
 # ======================================================================================
 
 
@@ -395,42 +396,53 @@ def bundled_pip() -> str | None:
     return None
 
 
-def has_packaging() -> bool:
-    if "packaging" in sys.modules:
+def is_importable(name: str) -> bool:
+    if name in sys.modules:
         return True
-    spec = importlib.util.find_spec("packaging")
+    spec = importlib.util.find_spec(name)
     # Without an origin, it is only a folder of that name.
     return spec is not None and spec.origin is not None
 
 
+def import_or_borrow(name: str) -> ModuleType:
+    """A library that the lone file may have to do without. pip has a copy, which is then imported under that name."""
+    if not is_importable(name):
+        if not is_importable("pip") and (wheel := bundled_pip()):
+            sys.path.append(wheel)
+        try:
+            sys.modules[name] = importlib.import_module(f"pip._vendor.{name}")
+        except ImportError:
+            raise Error(
+                f"{sys.executable} has neither `{name}` nor a pip to borrow it from",
+                "Install it (on Debian and Ubuntu: `apt install python3-venv`), or use `uv run nightly.py`.",
+            ) from None
+    return importlib.import_module(name)
+
+
 @contextlib.contextmanager
-def packaging_available() -> Iterator[None]:
-    """Make `packaging` importable for a while, borrowing pip's copy if need be."""
-    if has_packaging():
-        yield
-        return
+def borrowing_from_pip() -> Iterator[None]:
+    """Make `packaging` importable, and afterwards take away all that was borrowed."""
     path_before = list(sys.path)
     modules_before = set(sys.modules)
     try:
-        borrow_packaging()
+        import_or_borrow("packaging")
         yield
     finally:
         sys.path[:] = path_before
-        for name in set(sys.modules) - modules_before:
-            if name.partition(".")[0] in ("packaging", "pip"):
+        new_modules = set(sys.modules) - modules_before
+        borrowed = {name for name in new_modules if sys.modules[name].__name__.startswith("pip.")}
+        for name in new_modules:
+            top_name = name.partition(".")[0]
+            if top_name == "pip" or top_name in borrowed:
                 del sys.modules[name]
 
 
-def borrow_packaging() -> None:
-    if not importlib.util.find_spec("pip") and (wheel := bundled_pip()):
-        sys.path.append(wheel)
-    try:
-        sys.modules["packaging"] = importlib.import_module("pip._vendor.packaging")
-    except ImportError:
-        raise Error(
-            f"{sys.executable} has neither `packaging` nor a pip to borrow it from",
-            "Install it (on Debian and Ubuntu: `apt install python3-venv`), or use `uv run nightly.py`.",
-        ) from None
+def parse_toml(text: str) -> dict[str, Any]:
+    name = "tomllib"
+    if sys.version_info < (3, 11):
+        name = "tomli"
+    table: dict[str, Any] = import_or_borrow(name).loads(text)
+    return table
 
 
 # ======================================================================================
@@ -1352,6 +1364,18 @@ class RequiredFile(NamedTuple):
     pattern: str
 
 
+class ToolFiles(NamedTuple):
+    """Where a checkout says which tools its contributors need."""
+
+    pyproject: str = "pyproject.toml"  # its dependency group `dev`
+    requirements: str = "requirements.txt"  # if it has no such group
+    # These only give versions, to tools that are wanted anyway. The first to name a tool counts.
+    pin_lists: tuple[str, ...] = (".ci/docker/requirements-ci.txt", ".ci/requirements-ci.txt")
+    linter_config: str = ".lintrunner.toml"
+    test_runner: str = "test/run_test.py"
+    test_plugins: tuple[str, ...] = ("pytest-xdist", "pytest-rerunfailures", "pytest-flakefinder")
+
+
 class Project(NamedTuple):
     """A row of the table: all that differs between the projects that we serve."""
 
@@ -1373,6 +1397,7 @@ class Project(NamedTuple):
     version_file: str | None = None  # where an editable install reads its version
     by_products: tuple[str, ...] = ("__pycache__/",)  # which its .gitignore may miss
     dev_tools: tuple[str, ...] = DEV_TOOLS
+    tool_files: ToolFiles | None = ToolFiles()
     # Folders of site-packages that its GPU libraries expect beside the package, through their RPATH.
     library_folders: tuple[str, ...] = ("nvidia", "cusparselt", "_rocm_sdk_*")
 
@@ -1468,7 +1493,8 @@ PROJECTS = (
         shadowing_files=("lib/*.so", "cu[0-9]*/lib/*.so"),
         version_file="VERSION.EDITABLE",
         by_products=("__pycache__/", "/python/CuTeDSL/*.egg-info/"),
-        dev_tools=(),
+        dev_tools=("pytest",),
+        tool_files=None,
         library_folders=(),
     ),
 )
@@ -1762,6 +1788,9 @@ class Fields:
 
     def __init__(self, values: object) -> None:
         self._values: Json = checked(values, dict)
+
+    def with_defaults(self, **defaults: object) -> Fields:
+        return Fields({**defaults, **self._values})
 
     def has(self, key: str) -> bool:
         """An absent key, null and the empty string all stand for none."""
@@ -2088,7 +2117,9 @@ class Receipt(NamedTuple):
     cleaned: Build | None = None  # the build that `clean` took away
     head: str | None = None  # HEAD's commit at the end of the last run
     verified: bool = False  # the import check has passed
+    tools: tuple[str, ...] = ()  # the requirements for development, as the checkout last gave them
     failed_tools: tuple[str, ...] = ()  # not tried again until the build changes
+    installed: Mapping[str, str] = {}  # the versions that we installed; any other is the user's choice
     files: Mapping[str, PlacedFile] = {}
     venv_state: str | None = None  # `Venv.state` when it was last seen to meet the requirements
 
@@ -2122,13 +2153,16 @@ class Receipt(NamedTuple):
             "cleaned": json_or_null(self.cleaned),
             "head": self.head or "",
             "verified": self.verified,
+            "tools": self.tools,
             "failed_tools": self.failed_tools,
+            "installed": self.installed,
             "venv_state": self.venv_state,
             "files": {path: placed.to_row() for path, placed in self.files.items()},
         }
 
     @staticmethod
     def from_json(fields: Fields) -> Receipt:
+        fields = fields.with_defaults(tools=[], installed={})  # which version 1 lacks
         return Receipt(
             root=fields.optional("root", str),
             venv=fields.optional("venv", str),
@@ -2137,7 +2171,9 @@ class Receipt(NamedTuple):
             cleaned=fields.optional_record("cleaned", Build.from_json),
             head=fields.optional("head", str),
             verified=fields.get("verified", bool),
+            tools=fields.texts("tools"),
             failed_tools=fields.texts("failed_tools"),
+            installed=fields.mapping("installed", partial(checked, kind=str)),
             files=fields.mapping("files", PlacedFile.from_row),
             venv_state=fields.optional("venv_state", str),
         )
@@ -4249,6 +4285,7 @@ GIT_SETTINGS = (
 )
 TRANSPORT_SETTINGS = r"^(http\.|credential\.|url\.|protocol\.|core\.(sshcommand|askpass|gitproxy)$)"
 NO_HOOKS = (("core.hooksPath", os.devnull),)
+OBJECT_HEADER = re.compile(rb"[0-9a-f]+ (?P<kind>\w+) (?P<size>[0-9]+)\n")
 SUBMODULE_MODE = "160000"
 FIX_AND_RETRY = "Fix that, and run again."
 
@@ -4414,6 +4451,19 @@ class Git:
         records = self.records("diff", *flags, *arguments, "--")
         changes = map(Change.parse, records[::2])
         return dict(zip(records[1::2], changes, strict=True))
+
+    def read_files(self, commit: str, paths: Sequence[str]) -> dict[str, str]:
+        """The texts of those of the files that a commit has."""
+        requests = "".join(f"{commit}:{path}\n" for path in paths)
+        answers = io.BytesIO(self.attempt("cat-file", "--batch", stdin=os.fsencode(requests), log_output=False).data)
+        texts = {}
+        for path in paths:
+            header = OBJECT_HEADER.fullmatch(answers.readline())
+            if header:
+                content = answers.read(int(header["size"]) + len("\n"))
+                if header["kind"] == b"blob":
+                    texts[path] = decode_text(content[:-1])
+        return texts
 
     def fetch(
         self, remote: str, refs: Sequence[str], flags: Sequence[str] = (), inherit: Sequence[Lock] = ()
@@ -5862,7 +5912,8 @@ class Installation(NamedTuple):
             return list(wanted)
         half = len(wanted) // 2
         failed = self.install_what_can_be(wanted[:half], keeping)
-        return failed + self.install_what_can_be(wanted[half:], keeping)
+        installed = [text for text in wanted[:half] if text not in failed]
+        return failed + self.install_what_can_be(wanted[half:], [*keeping, *installed])
 
     def step(self, what: str) -> contextlib.AbstractContextManager[None]:
         return self.log.step("Installing", f"{what} (with {self.installer.name})")
@@ -7753,6 +7804,122 @@ def publisher_of(project: Project) -> Publisher:
 
 
 # ======================================================================================
+# Development tools
+# ======================================================================================
+
+# A checkout's files are read as data. No option, URL or path in them reaches an installer.
+
+PIP_WITH_GROUPS = "pip>=25.1"
+SETUPTOOLS_WITH_PKG_RESOURCES = "setuptools<82"
+INCLUDED_FILE = re.compile(r"(-r|--requirement)[ =]*(?P<path>[\w./-]+)")
+END_OF_REQUIREMENT = re.compile(r"\s+(#|--|\\$)")  # a comment, an option, or a continuation for hashes
+QUOTED_PIN = re.compile(r"""(?P<quote>['"])(?P<text>[\w.-]+==[^\n]*?)(?P=quote)\s*[,\]]""")
+
+
+def plain_requirements(texts: Iterable[str], markers: Markers) -> list[Requirement]:
+    """Those of the texts that name a package for this interpreter, with their markers taken off."""
+    found = []
+    for text in texts:
+        with contextlib.suppress(Error):
+            requirement = parse_requirement(text)
+            is_file = requirement.name.endswith((".whl", ".zip", ".gz", ".tgz", ".tar", ".bz2", ".xz"))
+            if not requirement.url and not is_file and applies(requirement, {**markers, "extra": ""}):
+                requirement.marker = None
+                found.append(requirement)
+    return found
+
+
+def requirement_lines(text: str) -> list[str]:
+    return [END_OF_REQUIREMENT.split(line)[0] for line in content_lines(text)]
+
+
+def requirements_file_lines(git: Git, commit: str, path: str, text: str, depth: int = 3) -> Iterator[str]:
+    """With those of the files that it includes from the same commit."""
+    for line in requirement_lines(text):
+        included = INCLUDED_FILE.fullmatch(line)
+        if not included:
+            yield line
+        elif depth:
+            inner = os.path.normpath(Path(parent_of(path), included["path"])).replace(os.sep, "/")
+            inner_text = git.read_files(commit, [inner]).get(inner, "")
+            yield from requirements_file_lines(git, commit, inner, inner_text, depth - 1)
+
+
+def dev_group_lines(pyproject: str) -> list[str] | None:
+    """The dependency group `dev`, with the groups that it includes."""
+    if "dependency-groups" not in pyproject:
+        return None
+    groups = {canonical(name): items for name, items in parse_toml(pyproject).get("dependency-groups", {}).items()}
+    if "dev" not in groups:
+        return None
+    lines = []
+    waiting = ["dev"]
+    while waiting:
+        for item in groups.pop(waiting.pop(), ()):
+            if isinstance(item, str):
+                lines.append(item)
+            else:
+                waiting.append(canonical(item["include-group"]))
+    return lines
+
+
+def with_pin(requirement: Requirement, pin: Requirement | None) -> Requirement:
+    """The requirement, narrowed by a pin that does not contradict it."""
+    if pin is None:
+        return requirement
+    version = pinned_version(pin)
+    if version is None:
+        requirement.specifier &= pin.specifier
+    elif accepts(requirement, version):
+        requirement.specifier = pin.specifier
+    return requirement
+
+
+def tools_of_checkout(tree: Tree, commit: str, markers: Markers) -> list[str]:
+    """The requirements for development at a commit, each at the version that the commit pins."""
+    project = tree.project
+    files = project.tool_files
+    if files is None:
+        return list(project.dev_tools)
+    paths = [files.pyproject, files.requirements, *files.pin_lists, files.linter_config, files.test_runner]
+    texts = {**dict.fromkeys(paths, ""), **tree.git.read_files(commit, paths)}
+    try:
+        lines = dev_group_lines(texts[files.pyproject])
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        tree.log.warn(f"cannot read the dependency groups in {files.pyproject}: {error}")
+        lines = None
+    if lines is None:
+        lines = list(requirements_file_lines(tree.git, commit, files.requirements, texts[files.requirements]))
+    pin_lines = [line for path in files.pin_lists for line in requirement_lines(texts[path])]
+    pin_lines += [match["text"] for match in QUOTED_PIN.finditer(texts[files.linter_config])]
+    runner = texts[files.test_runner]
+    mentions = "\n".join([runner, *pin_lines])
+    lines += [plugin for plugin in files.test_plugins if plugin in mentions]
+    if "import pkg_resources" in runner:
+        lines.append(SETUPTOOLS_WITH_PKG_RESOURCES)
+    wanted: dict[str, Requirement] = {}
+    for requirement in plain_requirements([*lines, *project.dev_tools, PIP_WITH_GROUPS], markers):
+        earlier = wanted.setdefault(required_name(requirement), requirement)
+        earlier.specifier &= requirement.specifier
+    # Parsing all of a long list is slow.
+    pin_lines = [line for line in pin_lines if canonical(NAME_AT_START.findall(line)[0]) in wanted]
+    pins = {required_name(pin): pin for pin in reversed(plain_requirements(pin_lines, markers))}
+    return [str(with_pin(requirement, pins.get(name))) for name, requirement in wanted.items()]
+
+
+def tools_beside_build(project: Project, tools: Iterable[str], required: Iterable[str]) -> list[str]:
+    """What the build requires, and what --with names, wins over a tool's pin."""
+    required_names = set(map(required_name, required))
+    kept = []
+    for tool in map(parse_requirement, tools):
+        name = required_name(tool)
+        is_overruled = name in required_names and pinned_version(tool)
+        if not is_overruled and not project.decides_version_of(name):
+            kept.append(str(tool))
+    return kept
+
+
+# ======================================================================================
 # Targets
 # ======================================================================================
 
@@ -7764,6 +7931,7 @@ class Target(NamedTuple):
     python: Python
     requirements: Sequence[str]  # what the venv must have for it
     requirement_index: str | None  # where they may come from, besides the user's own indexes
+    tools: Sequence[str] | None = None  # None if the development tools are to be left as they are
 
     @property
     def build(self) -> Build:
@@ -7791,6 +7959,13 @@ def resolve_target(search: Search, cached: CachedBuild) -> Target:
             else:
                 requirements.append(base_requirement(search, entry.wheel, requirement, index))
     return Target(cached, search.python, unique(requirements), index)
+
+
+def with_tools(workspace: Workspace, target: Target, commit: str) -> Target:
+    """Add the development tools of the commit that HEAD will be at."""
+    tools = tools_of_checkout(workspace.tree, commit, target.python.markers)
+    required = [*target.requirements, *target.build.extras]
+    return target._replace(tools=tools_beside_build(workspace.project, tools, required))
 
 
 def check_base_checkout(log: Log, base: Dist, wheel: Wheel, requirement: Requirement) -> None:
@@ -8049,6 +8224,12 @@ class VenvFiles(NamedTuple):
         return bool(self.remove or self.write)
 
 
+class ToolChanges(NamedTuple):
+    install: Sequence[str] = ()
+    keep: Sequence[str] = ()  # requirements that hold the other tools where they are
+    users_choice: Sequence[Dist] = ()  # which stay, although the checkout now asks for another version
+
+
 class PackageChanges(NamedTuple):
     """What changes among a venv's other packages, in the order of the fields."""
 
@@ -8059,12 +8240,12 @@ class PackageChanges(NamedTuple):
     requirements: Sequence[str] = ()  # those that are not met
     companions: Sequence[Entry] = ()
     extras: Sequence[str] = ()
-    tools: Sequence[str] = ()
+    tools: ToolChanges = ToolChanges()
 
     @property
     def to_install(self) -> list[str]:
         wheels = [entry.wheel.filename for entry in self.companions]
-        return [*self.requirements, *wheels, *self.extras, *self.tools]
+        return [*self.requirements, *wheels, *self.extras, *self.tools.install]
 
     def __bool__(self) -> bool:
         return bool(self.empty_folders or self.uninstall or self.restore_from or self.to_install)
@@ -8091,7 +8272,6 @@ class Setup(NamedTuple):
 
     use_venv: bool = True
     fresh: bool = False
-    dev_tools: bool = True
     force: bool = False
     verify: bool = True
     compare_content: bool = False  # of every placed file, where otherwise its size and time are trusted
@@ -8134,9 +8314,9 @@ def plan_unregistration(workspace: Workspace, venv: Venv, settings: PipSettings)
     return compare_venv_files(venv, wanted, unwanted=files_of(own))
 
 
-def wanted_in_venv(project: Project, build: Build, requirements: Iterable[str]) -> list[str]:
+def wanted_in_venv(receipt: Receipt, build: Build, requirements: Iterable[str]) -> list[str]:
     """All that we may have installed for a build."""
-    return [*requirements, *build.extras, *project.dev_tools]
+    return [*requirements, *build.extras, *receipt.tools]
 
 
 def obsolete_packages(workspace: Workspace, target: Target, dists: Mapping[str, Dist]) -> list[str]:
@@ -8174,13 +8354,27 @@ def packages_to_uninstall(
     return [name for name in unique(names) if name in dists and name != "pip" and not dists[name].is_ours]
 
 
-def missing_tools(workspace: Workspace, build: Build, dists: Collection[str]) -> list[str]:
-    """The development tools that the venv lacks, except those that would not install for this build before."""
-    receipt = workspace.receipt
+def plan_tools(receipt: Receipt, target: Target, dists: Mapping[str, Dist]) -> ToolChanges:
+    """Install the tools that are missing, and change those that we installed if their pins have changed."""
     given_up: Collection[str] = ()
-    if dists and receipt.build and receipt.build.version == build.version:
+    if dists and receipt.build and receipt.build.version == target.build.version:
         given_up = receipt.failed_tools
-    return [name for name in workspace.project.dev_tools if name not in dists and name not in given_up]
+    install = []
+    keep = []
+    users_choice = []
+    for tool in target.tools or ():
+        requirement = parse_requirement(tool)
+        dist = dists.get(required_name(requirement))
+        if dist and accepts(requirement, dist.version):
+            keep.append(tool)
+        elif dist and receipt.installed.get(dist.name) != dist.version:
+            if parse_version(dist.version):
+                keep.append(f"{dist.name}=={dist.version}")
+            if tool not in receipt.tools:
+                users_choice.append(dist)
+        elif tool not in given_up:
+            install.append(tool)
+    return ToolChanges(install, keep, users_choice)
 
 
 def plan_packages(
@@ -8194,7 +8388,7 @@ def plan_packages(
     """What to remove, restore and install, for a venv that has those distributions."""
     markers = target.python.markers
     companions = {wheel.name for wheel in target.build.companions}
-    wanted = wanted_in_venv(workspace.project, target.build, target.requirements)
+    wanted = wanted_in_venv(workspace.receipt, target.build, target.requirements)
     broken = broken_dists(dists, wanted, markers, setup.compare_content)
     uninstall = unique([*packages_to_uninstall(workspace, target, dists, undoing), *(dist.name for dist in broken)])
     # What the venv will hold by the time that the installer starts.
@@ -8211,9 +8405,7 @@ def plan_packages(
         return wheel.name in packages and version_matches(wheel.version, packages[wheel.name].version)
 
     extras = [text for text in target.build.extras if required_name(text) not in companions]
-    tools = []
-    if setup.dev_tools and not undoing:
-        tools = missing_tools(workspace, target.build, dists)
+    remaining = {name: dist for name, dist in dists.items() if name not in uninstall}
     return PackageChanges(
         empty_folders=[dist for dist in workspace.venv.dists() if dists and dist.is_empty],
         uninstall=uninstall,
@@ -8222,7 +8414,7 @@ def plan_packages(
         requirements=unmet_requirements(["pip", *target.requirements], packages, markers),
         companions=[entry for entry in target.cached.companion_entries if not is_installed(entry.wheel)],
         extras=unmet_requirements(extras, packages, markers),
-        tools=tools,
+        tools=plan_tools(workspace.receipt, target, remaining),
     )
 
 
@@ -8533,7 +8725,7 @@ def package_problems(workspace: Workspace, build: Build, compare_content: bool) 
     if own is None:
         return
     requirements = [str(requirement) for requirement in readable_requirements(own, python.markers)]
-    wanted = wanted_in_venv(project, build, requirements)
+    wanted = wanted_in_venv(workspace.receipt, build, requirements)
     if broken := broken_dists(dists, wanted, python.markers, compare_content):
         yield f"{listed(broken)} in the venv has lost files or their content: {repair}."
     paired = paired_versions(project, build, own)
@@ -8744,14 +8936,25 @@ def install_packages(installation: Installation, changes: PackageChanges, requir
     if changes.extras:
         with installation.step(listed(changes.extras)):
             installation.require([*changes.extras, *requirements])
-    if not changes.tools:
+    if not changes.tools.install:
         return []
-    with installation.step(plural(len(changes.tools), "development tool")):
-        failed = installation._replace(build_index=None).install_what_can_be(changes.tools, keeping=requirements)
-    if failed:
-        log.warn(f"could not install these development tools: {listed(failed, 20)}; the log says why")
+    with installation.step(plural(len(changes.tools.install), "development tool")):
+        failed = install_tools(installation._replace(build_index=None), changes.tools, requirements)
     if installer.offline:
         return []  # so that they are tried again
+    return failed
+
+
+def install_tools(installation: Installation, tools: ToolChanges, requirements: Sequence[str]) -> list[str]:
+    """Return those that would not install. Where only a pin is at fault, any version is taken."""
+    keeping = [*requirements, *tools.keep]
+    failed = installation.install_what_can_be(tools.install, keeping)
+    pinned = [tool for tool in failed if parse_requirement(tool).specifier]
+    if pinned:
+        keeping += [tool for tool in tools.install if tool not in failed]
+        installation.install_what_can_be([required_name(tool) for tool in pinned], keeping)
+    if failed:
+        installation.log.warn(f"could not install these development tools: {listed(failed, 20)}; the log says why")
     return failed
 
 
@@ -8761,6 +8964,7 @@ class PackageOutcome(NamedTuple):
     replaced_packages: str | None = None
     added_packages: tuple[str, ...] = ()
     failed_tools: Sequence[str] = ()
+    installed: Mapping[str, str] = {}  # the versions that are new
 
 
 def update_registration(journal: Journal, plan: VenvPlan) -> None:
@@ -8807,14 +9011,16 @@ def update_packages(journal: Journal, plan: VenvPlan, target: Target, installer:
     write_atomically(constraints, plan.constraints)
     index = target.requirement_index
     installation = Installation(journal.log, installer, venv, index, constraints, inherit=[journal.children_lock])
-    before = venv.dists_by_name()
+    before = versions_of(venv.dists_by_name())
     with journal.changing_packages(venv) as replaced:
         failed = install_packages(installation, plan.packages, target.requirements)
     require_installed(venv, target)
+    after = versions_of(venv.dists_by_name())
+    installed = {name: version for name, version in after.items() if before.get(name) != version}
     if plan.create_with:  # it has no earlier state for `rollback` to return to
-        return PackageOutcome(failed_tools=failed)
-    added = tuple(name for name in venv.dists_by_name() if name not in before)
-    return PackageOutcome(replaced, added, failed)
+        return PackageOutcome(failed_tools=failed, installed=installed)
+    added = tuple(name for name in after if name not in before)
+    return PackageOutcome(replaced, added, failed, installed)
 
 
 def require_unchanged(workspace: Workspace, move: Move | None) -> None:
@@ -8942,11 +9148,17 @@ def next_receipt(
             added_packages=packages.added_packages,
         )
     venv = old.venv
-    failed_tools = tuple(packages.failed_tools)
     if plan.venv is not None:
         venv = workspace.tree.relative(plan.venv.venv.path)
-        if build == old.build and not plan.venv.create_with:
+    failed_tools = tuple(packages.failed_tools)
+    installed = packages.installed
+    if venv == old.venv and not (plan.venv and plan.venv.create_with):
+        installed = {**old.installed, **installed}
+        if build == old.build:
             failed_tools = old.failed_tools + failed_tools
+    tools = old.tools
+    if plan.target and plan.target.tools is not None:
+        tools = tuple(plan.target.tools)
     return Receipt(
         root=str(workspace.tree.root),
         venv=venv,
@@ -8954,7 +9166,9 @@ def next_receipt(
         previous=previous,
         head=tree.head.commit,
         verified=plan.verify or stays_verified(old, plan),
+        tools=tools,
         failed_tools=failed_tools,
+        installed=installed,
         files=tree.placed,
     )
 
@@ -8997,7 +9211,9 @@ def apply_cleaning(workspace: Workspace, plan: Plan) -> None:
             update_registration(journal, plan.venv)
         if old.build:
             update_tree(journal, workspace, plan)
-            journal.write_receipt(Receipt(root=str(tree.root), venv=old.venv, cleaned=old.build))
+            journal.write_receipt(
+                Receipt(root=str(tree.root), venv=old.venv, cleaned=old.build, installed=old.installed)
+            )
         for path in plan.delete:
             journal.replace_files(path.parent, going=[path.name], coming={})
     Claimant(Cache(), tree.root, tree.git_dir, builds=[]).finish()
@@ -9118,7 +9334,6 @@ class Options(NamedTuple):
         return Setup(
             use_venv=not self.no_install,
             fresh=self.fresh,
-            dev_tools=not self.no_dev_tools,
             force=self.force,
             verify=not self.no_verify,
             compare_content=self.repair,
@@ -9455,7 +9670,13 @@ class Update(NamedTuple):
 
     def plan(self, cached: CachedBuild, move: Move | None = None, undoing: Previous | None = None) -> Plan:
         search = self.search
+        options = self.options
         target = resolve_target(search, cached)
+        if not (options.no_dev_tools or options.no_install or undoing):
+            head = search.workspace.head
+            if move:
+                head = move.after
+            target = with_tools(search.workspace, target, head.commit)
         return make_plan(search.workspace, target, self.options.setup(), search.sources.pip_settings, move, undoing)
 
     def apply(self, plan: Plan) -> Workspace:
@@ -9465,6 +9686,11 @@ class Update(NamedTuple):
         """Make the change, or only show it, and say how things stand."""
         before = self.search.workspace
         plan = self.plan(cached, move, undoing)
+        if plan.venv is not None and (kept := plan.venv.packages.tools.users_choice):
+            before.log.warn(
+                f"keeping your {listed(kept)}, where the checkout asks for another version; "
+                "uninstall a tool to have it follow the checkout"
+            )
         if self.options.variant:
             warn_of_hardware(before.log, cached.build)
         elif not self.options.auto and not undoing:
@@ -11005,7 +11231,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     log = Log()
     with tuned_interpreter():
         try:
-            with on_signals(raise_interrupt), packaging_available():
+            with on_signals(raise_interrupt), borrowing_from_pip():
                 return run_command(log, argv)
         except (Exception, KeyboardInterrupt) as error:
             with uninterrupted():

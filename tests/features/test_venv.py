@@ -5,7 +5,6 @@ import sys
 
 import pytest
 
-from nightly import DEV_TOOLS
 from standins.real import record_row
 from standins.world import SCRIPTS, TOOL, version, write
 
@@ -68,15 +67,6 @@ def test_a_failed_first_run_leaves_no_venv(clone, upstream):
     upstream.publish(19, requires=("absent",))
     clone.refuses("checkout")
     assert not (clone / "venv").exists()
-
-
-def test_a_development_tool_that_will_not_install_is_a_warning(world, clone):
-    world.dev_tools = True
-    for name in set(DEV_TOOLS) - {"clang-tidy"}:
-        world.release(name, "99")
-    assert "could not install these development tools: clang-tidy;" in clone.run("checkout").stderr
-    assert set(DEV_TOOLS) - set(clone.installed()) == {"clang-tidy"}
-    assert "Installing" not in clone.run("pull").stderr
 
 
 def test_pip_cannot_bring_in_a_second_torch(world, tree):

@@ -110,7 +110,11 @@ class Repo:
 
     def start(self, *arguments, env=None, launcher=LAUNCHER, cwd=None, **options):
         words = [str(word) for word in arguments]
-        if not self.world.dev_tools and words[:1] and words[0] in ("checkout", "pull", "sync", "bisect"):
+        if (
+            not self.world.dev_tools
+            and words[:1]
+            and words[0] in ("checkout", "pull", "sync", "bisect", "prep-editable")
+        ):
             words.insert(1, "--no-dev-tools")
         env = {name: value for name, value in (self.world.env | (env or {})).items() if value is not None}
         streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
