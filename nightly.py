@@ -1364,6 +1364,20 @@ class RequiredFile(NamedTuple):
     pattern: str
 
 
+class LiveFolder(NamedTuple):
+    """Placed files that are copies of tracked ones, and are read at run time. An edit to them needs no build."""
+
+    placed: str
+    source: str
+
+
+class Generator(NamedTuple):
+    """A script that contributors run themselves."""
+
+    sources: str  # a pattern for the files that call for it
+    command: str
+
+
 class ToolFiles(NamedTuple):
     """Where a checkout says which tools its contributors need."""
 
@@ -1398,6 +1412,9 @@ class Project(NamedTuple):
     by_products: tuple[str, ...] = ("__pycache__/",)  # which its .gitignore may miss
     dev_tools: tuple[str, ...] = DEV_TOOLS
     tool_files: ToolFiles | None = ToolFiles()
+    live_folders: tuple[LiveFolder, ...] = ()
+    stub_generators: tuple[Generator, ...] = ()  # the first whose pattern matches counts
+    version_rewriter: str | None = None  # what writes the package's version.py anew
     # Folders of site-packages that its GPU libraries expect beside the package, through their RPATH.
     library_folders: tuple[str, ...] = ("nvidia", "cusparselt", "_rocm_sdk_*")
 
@@ -1448,6 +1465,17 @@ PROJECTS = (
             | build_variables\.bzl
         """,
         companions=("torchvision", "torchaudio"),
+        live_folders=(
+            LiveFolder(placed="torch/include/", source="aten/src/"),
+            LiveFolder(placed="torch/include/", source=""),
+            LiveFolder(placed="torchgen/packaged/ATen/", source="aten/src/ATen/"),
+            LiveFolder(placed="torchgen/packaged/autograd/", source="tools/autograd/"),
+        ),
+        stub_generators=(
+            Generator(r".*/datapipe\.pyi\.in", "python torch/utils/data/datapipes/gen_pyi.py"),
+            Generator(r".*\.pyi\.in", "python -m tools.pyi.gen_pyi"),
+        ),
+        version_rewriter="`spin lint`",
     ),
     Project(
         name="torchvision",
@@ -2047,6 +2075,10 @@ class PlacedFile(NamedTuple):
 
     fingerprint: Fingerprint
     mtime_ns: int
+
+    @property
+    def is_symlink(self) -> bool:
+        return self.fingerprint.size is None
 
     def to_row(self) -> list[int]:
         return [*self.fingerprint.to_row(), self.mtime_ns]
@@ -4286,6 +4318,7 @@ GIT_SETTINGS = (
 TRANSPORT_SETTINGS = r"^(http\.|credential\.|url\.|protocol\.|core\.(sshcommand|askpass|gitproxy)$)"
 NO_HOOKS = (("core.hooksPath", os.devnull),)
 OBJECT_HEADER = re.compile(rb"[0-9a-f]+ (?P<kind>\w+) (?P<size>[0-9]+)\n")
+UNKNOWN_BLOB = "0" * 40  # as git writes it for a file that it has not stored
 SUBMODULE_MODE = "160000"
 FIX_AND_RETRY = "Fix that, and run again."
 
@@ -4556,6 +4589,11 @@ class Tree:
     def _ignores_case(self) -> bool:
         return self.git.ask("config", "--bool", "core.ignorecase") == "true"
 
+    @cached_property
+    def has_symlinks(self) -> bool:
+        """Git has found that out when it made the clone."""
+        return self.git.ask("config", "--bool", "core.symlinks") != "false"
+
     def fold(self, path: str) -> str:
         """Make equal the paths that the file system takes for the same."""
         if self._ignores_case:
@@ -4609,20 +4647,27 @@ class Tree:
                 f"Commit or stash them. To update only the binaries, run `{PROGRAM} sync`.",
             )
 
-    def native_changes(self, commit: str) -> list[str]:
-        """Native sources that differ from a commit: committed, uncommitted or new."""
+    def native_changes(self, commit: str, at: str | None = None) -> dict[str, Change]:
+        """Native sources that differ from a commit: at another one, or else in the files, tracked or new."""
         if self.project.native_sources is None:
-            return []
-        untracked = Task(partial(self.git.records, "ls-files", "--others", "--exclude-standard"))
-        found = set()
+            return {}
+        if at:
+            changes = self.git.changes(commit, at)
+            return {path: change for path, change in changes.items() if self.project.is_native(path)}
+        new_files = Task(self.new_native_files)
+        found = {}
         for path, change in self.git.changes("--ignore-submodules=untracked", commit).items():
             if change.is_submodule:
                 if self._submodule_differs(path, commit):
-                    found.add(path)
+                    found[path] = change
             elif self.project.is_native(path):
-                found.add(path)
-        found.update(filter(self.project.is_native, untracked.result()))
-        return sorted(found)
+                found[path] = change
+        return {**found, **new_files.result()}
+
+    def new_native_files(self) -> dict[str, Change]:
+        untracked = self.git.records("ls-files", "--others", "--exclude-standard")
+        addition = Change(old_blob=None, new_blob=UNKNOWN_BLOB, is_submodule=False)
+        return dict.fromkeys(filter(self.project.is_native, untracked), addition)
 
     def _submodule_differs(self, path: str, commit: str) -> bool:
         """Not if it only awaits `git submodule update`, as it does after every move."""
@@ -4947,6 +4992,7 @@ class OwnFile(NamedTuple):
 
 class Symlink(NamedTuple):
     target: str
+    is_folder: bool = False  # Windows has to be told
 
     @property
     def fingerprint(self) -> Fingerprint:
@@ -4954,6 +5000,10 @@ class Symlink(NamedTuple):
 
 
 Item = WheelFile | OwnFile | Symlink  # something to put at a path
+
+
+def is_stub(path: str) -> bool:
+    return path.endswith(".pyi")
 
 
 def has_fingerprint(path: str, fingerprint: Fingerprint) -> bool:
@@ -5017,8 +5067,12 @@ class Placer:
         # Python files are copied: PyTorch's generators rewrite them in place, through any link.
         if not self._can_link or path.endswith(".py"):
             return False
+        original = join(item.entry.files, item.name)
+        # So are stubs, except in the first tree, which then shares them only with the cache.
+        if is_stub(path) and os.stat(original).st_nlink > 1:
+            return False
         try:
-            os.link(join(item.entry.files, item.name), path)
+            os.link(original, path)
         except OSError as error:
             if error.errno in (errno.EEXIST, errno.ENOENT, errno.ENOSPC):
                 raise
@@ -5042,7 +5096,7 @@ class Placer:
                 file.write(item.data)
         else:
             try:
-                os.symlink(item.target, self.staging, target_is_directory=True)
+                os.symlink(item.target, self.staging, target_is_directory=item.is_folder)
             except OSError as error:
                 raise Error(
                     f"cannot make the symlink {path}: {error.strerror}",
@@ -8005,6 +8059,17 @@ def base_requirement(search: Search, wheel: Wheel, requirement: Requirement, ind
 UNVERSIONED_MODULE = re.compile(r"(?P<module>[\w/]+)(\.abi3)?\.(?P<suffix>so|pyd)")
 
 
+class Setup(NamedTuple):
+    """How the user wants a tree set up."""
+
+    use_venv: bool = True
+    fresh: bool = False
+    force: bool = False
+    verify: bool = True
+    follow_sources: bool = True
+    compare_content: bool = False  # of every placed file, where otherwise its size and time are trusted
+
+
 class FileChanges(NamedTuple):
     """How to get from the placed files to the wanted ones."""
 
@@ -8053,23 +8118,66 @@ def link_packages_beside(tree: Tree, items: dict[str, Item], tracked: Collection
             continue
         for path in [path for path in items if path.startswith(f"{inside}/")]:
             items[beside + path.removeprefix(inside)] = items.pop(path)
-        items[inside] = Symlink(os.path.join("..", name_of(inside)))
+        items[inside] = Symlink(os.path.join("..", name_of(inside)), is_folder=True)
 
 
-def library_patterns(project: Project, build: Build) -> Sequence[str]:
-    """The folders of site-packages that the build's GPU libraries look for beside the package."""
-    if build.variant == str(CPU) or HOST is not LINUX:
-        return ()
-    return project.library_folders
+def library_links(project: Project, venv: Venv, build: Build) -> dict[str, Item]:
+    """GPU libraries look for their vendor's beside the package, where site-packages normally is.
 
-
-def library_links(project: Project, venv: Venv, patterns: Sequence[str]) -> dict[str, Item]:
+    Each file has its own symlink. Through one for a folder, `setup.py clean` would delete files in the venv.
+    """
     links: dict[str, Item] = {}
-    for pattern in patterns:
-        for folder in venv.site.glob(pattern):
-            if folder.is_dir() and not folder.suffix:  # and so no .dist-info
-                links[project.source + folder.name] = Symlink(str(folder))
+    if not needs_library_links(project, build):
+        return links
+    site = venv.site
+    for pattern in project.library_folders:
+        for folder in site.glob(pattern):
+            if folder.suffix:  # a .dist-info
+                continue
+            for path in walk(site, folder.name):
+                if not path.endswith(".py"):
+                    links[project.source + path] = Symlink(f"{site}/{path}")
     return links
+
+
+def needs_library_links(project: Project, build: Build) -> bool:
+    return HOST is LINUX and build.variant != str(CPU) and bool(project.library_folders)
+
+
+def live_links(project: Project, changes: Mapping[str, Change], placed: Collection[str]) -> dict[str, Symlink]:
+    """A symlink to each changed source that the wheel has a copy of, and to each new one of their kind."""
+
+    def kind_of(path: str) -> tuple[str, str]:
+        return parent_of(path), os.path.splitext(path)[1]
+
+    @cache
+    def placed_kinds() -> set[tuple[str, str]]:
+        return set(map(kind_of, placed))
+
+    links = {}
+    for source, change in changes.items():
+        if change.new_blob is None or change.is_submodule:
+            continue
+        for folder in project.live_folders:
+            path = folder.placed + source.removeprefix(folder.source)
+            if not source.startswith(folder.source):
+                continue
+            if path in placed or (change.old_blob is None and kind_of(path) in placed_kinds()):
+                links[path] = Symlink(os.path.relpath(source, parent_of(path)))
+    return links
+
+
+def placed_live_links(project: Project, placed: Mapping[str, PlacedFile]) -> set[str]:
+    folders = tuple(folder.placed for folder in project.live_folders)
+    return {path for path, record in placed.items() if record.is_symlink and path.startswith(folders)}
+
+
+def stale_live_files(tree: Tree, changes: Mapping[str, Change], placed: Mapping[str, PlacedFile]) -> list[str]:
+    """The placed files that should start, or stop, following their sources."""
+    stale = live_links(tree.project, changes, placed).keys() ^ placed_live_links(tree.project, placed)
+    if not stale or not tree.has_symlinks:
+        return []
+    return sorted(stale)
 
 
 def shadowing_files(tree: Tree, wanted: Collection[str]) -> list[str]:
@@ -8082,6 +8190,11 @@ def shadowing_files(tree: Tree, wanted: Collection[str]) -> list[str]:
         if path.endswith((".so", ".pyd")) and (match := UNVERSIONED_MODULE.fullmatch(path)):
             patterns.append(f"{match['module']}.cp*.{match['suffix']}")
     return [tree.relative(path) for pattern in patterns for path in tree.root.glob(pattern)]
+
+
+def is_stub_shared_between_trees(path: str) -> bool:
+    """The first release linked stubs into every tree, so that regenerating one changed them all."""
+    return is_stub(path) and os.lstat(path).st_nlink > 2
 
 
 def compare_files(
@@ -8101,7 +8214,8 @@ def compare_files(
     keep = {}
     going = altered + found.zeroed
     for path, record in found.intact.items():
-        if path in wanted and wanted[path].fingerprint == record.fingerprint:
+        is_wanted = path in wanted and wanted[path].fingerprint == record.fingerprint
+        if is_wanted and not is_stub_shared_between_trees(join(tree.root, path)):
             keep[path] = record
         else:
             going.append(path)
@@ -8153,25 +8267,54 @@ def effect_of(git: Git, move: Move | None) -> MoveEffect:
     )
 
 
+def follow_sources(tree: Tree, items: dict[str, Item], changes: Mapping[str, Change]) -> None:
+    """Turn into symlinks the wheel's copies of the sources that have changed."""
+    links = live_links(tree.project, changes, items)
+    if links and not tree.has_symlinks:
+        tree.log.warn(f"{listed(links, 3)} cannot follow the source, as this clone has core.symlinks turned off")
+    else:
+        items.update(links)
+
+
+def keeping_regenerated_stubs(files: FileChanges, placed: Mapping[str, PlacedFile]) -> FileChanges:
+    """A stub that the user has generated anew is theirs."""
+    stubs = set(filter(is_stub, files.altered)) & files.place.keys()
+    return files._replace(
+        keep={**files.keep, **{path: placed[path] for path in stubs}},
+        place={path: item for path, item in files.place.items() if path not in stubs},
+        remove=[path for path in files.remove if path not in stubs],
+        altered=[path for path in files.altered if path not in stubs],
+    )
+
+
 def plan_files(
-    workspace: Workspace, cached: CachedBuild, move: Move | None, links: Mapping[str, Item], compare_content: bool
+    workspace: Workspace,
+    cached: CachedBuild,
+    setup: Setup,
+    move: Move | None,
+    links: Mapping[str, Item],
+    changed_sources: Mapping[str, Change],
 ) -> FileChanges:
     """The placement rule: every member that git tracks neither at the build's commit nor after the move."""
     tree = workspace.tree
     project = tree.project
+    receipt = workspace.receipt
     listing_built = Task(partial(tree.tracked_at, cached.build.commit))
     listing_now = Task(tree.tracked_now)
-    items = wheel_files(project, cached.entries)
+    items = {**links, **wheel_files(project, cached.entries)}
     effect = effect_of(tree.git, move)
     tracked_now = listing_now.result()
     tracked_after = (tracked_now - tree.folded(effect.deleted)) | tree.folded(effect.added)
     tracked = listing_built.result() | tracked_after
     link_packages_beside(tree, items, tracked)
-    items.update(links)
+    follow_sources(tree, items, changed_sources)
     if project.version_file:
         items[project.source + project.version_file] = OwnFile(f"{cached.build.registered_version}\n".encode())
     wanted = {path: item for path, item in items.items() if tree.fold(path) not in tracked}
-    files = compare_files(tree, wanted, workspace.receipt.files, tracked_now, effect.added, compare_content)
+    files = compare_files(tree, wanted, receipt.files, tracked_now, effect.added, setup.compare_content)
+    is_same_build = receipt.build and receipt.build.main_wheel.filename == cached.build.main_wheel.filename
+    if is_same_build and files.altered and not setup.force:
+        files = keeping_regenerated_stubs(files, receipt.files)
     if files.place:
         refuse_clashes(workspace, files.place, tracked_after)
     return files
@@ -8185,7 +8328,8 @@ def damaged_originals(tree: Tree, entries: Sequence[Entry], intact: Collection[s
             continue
         for name, member in entry.members.items():
             path = tree.project.destination_of(name)
-            if path is None or path not in intact:
+            # A stub may have been regenerated in the tree that links it.
+            if path is None or path not in intact or is_stub(path):
                 continue
             with contextlib.suppress(OSError):
                 if os.path.samefile(join(tree.root, path), join(entry.files, name)):
@@ -8265,16 +8409,6 @@ class VenvPlan(NamedTuple):
 
     def __bool__(self) -> bool:
         return bool(self.create_with or self.registration or self.unregistration or self.packages)
-
-
-class Setup(NamedTuple):
-    """How the user wants a tree set up."""
-
-    use_venv: bool = True
-    fresh: bool = False
-    force: bool = False
-    verify: bool = True
-    compare_content: bool = False  # of every placed file, where otherwise its size and time are trusted
 
 
 def versions_of(dists: Mapping[str, Dist]) -> dict[str, str]:
@@ -8478,7 +8612,8 @@ class Plan(NamedTuple):
     files: FileChanges
     venv: VenvPlan | None = None  # None to leave venvs alone
     move: Move | None = None
-    libraries_to_link: Sequence[str] = ()  # patterns for folders that the packages to install may bring
+    # The links to GPU libraries, if they have to be made anew for the packages that are to be installed.
+    links_to_renew: Collection[str] | None = None
     force: bool = False  # those links may replace what is in their way
     damaged_in_cache: Sequence[WheelFile] = ()  # although the tree's own copies are intact
     check_cache_content: bool = False  # of the files to place
@@ -8491,6 +8626,15 @@ class Plan(NamedTuple):
         return bool(self.files or self.venv or self.move or self.delete)
 
 
+def sources_to_follow(tree: Tree, build: Build, setup: Setup, move: Move | None) -> dict[str, Change]:
+    """The native sources that will differ from the build's commit."""
+    if not setup.follow_sources or not tree.project.live_folders:
+        return {}
+    if move is None:
+        return tree.native_changes(build.commit)
+    return {**tree.new_native_files(), **tree.native_changes(build.commit, at=move.after.commit)}
+
+
 def make_plan(
     workspace: Workspace,
     target: Target,
@@ -8501,22 +8645,26 @@ def make_plan(
 ) -> Plan:
     """Work out how the workspace gets to the target. This changes nothing, and needs no network."""
     receipt = workspace.receipt
+    tree = workspace.tree
+    changed_sources = Task(partial(sources_to_follow, tree, target.build, setup, move))
     venv_plan = None
     links = {}
-    libraries_to_link: Sequence[str] = ()
     if setup.use_venv:
         venv_plan = plan_venv(workspace, target, setup, settings, undoing)
-        patterns = library_patterns(workspace.project, target.build)
         if not venv_plan.create_with:
-            links = library_links(workspace.project, workspace.venv, patterns)
-        if venv_plan.packages:
-            libraries_to_link = patterns
-    may_be_idle = not move and not venv_plan and not setup.compare_content
-    is_idle = may_be_idle and is_all_in_place(workspace, target.cached, links)
+            links = library_links(tree.project, workspace.venv, target.build)
+    is_idle = (
+        not (move or venv_plan or setup.compare_content)
+        and is_all_in_place(workspace, target.cached, links)
+        and not stale_live_files(tree, changed_sources.result(), receipt.files)
+    )
     if is_idle:
         files = FileChanges(keep=receipt.files)
     else:
-        files = plan_files(workspace, target.cached, move, links, setup.compare_content)
+        files = plan_files(workspace, target.cached, setup, move, links, changed_sources.result())
+    relink = None
+    if venv_plan and venv_plan.packages and needs_library_links(tree.project, target.build):
+        relink = links.keys()
     # Without a receipt, our own files look like obstacles.
     force = setup.force or workspace.receipt_is_damaged
     if not force:
@@ -8529,7 +8677,7 @@ def make_plan(
         files,
         venv_plan,
         move,
-        libraries_to_link=libraries_to_link,
+        links_to_renew=relink,
         force=force,
         damaged_in_cache=damaged_in_cache,
         check_cache_content=setup.compare_content or setup.verify,
@@ -8605,8 +8753,8 @@ def describe_plan(plan: Plan, project: Project, every_file: bool) -> Iterator[Ro
         yield "remove", files(removed)
     if plan.files.place:
         yield "place", files(plan.files.place)
-    if plan.libraries_to_link:
-        yield "link", f"the packages' GPU libraries, if they bring any: {listed(plan.libraries_to_link)}"
+    if plan.links_to_renew is not None:
+        yield "link", "the packages' GPU libraries, if they bring any"
     if plan.move and plan.move.delete_branch:
         yield "git", f"delete the branch {plan.move.delete_branch}"
     for path in plan.delete:
@@ -8669,7 +8817,15 @@ def journal_problems(workspace: Workspace) -> Iterator[str]:
 def file_problems(workspace: Workspace, compare_content: bool) -> Iterator[str]:
     tree = workspace.tree
     found = inspect_files(tree.root, workspace.receipt.files, compare_content)
-    faults = {"missing": found.missing, "altered": found.altered, "full of zeros": found.zeroed}
+    altered = [path for path in found.altered if not is_stub(path)]
+    version_py = f"{tree.project.source}{tree.project.package}/version.py"
+    if version_py in altered and tree.project.version_rewriter:
+        altered.remove(version_py)
+        yield (
+            f"{version_py} was rewritten, as {tree.project.version_rewriter} does, and no longer describes "
+            f"the binaries: {repair_advice(workspace)} to restore it."
+        )
+    faults = {"missing": found.missing, "altered": altered, "full of zeros": found.zeroed}
     if any(faults.values()):
         # What git has taken over is no longer ours.
         tracked = tree.tracked_now()
@@ -8795,8 +8951,13 @@ class Status(NamedTuple):
     native_changes: Sequence[str] = ()
 
 
-def read_status(workspace: Workspace, check_files: bool = True, thorough: bool = False) -> Status:
-    """What is in place, and what is wrong with it. To be thorough is to compare content, and to import."""
+def read_status(
+    workspace: Workspace, check_files: bool = True, thorough: bool = False, base: str | None = None
+) -> Status:
+    """What is in place, and what is wrong with it.
+
+    To be thorough is to compare content, and to import. Native changes count from `base`, else from the build.
+    """
     tree = workspace.tree
     receipt = workspace.receipt
     build = receipt.build
@@ -8818,7 +8979,23 @@ def read_status(workspace: Workspace, check_files: bool = True, thorough: bool =
         problems.append(failure)
     if not tree.git.has_commit(build.commit):
         return Status(workspace, problems, position)
-    return Status(workspace, problems, position, listing.result())
+    changes = listing.result()
+    if stale := stale_live_files(tree, changes, receipt.files):
+        files = plural(len(stale), "placed file")
+        problems.append(f"The source of {files} has changed ({listed(stale, 3)}): {repair_advice(workspace)}.")
+    if base:
+        changes = tree.native_changes(base)
+    return Status(workspace, problems, position, sorted(changes))
+
+
+def generator_commands(project: Project, changed: Iterable[str]) -> list[str]:
+    """The commands that bring the stubs up to date with those sources."""
+    commands = []
+    for path in changed:
+        matching = (generator for generator in project.stub_generators if re.fullmatch(generator.sources, path))
+        if generator := first(matching):
+            commands.append(generator.command)
+    return unique(commands)
 
 
 def build_json(build: Build | None) -> Json:
@@ -8876,6 +9053,10 @@ def describe_status(status: Status) -> Iterator[Row]:
         yield "venv", str(workspace.venv.path)
     if build.extras:
         yield "with", listed(build.extras, 20)
+    if following := placed_live_links(workspace.project, workspace.receipt.files):
+        yield "live", f"{plural(len(following), 'placed file')} following the source: {listed(sorted(following), 3)}"
+    for command in generator_commands(workspace.project, status.native_changes):
+        yield "stubs", f"a .pyi.in has changed; `{command}` regenerates the stubs"
 
 
 # ======================================================================================
@@ -9076,18 +9257,26 @@ def place_new_files(journal: Journal, files: FileChanges) -> dict[str, PlacedFil
         return journal.replace_files(root, going=(), coming=files.place)
 
 
-def link_new_libraries(journal: Journal, venv: Venv, plan: Plan, placed: Collection[str]) -> dict[str, PlacedFile]:
-    """Link the library folders that the installer has just brought."""
+def renew_library_links(
+    journal: Journal,
+    venv: Venv,
+    plan: Plan,
+    placed: Mapping[str, PlacedFile],
+) -> Mapping[str, PlacedFile]:
+    """Link the libraries that the installer has just brought. Return all that is placed then."""
     tree = journal.tree
-    links = library_links(tree.project, venv, plan.libraries_to_link)
-    new_links = {path: link for path, link in links.items() if path not in placed}
-    if not new_links:
-        return {}
-    files = compare_files(tree, new_links, {}, tree.tracked_now())
+    if plan.links_to_renew is None or plan.target is None:
+        return placed
+    old_links = {path: placed[path] for path in plan.links_to_renew if path in placed and placed[path].is_symlink}
+    others = {path: record for path, record in placed.items() if path not in old_links}
+    tracked = tree.tracked_now()
+    links = library_links(tree.project, venv, plan.target.build)
+    wanted = {path: link for path, link in links.items() if path not in others and tree.fold(path) not in tracked}
+    files = compare_files(tree, wanted, old_links, tracked)
     if not plan.force:
         refuse_obstacles(files)
     save_obstacles(tree, files)
-    return journal.replace_files(tree.root, files.remove, files.place)
+    return {**others, **files.keep, **journal.replace_files(tree.root, files.remove, files.place)}
 
 
 class TreeOutcome(NamedTuple):
@@ -9108,8 +9297,8 @@ def update_tree(journal: Journal, workspace: Workspace, plan: Plan) -> TreeOutco
         with tree.log.step("Moving", f"git: {plan.move}"):
             journal.move_git(plan.move, before=head)
         head = plan.move.after
-    placed = {**plan.files.keep, **place_new_files(journal, plan.files)}
-    placed.update(link_new_libraries(journal, workspace.venv, plan, placed))
+    new_files = place_new_files(journal, plan.files)
+    placed = renew_library_links(journal, workspace.venv, plan, {**plan.files.keep, **new_files})
     if not plan.target:
         journal.write_excludes([])
     elif plan.rewrite_excludes:
@@ -9336,6 +9525,7 @@ class Options(NamedTuple):
             fresh=self.fresh,
             force=self.force,
             verify=not self.no_verify,
+            follow_sources=not self.test_command,  # bisect keeps a build's headers with its binaries
             compare_content=self.repair,
         )
 

@@ -8,7 +8,7 @@ import pytest
 from nightly import DEV_TOOLS
 from standins.cutlass import Cutlass
 from standins.wheels import PURE
-from standins.world import TOOL, write
+from standins.world import SCRIPTS, TOOL, write
 
 CI_LIST = ".ci/docker/requirements-ci.txt"
 PYPROJECT = """\
@@ -59,7 +59,7 @@ def test_the_dev_group_with_the_checkouts_pins(clone, upstream, installer):
 def test_the_oldest_python_reads_the_group_too(world, clone, upstream, pythons):
     upstream.publish(19, {"pyproject.toml": PYPROJECT}, tags=(PURE,))
     subprocess.run([pythons[min(pythons)], "-m", "venv", "--without-pip", world.root / "bare"], check=True)
-    clone.run("checkout", launcher=(next(world.root.glob("bare/*/python*")), TOOL))
+    clone.run("checkout", launcher=(world.root / "bare" / SCRIPTS / "python", TOOL))
     assert versions(clone, "spin") == ["1"]
 
 

@@ -1,5 +1,6 @@
 """The placement rule."""
 
+import glob
 import os
 import struct
 import zipfile
@@ -116,14 +117,28 @@ def test_cuda_libraries_are_found_through_links_at_the_root(world, clone, upstre
     upstream.publish(19, variants=("cpu", "cu130"), requires=("nvidia-cublas",))
     clone.run("checkout", "--cuda")
     assert (clone / "torch/lib/../../nvidia/cu13/lib/libcublas.so").read_text() == "cublas"
-    assert (clone / "nvidia").resolve() == clone.site / "nvidia"
+    assert (clone / "nvidia/cu13/lib/libcublas.so").resolve() == clone.site / "nvidia/cu13/lib/libcublas.so"
     assert clone.git("status", "--porcelain") == ""
     assert clone.run("pull").stdout.startswith("Already up to date.")
     clone.run("sync", "--fresh", "-y")
     assert (clone / "nvidia/cu13").is_dir()
     clone.run("pull", "--cpu")
-    assert not (clone / "nvidia").is_symlink()
+    assert not os.path.lexists(clone / "nvidia")
     assert (clone.site / "nvidia/cu13/lib/libcublas.so").exists()
+
+
+@pytest.mark.linux
+def test_cleaning_by_glob_does_not_reach_the_venv_and_links_follow_the_packages(world, clone, upstream):
+    for number in (19, 20):
+        world.release("nvidia-cusparselt", str(number), {f"cusparselt/lib/libcusparseLt.so.{number}": "sparse"})
+        upstream.publish(number, variants=("cu130",), requires=(f"nvidia-cusparselt=={number}",))
+        clone.run("checkout", "--cuda")
+        assert os.listdir(clone / "cusparselt/lib") == [f"libcusparseLt.so.{number}"]
+    for path in glob.glob("*/**/*.so*", root_dir=clone.path):  # as `setup.py clean` does
+        (clone / path).unlink()
+    assert (clone.site / "cusparselt/lib/libcusparseLt.so.20").exists()
+    clone.run("sync", "--offline")
+    assert (clone / "cusparselt/lib/libcusparseLt.so.20").read_text() == "sparse"
 
 
 def test_stale_bytecode_does_not_outlive_its_source(tree, upstream):

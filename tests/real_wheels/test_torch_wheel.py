@@ -4,11 +4,12 @@ import shutil
 
 import pytest
 
-from standins.real import RealUpstream, download
+from standins.real import RealUpstream, download, members
 from standins.world import World, day, write
 
 pytestmark = [pytest.mark.real, pytest.mark.linux]
 
+HEADER = "torch/csrc/inductor/cpp_prefix.h"
 RANKS = """
 import torch, torch.distributed as dist
 dist.init_process_group("gloo")
@@ -48,7 +49,7 @@ def torch_tree(tmp_path_factory):
     world.env["TORCHINDUCTOR_CACHE_DIR"] = str(world.root / "inductor")
     upstream = RealUpstream(world, download("torch==2.13.0"))
     clone = world.clone(upstream)
-    upstream.publish(20)
+    upstream.publish(20, {HEADER: members(upstream.wheel, f"torch/include/{HEADER}".__eq__).popitem()[1]})
     clone.run("checkout", "-b", "work", *([] if upstream.variant == "cpu" else ["--cuda"]))
     yield clone
     world.close()
@@ -91,3 +92,15 @@ def test_a_cpp_extension_as_an_abi3_wheel(torch_tree, tmp_path):
     torch_tree.program("pip", "install", wheel)
     assert torch_tree.python("import torch, triple; print(torch.ops.triple.of(torch.ones(2)).tolist())") == "[3.0, 3.0]"
     assert torch_tree.git("status", "--porcelain") == ""
+
+
+def test_a_header_edit_changes_what_torch_compile_computes(torch_tree, tmp_path):
+    code = "import torch; print(torch.compile(lambda x: x + torch.randn(1))(torch.zeros(1)).item() == 42)"
+    empty_caches = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path), "TMPDIR": str(tmp_path)}
+    with (torch_tree / HEADER).open("a") as header:
+        header.write("#define randn_cpu(seed, offset) 42.0f\n")
+    torch_tree.run("sync")
+    edited = torch_tree.python(code, env=empty_caches)
+    torch_tree.git("restore", HEADER)
+    torch_tree.run("sync")
+    assert (edited, torch_tree.python(code)) == ("True", "False")

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from standins.world import LAUNCHER, day, write
+from standins.world import LAUNCHER, contents, day, write
 
 pytestmark = pytest.mark.posix
 
@@ -153,15 +153,22 @@ def test_what_the_user_does_while_the_installer_runs_is_left_alone(world, tree, 
     upstream.publish(19, requires=("more",), generated={"torch/new.h": "generated"})
     world.release("more", "1.0")
     world.pypi.fail("/simple/more/", times=1, hold=True)
+    venv = contents(tree / "venv")
     process = tree.start(*command.split())
     wait_until(lambda: world.pypi.asked("/simple/more/"))
     act(tree)
-    expected = tree.state(), (tree / ".git/index.lock").exists()
+
+    def checkout():
+        *git, files = tree.state()
+        sources = {path: digest for path, digest in files.items() if not path.startswith("venv/")}
+        return git, sources, (tree / ".git/index.lock").exists()
+
+    expected = checkout()
     world.pypi.release.set()
     said = process.communicate()[1]
     assert process.returncode == 1
     assert "could not install" not in said
-    assert (tree.state(), (tree / ".git/index.lock").exists()) == expected
+    assert (checkout(), contents(tree / "venv")) == (expected, venv)
 
 
 def test_a_commit_that_a_killed_fetch_left_without_its_files_is_fetched_again(tree, upstream):

@@ -1,0 +1,98 @@
+"""Placed files that contributors change: headers through their sources, stubs and version.py by generators."""
+
+import os
+
+import pytest
+
+from standins.world import write
+
+SOURCE, HEADER = "aten/src/ATen/cpu/vec.h", "torch/include/ATen/cpu/vec.h"
+COPIES = {
+    SOURCE: HEADER,
+    "c10/util/half.h": "torch/include/c10/util/half.h",
+    "aten/src/ATen/native/tags.yaml": "torchgen/packaged/ATen/native/tags.yaml",
+    "tools/autograd/gen.py": "torchgen/packaged/autograd/gen.py",
+}
+STUB = "torch/_C/__init__.pyi"
+GENERATED = dict.fromkeys([*COPIES.values(), STUB], "wheel")
+
+
+@pytest.fixture
+def dev(clone, upstream):
+    upstream.publish(19, dict.fromkeys([*COPIES, "aten/src/ATen/cpu/private.h"], "built"), generated=GENERATED)
+    clone.run("checkout", "-b", "work")
+    return clone
+
+
+@pytest.mark.fast
+def test_a_copy_follows_its_changed_source_and_returns_with_it(world, dev):
+    write(dev.path, dict.fromkeys(COPIES, "edited"))
+    assert "The source of 4 placed files has changed" in dev.status()["problems"][0]
+    dev.run("sync")
+    write(dev.path, {SOURCE: "edited again"})
+    assert [(dev / copy).read_text() for copy in COPIES.values()] == ["edited again", "edited", "edited", "edited"]
+    assert (dev.status()["problems"], dev.status()["native_changes"]) == ([], sorted(COPIES))
+    assert next(world.cache.glob(f"v1/wheels/*/files/{HEADER}")).read_text() == "wheel"
+    dev.git("restore", ".")
+    assert "run `nightly.py sync`" in dev.status()["problems"][0]
+    dev.run("sync")
+    assert ({(dev / copy).read_text() for copy in COPIES.values()}, dev.git("status", "--porcelain")) == ({"wheel"}, "")
+
+
+def test_a_new_header_is_linked_but_not_one_that_the_wheel_leaves_out(dev):
+    write(dev / "aten/src/ATen/cpu", {"new.h": "new", "new.cpp": "", "private.h": "edited"})
+    dev.run("sync")
+    assert sorted(os.listdir(dev / "torch/include/ATen/cpu")) == ["new.h", "vec.h"]
+    write(dev.path, {"aten/src/ATen/cpu/new.h": None})
+    dev.run("sync")
+    assert os.listdir(dev / "torch/include/ATen/cpu") == ["vec.h"]
+
+
+def test_a_committed_edit_is_followed_across_a_pull_and_clean_leaves_the_source(dev, upstream):
+    dev.commit({SOURCE: "mine"})
+    upstream.publish(20, generated=GENERATED)
+    assert dev.run("pull").stdout.startswith("Ready.")
+    assert (dev / HEADER).read_text() == "mine"
+    dev.run("clean")
+    assert ((dev / SOURCE).read_text(), os.path.lexists(dev / HEADER)) == ("mine", False)
+
+
+def test_without_symlinks_it_says_so(dev):
+    dev.git("config", "core.symlinks", "false")
+    write(dev.path, {SOURCE: "edited"})
+    assert "cannot follow the source" in dev.run("sync").stderr
+    assert ((dev / HEADER).read_text(), dev.status()["problems"]) == ("wheel", [])
+
+
+def test_a_regenerated_stub_is_the_users_until_the_build_changes_or_force(world, dev, upstream):
+    other = world.clone(upstream, "other")
+    other.run("checkout")
+    assert [(tree / STUB).stat().st_nlink for tree in (dev, other)] == [2, 1]
+    (dev / STUB).write_text("regenerated")
+    assert dev.run("sync").stdout.startswith("Already up to date.")
+    third = world.clone(upstream, "third")
+    third.run("checkout")
+    assert [(tree / STUB).read_text() for tree in (dev, other, third)] == ["regenerated", "wheel", "wheel"]
+    for tree in (dev, other):
+        tree.run("status", "--check")
+    dev.run("sync", "--force")
+    assert (dev / STUB).read_text() == "wheel"
+    (dev / STUB).write_text("regenerated")
+    upstream.publish(20, generated=GENERATED)
+    dev.run("pull")
+    assert (dev / STUB).read_text() == "wheel"
+
+
+def test_a_stub_that_two_trees_share_is_parted(world, dev):
+    os.link(dev / STUB, world.root / "another tree's")
+    dev.run("sync")
+    assert (dev / STUB).stat().st_nlink == 1
+
+
+def test_status_explains_version_py_and_names_the_stub_generator(dev):
+    write(dev.path, {"torch/version.py": "cuda = None\n", "torch/_C/__init__.pyi.in": ""})
+    said = dev.run("status").stdout
+    assert "torch/version.py was rewritten, as `spin lint` does" in said
+    assert "`python -m tools.pyi.gen_pyi` regenerates the stubs" in said
+    dev.run("sync")
+    assert dev.status()["problems"] == []
