@@ -166,6 +166,10 @@ def unique(values: Iterable[T]) -> list[T]:
     return list(dict.fromkeys(values))
 
 
+def without_keys(mapping: Mapping[str, T], keys: Collection[str]) -> dict[str, T]:
+    return {key: value for key, value in mapping.items() if key not in keys}
+
+
 def short_hash(text: str) -> str:
     return hashlib.sha256(os.fsencode(text)).hexdigest()[:10]
 
@@ -6247,7 +6251,7 @@ def take_move_back(tree: Tree, step: HeadStep) -> bool:
         return False
     if before.branch and before.branch != now.branch and git.branch_tip(before.branch) != before.commit:
         return False
-    ours = {path: change for path, change in changes.items() if path not in users_paths}
+    ours = without_keys(changes, users_paths)
     with watching_git(tree) as watch:
         # Files first: if this is stopped too, HEAD still shows how far the move had come.
         restore_files(tree, before.commit, ours, replace_edits=has_moved, watch=watch)
@@ -6270,9 +6274,29 @@ def head_command(now: Head, wanted: Head) -> list[str]:
 
 def undo_head(tree: Tree, step: HeadStep) -> bool:
     # The user may have come to the same commit without us.
-    if tree.git.head() != step.before and not was_last_moved_by_us(tree.git):
-        return False
-    return take_move_back(tree, step)
+    is_ours = tree.git.head() == step.before or was_last_moved_by_us(tree.git)
+    if is_ours and take_move_back(tree, step):
+        return True
+    clear_half_done_move(tree, step)
+    return False
+
+
+def clear_half_done_move(tree: Tree, step: HeadStep) -> None:
+    """Git writes the files before it moves HEAD. The user may have gone on with those in the tree."""
+    git = tree.git
+    now = git.head().commit
+    if tree.operation_in_progress() or now == step.after.commit:
+        return
+    changes = git.changes(step.before.commit, step.after.commit)
+    since = git.changes(step.before.commit, now)
+    committed = [path for path, change in changes.items() if since.get(path) == change]
+    if committed and git.is_ancestor(step.before.commit, now) and not git.is_ancestor(step.after.commit, now):
+        tree.log.warn(f"your commits hold {listed(committed)} as the interrupted move wrote them; see `git show`")
+    present = blobs_of_files(tree, changes)
+    users_paths = since.keys() | staged_by_the_user(git, now, changes)
+    left_over = {path: change for path, change in changes.items() if present.get(path) == change.new_blob}
+    with watching_git(tree) as watch:
+        restore_files(tree, now, without_keys(left_over, users_paths), replace_edits=False, watch=watch)
 
 
 def undo_in_place_move(tree: Tree, step: InPlaceMoveStep) -> bool:
@@ -8281,7 +8305,7 @@ def keeping_regenerated_stubs(files: FileChanges, placed: Mapping[str, PlacedFil
     stubs = set(filter(is_stub, files.altered)) & files.place.keys()
     return files._replace(
         keep={**files.keep, **{path: placed[path] for path in stubs}},
-        place={path: item for path, item in files.place.items() if path not in stubs},
+        place=without_keys(files.place, stubs),
         remove=[path for path in files.remove if path not in stubs],
         altered=[path for path in files.altered if path not in stubs],
     )
@@ -8526,7 +8550,8 @@ def plan_packages(
     broken = broken_dists(dists, wanted, markers, setup.compare_content)
     uninstall = unique([*packages_to_uninstall(workspace, target, dists, undoing), *(dist.name for dist in broken)])
     # What the venv will hold by the time that the installer starts.
-    packages: dict[str, Package] = {name: dist for name, dist in dists.items() if name not in uninstall}
+    remaining = without_keys(dists, uninstall)
+    packages: dict[str, Package] = dict(remaining)
     restore_from = None
     if undoing and undoing.replaced_packages and dists:
         replaced = Venv(workspace.venv.path / undoing.replaced_packages)
@@ -8539,7 +8564,6 @@ def plan_packages(
         return wheel.name in packages and version_matches(wheel.version, packages[wheel.name].version)
 
     extras = [text for text in target.build.extras if required_name(text) not in companions]
-    remaining = {name: dist for name, dist in dists.items() if name not in uninstall}
     return PackageChanges(
         empty_folders=[dist for dist in workspace.venv.dists() if dists and dist.is_empty],
         uninstall=uninstall,
@@ -9268,7 +9292,7 @@ def renew_library_links(
     if plan.links_to_renew is None or plan.target is None:
         return placed
     old_links = {path: placed[path] for path in plan.links_to_renew if path in placed and placed[path].is_symlink}
-    others = {path: record for path, record in placed.items() if path not in old_links}
+    others = without_keys(placed, old_links)
     tracked = tree.tracked_now()
     links = library_links(tree.project, venv, plan.target.build)
     wanted = {path: link for path, link in links.items() if path not in others and tree.fold(path) not in tracked}

@@ -53,7 +53,7 @@ class Contributor:
         write(self.tree.path, {f"torch/{name}.py": ""})
         on_a_branch = self.tree.branch and not self.merging  # a rebase drops merge commits
         can_commit = on_a_branch and self.git_works("add", f"torch/{name}.py", "torch/other.py")
-        if can_commit and self.git_works("commit", "-m", name):
+        if can_commit and self.git_works("commit", "-m", name, f"torch/{name}.py", "torch/other.py"):
             self.commits.append(name)
 
     def add_file(self):

@@ -147,3 +147,15 @@ def test_an_editable_install_with_compiled_files_is_saved(clone):
     write(clone.site, files | {"torch-2.15.0a0.dist-info/RECORD": "".join(f"{name},,\n" for name in files)})
     assert "copies are in" in clone.run("checkout").stderr
     assert saved(clone, "lib/*/site-packages/torch/lib/libtorch.so") == ["An hour"]
+
+
+@pytest.mark.parametrize("with_our_files", [False, True])
+def test_a_commit_after_git_was_killed_between_the_files_and_head(tree, upstream, with_our_files):
+    upstream.publish(19)
+    kill_in_hook(tree, "reference-transaction", "checkout", "-b", "next")
+    write(tree.path, {"README.md": "Mine"})
+    tree.git("commit", "-m", "Mine", "--all" if with_our_files else "README.md")
+    said = tree.run("sync").stderr
+    assert ("your commits hold torch/feature.py" in said) == with_our_files
+    assert tree.sees() == ("source 19" if with_our_files else "source 18", "cpu 18")
+    assert tree.git("status", "--porcelain") == ""
