@@ -2348,6 +2348,34 @@ class HeadStep(NamedTuple):
         )
 
 
+class Work(NamedTuple):
+    """The state of a checkout's tracked files, as two trees in git."""
+
+    staged: str
+    files: str
+
+
+class WorkStep(NamedTuple):
+    """While HEAD is at `head`, uncommitted work is taken out of the tree, or is put in."""
+
+    head: str
+    before: Work
+    after: Work
+    stash: str | None  # the commit that holds the work which is taken out
+
+    def to_json(self) -> Json:
+        return {"kind": "work", "head": self.head, "before": self.before, "after": self.after, "stash": self.stash}
+
+    @staticmethod
+    def from_json(fields: Fields) -> WorkStep:
+        return WorkStep(
+            head=fields.get("head", str),
+            before=Work(*fields.texts("before")),
+            after=Work(*fields.texts("after")),
+            stash=fields.optional("stash", str),
+        )
+
+
 class InPlaceMoveStep(NamedTuple):
     """Version 1 switched, merged and rebased in the user's own files. We only undo such a step."""
 
@@ -2375,13 +2403,14 @@ class InPlaceMoveStep(NamedTuple):
         return InPlaceMoveStep(how, commit, head_step, began=fields.optional("began", float))
 
 
-Step = FilesStep | VenvStep | PackagesStep | ExcludeStep | HeadStep | InPlaceMoveStep
+Step = FilesStep | VenvStep | PackagesStep | ExcludeStep | HeadStep | WorkStep | InPlaceMoveStep
 STEP_KINDS: Mapping[str, Callable[[Fields], Step]] = {
     "files": FilesStep.from_json,
     "venv": VenvStep.from_json,
     "packages": PackagesStep.from_json,
     "exclude": ExcludeStep.from_json,
     "head": HeadStep.from_json,
+    "work": WorkStep.from_json,
     "git": InPlaceMoveStep.from_json,
 }
 
@@ -4624,8 +4653,7 @@ class Tree:
                 return name
         return None
 
-    def require_clean(self) -> None:
-        """Refuse to move git over unfinished work."""
+    def require_no_operation(self) -> None:
         name = self.operation_in_progress()
         if name == "bisect":
             raise Error(
@@ -4643,12 +4671,20 @@ class Tree:
                 f"another git is at work here, or has left {index_lock} behind",
                 "Let it finish; if none is running, delete that file.",
             )
+
+    def uncommitted_paths(self) -> list[str]:
+        """Submodules do not count: they lag after every move, and a move leaves them alone."""
         flags = ("--porcelain", "--untracked-files=no", "--ignore-submodules=all", "--no-renames")
-        changed = [record[len("XY ") :] for record in self.git.records("status", *flags)]
-        if changed:
+        return [record[len("XY ") :] for record in self.git.records("status", *flags)]
+
+    def require_clean(self) -> None:
+        """Refuse to move git over unfinished work."""
+        self.require_no_operation()
+        if changed := self.uncommitted_paths():
             raise Error(
                 f"there are uncommitted changes to {listed(changed)}",
-                f"Commit or stash them. To update only the binaries, run `{PROGRAM} sync`.",
+                f"Commit or stash them, or take them along with `{PROGRAM} pull --autostash`. "
+                f"To update only the binaries, run `{PROGRAM} sync`.",
             )
 
     def native_changes(self, commit: str, at: str | None = None) -> dict[str, Change]:
@@ -5998,6 +6034,14 @@ FILES_THAT_STEER_A_MERGE = ".gitattributes\n/.gitmodules\n"
 RECORDING_HOOK = '#!/bin/sh\ncat > "$0.input"\n'
 
 
+class CarriedWork(NamedTuple):
+    """Uncommitted work, before a move and after it."""
+
+    stash: str  # a commit as `git stash` makes it, which is in no list
+    before: Work
+    after: Work
+
+
 class Move(NamedTuple):
     """A change of HEAD, to a commit that exists already."""
 
@@ -6005,8 +6049,16 @@ class Move(NamedTuple):
     merged: str | None = None  # the commit that this brings into the branch
     rebased_onto: str | None = None
     rewritten: bytes = b""  # the commits that the rebase replaced, as git lists them for a hook
+    work: CarriedWork | None = None
     creates_branch: bool = False
     delete_branch: str | None = None  # once the run has succeeded
+
+    @property
+    def files(self) -> str:
+        """The commit or tree that the files will be as."""
+        if self.work:
+            return self.work.after.files
+        return self.after.commit
 
     def __str__(self) -> str:
         if self.merged:
@@ -6097,6 +6149,39 @@ def work_out_move(tree: Tree, head: Head, commit: str, rebase: bool) -> Move:
     if rebase:
         return work_out_rebase(tree, head, commit)
     return work_out_merge(tree, head, commit)
+
+
+def stash_commit(tree: Tree) -> str | None:
+    """A commit that holds the uncommitted work, if there is any. The files and the stash stay as they are."""
+    with watching_git(tree) as watch:
+        return tree.git.run("stash", "create", inherit=[watch]) or None
+
+
+def work_in(git: Git, stash: str) -> Work:
+    return Work(*git.run("rev-parse", f"{stash}^2^{{tree}}", f"{stash}^{{tree}}").split())
+
+
+def carrying_work(tree: Tree, move: Move) -> Move:
+    """Work out how the uncommitted work, staged and unstaged, comes to lie after the move."""
+
+    def replay(commit: str) -> str:
+        with rehearsal(tree, move.after.commit) as git:
+            output = git.attempt("cherry-pick", "--no-commit", "--mainline=1", commit)
+            if not output.ok:
+                conflicts = conflicts_in(git)
+                if not conflicts:
+                    raise Error(f"cannot carry your uncommitted changes across:{output.tail}", FIX_AND_RETRY)
+                raise Error(
+                    f"your uncommitted changes would have conflicts in {listed(conflicts, 20)}, so nothing was changed",
+                    f"Commit them and run `{PROGRAM} pull` again, which tells how to resolve that.",
+                )
+            return git.run("write-tree")
+
+    stash = stash_commit(tree)
+    if stash is None:
+        return move
+    after = Work(staged=replay(f"{stash}^2"), files=replay(stash))
+    return move._replace(work=CarriedWork(stash, work_in(tree.git, stash), after))
 
 
 # ======================================================================================
@@ -6192,30 +6277,34 @@ def sparse_paths(git: Git) -> set[str]:
     return {record[2:] for record in git.records("ls-files", "-t") if record.startswith("S ")}
 
 
-def restore_files(tree: Tree, commit: str, changes: Mapping[str, Change], replace_edits: bool, watch: Lock) -> None:
+def restore_files(
+    tree: Tree, commit: str, changes: Mapping[str, Change], replace_edits: bool, watch: Lock
+) -> list[str]:
     """Take those changes back in the index and in the files, from wherever git was stopped.
 
-    A file that is neither side of its change holds an edit. It is left, or saved and replaced.
+    A file that is neither side of its change holds an edit. It is saved and replaced, or else
+    is left. Return those that are left.
     """
     git = tree.git.but_with(NO_HOOKS)
     present = blobs_of_files(tree, changes)
     staged = git.changes("--cached", commit)
     edited = []
+    left = []
     paths = []
     for path, change in changes.items():
         blob = present.get(path)
         if blob not in (None, change.old_blob, change.new_blob):
             if not replace_edits and not is_half_written(tree, path, change):
+                left.append(path)
                 continue
             edited.append(path)
         is_back = change.is_submodule or blob == change.old_blob
         if path in staged or not is_back:
             paths.append(path)
     if not paths:
-        return
+        return left
     tree.save(tree.root, edited, "had changes from you or from a half-done git move")
-    from_stdin = ("--pathspec-file-nul", "--pathspec-from-file=-")
-    git.run("reset", "--quiet", *from_stdin, commit, stdin=nul_separated(paths), inherit=[watch])
+    reset_index(git, commit, paths, watch)
     for path in present.keys() & paths:
         os.unlink(join(tree.root, path))
     tidy_after(tree.root, paths)
@@ -6223,6 +6312,46 @@ def restore_files(tree: Tree, commit: str, changes: Mapping[str, Change], replac
     returning -= sparse_paths(git)
     # Without --force, which would replace a folder of the user's.
     git.run("checkout-index", "--index", "-z", "--stdin", stdin=nul_separated(returning), inherit=[watch])
+    return left
+
+
+def reset_index(git: Git, commit: str, paths: Collection[str], watch: Lock) -> None:
+    if paths:
+        flags = ("--quiet", "--pathspec-file-nul", "--pathspec-from-file=-")
+        git.run("reset", *flags, commit, stdin=nul_separated(paths), inherit=[watch])
+
+
+def exchange_work(tree: Tree, present: Work, wanted: Work, replace_edits: bool) -> bool:
+    """Bring the index and the files from one state to another, from any point on the way.
+
+    Return False if some of it was left, as the user has changed it since.
+    """
+    git = tree.git.but_with(NO_HOOKS)
+    changes = git.changes(wanted.files, present.files)
+    paths = {*changes, *git.changes(wanted.staged, present.staged)}
+    users_paths = set(paths)
+    for known in {*present, *wanted}:
+        users_paths &= git.changes("--cached", known).keys()
+    with watching_git(tree) as watch:
+        left = restore_files(tree, wanted.files, without_keys(changes, users_paths), replace_edits, watch)
+        reset_index(git, wanted.staged, paths - users_paths, watch)
+    return not left and not users_paths
+
+
+def stash_ref(tree: Tree) -> str:
+    """It keeps `git gc` from the work while that is out of the tree."""
+    return f"refs/nightly/work-{short_hash(tree.git_dir.name)}"
+
+
+def undo_work(tree: Tree, step: WorkStep) -> None:
+    """Work that was taken out, and cannot be put back, goes to the user's stash."""
+    git = tree.git
+    is_back = False
+    if git.head().commit == step.head and not tree.operation_in_progress():
+        is_back = exchange_work(tree, step.after, step.before, replace_edits=step.stash is None)
+    if step.stash and not is_back:
+        git.run("stash", "store", "-m", "Uncommitted work from before nightly.py pull", step.stash)
+        tree.log.warn("your uncommitted work from before the interrupted pull is now in `git stash`")
 
 
 def staged_by_the_user(git: Git, commit: str, changes: Mapping[str, Change]) -> set[str]:
@@ -6344,6 +6473,8 @@ def undo_step(tree: Tree, step: Step) -> bool:
             ExcludeBlock(tree).write(step.old_patterns)
         case HeadStep():
             return undo_head(tree, step)
+        case WorkStep():
+            undo_work(tree, step)
         case InPlaceMoveStep():
             return undo_in_place_move(tree, step)
         case _:
@@ -6461,10 +6592,17 @@ def undo_folder_prefix(tree: Tree) -> str:
     return f"{UNDO_FOLDER}/{short_hash(str(tree.git_dir))}-"
 
 
+def is_git_step(step: Step) -> bool:
+    return isinstance(step, HeadStep | WorkStep | InPlaceMoveStep)
+
+
 def undo_steps(tree: Tree, steps: Mapping[Path, Step]) -> None:
     """Undo the steps, last first. What fails stays in the journal, for the next run to try again."""
     failure = None
     for path, step in sorted(steps.items(), reverse=True):
+        # Each step builds on the ones before it, except that none on files needs git to be back.
+        if failure and is_git_step(step):
+            continue
         try:
             if not undo_step(tree, step):
                 tree.log.warn(
@@ -6475,8 +6613,7 @@ def undo_steps(tree: Tree, steps: Mapping[Path, Step]) -> None:
             path.rename(path.with_suffix(".undone"))
         except (Error, OSError) as error:
             failure = failure or error
-            # Each step on files builds on the ones before it. None builds on git's.
-            if not isinstance(step, HeadStep | InPlaceMoveStep):
+            if not is_git_step(step):
                 break
     if failure:
         raise Error(
@@ -6494,6 +6631,8 @@ def close_journal(tree: Tree) -> None:
 def remove_undo_data(tree: Tree, steps: Iterable[Step], keep: str | None) -> None:
     """Remove what finished runs have set aside, except the folder of packages that `rollback` needs."""
     for step in steps:
+        if isinstance(step, WorkStep) and step.stash:
+            tree.git.attempt("update-ref", "-d", stash_ref(tree))
         if not isinstance(step, FilesStep | PackagesStep):
             continue
         base = tree.root / step.base
@@ -6709,8 +6848,22 @@ class Journal:
             block.write(patterns)
 
     def move_git(self, move: Move, before: Head) -> None:
-        self._begin(HeadStep(before, move.after, move.creates_branch))
+        after = move.after
+        work = move.work
+        if work:
+            self._change_work(WorkStep(before.commit, work.before, Work(before.commit, before.commit), work.stash))
+        self._begin(HeadStep(before, after, move.creates_branch))
         make_move(self.tree, move, before, self.children_lock)
+        if work:
+            self._change_work(WorkStep(after.commit, Work(after.commit, after.commit), work.after, stash=None))
+
+    def _change_work(self, step: WorkStep) -> None:
+        self._begin(step)
+        if step.stash:
+            with watching_git(self.tree) as watch:
+                self.tree.git.run("update-ref", stash_ref(self.tree), step.stash, inherit=[watch])
+        if not exchange_work(self.tree, step.before, step.after, replace_edits=False):
+            raise Error("your uncommitted files changed while nightly.py was at work", "Run it again.")
 
 
 def make_real_folders(base: Path, folders: Iterable[str]) -> None:
@@ -8284,7 +8437,10 @@ def effect_of(git: Git, move: Move | None) -> MoveEffect:
     """The files that a move makes git create and delete."""
     if move is None:
         return MoveEffect()
-    changes = git.changes("HEAD", move.after.commit)
+    if move.work:
+        changes = git.changes(move.work.before.files, move.work.after.files)
+    else:
+        changes = git.changes("HEAD", move.after.commit)
     return MoveEffect(
         added=[path for path, change in changes.items() if change.old_blob is None and not change.is_submodule],
         deleted=[path for path, change in changes.items() if change.new_blob is None],
@@ -8656,7 +8812,7 @@ def sources_to_follow(tree: Tree, build: Build, setup: Setup, move: Move | None)
         return {}
     if move is None:
         return tree.native_changes(build.commit)
-    return {**tree.new_native_files(), **tree.native_changes(build.commit, at=move.after.commit)}
+    return {**tree.new_native_files(), **tree.native_changes(build.commit, at=move.files)}
 
 
 def make_plan(
@@ -8773,6 +8929,8 @@ def describe_plan(plan: Plan, project: Project, every_file: bool) -> Iterator[Ro
         yield "repair", f"in the cache, {files([item.name for item in plan.damaged_in_cache])}"
     if plan.move:
         yield "git", str(plan.move)
+    if plan.move and plan.move.work:
+        yield "git", "take the uncommitted work along"
     if removed := set(plan.files.remove).difference(plan.files.place):
         yield "remove", files(removed)
     if plan.files.place:
@@ -9234,7 +9392,12 @@ def require_unchanged(workspace: Workspace, move: Move | None) -> None:
     branch_has_appeared = move and move.after.branch and move.creates_branch and git.branch_tip(move.after.branch)
     if branch_has_appeared or git.head() != workspace.head:
         raise Error("HEAD or the branch changed while nightly.py was at work", "Run it again.")
-    if move:
+    if move and move.work:
+        workspace.tree.require_no_operation()
+        stash = stash_commit(workspace.tree)
+        if stash is None or work_in(git, stash) != move.work.before:
+            raise Error("your uncommitted files changed while nightly.py was at work", "Run it again.")
+    elif move:
         workspace.tree.require_clean()
 
 
@@ -9478,6 +9641,7 @@ class Options(NamedTuple):
     # checkout, pull, status, clean and cache
     branch: str | None = None
     rebase: bool = False
+    autostash: bool = False
     check: bool = False
     everything: bool = False
     action: str | None = None
@@ -10089,6 +10253,7 @@ CHECKOUT = Command(
 
 def add_pull_flags(flags: Flags) -> None:
     add_switch(flags, "--rebase", help="rebase instead of merging")
+    add_switch(flags, "--autostash", help="take uncommitted work along, staged and unstaged as it is")
     add_nightly_flags(flags)
 
 
@@ -10120,7 +10285,10 @@ def pull(invocation: Invocation) -> None:
     options = invocation.options
     tree = invocation.find_tree_and_open_log()
     with changing_tree(tree, options) as (workspace, sources):
-        tree.require_clean()
+        if options.autostash:
+            tree.require_no_operation()
+        else:
+            tree.require_clean()
         update = Update.start(workspace, sources, options)
         cached = choose_nightly(update.search, newest_without_downgrade)
         commit = cached.build.commit
@@ -10130,7 +10298,10 @@ def pull(invocation: Invocation) -> None:
             update.carry_out(cached)
             return
         require_shared_history(tree, commit)
-        update.carry_out(cached, work_out_move(tree, workspace.head, commit, options.rebase))
+        move = work_out_move(tree, workspace.head, commit, options.rebase)
+        if options.autostash and tree.uncommitted_paths():
+            move = carrying_work(tree, move)
+        update.carry_out(cached, move)
 
 
 PULL = Command(

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from standins.snapshots import every_step
 from standins.world import day, signalled, version, write
 
 pytestmark = pytest.mark.posix
@@ -26,20 +27,6 @@ def pending(world, tree, upstream):
     world.release("dep", "2.0")
     upstream.publish(19, requires=("dep==2.0",), generated={"torch/include/new.h": ""})
     return tree
-
-
-def every_step(tree, name, *arguments, start=1, stride=1):
-    """Signal the command before each of its steps in turn, each time from the same start."""
-    original = tree.world.root / "original"
-    subprocess.run(["cp", "-a", tree.path, original], check=True)
-    for step in itertools.count(start, stride):
-        code = tree.run(*arguments, code=None, **signalled(name, step)).returncode
-        if code == 0:
-            assert step > 5
-            return
-        yield code
-        shutil.rmtree(tree.path)
-        subprocess.run(["cp", "-a", original, tree.path], check=True)
 
 
 def old_or_new(tree):

@@ -1,9 +1,12 @@
 """Saving a world and putting it back, which is many times quicker than building it."""
 
 import copy
+import itertools
 import os
 import shutil
 from pathlib import Path
+
+from standins.world import signalled
 
 
 def copy_folder(source, target):
@@ -50,3 +53,17 @@ class Snapshot:
         self.world.root.rename(Path(trash, "world"))
         copy_folder(self.folder, self.world.root)
         return state["repos"]
+
+
+def every_step(tree, name, *arguments, start=1, stride=1):
+    """Signal the command before each of its steps in turn, each time from the same start."""
+    original = tree.world.root / "original"
+    copy_folder(tree.path, original)
+    for step in itertools.count(start, stride):
+        code = tree.run(*arguments, code=None, **signalled(name, step)).returncode
+        if code == 0:
+            assert step > 5
+            return
+        yield code
+        shutil.rmtree(tree.path)
+        copy_folder(original, tree.path)

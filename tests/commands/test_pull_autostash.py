@@ -1,0 +1,83 @@
+"""pull --autostash: uncommitted work comes along, or everything stays as it was."""
+
+import signal
+
+import pytest
+
+from standins.snapshots import every_step
+from standins.world import day, write
+
+LINES = [f"# {number}\n" for number in range(20)]
+
+
+def text(**changes):
+    return "".join(changes.get(f"line{number}", line) for number, line in enumerate(LINES))
+
+
+@pytest.fixture
+def busy(tree, upstream):
+    """Every kind of uncommitted work, some of it in a file that the next build's commit changes too."""
+    tree.lighten()
+    upstream.publish(19, {"torch/long.py": text(), "gone.txt": "", "unstaged.txt": ""})
+    tree.run("pull")
+    tree.commit({"mine.txt": ""})
+    write(tree.path, {"torch/long.py": text(line5="# staged\n"), "new.txt": "added", "README.md": "only staged"})
+    tree.git("add", "torch/long.py", "new.txt", "README.md")
+    tree.git("rm", "gone.txt")
+    edits = {"torch/long.py": text(line5="# staged\n", line10="# unstaged\n"), "README.md": "Read me\n"}
+    write(tree.path, edits | {"unstaged.txt": None, "notes.txt": "untracked"})
+    upstream.publish(20, {"torch/long.py": text(line15="# theirs\n")})
+    return tree
+
+
+def work(tree):
+    """The staged and the unstaged lines, and what is kept on the side."""
+    diffs = [tree.git("diff", "--unified=0", *flags).split("\n") for flags in (["--cached"], [])]
+    lines = [[line for line in diff if line.startswith(("+", "-"))] for diff in diffs]
+    return lines, tree.git("status", "--porcelain"), tree.git("for-each-ref", "refs/stash", "refs/nightly")
+
+
+@pytest.mark.parametrize("flags", [pytest.param((), marks=pytest.mark.fast), ("--rebase",)])
+def test_staged_and_unstaged_work_comes_along_as_it_was(busy, flags):
+    before = work(busy)
+    assert "--autostash" in busy.refuses("pull", *flags)
+    assert "warning" not in busy.run("pull", "--autostash", *flags).stderr
+    assert (work(busy), busy.sees()[1]) == (before, "cpu 20")
+    assert (busy / "torch/long.py").read_text() == text(line5="# staged\n", line10="# unstaged\n", line15="# theirs\n")
+
+
+def test_a_conflict_or_a_broken_build_changes_nothing(busy, upstream):
+    before = work(busy)
+    upstream.publish(21, native="unloadable")
+    assert "undefined symbol" in busy.refuses("pull", "--autostash")
+    upstream.publish(22, {"torch/long.py": text(line10="# theirs\n")})
+    assert "uncommitted changes would have conflicts in torch/long.py" in busy.refuses("pull", "--autostash")
+    assert (work(busy), (busy / "nightly/saved").exists()) == (before, False)
+
+
+@pytest.mark.posix
+def test_a_kill_at_any_step_is_put_right(busy):
+    before, state = work(busy), busy.state()
+    for _ in every_step(busy, "SIGKILL", "pull", "--autostash"):
+        busy.run("sync", "--date", day(1), code=1)  # it recovers, and then finds no such build
+        assert work(busy) == before
+        assert busy.state() == state or busy.sees()[1] == "cpu 20"
+
+
+@pytest.mark.posix
+def test_work_that_cannot_go_back_is_in_the_stash_even_after_gc(busy):
+    busy.hook_once("post-merge", "kill -9 0")
+    busy.run("pull", "--autostash", code=-signal.SIGKILL, start_new_session=True)
+    busy.commit({"later.txt": ""})
+    busy.git("gc", "--prune=now")
+    assert "is now in `git stash`" in busy.run("sync").stderr
+    busy.git("stash", "pop")
+    assert "# unstaged" in (busy / "torch/long.py").read_text()
+
+
+def test_an_edit_while_the_installer_runs_stops_it(world, busy, upstream):
+    world.release("more", "1.0")
+    upstream.publish(21, requires=("more",))
+    world.pypi.fail("/simple/more/", times=1, then=lambda: write(busy.path, {"new.txt": "later"}))
+    assert "changed while nightly.py was at work" in busy.run("pull", "--autostash", code=1).stderr
+    assert (busy / "new.txt").read_text() == "later"
