@@ -2150,7 +2150,7 @@ class Receipt(NamedTuple):
     venv: str | None = None  # relative to the tree, if it is inside
     build: Build | None = None
     previous: Previous | None = None
-    cleaned: Build | None = None  # the build that `clean` took away
+    cleaned: Build | None = None  # the build that `clean` took away, or that a new worktree takes after
     head: str | None = None  # HEAD's commit at the end of the last run
     verified: bool = False  # the import check has passed
     tools: tuple[str, ...] = ()  # the requirements for development, as the checkout last gave them
@@ -6880,6 +6880,7 @@ def make_real_folders(base: Path, folders: Iterable[str]) -> None:
 # ======================================================================================
 
 DEFAULT_VENV = "venv"
+SCRATCH_WORKTREE_PREFIX = "nightly-bisect-"
 
 
 def salvaged_receipt(tree: Tree) -> Receipt:
@@ -6891,6 +6892,17 @@ def salvaged_receipt(tree: Tree) -> Receipt:
         return Receipt()
     last = max(entries, key=lambda entry: entry.last_used)
     return Receipt(cleaned=Build(last.wheel.version, str(last.variant), commit="", wheels=(last.wheel,)))
+
+
+def main_worktrees_build(tree: Tree) -> Build | None:
+    """The build whose variant, index and extras a new worktree starts from."""
+    if tree.git_dir == tree.common_dir or tree.git_dir.name.startswith(SCRATCH_WORKTREE_PREFIX):
+        return None
+    try:
+        receipt = RECEIPT_FORMAT.read(tree.common_dir / OUR_FOLDER / RECEIPT_FILE) or Receipt()
+    except (DamagedFile, NewerFormat):
+        return None
+    return receipt.last_build
 
 
 class Workspace(NamedTuple):
@@ -6912,6 +6924,8 @@ class Workspace(NamedTuple):
                 raise
             receipt = salvaged_receipt(tree)
             is_damaged = True
+        if not receipt.last_build:
+            receipt = receipt._replace(cleaned=main_worktrees_build(tree))
         if tree.is_copy_of(receipt.root) and os.path.isabs(receipt.venv or ""):
             # That venv is the original's.
             receipt = receipt._replace(root=str(tree.root), venv=DEFAULT_VENV, verified=False)
@@ -10686,7 +10700,7 @@ sys.meta_path.insert(0, UnderTest)
 def scratch_worktree(tree: Tree, cache: Cache, offline: bool) -> Iterator[Tree]:
     """A worktree in the cache, of which the clone keeps no trace afterwards."""
     log = tree.log
-    name = f"nightly-bisect-{short_hash(str(tree.git_dir))}"
+    name = SCRATCH_WORKTREE_PREFIX + short_hash(str(tree.git_dir))
     git_dir = tree.common_dir / "worktrees" / name
     with Lock(tree.state_dir / "bisect.lock") as lock, cache.scratch() as folder:
         lock.acquire(log, "this tree to bisect")

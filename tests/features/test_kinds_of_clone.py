@@ -93,3 +93,15 @@ def test_offline_a_partial_clone_fetches_nothing_by_itself(world, tree, upstream
     tree.run("pull")
     partial = world.clone(upstream, "partial", "--filter=blob:none")
     assert "git diff" in partial.refuses("checkout", "--offline", "--date", day(18))
+
+
+@pytest.mark.linux
+def test_a_worktree_starts_from_the_main_trees_choices(world, clone, upstream):
+    world.release("scipy", "1.0")
+    for variant in ("cu126", "cu130"):
+        world.list_release(upstream.publish(19, {}, variants=(variant,)), "/flat")
+    clone.run("checkout", "--index-url", f"{world.pypi.url}/flat", "--cuda", "12.6", "--with", "scipy")
+    clone.git("worktree", "add", "../second")
+    second = Repo(world, world.root / "second")
+    second.run("sync")
+    assert (second.status()["url"], second.installed()["scipy"]) == (clone.status()["url"], "1.0")
