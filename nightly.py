@@ -4929,11 +4929,12 @@ class Upstream:
                 "Check your connection, or name a repository that has it with --remote.",
             )
 
-    def _remote_log(self, what: str, ref: str, depth: int) -> dict[str, str]:
+    def _remote_log(self, what: str, ref: str, depth: int, remote: Remote | None = None) -> dict[str, str]:
         """Commits and their subjects, read from the remote without any of their files."""
         self._require_online(what)
+        url = (remote or self.remote).url
         with self.cache.scratch() as folder:
-            git = scratch_repository(self.git.log, folder, self.remote.url, self.git.transport_settings())
+            git = scratch_repository(self.git.log, folder, url, self.git.transport_settings())
             output = git.fetch("origin", [f"{ref}:refs/heads/scratch"], [f"--depth={depth}", "--filter=tree:0"])
             self._check_fetch(what, output)
             return subjects_in(git.run("rev-list", "--pretty=oneline", "HEAD", "--", log_output=False))
@@ -4962,14 +4963,20 @@ class Upstream:
         return sources
 
     def _history(self, commit: str) -> set[str]:
-        """A commit's ancestors, as far as the remote can tell."""
+        """A commit's ancestors, as far as a remote can tell. A private copy's commits are only on `origin`."""
         if commit not in self._histories:
-            self._histories[commit] = set()
-            try:
-                self._histories[commit].update(self._remote_log(f"the history of {commit}", commit, HISTORY_DEPTH))
-            except Error as error:
-                self.git.log.debug(str(error))
+            self._histories[commit] = self._history_on(self.remote, commit)
+            if not self._histories[commit]:
+                with contextlib.suppress(Error):  # there is no such remote
+                    self._histories[commit] = self._history_on(find_remote(self.tree, "origin"), commit)
         return self._histories[commit]
+
+    def _history_on(self, remote: Remote, commit: str) -> set[str]:
+        try:
+            return set(self._remote_log(f"the history of {commit}", commit, HISTORY_DEPTH, remote))
+        except Error as error:
+            self.git.log.debug(str(error))
+            return set()
 
     def is_ancestor(self, older: str, newer: str) -> bool:
         """Beyond the end of a shallow clone's history, the remote is asked."""
@@ -5279,7 +5286,7 @@ def probe_python(log: Log, executable: str | Path) -> Python:
 INSTALLER_NAME = "nightly.py"
 DIST_SUFFIXES = (".dist-info", ".egg-info", ".egg-link")
 SLASH_BEFORE_DRIVE = re.compile(r"^/(?=\w:)")
-VERSION_IN_VENV_CONFIG = re.compile(r"^version(_info)? *= *(?P<version>\d+\.\d+)", re.MULTILINE)
+VERSION_IN_VENV_CONFIG = re.compile(r"^version(_info)? *= *(?P<version>\d+(\.\d+){1,2})", re.MULTILINE)
 ACTIVATION_SUFFIXES = {"fish": ".fish", "csh": ".csh", "tcsh": ".csh"}
 
 
@@ -5488,11 +5495,19 @@ class Venv(NamedTuple):
         facts += [(dist.info.name, dist.is_whole) for dist in self.dists()]
         return short_hash(json.dumps(facts))
 
+    @property
+    def python_version(self) -> str | None:
+        """The version of Python that it was made with."""
+        found = VERSION_IN_VENV_CONFIG.search(read_text(self.path / "pyvenv.cfg"))
+        if not found:
+            return None
+        return found["version"]
+
     def upgraded_from(self, python: Python) -> str | None:
-        """The version of Python that it was made for, if its interpreter is now of another minor version."""
-        made_for = VERSION_IN_VENV_CONFIG.search(read_text(self.path / "pyvenv.cfg"))
-        if made_for and made_for["version"] != python.markers["python_version"]:
-            return made_for["version"]
+        """That version, if its interpreter is now of another minor version."""
+        made_with = self.python_version
+        if made_with and numbers_in(made_with)[:2] != numbers_in(python.version)[:2]:
+            return made_with
         return None
 
     def checkouts(self) -> dict[str, Dist]:
@@ -9212,13 +9227,22 @@ def status_json(status: Status) -> Json:
     workspace = status.workspace
     receipt = workspace.receipt
     venv = None
+    python = None
+    extras: Sequence[str] = ()
+    if receipt.build:
+        extras = receipt.build.extras
     if receipt.build and receipt.venv:
         venv = str(workspace.venv.path)
+        python = workspace.venv.python_version
     return {
         "schema_version": 1,
         "project": workspace.project.name,
         **build_json(receipt.build),
+        "head": workspace.head.commit,
+        "dirty": bool(workspace.tree.uncommitted_paths()),
         "venv": venv,
+        "python": python,
+        "extras": list(extras),
         "native_changes": list(status.native_changes),
         "problems": [redact(problem) for problem in status.problems],
     }
@@ -9657,6 +9681,7 @@ class Options(NamedTuple):
     rebase: bool = False
     autostash: bool = False
     check: bool = False
+    base: str | None = None
     everything: bool = False
     action: str | None = None
     # prep-editable
@@ -10171,7 +10196,13 @@ def report_update(workspace: Workspace, build: Build, changed: bool, options: Op
     else:
         venv = str(workspace.venv.path)
         next_step = ("activate", workspace.venv.activation_command())
-    outputs = {"version": build.version, "commit": build.commit, "venv": venv, "changed": json.dumps(changed)}
+    outputs = {
+        "version": build.version,
+        "commit": build.commit,
+        "venv": venv,
+        "changed": json.dumps(changed),
+        "native_changes": json.dumps(status.native_changes),
+    }
     write_step_outputs(log, outputs)
     if options.json:
         log.json({**status_json(status), "changed": changed})
@@ -10451,7 +10482,25 @@ NATIVE_CHANGES_SHOWN = 20
 
 def add_status_flags(flags: Flags) -> None:
     add_switch(flags, "--check", help="also compare content and import it; exit 1 on any problem or native change")
+    flags.add_argument("--base", metavar="REF", help="count only the native changes since the merge base with REF")
     add_json_flag(flags)
+
+
+def merge_base_with(git: Git, ref: str) -> str:
+    commit = None
+    if not ref.startswith("-"):
+        commit = git.commit_of(ref)
+    if commit is None:
+        raise Error(
+            f"--base {ref} is no commit of this clone",
+            "Fetch it. In a pull request's workflow, check out with `fetch-depth: 2` and give `--base HEAD^`.",
+        )
+    if base := git.merge_base(commit, "HEAD"):
+        return base
+    # A shallow clone hides HEAD's parents from merge-base.
+    if f"parent {commit}" in git.run("cat-file", "commit", "HEAD").partition("\n\n")[0].split("\n"):
+        return commit
+    raise Error(f"{ref} and HEAD share no history in this clone", "If it is shallow, run `git fetch --deepen=100`.")
 
 
 def describe_native_changes(paths: Sequence[str], every_file: bool) -> Iterator[Row]:
@@ -10471,7 +10520,11 @@ def show_status(invocation: Invocation) -> int:
     log = invocation.log
     options = invocation.options
     workspace = Workspace.of(invocation.find_tree(), salvage=True)
-    status = read_status(workspace, thorough=options.check)
+    base = None
+    if options.base is not None:
+        base = merge_base_with(workspace.tree.git, options.base)
+    status = read_status(workspace, thorough=options.check, base=base)
+    write_step_outputs(log, {"native_changes": json.dumps(status.native_changes)})
     if options.json:
         log.json(status_json(status))
     else:

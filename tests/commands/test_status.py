@@ -1,6 +1,8 @@
 """status: what is in place, what differs, and commands that really mend it."""
 
 import hashlib
+import json
+import platform
 import re
 import shlex
 import shutil
@@ -24,7 +26,11 @@ def test_a_healthy_tree(world, tree, upstream):
         "commit": upstream.commits[18],
         "url": f"{world.cdn.url}/whl/nightly/cpu/{wheel.name.replace('+', '%2B')}",
         "sha256": hashlib.sha256(wheel.read_bytes()).hexdigest(),
+        "head": tree.head,
+        "dirty": False,
         "venv": str(tree / "venv"),
+        "python": platform.python_version(),
+        "extras": [],
         "native_changes": [],
         "problems": [],
     }
@@ -121,3 +127,31 @@ def test_it_needs_none_of_the_settings_for_downloads(world, tree):
         "PIP_CONFIG_FILE": str(world.root / "pip.conf"),
     }
     assert version(18) in tree.run("status", "--check", env=broken).stdout
+
+
+def test_json_has_uncommitted_work_and_extras(world, tree):
+    world.release("scipy", "1.0")
+    tree.run("sync", "--with", "scipy>=1")
+    write(tree.path, {"README.md": "Changed"})
+    assert (tree.status()["dirty"], tree.status()["extras"]) == (True, ["scipy>=1"])
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+@pytest.mark.parametrize(("path", "native"), [("torch/other.py", []), ("aten/mine.cpp", ["aten/mine.cpp"])])
+def test_a_pull_request_is_judged_by_its_own_changes(world, clone, upstream, depth, path, native):
+    """Its checkout is a merge with main, which has native changes that no nightly has."""
+    upstream.git("switch", "-c", "pr")
+    upstream.commit({path: "# Mine\n"})
+    upstream.git("switch", "main")
+    base = upstream.commit({"torch/csrc/op.cpp": "// Theirs\n"})
+    upstream.git("switch", "-c", "merged")
+    upstream.git("merge", "pr")
+    runner = world.clone(upstream, "runner", f"--depth={depth}", "--branch=merged")
+    runner.run("sync")
+    runner.run("status", "--check", code=1)
+    if depth == 1:
+        assert "fetch-depth: 2" in runner.refuses("status", "--base", "HEAD^")
+        runner.git("fetch", "--depth=1", "origin", base)
+    actions = {"GITHUB_ACTIONS": "true", "GITHUB_OUTPUT": str(world.root / "outputs")}
+    runner.run("status", "--check", "--base", base, code=len(native), env=actions)
+    assert (world.root / "outputs").read_text() == f"native_changes={json.dumps(native)}\n"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from standins.world import day, version, write
+from standins.world import Repo, day, version, write
 
 pytestmark = pytest.mark.fast
 
@@ -65,11 +65,15 @@ def test_a_shallow_checkout_of_a_pull_request(world, history, upstream):
     runner.run("status", "--check")
 
 
-def test_a_shallow_clone_of_what_upstream_has_never_seen(world, history):
+def test_a_shallow_clone_of_a_private_copy(world, history):
     history.commit({"mine.txt": ""})
     history.git("clone", "--depth=1", history.path.as_uri(), world.root / "runner")
-    history.path = world.root / "runner"
-    assert "git fetch --unshallow" in history.refuses("sync")
+    runner = Repo(world, world.root / "runner")
+    private = history.path.rename(world.root / "gone")
+    assert "git fetch --unshallow" in runner.refuses("sync")
+    private.rename(history.path)
+    runner.run("sync")
+    assert (runner.sees(), runner.git("rev-list", "--count", "HEAD")) == (("source 20", "cpu 20"), "1")
 
 
 def test_on_the_nightly_branch_itself_it_names_the_way_out(history, upstream):
