@@ -5977,6 +5977,10 @@ class UnusableBuild(Error):
     """A build that was obtained, but does not work here."""
 
 
+class ImportFailure(UnusableBuild):
+    """The import check has failed, and nothing is wrong with the files."""
+
+
 class Installation(NamedTuple):
     """An installer at work on one venv, for one build."""
 
@@ -9544,7 +9548,7 @@ def verify(workspace: Workspace, build: Build, placed: Mapping[str, PlacedFile])
     ]
     if damage:
         raise UnusableBuild(failure, " ".join(damage))
-    raise UnusableBuild(failure, "To keep this build all the same, add --no-verify.")
+    raise ImportFailure(failure, "To keep this build all the same, add --no-verify.")
 
 
 def next_receipt(
@@ -10787,7 +10791,9 @@ class Trials:
             without=(),
             force=True,
         )
+        self.import_is_the_test = False
         self.last_output = ""  # the indented end of it
+        self.last_skip: Error | None = None
         self._path = search.workspace.tree.state_dir / "bisect.json"
         self._question = self._hash_of_question()
         self._verdicts: dict[str, Verdict] = {}
@@ -10817,22 +10823,38 @@ class Trials:
         if source:
             key += f" {source}"
             subject = f"the source at {source[:12]}"
+        if self.import_is_the_test:
+            key += " imports"
         if key in self._verdicts:
             return self._verdicts[key]
         if steps_left is not None:
             subject += f" (about {plural(steps_left, 'step')} left after this)"
         with self.log.step("Testing", subject):
             try:
-                with self.log.quietly():
-                    self._set_up(wheel, source)
+                self._verdicts[key] = self._try(wheel, source)
             except (UnusableBuild, BadWheel, NotFound) as error:
                 # This is not remembered, as the cause may pass.
+                self.last_skip = error
                 self.last_output = indented(str(error))
                 self.log.say("Skipped", first_line(str(error)).rstrip(":"))
                 return "skip"
-            self._verdicts[key] = self._run_command()
         BISECTION_FORMAT.write(self._path, Bisection(self._question, self._verdicts))
         return self._verdicts[key]
+
+    def _try(self, wheel: Wheel, source: str | None) -> Verdict:
+        try:
+            with self.log.quietly():
+                self._set_up(wheel, source)
+        except ImportFailure as error:
+            if not self.import_is_the_test:
+                raise
+            self.last_output = indented(str(error))
+            self.log.say("Bad", "it does not import")
+            return "bad"
+        if self.import_is_the_test:
+            self.log.say("Good", "it imports")
+            return "good"
+        return self._run_command()
 
     def _set_up(self, wheel: Wheel, source: str | None) -> None:
         with changing_tree(self.scratch, self.options) as (workspace, sources):
@@ -10863,8 +10885,13 @@ class Trials:
 
     def expect(self, wheel: Wheel, expected: Verdict) -> None:
         """Verify one end of the search."""
+        self.last_skip = None
         verdict = self.test(wheel)
         if verdict == expected:
+            return
+        if expected == "bad" and isinstance(self.last_skip, ImportFailure):
+            self.log.say("Bisecting", f"the import itself, which fails in {wheel.version}")
+            self.import_is_the_test = True
             return
         self.forget()
         cause = f"{wheel.version} should be {expected}, but is {verdict}"

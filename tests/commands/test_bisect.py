@@ -119,3 +119,14 @@ def test_a_python_that_ignores_its_variables_still_imports_the_build_under_test(
     upstream.publish(19)
     test = ("python", "-E", "-c", "import torch; assert torch.VALUE == 'source 18'")
     assert upstream.commits[19] in tree.run("bisect", "--good", day(18), "--", *test).stdout
+
+
+@pytest.mark.parametrize("ends", [("--good", day(18)), ()])
+def test_a_regression_that_breaks_the_import(clone, upstream, ends):
+    upstream.publish(19)
+    culprit = upstream.commit({"torch/__init__.py": "import sympy\n"})
+    for number in (20, 21):
+        upstream.publish(number)
+    done = clone.run("bisect", "--json", *ends, "--", "python", "-c", "import torch")
+    assert "Bisecting the import itself" in done.stderr
+    assert (json.loads(done.stdout)["first_bad"], json.loads(done.stdout)["commit"]) == (version(20), culprit)
