@@ -2443,7 +2443,7 @@ STEP_FORMAT = Format("journal step", 2, step_from_json)
 RUN_FORMAT = Format("journal", 2, Run.from_json)
 
 # ======================================================================================
-# Records of the cache and of bisect
+# Records of the cache, of bisect and of hooks
 # ======================================================================================
 
 
@@ -2564,12 +2564,27 @@ class Bisection(NamedTuple):
         )
 
 
+class HookRecord(NamedTuple):
+    """Where our git hooks are, if they stand in front of the user's own."""
+
+    folder: str  # what we have set core.hooksPath to
+    old_setting: str | None  # the clone's own core.hooksPath before that
+
+    def to_json(self) -> Json:
+        return {"folder": self.folder, "old_setting": self.old_setting}
+
+    @staticmethod
+    def from_json(fields: Fields) -> HookRecord:
+        return HookRecord(folder=fields.get("folder", str), old_setting=fields.optional("old_setting", str))
+
+
 CACHE_LAYOUT = "v1"
 ENTRY_FORMAT = Format("cache entry", 1, EntryRecord.from_json)
 MEMBERS_FORMAT = Format("member list", 1, MemberList.from_json)
 UPLOAD_FORMAT = Format("download note", 1, Upload.from_json)
 CLAIM_FORMAT = Format("claim", 1, Claim.from_json)
 BISECTION_FORMAT = Format("bisection", 1, Bisection.from_json)
+HOOKS_FORMAT = Format("record of hooks", 1, HookRecord.from_json)
 
 # ======================================================================================
 # Manifest files
@@ -4568,6 +4583,7 @@ OPERATION_MARKERS = {
 }
 OUR_FOLDER = "nightly"  # in a checkout, for logs and saved files; in its git folder, for our state
 RECEIPT_FILE = "receipt.json"
+CALLED_FROM_OUR_GIT = "NIGHTLY_IS_RUNNING"  # a variable for any nightly.py that a hook starts
 
 
 class Tree:
@@ -4592,7 +4608,7 @@ class Tree:
         if not found.ok:
             raise Error(f"{start} is not in a git checkout:{found.tail}", remedy)
         root, git_dir, common_dir = [(start / line).resolve() for line in found.text.split("\n")]
-        env = {}
+        env = {CALLED_FROM_OUR_GIT: "1"}
         if offline:
             env["GIT_ALLOW_PROTOCOL"] = "none"  # or a partial clone would fetch by itself
         git = Git(log, root, settings, env)
@@ -6697,21 +6713,32 @@ def has_been_joined(venv: Venv, tree: Tree, since: float) -> bool:
     return any((dist.info / "RECORD").stat().st_mtime > since for dist in others if dist.is_whole)
 
 
+class InUse(Error):
+    """Another run has what we need, and may be waiting for us."""
+
+
+def acquire(lock: Lock, log: Log, subject: Path, wait: bool) -> None:
+    if wait:
+        lock.acquire(log, subject)
+    elif not lock.try_acquire():
+        raise InUse(f"another run is using {subject}")
+
+
 @contextlib.contextmanager
-def locked_venv(log: Log, venv: Venv) -> Iterator[None]:
+def locked_venv(log: Log, venv: Venv, wait: bool) -> Iterator[None]:
     with Cache().lock(f"venv-{short_hash(str(venv.path))}") as lock:
-        lock.acquire(log, venv.path)
+        acquire(lock, log, venv.path, wait)
         yield
 
 
-def undo_open_journal(tree: Tree) -> None:
+def undo_open_journal(tree: Tree, wait: bool) -> None:
     folder = tree.state_dir / OPEN_JOURNAL
     run = RUN_FORMAT.read_if_intact(folder / RUN_FILE)
     steps = read_steps(tree, folder, [".json"])
     with contextlib.ExitStack() as stack:
         if run:
             venv = Venv(tree.root / run.venv)
-            stack.enter_context(locked_venv(tree.log, venv))
+            stack.enter_context(locked_venv(tree.log, venv, wait))
             if not tree.is_copy_of(run.root) and has_been_joined(venv, tree, (folder / RUN_FILE).stat().st_mtime):
                 tree.log.warn(f"leaving {venv.path} as it is, since another checkout has come to use it")
                 steps = {path: step for path, step in steps.items() if changed_folder(tree, step) != venv.path}
@@ -6720,7 +6747,7 @@ def undo_open_journal(tree: Tree) -> None:
         close_journal(tree)
 
 
-def recover(tree: Tree) -> None:
+def recover(tree: Tree, wait: bool) -> None:
     """Undo a run that was killed or could not be undone, and finish clearing up after one."""
     if has_open_journal(tree):
         with Lock(tree.state_dir / OPEN_JOURNAL / CHILDREN_LOCK) as lock:
@@ -6728,7 +6755,7 @@ def recover(tree: Tree) -> None:
     remove_dead_gits_locks(tree)
     if has_open_journal(tree):
         with tree.log.step("Recovering", "from an interrupted run"):
-            undo_open_journal(tree)
+            undo_open_journal(tree, wait)
     closed = tree.state_dir / CLOSED_JOURNAL
     if closed.exists():
         steps = read_steps(tree, closed, [".json", ".undone"])
@@ -6895,6 +6922,132 @@ def make_real_folders(base: Path, folders: Iterable[str]) -> None:
 
 
 # ======================================================================================
+# Git hooks
+# ======================================================================================
+
+# Our hooks go into git's usual folder if their names are free there. Otherwise they get a
+# folder of their own, where a script for every hook passes the call on to the user's. So
+# the user's hooks are never moved or edited, and find their own name and folder unchanged.
+
+HOOK_MARK = "# Made by `nightly.py hooks install`."
+# When each of our hooks has work to do, as a shell test of the arguments that git gives it.
+HOOK_CONDITIONS = {
+    "post-checkout": '[ "$3" = 1 ] && [ "$1" != "$2" ]',
+    "post-merge": "true",
+    "post-commit": "git rev-parse --quiet --verify HEAD^2 >/dev/null",  # a merge that had conflicts
+    "post-rewrite": '[ "$1" = rebase ]',
+}
+# The user may add these later. For git's other hooks, it matters whether they exist.
+PASSED_ON_HOOKS = (
+    "applypatch-msg",
+    "commit-msg",
+    "post-applypatch",
+    "post-index-change",
+    "post-receive",
+    "post-update",
+    "pre-applypatch",
+    "pre-auto-gc",
+    "pre-commit",
+    "pre-merge-commit",
+    "pre-push",
+    "pre-rebase",
+    "pre-receive",
+    "prepare-commit-msg",
+    "reference-transaction",
+    "sendemail-validate",
+    "update",
+)
+
+
+def own_command() -> str:
+    """A shell command that runs this very nightly.py, with this cache."""
+    words = [Path(sys.executable).as_posix(), Path(__file__).absolute().as_posix()]
+    if PROGRAM == "nightly":  # which starts sooner, as it has its bytecode
+        words = [Path(sys.argv[0]).absolute().as_posix()]
+    if variable("NIGHTLY_CACHE_DIR"):
+        words = ["env", f"NIGHTLY_CACHE_DIR={cache_home()}", *words]
+    return shlex.join(words)
+
+
+def hook_script(name: str, users_folder: str | None) -> str:
+    lines = ["#!/bin/sh", HOOK_MARK]
+    if name in HOOK_CONDITIONS:
+        lines.append(f"if {HOOK_CONDITIONS[name]}; then {own_command()} hooks run --event {name} </dev/null; fi")
+    if users_folder:
+        users_hook = shlex.quote(f"{users_folder}/{name}")
+        lines.append(f'if [ -x {users_hook} ]; then exec {users_hook} "$@"; fi')
+    lines.append("exit 0")
+    return "\n".join(lines) + "\n"
+
+
+class Hooks:
+    """Our hooks in one clone, which all its worktrees share."""
+
+    def __init__(self, tree: Tree) -> None:
+        self.git = tree.git
+        self.usual_folder = tree.common_dir / "hooks"
+        self.own_folder = tree.common_dir / OUR_FOLDER / "hooks"
+        self._record_path = tree.common_dir / OUR_FOLDER / "hooks.json"
+
+    @staticmethod
+    def _is_ours(path: Path) -> bool:
+        return path.is_file() and HOOK_MARK in read_text(path)
+
+    def active_folder(self) -> Path:
+        return self.git.folder / self.git.run("rev-parse", "--git-path", "hooks")
+
+    def are_installed(self) -> bool:
+        folder = self.active_folder()
+        return all(self._is_ours(folder / name) for name in HOOK_CONDITIONS)
+
+    def have_moved(self) -> bool:
+        """core.hooksPath then leads nowhere, and no hook runs."""
+        record = HOOKS_FORMAT.read_if_intact(self._record_path)
+        return record is not None and record.folder != self.own_folder.as_posix()
+
+    def _write(self, folder: Path, names: Iterable[str], users_folder: str | None) -> None:
+        for name in names:
+            write_atomically(folder / name, hook_script(name, users_folder))
+            (folder / name).chmod(0o755)
+
+    def install(self) -> None:
+        self.remove()
+        setting = self.git.ask("config", "--type=path", "core.hooksPath")
+        are_names_taken = any(os.path.lexists(self.usual_folder / name) for name in HOOK_CONDITIONS)
+        # A symlink may lead to a folder that git tracks.
+        if not setting and not are_names_taken and not self.usual_folder.is_symlink():
+            self._write(self.usual_folder, HOOK_CONDITIONS, users_folder=None)
+            return
+        existing = [path.name for path in self.active_folder().glob("*") if path.is_file() and not path.suffix]
+        names = {*HOOK_CONDITIONS, *PASSED_ON_HOOKS, *existing}
+        self._write(self.own_folder, names, users_folder=setting or self.usual_folder.as_posix())
+        old_setting = self.git.ask("config", "--local", "core.hooksPath")
+        HOOKS_FORMAT.write(self._record_path, HookRecord(self.own_folder.as_posix(), old_setting))
+        self.git.run("config", "--local", "core.hooksPath", self.own_folder.as_posix())
+        if not self.are_installed():
+            self.remove()
+            raise Error(
+                "core.hooksPath is set in a place that overrules the clone's own config",
+                "`git config --show-origin core.hooksPath` shows where. Move that setting, and run this again.",
+            )
+
+    def remove(self) -> None:
+        record = HOOKS_FORMAT.read(self._record_path)
+        if record and self.git.ask("config", "--local", "core.hooksPath") == record.folder:
+            if record.old_setting:
+                self.git.run("config", "--local", "core.hooksPath", record.old_setting)
+            else:
+                self.git.run("config", "--local", "--unset", "core.hooksPath")
+        remove(self._record_path)
+        for path in [*self.own_folder.glob("*"), *self.usual_folder.glob("*")]:
+            if self._is_ours(path):
+                remove(path)
+        remove_if_empty(self.own_folder)
+        if self.own_folder.exists():
+            self.git.log.warn(f"another tool has put hooks in {self.own_folder}, which git no longer runs")
+
+
+# ======================================================================================
 # Workspaces
 # ======================================================================================
 
@@ -7007,17 +7160,19 @@ def require_own_git_dir(tree: Tree) -> None:
 
 
 @contextlib.contextmanager
-def locked_workspace(tree: Tree, venv_path: Path | None, dry_run: bool, salvage: bool = False) -> Iterator[Workspace]:
+def locked_workspace(
+    tree: Tree, venv_path: Path | None, dry_run: bool, wait: bool, salvage: bool = False
+) -> Iterator[Workspace]:
     """A workspace that this run has to itself, with any killed run undone."""
     require_own_git_dir(tree)
     with tree.lock() as tree_lock:
-        tree_lock.acquire(tree.log, tree.root)
+        acquire(tree_lock, tree.log, tree.root, wait)
         if not dry_run:
-            recover(tree)
+            recover(tree, wait)
         elif has_open_journal(tree):
             raise Error("an earlier run was cut short, and must be undone first", "Run this without --dry-run.")
         workspace = Workspace.of(tree, venv_path, salvage)
-        with locked_venv(tree.log, workspace.venv):
+        with locked_venv(tree.log, workspace.venv, wait):
             yield workspace
 
 
@@ -9177,6 +9332,8 @@ def read_status(
     receipt = workspace.receipt
     build = receipt.build
     problems = list(journal_problems(workspace))
+    if Hooks(tree).have_moved():
+        problems.append(f"The clone has moved, and git no longer finds any hook: run `{PROGRAM} hooks install`.")
     if workspace.receipt_is_damaged:
         problems.append(f"The receipt {tree.state_dir / RECEIPT_FILE} is damaged: {sync_advice(tree.project)}.")
     if not build:
@@ -9680,7 +9837,7 @@ class Options(NamedTuple):
     force: bool = False
     no_verify: bool = False
     repair: bool = False  # no flag: `sync` sets it
-    # checkout, pull, status, clean and cache
+    # checkout, pull, status, clean, cache and hooks
     branch: str | None = None
     rebase: bool = False
     autostash: bool = False
@@ -9688,6 +9845,7 @@ class Options(NamedTuple):
     base: str | None = None
     everything: bool = False
     action: str | None = None
+    event: str | None = None
     # prep-editable
     no_install: bool = False
     editable_version: str | None = None
@@ -9708,6 +9866,11 @@ class Options(NamedTuple):
     therock_branch: str | None = None
     projects: Sequence[str] = ()
     pytorch_git_refs: Sequence[str] = ()
+
+    @property
+    def may_wait(self) -> bool:
+        """A hook must not wait for another run, which may be the one whose git has called it."""
+        return self.event is None and not variable(CALLED_FROM_OUR_GIT)
 
     @property
     def venv_path(self) -> Path | None:
@@ -10063,7 +10226,9 @@ def changing_tree(tree: Tree, options: Options) -> Iterator[tuple[Workspace, Sou
     """Lock the workspace and open its sources. The cache is pruned afterwards."""
     size_limit = cache_size_limit()
     with (
-        locked_workspace(tree, options.venv_path, options.dry_run, salvage=options.repair) as workspace,
+        locked_workspace(
+            tree, options.venv_path, options.dry_run, options.may_wait, salvage=options.repair
+        ) as workspace,
         Sources(workspace, options.source_options()) as sources,
     ):
         yield workspace, sources
@@ -10604,6 +10769,141 @@ LIST = Command(
 )
 
 # ======================================================================================
+# hooks
+# ======================================================================================
+
+MAIN_BRANCHES = ("refs/remotes/*/main", "refs/remotes/*/master", "refs/remotes/*/viable/strict")
+
+
+def add_hooks_flags(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [options] [install | remove]"
+    parser.add_argument(
+        "action",
+        nargs="?",
+        choices=("install", "remove", "run"),
+        default=None,
+        metavar="install | remove",
+        help="without either, show whether they are installed",
+    )
+    parser.add_argument("--event", help=argparse.SUPPRESS)  # the hooks call `hooks run --event NAME`
+
+
+def is_in_the_middle_of_a_rebase(tree: Tree, event: str | None) -> bool:
+    """post-rewrite ends a rebase. One with no commits to replay has only its post-checkout."""
+    if tree.operation_in_progress() != "rebase" or event == "post-rewrite":
+        return False
+    state = tree.git_dir / "rebase-merge"
+    commands = read_text(state / "done") + read_text(state / "git-rebase-todo")
+    return content_lines(commands) != ["noop"]
+
+
+def is_still_in_place(workspace: Workspace, build: Build) -> bool:
+    """Can git's move have changed nothing that we placed? That is far quicker to see than to plan."""
+    receipt = workspace.receipt
+    if not receipt.build or receipt.build.wheels != build.wheels or not receipt.head:
+        return False
+    tree = workspace.tree
+    if not tree.git.has_commit(receipt.head):
+        return False
+    changed = tree.git.changes(receipt.head, "HEAD")
+    if any(path in receipt.files for path in changed):
+        return False
+    committed = tree.native_changes(build.commit, at="HEAD")
+    return not stale_live_files(tree, committed, receipt.files)
+
+
+def has_outrun_build(tree: Tree, build: Build) -> bool:
+    """Does HEAD have native changes from upstream that a later day's build would reflect?"""
+    day = date_of(build.version)
+    mains = tree.git.run("for-each-ref", "--format=%(objectname)", *MAIN_BRANCHES).split()
+    if day is None or not mains:
+        return False
+    base = tree.git.ask("merge-base", "HEAD", *mains)
+    if base is None or tree.git.is_ancestor(base, build.commit):
+        return False
+    committed = datetime.fromtimestamp(int(tree.git.run("log", "-1", "--format=%ct", base, "--")), timezone.utc)
+    return committed.date() > day and bool(tree.native_changes(build.commit, at=base))
+
+
+def follow_head(invocation: Invocation, tree: Tree) -> str | None:
+    """Give the tree the cached build that belongs with HEAD. Return what there is to say."""
+    options = invocation.options._replace(no_verify=True, no_dev_tools=True)
+    advice = sync_advice(tree.project)
+    if not (tree.state_dir / RECEIPT_FILE).exists():
+        return f"this tree has no binaries yet: {advice}"
+    if has_open_journal(tree):
+        return f"another run is under way, or was interrupted: {advice}"
+    with changing_tree(tree, options) as (workspace, sources):
+        receipt = workspace.receipt
+        if not receipt.build:  # after `clean`, the user may be compiling
+            return None
+        options = options._replace(no_install=not receipt.venv)
+        update = Update.start(workspace, sources, options)
+        cached = publisher_of(tree.project).build_for_head(update.search)
+        build = cached.build
+        if not is_still_in_place(workspace, build):
+            invocation.open_log(tree.root / OUR_FOLDER)
+            plan = update.plan(cached)
+            previous = receipt.previous
+            needs_packages = plan.venv and plan.venv.packages.to_install
+            if needs_packages and previous and previous.build.wheels == build.wheels:
+                plan = update.plan(cached, undoing=previous)  # which needs no index
+            update.apply(plan)
+    if has_outrun_build(tree, build):
+        return f"HEAD has native changes from after {tree.project.name} {build.version}: {advice}"
+    if build.version != receipt.build.version:
+        return f"now on {tree.project.name} {build.version}"
+    return None
+
+
+def run_as_hook(invocation: Invocation) -> None:
+    """This uses no network, says one line at most, and never fails."""
+    if variable(CALLED_FROM_OUR_GIT):
+        return
+    log = invocation.log
+    invocation = invocation._replace(options=invocation.options._replace(offline=True))
+    try:
+        tree = invocation.find_tree()
+    except Error:  # a branch with other files
+        return
+    if is_in_the_middle_of_a_rebase(tree, invocation.options.event):
+        return
+    try:
+        with log.quietly():
+            news = follow_head(invocation, tree)
+    except (Error, OSError) as error:
+        log.debug(str(error))
+        news = f"the binaries for this commit cannot be had from the cache alone: {sync_advice(tree.project)}"
+    if news:
+        log.console.write(printable(f"{PROGRAM}: {news}"))
+
+
+def manage_hooks(invocation: Invocation) -> None:
+    action = invocation.options.action
+    if action == "run":
+        run_as_hook(invocation)
+        return
+    hooks = Hooks(invocation.find_tree())
+    with uninterrupted():
+        if action == "install":
+            hooks.install()
+        elif action == "remove":
+            hooks.remove()
+    if hooks.are_installed():
+        invocation.log.result(f"The hooks are installed, in {hooks.active_folder()}. The binaries follow git.")
+    else:
+        invocation.log.result(f"The hooks are not installed. `{PROGRAM} hooks install` makes the binaries follow git.")
+
+
+HOOKS = Command(
+    name="hooks",
+    summary="have the binaries follow a switch, merge or rebase by themselves",
+    example="install",
+    add_flags=add_hooks_flags,
+    run=manage_hooks,
+)
+
+# ======================================================================================
 # clean
 # ======================================================================================
 
@@ -10650,7 +10950,7 @@ def clean(invocation: Invocation) -> None:
         tree = invocation.find_tree()
     else:
         tree = invocation.find_tree_and_open_log()
-    with locked_workspace(tree, None, options.dry_run) as workspace:
+    with locked_workspace(tree, None, options.dry_run, options.may_wait) as workspace:
         settings = PipSettings.for_venv(workspace.venv.path)
         plan = plan_cleaning(workspace, settings, delete=folders_to_delete(workspace, options))
         if options.dry_run:
@@ -11554,7 +11854,7 @@ MANIFEST = Command(
 
 COMMANDS = {
     command.name: command
-    for command in (CHECKOUT, PULL, SYNC, ROLLBACK, STATUS, LIST, BISECT, CLEAN, CACHE, MANIFEST, PREP_EDITABLE)
+    for command in (CHECKOUT, PULL, SYNC, ROLLBACK, STATUS, LIST, BISECT, HOOKS, CLEAN, CACHE, MANIFEST, PREP_EDITABLE)
 }
 INVALID_CHOICE = re.compile(r"(?P<message>.*invalid choice: '(?P<word>.*)') \(choose from (?P<choices>.*)\)")
 UNKNOWN_FLAG = re.compile(r"unrecognized arguments: .*?(?P<flag>--[\w-]+)")
@@ -11699,7 +11999,11 @@ def run_command(log: Log, argv: Sequence[str]) -> int:
         log.verbosity = QUIET
     invocation = Invocation(log, options, argv)
     invocation.start_folder()
-    return COMMANDS[options.command].run(invocation) or 0
+    try:
+        return COMMANDS[options.command].run(invocation) or 0
+    except InUse as error:  # a failure would make the hook fail, and with it the other run's git
+        log.say("Skipping", f"{options.command}, as {error}")
+        return 0
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -93,7 +93,8 @@ def test_github_actions(world, clone, upstream):
     said = clone.run("checkout").stderr
     marks = re.findall(r"(?m)^::(\w+)::", said)
     assert marks == ["group", "endgroup"] * said.count("::group::") != []
-    outputs = f"version={version(18)}\ncommit={upstream.commits[18]}\nvenv={clone / 'venv'}\nchanged=true\nnative_changes=[]\n"
+    outputs = f"version={version(18)}\ncommit={upstream.commits[18]}\nvenv={clone / 'venv'}\n"
+    outputs += "changed=true\nnative_changes=[]\n"
     assert (world.root / "outputs").read_text() == outputs
     assert re.search(r"(?m)^::error::the branch main exists already%0Ahelp: ", clone.refuses("checkout", "-b", "main"))
 

@@ -1,0 +1,162 @@
+"""hooks: the binaries follow git, and the user's own hooks go on working."""
+
+import subprocess
+
+import pytest
+
+from standins.world import LAUNCHER, TOOL, Repo, contents, version, write
+
+pytestmark = pytest.mark.posix
+OLD, NEW = ("source 18", "cpu 18"), ("source 19", "cpu 19")
+
+
+@pytest.fixture
+def hooked(world, tree, upstream):
+    """On `work` at day 19, with the branch `old` at day 18, and every server down."""
+    tree.git("branch", "old")
+    world.release("dep", "2.0")
+    upstream.publish(19, requires=("dep==2.0",))
+    tree.run("pull")
+    tree.run("hooks", "install")
+    for server in world.servers:
+        server.requests.clear()
+    yield tree
+    assert [server.requests for server in world.servers] == [[], [], []]
+
+
+def said_by_hooks(tree, *arguments):
+    done = subprocess.run(["git", *arguments], cwd=tree.path, env=tree.world.env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "warning" not in done.stderr
+    return [line.partition("nightly.py: ")[2] for line in done.stderr.split("\n") if "nightly.py: " in line]
+
+
+@pytest.mark.fast
+def test_a_switch_and_back(hooked):
+    assert said_by_hooks(hooked, "switch", "old") == [f"now on torch {version(18)}"]
+    assert hooked.sees() == OLD
+    hooked.git("switch", "work")
+    assert (hooked.sees(), hooked.installed()["dep"], hooked.status()["problems"]) == (NEW, "2.0", [])
+
+
+def test_without_the_installers_cache_the_replaced_requirements_come_back(world, hooked):
+    (world.root / "uv").rename(world.root / "gone")
+    hooked.git("switch", "--detach", "old")
+    hooked.git("switch", "work")
+    assert (hooked.sees(), hooked.installed()["dep"]) == (NEW, "2.0")
+
+
+@pytest.mark.parametrize("own_commit", [False, True])
+@pytest.mark.parametrize("command", ["merge", "rebase"])
+def test_a_merge_or_a_rebase(hooked, command, own_commit):
+    hooked.git("switch", "old")
+    if own_commit:
+        hooked.commit({"mine.txt": ""})
+    assert said_by_hooks(hooked, command, "work") == [f"now on torch {version(19)}"]
+    assert hooked.sees() == NEW
+
+
+@pytest.mark.parametrize("command", ["merge", "rebase"])
+def test_it_waits_for_the_end_of_a_conflict(hooked, command):
+    hooked.git("switch", "old")
+    hooked.commit({"torch/feature.py": "VALUE = 'mine'\n"})
+    hooked.git(command, "work", check=False)
+    assert (hooked / "torch/lib/libtorch.so").read_text() == "cpu 18"
+    write(hooked.path, {"torch/feature.py": "VALUE = 'resolved'\n"})
+    hooked.git("add", "-u")
+    hooked.git("-c", "core.editor=true", command, "--continue")
+    assert hooked.sees() == ("resolved", "cpu 19")
+
+
+def test_a_step_of_git_bisect(hooked, upstream):
+    hooked.git("bisect", "start", "work", upstream.first)
+    assert hooked.sees() == OLD
+    hooked.git("bisect", "reset")
+    assert hooked.sees() == NEW
+
+
+def test_while_the_build_stays_nothing_is_said_or_written(hooked):
+    hooked.git("switch", "-c", "side")
+    hooked.commit({"mine.txt": ""})
+    state = contents(hooked / ".git/nightly"), sorted(hooked.path.glob("nightly/log/*"))
+    assert said_by_hooks(hooked, "switch", "work") == []
+    assert (contents(hooked / ".git/nightly"), sorted(hooked.path.glob("nightly/log/*"))) == state
+
+
+def test_where_a_download_is_needed_one_line_names_the_command(hooked, upstream):
+    (line,) = said_by_hooks(hooked, "switch", "main")
+    assert line.endswith("run `nightly.py sync`")
+    upstream.publish(20, {"torch/csrc/op.cpp": "// Later\n"})
+    assert said_by_hooks(hooked, "pull") == [
+        f"HEAD has native changes from after torch {version(19)}: run `nightly.py sync`"
+    ]
+
+
+def test_after_clean_it_places_nothing(hooked):
+    hooked.run("clean")
+    assert said_by_hooks(hooked, "switch", "old") == []
+    assert not (hooked / "torch/lib").exists()
+
+
+def test_a_worktree(world, hooked):
+    (line,) = said_by_hooks(hooked, "worktree", "add", "--detach", "../second")
+    assert line == "this tree has no binaries yet: run `nightly.py sync`"
+    second = Repo(world, world.root / "second")
+    second.run("sync", "--offline")
+    second.git("switch", "old")
+    assert (second.sees(), hooked.sees()) == (OLD, NEW)
+
+
+@pytest.mark.parametrize("setting", [None, "--local", "--global"])
+def test_the_users_hooks_go_on_working_and_remove_leaves_them_as_they_were(world, tree, upstream, setting):
+    folder = tree / (".githooks" if setting else ".git/hooks")
+    if setting:
+        tree.git("config", setting, "core.hooksPath", ".githooks")
+    write(folder, {"helper.sh": 'echo "$(basename "$0") $3" >> ../calls\n'})
+
+    def add_hook(name):
+        write(folder, {name: '#!/bin/sh\n. "$(dirname "$0")/helper.sh"\n'})
+        (folder / name).chmod(0o755)
+
+    add_hook("post-checkout")
+    upstream.publish(19)
+    tree.run("pull")
+    before = contents(folder), (tree / ".git/config").read_text()
+    for _ in range(2):
+        assert "are installed" in tree.run("hooks", "install").stdout
+    add_hook("pre-commit")
+    tree.git("switch", "--detach", upstream.commits[18])
+    tree.commit({})
+    assert (tree.sees(), (world.root / "calls").read_text()) == (OLD, "post-checkout 1\npre-commit \n")
+    (folder / "pre-commit").unlink()
+    tree.run("hooks", "remove")
+    assert (contents(folder), (tree / ".git/config").read_text()) == before
+    assert "are not installed" in tree.run("hooks").stdout
+
+
+def test_remove_leaves_no_trace_and_a_missing_tool_does_not_fail_git(world, tree):
+    before = contents(tree / ".git/hooks")
+    write(world.root, {"nightly.py": TOOL.read_bytes()})
+    tree.run("hooks", "install", launcher=(LAUNCHER[0], world.root / "nightly.py"))
+    (world.root / "nightly.py").unlink()
+    tree.git("switch", "main")
+    tree.run("hooks", "remove")
+    assert contents(tree / ".git/hooks") == before
+
+
+def test_a_moved_clone_is_told_to_install_them_again(tree):
+    tree.hook_once("post-merge", "true")
+    tree.run("hooks", "install")
+    tree.path = tree.path.rename(tree.path.with_name("moved"))
+    assert "hooks install" in tree.status()["problems"][0]
+    tree.run("hooks", "install")
+    assert "hook" not in " ".join(tree.status()["problems"]).replace(str(tree.path), "")
+
+
+@pytest.mark.parametrize(("hook", "arguments"), [("post-merge", "pull"), ("post-checkout", "checkout")])
+def test_a_hook_that_calls_us_during_our_own_run(tree, upstream, hook, arguments):
+    upstream.publish(19)
+    tree.hook_once(hook, f"{LAUNCHER[0]} {TOOL} sync")
+    tree.run("hooks", "install")
+    tree.run(arguments)
+    assert tree.sees() == NEW
