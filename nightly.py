@@ -8644,6 +8644,20 @@ def follow_sources(tree: Tree, items: dict[str, Item], changes: Mapping[str, Cha
         items.update(links)
 
 
+def hide_stubs_from_linters(workspace: Workspace, items: dict[str, Item], tracked: Collection[str]) -> None:
+    """Given a folder, the ruff that PyTorch pins overlooks the .gitignore above it. It does read an .ignore inside."""
+    tree = workspace.tree
+    package = tree.project.source + tree.project.package
+    path = f"{package}/.ignore"
+    is_the_users = path not in workspace.receipt.files and os.path.lexists(tree.root / path)
+    stubs = [
+        stub for stub in filter(is_stub, items) if stub.startswith(f"{package}/") and tree.fold(stub) not in tracked
+    ]
+    if stubs and not is_the_users:
+        lines = [MADE_BY_US, *(stub.removeprefix(package) for stub in sorted(stubs))]
+        items[path] = OwnFile("\n".join(lines).encode() + b"\n")
+
+
 def keeping_regenerated_stubs(files: FileChanges, placed: Mapping[str, PlacedFile]) -> FileChanges:
     """A stub that the user has generated anew is theirs."""
     stubs = set(filter(is_stub, files.altered)) & files.place.keys()
@@ -8676,6 +8690,7 @@ def plan_files(
     tracked = listing_built.result() | tracked_after
     link_packages_beside(tree, items, tracked)
     follow_sources(tree, items, changed_sources)
+    hide_stubs_from_linters(workspace, items, tracked)
     if project.version_file:
         items[project.source + project.version_file] = OwnFile(f"{cached.build.registered_version}\n".encode())
     wanted = {path: item for path, item in items.items() if tree.fold(path) not in tracked}

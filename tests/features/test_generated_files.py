@@ -96,3 +96,8 @@ def test_status_explains_version_py_and_names_the_stub_generator(dev):
     assert "`python -m tools.pyi.gen_pyi` regenerates the stubs" in said
     dev.run("sync")
     assert dev.status()["problems"] == []
+
+
+def test_linters_are_told_to_skip_the_stubs(dev):
+    assert (dev / "torch/.ignore").read_text().split("\n")[1:] == ["/_C/__init__.pyi", ""]
+    assert dev.git("status", "--porcelain") == ""
