@@ -26,6 +26,15 @@ are named tuples: a dataclass takes ten times as long to define.
 
 from __future__ import annotations
 
+import sys
+
+# This comes before all that an older Python fails on. One that cannot even parse it prints the line.
+if (python_found := sys.version_info[:3]) < (3, 10):  # nightly.py needs Python 3.10 or newer
+    sys.exit(
+        f"error: nightly.py needs Python 3.10 or newer, and {sys.executable} is {'.'.join(map(str, python_found))}\n"
+        "help: Run it with a newer one, as in `python3.12 nightly.py` or `uv run nightly.py`."
+    )
+
 import argparse
 import contextlib
 import errno
@@ -43,7 +52,6 @@ import signal
 import stat
 import struct
 import subprocess
-import sys
 import tempfile
 import threading
 import time
@@ -369,7 +377,7 @@ def number_variable(name: str, default: float, units: Mapping[str, float]) -> fl
     if not match or match["unit"] not in factors:
         raise UsageError(
             f"{name} is {text!r}",
-            f"Give a number, with one of these units or none: {listed(units)}.",
+            f"Give a number, with one of these units or none: {listed(units, 20)}.",
         )
     return float(match["number"]) * factors[match["unit"]]
 
@@ -701,6 +709,22 @@ def remove(path: str | Path) -> None:
     for left in walk(folder):
         make_writable(join(folder, left))
     shutil.rmtree(folder, ignore_errors=True)
+
+
+class CannotRenameFolder(Error):
+    """As on some network file systems, and in a container for a folder that came with its image."""
+
+
+def rename(source: str | Path, target: str | Path) -> None:
+    try:
+        os.rename(source, target)
+    except OSError as error:
+        if error.errno not in (errno.EXDEV, errno.ENOSYS, errno.ENOTSUP) or not is_real_folder(source):
+            raise
+        raise CannotRenameFolder(
+            f"the file system cannot rename the folder {source} ({error.strerror})",
+            "If that is a venv, delete it yourself. Otherwise, keep the checkout on another file system.",
+        ) from None
 
 
 def make_writable(path: str) -> None:
@@ -1123,7 +1147,13 @@ class Lock:
         return self._file.fileno()
 
     def try_acquire(self) -> bool:
-        return try_lock(self.descriptor)
+        try:
+            return try_lock(self.descriptor)
+        except OSError as error:
+            raise Error(
+                f"the file system of {self._file.name} has no locks (flock: {error.strerror})",
+                "Keep the checkout and NIGHTLY_CACHE_DIR on one that has, or mount it with locking turned on.",
+            ) from None
 
     def acquire(self, log: Log, subject: object, give_up_after: float = FOREVER) -> None:
         if self.try_acquire():
@@ -1205,7 +1235,7 @@ def run_child(
     argv: Sequence[str | Path],
     *,
     cwd: Path | None = None,
-    env: Mapping[str, str] | None = None,
+    env: Mapping[str, str | None] | None = None,
     stdin: bytes = b"",
     timeout: float = 3600,
     log_output: bool = True,
@@ -1220,11 +1250,8 @@ def run_child(
     if HOST is not WINDOWS:
         descriptors = [lock.descriptor for lock in inherit]
     # Through files: a pipe would keep us waiting for any daemon that the child leaves behind.
-    with (
-        tempfile.TemporaryFile() as input_file,
-        tempfile.TemporaryFile() as output_file,
-        tempfile.TemporaryFile() as error_file,
-    ):
+    with contextlib.ExitStack() as stack:
+        input_file, output_file, error_file = [stack.enter_context(tempfile.TemporaryFile()) for _ in range(3)]
         input_file.write(stdin)
         input_file.seek(0)
         try:
@@ -1261,12 +1288,10 @@ def run_child(
     return output
 
 
-def child_environment(additions: Mapping[str, str]) -> dict[str, str]:
-    environment = dict(os.environ)
-    for name in HOOK_VARIABLES:
-        environment.pop(name, None)
-    environment.update(additions)
-    return environment
+def child_environment(changes: Mapping[str, str | None]) -> dict[str, str]:
+    """Ours, with those changes. None takes a variable away."""
+    environment = {**os.environ, **dict.fromkeys(HOOK_VARIABLES), **changes}
+    return {name: value for name, value in environment.items() if value is not None}
 
 
 def wait_for_child(child: subprocess.Popen[bytes], is_over_limit: Callable[[], bool], own_group: bool) -> int | None:
@@ -1319,6 +1344,7 @@ def stop_children() -> None:
 
 GITHUB = "https://github.com/"
 DEFAULT_MIRROR = "https://download.pytorch.org/whl/nightly"
+MIRRORED_DOMAIN = "pytorch.org"
 
 DEV_TOOLS = (
     "numpy",
@@ -2854,26 +2880,67 @@ class Credentials:
         return f"Basic {encoded}"
 
 
-def tls_context(settings: PipSettings) -> SSLContext:
-    """One that trusts the system's authorities, and those that the user has given to pip."""
-    import ssl
+def own_ca_bundles(settings: PipSettings) -> list[str]:
+    """The certificates that the user has given to pip."""
+    bundles = (settings.get("cert"), variable("REQUESTS_CA_BUNDLE"), variable("CURL_CA_BUNDLE"))
+    return unique(os.path.expanduser(bundle) for bundle in bundles if bundle)
 
-    context = ssl.create_default_context()
-    bundles = {settings.get("cert"), variable("REQUESTS_CA_BUNDLE"), variable("CURL_CA_BUNDLE")}
-    for bundle in filter(None, bundles):
-        try:
-            if os.path.isdir(bundle):
-                context.load_verify_locations(capath=bundle)
-            else:
-                context.load_verify_locations(cafile=bundle)
-        except OSError as error:
-            raise Error(
-                f"cannot load the CA bundle {bundle}: {error}",
-                "Fix the setting that names it.",
-            ) from None
-    if certificate := settings.get("client-cert"):
-        context.load_cert_chain(certificate)
-    return context
+
+class Trust:
+    """Trusts the servers that pip trusts."""
+
+    def __init__(self, settings: PipSettings) -> None:
+        self.settings = settings
+
+    def _configured(self, context: SSLContext) -> SSLContext:
+        import ssl
+
+        # From 3.13 on, Python refuses some companies' authorities that pip accepts.
+        context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+        for bundle in own_ca_bundles(self.settings):
+            try:
+                if os.path.isdir(bundle):
+                    context.load_verify_locations(capath=bundle)
+                else:
+                    context.load_verify_locations(cafile=bundle)
+            except OSError as error:
+                raise Error(f"cannot load the CA bundle {bundle}: {error}", "Fix the setting that names it.") from None
+        if certificate := self.settings.get("client-cert"):
+            context.load_cert_chain(certificate)
+        return context
+
+    @cached_property
+    def _checking(self) -> SSLContext:
+        import ssl
+
+        return self._configured(ssl.create_default_context())
+
+    @cached_property
+    def _unchecking(self) -> SSLContext:
+        import ssl
+
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname = False
+        context.verify_mode = ssl.CERT_NONE
+        return self._configured(context)
+
+    def context_for(self, url: str) -> SSLContext:
+        parts = urlsplit(url)
+        trusted_hosts = {host.lower() for host in self.settings.words("trusted-host")}
+        if trusted_hosts & {parts.hostname, f"{parts.hostname}:{parts.port or 443}"}:
+            return self._unchecking
+        return self._checking
+
+    def add_pips_roots(self) -> None:
+        """python.org's Python for macOS has no roots of its own. pip brings certifi's, and reads the keychain."""
+        import ssl
+
+        if HOST is MACOS:
+            with contextlib.suppress(Error):
+                truststore = import_or_borrow("truststore")
+                self._checking = self._configured(truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
+        with contextlib.suppress(Error, OSError):
+            self._checking.load_verify_locations(cafile=import_or_borrow("certifi").where())
 
 
 # ======================================================================================
@@ -2905,6 +2972,7 @@ class HttpError(Error):
     ) -> None:
         super().__init__(cause, remedy)
         self.status = status
+        self.is_unreachable = False  # no connection came about
         self.retry_after = retry_after  # in seconds; None if another try would not help
 
 
@@ -2958,7 +3026,9 @@ def error_for_exception(url: str, error: Exception) -> HttpError:
     remedy = "Check the URL, your connection and your proxy, or work from the cache with --offline."
     if isinstance(reason, ValueError):
         return HttpError(cause, remedy)
-    return HttpError(cause, remedy, retry_after=0)
+    failure = HttpError(cause, remedy, retry_after=0)
+    failure.is_unreachable = isinstance(error, URLError) and not isinstance(reason, ConnectionResetError)
+    return failure
 
 
 @contextlib.contextmanager
@@ -3070,32 +3140,39 @@ class Http:
         self.offline = offline
         self.timeout = network_timeout()
         self.credentials = Credentials(log)
+        self.trust = Trust(settings)
 
-    @cached_property
-    def _tls(self) -> SSLContext:
-        return tls_context(self.settings)
+    def _proxy_for(self, url: str) -> str | None:
+        from urllib.request import getproxies, proxy_bypass
 
-    def _proxy_for(self, scheme: str) -> str | None:
-        from urllib.request import getproxies
-
+        scheme = urlsplit(url).scheme
         if scheme == "file":
             return None
         proxies = getproxies()
-        return self.settings.get("proxy") or proxies.get(scheme) or proxies.get("all")
+        proxy = self.settings.get("proxy") or proxies.get(scheme) or proxies.get("all")
+        if not proxy or proxy_bypass(urlsplit(url).netloc):
+            return None
+        if proxy.lower().startswith("socks"):
+            raise Error(
+                f"{proxy} is a SOCKS proxy, and nightly.py can use only HTTP proxies",
+                "Name one in https_proxy, or download the wheel yourself and give it to --wheel.",
+            )
+        return proxy
 
-    def _opener(self, scheme: str) -> OpenerDirector:
+    def _opener(self, url: str) -> OpenerDirector:
         """A bare opener, which follows no redirect and raises for no status."""
         from urllib import request
 
         opener = request.OpenerDirector()
         opener.add_handler(request.FileHandler())
         opener.add_handler(request.UnknownHandler())
-        proxy = self._proxy_for(scheme)
+        scheme = urlsplit(url).scheme
+        proxy = self._proxy_for(url)
         if proxy:
             opener.add_handler(request.ProxyHandler({scheme: proxy}))
         tls = None
         if scheme == "https" or (proxy and proxy.startswith("https:")):  # loading the certificates is slow
-            tls = self._tls
+            tls = self.trust.context_for(url)
         opener.add_handler(paced_handler(self.timeout, tls))
         return opener
 
@@ -3107,10 +3184,21 @@ class Http:
         request.add_header("User-Agent", f"nightly.py/{__version__}")
         if authorization := self.credentials.header_for(url):
             request.add_header("Authorization", authorization)
-        opener = self._opener(urlsplit(url).scheme)
-        response: HTTPResponse = opener.open(request, timeout=self.timeout)
+        response: HTTPResponse = self._opener(url).open(request, timeout=self.timeout)
         self.log.debug(f"GET {url} {headers.get('Range', '')} -> {response.status}")
         return response
+
+    def _trusting_request(self, url: str, headers: Mapping[str, str]) -> HTTPResponse:
+        import ssl
+        from urllib.error import URLError
+
+        try:
+            return self._request(url, headers)
+        except URLError as error:
+            if not isinstance(error.reason, ssl.SSLCertVerificationError):
+                raise
+        self.trust.add_pips_roots()
+        return self._request(url, headers)
 
     def open(self, url: str, headers: Mapping[str, str] | None = None) -> HTTPResponse:
         """One try at a GET, following redirects."""
@@ -3119,7 +3207,7 @@ class Http:
         for _ in range(REDIRECTS):
             with network_errors(url):
                 url = self.credentials.take_from(url)
-                response = self._request(url, headers or {})
+                response = self._trusting_request(url, headers or {})
                 if is_file_url(url) or response.status in (200, 206):
                     return response
                 with response:
@@ -3136,7 +3224,9 @@ class Http:
             raise HttpError(f"{url} redirects to {target}, which is less secure", "Check the URL.")
         return target
 
-    def retrying(self, attempt: Callable[[], T], progress: Callable[[], int] | None = None) -> T:
+    def retrying(
+        self, attempt: Callable[[], T], progress: Callable[[], int] | None = None, can_go_elsewhere: bool = False
+    ) -> T:
         """Try again after passing faults. A try that got further than any before starts the count anew."""
         failures = 0
         furthest = 0
@@ -3148,7 +3238,7 @@ class Http:
                     furthest = progress()
                     failures = 0
                 failures += 1
-                if error.retry_after is None or failures > RETRIES:
+                if error.retry_after is None or failures > RETRIES or (error.is_unreachable and can_go_elsewhere):
                     raise
                 pause = max(error.retry_after, 0.125 * 2**failures)
                 self.log.say("Retrying", f"in {pause:.1f} s: {error}")
@@ -3197,12 +3287,41 @@ def upload_of(response: HTTPResponse) -> Upload:
     return Upload(full_size(response), validator or None)
 
 
+def urls_for(link: str, index: str | None) -> list[str]:
+    """Where to look for a file that an index lists, in order.
+
+    A mirror often copies pages whose links lead to the original's hosts, or to paths from its root.
+    """
+    if index is None or is_file_url(link):
+        return [link]
+    path = urlsplit(link).path
+    _, is_below_index, rest = path.rpartition(f"/{name_of(index.rstrip('/'))}/")
+    if not is_below_index:
+        rest = name_of(path)
+    under_index = folder_url(index) + rest
+    if is_publishers(link) and not is_publishers(index):
+        return [under_index, link]
+    return unique([link, under_index])
+
+
+def is_publishers(url: str) -> bool:
+    """Is it on one of the hosts that a mirror stands in for?"""
+    return f".{urlsplit(url).hostname}".endswith(f".{MIRRORED_DOMAIN}")
+
+
+def is_worth_another_url(error: HttpError, url: str, other: str) -> bool:
+    """A host that says that it has no such file, or wants a login, is believed unless it is a mirror's."""
+    is_mirrors = is_publishers(other) or urlsplit(url).netloc == urlsplit(other).netloc
+    return is_mirrors or error.status not in (401, 404, 410)
+
+
 class Download:
     """A file arriving on another thread. It resumes, and may be read while it grows."""
 
-    def __init__(self, http: Http, url: str, path: Path, stop: threading.Event) -> None:
+    def __init__(self, http: Http, urls: Sequence[str], path: Path, stop: threading.Event) -> None:
         self.http = http
-        self.url = url
+        self.url = urls[0]
+        self._fallback_url = first(urls[1:])
         self.path = path
         self.upload = UPLOAD_FORMAT.read_if_intact(path.with_name(UPLOAD_FILE)) or Upload()
         self.received = 0  # the bytes on disk that are known to belong to this upload
@@ -3240,10 +3359,24 @@ class Download:
 
     def _run(self) -> str:
         try:
-            return self.http.retrying(self._attempt, progress=lambda: self.received)
+            return self._from_either_url()
         finally:
             self._has_ended = True
             self._set_received(self.received)
+
+    def _from_either_url(self) -> str:
+        fallback = self._fallback_url
+        try:
+            return self.http.retrying(self._attempt, lambda: self.received, can_go_elsewhere=fallback is not None)
+        except HttpError as error:
+            if fallback is None or not is_worth_another_url(error, self.url, fallback):
+                raise
+            self.http.log.say("Trying", f"{fallback}, as {error}")
+            self.url = fallback
+            try:
+                return self.http.retrying(self._attempt, lambda: self.received)
+            except NotFound:
+                raise error from None
 
     def _set_received(self, size: int) -> None:
         with self._changed:
@@ -3881,7 +4014,14 @@ def unpack(
 
 ENTRY_FILE = "entry.json"
 MEMBERS_FILE = "members.json"
-SIZE_UNITS = {"m": MB, "mb": MB, "g": GB, "gb": GB}
+SIZE_UNITS = {
+    **dict.fromkeys(["m", "mb"], MB),
+    **dict.fromkeys(["g", "gb"], GB),
+    **dict.fromkeys(["t", "tb"], 1000 * GB),
+    **dict.fromkeys(["mi", "mib"], 2**20),
+    **dict.fromkeys(["gi", "gib"], 2**30),
+    **dict.fromkeys(["ti", "tib"], 2**40),
+}
 RESUMABLE_FOR = timedelta(days=3)
 
 
@@ -3889,7 +4029,17 @@ def cache_home() -> Path:
     if chosen := os.environ.get("NIGHTLY_CACHE_DIR"):
         return user_path(chosen)
     homes = [folder for template in HOST.cache_homes for folder in expand_folder(template)]
-    return homes[0] / "nightly.py"
+    home = first(folder for folder in homes if folder.is_absolute())
+    if home is None:
+        raise Error("there is no home folder for the cache: HOME is not set", "Set HOME or NIGHTLY_CACHE_DIR.")
+    return home / "nightly.py"
+
+
+def unwritable_cache_error(error: OSError) -> Error:
+    return Error(
+        f"cannot write to the cache {cache_home()}: {error.strerror}",
+        "Set NIGHTLY_CACHE_DIR to a folder of your own, best on the checkout's file system.",
+    )
 
 
 def cache_size_limit() -> float:
@@ -4010,14 +4160,18 @@ class Entry:
 class Cache:
     """The wheels that all trees share. Nothing here reaches the network.
 
-    An entry is built under `partial/`, and moved to `wheels/` by one rename.
+    An entry is built under `partial/`, and moved to `wheels/`. It counts once it has its entry.json.
     """
 
     def __init__(self) -> None:
         self.root = cache_home() / CACHE_LAYOUT
 
     def lock(self, name: str) -> Lock:
-        return Lock(self.root / "locks" / name)
+        """All writing to the cache starts with a lock."""
+        try:
+            return Lock(self.root / "locks" / name)
+        except OSError as error:
+            raise unwritable_cache_error(error) from None
 
     def _entries_like(self, pattern: str) -> list[Entry]:
         entries = []
@@ -4229,11 +4383,11 @@ def discarding_on_failure(folder: Path) -> Iterator[None]:
 
 def publish_entry(entry: Entry, partial_folder: Path) -> None:
     MEMBERS_FORMAT.write(partial_folder / MEMBERS_FILE, MemberList(entry.members))
-    ENTRY_FORMAT.write(partial_folder / ENTRY_FILE, entry.record)
     remove(partial_folder / UPLOAD_FILE)
     remove(entry.folder)  # one that had lost its entry.json
     entry.folder.parent.mkdir(exist_ok=True)
-    os.rename(partial_folder, entry.folder)
+    shutil.move(partial_folder, entry.folder)  # which copies where a folder cannot be renamed
+    ENTRY_FORMAT.write(entry.folder / ENTRY_FILE, entry.record)
 
 
 class Fetcher:
@@ -4277,9 +4431,10 @@ class Fetcher:
         folder = self.cache.root / "partial" / key
         remove(folder / "files")
         folder.mkdir(parents=True, exist_ok=True)
-        self.log.say("Downloading", wheel.url)
         began = time.monotonic()
-        download = Download(self.http, wheel.url, folder / wheel.filename, self._stop)
+        urls = urls_for(wheel.url, wheel.listed_on)
+        self.log.say("Downloading", urls[0])
+        download = Download(self.http, urls, folder / wheel.filename, self._stop)
         with discarding_on_failure(folder):
             contents, preview = describe_download(wheel, download)
             size = contents.unpacked_size + (download.upload.size or download.received)
@@ -4329,7 +4484,7 @@ class Fetcher:
         if entry.archive.exists() and sha256_of(entry.archive).hexdigest() == entry.wheel.sha256:
             return
         remove(entry.archive)
-        download = Download(self.http, entry.wheel.url, entry.archive, self._stop)
+        download = Download(self.http, urls_for(entry.wheel.url, entry.wheel.listed_on), entry.archive, self._stop)
         verified_sha256(entry.wheel, download)
 
     def close(self) -> None:
@@ -4368,6 +4523,7 @@ NO_HOOKS = (("core.hooksPath", os.devnull),)
 OBJECT_HEADER = re.compile(rb"[0-9a-f]+ (?P<kind>\w+) (?P<size>[0-9]+)\n")
 UNKNOWN_BLOB = "0" * 40  # as git writes it for a file that it has not stored
 SUBMODULE_MODE = "160000"
+OLDEST_GIT = (2, 31)
 FIX_AND_RETRY = "Fix that, and run again."
 
 
@@ -4388,6 +4544,18 @@ class Change(NamedTuple):
         if status == "D":
             return Change(old_blob, None, is_submodule)
         return Change(old_blob, new_blob, is_submodule)
+
+
+def checked_git_version(log: Log) -> str:
+    """An older git would silently ignore the settings that we give it."""
+    text = run_child(log, ["git", "--version"]).text
+    found = numbers_in(text)[:3]
+    if found and found < OLDEST_GIT:
+        raise Error(
+            f"nightly.py needs git {dotted(OLDEST_GIT)} or newer, and {shutil.which('git')} is {dotted(found)}",
+            "Install a newer one; conda-forge has one that needs no administrator.",
+        )
+    return text
 
 
 def git_environment(settings: Sequence[Setting]) -> dict[str, str]:
@@ -4605,6 +4773,11 @@ class Tree:
         upstreams = listed(project.upstream for project in PROJECTS)
         remedy = f"Run this in a clone of {upstreams}, or name one with -C."
         found = Git(log, start).attempt("rev-parse", "--show-toplevel", "--absolute-git-dir", "--git-common-dir")
+        if "safe.directory" in found.errors:
+            raise Error(
+                f"the checkout around {start} belongs to another user, so git refuses it:{found.tail}",
+                "Run this as that user or, if you trust them, do as git says.",
+            )
         if not found.ok:
             raise Error(f"{start} is not in a git checkout:{found.tail}", remedy)
         root, git_dir, common_dir = [(start / line).resolve() for line in found.text.split("\n")]
@@ -4618,6 +4791,14 @@ class Tree:
             if project.marker in tracked.split("\n"):
                 return Tree(git, git_dir, common_dir, project)
         raise Error(f"{root} is not a checkout of a project that nightly.py knows", remedy)
+
+    def require_writable(self) -> None:
+        for folder in (self.root, self.git_dir):
+            if not os.access(folder, os.W_OK):
+                raise Error(
+                    f"you may not write to {folder}: it is another user's, or on a read-only file system",
+                    "Run this as its owner, or in a clone of your own.",
+                )
 
     def lock(self) -> Lock:
         return Lock(self.state_dir / "lock")
@@ -5173,13 +5354,19 @@ class Placer:
 
 # Another interpreter runs this, with our copy of `packaging`.
 PROBE = """
-import importlib, json, sys
+import importlib, json, sys, sysconfig
 sys.path.append(sys.argv[1])
 tags = importlib.import_module(sys.argv[2] + ".tags")
 markers = importlib.import_module(sys.argv[2] + ".markers")
 executable = getattr(sys, "_base_executable", sys.executable)
-print(json.dumps([executable, [str(tag) for tag in tags.sys_tags()], markers.default_environment()]))
+names = [str(tag) for tag in tags.sys_tags()]
+print(json.dumps([executable, names, markers.default_environment(), sysconfig.get_config_var("Py_GIL_DISABLED")]))
 """
+
+
+ORDINARY_ABI = re.compile(r"-(?P<abi>cp[0-9]+)-")
+VERSIONED_PLATFORM = re.compile(r"(?P<kind>manylinux|musllinux|macosx)_(?P<version>[0-9]+_[0-9]+)_(?P<machine>\w+)")
+PLATFORM_NAMES = {"manylinux": "glibc", "musllinux": "musl", "macosx": "macOS"}
 
 
 class Python(NamedTuple):
@@ -5234,8 +5421,27 @@ class Python(NamedTuple):
         """Does any of them fit?"""
         return bool(self.best_wheels(wheels))
 
-    def no_wheel_error(self, what: str, wheels: Iterable[Wheel]) -> Error:
+    def system_shortfall(self, wheels: Iterable[Wheel]) -> str | None:
+        """How the C library or macOS is older than every wheel for this processor needs."""
+        ours = first(filter(None, map(VERSIONED_PLATFORM.search, self.tags)))
+        if ours is None:
+            return None
+        theirs = [match for wheel in wheels for match in VERSIONED_PLATFORM.finditer(wheel.tag)]
+        comparable = [match for match in theirs if match.group("kind", "machine") == ours.group("kind", "machine")]
+        needed = min((numbers_in(match["version"]) for match in comparable), default=())
+        found = numbers_in(ours["version"])
+        if needed <= found:
+            return None
+        name = PLATFORM_NAMES[ours["kind"]]
+        return f"the wheels need {name} {dotted(needed)} or newer, and it has {dotted(found)}"
+
+    def no_wheel_error(self, what: str, wheels: Sequence[Wheel]) -> Error:
         """The error for wheels of which none fits."""
+        if shortfall := self.system_shortfall(wheels):
+            return Error(
+                f"this system is too old for {what}: {shortfall}",
+                "Work on a newer system or in a container, or choose an older build with --wheel.",
+            )
         platforms: dict[str, set[str]] = {}
         for wheel in wheels:
             python, abi, platform = wheel.tag.split("-")
@@ -5248,12 +5454,21 @@ class Python(NamedTuple):
         return Error(cause, "Use one of those Pythons with --python (and --fresh, if the venv exists).")
 
 
+def corrected_tags(tags: Iterable[str], is_free_threaded: bool) -> list[str]:
+    """Before 24.0, `packaging` takes a free-threaded Python for an ordinary one."""
+    if not is_free_threaded:
+        return list(tags)
+    return [ORDINARY_ABI.sub(r"-\g<abi>t-", tag) for tag in tags if "-abi3-" not in tag]
+
+
 def running_python() -> Python:
+    import sysconfig
+
     from packaging import markers, tags
 
     return Python(
         executable=getattr(sys, "_base_executable", sys.executable),
-        tags=[str(tag) for tag in tags.sys_tags()],
+        tags=corrected_tags(map(str, tags.sys_tags()), sysconfig.get_config_var("Py_GIL_DISABLED")),
         markers={name: str(value) for name, value in markers.default_environment().items()},
     )
 
@@ -5265,10 +5480,10 @@ def parse_probe_answer(line: str) -> Python | None:
     if not line.startswith('["'):
         return None
     try:
-        executable, tags, markers = json.loads(line)
+        executable, tags, markers, is_free_threaded = json.loads(line)
         python = Python(
             executable=checked(executable, str),
-            tags=[checked(tag, str) for tag in checked(tags, list)],
+            tags=corrected_tags((checked(tag, str) for tag in checked(tags, list)), is_free_threaded),
             markers={name: checked(markers[name], str) for name in default_environment()},
         )
     except (ValueError, TypeError, KeyError, RecursionError):
@@ -5857,6 +6072,16 @@ runpy.run_module("pip", run_name="__main__", alter_sys=True)
 """
 
 
+# These would send the packages elsewhere, or leave some out, so the installer does not get them.
+DIVERTING_PIP_SETTINGS = ("target", "prefix", "root", "user", "python", "dry-run", "no-deps", "no-dependencies")
+DIVERTING_UV_VARIABLES = ("UV_TORCH_BACKEND", "UV_SYSTEM_PYTHON", "UV_TARGET", "UV_PREFIX")
+DIVERTING_UV_SETTING = re.compile(r"^[ \t]*(pip\.)?(target|prefix|torch-backend|no-deps)[ \t]*=.*", re.MULTILINE)
+UV_SECTION = re.compile(r"^\[tool\.uv\b.*\n((?!\[).*\n?)*", re.MULTILINE)
+# These are policies, so they stay in force. They are named when an install fails.
+HINDERING_PIP_SETTINGS = ("require-hashes", "no-index", "no-binary", "only-binary", "uploaded-prior-to", "constraint")
+HINDERING_UV_SETTINGS = ("require-hashes", "exclude-newer", "required-version", "offline", "no-index", "no-build")
+
+
 class Installer(Protocol):
     """pip or uv. Both follow the user's pip settings, and may reach the network."""
 
@@ -5872,8 +6097,14 @@ class Installer(Protocol):
     def command(self, venv: Venv) -> list[str]:
         """The command that installs, up to its requirements."""
 
-    def environment(self, index: str | None, constraints: Path) -> dict[str, str]:
-        """Indexes go through the environment, where other users do not see their passwords."""
+    def environment(self, index: str | None, constraints: Path) -> Mapping[str, str | None]:
+        """Indexes go through the environment, where other users do not see their passwords.
+
+        Other files that it needs may be written beside the constraints.
+        """
+
+    def hindering_settings(self) -> list[str]:
+        """The user's settings that are known to stop an install such as ours."""
 
 
 def extra_indexes(settings: PipSettings, index: str | None) -> list[str]:
@@ -5919,13 +6150,36 @@ class Pip(NamedTuple):
             command.append("--no-index")
         return command
 
-    def environment(self, index: str | None, constraints: Path) -> dict[str, str]:
-        env = {}
-        for key, value in self.settings.values.items():
+    def environment(self, index: str | None, constraints: Path) -> Mapping[str, str | None]:
+        """pip gets all its settings from us, as no variable can take back what a file sets."""
+        env: dict[str, str | None] = {name: None for name in os.environ if name.startswith("PIP_")}
+        for key, value in without_keys(self.settings.values, DIVERTING_PIP_SETTINGS).items():
             env["PIP_" + key.upper().replace("-", "_")] = value
+        env["PIP_CONFIG_FILE"] = os.devnull
         env["PIP_EXTRA_INDEX_URL"] = " ".join(extra_indexes(self.settings, index))
         env["PIP_CONSTRAINT"] = constraints.as_uri()
         return env
+
+    def hindering_settings(self) -> list[str]:
+        return [f"pip's `{key}`" for key in HINDERING_PIP_SETTINGS if self.settings.get(key)]
+
+
+def uv_config_files() -> dict[Path, str]:
+    """The files from which uv takes settings here, best first, each with its part for uv."""
+    if chosen := variable("UV_CONFIG_FILE"):
+        return {Path(chosen): read_text(Path(chosen))}
+    if variable("UV_NO_CONFIG"):
+        return {}
+    here = Path.cwd()
+    paths = [folder / name for folder in (here, *here.parents) for name in ("uv.toml", "pyproject.toml")]
+    templates = ("$XDG_CONFIG_HOME/uv", "$APPDATA/uv", "$XDG_CONFIG_DIRS/uv", "/etc/uv", "$PROGRAMDATA/uv")
+    paths += [folder / "uv.toml" for template in templates for folder in expand_folder(template)]
+    files = {}
+    for path in filter(os.path.isfile, paths):
+        files[path] = read_text(path)
+        if path.name == "pyproject.toml":
+            files[path] = "".join(section[0] for section in UV_SECTION.finditer(files[path]))
+    return files
 
 
 class Uv(NamedTuple):
@@ -5956,15 +6210,53 @@ class Uv(NamedTuple):
             "UV_INSECURE_HOST": " ".join(settings.words("trusted-host")),
             "UV_INDEX_STRATEGY": "unsafe-best-match",  # as pip does; else the nightly index hides newer releases
             "UV_HTTP_TIMEOUT": timeout.partition(".")[0],
-            "SSL_CERT_FILE": settings.get("cert") or variable("REQUESTS_CA_BUNDLE"),
             "SSL_CLIENT_CERT": settings.get("client-cert"),
             "HTTP_PROXY": settings.get("proxy"),
             "HTTPS_PROXY": settings.get("proxy"),
         }
 
-    def environment(self, index: str | None, constraints: Path) -> dict[str, str]:
+    def _certificates(self, folder: Path) -> dict[str, str]:
+        """uv trusts one bundle, or the system's store, or its own roots. pip trusts them all."""
+        import ssl
+
+        own = own_ca_bundles(self.settings)
+        if not own:
+            has_store = HOST is not LINUX or ssl.get_default_verify_paths().cafile
+            if has_store and not (variable("UV_SYSTEM_CERTS") or variable("UV_NATIVE_TLS")):
+                return {"UV_SYSTEM_CERTS": "true", "UV_NATIVE_TLS": "true"}  # its new name, and its old one
+            return {}
+        files = [Path(bundle) for bundle in (*own, ssl.get_default_verify_paths().cafile) if bundle]
+        files += [inner for path in files if path.is_dir() for inner in path.iterdir()]
+        bundle = folder / "certificates.pem"
+        write_atomically(bundle, "\n".join(read_text(path) for path in unique(files) if path.is_file()))
+        return {"SSL_CERT_FILE": str(bundle)}
+
+    @staticmethod
+    def _without_diversions(folder: Path) -> dict[str, str | None]:
+        env: dict[str, str | None] = dict.fromkeys(DIVERTING_UV_VARIABLES)
+        files = uv_config_files()
+        if any(map(DIVERTING_UV_SETTING.search, files.values())):
+            # No flag takes such a setting back, so uv gets a copy of the user's own file without it.
+            own = first(text for path, text in files.items() if path.name != "pyproject.toml") or ""
+            write_atomically(folder / "uv.toml", DIVERTING_UV_SETTING.sub("", own))
+            env["UV_CONFIG_FILE"] = str(folder / "uv.toml")
+        return env
+
+    def hindering_settings(self) -> list[str]:
+        found = [f"pip's `{key}`" for key in ("no-index", "constraint") if self.settings.get(key)]
+        files = uv_config_files()
+        for key in HINDERING_UV_SETTINGS:
+            name = "UV_" + key.upper().replace("-", "_")
+            if variable(name):
+                found.append(name)
+            setting = re.compile(rf"^[ \t]*(pip\.)?{key}[ \t]*=", re.MULTILINE)
+            found += [f"`{key}` in {path}" for path, text in files.items() if setting.search(text)]
+        return found
+
+    def environment(self, index: str | None, constraints: Path) -> Mapping[str, str | None]:
         """uv reads none of pip's settings, so they are translated. Its own variables still win."""
-        env = {}
+        env = self._without_diversions(constraints.parent)
+        env.update(self._certificates(constraints.parent))
         for name, value in self._translated_settings().items():
             if value and name not in os.environ:
                 env[name] = value
@@ -6024,6 +6316,8 @@ class Installation(NamedTuple):
         cause = f"{self.installer.name} could not install the requirements:{output.tail}"
         if self.installer.offline:
             raise UnusableBuild(cause, GO_ONLINE)
+        if settings := self.installer.hindering_settings():
+            raise UnusableBuild(cause, f"These settings of yours may have stopped it: {listed(settings)}.")
         raise UnusableBuild(cause, "Check pip's index settings, or choose another build.")
 
     def reinstall(self, dists: Sequence[Dist]) -> None:
@@ -6497,23 +6791,22 @@ PART_OF_A_BARE_VENV = re.compile(
 
 def undo_step(tree: Tree, step: Step) -> bool:
     """Return False if it has to stay, as the user has built on it."""
-    match step:
-        case FilesStep():
-            undo_files(tree, step)
-        case VenvStep():
-            undo_venv(tree.log, Venv(tree.root / step.base))
-        case PackagesStep():
-            undo_packages(tree, Venv(tree.root / step.base), step)
-        case ExcludeStep():
-            ExcludeBlock(tree).write(step.old_patterns)
-        case HeadStep():
-            return undo_head(tree, step)
-        case WorkStep():
-            undo_work(tree, step)
-        case InPlaceMoveStep():
-            return undo_in_place_move(tree, step)
-        case _:
-            unhandled(step)
+    if isinstance(step, HeadStep):
+        return undo_head(tree, step)
+    if isinstance(step, InPlaceMoveStep):
+        return undo_in_place_move(tree, step)
+    if isinstance(step, FilesStep):
+        undo_files(tree, step)
+    elif isinstance(step, VenvStep):
+        undo_venv(tree.log, Venv(tree.root / step.base))
+    elif isinstance(step, PackagesStep):
+        undo_packages(tree, Venv(tree.root / step.base), step)
+    elif isinstance(step, ExcludeStep):
+        ExcludeBlock(tree).write(step.old_patterns)
+    elif isinstance(step, WorkStep):
+        undo_work(tree, step)
+    else:
+        unhandled(step)
     return True
 
 
@@ -6781,6 +7074,10 @@ class Journal:
         self._steps: dict[Path, Step] = {}
 
     def __enter__(self) -> Journal:
+        # Closing it takes a rename. If that cannot work, it has to show now.
+        empty = self.tree.state_dir / CLOSED_JOURNAL
+        empty.mkdir(exist_ok=True)
+        rename(empty, self.folder)
         # Children that change things hold this lock too, so that recovery can wait for an orphan.
         self.children_lock = Lock(self.folder / CHILDREN_LOCK)
         self.children_lock.acquire(self.log, self.folder)
@@ -6834,7 +7131,7 @@ class Journal:
         make_ignored_folder(base / UNDO_FOLDER)
         os.mkdir(join(base, step.undo_folder))
         for number, path in enumerate(step.set_aside):
-            os.rename(join(base, path), join(base, f"{step.undo_folder}/{number}"))
+            rename(join(base, path), join(base, f"{step.undo_folder}/{number}"))
         make_real_folders(base, folders_of(coming))
         placer = Placer(self.log, staging=join(base, f"{step.undo_folder}/new"))
         placed = {path: placer.place(item, join(base, path)) for path, item in coming.items()}
@@ -7248,14 +7545,17 @@ OLDEST_DRIVERS: Mapping[int, Mapping[System, tuple[int, ...]]] = {  # for each m
 DRIVER_VERSION = re.compile(r"(?<![\w.])\d{3,4}\.\d+(\.\d+)?")
 CAPABILITY_COLUMN = re.compile(r",\s*(\d+\.\d+)")
 AMD_TARGET = re.compile(r"gfx[0-9a-f]+")
+AMD_TARGET_NUMBER = re.compile(r"^gfx_target_version (?P<number>[0-9]{1,9})$", re.MULTILINE)
 AMD_CPU_TARGET = "gfx000"
 INTEL_VENDOR = "0x8086"
 DISPLAY_CLASS = "0x03"
 
 
-def serves_capability(cuda: Variant, capability: str) -> bool:
+def serves_capability(cuda: Variant, capability: str, is_arm: bool) -> bool:
     """Do PyTorch's builds for that CUDA have kernels for such a card?"""
     numbers = numbers_in(capability)
+    if is_arm and numbers < (8, 0):
+        return False
     if cuda.numbers <= (12, 6):
         return (5, 0) <= numbers <= (9, 0)
     return numbers >= (7, 5)
@@ -7266,6 +7566,7 @@ class Hardware(NamedTuple):
     capabilities: tuple[str, ...] = ()  # of NVIDIA's cards
     amd: tuple[str, ...] = ()
     intel: tuple[str, ...] = ()  # discrete cards only
+    is_arm: bool = False
 
     def __str__(self) -> str:
         found = []
@@ -7297,7 +7598,7 @@ class Hardware(NamedTuple):
             return f"{variant} needs driver {dotted(needed)} or newer, and this one is {self.driver}"
         if major > nearest_known:
             return f"nightly.py does not know which driver {variant} needs"
-        unserved = [card for card in self.capabilities if not serves_capability(variant, card)]
+        unserved = [card for card in self.capabilities if not serves_capability(variant, card, self.is_arm)]
         if unserved:
             return f"{variant} does not support compute capability {listed(unserved)}"
         return None
@@ -7329,7 +7630,18 @@ def is_discrete_intel_card(device: Path) -> bool:
     return read_kernel_file(device / "class").startswith(DISPLAY_CLASS)
 
 
+def amd_cards_of_kernel(root: Path) -> Iterator[str]:
+    """Where ROCm comes as wheels, only the kernel can tell. It writes gfx1151 as 110501, and gfx90a as 90010."""
+    for path in root.glob("sys/class/kfd/kfd/topology/nodes/*/properties"):
+        if match := AMD_TARGET_NUMBER.search(read_kernel_file(path)):
+            major, rest = divmod(int(match["number"]), 10_000)
+            minor, stepping = divmod(rest, 100)
+            yield f"gfx{major}{minor:x}{stepping:x}"
+
+
 def detect_hardware(log: Log, root: Path = Path("/")) -> Hardware:
+    import platform
+
     cards = query_driver(log, "nvidia-smi", "--query-gpu=driver_version,compute_cap", "--format=csv,noheader")
     reports = [
         cards,
@@ -7337,12 +7649,14 @@ def detect_hardware(log: Log, root: Path = Path("/")) -> Hardware:
         read_kernel_file(root / "proc/driver/nvidia/version"),
     ]
     amd = set(AMD_TARGET.findall(query_driver(log, "rocm_agent_enumerator")))
+    amd.update(amd_cards_of_kernel(root))
     devices = sorted(root.glob("sys/bus/pci/devices/*"))
     return Hardware(
         driver=first(match[0] for match in DRIVER_VERSION.finditer("\n".join(reports))),
         capabilities=tuple(sorted(set(CAPABILITY_COLUMN.findall(cards)))),
         amd=tuple(sorted(amd - {AMD_CPU_TARGET})),
         intel=tuple(device.name for device in devices if is_discrete_intel_card(device)),
+        is_arm=platform.machine() == "aarch64",
     )
 
 
@@ -9805,7 +10119,11 @@ def apply_cleaning(workspace: Workspace, plan: Plan) -> None:
                 Receipt(root=str(tree.root), venv=old.venv, cleaned=old.build, installed=old.installed)
             )
         for path in plan.delete:
-            journal.replace_files(path.parent, going=[path.name], coming={})
+            # Renamed aside, it goes even if we are killed while deleting it.
+            with contextlib.suppress(CannotRenameFolder):
+                journal.replace_files(path.parent, going=[path.name], coming={})
+    for path in plan.delete:
+        remove(path)
     Claimant(Cache(), tree.root, tree.git_dir, builds=[]).finish()
     remove_if_empty(tree.root / OUR_FOLDER)
 
@@ -9897,6 +10215,8 @@ class Options(NamedTuple):
     def interpreter(self) -> str | None:
         if not self.python:
             return None
+        if re.fullmatch(r"3\.[0-9]+t?", self.python):
+            return shutil.which(f"python{self.python}") or f"python{self.python}"
         return shutil.which(self.python) or self.python
 
     def source_options(self) -> SourceOptions:
@@ -10060,7 +10380,7 @@ def add_python_flag(flags: Flags) -> None:
         "--python",
         "--base-executable",
         metavar="EXE",
-        help="its interpreter (default: its own, else this one)",
+        help="its interpreter, or a version like 3.12 (default: its own, else this one)",
     )
 
 
@@ -10134,16 +10454,20 @@ class Invocation(NamedTuple):
     def open_log(self, home: Path, header: Sequence[str] | None = None) -> None:
         """Keep a log of this run under that folder. A dry run keeps none."""
         if not self.options.dry_run:
-            self.log.open(home / "log", [PROGRAM, *self.argv], header or log_header(self.log))
+            header = header or log_header(self.log)
+            with contextlib.suppress(PermissionError, NotADirectoryError):  # what needs that folder next says why
+                self.log.open(home / "log", [PROGRAM, *self.argv], header)
 
     def find_tree_and_open_log(self) -> Tree:
         """The log goes into the checkout or, if there is none, into the cache."""
         if self.options.dry_run:
+            checked_git_version(self.log)
             return self.find_tree()
         header = Task(partial(log_header, self.log))
         home = cache_home()
         try:
             tree = self.find_tree()
+            tree.require_writable()
             home = tree.root / OUR_FOLDER
         finally:
             self.open_log(home, header.result())
@@ -10166,7 +10490,7 @@ def log_header(log: Log) -> list[str]:
         f"nightly.py {__version__}, sha256 {sha256_of(__file__).hexdigest()}",
         f"OS: {platform.system()} {platform.release()} {platform.machine()} {' '.join(platform.libc_ver())}",
         f"Python: {platform.python_version()} at {sys.executable}",
-        f"git: {run_child(log, ['git', '--version']).text}",
+        f"git: {checked_git_version(log)}",
         f"uv on PATH: {shutil.which('uv')}",
         f"GPU: {detect_hardware(log)}",
         f"folder: {Path.cwd()}",
@@ -10192,6 +10516,11 @@ def require_usable_venv(workspace: Workspace, options: Options) -> None:
     """Refuse a folder that we can neither use nor replace."""
     venv = workspace.venv
     if not venv.exists:
+        if (venv.path / "conda-meta").is_dir():
+            raise Error(
+                f"{venv.path} is a conda environment, and nightly.py needs a venv",
+                f"Leave out -p, and give --python {venv.python} to make one with that interpreter.",
+            )
         is_empty_folder = venv.path.is_dir() and not os.listdir(venv.path)
         if os.path.lexists(venv.path) and not is_empty_folder:
             raise Error(f"{venv.path} exists and is not a venv", "Choose another folder with -p, or move this one.")
@@ -10240,12 +10569,8 @@ def prune_to_limit(log: Log, size_limit: float) -> None:
 def changing_tree(tree: Tree, options: Options) -> Iterator[tuple[Workspace, Sources]]:
     """Lock the workspace and open its sources. The cache is pruned afterwards."""
     size_limit = cache_size_limit()
-    with (
-        locked_workspace(
-            tree, options.venv_path, options.dry_run, options.may_wait, salvage=options.repair
-        ) as workspace,
-        Sources(workspace, options.source_options()) as sources,
-    ):
+    locking = locked_workspace(tree, options.venv_path, options.dry_run, options.may_wait, salvage=options.repair)
+    with locking as workspace, Sources(workspace, options.source_options()) as sources:
         yield workspace, sources
     if not options.dry_run:
         prune_to_limit(tree.log, size_limit)

@@ -44,6 +44,10 @@ def test_an_explicit_cuda_that_the_driver_cannot_run(world, machine):
     assert "warning" not in machine.run("checkout", "--cuda", "12.6", "--dry-run").stderr
 
 
+def amd_node(number, target):
+    return {f"sys/class/kfd/kfd/topology/nodes/{number}/properties": f"simd_count 4\ngfx_target_version {target}\n"}
+
+
 def card(address, vendor="0x8086", kind="0x030000"):
     return {f"sys/bus/pci/devices/{address}/vendor": f"{vendor}\n", f"sys/bus/pci/devices/{address}/class": f"{kind}\n"}
 
@@ -60,10 +64,11 @@ def card(address, vendor="0x8086", kind="0x030000"):
             card("0000:00:02.0") | card("0000:05:00.0", kind="0x020000") | card("0000:06:00.0", vendor="0x1a03"),
             Hardware(),
         ),
+        (amd_node(0, 0) | amd_node(1, 110501) | amd_node(2, 90010), Hardware(amd=("gfx1151", "gfx90a"))),
         (card("0000:00:02.0") | card("0000:03:00.0"), Hardware(intel=("0000:03:00.0",))),
     ],
 )
 def test_driver_files(tmp_path, monkeypatch, files, found):
     monkeypatch.setenv("PATH", str(tmp_path))
     write(tmp_path, files)
-    assert detect_hardware(Log(), tmp_path) == found
+    assert detect_hardware(Log(), tmp_path)._replace(is_arm=False) == found

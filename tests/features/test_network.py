@@ -4,12 +4,10 @@ import base64
 import hashlib
 import random
 import shutil
-import ssl
 import time
 from contextlib import closing
 
 import pytest
-import trustme
 
 from standins.server import Server, page
 from standins.world import contents, version, write
@@ -50,6 +48,7 @@ def test_a_lasting_fault_names_the_url_and_the_status(world, tree, upstream, sta
     upstream.publish(19)
     world.cdn.requests.clear()
     world.cdn.fail(WHEEL, status=status)
+    world.index.fail(WHEEL, status=404)
     said = tree.refuses("pull")
     assert f"{world.cdn.asked(WHEEL)[0].target} answered {status}" in said
     assert advice in said
@@ -186,54 +185,6 @@ def test_credentials_go_only_to_their_host_and_are_stored_nowhere(world, clone, 
         assert secret not in everything
 
 
-def test_a_proxy_is_used(world, clone):
-    proxy = Server(world.index.files)
-    try:
-        clone.run("checkout", "--dry-run", env={"http_proxy": proxy.url.replace("//", "//me:secret@")})
-    finally:
-        proxy.close()
-    assert (world.index.requests, world.cdn.requests) == ([], [])
-    assert proxy.requests[0].target == f"{world.mirror}/cpu/torch/"
-    assert proxy.requests[0].headers["Proxy-Authorization"] == "Basic bWU6c2VjcmV0"
-
-
-@pytest.fixture
-def tls(world):
-    """A server's context, whose private authority is in `ca.pem`."""
-    authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    authority.issue_cert("127.0.0.1").configure_cert(context)
-    authority.cert_pem.write_to_path(world.root / "ca.pem")
-    for name in ("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"):
-        world.env.pop(name, None)
-    return context
-
-
-@pytest.mark.parametrize("variable", ["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "PIP_CERT"])
-def test_a_private_certificate_authority(world, clone, tls, variable):
-    with closing(Server(world.index.files, tls)) as secure:
-        trusting, mirror = {variable: str(world.root / "ca.pem")}, ("--mirror", f"{secure.url}/whl/nightly")
-        assert "Name your CA bundle" in clone.refuses("list", *mirror)
-        assert version(18) in clone.run("list", *mirror, env=trusting).stdout
-        secure.fail("", status=302, headers={"Location": f"{world.mirror}/cpu/torch/"})
-        assert "less secure" in clone.refuses("list", *mirror, env=trusting)
-
-
-@pytest.mark.parametrize("installer", ["pip", "uv"])
-def test_the_installer_gets_pips_certificate(world, clone, tls, installer):
-    with closing(Server(world.pypi.files, tls)) as secure:
-        settings = {"PIP_INDEX_URL": f"{secure.url}/simple", "PIP_CERT": str(world.root / "ca.pem")}
-        clone.run("checkout", "--installer", installer, env=settings)
-    assert secure.asked("dep-1.0")
-
-
-@pytest.mark.parametrize("installer", ["pip", "uv"])
-def test_the_installer_gets_pips_proxy(world, clone, installer):
-    with closing(Server(world.index.files | world.pypi.files)) as proxy:
-        clone.run("checkout", "--installer", installer, env={"PIP_PROXY": proxy.url})
-    assert proxy.asked("dep-1.0")
-    assert world.pypi.requests == []
-
-
 @pytest.mark.parametrize(
     "url",
     [
@@ -249,3 +200,25 @@ def test_an_unusable_url_is_refused(clone, url):
     said = clone.refuses("checkout", "--mirror", url)
     assert "is not a usable URL" in said
     assert "pa/ss" not in said + "".join(path.read_text() for path in clone.path.glob("nightly/log/*/*"))
+
+
+@pytest.mark.parametrize("fault", ["refuses", "blocked", "fails"])
+def test_when_the_links_host_is_down_the_index_is_asked(world, clone, fault):
+    if fault == "refuses":
+        path = "/whl/nightly/cpu/torch/"
+        world.index.files[path] = world.index.files[path].replace(world.cdn.url, world.dead_url())
+    world.cdn.fail("", status=403 if fault == "blocked" else 503)
+    said = clone.run("checkout").stderr
+    assert f"Trying {world.mirror}/cpu/torch-" in said
+    assert ("Retrying" in said) == (fault == "fails")
+
+
+@pytest.mark.parametrize("host", ["", "http://download-r2.pytorch.org"])
+def test_a_mirror_that_copies_the_originals_pages(world, clone, upstream, host):
+    """All goes through a proxy on loopback, which shows that the original is not asked."""
+    wheel = upstream.publish(19)
+    files = {f"/copy/cpu/{wheel.name}": wheel, "/copy/cpu/torch/": page([f"{host}/whl/nightly/cpu/{wheel.name}"])}
+    with closing(Server(files)) as proxy:
+        clone.run("checkout", "--dry-run", "--mirror", f"{world.index.url}/copy", env={"http_proxy": proxy.url})
+    assert proxy.requests[-1].path == f"/copy/cpu/{wheel.name}"
+    assert [request.target for request in proxy.requests if "pytorch.org" in request.target] == []

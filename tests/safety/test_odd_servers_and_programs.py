@@ -14,6 +14,7 @@ PAGE = "/whl/nightly/cpu/torch/"
 @pytest.mark.parametrize(("host", "part"), [("cdn", "body"), ("cdn", "headers"), ("index", "body")])
 def test_a_server_that_sends_a_byte_at_a_time(world, clone, host, part):
     getattr(world, host).fail("", drip=part)
+    world.index.fail(r"\.whl", status=404)
     assert "the server sent only" in clone.refuses("checkout", env={"NIGHTLY_TIMEOUT": "0.3"})
 
 

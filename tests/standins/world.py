@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import shutil
+import socket
 import stat
 import subprocess
 import sys
@@ -23,6 +24,8 @@ LAUNCHER = (
     "-c",
     f"import sys; sys.path[0] = {str(TOOL.parent)!r}; sys.exit(__import__('nightly').main())",
 )
+UNUSED = socket.socket()
+UNUSED.bind(("127.0.0.1", 0))
 SCRIPTS = "Scripts" if os.name == "nt" else "bin"
 TODAY = datetime.now(timezone.utc).date()
 PACKAGE = """\
@@ -274,6 +277,10 @@ class World:
     def close(self):
         for server in self.servers:
             server.close()
+
+    def dead_url(self):
+        """A port of ours on which nothing listens."""
+        return f"http://127.0.0.1:{UNUSED.getsockname()[1]}"
 
     def list_on(self, server, folder, link):
         links = self._links.setdefault((server, folder), set())

@@ -81,3 +81,21 @@ def test_narrowing_keeps_the_boundary_whatever_is_skipped(size, data):
     assert good < first_bad <= bad
     assert set(between) <= skipped
     assert not {good, bad} & skipped
+
+
+@pytest.mark.parametrize(("capability", "on_x86", "on_arm"), [("7.5", True, False), ("8.0", True, True)])
+def test_aarch64_has_its_own_compute_capabilities(capability, on_x86, on_arm):
+    machines = [Hardware("580.1", (capability,), is_arm=is_arm) for is_arm in (False, True)]
+    assert [not machine.objection_to(Variant("cuda", (13, 0))) for machine in machines] == [on_x86, on_arm]
+
+
+@pytest.mark.parametrize("abi", ["cp314", "cp314t"])
+def test_a_free_threaded_python_gets_its_own_tags_from_any_packaging(abi):
+    tags = [f"cp314-{abi}-linux", "cp314-abi3-linux", "cp314-none-linux"]
+    assert nightly.corrected_tags(tags, is_free_threaded=True) == ["cp314-cp314t-linux", "cp314-none-linux"]
+
+
+@pytest.mark.parametrize(("text", "size"), [("20GiB", 20 * 2**30), ("1TB", 10**12), (" 1.5 g", 1.5e9), ("7", 7)])
+def test_sizes(monkeypatch, text, size):
+    monkeypatch.setenv("NIGHTLY_CACHE_MAX_SIZE", text)
+    assert nightly.cache_size_limit() == size
