@@ -6306,7 +6306,9 @@ class Installation(NamedTuple):
                 command.append(bundled_pip() or "pip")  # which needs no network
             else:
                 command.append(requirement)
-        env = self.installer.environment(self.build_index, self.constraints)
+        env = dict(self.installer.environment(self.build_index, self.constraints))
+        if not os.path.isabs(os.path.expanduser("~")):
+            env["HOME"] = str(cache_home())  # or uv would keep its files in the current folder
         return run_child(self.log, command, env=env, inherit=self.inherit)
 
     def require(self, requirements: Sequence[str], *flags: str) -> None:
