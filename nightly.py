@@ -2038,6 +2038,7 @@ class Build(NamedTuple):
     extras: tuple[str, ...] = ()  # all that --with named
     index_url: str | None = None  # the --index-url that it came from
     editable_version: str | None = None  # what the venv is told, where that is not `version`
+    preferred_variant: str | None = None  # the user's choice, which a release may have left no room for
 
     @property
     def main_wheel(self) -> Wheel:
@@ -2058,6 +2059,7 @@ class Build(NamedTuple):
             "extras": self.extras,
             "index_url": self.index_url or "",
             "editable_version": self.editable_version or "",
+            "preferred_variant": self.preferred_variant,
         }
 
     @staticmethod
@@ -2071,6 +2073,7 @@ class Build(NamedTuple):
             extras=fields.texts("extras"),
             index_url=fields.optional("index_url", str),
             editable_version=fields.optional("editable_version", str),
+            preferred_variant=fields.optional("preferred_variant", str),
         )
 
 
@@ -8422,27 +8425,40 @@ def offered_flavours(metadata: Metadata, markers: Markers) -> dict[str, Requirem
     return flavours
 
 
-def choose_flavour(search: Search, main: Wheel, flavours: Collection[str]) -> str | None:
-    """The one asked for, else the last one, else the default.
+def preferred_flavour(selection: Selection, last: Build | None, flavours: Collection[str]) -> str | None:
+    """The one that the user asks for, or asked for last."""
+    if selection.variant and selection.variant.numbers:
+        return f"cu{selection.variant.numbers[0]}"
+    if selection.variant and flavours:
+        return max(flavours)
+    if last is None:
+        return None
+    # The first release did not record it. A split release's other flavours are had only by choice.
+    if last.preferred_variant is None and len(last.wheels) > 2 and last.variant in list(flavours)[1:]:
+        return last.variant
+    return last.preferred_variant
 
-    In 4.4 and 4.5 the base wheel is a CUDA 12 build too, but git's source matches only the flavour's wheel.
-    """
-    usual = first(flavours)
-    last = search.workspace.receipt.last_build
-    if last and last.variant in flavours:
-        usual = last.variant
-    asked = search.selection.variant
-    if not asked:
-        return usual
-    if not asked.numbers:
-        return max(flavours, default=None)
-    wanted = f"cu{asked.numbers[0]}"
-    if wanted in flavours:
-        return wanted
-    if len(flavours) > 1:
-        raise Error(f"{main.name} {main.version} has no flavour {wanted}", f"It has: {listed(flavours)}.")
-    search.log.warn(f"{main.version} leaves no choice of CUDA flavour; taking {usual or 'its only build'}")
-    return usual
+
+def choose_flavour(search: Search, main: Wheel, flavours: Collection[str], preferred: str | None) -> str | None:
+    """In 4.4 and 4.5 the base wheel is a CUDA 12 build too, but git's source matches only the flavour's wheel."""
+    if preferred and preferred in flavours:
+        return preferred
+    default = first(flavours)
+    if search.selection.variant and preferred:
+        if len(flavours) > 1:
+            raise Error(f"{main.name} {main.version} has no flavour {preferred}", f"It has: {listed(flavours)}.")
+        search.log.warn(f"{main.version} leaves no choice of CUDA flavour; taking {default or 'its only build'}")
+    return default
+
+
+def warn_of_placeholder_version(tree: Tree) -> None:
+    path = f"{tree.project.source}{tree.project.package}/__init__.py"
+    version = version_file_value(read_text(tree.root / path), "__version__")
+    if version and not parse_version(version):
+        tree.log.warn(
+            f"{path} has the placeholder {version!r} for __version__, so code that parses it fails, as some "
+            f"examples do; importlib.metadata.version({tree.project.name!r}) gives the real one"
+        )
 
 
 def holds_whole_package(project: Project, entry: Entry) -> bool:
@@ -8493,7 +8509,9 @@ class CutlassReleases:
         metadata = sources.fetcher.fetch(main).metadata
         markers = search.python.markers
         flavours = offered_flavours(metadata, markers)
-        flavour = choose_flavour(search, main, flavours)
+        preferred = preferred_flavour(search.selection, search.workspace.receipt.last_build, flavours)
+        flavour = choose_flavour(search, main, flavours, preferred)
+        warn_of_placeholder_version(search.workspace.tree)
         requirements = [other for other in metadata.requirements(markers) if not flavour_of(required_name(other))]
         if flavour:
             requirements.insert(0, flavours[flavour])
@@ -8506,6 +8524,7 @@ class CutlassReleases:
             extras=search.selection.extras,
             index_url=sources.index_url and public_url(sources.index_url),
             editable_version=search.selection.editable_version or usual_editable_version(main.version),
+            preferred_variant=preferred,
         )
         return sources.fetcher.fetch_build(build)
 
@@ -11777,6 +11796,7 @@ TRITON_PIN_FILE = ".ci/docker/ci_commit_pins/triton.txt"
 TRITON_VERSION_FILE = ".ci/docker/triton_version.txt"
 RELATED_COLUMNS = "os|pytorch|project|branch|commit|origin"
 RELEASE_BRANCH = re.compile(r"release/[0-9]+\.[0-9]+")
+PULL_REQUEST_REF = re.compile(r"refs/pull/[0-9]+/(head|merge)")
 DEFAULT_RELEASES = 3
 REPOSITORY_URL = re.compile(
     r"""
@@ -11865,8 +11885,8 @@ class RemoteCommit(NamedTuple):
         return row
 
 
-def list_remote_refs(url: str, git: Git) -> dict[str, str]:
-    output = git.attempt("ls-remote", "--heads", "--tags", "origin", log_output=False)
+def list_remote_refs(url: str, arguments: Sequence[str], git: Git) -> dict[str, str]:
+    output = git.attempt("ls-remote", *arguments, log_output=False)
     if not output.ok:
         raise Error(
             f"cannot list the refs of {url}:{indented(output.errors)}",
@@ -11924,12 +11944,15 @@ class Remotes:
         return result
 
     def refs(self, url: str) -> dict[str, str]:
-        return self._once(url, "refs", partial(list_remote_refs, url))
+        return self._once(url, "refs", partial(list_remote_refs, url, ["--heads", "--tags", "origin"]))
 
     def resolve(self, url: str, ref: str) -> str:
         if re.fullmatch(SHA, ref):
             return ref.lower()
-        refs = self.refs(url)
+        if PULL_REQUEST_REF.fullmatch(ref):  # there are too many to list them all
+            refs = self._once(url, ref, partial(list_remote_refs, url, ["origin", ref]))
+        else:
+            refs = self.refs(url)
         # `^{}` marks the commit behind an annotated tag.
         for name in (f"refs/heads/{ref}", f"refs/tags/{ref}^{{}}", f"refs/tags/{ref}", f"{ref}^{{}}", ref):
             if name in refs:
@@ -11937,7 +11960,7 @@ class Remotes:
         short_names = [name.split("/", 2)[-1] for name in refs]
         raise Error(
             f"{url} has no branch or tag {ref!r}",
-            did_you_mean(ref, short_names) + "A ref is a branch, a tag or a full SHA.",
+            did_you_mean(ref, short_names) + "A ref is a branch, a tag, refs/pull/N/head or a full SHA.",
         )
 
     def read(self, url: str, ref: str, paths: Sequence[str] = (VERSION_FILE,)) -> RemoteCommit:
@@ -12035,6 +12058,12 @@ def pin_components(
     return {ref: {key: tasks[ref, key].result() for key in keys} for ref in refs}
 
 
+def is_therock(git: Git, root: Path) -> bool:
+    """By its files or, for a sparse checkout, by its remotes."""
+    urls = [url for _, url in git.config(r"^remote\..*\.url$")]
+    return (root / "external-builds/pytorch").is_dir() or any("/therock" in url.lower() for url in urls)
+
+
 def pin_therock(git: Git, options: Options) -> PinnedSource:
     """From the flags, else from the checkout that we run in."""
 
@@ -12049,6 +12078,10 @@ def pin_therock(git: Git, options: Options) -> PinnedSource:
     else:
         origin = from_checkout("repo", ["config", "--get", "remote.origin.url"], THEROCK)
         repository = LOGIN_OR_QUERY.sub("", origin).removesuffix(".git")
+    records_checkout = not (options.therock_repo and options.therock_commit and options.therock_branch)
+    root = git.ask("rev-parse", "--show-toplevel")
+    if records_checkout and root and not is_therock(git, Path(root)):
+        git.log.warn(f"{root} is no checkout of TheRock, yet is recorded as one; see --therock-commit")
     return PinnedSource(
         repository=repository,
         commit=options.therock_commit or from_checkout("commit", ["rev-parse", "--verify", "HEAD"]),

@@ -234,3 +234,19 @@ def test_all_files_are_written_or_none(remotes):
     assert contents(remotes.here.path) == before
     remotes.run("--output", "deep/one.json")
     assert json.loads((remotes.here / "deep/one.json").read_text())["schema_version"] == 1
+
+
+def test_a_pull_requests_ref(remotes):
+    commit = remotes.rocm.commit({"version.txt": "2.12.1\n"})
+    remotes.rocm.git("update-ref", "refs/pull/7/head", commit)
+    assert remotes.manifest(ref="refs/pull/7/head")["pytorch"]["commit"] == commit
+    assert "has no branch or tag 'refs/pull/8/head'" in remotes.run(ref="refs/pull/8/head", code=1).stderr
+
+
+def test_recording_another_checkout_as_therock_gets_a_warning(remotes):
+    remotes.here.git("init")
+    remotes.here.commit({"README.md": ""})
+    assert "is no checkout of TheRock" in remotes.run().stderr
+    assert "warning" not in remotes.run(*THEROCK).stderr
+    remotes.here.commit({"external-builds/pytorch/README.md": ""})
+    assert "is no checkout of TheRock" not in remotes.run().stderr

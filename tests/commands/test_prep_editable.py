@@ -31,15 +31,15 @@ def test_each_layout_in_turn_and_back_leaves_nothing_stale(dsl):
     common = {"VERSION.EDITABLE", "cutlass/_mlir/__init__.py"}
     flat = common | {"lib/libruntime.so", "lib/stubs/libruntime.so"}
     split = common | {
-        "cu13/lib/libruntime.so",
-        "cu13/lib/stubs/libruntime.so",
-        "cutlass/_mlir/ir.cu13.so",
+        "cu12/lib/libruntime.so",
+        "cu12/lib/stubs/libruntime.so",
+        "cutlass/_mlir/ir.cu12.so",
         "cutlass/helpers",
     }
     for version, flavour, files in (
         ("4.3.5", "only", flat),
         ("4.5.2", "cu13", flat),
-        ("4.7.0", "cu13", split),
+        ("4.7.0", "cu12", split),
         ("4.3.5", "only", flat),
     ):
         dsl.git("switch", "--detach", f"v{version}")
@@ -157,3 +157,18 @@ def test_bad_input(world, dsl, cutlass, upstream):
     assert "needs a checkout of CUTLASS" in world.clone(upstream, "torch").refuses("prep-editable")
     dsl.commit({"include/cutlass/version.h": None, f"{SOURCE}requirements.txt": None})
     assert "--wheel-version" in dsl.refuses("prep-editable")
+
+
+def test_a_chosen_flavour_outlives_a_release_that_has_none(dsl):
+    dsl.run("prep-editable", "--cuda", "13")
+    for tag in ("v4.3.5", "v4.7.0"):
+        dsl.git("switch", "--detach", tag)
+        dsl.run("prep-editable")
+    assert dsl.sees("cutlass")[1] == "cu13 4.7.0"
+
+
+def test_a_placeholder_for_the_version_gets_a_warning(dsl):
+    assert "placeholder" not in dsl.run("prep-editable").stderr
+    with (dsl / f"{SOURCE}cutlass/__init__.py").open("a") as file:
+        file.write('__version__ = "@CUTLASS_IR_WHEEL_RELEASE_VERSION@"\n')
+    assert "has the placeholder '@CUTLASS" in dsl.run("prep-editable").stderr
