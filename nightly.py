@@ -3279,6 +3279,7 @@ def check_page_size(url: str, size: int) -> None:
 # ======================================================================================
 
 WHEEL_LIMIT = 64 * GB
+WORTH_A_PREVIEW = 4 * MB
 UPLOAD_FILE = "download.json"
 
 
@@ -3318,20 +3319,48 @@ def is_worth_another_url(error: HttpError, url: str, other: str) -> bool:
     return is_mirrors or error.status not in (401, 404, 410)
 
 
+class RemoteFile(NamedTuple):
+    """One upload of a file on a server, of which parts can be asked for."""
+
+    http: Http
+    url: str
+    upload: Upload
+
+    @property
+    def is_worth_a_preview(self) -> bool:
+        size = self.upload.size or 0
+        return size > WORTH_A_PREVIEW and self.upload.validator is not None and not is_file_url(self.url)
+
+    def open_range(self, start: int, end: int | None = None) -> HTTPResponse:
+        wanted = f"bytes={start}-"
+        if end is not None:
+            wanted += str(end - 1)
+        return self.http.open(self.url, {"Range": wanted, "If-Range": self.upload.validator or ""})
+
+    def is_part_from(self, response: HTTPResponse, start: int) -> bool:
+        """Is this the same file from that offset? Servers may ignore If-Range."""
+        offset = first_number_in(response.headers.get("Content-Range", ""))
+        return response.status == 206 and offset == start and upload_of(response) == self.upload
+
+
 class Download:
     """A file arriving on another thread. It resumes, and may be read while it grows."""
 
     def __init__(self, http: Http, urls: Sequence[str], path: Path, stop: threading.Event) -> None:
         self.http = http
         self.url = urls[0]
-        self._fallback_url = first(urls[1:])
         self.path = path
         self.upload = UPLOAD_FORMAT.read_if_intact(path.with_name(UPLOAD_FILE)) or Upload()
         self.received = 0  # the bytes on disk that are known to belong to this upload
+        self._fallback_url = first(urls[1:])
         self._stop = stop
         self._has_ended = False
         self._changed = threading.Condition()
         self._task = Task(self._run)
+
+    @property
+    def remote(self) -> RemoteFile:
+        return RemoteFile(self.http, self.url, self.upload)
 
     def wait_for(self, size: int) -> None:
         """Block until that many bytes are on disk, or all there are."""
@@ -3348,17 +3377,6 @@ class Download:
     def sha256(self) -> str:
         """Wait for the end, and return the whole file's hash."""
         return self._task.result()
-
-    def open_range(self, start: int, end: int | None = None) -> HTTPResponse:
-        wanted = f"bytes={start}-"
-        if end is not None:
-            wanted += str(end - 1)
-        return self.http.open(self.url, {"Range": wanted, "If-Range": self.upload.validator or ""})
-
-    def is_part_from(self, response: HTTPResponse, start: int) -> bool:
-        """Is this the same file from that offset? Servers may ignore If-Range."""
-        offset = first_number_in(response.headers.get("Content-Range", ""))
-        return response.status == 206 and offset == start and upload_of(response) == self.upload
 
     def _run(self) -> str:
         try:
@@ -3398,12 +3416,12 @@ class Download:
         if not start:
             return self.http.open(self.url), 0
         try:
-            response = self.open_range(start)
+            response = self.remote.open_range(start)
         except HttpError as error:
             if error.status != 416:  # the file has become shorter
                 raise
             return self.http.open(self.url), 0
-        if self.is_part_from(response, start):
+        if self.remote.is_part_from(response, start):
             self.http.log.say("Resuming", f"after {human_size(start)}")
             return response, start
         if response.status == 206:  # a part of another upload
@@ -3458,7 +3476,7 @@ class Download:
 
 
 class Preview:
-    """A download as a seekable file, whose parts are fetched ahead through Range requests.
+    """A remote file as a seekable one, whose parts are fetched ahead through Range requests.
 
     A zip's directory is at its end. Reading it early lets unpacking, git and the installer
     all work while the rest arrives.
@@ -3466,9 +3484,9 @@ class Preview:
 
     BLOCK_SIZE = 1 << 18
 
-    def __init__(self, download: Download, size: int) -> None:
-        self._download = download
-        self._size = size
+    def __init__(self, remote: RemoteFile) -> None:
+        self._remote = remote
+        self._size = remote.upload.size or 0
         self._position = 0
         self._blocks: dict[int, bytes] = {}  # by their offsets
 
@@ -3493,16 +3511,16 @@ class Preview:
                 return offset
         offset = start - start % self.BLOCK_SIZE
         block_end = min(end + self.BLOCK_SIZE, self._size)
-        download = self._download
-        with download.open_range(offset, block_end) as response, network_errors(download.url):
-            if not download.is_part_from(response, offset):
+        remote = self._remote
+        with remote.open_range(offset, block_end) as response, network_errors(remote.url):
+            if not remote.is_part_from(response, offset):
                 raise ConnectionError("the server does not serve ranges")
             self._blocks[offset] = response.read(block_end - offset)
         return offset
 
-    def matches_download(self) -> bool:
+    def matches(self, path: Path) -> bool:
         """Is what was read ahead what arrived in the end? Only then does the hash cover it."""
-        with self._download.path.open("rb") as file:
+        with path.open("rb") as file:
             for offset, block in self._blocks.items():
                 file.seek(offset)
                 if file.read(len(block)) != block:
@@ -4049,6 +4067,21 @@ def cache_size_limit() -> float:
     return number_variable("NIGHTLY_CACHE_MAX_SIZE", 20 * GB, SIZE_UNITS)
 
 
+class Description(NamedTuple):
+    """What a wheel says of itself."""
+
+    wheel: Wheel
+    texts: Mapping[str, str]
+
+    @property
+    def metadata(self) -> Metadata:
+        return Metadata(self.texts["METADATA"])
+
+    def version_value(self, name: str) -> str | None:
+        """A string that its `version.py` assigns."""
+        return version_file_value(self.texts.get(f"{self.wheel.name}/version.py", ""), name)
+
+
 class Entry:
     """One wheel in the cache: the archive, and its members under `files/`.
 
@@ -4090,17 +4123,16 @@ class Entry:
 
     @cached_property
     def metadata(self) -> Metadata:
-        return Metadata(self.record.texts["METADATA"])
+        return self.description.metadata
 
-    def version_value(self, name: str) -> str | None:
-        """A string that the wheel's `version.py` assigns."""
-        text = self.record.texts.get(f"{self.wheel.name}/version.py", "")
-        return version_file_value(text, name)
+    @property
+    def description(self) -> Description:
+        return Description(self.wheel, self.record.texts)
 
     @property
     def variant(self) -> Variant:
         """From the wheel's name or, since PyPI allows no local part there, from `version.py`."""
-        inner_version = self.version_value("__version__") or ""
+        inner_version = self.description.version_value("__version__") or ""
         return self.wheel.variant or Variant.of_version(inner_version) or CPU
 
     @property
@@ -4326,8 +4358,6 @@ class Claimant:
 # Fetching wheels into the cache
 # ======================================================================================
 
-WORTH_A_PREVIEW = 4 * MB
-
 
 class CachedBuild(NamedTuple):
     """A build with the cache entries of its wheels, whose files may still be arriving."""
@@ -4362,9 +4392,8 @@ def verified_sha256(wheel: Wheel, download: Download) -> str:
 def describe_download(wheel: Wheel, download: Download) -> tuple[WheelContents, Preview | None]:
     """What the wheel holds: read ahead if that is possible and worth it, else once it has arrived."""
     download.wait_for(1)
-    size = download.upload.size or 0
-    if size > WORTH_A_PREVIEW and download.upload.validator and not is_file_url(wheel.url):
-        preview = Preview(download, size)
+    if download.remote.is_worth_a_preview:
+        preview = Preview(download.remote)
         with contextlib.suppress(HttpError, BadWheel):  # the whole file will tell
             return read_contents(wheel, preview), preview
     verified_sha256(wheel, download)
@@ -4451,7 +4480,7 @@ class Fetcher:
             with lock, discarding_on_failure(folder):
                 unpack(entry.record, folder, contents.members, download)
                 sha256 = verified_sha256(wheel, download)
-                if preview and not preview.matches_download():
+                if preview and not preview.matches(download.path):
                     raise BadWheel(wheel, "it changed on the server during the download")
                 stored_wheel = wheel._replace(url=public_url(wheel.url), sha256=sha256)
                 entry.record = entry.record._replace(wheel=stored_wheel)
@@ -8110,14 +8139,16 @@ def find_companion(search: Search, main: Wheel, entry: Entry, name: str) -> Whee
     )
 
 
-def source_commit_of(upstream: Upstream, entry: Entry) -> str:
-    git_version = entry.version_value("git_version")
+def git_version_of(description: Description) -> str:
+    """The commit that a wheel was built from."""
+    wheel = description.wheel
+    git_version = description.version_value("git_version")
     if not git_version or not re.fullmatch(SHA, git_version):
         raise UnusableBuild(
-            f"{entry.wheel.filename} names no commit: {entry.wheel.name}/version.py has no valid git_version",
+            f"{wheel.filename} names no commit: {wheel.name}/version.py has no valid git_version",
             "Choose another build.",
         )
-    return upstream.source_commit(git_version.lower())
+    return git_version.lower()
 
 
 def nightly_build(search: Search, wheel: Wheel, index_url: str | None) -> CachedBuild:
@@ -8135,7 +8166,7 @@ def nightly_build(search: Search, wheel: Wheel, index_url: str | None) -> Cached
         variant=str(entry.variant),
         wheels=(wheel,),
         companions=tuple(find_companion(search, wheel, entry, name) for name in companion_names(search)),
-        commit=source_commit_of(search.sources.upstream, entry),
+        commit=search.sources.upstream.source_commit(git_version_of(entry.description)),
         extras=search.selection.extras,
         index_url=index_url,
     )
@@ -8224,7 +8255,7 @@ def newest_ancestor(search: Search, offer: Offer) -> Wheel:
 
     for wheel in filter(is_worth_fetching, wheels):
         # A day may have several nightly commits. Only the wheel knows which it came from.
-        if is_behind_head(source_commit_of(upstream, sources.fetcher.fetch(wheel))):
+        if is_behind_head(upstream.source_commit(git_version_of(sources.fetcher.fetch(wheel).description))):
             return wheel
     raise no_ancestor_error(search.workspace.tree, offer.where, wheels, sources.offline)
 
@@ -11678,7 +11709,7 @@ def find_boundary(sources: Sources, trials: Trials, wheels: Sequence[Wheel], fir
     def commit_of(wheel: Wheel) -> str:
         entry = sources.fetcher.fetch(wheel)
         entry.wait()
-        commit = source_commit_of(sources.upstream, entry)
+        commit = sources.upstream.source_commit(git_version_of(entry.description))
         sources.upstream.fetch(commit)
         return commit
 
