@@ -56,6 +56,7 @@ import tempfile
 import threading
 import time
 import zlib
+from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from datetime import date, datetime, timedelta, timezone
 from functools import cache, cached_property, partial
@@ -1377,6 +1378,7 @@ NEVER_IN_A_WHEEL = r"""
     (test|docs|benchmarks|examples|android|ios) / .*
     | .* \. (md|rst)
 """
+GPU_STACK = r"rocm | rocm-sdk-.* | amd-torch.* | pytorch-triton.* | triton-(rocm|xpu)"
 IMPORTABLE_MEMBERS = r"""
     ( [^/]+ \.data / (pure|plat)lib / )?    # installers move these to the top
     (?! [^/]+ \. (dist-info|data) / )
@@ -1434,7 +1436,9 @@ class Project(NamedTuple):
     native_sources: str | None = NATIVE_SOURCES  # what only a new build can reflect
     members: str = IMPORTABLE_MEMBERS  # those to place; the group `path` lands in `source`
     built_against: str | None = None  # the distribution whose binaries its own are linked to
-    companions: tuple[str, ...] = ()  # nightlies that --with keeps at the build's day
+    companions: tuple[str, ...] = ()  # built against it, so that --with takes no version for them
+    own_requirements: str = GPU_STACK  # a pattern for the names that only the build's index may supply
+    manifest_key: str | None = None  # what a ROCm manifest calls it
     split_into: str | None = None  # a pattern for its distributions' names, if it has several
     required_files: tuple[RequiredFile, ...] = ()  # without these, the wheels' layout is unknown
     shadowing_files: tuple[str, ...] = ()  # globs for files that would be loaded in place of ours
@@ -1447,6 +1451,7 @@ class Project(NamedTuple):
     version_rewriter: str | None = None  # what writes the package's version.py anew
     # Folders of site-packages that its GPU libraries expect beside the package, through their RPATH.
     library_folders: tuple[str, ...] = ("nvidia", "cusparselt", "_rocm_sdk_*")
+    own_libraries: str | None = None  # the folder of its libraries, if their XPU builds need the venv's lib/
 
     def includes(self, distribution: str) -> bool:
         """Is that one of the project's own distributions?"""
@@ -1489,6 +1494,7 @@ PROJECTS = (
         upstream="pytorch/pytorch",
         package="torch",
         marker="torch/__init__.py",
+        manifest_key="pytorch",
         native_sources=rf"""
             {NATIVE_SOURCES}
             | (aten|c10|torch/csrc|torchgen|tools/autograd|tools/pyi) / .*
@@ -1506,6 +1512,7 @@ PROJECTS = (
             Generator(r".*\.pyi\.in", "python -m tools.pyi.gen_pyi"),
         ),
         version_rewriter="`spin lint`",
+        own_libraries="torch/lib/",
     ),
     Project(
         name="torchvision",
@@ -1513,6 +1520,7 @@ PROJECTS = (
         upstream="pytorch/vision",
         package="torchvision",
         marker="torchvision/__init__.py",
+        manifest_key="pytorch_vision",
         built_against="torch",
         companions=("torchaudio",),
     ),
@@ -1522,6 +1530,7 @@ PROJECTS = (
         upstream="pytorch/audio",
         package="torchaudio",
         marker="src/torchaudio/__init__.py",
+        manifest_key="pytorch_audio",
         source="src/",
         built_against="torch",
         companions=("torchvision",),
@@ -1705,6 +1714,29 @@ def version_order(version: str) -> VersionOrder:
     )
 
 
+def build_order(version: str) -> tuple[date, VersionOrder]:
+    """Sorts nightlies. Their versions can go down, or belong to several lines."""
+    order = version_order(version)
+    return order.built, order
+
+
+def newest_first(versions: Collection[str]) -> list[str]:
+    """By the day on which they were built, if all tell that, and else by version."""
+    if all(map(date_of, versions)):
+        return sorted(versions, key=build_order, reverse=True)
+    return sorted(versions, key=version_order, reverse=True)
+
+
+def line_of(version: str) -> tuple[int, ...]:
+    """Its major and minor version."""
+    return numbers_in(version)[:2]
+
+
+def is_prerelease(version: str) -> bool:
+    parsed = parse_version(public_part(version))
+    return parsed is not None and parsed.is_prerelease
+
+
 def version_matches(wanted: str, version: str) -> bool:
     """As `==` does: a version without a local part stands for any."""
     accepted = (parse_version(version), parse_version(public_part(version)))
@@ -1744,8 +1776,12 @@ def required_name(requirement: Requirement | str) -> str:
 
 def accepts(requirement: Requirement, version: str) -> bool:
     if parse_version(version) is None:
-        return False
+        return not requirement.specifier
     return requirement.specifier.contains(version, prereleases=True)
+
+
+def is_pinned(requirement: Requirement) -> bool:
+    return any(clause.operator in ("==", "~=") for clause in requirement.specifier)
 
 
 def pinned_version(requirement: Requirement) -> str | None:
@@ -1790,7 +1826,8 @@ class Metadata:
 
     def rewritten(self, replacements: Mapping[str, Sequence[str]]) -> str:
         """The file, with other values for some headers."""
-        replaced = {name.lower(): values for name, values in replacements.items()}
+        changed = {name: values for name, values in replacements.items() if list(values) != self.values(name)}
+        replaced = {name.lower(): values for name, values in changed.items()}
         lines = []
         for name, value in self._message.items():
             if name.lower() in replaced:
@@ -1798,7 +1835,7 @@ class Metadata:
                 replaced[name.lower()] = ()
             else:
                 lines.append(f"{name}: {value}")
-        for name in replacements:
+        for name in changed:
             lines += [f"{name}: {new}" for new in replaced[name.lower()]]
         return "\n".join(lines) + f"\n\n{self._message.get_payload()}"
 
@@ -2634,6 +2671,31 @@ class PinnedSource(NamedTuple):
             stored["branch"] = self.branch
         stored["version"] = self.version
         return stored
+
+    @staticmethod
+    def from_json(fields: Fields) -> PinnedSource:
+        return PinnedSource(
+            repository=fields.get("repo", str).strip(),
+            commit=fields.get("commit", str).strip().lower(),
+            branch=fields.optional("branch", str),
+            version=fields.get("version", str).strip(),
+        )
+
+
+def read_manifest(path: Path) -> dict[str, PinnedSource]:
+    """The sources that a manifest pins, by their keys."""
+    try:
+        fields = Fields(json.loads(decode_text(path.read_bytes())))
+        if fields.get("schema_version", int) > MANIFEST_VERSION:
+            raise NewerFormat(path)
+        return {key: fields.record(key, PinnedSource.from_json) for key in COMPONENTS if fields.has(key)}
+    except OSError as error:
+        raise Error(f"cannot read the manifest {path}: {error.strerror}", "Check the path after --manifest.") from None
+    except (KeyError, TypeError, ValueError, RecursionError) as error:
+        raise Error(
+            f"{path} is no manifest ({type(error).__name__}: {error})",
+            f"Give a file that `{PROGRAM} manifest` has written.",
+        ) from None
 
 
 def manifest_text(sources: Mapping[str, PinnedSource]) -> str:
@@ -3774,7 +3836,8 @@ UNSAFE_PATH_PART = re.compile(
 )
 UNSAFE_CHARACTER = re.compile(
     r"""
-    [\\:]            # a separator, a drive or a stream on Windows
+    \\               # a separator on Windows
+    | ^ [^/]* :      # a drive
     | [\x00-\x1f]
     | [\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]    # macOS ignores these, also within `.git`
     """,
@@ -3841,7 +3904,8 @@ def checked_member(info: ZipInfo, data_end: int) -> PackedMember:
     mode = info.external_attr >> 16
     if not 0 <= info.header_offset <= data_end - info.compress_size:
         raise ValueError("its directory is damaged")
-    if UNSAFE_PATH_PART.search(f"/{name.removesuffix('/')}/") or UNSAFE_CHARACTER.search(name):
+    is_stream = HOST is WINDOWS and ":" in name  # elsewhere, AMD's kernels have a colon in their names
+    if UNSAFE_PATH_PART.search(f"/{name.removesuffix('/')}/") or UNSAFE_CHARACTER.search(name) or is_stream:
         raise ValueError(f"its member {name!r} has an unsafe path")
     if stat.S_ISLNK(mode):
         raise ValueError(f"its member {name!r} is a symlink")
@@ -4431,6 +4495,7 @@ class Fetcher:
         self.cache = cache
         self.claimant = claimant
         self._entries: dict[Wheel, Entry] = {}
+        self._descriptions: dict[Wheel, Description] = {}
         self._stop = threading.Event()
 
     def fetch(self, wheel: Wheel) -> Entry:
@@ -4438,6 +4503,36 @@ class Fetcher:
         if wheel not in self._entries:
             self._entries[wheel] = self._load_or_download(wheel)
         return self._entries[wheel]
+
+    def describe(self, wheel: Wheel) -> Description:
+        """What a wheel says of itself. Of a large one, only the parts that say it are downloaded."""
+        if wheel not in self._descriptions:
+            self._descriptions[wheel] = self._peek(wheel) or self.fetch(wheel).description
+        return self._descriptions[wheel]
+
+    def _peek(self, wheel: Wheel) -> Description | None:
+        if entry := self._entries.get(wheel) or self.cache.find(wheel):
+            return entry.description
+        for url in urls_for(wheel.url, wheel.listed_on):
+            with contextlib.suppress(HttpError, BadWheel):  # downloading it will tell
+                with self.http.open(url, {"Range": "bytes=0-0"}) as response:
+                    remote = RemoteFile(self.http, url, upload_of(response))
+                if not remote.is_worth_a_preview:
+                    return None
+                return Description(wheel, read_contents(wheel, Preview(remote)).texts)
+        return None
+
+    def download_file(self, link: str, index: str, folder: Path) -> Path:
+        """Download a file that is no wheel, and is not cached, into a folder."""
+        path = folder / unquote(name_of(urlsplit(link).path))
+        url, _, fragment = link.partition("#")
+        folder.mkdir(parents=True, exist_ok=True)
+        self.log.say("Downloading", url)
+        sha256 = Download(self.http, urls_for(url, public_url(index)), path, self._stop).sha256()
+        published = SHA256_IN_FRAGMENT.search(fragment)
+        if published and published["hash"].lower() != sha256:
+            raise Error(f"the sha256 of {url} is {sha256}, where {published['hash']} was expected", "Run again.")
+        return path
 
     def fetch_build(self, build: Build) -> CachedBuild:
         return CachedBuild(
@@ -4511,6 +4606,14 @@ class Fetcher:
             contents = read_file_contents(entry.wheel, entry.archive)
             members = [packed for packed in contents.members if packed.name in damaged]
             unpack(entry.record, entry.folder, members)
+
+    def intact_archive(self, entry: Entry) -> Path:
+        """The wheel itself, for an installer."""
+        if not entry.arrival:
+            with self.cache.lock(entry.key) as lock:
+                lock.acquire(self.log, entry.wheel.filename)
+                self._repair_archive(entry)
+        return entry.archive
 
     def _repair_archive(self, entry: Entry) -> None:
         if entry.archive.exists() and sha256_of(entry.archive).hexdigest() == entry.wheel.sha256:
@@ -5100,6 +5203,22 @@ NIGHTLY_SUBJECT = re.compile(rf"(?P<day>\d{{4}}-\d\d-\d\d) nightly release \((?P
 HISTORY_DEPTH = 10_000  # commits, without their trees: about half a year of PyTorch
 
 
+class NightlyCommit(NamedTuple):
+    commit: str
+    source: str  # which has the same files, but is no ancestor of it
+
+
+def nightly_commit_under_head(git: Git) -> NightlyCommit | None:
+    """If HEAD is on upstream's nightly branch, as a checkout from a manifest is, or a few commits beyond."""
+    recent = git.run(
+        "rev-list", "--max-count=200", "--first-parent", "--pretty=oneline", "HEAD", "--", log_output=False
+    )
+    for commit, subject in subjects_in(recent).items():
+        if nightly := NIGHTLY_SUBJECT.match(subject):
+            return NightlyCommit(commit, nightly["source"].lower())
+    return None
+
+
 class Remote(NamedTuple):
     name: str  # what to call it in the clone: a remote's name, or the URL
     url: str
@@ -5151,22 +5270,43 @@ class Upstream:
         if self.offline:
             raise Error(f"{what} is not in the clone, and --offline forbids fetching it", GO_ONLINE)
 
-    def _check_fetch(self, what: str, output: Output) -> None:
-        if not output.ok:
-            raise Error(
-                f"cannot fetch {what} from {self.remote.url}:{output.tail}",
-                "Check your connection, or name a repository that has it with --remote.",
-            )
+    def _remotes(self) -> Iterator[Remote]:
+        """A private copy's commits, or those of AMD's fork, are only on `origin`."""
+        yield self.remote
+        with contextlib.suppress(Error):  # there is no such remote
+            origin = find_remote(self.tree, "origin")
+            if origin.url != self.remote.url:
+                yield origin
 
-    def _remote_log(self, what: str, ref: str, depth: int, remote: Remote | None = None) -> dict[str, str]:
-        """Commits and their subjects, read from the remote without any of their files."""
+    def _fetch_from_any_remote(self, what: str, fetch: Callable[[Remote], Output]) -> None:
         self._require_online(what)
-        url = (remote or self.remote).url
-        with self.cache.scratch() as folder:
-            git = scratch_repository(self.git.log, folder, url, self.git.transport_settings())
-            output = git.fetch("origin", [f"{ref}:refs/heads/scratch"], [f"--depth={depth}", "--filter=tree:0"])
-            self._check_fetch(what, output)
-            return subjects_in(git.run("rev-list", "--pretty=oneline", "HEAD", "--", log_output=False))
+        failures = []
+        for remote in self._remotes():
+            output = fetch(remote)
+            if output.ok:
+                return
+            failures.append(output)
+        raise Error(
+            f"cannot fetch {what} from {self.remote.url}:{failures[0].tail}",
+            "Check your connection, or name a repository that has it with --remote.",
+        )
+
+    def _remote_log(self, what: str, ref: str, depth: int) -> dict[str, str]:
+        """Commits and their subjects, read from a remote without any of their files."""
+        subjects = {}
+
+        def read(remote: Remote) -> Output:
+            with self.cache.scratch() as folder:
+                git = scratch_repository(self.git.log, folder, remote.url, self.git.transport_settings())
+                output = git.fetch("origin", [f"{ref}:refs/heads/scratch"], [f"--depth={depth}", "--filter=tree:0"])
+                if output.ok:
+                    subjects.update(
+                        subjects_in(git.run("rev-list", "--pretty=oneline", "HEAD", "--", log_output=False))
+                    )
+                return output
+
+        self._fetch_from_any_remote(what, read)
+        return subjects
 
     def source_commit(self, git_version: str) -> str:
         """A nightly is built from a commit that names its source. A release is built from the source itself."""
@@ -5192,20 +5332,14 @@ class Upstream:
         return sources
 
     def _history(self, commit: str) -> set[str]:
-        """A commit's ancestors, as far as a remote can tell. A private copy's commits are only on `origin`."""
+        """A commit's ancestors, as far as a remote can tell."""
         if commit not in self._histories:
-            self._histories[commit] = self._history_on(self.remote, commit)
-            if not self._histories[commit]:
-                with contextlib.suppress(Error):  # there is no such remote
-                    self._histories[commit] = self._history_on(find_remote(self.tree, "origin"), commit)
+            self._histories[commit] = set()
+            try:
+                self._histories[commit].update(self._remote_log(f"the history of {commit}", commit, HISTORY_DEPTH))
+            except Error as error:
+                self.git.log.debug(str(error))
         return self._histories[commit]
-
-    def _history_on(self, remote: Remote, commit: str) -> set[str]:
-        try:
-            return set(self._remote_log(f"the history of {commit}", commit, HISTORY_DEPTH, remote))
-        except Error as error:
-            self.git.log.debug(str(error))
-            return set()
 
     def is_ancestor(self, older: str, newer: str) -> bool:
         """Beyond the end of a shallow clone's history, the remote is asked."""
@@ -5230,16 +5364,17 @@ class Upstream:
         self._whole_commits.add(commit)
 
     def _fetch(self, commit: str) -> None:
-        what = f"the commit {commit}"
-        self._require_online(what)
-        with self.git.log.step("Fetching", f"{commit[:12]} from {self.remote.name}"):
-            flags = []
-            # A plain fetch stops where a shallow clone ends. Of an older commit, it would bring all history.
-            ends = self.tree.shallow_ends()
-            if ends and self._history(commit).isdisjoint(ends):
-                flags.append("--depth=1")
-            with watching_git(self.tree) as watch:
-                self._check_fetch(what, self.git.fetch(self.remote.name, [commit], flags, inherit=[watch]))
+        flags = []
+        # A plain fetch stops where a shallow clone ends. Of an older commit, it would bring all history.
+        ends = self.tree.shallow_ends()
+        if ends and self._history(commit).isdisjoint(ends):
+            flags.append("--depth=1")
+
+        def fetch_from(remote: Remote) -> Output:
+            with self.git.log.step("Fetching", f"{commit[:12]} from {remote.name}"), watching_git(self.tree) as watch:
+                return self.git.fetch(remote.name, [commit], flags, inherit=[watch])
+
+        self._fetch_from_any_remote(f"the commit {commit}", fetch_from)
 
 
 # ======================================================================================
@@ -5447,7 +5582,7 @@ class Python(NamedTuple):
         best: dict[str, Wheel] = {}
         for wheel in fitting:
             best.setdefault(wheel.version, wheel)
-        return sorted(best.values(), key=lambda wheel: version_order(wheel.version), reverse=True)
+        return [best[version] for version in newest_first(best)]
 
     def takes(self, wheels: Iterable[Wheel]) -> bool:
         """Does any of them fit?"""
@@ -5777,11 +5912,6 @@ class Venv(NamedTuple):
         """The registrations of the checkouts that use this venv."""
         return {dist.name: dist for dist in self.dists() if dist.is_ours}
 
-    def checkouts_besides(self, project: Project) -> dict[str, Dist]:
-        checkouts = self.checkouts()
-        checkouts.pop(project.name, None)
-        return checkouts
-
 
 class Rivals(NamedTuple):
     """What a venv would import in place of a checkout."""
@@ -5809,36 +5939,54 @@ def readable_requirements(package: Package, markers: Markers, extras: Collection
         return []
 
 
-def unmet_requirements(wanted: Iterable[str], packages: Mapping[str, Package], markers: Markers) -> list[str]:
-    """Those that the packages do not meet, with all that they need in turn. This spares starting an installer."""
+def first_unmet(wanted: Iterable[str], packages: Mapping[str, Package], markers: Markers) -> list[Requirement]:
+    """The requirements, direct or not, whose own package is absent or has another version."""
+    waiting = list(map(parse_requirement, wanted))
     visited = set()
-
-    def is_met(requirement: Requirement) -> bool:
+    unmet = []
+    while waiting:
+        requirement = waiting.pop(0)
         name = required_name(requirement)
         package = packages.get(name)
         if package is None or not accepts(requirement, package.version):
-            return False
-        visit = (name, frozenset(requirement.extras))
-        if visit in visited:
-            return True
-        visited.add(visit)
-        return all(map(is_met, readable_requirements(package, markers, requirement.extras)))
-
-    return [text for text in wanted if not is_met(parse_requirement(text))]
+            unmet.append(requirement)
+        elif (name, frozenset(requirement.extras)) not in visited:
+            visited.add((name, frozenset(requirement.extras)))
+            waiting += readable_requirements(package, markers, requirement.extras)
+    return unmet
 
 
-def needed_names(wanted: Iterable[str], packages: Mapping[str, Package], markers: Markers) -> set[str]:
-    """The names of those requirements, and of all that the packages need for them in turn."""
-    waiting = list(map(parse_requirement, wanted))
+def unmet_requirements(wanted: Iterable[str], packages: Mapping[str, Package], markers: Markers) -> list[str]:
+    """Those that the packages do not meet, with all that they need in turn. This spares starting an installer."""
+    wanted = list(wanted)
+    if not first_unmet(wanted, packages, markers):
+        return []
+    return [text for text in wanted if first_unmet([text], packages, markers)]
+
+
+def reachable_names(
+    roots: Iterable[Requirement],
+    dists: Mapping[str, Dist],
+    markers: Markers,
+    is_wanted: Callable[[Requirement, Requirement], bool] | None = None,
+) -> set[str]:
+    """The names of those requirements, and of all that the venv's packages need for them in turn.
+
+    `is_wanted` is given a requirement and one of its package's own, and may cut the search short there.
+    """
+    waiting = list(roots)
     visited = set()
+    names = set()
     while waiting:
         requirement = waiting.pop()
         name = required_name(requirement)
-        visit = (name, frozenset(requirement.extras))
-        if visit not in visited and name in packages:
-            waiting += readable_requirements(packages[name], markers, requirement.extras)
-        visited.add(visit)
-    return {name for name, _ in visited}
+        names.add(name)
+        if str(requirement) not in visited and name in dists:
+            visited.add(str(requirement))
+            for inner in readable_requirements(dists[name], markers, requirement.extras):
+                if is_wanted is None or is_wanted(requirement, inner):
+                    waiting.append(inner)
+    return names
 
 
 def broken_dists(
@@ -5855,7 +6003,7 @@ def broken_dists(
 
     if not compare_content and all(dist.is_whole for dist in dists.values()):
         return []
-    needed = needed_names(wanted, dists, markers) - {"pip"}
+    needed = reachable_names(map(parse_requirement, wanted), dists, markers) - {"pip"}
     return [dist for name, dist in dists.items() if name in needed and is_broken(dist)]
 
 
@@ -5960,32 +6108,53 @@ NESTED_FILE = re.compile(r"(-[cr]|--constraint|--requirement)[ =]*(?P<path>\S+)"
 
 
 class Registration(NamedTuple):
-    """What a venv is told of a checkout."""
+    """What a venv is told of a wheel whose files are in a checkout."""
 
+    name: str
     version: str
     metadata_text: str
-    entry_points: str
-    copied_texts: Mapping[str, str]  # other files of the wheel's .dist-info
+    entry_points: str = ""
+    copied_texts: Mapping[str, str] = {}  # other files of the wheel's .dist-info
 
     @property
     def metadata(self) -> Metadata:
         return Metadata(self.metadata_text)
 
-    @staticmethod
-    def of(project: Project, cached: CachedBuild, requirements: Sequence[str]) -> Registration:
-        main = cached.entries[0]
-        version = cached.build.registered_version
-        headers: dict[str, Sequence[str]] = {"Name": [project.name], "Version": [version]}
-        if project.split_into:
-            # Its other wheels are in the tree, so what they require is required in their place.
-            headers["Requires-Dist"] = requirements
-        texts = main.record.texts
-        return Registration(
-            version=version,
-            metadata_text=main.metadata.rewritten(headers),
-            entry_points="\n".join(entry.record.texts.get("entry_points.txt", "") for entry in cached.entries),
-            copied_texts={name: texts[name] for name in ("WHEEL", "top_level.txt") if name in texts},
-        )
+
+def registrations_for(
+    project: Project,
+    cached: CachedBuild,
+    requirements: Sequence[str],
+    editables: Collection[str],
+) -> list[Registration]:
+    """The project's own comes first. Others keep an installer from bringing a part that is in the tree."""
+
+    def loosened(text: str) -> str:
+        """Or the next `pip install` would replace the user's editable install."""
+        name = NAME_AT_START.findall(text)[0]
+        _, semicolon, marker = text.partition(";")
+        if canonical(name) in editables:
+            return f"{name}{semicolon}{marker}"
+        return text
+
+    main, *parts = cached.entries
+    version = cached.build.registered_version
+    required = [loosened(text) for text in main.metadata.values("Requires-Dist")]
+    if project.split_into:
+        # Its other wheels belong to it, so what they require is required in their place.
+        required = list(requirements)
+        parts = []
+    texts = main.record.texts
+    own = Registration(
+        name=project.name,
+        version=version,
+        metadata_text=main.metadata.rewritten(
+            {"Name": [project.name], "Version": [version], "Requires-Dist": required}
+        ),
+        entry_points="\n".join(entry.record.texts.get("entry_points.txt", "") for entry in cached.entries),
+        copied_texts={name: texts[name] for name in ("WHEEL", "top_level.txt") if name in texts},
+    )
+    return [own, *(Registration(part.wheel.name, part.wheel.version, part.record.texts["METADATA"]) for part in parts)]
 
 
 def path_file_text(folder: Path) -> str:
@@ -6012,7 +6181,7 @@ def record_text(site: str, record_path: str, files: Mapping[str, OwnFile]) -> st
 
 def registration_files(registration: Registration, tree: Tree, venv: Venv, site: str) -> dict[str, OwnFile]:
     """The files, relative to the venv, that make the tree an installed distribution."""
-    name = tree.project.name.replace("-", "_")
+    name = registration.name.replace("-", "_")
     info = f"{site}/{name}-{registration.version}.dist-info"
     origin = {"url": tree.source.as_uri(), "dir_info": {"editable": True}}
     texts = {
@@ -6023,7 +6192,8 @@ def registration_files(registration: Registration, tree: Tree, venv: Venv, site:
         "INSTALLER": f"{INSTALLER_NAME}\n",
     }
     files = {f"{info}/{file}": OwnFile(text.encode()) for file, text in texts.items()}
-    files[f"{site}/nightly-{name}.pth"] = OwnFile(path_file_text(tree.source).encode())
+    if registration.name == tree.project.name:
+        files[f"{site}/nightly-{name}.pth"] = OwnFile(path_file_text(tree.source).encode())
     files.update(script_files(venv, declared_scripts(registration.entry_points)))
     record_path = f"{info}/RECORD"
     files[record_path] = OwnFile(record_text(site, record_path, files).encode())
@@ -6327,24 +6497,27 @@ class Installation(NamedTuple):
     log: Log
     installer: Installer
     venv: Venv
-    build_index: str | None  # for requirements that only it has
+    build_index: str | None  # for what the user's own indexes lack
     constraints: Path
     inherit: Sequence[Lock] = ()
 
-    def attempt(self, requirements: Sequence[str], *flags: str) -> Output:
+    def attempt(self, requirements: Sequence[str], *flags: str, index: str | None = None) -> Output:
         command = [*self.installer.command(self.venv), *flags, "--"]
         for requirement in requirements:
             if requirement == "pip":
                 command.append(bundled_pip() or "pip")  # which needs no network
             else:
                 command.append(requirement)
-        env = dict(self.installer.environment(self.build_index, self.constraints))
+        env = dict(self.installer.environment(index, self.constraints))
         if not os.path.isabs(os.path.expanduser("~")):
             env["HOME"] = str(cache_home())  # or uv would keep its files in the current folder
         return run_child(self.log, command, env=env, inherit=self.inherit)
 
     def require(self, requirements: Sequence[str], *flags: str) -> None:
+        """The build's index mirrors ordinary packages too, but its links may be blocked, so it comes second."""
         output = self.attempt(requirements, *flags)
+        if not output.ok and self.build_index and not self.installer.offline:
+            output = self.attempt(requirements, *flags, index=self.build_index)
         if output.ok:
             return
         cause = f"{self.installer.name} could not install the requirements:{output.tail}"
@@ -6354,12 +6527,13 @@ class Installation(NamedTuple):
             raise UnusableBuild(cause, f"These settings of yours may have stopped it: {listed(settings)}.")
         raise UnusableBuild(cause, "Check pip's index settings, or choose another build.")
 
-    def reinstall(self, dists: Sequence[Dist]) -> None:
+    def reinstall(self, requirements: Sequence[str]) -> None:
         """Bring back the same versions. Should that fail, the build's requirements are still installed afterwards."""
         flags = ["--no-deps"]
         if not self.installer.offline:
             flags.append("--no-cache-dir")  # uv links from its cache, which then has the same damage
-        self.attempt([f"{dist.name}=={dist.version}" for dist in dists], *flags)
+        if requirements:
+            self.attempt(requirements, *flags)
 
     def install_what_can_be(self, wanted: Sequence[str], keeping: Sequence[str]) -> list[str]:
         """Install packages without upsetting the requirements in `keeping`. Return those that would not install."""
@@ -7471,6 +7645,12 @@ class Workspace(NamedTuple):
             return "is broken"
         return None
 
+    def other_editables(self) -> dict[str, Dist]:
+        """The venv's editable installs of other projects."""
+        dists = [dist for dist in self.venv.dists() if dist.editable_source or dist.info.suffix == ".egg-link"]
+        others = [dist for dist in dists if not self.project.includes(dist.name) and not self.is_own_registration(dist)]
+        return {dist.name: dist for dist in others}
+
     def is_own_registration(self, dist: Dist) -> bool:
         """Does it lead to this tree, or to where this tree was before it moved?"""
         sources = [self.tree.source]
@@ -7539,6 +7719,7 @@ class Sources:
         self.claimant = Claimant(self.cache, tree.root, tree.git_dir, workspace.receipt.builds)
         self.fetcher = Fetcher(self.http, self.cache, self.claimant)
         self.upstream = Upstream(tree, self.cache, options.remote, options.offline)
+        self._links: dict[str, list[str]] = {}
         # Stored URLs have no credentials, and may need these.
         for url in filter(None, (self.mirror, self.index_url, self.pip_settings.main_index)):
             self.http.credentials.take_from(url)
@@ -7561,10 +7742,18 @@ class Sources:
         """A distribution's wheels on an index or, offline, in the cache."""
         if self.offline:
             return [entry.wheel for entry in self.cache.entries_of(name)]
-        try:
-            return read_index(self.http, index, name)
-        except NotFound:
-            return []
+        wheels = (Wheel.at(link, index) for link in self.links_of(name, index))
+        return [wheel for wheel in wheels if wheel and wheel.name == name]
+
+    def links_of(self, name: str, index: str) -> list[str]:
+        """The links on a distribution's page, which is read once."""
+        url = folder_url(index, name)
+        if url not in self._links:
+            try:
+                self._links[url] = links_in(self.http.page(url))
+            except NotFound:
+                self._links[url] = []
+        return self._links[url]
 
 
 # ======================================================================================
@@ -7730,6 +7919,7 @@ class Selection(NamedTuple):
     names_mirror: bool = False
     extras: tuple[str, ...] = ()  # as `wanted_extras` gives them
     editable_version: str | None = None
+    manifest: Mapping[str, PinnedSource] = {}  # by the names of the distributions
 
     @property
     def names_variant(self) -> bool:
@@ -7743,7 +7933,7 @@ class Search(NamedTuple):
     sources: Sources
     selection: Selection
     interpreter: Task[Python]  # it is probed while the index is read
-    other_checkouts: Mapping[str, Dist]  # those that will share the venv
+    editables: Mapping[str, Dist]  # the editable installs of other folders that the venv will keep
 
     @property
     def log(self) -> Log:
@@ -7757,6 +7947,11 @@ class Search(NamedTuple):
     def python(self) -> Python:
         """The interpreter that the wheels must fit."""
         return self.interpreter.result()
+
+    @property
+    def other_checkouts(self) -> dict[str, Dist]:
+        """Those among them that we have registered."""
+        return {name: dist for name, dist in self.editables.items() if dist.is_ours}
 
     @property
     def base_checkout(self) -> Dist | None:
@@ -7920,10 +8115,8 @@ class Offer(NamedTuple):
 
     def newest(self, log: Log) -> Wheel:
         wheel = self.wheels[0]
-        ours = version_order(wheel.version)
-        latest_version = max({other.version for other in self.all_wheels}, key=version_order)
-        latest = version_order(latest_version)
-        if (latest.public, latest.built) > (ours.public, ours.built):
+        latest_version = newest_first({other.version for other in self.all_wheels})[0]
+        if (public_part(latest_version), date_of(latest_version)) != (public_part(wheel.version), wheel.date):
             log.warn(
                 f"the newest build, {latest_version}, has no wheel for this Python and platform; taking {wheel.version}"
             )
@@ -8094,14 +8287,215 @@ def find_offer(search: Search) -> Offer:
 
 
 def including_cached(search: Search, offer: Offer) -> Offer:
-    """Add what the index no longer lists, or never did, but we still have."""
+    """Add what the index no longer lists, or never did, but the cache has or the tree has used."""
     sample = offer.wheels[0]
+    variant = sample.variant or CPU
+    receipt = search.workspace.receipt
     wheels = list(offer.wheels)
     for entry in search.sources.cache.entries_of(search.project.name):
-        belongs = entry.wheel.listed_on == sample.listed_on or is_last_wheel(search.workspace.receipt, entry.wheel)
-        if belongs and entry.variant == (sample.variant or CPU):
+        belongs = entry.wheel.listed_on == sample.listed_on or is_last_wheel(receipt, entry.wheel)
+        if belongs and entry.variant == variant:
             wheels.append(entry.wheel)
+    for build in receipt.builds:
+        # Such a file stays on the server for a while.
+        if (
+            build.main_wheel.listed_on == sample.listed_on
+            and build.variant == str(variant)
+            and not search.sources.offline
+        ):
+            wheels.append(build.main_wheel)
     return offer._replace(wheels=search.python.best_wheels(wheels))
+
+
+# ======================================================================================
+# Publishers: lines of development
+# ======================================================================================
+
+RELEASE_TAG = re.compile(r"v(?P<version>[0-9]+\.[0-9]+\.[0-9]+)")
+RELEASE_IN_BRANCH = re.compile(r"(^|/)release/(?P<line>[0-9]+\.[0-9]+)$")
+
+
+class Line(NamedTuple):
+    """The line of development that a checkout is on."""
+
+    version: str  # as `version.txt`, a tag or the branch's name has it
+    is_release: bool  # and not upstream's main branch
+
+
+def line_of_checkout(workspace: Workspace) -> Line | None:
+    """PyTorch's release branches keep a version.txt like `2.8.0a0`, so tags and names count too."""
+    git = workspace.tree.git
+    declared = first(content_lines(read_text(workspace.tree.root / "version.txt"))) or ""
+    if not parse_version(declared):
+        return None
+    final = dotted(numbers_in(declared)[:3])
+    branch = workspace.head.branch
+    if branch is None:
+        for tag in git.run("tag", "--points-at", "HEAD").split():
+            if release := RELEASE_TAG.fullmatch(tag):
+                return Line(release["version"], is_release=True)
+    if not is_prerelease(declared):
+        return Line(final, is_release=True)
+    if branch:
+        names = [branch, git.ask("config", f"branch.{branch}.merge") or ""]
+        if any(map(RELEASE_IN_BRANCH.search, names)):
+            return Line(final, is_release=True)
+    return Line(declared, is_release=False)
+
+
+def wheels_of_line(wheels: Sequence[Wheel], line: Line) -> list[Wheel]:
+    """Out of an index that may have several lines side by side, as AMD's has."""
+    own = [wheel for wheel in wheels if line_of(wheel.version) == line_of(line.version)]
+    if line.is_release:
+        return [wheel for wheel in own if not wheel.is_nightly]
+    from_main = [wheel for wheel in wheels if is_prerelease(wheel.version)]
+    # The main branch goes on from one line to the next. Two lines that share days are two branches.
+    own = [wheel for wheel in own if wheel in from_main] or own
+    shared_days = {wheel.date for wheel in own} & {wheel.date for wheel in from_main if wheel not in own}
+    if from_main and len(shared_days - {None}) < 2:
+        return from_main
+    return own
+
+
+def keeping_to_line(offer: Offer, line: Line | None) -> Offer:
+    """The offer as it is, if it has nothing of that line."""
+    if line is None or not (wheels := wheels_of_line(offer.wheels, line)):
+        return offer
+    # One wheel of each version is enough to tell which is the newest.
+    samples = {wheel.version: wheel for wheel in offer.all_wheels}
+    return offer._replace(wheels=wheels, all_wheels=wheels_of_line(list(samples.values()), line) or wheels)
+
+
+def release_advice(sources: Sources, line: Line, variant: Variant | None) -> str:
+    """The command that takes a release's own wheel, which lies beside the nightlies."""
+    mirror = public_url(sources.mirror).rstrip("/")
+    if not mirror.endswith("/nightly"):
+        mirror = DEFAULT_MIRROR
+    index = f"{mirror.removesuffix('/nightly')}/{variant or CPU}"
+    return f"Take the release's wheel with `{PROGRAM} sync --index-url {index} --wheel-version {line.version}`."
+
+
+# ======================================================================================
+# Publishers: the wheels that go with a nightly
+# ======================================================================================
+
+NEAREST_CANDIDATES = 5  # of each, at least the metadata has to be downloaded
+DEVICE_EXTRA = "device-"  # AMD's kernels come with an extra for each kind of card
+
+
+def extras_for(search: Search, name: str) -> set[str]:
+    """Those in the brackets of `--with NAME[...]`."""
+    requirements = map(parse_requirement, search.selection.extras)
+    return {extra for requirement in requirements if required_name(requirement) == name for extra in requirement.extras}
+
+
+def with_device_extras(search: Search, description: Description) -> Search:
+    """With --auto, ask for the kernels of this machine's cards. Warn if a wheel will have none."""
+    name = description.wheel.name
+    offered = [extra for extra in description.metadata.values("Provides-Extra") if extra.startswith(DEVICE_EXTRA)]
+    if not offered:
+        return search
+    extras = extras_for(search, name)
+    if search.selection.auto:
+        extras.update(set(offered) & {DEVICE_EXTRA + card for card in detect_hardware(search.log).amd})
+    if extras.isdisjoint(offered):
+        search.log.warn(
+            f"{name} on this index has no GPU kernels of its own; add --auto, or name your card as in "
+            f"--with '{name}[{offered[0]}]'. There are: {listed(offered, 40)}"
+        )
+        return search
+    texts = {required_name(text): text for text in search.selection.extras}
+    texts[name] = f"{name}[{','.join(sorted(extras))}]"
+    selection = search.selection._replace(extras=tuple(texts[key] for key in sorted(texts)))
+    return search._replace(selection=selection)
+
+
+def lies_inside_package(project: Project, entry: Entry) -> bool:
+    package = f"{project.source}{project.package}/"
+    paths = filter(None, map(project.destination_of, entry.members))
+    return any(path.startswith(package) for path in paths)
+
+
+def parts_of_build(search: Search, main: Entry, index: str | None) -> list[Wheel]:
+    """The wheels that the main one requires at its own version, and whose files lie inside its package."""
+    sources = search.sources
+    markers = search.python.markers
+    version = main.wheel.version
+    parts: dict[str, Wheel] = {}
+    waiting = main.metadata.requirements(markers, extras_for(search, main.wheel.name))
+    while waiting:
+        requirement = waiting.pop(0)
+        name = required_name(requirement)
+        is_sibling = parse_version(pinned_version(requirement) or "") == parse_version(version)
+        if not is_sibling or name in (main.wheel.name, search.project.built_against, *parts):
+            continue
+        wheels = search.python.best_wheels(sources.wheels_of(name, index or sources.pip_settings.main_index))
+        wheel = first(wheel for wheel in wheels if accepts(requirement, wheel.version))
+        if wheel and lies_inside_package(search.project, sources.fetcher.fetch(wheel)):
+            parts[name] = wheel
+            waiting += sources.fetcher.fetch(wheel).metadata.requirements(markers, requirement.extras)
+    return list(parts.values())
+
+
+def nearest_fitting(search: Search, wheels: Iterable[Wheel], name: str, version: str) -> Wheel | None:
+    """Of the wheels whose metadata accepts that version of that package, the nearest to it in date."""
+    day = date_of(version)
+
+    def distance(wheel: Wheel) -> timedelta:
+        if day is None or wheel.date is None:
+            return timedelta(0)
+        return abs(wheel.date - day)
+
+    variants = (Variant.of_version(version), None)
+    candidates = [wheel for wheel in wheels if wheel.variant in variants and bool(wheel.date) == bool(day)]
+    for wheel in sorted(candidates, key=distance)[:NEAREST_CANDIDATES]:
+        requirements = search.sources.fetcher.describe(wheel).metadata.requirements(search.python.markers)
+        if all(accepts(requirement, version) for requirement in requirements if required_name(requirement) == name):
+            return wheel
+    return None
+
+
+def companion_candidates(search: Search, index: str | None) -> dict[str, list[Wheel]]:
+    """For each extra that follows the build, its wheels. One that has a checkout in the venv needs none."""
+    project = search.project
+    last = search.workspace.receipt.last_build
+    known = set(project.companions)
+    if last:
+        known.update(wheel.name for wheel in last.companions)
+    candidates = {}
+    for requirement in map(parse_requirement, search.selection.extras):
+        name = required_name(requirement)
+        if requirement.specifier or name == project.name or name in search.editables:
+            continue
+        if index is None and name not in project.companions:
+            continue
+        wheels = search.sources.wheels_of(name, index or search.sources.pip_settings.main_index)
+        if pinned := search.selection.manifest.get(name):
+            wheels = [wheel for wheel in wheels if version_matches(pinned.version, wheel.version)]
+        if name in known or any(wheel.date for wheel in wheels):
+            candidates[name] = search.python.best_wheels(wheels)
+    return candidates
+
+
+def find_companions(search: Search, main: Wheel, index: str | None) -> list[Wheel]:
+    """The wheels that follow the build. A release never stands in for a nightly."""
+    companions = []
+    for name, wheels in companion_candidates(search, index).items():
+        if not main.date and name not in search.project.companions:
+            continue
+        wheel = nearest_fitting(search, wheels, main.name, main.version)
+        if wheel is None:
+            where = index or search.sources.pip_settings.main_index
+            if search.sources.offline:
+                where = "the cache"
+            raise UnusableBuild(
+                f"{where} has no {name} built for {main.name} {main.version}",
+                f"Choose another --date, or go on --without {name}.",
+            )
+        if wheel.date and main.date and abs(wheel.date - main.date) > STALE_AFTER:
+            search.log.warn(f"the nearest {name} is of {wheel.date}, and may not work with a build of {main.date}")
+        companions.append(wheel)
+    return companions
 
 
 # ======================================================================================
@@ -8109,34 +8503,7 @@ def including_cached(search: Search, offer: Offer) -> Offer:
 # ======================================================================================
 
 WheelRule = Callable[[Search, Offer], Wheel]  # picks a wheel when no flag pins one
-COMPANION_CANDIDATES = 8  # each has to be downloaded
-
-
-def companion_names(search: Search) -> list[str]:
-    """The nightlies among the extras, except those that have a checkout of their own in the venv."""
-    names = map(required_name, search.selection.extras)
-    return [name for name in names if name in search.project.companions and name not in search.other_checkouts]
-
-
-def find_companion(search: Search, main: Wheel, entry: Entry, name: str) -> Wheel:
-    """The wheel of that name that was built against the same binaries."""
-    sources = search.sources
-    index = Nightlies().requirement_index(search.project, sources, entry) or sources.pip_settings.main_index
-    candidates = []
-    for wheel in search.python.best_wheels(sources.wheels_of(name, index)):
-        if wheel.date == main.date and wheel.variant in (main.variant, None):
-            candidates.append(wheel)
-    for wheel in candidates[:COMPANION_CANDIDATES]:
-        requirements = sources.fetcher.fetch(wheel).metadata.requirements(search.python.markers)
-        on_main = [requirement for requirement in requirements if required_name(requirement) == main.name]
-        if all(accepts(requirement, main.version) for requirement in on_main):
-            return wheel
-    if sources.offline:
-        index = "the cache"
-    raise UnusableBuild(
-        f"{index} has no {name} built for {main.name} {main.version}",
-        f"Choose another --date, or go on --without {name}.",
-    )
+DAYS_TO_GO_BACK = 14  # for a build that has its companions
 
 
 def git_version_of(description: Description) -> str:
@@ -8161,12 +8528,23 @@ def nightly_build(search: Search, wheel: Wheel, index_url: str | None) -> Cached
             f"{wheel.filename} is a {entry.variant} build, not {wanted}",
             "Leave out the variant, or choose another wheel.",
         )
+    git_version = git_version_of(entry.description)
+    pinned = search.selection.manifest.get(wheel.name)
+    if pinned and pinned.commit != git_version:
+        raise Error(
+            f"{wheel.filename} was built from {git_version}, and the manifest pins {pinned.commit}",
+            "Give the manifest that this build was made from, or another --index-url.",
+        )
+    index = Nightlies().requirement_index(search.project, search.sources, entry)
+    companions = find_companions(search, wheel, index)
+    for member in (wheel, *companions):
+        search = with_device_extras(search, search.sources.fetcher.fetch(member).description)
     build = Build(
         version=wheel.version,
         variant=str(entry.variant),
-        wheels=(wheel,),
-        companions=tuple(find_companion(search, wheel, entry, name) for name in companion_names(search)),
-        commit=search.sources.upstream.source_commit(git_version_of(entry.description)),
+        commit=search.sources.upstream.source_commit(git_version),
+        wheels=(wheel, *parts_of_build(search, entry, index)),
+        companions=tuple(companions),
         extras=search.selection.extras,
         index_url=index_url,
     )
@@ -8181,41 +8559,59 @@ def choose_nightly(search: Search, rule: WheelRule) -> CachedBuild:
     if selection.wheel:
         wheel = wheel_at(selection.wheel, search.project, search.python, sources.cache)
         return nightly_build(search, wheel, sources.index_url and public_url(sources.index_url))
+    last = search.workspace.receipt.last_build
+    if selection.manifest and not sources.index_url and not (last and last.index_url):
+        raise UsageError("a manifest does not say where its build is published", "Add --index-url.")
     offer = find_offer(search)
-    if selection.day:
-        wheel = including_cached(search, offer).of_day(selection.day)
-    elif selection.wheel_version:
+    if selection.wheel_version:
         wheel = including_cached(search, offer).of_version(selection.wheel_version)
+    elif selection.day:
+        wheel = all_on_line(search, offer).of_day(selection.day)
     else:
         wheel = rule(search, offer)
     return nightly_build(search, wheel, offer.index_url)
 
 
+def on_line(search: Search, offer: Offer) -> Offer:
+    """The listed builds of the checkout's line. With only one line on offer, git need not be asked."""
+    if len({line_of(wheel.version) for wheel in offer.wheels}) == 1:
+        return offer
+    return keeping_to_line(offer, line_of_checkout(search.workspace))
+
+
+def all_on_line(search: Search, offer: Offer) -> Offer:
+    return on_line(search, including_cached(search, offer))
+
+
 def newest_with_companions(search: Search, offer: Offer) -> Wheel:
-    """The newest build whose day also has the wheels that go with it."""
+    """The newest build that has the wheels to go with it."""
     newest = offer.newest(search.log)
     if not newest.date or not newest.listed_on:
         return newest
-    names = companion_names(search)
-    index = search.sources.with_credentials(newest.listed_on)
-    complete = list(offer.wheels)
-    for name in names:
-        companions = search.python.best_wheels(search.sources.wheels_of(name, index))
-        days = {companion.date for companion in companions}
-        complete = [wheel for wheel in complete if wheel.date in days]
-    wheel = first(complete) or newest
-    if wheel != newest:
-        search.log.warn(f"there is no {listed(names)} of {newest.date} yet; the newest with it is {wheel.version}")
-    return wheel
+    candidates = companion_candidates(search, search.sources.with_credentials(newest.listed_on))
+    lacking: list[str] = []
+    for wheel in offer.wheels[:DAYS_TO_GO_BACK]:
+        missing = [
+            name
+            for name, wheels in candidates.items()
+            if not nearest_fitting(search, wheels, wheel.name, wheel.version)
+        ]
+        if not missing:
+            if lacking:
+                search.log.warn(f"there is no {listed(unique(lacking))} for {newest.date} yet; taking {wheel.version}")
+            return wheel
+        lacking += missing
+    return newest
 
 
 def newest_usable(search: Search, offer: Offer) -> Wheel:
-    """The newest build or, beside a checkout of what it is built against, the one of that checkout's day."""
+    """The newest build or, beside a checkout of what it is built against, the one that goes with that."""
     base = search.base_checkout
     if base and offer.wheels[0].date and (day := date_of(base.version)):
         search.log.say("Matching", f"{base} from {base.editable_source}")
-        return including_cached(search, offer).of_day(day)
-    return newest_with_companions(search, offer)
+        offer = all_on_line(search, offer)
+        return nearest_fitting(search, offer.wheels, base.name, base.version) or offer.of_day(day)
+    return newest_with_companions(search, on_line(search, offer))
 
 
 def newest_without_downgrade(search: Search, offer: Offer) -> Wheel:
@@ -8224,7 +8620,7 @@ def newest_without_downgrade(search: Search, offer: Offer) -> Wheel:
     last = search.workspace.receipt.build
     if not last or last.main_wheel.variant != wheel.variant:
         return wheel
-    if version_order(wheel.version) >= version_order(last.version) or not search.python.takes(last.wheels):
+    if newest_first([wheel.version, last.version])[0] == wheel.version or not search.python.takes(last.wheels):
         return wheel
     if not search.workspace.tree.git.is_ancestor(last.commit, "HEAD"):
         return wheel
@@ -8232,51 +8628,100 @@ def newest_without_downgrade(search: Search, offer: Offer) -> Wheel:
     return last.main_wheel
 
 
-def newest_ancestor(search: Search, offer: Offer) -> Wheel:
-    """The newest build whose source commit is an ancestor of HEAD."""
-    sources = search.sources
-    upstream = sources.upstream
-    wheels = including_cached(search, offer).wheels
+class AncestorFinder:
+    """Finds the newest build whose source commit is an ancestor of HEAD, and downloads as little as it can."""
 
-    def is_behind_head(commit: str) -> bool:
-        return upstream.is_ancestor(commit, search.workspace.head.commit)
+    def __init__(self, search: Search, wheels: Sequence[Wheel]) -> None:
+        self.search = search
+        self.sources = search.sources
+        self.upstream = search.sources.upstream
+        self.wheels = wheels
+        self._known_commits = {build.main_wheel.filename: build.commit for build in search.workspace.receipt.builds}
 
-    @cache
-    def sources_by_day() -> dict[str, list[str]]:
-        with search.log.step("Reading", "the nightly branch"):
-            return upstream.nightly_sources(since=min(wheel.date for wheel in wheels if wheel.date))
+    @cached_property
+    def _nightly_commit(self) -> NightlyCommit | None:
+        return nightly_commit_under_head(self.search.workspace.tree.git)
 
-    def is_worth_fetching(wheel: Wheel) -> bool:
-        if sources.cache.find(wheel):
+    @cached_property
+    def _sources_by_day(self) -> dict[str, list[str]]:
+        oldest = min(wheel.date for wheel in self.wheels if wheel.date)
+        with self.search.log.step("Reading", "the nightly branch"):
+            return self.upstream.nightly_sources(since=oldest)
+
+    def _is_under_head(self, commit: str) -> bool:
+        if self.upstream.is_ancestor(commit, self.search.workspace.head.commit):
             return True
+        if self._nightly_commit is None:
+            return False
+        self.upstream.fetch(self._nightly_commit.source)
+        return self.upstream.is_ancestor(commit, self._nightly_commit.source)
+
+    def _fits(self, description: Description) -> bool:
+        return self._is_under_head(self.upstream.source_commit(git_version_of(description)))
+
+    def _nightly_fits(self, wheel: Wheel) -> bool:
+        if entry := self.sources.cache.find(wheel):
+            return self._fits(entry.description)
+        if wheel.filename in self._known_commits:
+            return self._is_under_head(self._known_commits[wheel.filename])
         if not wheel.date or not wheel.is_nightly:
             return False
-        return any(map(is_behind_head, sources_by_day().get(str(wheel.date), ())))
-
-    for wheel in filter(is_worth_fetching, wheels):
         # A day may have several nightly commits. Only the wheel knows which it came from.
-        if is_behind_head(upstream.source_commit(git_version_of(sources.fetcher.fetch(wheel).description))):
-            return wheel
-    raise no_ancestor_error(search.workspace.tree, offer.where, wheels, sources.offline)
+        may_fit = any(map(self._is_under_head, self._sources_by_day.get(str(wheel.date), ())))
+        return may_fit and self._fits(self.sources.fetcher.fetch(wheel).description)
+
+    def _unlisted_fits(self, wheel: Wheel) -> bool:
+        description = self.sources.fetcher.describe(wheel)
+        try:
+            return self._fits(description)
+        except Error as error:  # its commit is in a fork that this clone knows nothing of
+            self.search.log.debug(str(error))
+            return False
+
+    def _search_unlisted(self, wheels: Sequence[Wheel]) -> Wheel | None:
+        """No branch lists these builds' commits, so each has to be asked. Those that fit are the older ones."""
+        if not wheels or self._unlisted_fits(wheels[0]):
+            return first(wheels)
+        position = bisect_left(wheels, True, lo=1, key=self._unlisted_fits)
+        return first(wheels[position:])
+
+    def find(self, line: Line | None) -> Wheel | None:
+        dated = [wheel for wheel in self.wheels if wheel.date and not wheel.is_nightly]
+        if found := self._search_unlisted(dated):
+            return found
+        if line and line.is_release:
+            releases = (wheel for wheel in self.wheels if version_matches(line.version, wheel.version))
+            if found := first(filter(self._unlisted_fits, releases)):
+                return found
+        return first(filter(self._nightly_fits, self.wheels))
 
 
-def no_ancestor_error(tree: Tree, where: str, wheels: Sequence[Wheel], offline: bool) -> Error:
+def newest_ancestor(search: Search, offer: Offer) -> Wheel:
+    line = line_of_checkout(search.workspace)
+    wheels = keeping_to_line(including_cached(search, offer), line).wheels
+    wheel = AncestorFinder(search, wheels).find(line)
+    if line and line.is_release and not wheels_of_line(wheels, line):
+        advice = release_advice(search.sources, line, wheels[0].variant)
+        if wheel is None:
+            raise Error(f"HEAD is on the release {line.version}, of which {offer.where} has no build", advice)
+        search.log.warn(f"HEAD is on the release {line.version}, and this build is from before it. {advice}")
+    if wheel is None:
+        raise no_ancestor_error(search, offer.where, wheels, line)
+    return wheel
+
+
+def no_ancestor_error(search: Search, where: str, wheels: Sequence[Wheel], line: Line | None) -> Error:
     cause = f"no build in {where} comes from an ancestor of HEAD"
-    subjects = tree.git.run("log", "--max-count=200", "--format=%s", "HEAD", "--", log_output=False)
-    for subject in subjects.split("\n"):
-        if nightly := NIGHTLY_SUBJECT.match(subject):
-            return Error(
-                f"{cause}: it is on upstream's nightly branch, which shares no history with the source",
-                f"Move to the same files in the source's history with `{PROGRAM} checkout --date {nightly['day']}`.",
-            )
-    if offline:
+    if search.sources.offline:
         return Error(cause, GO_ONLINE)
-    if not any(wheel.is_nightly for wheel in wheels):
+    if line and line.is_release:
+        return Error(cause, f"Name one, as in `{PROGRAM} sync --wheel-version {wheels[0].version}`.")
+    if not any(wheel.date for wheel in wheels):
         return Error(
             f"{where} has no nightlies, so their commits are unknown",
             "Choose one with --wheel-version.",
         )
-    if tree.shallow_ends():
+    if search.workspace.tree.shallow_ends():
         return Error(
             f"{cause}, as far as this shallow clone can tell",
             "Run `git fetch --deepen=2000` or `git fetch --unshallow`.",
@@ -8712,10 +9157,12 @@ def tools_beside_build(project: Project, tools: Iterable[str], required: Iterabl
 class Target(NamedTuple):
     """A build with all that planning has to know of it. From here on, nothing is looked up."""
 
+    project: Project
     cached: CachedBuild
     python: Python
     requirements: Sequence[str]  # what the venv must have for it
     requirement_index: str | None  # where they may come from, besides the user's own indexes
+    editables: Sequence[str] = ()  # requirements of which the user's own editable install stays, at any version
     tools: Sequence[str] | None = None  # None if the development tools are to be left as they are
 
     @property
@@ -8726,24 +9173,29 @@ class Target(NamedTuple):
 def resolve_target(search: Search, cached: CachedBuild) -> Target:
     """Fetch the build's commit, and work out what its wheels require apart from each other."""
     project = search.project
-    search.sources.upstream.fetch(cached.build.commit)
+    build = cached.build
+    search = search._replace(selection=search.selection._replace(extras=build.extras))
+    search.sources.upstream.fetch(build.commit)
     index = publisher_of(project).requirement_index(project, search.sources, cached.entries[0])
-    companions = {wheel.name for wheel in cached.build.companions}
+    own_names = {entry.wheel.name for entry in cached.all_entries}
     requirements = []
+    editables = []
     for entry in cached.all_entries:
-        for requirement in entry.metadata.requirements(search.python.markers):
+        for requirement in entry.metadata.requirements(search.python.markers, extras_for(search, entry.wheel.name)):
             name = required_name(requirement)
             if requirement.url:
                 raise Error(f"{entry.wheel.filename} requires {name} from a URL of its own", "Choose another build.")
-            if project.includes(name) or name in companions:
+            if project.includes(name) or name in own_names:
                 continue
-            if name != project.built_against:
-                requirements.append(str(requirement))
-            elif search.base_checkout:
-                check_base_checkout(search.log, search.base_checkout, entry.wheel, requirement)
-            else:
+            if checkout := search.editables.get(name):
+                check_editable(search.log, checkout, entry.wheel, requirement)
+                editables.append(name)
+            elif name == project.built_against:
                 requirements.append(base_requirement(search, entry.wheel, requirement, index))
-    return Target(cached, search.python, unique(requirements), index)
+            else:
+                requirements.append(str(requirement))
+    users_own = [name for name in unique(editables) if name not in search.other_checkouts]
+    return Target(project, cached, search.python, unique(requirements), index, users_own)
 
 
 def with_tools(workspace: Workspace, target: Target, commit: str) -> Target:
@@ -8753,34 +9205,104 @@ def with_tools(workspace: Workspace, target: Target, commit: str) -> Target:
     return target._replace(tools=tools_beside_build(workspace.project, tools, required))
 
 
-def check_base_checkout(log: Log, base: Dist, wheel: Wheel, requirement: Requirement) -> None:
-    base_variant = Variant.of_version(base.version)
-    variants_differ = wheel.variant and base_variant and wheel.variant != base_variant
-    if variants_differ or not accepts(requirement, base.version):
-        log.warn(f"{wheel.name} {wheel.version} wants {requirement}, but {base.editable_source} has {base.version}")
+def check_editable(log: Log, dist: Dist, wheel: Wheel, requirement: Requirement) -> None:
+    """A checkout in the venv stands for a requirement, whatever its version."""
+    variant = Variant.of_version(dist.version)
+    variants_differ = wheel.variant and variant and wheel.variant != variant
+    if variants_differ or not accepts(requirement, dist.version):
+        where = dist.editable_source or dist.info
+        log.warn(f"{wheel.name} {wheel.version} wants {requirement}, but your editable {dist} from {where} stays")
 
 
 def base_requirement(search: Search, wheel: Wheel, requirement: Requirement, index: str | None) -> str:
-    """Pin what a wheel is built against to its own day and variant: its requirement would take any variant."""
-    if not wheel.date or not index:
+    """Pin what a nightly is built against: its requirement alone would take any variant, or a release."""
+    day = wheel.date
+    if not day or not index:
         return str(requirement)
     name = required_name(requirement)
 
-    def fits(version: str) -> bool:
-        return accepts(requirement, version) and Variant.of_version(version) == wheel.variant
+    def distance(version: str) -> timedelta:
+        return abs((date_of(version) or date.min) - day)
 
-    def is_of_the_day(version: str) -> bool:
-        return date_of(version) == wheel.date
+    def fits(version: str) -> bool:
+        return accepts(requirement, version) and Variant.of_version(version) == wheel.variant and bool(date_of(version))
 
     installed = [dist.version for dist in search.workspace.venv.dists() if dist.name == name]
     versions = list(filter(fits, installed))
-    if not any(map(is_of_the_day, versions)):
+    if not versions or (distance(versions[0]) and not pinned_version(requirement)):
         on_index = search.python.best_wheels(search.sources.wheels_of(name, index))
         versions += [other.version for other in on_index if fits(other.version)]
-    best = first(filter(is_of_the_day, versions)) or first(versions)
-    if best is None:
+    if versions:
+        devices = sorted(extra for extra in extras_for(search, wheel.name) if extra.startswith(DEVICE_EXTRA))
+        return str(parse_requirement(f"{name}[{','.join(devices)}]=={min(versions, key=distance)}"))
+    if date_of(pinned_version(requirement) or ""):  # no release can meet that, and a rollback may still have it
         return str(requirement)
-    return f"{name}=={best}"
+    raise UnusableBuild(
+        f"{index} has no nightly that meets {requirement}, which {wheel.name} {wheel.version} needs",
+        "Choose another --date or variant.",
+    )
+
+
+# ======================================================================================
+# Requirements that only the build's index has
+# ======================================================================================
+
+# An installer takes the highest version from all its indexes, so a namesake elsewhere
+# would win. These files are therefore chosen and downloaded here, and handed to it.
+
+SOURCE_ARCHIVE = re.compile(r"(?P<name>[\w.-]+)-(?P<version>[0-9][\w.+!]*)\.tar\.gz", re.ASCII)
+
+
+class Supplier(NamedTuple):
+    """Gets the files of such requirements."""
+
+    project: Project
+    sources: Sources
+    python: Python
+    build_index: str
+
+    def is_responsible_for(self, requirement: Requirement) -> bool:
+        version = pinned_version(requirement) or ""
+        return bool(local_part(version)) or self._has_no_other_source(requirement)
+
+    def _has_no_other_source(self, requirement: Requirement) -> bool:
+        """PyPI takes no local versions, so one that is found elsewhere is the user's own. A name can be taken."""
+        is_dated = date_of(pinned_version(requirement) or "") is not None
+        return is_dated or bool(verbose_pattern(self.project.own_requirements).fullmatch(required_name(requirement)))
+
+    def _source_archives(self, name: str) -> dict[str, str]:
+        """The link for each version."""
+        links = {}
+        for link in self.sources.links_of(name, self.build_index):
+            archive = SOURCE_ARCHIVE.fullmatch(unquote(name_of(urlsplit(link).path)))
+            if archive and canonical(archive["name"]) == name:
+                links[archive["version"]] = link
+        return links
+
+    def supply(self, requirement: Requirement, folder: Path) -> Path | None:
+        """The newest file that meets it. A source archive goes into that folder."""
+        sources = self.sources
+        name = required_name(requirement)
+        wheels = {wheel.version: wheel for wheel in self.python.best_wheels(sources.wheels_of(name, self.build_index))}
+        archives = {}
+        if not sources.offline:
+            archives = self._source_archives(name)
+        versions = [version for version in {*wheels, *archives} if accepts(requirement, version)]
+        version = first(newest_first(versions))
+        if version in wheels:
+            entry = sources.fetcher.fetch(wheels[version])
+            entry.wait()
+            return sources.fetcher.intact_archive(entry)
+        if version in archives:
+            return sources.fetcher.download_file(archives[version], self.build_index, folder / name)
+        if not self._has_no_other_source(requirement):
+            return None
+        if sources.offline:
+            raise UnusableBuild(f"the cache has no {requirement}", GO_ONLINE)
+        raise UnusableBuild(
+            f"{self.build_index} has no {requirement} for this Python, and no other index is trusted for it",
+            "Choose another build, or install it in the venv yourself.",
+        )
 
 
 # ======================================================================================
@@ -8868,6 +9390,10 @@ def library_links(project: Project, venv: Venv, build: Build) -> dict[str, Item]
             for path in walk(site, folder.name):
                 if not path.endswith(".py"):
                     links[project.source + path] = Symlink(f"{site}/{path}")
+    if build.variant == "xpu" and project.own_libraries:
+        # From a checkout, the RPATH to Intel's runtime leads out of the tree. Its own folder is searched too.
+        for library in venv.path.glob("lib/*.so*"):
+            links[project.own_libraries + library.name] = Symlink(str(library))
     return links
 
 
@@ -9103,6 +9629,7 @@ def is_all_in_place(workspace: Workspace, cached: CachedBuild, links: Collection
 # ======================================================================================
 
 
+VALID_NAME = re.compile(r"[a-z0-9]+(-[a-z0-9]+)*")  # and not what pip leaves as `~orch`
 COMPILED_FILE = re.compile(r"\.(so|pyd|dll|dylib)(\.[0-9.]+)?$")
 
 
@@ -9202,33 +9729,61 @@ def wanted_in_venv(receipt: Receipt, build: Build, requirements: Iterable[str]) 
     return [*requirements, *build.extras, *receipt.tools]
 
 
-def obsolete_packages(workspace: Workspace, target: Target, dists: Mapping[str, Dist]) -> list[str]:
-    """What the last build pinned and nothing needs now. cudnn-cu12 must go before cudnn-cu13 takes its files."""
-    project = workspace.project
+def obsolete_packages(
+    workspace: Workspace,
+    target: Target,
+    dists: Mapping[str, Dist],
+    replaced: Sequence[Dist],
+) -> list[str]:
+    """What only the last build needed. torch would load a left-over CUDA 12 library in preference to CUDA 13's."""
     markers = target.python.markers
-    old = dists.get(project.name)
-    if not old or not old.is_ours or old.editable_source != workspace.tree.source:
+    receipt = workspace.receipt
+    old_roots = []
+    old_extras = []
+    if receipt.build:
+        old_extras = [parse_requirement(text) for text in receipt.build.extras]
+        companions = {wheel.name for wheel in receipt.build.companions}
+        old_roots = [requirement for requirement in old_extras if required_name(requirement) in companions]
+    for dist in replaced:
+        extras = [extra for other in old_extras if required_name(other) == dist.name for extra in other.extras]
+        for requirement in readable_requirements(dist, markers, extras):
+            name = required_name(requirement)
+            # The user may want an ordinary package, such as jinja2, that they installed, for its own sake.
+            if name in dists and (is_pinned(requirement) or receipt.installed.get(name) == dists[name].version):
+                old_roots.append(requirement)
+    candidates = reachable_names(old_roots, dists, markers)
+
+    def outlives_update(requirement: Requirement, inner: Requirement) -> bool:
+        """A package that gets another version brings its own pins."""
+        return accepts(requirement, dists[required_name(requirement)].version) or not is_pinned(inner)
+
+    # The companions' requirements are among the target's.
+    companions = {wheel.name for wheel in target.build.companions}
+    wanted = [*wanted_in_venv(receipt, target.build, target.requirements), *(target.tools or ()), *target.editables]
+    wanted += [name for name in dists if name not in candidates and VALID_NAME.fullmatch(name)]
+    roots = [parse_requirement(text) for text in wanted if required_name(text) not in companions]
+    obsolete = candidates - companions - reachable_names(roots, dists, markers, outlives_update)
+    return sorted(name for name in obsolete if name in dists and not dists[name].was_built_here)
+
+
+def dists_sharing_files(going: Sequence[Dist], staying: Mapping[str, Dist]) -> list[Dist]:
+    """Those that would lose a library with the others, as cuDNN's wheels for CUDA 12 and 13 would."""
+    libraries = set(filter(COMPILED_FILE.search, files_of(going)))
+    if not libraries:
         return []
-    candidates = set()
-    for requirement in old.metadata.requirements(markers):
-        name = required_name(requirement)
-        is_pinned = any(clause.operator in ("==", "~=") for clause in requirement.specifier)
-        if is_pinned and not project.decides_version_of(name):
-            candidates.add(name)
-    candidates -= set(map(required_name, target.requirements))
-    for dist in dists.values():
-        if candidates and dist != old and dist.name not in candidates:
-            candidates -= set(map(required_name, readable_requirements(dist, markers)))
-    return sorted(candidates)
+    return [dist for dist in staying.values() if not libraries.isdisjoint(dist.recorded_paths())]
 
 
 def packages_to_uninstall(
     workspace: Workspace,
     target: Target,
     dists: Mapping[str, Dist],
+    replaced: Sequence[Dist],
     undoing: Previous | None,
 ) -> list[str]:
-    names = obsolete_packages(workspace, target, dists)
+    names = []
+    if replaced:
+        names = obsolete_packages(workspace, target, dists, replaced)
     if old_build := workspace.receipt.build:
         companions = {wheel.name for wheel in target.build.companions}
         names += [wheel.name for wheel in old_build.companions if wheel.name not in companions]
@@ -9263,36 +9818,41 @@ def plan_tools(receipt: Receipt, target: Target, dists: Mapping[str, Dist]) -> T
 def plan_packages(
     workspace: Workspace,
     target: Target,
-    registration: Registration,
+    registrations: Sequence[Registration],
     dists: Mapping[str, Dist],
+    replaced: Sequence[Dist],
     setup: Setup,
     undoing: Previous | None,
 ) -> PackageChanges:
-    """What to remove, restore and install, for a venv that has those distributions."""
+    """What to remove, restore and install, where the registrations replace some distributions beside others."""
     markers = target.python.markers
     companions = {wheel.name for wheel in target.build.companions}
+    going = packages_to_uninstall(workspace, target, dists, replaced, undoing)
     wanted = wanted_in_venv(workspace.receipt, target.build, target.requirements)
-    broken = broken_dists(dists, wanted, markers, setup.compare_content)
-    uninstall = unique([*packages_to_uninstall(workspace, target, dists, undoing), *(dist.name for dist in broken)])
+    broken = broken_dists(without_keys(dists, going), wanted, markers, setup.compare_content)
+    broken += dists_sharing_files([dists[name] for name in going], without_keys(dists, going))
+    uninstall = unique([*going, *(dist.name for dist in broken)])
     # What the venv will hold by the time that the installer starts.
     remaining = without_keys(dists, uninstall)
     packages: dict[str, Package] = dict(remaining)
     restore_from = None
-    if undoing and undoing.replaced_packages and dists:
-        replaced = Venv(workspace.venv.path / undoing.replaced_packages)
-        if replaced.path.is_dir():
+    if undoing and undoing.replaced_packages and not setup.fresh:
+        earlier = Venv(workspace.venv.path / undoing.replaced_packages)
+        if earlier.path.is_dir():
             restore_from = undoing.replaced_packages
-            packages.update(replaced.dists_by_name())
-    packages[workspace.project.name] = registration
+            packages.update(earlier.dists_by_name())
+    packages.update({registration.name: registration for registration in registrations})
 
     def is_installed(wheel: Wheel) -> bool:
         return wheel.name in packages and version_matches(wheel.version, packages[wheel.name].version)
 
-    extras = [text for text in target.build.extras if required_name(text) not in companions]
+    # What their extras bring is among the requirements.
+    own_names = {entry.wheel.name for entry in target.cached.all_entries}
+    extras = [text for text in target.build.extras if required_name(text) not in own_names]
     return PackageChanges(
-        empty_folders=[dist for dist in workspace.venv.dists() if dists and dist.is_empty],
+        empty_folders=[dist for dist in workspace.venv.dists() if dist.is_empty and not setup.fresh],
         uninstall=uninstall,
-        reinstall=[dist for dist in broken if dist.name not in companions and dist.name not in packages],
+        reinstall=[dist for dist in unique(broken) if dist.name not in companions and dist.name not in packages],
         restore_from=restore_from,
         requirements=unmet_requirements(["pip", *target.requirements], packages, markers),
         companions=[entry for entry in target.cached.companion_entries if not is_installed(entry.wheel)],
@@ -9311,27 +9871,32 @@ def plan_venv(
     """How the venv comes to hold the tree and what the build requires."""
     tree = workspace.tree
     venv = workspace.venv
-    registration = Registration.of(tree.project, target.cached, target.requirements)
-    others = venv.checkouts_besides(tree.project)
-    pins = {tree.project.name: registration.version}
+    registrations = registrations_for(tree.project, target.cached, target.requirements, target.editables)
+    others = {name: dist for name, dist in workspace.other_editables().items() if dist.is_ours}
+    pins = {registration.name: registration.version for registration in registrations}
+
+    def own_files(site: str, pip_config: str) -> dict[str, OwnFile | None]:
+        files = constraint_files(venv, pip_config, pins, settings)
+        for registration in registrations:
+            files.update(registration_files(registration, tree, venv, site))
+        return files
+
     if venv.exists and not setup.fresh:
         dists = venv.dists_by_name()
+        old_copies = [
+            dist
+            for dist in venv.dists()
+            if dist.name in pins or tree.project.includes(dist.name) or workspace.is_own_registration(dist)
+        ]
         pins.update(versions_of(others))
         rivals = find_rivals(venv, tree)
-        old_copies = [dist for dist in venv.dists() if tree.project.includes(dist.name)]
-        wanted = {
-            **registration_files(registration, tree, venv, venv.relative_site),
-            **constraint_files(venv, read_text(venv.pip_config), pins, settings),
-        }
+        wanted = own_files(venv.relative_site, read_text(venv.pip_config))
         files = compare_venv_files(venv, wanted, unwanted=files_of(old_copies).union(rivals.files))
-        irreplaceable = irreplaceable_files(old_copies, rivals)
-        plan = VenvPlan(venv, files, rivals=rivals.dists, irreplaceable=irreplaceable)
+        plan = VenvPlan(venv, files, rivals=rivals.dists, irreplaceable=irreplaceable_files(old_copies, rivals))
     else:
         dists = {}
-        wanted = {
-            **registration_files(registration, tree, venv, target.python.site_packages),
-            **constraint_files(venv, "", pins, settings),
-        }
+        old_copies = []
+        wanted = own_files(target.python.site_packages, pip_config="")
         plan = VenvPlan(
             venv,
             VenvFiles(venv, write={path: file for path, file in wanted.items() if file}),
@@ -9339,12 +9904,16 @@ def plan_venv(
             replaces_old_venv=venv.exists,
             lost_checkouts=list(others.values()),
         )
+    dists = without_keys(dists, [dist.name for dist in old_copies])
+    replaced = []
+    if plan.registration or workspace.receipt.build != target.cached.as_stored():
+        replaced = old_copies
     if former := workspace.former_venv:
         plan = plan._replace(unregistration=plan_unregistration(workspace, former, settings))
     for wheel in target.build.companions:
         pins[wheel.name] = wheel.version
     return plan._replace(
-        packages=plan_packages(workspace, target, registration, dists, setup, undoing),
+        packages=plan_packages(workspace, target, registrations, dists, replaced, setup, undoing),
         constraints=constraints_text(pins, settings),
     )
 
@@ -9529,7 +10098,8 @@ def import_failure(workspace: Workspace, build: Build) -> str | None:
     """Why the package does not import from the checkout."""
     package = workspace.project.package
     venv = workspace.venv
-    names = [package, *(wheel.name for wheel in build.companions)]
+    modules = [wheel.name.replace("-", "_") for wheel in build.companions]
+    names = [package, *(module for module in modules if (venv.site / module).is_dir())]
     output = run_child(workspace.log, [venv.python, "-c", IMPORT_CHECK, *names], cwd=venv.scripts, timeout=600)
     if not output.ok:
         return printable(f"`import {', '.join(names)}` fails ({output.ending}):{output.tail}")
@@ -9689,6 +10259,9 @@ def position_of_head(tree: Tree, build: Build) -> Position:
     if not counts:
         return Position("not in this clone", Mismatch("The build's commit is not in this clone"))
     behind, ahead = numbers_in(counts)
+    if behind and (nightly := nightly_commit_under_head(tree.git)) and tree.git.has_commit(nightly.source):
+        behind = int(tree.git.run("rev-list", "--count", f"{nightly.source}..{build.commit}", "--"))
+        ahead = int(tree.git.run("rev-list", "--count", f"{nightly.commit}..HEAD", "--"))
     if behind and tree.shallow_ends() and not tree.git.merge_base(build.commit, "HEAD"):
         return Position("beyond this shallow clone's history")
     distance = Distance(ahead, behind)
@@ -9859,33 +10432,58 @@ def swap_packages(venv: Venv, changes: PackageChanges) -> None:
     swap_files(venv.path, files_of(going), source.path, files_of(returning))
 
 
-def install_packages(installation: Installation, changes: PackageChanges, requirements: Sequence[str]) -> list[str]:
+def install_from_build_index(installation: Installation, supplier: Supplier, wanted: Sequence[str]) -> None:
+    """Install the requirements that only the build's index has. Each round may bring up more of them."""
+    tried: set[str] = set()
+    while True:
+        unmet = first_unmet(wanted, installation.venv.dists_by_name(), supplier.python.markers)
+        own = {required_name(requirement): requirement for requirement in filter(supplier.is_responsible_for, unmet)}
+        new = without_keys(own, tried)
+        if not new:
+            return
+        tried.update(new)
+        files = [supplier.supply(requirement, installation.constraints.parent) for requirement in new.values()]
+        if any(files):
+            with installation.step(listed(new, 5)):
+                installation.require([str(path) for path in files if path], "--no-deps")
+
+
+def install_packages(
+    installation: Installation, changes: PackageChanges, target: Target, sources: Sources
+) -> list[str]:
     """Carry out the package changes, and return the development tools that would not install."""
-    log = installation.log
-    installer = installation.installer
-    swap_packages(installation.venv, changes)
-    log.debug(f"installer: {installer.version(log, installation.venv)}")
+    venv = installation.venv
+    swap_packages(venv, changes)
+    installation.log.debug(f"installer: {installation.installer.version(installation.log, venv)}")
+    supplier = None
+    if target.requirement_index:
+        supplier = Supplier(target.project, sources, target.python, target.requirement_index)
     if changes.reinstall:
         with installation.step(f"{listed(changes.reinstall, 5)} again"):
-            installation.reinstall(changes.reinstall)
-    # Every call names all the requirements, or the installer might replace one to make room.
-    if changes.requirements:
-        with installation.step(listed(map(required_name, changes.requirements), 5)):
-            installation.require(unique([*changes.requirements, *requirements]))
+            versions = [f"{dist.name}=={dist.version}" for dist in changes.reinstall]
+            installation.reinstall([text for text in versions if not is_supplied(supplier, text)])
     for entry in changes.companions:
         with installation.step(f"{entry.wheel.name} {entry.wheel.version}"):
             entry.wait()
-            installation.require([str(entry.archive)], "--no-deps")
-    if changes.extras:
-        with installation.step(listed(changes.extras)):
-            installation.require([*changes.extras, *requirements])
+            installation.require([str(sources.fetcher.intact_archive(entry))], "--no-deps")
+    if supplier:
+        install_from_build_index(installation, supplier, [*target.requirements, *changes.extras])
+    # Every call names all the requirements, or the installer might replace one to make room.
+    requirements = unique([*changes.requirements, *target.requirements, *changes.extras])
+    if changes.requirements or changes.extras:
+        with installation.step(listed(map(required_name, [*changes.requirements, *changes.extras]), 5)):
+            installation.require(requirements)
     if not changes.tools.install:
         return []
     with installation.step(plural(len(changes.tools.install), "development tool")):
-        failed = install_tools(installation._replace(build_index=None), changes.tools, requirements)
-    if installer.offline:
+        failed = install_tools(installation, changes.tools, [text for text in requirements if text != "pip"])
+    if installation.installer.offline:
         return []  # so that they are tried again
     return failed
+
+
+def is_supplied(supplier: Supplier | None, requirement: str) -> bool:
+    return supplier is not None and supplier.is_responsible_for(parse_requirement(requirement))
 
 
 def install_tools(installation: Installation, tools: ToolChanges, requirements: Sequence[str]) -> list[str]:
@@ -9945,7 +10543,9 @@ def venv_state_if_complete(workspace: Workspace, plan: VenvPlan, target: Target)
     return workspace.venv.state()
 
 
-def update_packages(journal: Journal, plan: VenvPlan, target: Target, installer: Installer) -> PackageOutcome:
+def update_packages(
+    journal: Journal, plan: VenvPlan, target: Target, sources: Sources, installer: Installer
+) -> PackageOutcome:
     """Run the installer, in such a way that its work can be undone."""
     venv = plan.venv
     if not plan.packages:
@@ -9956,7 +10556,7 @@ def update_packages(journal: Journal, plan: VenvPlan, target: Target, installer:
     installation = Installation(journal.log, installer, venv, index, constraints, inherit=[journal.children_lock])
     before = versions_of(venv.dists_by_name())
     with journal.changing_packages(venv) as replaced:
-        failed = install_packages(installation, plan.packages, target.requirements)
+        failed = install_packages(installation, plan.packages, target, sources)
     require_installed(venv, target)
     after = versions_of(venv.dists_by_name())
     installed = {name: version for name, version in after.items() if before.get(name) != version}
@@ -10129,17 +10729,17 @@ def next_receipt(
     )
 
 
-def apply(workspace: Workspace, plan: Plan, fetcher: Fetcher, installer: Installer) -> Workspace:
+def apply(workspace: Workspace, plan: Plan, sources: Sources, installer: Installer) -> Workspace:
     """Carry out a plan that has a target, wholly or not at all. Return the workspace as it is then."""
     tree = workspace.tree
     target = plan.target
     assert target, "a plan without one goes to apply_cleaning"
-    prepare(tree, plan, target, fetcher)
+    prepare(tree, plan, target, sources.fetcher)
     with Journal(tree, workspace.venv, workspace.receipt) as journal:
         packages = PackageOutcome()
         if plan.venv:
             update_registration(journal, plan.venv)
-            packages = update_packages(journal, plan.venv, target, installer)
+            packages = update_packages(journal, plan.venv, target, sources, installer)
         target.cached.wait()
         build = target.cached.as_stored()
         outcome = update_tree(journal, workspace, plan)
@@ -10152,7 +10752,7 @@ def apply(workspace: Workspace, plan: Plan, fetcher: Fetcher, installer: Install
             tree.save(tree.state_dir, [RECEIPT_FILE], "was damaged, and is made anew")
         if receipt != workspace.receipt:
             journal.write_receipt(receipt)
-    fetcher.claimant.keep(receipt.builds)
+    sources.claimant.keep(receipt.builds)
     if plan.move and plan.move.delete_branch:
         delete_branch(tree, plan.move.delete_branch, at=workspace.head.commit)
     return Workspace(tree, workspace.venv, receipt, outcome.head)
@@ -10202,6 +10802,7 @@ class Options(NamedTuple):
     day: date | None = None
     wheel_version: str | None = None
     wheel: str | None = None
+    manifest: Mapping[str, PinnedSource] = {}
     # From where
     mirror: str | None = None
     index_url: str | None = None
@@ -10271,7 +10872,12 @@ class Options(NamedTuple):
             return shutil.which(f"python{self.python}") or f"python{self.python}"
         return shutil.which(self.python) or self.python
 
-    def source_options(self) -> SourceOptions:
+    def pinned_source(self, project: Project) -> PinnedSource:
+        if project.name not in self.manifest:
+            raise Error(f"the manifest pins no {project.name}", "Write one with all the projects.")
+        return self.manifest[project.name]
+
+    def source_options(self, project: Project) -> SourceOptions:
         index_url = self.index_url
         # The flag --mirror beats the variable for an exact index.
         if index_url is None and self.mirror is None:
@@ -10279,6 +10885,8 @@ class Options(NamedTuple):
         remote = self.remote
         if remote is None:
             remote = variable("NIGHTLY_REMOTE")
+        if not remote and self.manifest and REPOSITORY_URL.fullmatch(self.pinned_source(project).repository):
+            remote = self.pinned_source(project).repository
         return SourceOptions(
             mirror=self.mirror or variable("NIGHTLY_MIRROR") or DEFAULT_MIRROR,
             index_url=index_url or None,
@@ -10289,11 +10897,15 @@ class Options(NamedTuple):
     def selection(self, workspace: Workspace) -> Selection:
         if self.wheel and self.auto:
             raise UsageError("--wheel leaves nothing for --auto to choose", "Give one of them.")
+        wheel_version = self.wheel_version
+        if self.manifest:
+            wheel_version = self.pinned_source(workspace.project).version
         return Selection(
+            manifest=self.manifest,
             variant=self.variant,
             auto=self.auto,
             day=self.day,
-            wheel_version=self.wheel_version,
+            wheel_version=wheel_version,
             wheel=self.wheel,
             names_mirror=bool(self.mirror),
             extras=wanted_extras(workspace.project, workspace.receipt, self.extras, self.without),
@@ -10472,14 +11084,28 @@ def add_venv_flags(flags: Flags) -> None:
     add_extra_flags(group)
 
 
-def add_nightly_flags(flags: Flags) -> None:
-    """All that checkout, pull and sync share."""
+def add_nightly_flags(flags: Flags) -> Flags:
+    """All that checkout, pull and sync share. Returns the group of those that pin a build."""
     add_change_flags(flags)
     add_variant_flags(flags)
     pins = add_pin_flags(flags)
     pins.add_argument("--date", dest="day", type=date_argument, metavar="DATE", help="of that day")
     add_source_flags(flags)
     add_venv_flags(flags)
+    return pins
+
+
+def manifest_argument(text: str) -> dict[str, PinnedSource]:
+    sources = read_manifest(user_path(path_argument(text)))
+    pinned = {project.name: sources[project.manifest_key] for project in PROJECTS if project.manifest_key in sources}
+    if not pinned:
+        raise Error(f"{text} pins no project", f"Give a file that `{PROGRAM} manifest` has written.")
+    return pinned
+
+
+def add_sync_flags(flags: Flags) -> None:
+    pins = add_nightly_flags(flags)
+    pins.add_argument("--manifest", type=manifest_argument, metavar="FILE", help="that a ROCm manifest pins")
 
 
 # ======================================================================================
@@ -10601,10 +11227,10 @@ def start_search(workspace: Workspace, sources: Sources, options: Options, uses_
         interpreter = Task(partial(probe_python, log, options.interpreter))
     else:
         interpreter = Task(partial(python_for, log, venv, options.interpreter, options.fresh))
-    other_checkouts = {}
+    editables = {}
     if not options.fresh:
-        other_checkouts = venv.checkouts_besides(workspace.project)
-    return Search(workspace, sources, options.selection(workspace), interpreter, other_checkouts)
+        editables = workspace.other_editables()
+    return Search(workspace, sources, options.selection(workspace), interpreter, editables)
 
 
 def prune_to_limit(log: Log, size_limit: float) -> None:
@@ -10622,7 +11248,7 @@ def changing_tree(tree: Tree, options: Options) -> Iterator[tuple[Workspace, Sou
     """Lock the workspace and open its sources. The cache is pruned afterwards."""
     size_limit = cache_size_limit()
     locking = locked_workspace(tree, options.venv_path, options.dry_run, options.may_wait, salvage=options.repair)
-    with locking as workspace, Sources(workspace, options.source_options()) as sources:
+    with locking as workspace, Sources(workspace, options.source_options(workspace.project)) as sources:
         yield workspace, sources
     if not options.dry_run:
         prune_to_limit(tree.log, size_limit)
@@ -10658,7 +11284,7 @@ class Update(NamedTuple):
         return make_plan(search.workspace, target, self.options.setup(), search.sources.pip_settings, move, undoing)
 
     def apply(self, plan: Plan) -> Workspace:
-        return apply(self.search.workspace, plan, self.search.sources.fetcher, self.installer)
+        return apply(self.search.workspace, plan, self.search.sources, self.installer)
 
     def carry_out(self, cached: CachedBuild, move: Move | None = None, undoing: Previous | None = None) -> None:
         """Make the change, or only show it, and say how things stand."""
@@ -10784,7 +11410,7 @@ def report_update(workspace: Workspace, build: Build, changed: bool, options: Op
 
 def add_checkout_flags(flags: Flags) -> None:
     flags.add_argument("-b", "--branch", help="create this branch there (default: detach)")
-    add_nightly_flags(flags)
+    add_sync_flags(flags)
 
 
 def is_valid_branch_name(git: Git, branch: str) -> bool:
@@ -10878,6 +11504,15 @@ def refuse_downgrade(workspace: Workspace, upstream: Upstream, build: Build) -> 
         )
 
 
+def refuse_to_merge_another_line(workspace: Workspace, sources: Sources, wheel: Wheel) -> None:
+    line = line_of_checkout(workspace)
+    if line and line.is_release and not wheels_of_line([wheel], line):
+        raise Error(
+            f"HEAD is on the release {line.version}, and {wheel.version} would bring another branch into it",
+            release_advice(sources, line, wheel.variant),
+        )
+
+
 def require_shared_history(tree: Tree, commit: str) -> None:
     if tree.git.merge_base("HEAD", commit):
         return
@@ -10903,6 +11538,8 @@ def pull(invocation: Invocation) -> None:
             refuse_downgrade(workspace, sources.upstream, cached.build)
             update.carry_out(cached)
             return
+        if not options.wheel and not options.wheel_version:
+            refuse_to_merge_another_line(workspace, sources, cached.build.main_wheel)
         require_shared_history(tree, commit)
         move = work_out_move(tree, workspace.head, commit, options.rebase)
         if options.autostash and tree.uncommitted_paths():
@@ -10945,7 +11582,7 @@ SYNC = Command(
     name="sync",
     summary="get the binaries for the commit you are on; git stays",
     example="--auto",
-    add_flags=add_nightly_flags,
+    add_flags=add_sync_flags,
     run=sync,
 )
 PREP_EDITABLE = Command(
@@ -11137,7 +11774,7 @@ def list_builds(invocation: Invocation) -> None:
     log = invocation.log
     options = invocation.options
     workspace = Workspace.of(invocation.find_tree(), options.venv_path)
-    sources = Sources(workspace, options.source_options())
+    sources = Sources(workspace, options.source_options(workspace.project))
     search = start_search(workspace, sources, options, uses_venv=False)
     wheels = publisher_of(workspace.project).available_wheels(search)
     entries = sources.cache.entries_of(workspace.project.name)
@@ -11796,9 +12433,9 @@ def bisect(invocation: Invocation) -> None:
     tree = invocation.find_tree_and_open_log()
     require_command(tree, options.command)
     workspace = Workspace.of(tree)
-    with Sources(workspace, options.source_options()) as sources:
+    with Sources(workspace, options.source_options(workspace.project)) as sources:
         search = start_search(workspace, sources, options, uses_venv=False)
-        offer = including_cached(search, find_offer(search))
+        offer = all_on_line(search, find_offer(search))
         wheels = builds_between(search, offer, options.good, options.bad)
         with scratch_worktree(tree, sources.cache, options.offline) as scratch:
             trials = Trials(search, options, scratch, offer.index_url)

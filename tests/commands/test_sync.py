@@ -1,5 +1,7 @@
 """sync: the binaries come to where the contributor is."""
 
+import shutil
+
 import pytest
 
 from standins.world import Repo, day, version, write
@@ -76,13 +78,13 @@ def test_a_shallow_clone_of_a_private_copy(world, history):
     assert (runner.sees(), runner.git("rev-list", "--count", "HEAD")) == (("source 20", "cpu 20"), "1")
 
 
-def test_on_the_nightly_branch_itself_it_names_the_way_out(history, upstream):
+def test_a_tree_at_a_nightlys_own_commit_matches_it(history):
     history.git("fetch", "origin", "nightly")
     history.git("switch", "--detach", "FETCH_HEAD^")
-    history.git("branch", "mine")
-    assert f"checkout --date {day(19)}" in history.refuses("sync")
-    history.run("checkout", "--date", day(19))
-    assert history.git("diff", "mine") == ""
+    history.commit({"torch/other.py": "OTHER = 1\n"})
+    assert history.run("sync").stdout.startswith("Ready.")
+    assert history.sees() == ("source 19", "cpu 19")
+    assert "HEAD is 1 commit ahead" in history.run("status", "--check").stdout
 
 
 def test_a_pin_that_is_ahead_of_the_source_gets_a_warning(history, upstream):
@@ -111,3 +113,12 @@ def test_a_dry_run_names_the_former_venv_and_the_library_links(world, tree, upst
     plan = tree.run("sync", "--dry-run", "--cuda", "-p", world.root / "elsewhere").stdout
     assert f"unregister torch in {tree / 'venv'}\n" in plan
     assert "link the packages' GPU libraries" in plan
+
+
+def test_a_build_in_use_that_has_left_the_index_and_the_cache_is_fetched_again(world, tree, upstream):
+    upstream.publish(19)
+    world.unlist(version(18))
+    shutil.rmtree(world.cache)
+    (tree / "torch/lib/libtorch.so").unlink()
+    tree.run("sync")
+    assert tree.sees() == ("source 18", "cpu 18")

@@ -64,7 +64,7 @@ def test_with_torchvision_is_kept_in_step(clone, upstream, vision, installer):
     assert clone.python("import torch; print(torch.__file__)") == str(clone / "torch/__init__.py")
     assert (clone.sees("torchvision"), clone.installed()["pillow"]) == (("source 18", "cpu 18"), "1.0")
     upstream.publish(19)
-    assert f"there is no torchvision of {day(19)} yet" in clone.run("pull").stderr
+    assert f"there is no torchvision for {day(19)} yet" in clone.run("pull").stderr
     assert "--without torchvision" in clone.refuses("pull", "--date", day(19))
     publish(vision, 19)
     clone.run("pull", "--installer", installer)
@@ -75,3 +75,47 @@ def test_with_torchvision_is_kept_in_step(clone, upstream, vision, installer):
     assert "changes nothing" in clone.run("sync", "--without", "torchvison").stderr
     clone.run("pull", "--without", "torchvision")
     assert "torchvision" not in clone.installed()
+
+
+@pytest.mark.parametrize("installer", ["pip", "uv"])
+def test_a_companion_that_pins_yesterdays_torch(world, clone, upstream, vision, installer):
+    for number in (19, 20):
+        upstream.publish(number)
+        vision.publish(number, requires=(f"torch=={version(number - 1, '')}",))
+    clone.run("checkout", "--with", "torchvision", "--installer", installer)
+    assert (clone.sees()[1], clone.sees("torchvision")[1]) == ("cpu 19", "cpu 20")
+    beside = world.clone(vision, "vision")
+    beside.run("checkout", "-p", clone / "venv")
+    assert beside.status()["date"] == str(day(20))
+
+
+@pytest.mark.parametrize("installer", ["pip", "uv"])
+def test_any_extra_with_nightlies_follows_the_build_unless_it_has_a_version(world, clone, upstream, installer):
+    def publish_torchao(number):
+        requires = ["torch>=2", "more; extra == 'dev'"]
+        world.release("torchao", version(number, base="0.20.0"), requires=requires, nightly="cpu", extras=["dev"])
+
+    world.release("torchao", "0.19.0")
+    world.release("more", "1.0")
+    for number in (10, 17, 21):
+        publish_torchao(number)
+    clone.run("checkout", "--with", "torchao[dev]", "--installer", installer)
+    assert (clone.installed()["torchao"], clone.installed()["more"]) == (version(17, base="0.20.0"), "1.0")
+    upstream.publish(20)
+    clone.run("pull", "--installer", installer)
+    assert clone.installed()["torchao"] == version(21, base="0.20.0")
+    world.unlist("torchao")
+    assert "has no torchao built for" in clone.refuses("pull")
+    clone.run("pull", "--with", "torchao==0.19.0", "--installer", installer)
+    assert clone.installed()["torchao"] == "0.19.0"
+
+
+def test_a_release_of_torch_never_stands_in_under_a_checkout(world, upstream, vision):
+    world.release("torch", "9.0")
+    clone = world.clone(vision)
+    vision.publish(18, requires=("torch>=2",))
+    assert "has no nightly that meets torch>=2" in clone.refuses("checkout")
+    for number in (12, 17, 20):
+        upstream.publish(number)
+    clone.run("checkout")
+    assert clone.installed()["torch"] == version(17)

@@ -1,0 +1,139 @@
+"""AMD's index: device wheels, several lines of torch, and manifests."""
+
+import json
+
+import pytest
+
+from standins.amd import AmdIndex
+from standins.world import day, package_files, write
+
+pytestmark = pytest.mark.linux
+both_installers = pytest.mark.parametrize("installer", ["pip", "uv"])
+
+
+@pytest.fixture
+def amd(world, upstream):
+    return AmdIndex(world, upstream)
+
+
+@pytest.fixture
+def two_lines(amd, upstream):
+    upstream.git("branch", "release/2.13")
+    for number in (17, 18):
+        amd.publish(number)
+        amd.publish(number, "2.13.0", "release/2.13")
+    return amd
+
+
+def kernels(tree, name="torch"):
+    return {path.name.partition(":")[0]: path.read_text() for path in tree.path.glob(f"{name}/.kpack/*")}
+
+
+@both_installers
+def test_the_kernels_land_in_the_tree_and_follow_the_build(world, amd, upstream, installer):
+    clone = world.clone(upstream)
+    first = amd.publish(18)
+    clone.run("checkout", "--index-url", amd.url, "--with", "torch[device-gfx942]", "--installer", installer)
+    assert (kernels(clone), clone.installed()["rocm-sdk-device-gfx942"]) == ({"gfx942": first}, "10.1.0")
+    second = amd.publish(19)
+    assert "warning" not in clone.run("pull", "--installer", installer).stderr
+    assert (kernels(clone), (clone.site / "torch").exists()) == ({"gfx942": second}, False)
+    assert clone.run("pull").stdout.startswith("Already up to date.")
+    assert "No broken requirements" in clone.program("pip", "check").stdout
+    clone.run("rollback", "--offline")
+    assert kernels(clone) == {"gfx942": first}
+    clone.run("sync", "--with", "torch[device-gfx1151]", "--installer", installer)
+    assert (list(kernels(clone)), [name for name in clone.installed() if "gfx942" in name]) == (["gfx1151"], [])
+    clone.run("status", "--check")
+
+
+def test_without_a_device_wheel_it_warns_and_auto_adds_it(world, amd, upstream):
+    clone = world.clone(upstream)
+    version = amd.publish(18)
+    assert "has no GPU kernels of its own" in clone.run("checkout", "--index-url", amd.url).stderr
+    world.fake_program("rocm_agent_enumerator", "echo gfx1151")
+    assert "warning" not in clone.run("sync", "--auto", "--index-url", amd.url).stderr
+    assert (kernels(clone), clone.status()["extras"]) == ({"gfx1151": version}, ["torch[device-gfx1151]"])
+
+
+def publish_vision(amd, torch, files):
+    version = torch.replace("2.15.0a0", "0.30.0a0")
+    amd.add_split("torchvision", version, files, [f"torch=={torch}"], [f"amd-torch-device-{{card}}=={torch}"])
+    return version
+
+
+@both_installers
+def test_torchvisions_kernels_beside_a_pytorch_tree(world, amd, upstream, installer):
+    clone = world.clone(upstream)
+    version = publish_vision(amd, amd.publish(18), {"torchvision/__init__.py": ""})
+    extras = ("--with", "torch[device-gfx942]", "--with", "torchvision[device-gfx942]")
+    clone.run("checkout", "--index-url", amd.url, *extras, "--installer", installer)
+    assert [path.read_text() for path in clone.site.glob("torchvision/.kpack/*")] == [version]
+    assert not (clone.site / "torch").exists()
+    clone.run("status", "--check")
+
+
+def test_a_torchvision_checkout_gets_its_own_kernels_and_torchs(world, amd):
+    vision = world.project("torchvision")
+    torch = amd.publish(18)
+    files = {
+        "torchvision/version.py": f"__version__ = ''\ngit_version = '{vision.head}'",
+        "torchvision/lib/libtorchvision.so": "",
+    }
+    version = publish_vision(amd, torch, package_files("torchvision") | files)
+    clone = world.clone(vision)
+    clone.run("sync", "--index-url", amd.url, "--with", "torchvision[device-gfx942]")
+    assert kernels(clone, "torchvision") == {"gfx942": version}
+    assert [path.read_text() for path in clone.site.glob("torch/.kpack/*")] == [torch]
+
+
+@pytest.mark.parametrize(("branch", "line"), [("main", "2.15.0a0"), ("release/2.13", "2.13.0")])
+def test_sync_pull_and_date_keep_to_the_branchs_line(world, two_lines, upstream, branch, line):
+    clone = world.clone(upstream, "clone", f"--branch={branch}")
+    assert "newest build" not in clone.run("sync", "--index-url", two_lines.url).stderr
+    assert clone.sees() == (f"{branch} 18", f"{line} 18")
+    two_lines.publish(19, line, branch)
+    two_lines.publish(20, *({("2.15.0a0", "main"), ("2.13.0", "release/2.13")} - {(line, branch)}).pop())
+    assert "newest build" not in clone.run("pull").stderr
+    assert clone.sees() == (f"{branch} 19", f"{line} 19")
+    clone.run("sync", "--date", day(17))
+    assert clone.sees()[1] == f"{line} 17"
+
+
+def test_main_goes_on_to_the_next_line(world, two_lines, upstream):
+    clone = world.clone(upstream)
+    clone.run("sync", "--index-url", two_lines.url)
+    two_lines.publish(19, "2.16.0a0")
+    clone.run("pull")
+    assert clone.sees() == ("main 19", "2.16.0a0 19")
+
+
+def test_sync_downloads_only_the_build_that_it_takes(world, amd, upstream):
+    versions = [amd.publish(number, size=5_000_000) for number in range(12, 20)]
+    clone = world.clone(upstream)
+    clone.git("switch", "--detach", amd.commits[versions[2]])
+    clone.run("sync", "--index-url", amd.url)
+    assert clone.sees() == ("main 14", "2.15.0a0 14")
+    assert len([request for request in world.index.asked(r"\.whl") if "Range" not in request.headers]) == 1
+
+
+@pytest.mark.parametrize("command", ["checkout", "sync"])
+def test_a_manifest_pins_the_build(world, two_lines, upstream, command):
+    version = f"2.13.0+rocm10.1.0a{day(17):%Y%m%d}"
+    pinned = {"repo": "https://github.com/pytorch/pytorch", "commit": two_lines.commits[version], "version": version}
+    clone = world.clone(upstream, "clone", "--branch=release/2.13")
+    flags = ("--manifest", world.root / "manifest.json", "--index-url", two_lines.url)
+
+    def save(**changes):
+        text = json.dumps({"schema_version": 1, "pytorch": pinned | changes}, indent=2)
+        write(world.root, {"manifest.json": "\ufeff" + text.replace("\n", "\r\n")})
+
+    assert "cannot read the manifest" in clone.refuses(command, *flags)
+    save(version=None)
+    assert "is no manifest" in clone.refuses(command, *flags)
+    save(commit="1" * 40)
+    assert f"the manifest pins {'1' * 40}" in clone.refuses(command, *flags)
+    save()
+    assert "Add --index-url" in clone.refuses(command, *flags[:2], code=2)
+    clone.run(command, *flags)
+    assert clone.sees() == (f"release/2.13 {17 if command == 'checkout' else 18}", "2.13.0 17")

@@ -1,0 +1,183 @@
+"""The build's requirements: where they come from, what becomes of the old ones, and whose settings count."""
+
+import io
+import json
+import subprocess
+import sys
+import tarfile
+
+import pytest
+
+from standins.wheels import pack
+from standins.world import version, write
+
+both_installers = pytest.mark.parametrize("installer", ["pip", "uv"])
+# A build backend that needs nothing: it hands over a wheel that lies in the archive.
+BACKEND = """
+import glob, shutil
+
+def build_wheel(folder, *_, **__):
+    shutil.copy(name := glob.glob("*.whl")[0], folder)
+    return name
+"""
+
+
+def install(tree, *wheels):
+    if not (tree / "venv").exists():
+        subprocess.run([sys.executable, "-m", "venv", "--without-pip", tree / "venv"], check=True)
+    command = [sys.executable, "-m", "uv", "pip", "install", "--no-deps", "-p", tree / "venv", *wheels]
+    subprocess.run(command, env=tree.world.env, check=True)
+
+
+def source_archive(world, name, number, requires):
+    wheel = pack(
+        world.root / "inner", name, number, {f"{name}.py": "FROM = 'the build'"}, requires, extras=["libraries"]
+    )
+    pyproject = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
+    path = world.root / f"{name}-{number}.tar.gz"
+    with tarfile.open(path, "w:gz") as archive:
+        for member, data in {
+            "pyproject.toml": pyproject.encode(),
+            "backend.py": BACKEND.encode(),
+            wheel.name: wheel.read_bytes(),
+        }.items():
+            info = tarfile.TarInfo(f"{name}-{number}/{member}")
+            info.size = len(data)
+            archive.addfile(info, io.BytesIO(data))
+    return path
+
+
+@both_installers
+def test_a_namesake_cannot_beat_the_builds_own_package(world, clone, upstream, installer):
+    world.list_nightly(source_archive(world, "rocm", "10.0.0", ["rocm-sdk-core==10.0.0; extra == 'libraries'"]), "cpu")
+    world.release("rocm-sdk-core", "10.0.0", {"core.py": "FROM = 'the build'"}, ["dep"], nightly="cpu")
+    for name, number in (("rocm", "10.0.1"), ("rocm-sdk-core", "10.0.0")):
+        world.list_release(pack(world.root / "links", name, number, {"rocm.py": "", "core.py": ""}))
+    upstream.publish(19, requires=("rocm[libraries]==10.0.*",))
+    clone.run("checkout", "--installer", installer, env={"PIP_FIND_LINKS": str(world.root / "links")})
+    assert clone.python("import rocm, core, dep; print(rocm.FROM, core.FROM)") == "the build the build"
+    upstream.publish(20, requires=("rocm==10.0.1",))
+    assert "no other index is trusted" in clone.refuses("pull", "--installer", installer)
+
+
+@both_installers
+def test_ordinary_packages_do_not_depend_on_the_nightly_indexs_links(world, clone, upstream, installer):
+    world.index.files["/whl/nightly/cpu/dep/"] = f'<a href="{world.dead_url()}/dep-9-py3-none-any.whl">dep</a>'
+    world.release("triton", "3.8.0+git1a2b3c4d", nightly="cpu")
+    upstream.publish(19, requires=("dep", "triton==3.8.0+git1a2b3c4d"))
+    clone.run("checkout", "--installer", installer)
+    assert (clone.installed()["dep"], world.index.asked("/dep/")) == ("1.0", [])
+
+
+@both_installers
+def test_the_builds_index_supplies_what_the_users_lacks(world, clone, upstream, installer):
+    world.release("intel-sycl-rt", "1.0", nightly="cpu")
+    upstream.publish(19, requires=("intel-sycl-rt==1.0",))
+    clone.run("checkout", "--installer", installer)
+    assert clone.installed()["intel-sycl-rt"] == "1.0"
+
+
+@pytest.fixture
+def cuda(world):
+    """The wheels of each CUDA, of which most are indirect requirements."""
+
+    def release(major):
+        libraries = [
+            world.release(f"nvjitlink-cu{major}", "1"),
+            world.release(f"cudnn-cu{major}", "9", {"cudnn/libcudnn.so": major}, [f"nvjitlink-cu{major}"]),
+        ]
+        return [*libraries, world.release("cuda-toolkit", major, requires=[f"cudnn-cu{major}==9"])]
+
+    return {major: release(major) for major in ("12", "13")}
+
+
+def cuda_packages(tree):
+    return sorted(name for name in tree.installed() if "-cu" in name), (tree.site / "cudnn/libcudnn.so").read_text()
+
+
+@both_installers
+def test_what_only_the_last_build_needed_goes_with_it(world, clone, upstream, cuda, installer):
+    for number, major in ((19, "12"), (20, "13"), (21, "12")):
+        upstream.publish(number, requires=("dep", f"cuda-toolkit=={major}"))
+        clone.run("checkout", "--installer", installer)
+        assert cuda_packages(clone) == ([f"cudnn-cu{major}", f"nvjitlink-cu{major}"], major)
+    install(clone, world.release("jax", "1", requires=["nvjitlink-cu12"]))
+    upstream.publish(22, requires=())
+    clone.run("checkout", "--installer", installer)
+    assert sorted(clone.installed()) == ["jax", "nvjitlink-cu12", "pip", "torch"]
+
+
+def test_whoever_installed_that_torch(world, clone, upstream, cuda):
+    rival = world.release("torch", "2.0", requires=["cuda-toolkit==12", "jinja2"])
+    install(clone, rival, world.release("jinja2", "3"), *cuda["12"], *cuda["13"][:2])
+    upstream.publish(19, requires=("cuda-toolkit==13",))
+    clone.run("checkout")
+    assert cuda_packages(clone) == (["cudnn-cu13", "nvjitlink-cu13"], "13")
+    assert "jinja2" in clone.installed()
+
+
+@both_installers
+def test_the_users_editable_requirement_stays(world, clone, upstream, installer):
+    write(world.root, {"source/triton.py": "VERSION = 'mine'"})
+    install(clone, world.release("triton", "3.9.0+gitmine", {"triton.pth": str(world.root / "source")}))
+    origin = {"url": (world.root / "source").as_uri(), "dir_info": {"editable": True}}
+    next(clone.site.glob("triton-*/direct_url.json")).write_text(json.dumps(origin))
+    world.release("triton", "3.8.0+git1a2b3c4d", nightly="cpu")
+    world.release("timm", "1.0", requires=["torch"])
+    upstream.publish(19, requires=("triton==3.8.0+git1a2b3c4d; python_version > '3'",))
+    done = clone.run("checkout", "--with", "timm", "--installer", installer)
+    assert f"your editable triton 3.9.0+gitmine from {world.root / 'source'} stays" in done.stderr
+    assert (done.stdout[:6], clone.python("import triton; print(triton.VERSION)")) == ("Ready.", "mine")
+
+
+@pytest.mark.parametrize(
+    ("installer", "variables", "files"),
+    [
+        ("pip", {"PIP_TARGET": "elsewhere"}, {}),
+        ("pip", {"PIP_PREFIX": "elsewhere", "PIP_DRY_RUN": "1"}, {}),
+        ("pip", {}, {"pip/pip.conf": "[install]\nroot = elsewhere\nuser = true\n"}),
+        ("uv", {}, {"uv/uv.toml": "[pip]\ntarget = 'elsewhere'\n"}),
+        ("uv", {}, {"../../clone/pyproject.toml": "[tool.uv.pip]\nprefix = 'elsewhere'\n"}),
+    ],
+)
+@pytest.mark.posix
+def test_no_setting_sends_the_packages_elsewhere(world, clone, installer, variables, files):
+    write(world.root / "home/.config", files)
+    clone.run("checkout", "--installer", installer, env=variables)
+    assert (clone.installed()["dep"], list(world.root.rglob("elsewhere"))) == ("1.0", [])
+
+
+@pytest.mark.parametrize(
+    ("installer", "variables", "config", "words"),
+    [
+        ("pip", {"PIP_REQUIRE_HASHES": "1"}, "", "pip's `require-hashes`"),
+        ("uv", {"UV_EXCLUDE_NEWER": "2001-01-01"}, "", "UV_EXCLUDE_NEWER"),
+        ("uv", {}, "required-version = '==0.1'", "`required-version` in "),
+    ],
+)
+def test_a_setting_that_stops_the_install_is_named(clone, installer, variables, config, words):
+    write(clone.path, {"uv.toml": config})
+    assert f"may have stopped it: {words}" in clone.refuses("checkout", "--installer", installer, env=variables)
+
+
+@pytest.mark.linux
+@both_installers
+def test_xpu_finds_intels_runtime_in_the_venvs_lib(world, clone, upstream, installer):
+    def library(name, code, *flags):
+        command = ["gcc", "-shared", "-fPIC", "-xc", "-", "-xnone", f"-Wl,-soname,{name}", "-o", name, *flags]
+        subprocess.run(command, input=code.encode(), cwd=world.root, check=True)
+        return (world.root / name).read_bytes()
+
+    runtime = {"intel_sycl_rt-1.data/data/lib/libsycl.so.8": library("libsycl.so.8", "int sycl() { return 42; }")}
+    world.release("intel-sycl-rt", "1", runtime)
+    rpath = "-Wl,--disable-new-dtags,-rpath,$ORIGIN/../../../..:$ORIGIN"
+    xpu = library("libtorch_xpu.so", "int sycl(); int xpu() { return sycl(); }", "libsycl.so.8", rpath)
+    upstream.publish(
+        19, variants=("xpu",), generated={"torch/lib/libtorch_xpu.so": xpu}, requires=("intel-sycl-rt==1",)
+    )
+    clone.run("checkout", "--xpu", "--installer", installer)
+    assert (
+        clone.python("import ctypes, torch; print(ctypes.CDLL(torch.__path__[0] + '/lib/libtorch_xpu.so').xpu())")
+        == "42"
+    )
+    assert (clone.installed()["torch"], clone.git("status", "--porcelain")) == (version(19, "xpu"), "")
