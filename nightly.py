@@ -9751,7 +9751,9 @@ def obsolete_packages(
             # The user may want an ordinary package, such as jinja2, that they installed, for its own sake.
             if name in dists and (is_pinned(requirement) or receipt.installed.get(name) == dists[name].version):
                 old_roots.append(requirement)
-    candidates = reachable_names(old_roots, dists, markers)
+    once_needed = reachable_names(old_roots, dists, markers) & dists.keys()
+    # Another checkout stays, and so does all that it needs.
+    candidates = {name for name in once_needed if not dists[name].was_built_here}
 
     def outlives_update(requirement: Requirement, inner: Requirement) -> bool:
         """A package that gets another version brings its own pins."""
@@ -9762,8 +9764,7 @@ def obsolete_packages(
     wanted = [*wanted_in_venv(receipt, target.build, target.requirements), *(target.tools or ()), *target.editables]
     wanted += [name for name in dists if name not in candidates and VALID_NAME.fullmatch(name)]
     roots = [parse_requirement(text) for text in wanted if required_name(text) not in companions]
-    obsolete = candidates - companions - reachable_names(roots, dists, markers, outlives_update)
-    return sorted(name for name in obsolete if name in dists and not dists[name].was_built_here)
+    return sorted(candidates - companions - reachable_names(roots, dists, markers, outlives_update))
 
 
 def dists_sharing_files(going: Sequence[Dist], staying: Mapping[str, Dist]) -> list[Dist]:
