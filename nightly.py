@@ -7282,13 +7282,18 @@ class Journal:
         self._steps: dict[Path, Step] = {}
 
     def __enter__(self) -> Journal:
-        # Closing it takes a rename. If that cannot work, it has to show now.
         empty = self.tree.state_dir / CLOSED_JOURNAL
-        empty.mkdir(exist_ok=True)
-        rename(empty, self.folder)
-        # Children that change things hold this lock too, so that recovery can wait for an orphan.
-        self.children_lock = Lock(self.folder / CHILDREN_LOCK)
-        self.children_lock.acquire(self.log, self.folder)
+        try:
+            # Closing it takes a rename. If that cannot work, it has to show now.
+            empty.mkdir(exist_ok=True)
+            rename(empty, self.folder)
+            # Children that change things hold this lock too, so that recovery can wait for an orphan.
+            self.children_lock = Lock(self.folder / CHILDREN_LOCK)
+            self.children_lock.acquire(self.log, self.folder)
+        except BaseException:
+            remove(empty)
+            remove(self.folder)
+            raise
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
