@@ -15,13 +15,20 @@ SAMPLES = Path(__file__).parents[1] / "formats"
 VERSION = "2.15.0.dev20261224+cpu"
 
 
+def holds(new, old):
+    """Has it all the old keys with their values, at every depth?"""
+    if isinstance(old, dict):
+        return all(key in new and holds(new[key], value) for key, value in old.items())
+    return new == old
+
+
 def test_a_receipt_of_format_1():
     receipt = nightly.RECEIPT_FORMAT.read(SAMPLES / "1/receipt.json")
     assert (receipt.build.version, receipt.build.extras, receipt.venv) == (VERSION, ("scipy",), "venv")
     assert (receipt.previous.build.commit, receipt.previous.before) == ("a" * 40, ("work", "a" * 40))
     assert receipt.files["torch/lib/libtorch.so"] == ((6, 305419896), 1798070400000000000)
     rewritten = json.loads(nightly.RECEIPT_FORMAT.dump(receipt)) | {"format": 1}
-    assert rewritten.items() >= json.loads((SAMPLES / "1/receipt.json").read_text()).items()
+    assert holds(rewritten, json.loads((SAMPLES / "1/receipt.json").read_text()))
 
 
 def test_a_cache_entry_of_format_1():
@@ -51,7 +58,7 @@ def with_later_keys(value, inside=""):
     """As a later release might write it. Some objects map names, and have no keys of ours."""
     if isinstance(value, list):
         return [with_later_keys(item) for item in value]
-    if not isinstance(value, dict) or inside in ("files", "members", "texts"):
+    if not isinstance(value, dict) or inside in ("files", "installed", "members", "texts"):
         return value
     return {key: with_later_keys(item, key) for key, item in value.items()} | {"later": 1}
 

@@ -65,7 +65,7 @@ def test_no_part_uses_a_later_one():
 
 def test_no_project_is_named_outside_the_table_and_the_publishers():
     names = {name for project in nightly.PROJECTS for name in (project.name, project.package)}
-    naming = re.compile(rf"\b({'|'.join(names)})\b")
+    naming = re.compile(rf"\b({'|'.join(names)})\b(?!-backend)")  # which is a setting of uv
     sections = {section_of(node) for node in MODULE.body if any(map(naming.search, strings_in(node)))}
     assert {section.partition(":")[0] for section in sections} == {"Projects", "Publishers"}
 
