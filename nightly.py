@@ -3985,6 +3985,10 @@ class MemberReader:
         if Fingerprint(size, crc) != packed.member.fingerprint:
             raise ValueError(f"its member {packed.name!r} fails the size or CRC check")
 
+    def check(self, packed: PackedMember) -> None:
+        for _ in self.content(packed):
+            pass
+
 
 class WheelContents(NamedTuple):
     members: Sequence[PackedMember]
@@ -4060,12 +4064,12 @@ def unpack(
     record: EntryRecord,
     folder: Path,
     members: Sequence[PackedMember],
+    wanted: Collection[str],
     download: Download | None = None,
 ) -> None:
-    """Unpack members of the archive in that folder into its `files/`, checking each."""
+    """Check those members of the archive in that folder, and write the wanted ones into its `files/`."""
     files = folder / "files"
-    files.mkdir(exist_ok=True)
-    for name in sorted(folders_of(packed.name for packed in members)):
+    for name in sorted(folders_of(wanted) | {""}):
         os.makedirs(join(files, name), exist_ok=True)
     batches = iter(batches_of(members))
     failures: list[Exception] = []
@@ -4075,8 +4079,11 @@ def unpack(
             for packed in batch:
                 if failures:
                     return
-                path = join(files, packed.name)
-                write_member(path, reader.content(packed), packed.member.executable, record.stamp)
+                if packed.name in wanted:
+                    path = join(files, packed.name)
+                    write_member(path, reader.content(packed), packed.member.executable, record.stamp)
+                else:
+                    reader.check(packed)
 
     def work() -> None:
         try:
@@ -4146,10 +4153,31 @@ class Description(NamedTuple):
         return version_file_value(self.texts.get(f"{self.wheel.name}/version.py", ""), name)
 
 
-class Entry:
-    """One wheel in the cache: the archive, and its members under `files/`.
+class Arrival:
+    """The end of a download: checking it whole, unpacking some members, and publishing the entry.
 
-    While `arrival` runs, the entry is described but its files are not there yet.
+    It is put off until it is known which members are wanted. The download itself goes on meanwhile.
+    """
+
+    def __init__(self, finish: Callable[[Collection[str]], None]) -> None:
+        self._finish = finish
+        self._task: Task[None] | None = None
+
+    @property
+    def has_started(self) -> bool:
+        return self._task is not None
+
+    def start(self, wanted: Collection[str] = ()) -> Task[None]:
+        """Only the first call counts."""
+        if self._task is None:
+            self._task = Task(partial(self._finish, wanted))
+        return self._task
+
+
+class Entry:
+    """One wheel in the cache: the archive and, under `files/`, the members that trees have needed.
+
+    Until its `arrival` has ended, the entry is described but is not in its folder.
     """
 
     def __init__(self, folder: Path, record: EntryRecord) -> None:
@@ -4157,7 +4185,7 @@ class Entry:
         self.record = record
         self.files = folder / "files"
         self.stamp_ns = record.stamp * 10**9
-        self.arrival: Task[None] | None = None
+        self.arrival: Arrival | None = None
 
     @staticmethod
     def load(folder: Path) -> Entry | None:
@@ -4221,9 +4249,15 @@ class Entry:
         return self.wheel.url == wheel.url
 
     def wait(self) -> None:
-        """Until its files are there."""
+        """Until it has arrived."""
         if self.arrival:
-            self.arrival.result()
+            self.arrival.start().result()
+
+    def size_of(self, names: Iterable[str]) -> int:
+        return sum(self.members[name].size for name in names)
+
+    def is_unpacked(self, name: str) -> bool:
+        return os.path.lexists(join(self.files, name))
 
     def is_readable(self) -> bool:
         """Can its members be listed? That takes the list or the archive."""
@@ -4499,7 +4533,7 @@ class Fetcher:
         self._stop = threading.Event()
 
     def fetch(self, wheel: Wheel) -> Entry:
-        """The wheel's entry, as soon as it is described. `Entry.wait` waits for its files."""
+        """The wheel's entry, as soon as it is described. `unpack` gets its files, and `Entry.wait` waits for them."""
         if wheel not in self._entries:
             self._entries[wheel] = self._load_or_download(wheel)
         return self._entries[wheel]
@@ -4507,8 +4541,13 @@ class Fetcher:
     def describe(self, wheel: Wheel) -> Description:
         """What a wheel says of itself. Of a large one, only the parts that say it are downloaded."""
         if wheel not in self._descriptions:
-            self._descriptions[wheel] = self._peek(wheel) or self.fetch(wheel).description
+            self._descriptions[wheel] = self._peek(wheel) or self._describe_whole(wheel)
         return self._descriptions[wheel]
+
+    def _describe_whole(self, wheel: Wheel) -> Description:
+        entry = self.fetch(wheel)
+        entry.wait()
+        return entry.description
 
     def _peek(self, wheel: Wheel) -> Description | None:
         if entry := self._entries.get(wheel) or self.cache.find(wheel):
@@ -4541,12 +4580,21 @@ class Fetcher:
             companion_entries=[self.fetch(wheel) for wheel in build.companions],
         )
 
+    def _locked(self, key: str, wheel: Wheel) -> Lock:
+        lock = self.cache.lock(key)
+        if not lock.try_acquire():
+            self._start_arrivals()  # or two runs could each hold an entry that the other waits for
+            lock.acquire(self.log, wheel.filename)
+        return lock
+
+    def _start_arrivals(self) -> list[Task[None]]:
+        return [entry.arrival.start() for entry in self._entries.values() if entry.arrival]
+
     def _load_or_download(self, wheel: Wheel) -> Entry:
         key = self.cache.key_for(wheel)
         self.claimant.add(key)
         with contextlib.ExitStack() as held:
-            lock = held.enter_context(self.cache.lock(key))
-            lock.acquire(self.log, wheel.filename)
+            held.enter_context(self._locked(key, wheel))
             entry = Entry.load(self.cache.root / "wheels" / key)
             if entry and entry.is_readable():
                 entry.mark_used()
@@ -4554,7 +4602,7 @@ class Fetcher:
             return self._download(wheel, key, held)
 
     def _download(self, wheel: Wheel, key: str, held: contextlib.ExitStack) -> Entry:
-        """Start a download. The lock in `held` passes to the task that finishes it."""
+        """Start a download. The lock in `held` passes to the entry's arrival."""
         folder = self.cache.root / "partial" / key
         remove(folder / "files")
         folder.mkdir(parents=True, exist_ok=True)
@@ -4564,54 +4612,58 @@ class Fetcher:
         download = Download(self.http, urls, folder / wheel.filename, self._stop)
         with discarding_on_failure(folder):
             contents, preview = describe_download(wheel, download)
-            size = contents.unpacked_size + (download.upload.size or download.received)
-            require_space(folder, size - download.received, f"unpack {wheel.filename}")
+            size = download.upload.size or download.received
+            require_space(folder, contents.unpacked_size + size - download.received, f"unpack {wheel.filename}")
         stamp = int(time.time()) // 2 * 2  # a whole, even second survives tar and zip
         entry = Entry(self.cache.root / "wheels" / key, EntryRecord(wheel, contents.texts, stamp, size))
         entry.members = {packed.name: packed.member for packed in contents.members}
         lock = held.pop_all()
 
-        def finish() -> None:
+        def finish(wanted: Collection[str]) -> None:
             with lock, discarding_on_failure(folder):
-                unpack(entry.record, folder, contents.members, download)
+                unpack(entry.record, folder, contents.members, wanted, download)
                 sha256 = verified_sha256(wheel, download)
                 if preview and not preview.matches(download.path):
                     raise BadWheel(wheel, "it changed on the server during the download")
                 stored_wheel = wheel._replace(url=public_url(wheel.url), sha256=sha256)
-                entry.record = entry.record._replace(wheel=stored_wheel)
+                entry.record = entry.record._replace(wheel=stored_wheel, size=size + entry.size_of(wanted))
                 publish_entry(entry, folder)
             self.log.debug(f"Downloading and unpacking took {time.monotonic() - began:.2f} s; sha256 {sha256}")
 
-        entry.arrival = Task(finish)
-        if not preview:
+        entry.arrival = Arrival(finish)
+        if size <= WORTH_A_PREVIEW:  # nothing is gained by putting it off
             entry.wait()
         return entry
 
-    def repair(self, entry: Entry, names: Collection[str], compare_content: bool) -> None:
-        """Make sure that those members are as the wheel has them."""
-        # What this run unpacks is checked as it is written.
-        if entry.arrival or not names:
-            return
-        with self.cache.lock(entry.key) as lock:
-            lock.acquire(self.log, entry.wheel.filename)
-            damaged = {name for name in names if not entry.is_intact(name, compare_content)}
-            if not damaged:
-                return
-            files = plural(len(damaged), "altered file")
-            self.log.say("Repairing", f"{files} in the cache: {listed(sorted(damaged), 3)}")
-            self._repair_archive(entry)
-            # New files, so that what other trees have linked is left alone.
-            for name in damaged:
-                remove(join(entry.files, name))
-            contents = read_file_contents(entry.wheel, entry.archive)
-            members = [packed for packed in contents.members if packed.name in damaged]
-            unpack(entry.record, entry.folder, members)
+    def unpack(self, entry: Entry, names: Collection[str], compare_content: bool) -> None:
+        """See to it that those members are in `files/`, as the wheel has them, once `Entry.wait` returns."""
+        if entry.arrival and not entry.arrival.has_started:
+            entry.arrival.start(set(names))
+        elif names:
+            entry.wait()
+            with self._locked(entry.key, entry.wheel):
+                if lacking := {name for name in names if not entry.is_intact(name, compare_content)}:
+                    self._unpack_from_kept_archive(entry, lacking)
+
+    def _unpack_from_kept_archive(self, entry: Entry, names: set[str]) -> None:
+        altered = sorted(filter(entry.is_unpacked, names))
+        if altered:
+            self.log.say("Repairing", f"{plural(len(altered), 'altered file')} in the cache: {listed(altered, 3)}")
+        require_space(entry.folder, entry.size_of(names), f"unpack {entry.wheel.filename}")
+        self._repair_archive(entry)
+        # New files, so that what other trees have linked is left alone.
+        for name in altered:
+            remove(join(entry.files, name))
+        contents = read_file_contents(entry.wheel, entry.archive)
+        unpack(entry.record, entry.folder, [packed for packed in contents.members if packed.name in names], names)
+        size = entry.archive.stat().st_size + entry.size_of(entry.members.keys() & walk(entry.files))
+        ENTRY_FORMAT.write(entry.folder / ENTRY_FILE, entry.record._replace(size=size))
 
     def intact_archive(self, entry: Entry) -> Path:
         """The wheel itself, for an installer."""
+        entry.wait()
         if not entry.arrival:
-            with self.cache.lock(entry.key) as lock:
-                lock.acquire(self.log, entry.wheel.filename)
+            with self._locked(entry.key, entry.wheel):
                 self._repair_archive(entry)
         return entry.archive
 
@@ -4625,9 +4677,8 @@ class Fetcher:
     def close(self) -> None:
         """Stop what is still arriving."""
         self._stop.set()
-        for entry in self._entries.values():
-            if entry.arrival:
-                entry.arrival.wait(2)
+        for arrival in self._start_arrivals():
+            arrival.wait(2)
         self.claimant.finish()
 
 
@@ -9295,9 +9346,7 @@ class Supplier(NamedTuple):
         versions = [version for version in {*wheels, *archives} if accepts(requirement, version)]
         version = first(newest_first(versions))
         if version in wheels:
-            entry = sources.fetcher.fetch(wheels[version])
-            entry.wait()
-            return sources.fetcher.intact_archive(entry)
+            return sources.fetcher.intact_archive(sources.fetcher.fetch(wheels[version]))
         if version in archives:
             return sources.fetcher.download_file(archives[version], self.build_index, folder / name)
         if not self._has_no_other_source(requirement):
@@ -9614,7 +9663,7 @@ def damaged_originals(tree: Tree, entries: Sequence[Entry], intact: Collection[s
             with contextlib.suppress(OSError):
                 if os.path.samefile(join(tree.root, path), join(entry.files, name)):
                     continue
-            if not entry.is_intact(name, compare_content=True):
+            if entry.is_unpacked(name) and not entry.is_intact(name, compare_content=True):
                 damaged.append(WheelFile(entry, name, member.fingerprint))
     return damaged
 
@@ -10409,13 +10458,13 @@ LARGEST_OBSTACLE_KEPT = 1 * MB
 
 def prepare(tree: Tree, plan: Plan, target: Target, fetcher: Fetcher) -> None:
     """Do what can fail before anything changes."""
+    wheel_files = [item for item in plan.files.place.values() if isinstance(item, WheelFile)]
+    for entry in target.cached.all_entries:
+        names = [item.name for item in (*wheel_files, *plan.damaged_in_cache) if item.entry is entry]
+        fetcher.unpack(entry, names, plan.check_cache_content)
     makes_first_venv = plan.venv and plan.venv.create_with and not plan.venv.replaces_old_venv
     if not makes_first_venv:  # which can be done while the wheels arrive
         target.cached.wait()
-    wheel_files = [item for item in plan.files.place.values() if isinstance(item, WheelFile)]
-    for entry in target.cached.entries:
-        names = [item.name for item in (*wheel_files, *plan.damaged_in_cache) if item.entry is entry]
-        fetcher.repair(entry, names, plan.check_cache_content)
     if wheel_files and os.stat(fetcher.cache.root).st_dev != os.stat(tree.root).st_dev:
         size = sum(item.fingerprint.size or 0 for item in wheel_files)
         require_space(tree.root, size, "copy the build's files")
@@ -10470,7 +10519,6 @@ def install_packages(
             installation.reinstall([text for text in versions if not is_supplied(supplier, text)])
     for entry in changes.companions:
         with installation.step(f"{entry.wheel.name} {entry.wheel.version}"):
-            entry.wait()
             installation.require([str(sources.fetcher.intact_archive(entry))], "--no-deps")
     if supplier:
         install_from_build_index(installation, supplier, [*target.requirements, *changes.extras])

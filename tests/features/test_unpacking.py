@@ -1,0 +1,64 @@
+"""A wheel is checked whole, and only what a tree places is unpacked."""
+
+import json
+import random
+import zipfile
+
+import pytest
+
+from standins.world import contents, version
+
+BIG = "torch/lib/libbig.so"
+
+
+@pytest.fixture(params=[10, 6_000_000], ids=["small", "unpacked as it arrives"])
+def library(request):
+    return {BIG: random.Random(0).randbytes(request.param)}
+
+
+def entry(world, number):
+    return next(world.cache.glob(f"v1/wheels/torch-{version(number)}-*"))
+
+
+def unpacked(world, number):
+    return set(contents(entry(world, number) / "files"))
+
+
+def test_the_kept_archive_supplies_what_another_tree_needs(world, clone, upstream, library):
+    upstream.publish(19, generated=library)
+    clone.run("checkout")
+    changing = {"torch/version.py", "torch/lib/libtorch.so"}
+    everything = changing | {BIG, "torch/include/api.h", "torch/bin/helper"}
+    assert unpacked(world, 19) == everything
+    upstream.publish(20, generated=library)
+    clone.run("pull")
+    assert unpacked(world, 20) == changing
+    clone.run("status", "--check")
+    world.cdn.requests.clear()
+    second = world.clone(upstream, "second")
+    assert "Repairing" not in second.run("checkout").stderr
+    assert (unpacked(world, 20), world.cdn.requests) == (everything, [])
+    assert (second / BIG).read_bytes() == library[BIG]
+    files = [*entry(world, 20).glob("*.whl"), *(entry(world, 20) / "files" / name for name in everything)]
+    recorded = json.loads((entry(world, 20) / "entry.json").read_text())["size"]
+    assert recorded == sum(path.stat().st_size for path in files)
+
+
+def test_damage_in_a_member_that_is_not_placed_is_found(world, clone, upstream, library):
+    wheel = upstream.publish(19, generated=library)
+    with zipfile.ZipFile(wheel) as archive:
+        info = archive.getinfo("torch/other.py")
+    data = bytearray(wheel.read_bytes())
+    data[info.header_offset + 30 + len(info.filename) + len(info.extra) + 2] ^= 1
+    wheel.write_bytes(data)
+    assert "is not a usable wheel" in clone.refuses("checkout")
+    assert not list(world.cache.glob("v1/*/torch-*/*.whl"))
+
+
+def test_a_kept_archive_that_is_damaged_is_downloaded_again(world, tree, upstream):
+    upstream.publish(19)
+    tree.run("pull")
+    next(entry(world, 19).glob("*.whl")).write_text("garbage")
+    second = world.clone(upstream, "second")
+    second.run("checkout")
+    assert (second / "torch/include/api.h").read_text() == "// The same every day\n"
