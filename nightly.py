@@ -1,7 +1,13 @@
 #!/usr/bin/env python3
 # /// script
 # requires-python = ">=3.10"
-# dependencies = ["packaging>=21.3", "tomli; python_version < '3.11'"]
+# dependencies = [
+#   "packaging>=21.3",
+#   "tomli; python_version < '3.11'",
+#   "isal; python_version < '3.16' and sys_platform == 'linux' and platform_machine in 'x86_64 aarch64'",
+#   "isal; python_version < '3.16' and sys_platform == 'darwin'",
+#   "isal; python_version < '3.16' and sys_platform == 'win32' and platform_machine == 'AMD64'",
+# ]
 # ///
 """Work on PyTorch and its neighbours without compiling them.
 
@@ -637,10 +643,19 @@ def chunks_of(path: str | Path) -> Iterator[bytes]:
             yield chunk
 
 
+@cache
+def fastest_zlib() -> ModuleType:
+    """isal's inflates twice as fast as Python's own, and has the same functions."""
+    try:
+        return importlib.import_module("isal.isal_zlib")
+    except ImportError:
+        return zlib
+
+
 def crc_of(path: str) -> int:
     crc = 0
     for chunk in chunks_of(path):
-        crc = zlib.crc32(chunk, crc)
+        crc = fastest_zlib().crc32(chunk, crc)
     return crc
 
 
@@ -3858,7 +3873,7 @@ def archive_errors(wheel: Wheel) -> Iterator[None]:
     """Turn what goes wrong in reading an archive into a BadWheel."""
     try:
         yield
-    except (ValueError, struct.error, zlib.error, FileExistsError) as error:
+    except (ValueError, struct.error, fastest_zlib().error, FileExistsError) as error:
         raise BadWheel(wheel, str(error)) from None
 
 
@@ -3947,6 +3962,7 @@ class MemberReader:
     def __init__(self, archive: Seekable, download: Download | None = None) -> None:
         self._archive = archive
         self._download = download
+        self._zlib = fastest_zlib()
 
     def _read(self, offset: int, size: int) -> bytes:
         if self._download:
@@ -3966,7 +3982,7 @@ class MemberReader:
         if not packed.is_deflated:
             yield from self._packed_pieces(packed)
             return
-        inflater = zlib.decompressobj(-zlib.MAX_WBITS)
+        inflater = self._zlib.decompressobj(-zlib.MAX_WBITS)
         for data in self._packed_pieces(packed):
             while not inflater.eof and (piece := inflater.decompress(data, CHUNK_SIZE)):
                 yield piece
@@ -3978,7 +3994,7 @@ class MemberReader:
         crc = 0
         for piece in self._pieces(packed):
             size += len(piece)
-            crc = zlib.crc32(piece, crc)
+            crc = self._zlib.crc32(piece, crc)
             if size > packed.member.size:
                 break
             yield piece
@@ -11222,6 +11238,7 @@ def log_header(log: Log) -> list[str]:
         f"nightly.py {__version__}, sha256 {sha256_of(__file__).hexdigest()}",
         f"OS: {platform.system()} {platform.release()} {platform.machine()} {' '.join(platform.libc_ver())}",
         f"Python: {platform.python_version()} at {sys.executable}",
+        f"inflater: {fastest_zlib().__name__}",
         f"git: {checked_git_version(log)}",
         f"uv on PATH: {shutil.which('uv')}",
         f"GPU: {detect_hardware(log)}",

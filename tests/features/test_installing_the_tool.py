@@ -19,8 +19,13 @@ def waiting(real_world):
     return clone
 
 
+def last_log(clone):
+    return max(clone.path.glob("nightly/log/*/nightly.log")).read_text()
+
+
 def main_job(clone, *launcher):
     clone.run("checkout", "-b", "work", launcher=launcher)
+    assert "inflater: isal" in last_log(clone)
     assert clone.sees() == ("source 18", "cpu 18")
     return clone.run("status", "--check", launcher=launcher).stdout
 
@@ -37,6 +42,7 @@ def test_the_lone_file_borrows_packaging_on_the_oldest_and_the_newest_python(wor
     upstream.publish(18, tags=(PURE,))
     launcher = bare_python(world, pythons[pick(pythons)]), shutil.copy(TOOL, world.root)
     clone.run("checkout", "--installer", installer, launcher=launcher)
+    assert "inflater: zlib" in last_log(clone)
     assert clone.python("import sys, torch; print(sys.version_info[1], torch.native())") == f"{pick(pythons)} cpu 18"
     upstream.publish(19, tags=(PURE,))
     for command in ("pull", "rollback", "status", "list"):

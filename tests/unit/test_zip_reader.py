@@ -2,9 +2,11 @@
 
 import io
 import struct
+import sys
 import zipfile
 from unittest import mock
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -16,6 +18,17 @@ MEMBERS = st.dictionaries(
     st.tuples(st.binary(max_size=200), st.sampled_from([zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED]), st.booleans()),
     max_size=6,
 )
+
+
+@pytest.fixture(scope="module", autouse=True, params=["isal.isal_zlib", "zlib"])
+def inflater(request):
+    """With isal, and as if it were not installed."""
+    missing = {"zlib": {"isal.isal_zlib": None}}.get(request.param, {})
+    with mock.patch.dict(sys.modules, missing):
+        nightly.fastest_zlib.cache_clear()
+        assert nightly.fastest_zlib().__name__ == request.param
+    yield
+    nightly.fastest_zlib.cache_clear()
 
 
 class Stream(io.BytesIO):
@@ -71,3 +84,9 @@ def test_the_zip64_field_is_found_among_others():
     zip64, time = data[extra : extra + 20], data[extra + 20 : extra + 29]
     assert (zip64[:2], time[:2]) == (b"\1\0", b"UT")
     assert read(data[:extra] + time + zip64 + data[extra + 29 :]) == {"torch/x": (b"wide", False)}
+
+
+@pytest.mark.parametrize("size", [nightly.CHUNK_SIZE - 1, nightly.CHUNK_SIZE, 5 * nightly.CHUNK_SIZE + 1])
+def test_a_member_that_inflates_to_many_pieces(size):
+    content = (bytes(9000) + b"text") * (size // 9004) + bytes(size % 9004)
+    assert read(zipped({"torch/x": (content, zipfile.ZIP_DEFLATED, False)})) == {"torch/x": (content, False)}
