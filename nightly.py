@@ -6349,6 +6349,19 @@ UV_SECTION = re.compile(r"^\[tool\.uv\b.*\n((?!\[).*\n?)*", re.MULTILINE)
 # These are policies, so they stay in force. They are named when an install fails.
 HINDERING_PIP_SETTINGS = ("require-hashes", "no-index", "no-binary", "only-binary", "uploaded-prior-to", "constraint")
 HINDERING_UV_SETTINGS = ("require-hashes", "exclude-newer", "required-version", "offline", "no-index", "no-build")
+PIP_ONLY_SETTINGS = (
+    "keyring-provider",
+    "require-hashes",
+    "no-binary",
+    "only-binary",
+    "prefer-binary",
+    "pre",
+    "uploaded-prior-to",
+    "no-build-isolation",
+    "config-settings",
+    "ignore-requires-python",
+)
+MEANS_NOT_SET = ("0", "n", "no", "f", "false", "off", "disabled", "auto", ":none:")
 
 
 class Installer(Protocol):
@@ -6539,19 +6552,17 @@ class Uv(NamedTuple):
         return env
 
 
-def find_installer(name: str | None, settings: PipSettings, offline: bool) -> Installer:
-    """The one that --installer names, else uv if it is on PATH."""
-    if name == "pip":
-        return Pip(settings, offline)
-    if program := shutil.which("uv"):
-        return Uv(program, settings, offline)
-    if name == "uv":
-        raise Error("uv is not on PATH", "Install it, or use --installer pip.")
-    return Pip(settings, offline)
+def settings_only_pip_follows(settings: PipSettings) -> list[str]:
+    """Those of the user's that uv is not given."""
+    return [key for key in PIP_ONLY_SETTINGS if (settings.get(key) or "no").lower() not in MEANS_NOT_SET]
 
 
 class UnusableBuild(Error):
     """A build that was obtained, but does not work here."""
+
+
+class InstallFailure(UnusableBuild):
+    """The installer could not install its requirements."""
 
 
 class ImportFailure(UnusableBuild):
@@ -6589,10 +6600,10 @@ class Installation(NamedTuple):
             return
         cause = f"{self.installer.name} could not install the requirements:{output.tail}"
         if self.installer.offline:
-            raise UnusableBuild(cause, GO_ONLINE)
+            raise InstallFailure(cause, GO_ONLINE)
         if settings := self.installer.hindering_settings():
-            raise UnusableBuild(cause, f"These settings of yours may have stopped it: {listed(settings)}.")
-        raise UnusableBuild(cause, "Check pip's index settings, or choose another build.")
+            raise InstallFailure(cause, f"These settings of yours may have stopped it: {listed(settings)}.")
+        raise InstallFailure(cause, "Check pip's index settings, or choose another build.")
 
     def reinstall(self, requirements: Sequence[str]) -> None:
         """Bring back the same versions. Should that fail, the build's requirements are still installed afterwards."""
@@ -7782,6 +7793,7 @@ class Sources:
 
     def __init__(self, workspace: Workspace, options: SourceOptions) -> None:
         tree = workspace.tree
+        self.log = tree.log
         self.offline = options.offline
         self.mirror = as_url(options.mirror)
         self.index_url = options.index_url and as_url(options.index_url)
@@ -7826,6 +7838,67 @@ class Sources:
             except NotFound:
                 self._links[url] = []
         return self._links[url]
+
+
+# ======================================================================================
+# Getting an installer
+# ======================================================================================
+
+UV_PROGRAM = re.compile(r"[^/]+\.data/scripts/uv(\.exe)?")
+
+
+def uv_wheel(sources: Sources) -> Wheel:
+    """The newest release in the cache, else on the first of pip's indexes that has one."""
+    python = running_python()
+    if cached := python.best_wheels(entry.wheel for entry in sources.cache.entries_of("uv")):
+        return cached[0]
+    if sources.offline or sources.pip_settings.is_on("no-index"):
+        raise Error("it is not in the cache, and no index may be used")
+    for index in sources.pip_settings.all_indexes:
+        releases = [wheel for wheel in sources.wheels_of("uv", index) if not is_prerelease(wheel.version)]
+        if fitting := python.best_wheels(releases):
+            return fitting[0]
+    raise Error("pip's indexes have no wheel of it for this machine")
+
+
+def fetch_uv(sources: Sources) -> str:
+    """The program in uv's wheel, which is run from the cache."""
+    entry = sources.fetcher.fetch(uv_wheel(sources))
+    name = first(filter(UV_PROGRAM.fullmatch, entry.members))
+    if name is None:
+        raise Error(f"{entry.wheel.filename} holds no program")
+    sources.fetcher.unpack(entry, [name], compare_content=True)
+    entry.wait()
+    program = str(entry.files / name)
+    output = run_child(sources.log, [program, "--version"], timeout=60)
+    if not output.ok:
+        raise Error(f"{program} does not run ({output.ending})")
+    return program
+
+
+def get_installers(sources: Sources, chosen: str | None) -> list[Installer]:
+    """The installer to use and, where pip may succeed although uv has failed, pip after it."""
+    settings = sources.pip_settings
+    pip = Pip(settings, sources.offline)
+    if chosen == "pip":
+        return [pip]
+    on_path = shutil.which("uv")
+    pip_only = settings_only_pip_follows(settings)
+    if pip_only and not on_path and not chosen:
+        sources.log.say("Using", f"pip, as uv would not follow its settings: {listed(pip_only)}")
+        return [pip]
+    try:
+        uv = Uv(on_path or fetch_uv(sources), settings, sources.offline)
+    except Error as error:
+        if chosen:
+            raise Error(
+                f"uv is not on PATH, and cannot be had: {error}", "Install it, or use --installer pip."
+            ) from None
+        sources.log.say("Using", f"pip, as uv cannot be had: {error}")
+        return [pip]
+    if chosen or (on_path and not pip_only):
+        return [uv]
+    return [uv, pip]
 
 
 # ======================================================================================
@@ -9737,8 +9810,12 @@ class PackageChanges(NamedTuple):
         wheels = [entry.wheel.filename for entry in self.companions]
         return [*self.requirements, *wheels, *self.extras, *self.tools.install]
 
+    @property
+    def needs_installer(self) -> bool:
+        return bool(self.reinstall or self.to_install)
+
     def __bool__(self) -> bool:
-        return bool(self.empty_folders or self.uninstall or self.restore_from or self.to_install)
+        return bool(self.empty_folders or self.uninstall or self.restore_from or self.needs_installer)
 
 
 class VenvPlan(NamedTuple):
@@ -10522,10 +10599,8 @@ def install_from_build_index(installation: Installation, supplier: Supplier, wan
 def install_packages(
     installation: Installation, changes: PackageChanges, target: Target, sources: Sources
 ) -> list[str]:
-    """Carry out the package changes, and return the development tools that would not install."""
-    venv = installation.venv
-    swap_packages(venv, changes)
-    installation.log.debug(f"installer: {installation.installer.version(installation.log, venv)}")
+    """Install what the changes ask for, and return the development tools that would not install."""
+    installation.log.debug(f"installer: {installation.installer.version(installation.log, installation.venv)}")
     supplier = None
     if target.requirement_index:
         supplier = Supplier(target.project, sources, target.python, target.requirement_index)
@@ -10550,6 +10625,19 @@ def install_packages(
     if installation.installer.offline:
         return []  # so that they are tried again
     return failed
+
+
+def install_with_any(
+    installations: Sequence[Installation], changes: PackageChanges, target: Target, sources: Sources
+) -> list[str]:
+    """As `install_packages`. An installer that fails hands over to the next."""
+    for installation, successor in itertools.pairwise(installations):
+        try:
+            return install_packages(installation, changes, target, sources)
+        except InstallFailure:
+            name = installation.installer.name
+            sources.log.say("Using", f"{successor.installer.name}, as {name} has failed; the log says why")
+    return install_packages(installations[-1], changes, target, sources)
 
 
 def is_supplied(supplier: Supplier | None, requirement: str) -> bool:
@@ -10614,7 +10702,7 @@ def venv_state_if_complete(workspace: Workspace, plan: VenvPlan, target: Target)
 
 
 def update_packages(
-    journal: Journal, plan: VenvPlan, target: Target, sources: Sources, installer: Installer
+    journal: Journal, plan: VenvPlan, target: Target, sources: Sources, installers: Sequence[Installer]
 ) -> PackageOutcome:
     """Run the installer, in such a way that its work can be undone."""
     venv = plan.venv
@@ -10623,10 +10711,16 @@ def update_packages(
     constraints = journal.folder / CONSTRAINTS_FILE
     write_atomically(constraints, plan.constraints)
     index = target.requirement_index
-    installation = Installation(journal.log, installer, venv, index, constraints, inherit=[journal.children_lock])
+    inherit = [journal.children_lock]
+    installations = [
+        Installation(journal.log, installer, venv, index, constraints, inherit) for installer in installers
+    ]
+    failed = []
     before = versions_of(venv.dists_by_name())
     with journal.changing_packages(venv) as replaced:
-        failed = install_packages(installation, plan.packages, target, sources)
+        swap_packages(venv, plan.packages)
+        if plan.packages.needs_installer:
+            failed = install_with_any(installations, plan.packages, target, sources)
     require_installed(venv, target)
     after = versions_of(venv.dists_by_name())
     installed = {name: version for name, version in after.items() if before.get(name) != version}
@@ -10799,17 +10893,20 @@ def next_receipt(
     )
 
 
-def apply(workspace: Workspace, plan: Plan, sources: Sources, installer: Installer) -> Workspace:
+def apply(workspace: Workspace, plan: Plan, sources: Sources, installer_name: str | None) -> Workspace:
     """Carry out a plan that has a target, wholly or not at all. Return the workspace as it is then."""
     tree = workspace.tree
     target = plan.target
     assert target, "a plan without one goes to apply_cleaning"
     prepare(tree, plan, target, sources.fetcher)
+    installers = []
+    if plan.venv and plan.venv.packages.needs_installer:
+        installers = get_installers(sources, installer_name)
     with Journal(tree, workspace.venv, workspace.receipt) as journal:
         packages = PackageOutcome()
         if plan.venv:
             update_registration(journal, plan.venv)
-            packages = update_packages(journal, plan.venv, target, sources, installer)
+            packages = update_packages(journal, plan.venv, target, sources, installers)
         target.cached.wait()
         build = target.cached.as_stored()
         outcome = update_tree(journal, workspace, plan)
@@ -11130,7 +11227,7 @@ def add_prefix_flag(flags: Flags) -> None:
 
 def add_installer_flags(flags: Flags) -> None:
     add_switch(flags, "--no-dev-tools", help="do not add pytest, ruff and the other tools")
-    flags.add_argument("--installer", choices=("pip", "uv"), help="default: uv if it is on PATH")
+    flags.add_argument("--installer", choices=("pip", "uv"), help="default: uv, which is fetched if it is not on PATH")
 
 
 def add_extra_flags(flags: Flags) -> None:
@@ -11330,7 +11427,6 @@ class Update(NamedTuple):
 
     options: Options
     search: Search
-    installer: Installer
 
     @staticmethod
     def start(workspace: Workspace, sources: Sources, options: Options) -> Update:
@@ -11340,8 +11436,7 @@ class Update(NamedTuple):
         warn_of_needless_without(workspace, options.without)
         if not options.no_install:
             require_usable_venv(workspace, options)
-        installer = find_installer(options.installer, sources.pip_settings, sources.offline)
-        return Update(options, search, installer)
+        return Update(options, search)
 
     def plan(self, cached: CachedBuild, move: Move | None = None, undoing: Previous | None = None) -> Plan:
         search = self.search
@@ -11355,7 +11450,7 @@ class Update(NamedTuple):
         return make_plan(search.workspace, target, self.options.setup(), search.sources.pip_settings, move, undoing)
 
     def apply(self, plan: Plan) -> Workspace:
-        return apply(self.search.workspace, plan, self.search.sources, self.installer)
+        return apply(self.search.workspace, plan, self.search.sources, self.options.installer)
 
     def carry_out(self, cached: CachedBuild, move: Move | None = None, undoing: Previous | None = None) -> None:
         """Make the change, or only show it, and say how things stand."""

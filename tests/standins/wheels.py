@@ -13,7 +13,7 @@ PURE = "py3-none-any"
 
 
 def pack(folder, name, version, files, requires=(), tag=PURE, entry_points="", extras=()):
-    """Write a wheel, and return its path. Members under `bin/` are executable."""
+    """Write a wheel, and return its path. Members under `bin/` and `scripts/` are executable."""
     stem = f"{name.replace('-', '_')}-{version}"
     metadata = [f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"]
     metadata += [f"Provides-Extra: {extra}\n" for extra in extras]
@@ -29,6 +29,6 @@ def pack(folder, name, version, files, requires=(), tag=PURE, entry_points="", e
     with WheelFile(path, "w") as wheel:
         for member, content in members.items():
             info = zipfile.ZipInfo(member, (2026, 1, 1, 0, 0, 0))
-            info.external_attr = (stat.S_IFREG | (0o755 if "/bin/" in member else 0o644)) << 16
+            info.external_attr = (stat.S_IFREG | (0o755 if "/bin/" in member or "/scripts/" in member else 0o644)) << 16
             wheel.writestr(info, content, zipfile.ZIP_DEFLATED)
     return path

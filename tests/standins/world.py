@@ -8,6 +8,7 @@ import socket
 import stat
 import subprocess
 import sys
+import tempfile
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
 from urllib.parse import quote
@@ -334,3 +335,14 @@ class World:
         write(self.root / "programs", {name: f"#!/bin/sh\n{script}\n"})
         (self.root / "programs" / name).chmod(0o755)
         self.env["PATH"] = os.pathsep.join([str(self.root / "programs"), self.env["PATH"]])
+
+    def hide_program(self, name):
+        """Take it off PATH. What lies beside it stays, through symlinks."""
+        folders = self.env["PATH"].split(os.pathsep)
+        for number, folder in enumerate(folders):
+            if Path(folder, name).exists():
+                folders[number] = tempfile.mkdtemp(prefix="path-", dir=self.root)
+                for program in Path(folder).iterdir():
+                    if program.name != name:
+                        Path(folders[number], program.name).symlink_to(program)
+        self.env["PATH"] = os.pathsep.join(folders)
