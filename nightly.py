@@ -904,6 +904,7 @@ class Console:
 
     def __init__(self) -> None:
         self.is_live = is_terminal(sys.stderr) and os.environ.get("TERM") != "dumb"
+        self.progress_shown_at = 0.0
         self._progress_width = 0
         self._mutex = threading.RLock()
 
@@ -933,6 +934,7 @@ class Console:
             padded = text.ljust(self._progress_width)
             print(f"\r{padded}", end="", file=sys.stderr, flush=True)
             self._progress_width = len(text)
+            self.progress_shown_at = time.monotonic()
 
     def clear_progress(self) -> None:
         with self._mutex, contextlib.suppress(OSError):
@@ -1070,6 +1072,9 @@ class Log:
             self.verbosity = before
 
 
+PROGRESS_LINE_EVERY = 5  # seconds, where there is no terminal to draw on
+
+
 class DownloadMeter:
     """Shows how far a download is: as a bar on a terminal, else as a line now and then."""
 
@@ -1089,7 +1094,7 @@ class DownloadMeter:
         elif self.log.console.is_live:
             if since_shown >= 0.1 and self.log.verbosity != QUIET:
                 self._draw_bar(done)
-        elif since_shown >= 5:
+        elif since_shown >= PROGRESS_LINE_EVERY:
             self.log.say("Downloaded", self._describe(done))
             self._last_shown = time.monotonic()
 
@@ -1109,6 +1114,29 @@ class DownloadMeter:
         if done < self.total:
             text += f", {(self.total - done) / rate:.0f} s left"
         return text
+
+
+class InstallMeter:
+    """Shows how long an installer has worked, and what it said last."""
+
+    def __init__(self, log: Log) -> None:
+        self.log = log
+        self._began = time.monotonic()
+        self._last_said = self._began
+
+    def update(self, last_line: str) -> None:
+        now = time.monotonic()
+        console = self.log.console
+        text = f"{now - self._began:.0f} s so far"
+        if last_line:
+            text += f": {last_line}"
+        if console.is_live:
+            # A download's bar is drawn more often, and so keeps the line while it lasts.
+            if now - console.progress_shown_at >= 0.25 and self.log.verbosity != QUIET:
+                console.show_progress(f"{'':{LABEL_WIDTH}} {printable(text)}")
+        elif now - self._last_said >= PROGRESS_LINE_EVERY:
+            self.log.say("Installing", text)
+            self._last_said = now
 
 
 # ======================================================================================
@@ -1258,6 +1286,7 @@ def run_child(
     inherit: Sequence[Lock] = (),
     own_group: bool = False,
     output_limit: int | None = None,
+    meter: InstallMeter | None = None,
 ) -> Output:
     """Run a child, and log it. With `own_group`, whatever it started ends with it."""
     words = [str(word) for word in argv]
@@ -1288,11 +1317,13 @@ def run_child(
             ) from None
         deadline = time.monotonic() + timeout
 
-        def is_over_limit() -> bool:
+        def may_go_on() -> bool:
+            if meter:
+                meter.update(last_line_of(output_file) or last_line_of(error_file))
             printed = sum(os.fstat(file.fileno()).st_size for file in (output_file, error_file))
-            return printed > (output_limit or FOREVER) or time.monotonic() > deadline
+            return printed <= (output_limit or FOREVER) and time.monotonic() <= deadline
 
-        code = wait_for_child(child, is_over_limit, own_group)
+        code = wait_for_child(child, may_go_on, own_group)
         output_file.seek(0)
         error_file.seek(0)
         data = output_file.read(output_limit or -1)
@@ -1304,20 +1335,31 @@ def run_child(
     return output
 
 
+def last_line_of(file: IO[bytes]) -> str:
+    """The last whole line that a child has written: in a part of one, a secret could go unnoticed."""
+    if not hasattr(os, "pread"):  # on Windows, reading would move the child's position in the file
+        return ""
+    start = max(os.fstat(file.fileno()).st_size - 4096, 0)
+    *lines, _ = decode_text(os.pread(file.fileno(), 4096, start)).split("\n")
+    if start:
+        lines = lines[1:]
+    return first(line.strip() for line in reversed(lines) if line.strip()) or ""
+
+
 def child_environment(changes: Mapping[str, str | None]) -> dict[str, str]:
     """Ours, with those changes. None takes a variable away."""
     environment = {**os.environ, **dict.fromkeys(HOOK_VARIABLES), **changes}
     return {name: value for name, value in environment.items() if value is not None}
 
 
-def wait_for_child(child: subprocess.Popen[bytes], is_over_limit: Callable[[], bool], own_group: bool) -> int | None:
+def wait_for_child(child: subprocess.Popen[bytes], may_go_on: Callable[[], bool], own_group: bool) -> int | None:
     """Its exit code, or None if we stopped it. It is never left running, even if we are interrupted."""
     running_children.add(child)
     # Popen's own timeout polls, which doubles the cost of a quick git call.
     waiting = Task(child.wait)
     try:
         while not waiting.wait(0.05):
-            if is_over_limit():
+            if not may_go_on():
                 return None
         return waiting.result()
     finally:
@@ -6589,7 +6631,7 @@ class Installation(NamedTuple):
         env = dict(self.installer.environment(index, self.constraints))
         if not os.path.isabs(os.path.expanduser("~")):
             env["HOME"] = str(cache_home())  # or uv would keep its files in the current folder
-        return run_child(self.log, command, env=env, inherit=self.inherit)
+        return run_child(self.log, command, env=env, inherit=self.inherit, meter=InstallMeter(self.log))
 
     def require(self, requirements: Sequence[str], *flags: str) -> None:
         """The build's index mirrors ordinary packages too, but its links may be blocked, so it comes second."""

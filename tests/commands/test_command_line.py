@@ -77,6 +77,23 @@ def on_a_terminal(repo, *arguments, typed=b"", **options):
 
 
 @pytest.mark.posix
+def test_a_slow_install_shows_its_progress(world, clone):
+    """The installer goes on only once its words have been shown."""
+    seen = world.root / "seen"
+    words = "echo 'Downloading https://me:hunter2@host/dep' >&2; printf half >&2"
+    waiting = f"until [ -e {seen} ]; do sleep 0.1; done; exit 1"
+    world.fake_program("uv", f'[ "$1" = --version ] && exit\n{words}\n{waiting}')
+    progress = r"\d+ s so far: Downloading https://\*{4}@host/dep"
+    process = clone.start("checkout")
+    line = next(line for line in process.stderr if "so far" in line)
+    seen.touch()
+    process.communicate()
+    assert re.fullmatch(rf" +Installing {progress}\n", line)
+    world.fake_program("uv", f'[ "$1" = --version ] && exit\n{words}\nsleep 1; exit 1')
+    assert re.search(rf"\r +{progress}", on_a_terminal(clone, "checkout", env={"TERM": "xterm"})[1])
+
+
+@pytest.mark.posix
 def test_a_terminal_gets_colour_a_bar_and_a_question(world, clone, upstream):
     upstream.publish(19, generated={"torch/lib/libbig.so": random.Random(1).randbytes(3_500_000)})
     world.cdn.rate, world.env["TERM"] = 4_000_000, "xterm"
