@@ -1,22 +1,24 @@
 #!/usr/bin/env python3
 """Time nightly.py beside its peers, on real wheels served over loopback. Linux only.
 
-Suites: `cpu` (the goals), `cuda` (the CUDA wheel), `scale` (made-up wheels, up to ten times
-the size) and `git` (a repository of PyTorch's size). docs/performance.md has the figures.
+Suites: `cpu` (the CPU wheel), `default` (the default command, with and without uv on PATH), `cuda` (the CUDA
+wheel), `scale` (made-up wheels, up to ten times the size) and `git` (a repository of PyTorch's size).
+docs/performance.md has the figures.
 """
 
 import argparse
 import contextlib
 import os
 import platform
-import py_compile
 import re
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import threading
 import time
+import venv
 import zipfile
 from collections import defaultdict
 from pathlib import Path
@@ -24,6 +26,7 @@ from pathlib import Path
 import environment
 
 BARE = ("--no-dev-tools", "--no-verify")
+LONE_FILE = (sys._base_executable, environment.ROOT / "nightly.py")
 
 
 def peak_memory(process, peaks):
@@ -71,19 +74,18 @@ class Bench:
                 sys.exit(f"{case}: {words} failed:\n{output.decode()}")
         self.times[case].append(time.perf_counter() - began)
 
-    def clone(self, upstream, name, commit, settled=True):
+    def clone(self, upstream, name, commit):
         """A clone that has never seen anything after that commit.
 
         Until its index is written again, git reads every file that is as young as the index.
         """
         upstream.git("branch", "--force", "start", commit)
         clone = self.world.clone(upstream, f"work/{name}", "--branch=start")
-        if settled:
-            time.sleep(1)
-            clone.git("status")
+        time.sleep(1)
+        clone.git("status")
         return clone
 
-    def nightly(self, case, clone, *arguments, launcher=(sys.executable, environment.ROOT / "nightly.py")):
+    def nightly(self, case, clone, *arguments, launcher=LONE_FILE):
         self.measure(case, [*launcher, "-C", clone.path, *arguments])
 
     def uv(self, case, wheel, create=True):
@@ -110,10 +112,9 @@ class Bench:
             spread = f"{min(times):.2f}-{max(times):.2f}"
             print(f"{case:44}{statistics.median(times):7.2f}s{spread:>15}{max(self.peaks[case], default=0):6.0f} MB")
         print()
-        for case, peer, goal in comparisons:
+        for case, peer in comparisons:
             ratio = statistics.median(self.times[case]) / statistics.median(self.times[peer])
-            verdict = f"goal {goal}: {'met' if ratio <= goal else 'MISSED'}" if goal else ""
-            print(f"{case:44}{ratio:6.2f} x {peer:28}{verdict}")
+            print(f"{case:44}{ratio:6.2f} x {peer}")
 
 
 def serve_requirements(world, wheel, tools=()):
@@ -132,84 +133,126 @@ def serve_requirements(world, wheel, tools=()):
     return names
 
 
-def disk_use(*folders):
-    """Bytes in the last folder that the others do not share."""
-    lines = subprocess.run(["du", "-sB1", *folders], capture_output=True, text=True, check=True).stdout.splitlines()
-    return int(lines[-1].split()[0])
+def disk_use(folder):
+    """In bytes. Files that are hard links to each other count once."""
+    return int(subprocess.run(["du", "-sB1", folder], capture_output=True, check=True).stdout.split()[0])
+
+
+def install(world):
+    """The command `nightly`, installed with its dependencies."""
+    home = world.root / "installed"
+    source = world.root / "source"
+    source.mkdir()
+    for name in ("nightly.py", "pyproject.toml", "README.md"):
+        shutil.copy(environment.ROOT / name, source)
+    venv.create(home, symlinks=True)
+    subprocess.run([sys.executable, "-m", "pip", "--python", home / "bin/python", "install", "-qq", source], check=True)
+    return [home / "bin/nightly"]
+
+
+def pin(wheel):
+    return "--wheel-version", wheel.name.split("-")[1]
+
+
+@contextlib.contextmanager
+def without_uv(world):
+    path = world.env["PATH"]
+    world.hide_program("uv")
+    yield
+    world.env["PATH"] = path
 
 
 def cpu_suite(bench, rounds):
-    from nightly import DEV_TOOLS
     from standins.real import RealUpstream, download, members
-    from standins.world import LAUNCHER
 
-    py_compile.compile(environment.ROOT / "nightly.py")  # as an installer does
     world, wheel = bench.world, download("torch==2.13.0")
-    requirements = serve_requirements(world, wheel, DEV_TOOLS)
+    launchers = {"lone file": LONE_FILE, "installed": install(world)}
+    requirements = serve_requirements(world, wheel)
     upstream = RealUpstream(world, wheel)
     first = upstream.publish(19)
     # As between real nightlies, the big libraries and some headers differ.
     changing = members(wheel, re.compile(r"torch/lib/libtorch_\w+\.so|torch/include/ATen/core/\w+\.h").fullmatch)
     second = upstream.publish(20, generated={name: data + b"\n" for name, data in changing.items()})
-    pin = ("--wheel-version", first.name.split("-")[1])
 
-    def first_checkout(case, *flags):
-        bench.reset()
-        bench.nightly(case, clone := bench.clone(upstream, "one", upstream.first), "checkout", *pin, *flags)
+    def checkout(case, name, *flags, **options):
+        clone = bench.clone(upstream, name, upstream.first)
+        bench.nightly(case, clone, "checkout", *pin(first), *BARE, *flags, **options)
         return clone
+
+    def a_day(form, launcher):
+        bench.reset()
+        one = checkout(f"first checkout, {form}", "one", launcher=launcher)
+        checkout(f"second clone, {form}", "two", launcher=launcher)
+        bench.nightly(f"next nightly, {form}", one, "pull", *BARE, launcher=launcher)
+        bench.nightly(f"idle pull, {form}", one, "pull", *BARE, launcher=launcher)
+        bench.nightly(f"status, {form}", one, "status", launcher=launcher)
+        hook = ("hooks", "run", "--event", "post-checkout")
+        bench.nightly(f"idle hook, {form}", one, *hook, launcher=launcher)
+        bench.nightly(f"rollback, {form}", one, "rollback", "--no-verify", launcher=launcher)
 
     for _ in range(rounds):
         bench.reset()
         bench.uv("uv: cold install", first)
         bench.uv("uv: upgrade", second, create=False)
-        one = first_checkout("first checkout", *BARE)
-        two = bench.clone(upstream, "two", upstream.first)
-        source = disk_use(two / "torch")
-        bench.nightly("second clone", two, "checkout", *pin, *BARE)
-        disk = disk_use(one / "torch") - source, disk_use(one / "torch", two / "torch") - source
-        three = bench.clone(upstream, "three", upstream.first)
-        bench.nightly("second clone, installed", three, "checkout", *pin, *BARE, launcher=LAUNCHER)
-        four = bench.clone(upstream, "four", upstream.first, settled=False)
-        bench.nightly("second clone, just cloned", four, "checkout", *pin, *BARE)
-        bench.nightly("pull to the next nightly", one, "pull", *BARE)
-        for case, arguments in (("pull with nothing new", ("pull", *BARE)), ("status", ("status",))):
-            bench.nightly(case, one, *arguments)
-            bench.nightly(f"{case}, installed", one, *arguments, launcher=LAUNCHER)
-        bench.nightly("rollback", one, "rollback", "--no-verify")
+        for form, launcher in launchers.items():
+            a_day(form, launcher)
         world.cdn.rate = 50_000_000
         bench.reset()
         bench.uv("uv: cold install at 50 MB/s", first)
-        first_checkout("first checkout at 50 MB/s", *BARE)
+        bench.reset()
+        checkout("at 50 MB/s, first checkout, lone file", "one")
         world.cdn.rate = 0
         bench.reset()
         bench.classic("classic sequence", first, requirements)
-        first_checkout("first checkout with pip", *BARE, "--installer=pip")
-        first_checkout("first checkout with tools and import check")
-    bench.report(
-        ("first checkout", "uv: cold install", 1.0),
-        ("first checkout at 50 MB/s", "uv: cold install at 50 MB/s", 1.0),
-        ("first checkout with pip", "classic sequence", 0.2),
-        ("pull to the next nightly", "uv: upgrade", 0.75),
-        *((case, "uv: cold install", 0.3) for case in bench.times if case.startswith(("second clone", "rollback"))),
-        *((case, "uv: cold install", 0.1) for case in bench.times if case.startswith(("pull with", "status"))),
-    )
-    print(f"disk: {disk[0] / 1e6:.0f} MB, then {disk[1] / 1e6:.1f} MB ({disk[1] / disk[0]:.2%}) for a second clone")
+    peers = {"next nightly": "uv: upgrade", "at 50 MB/s": "uv: cold install at 50 MB/s"}
+    ours = [case for case in bench.times if case.endswith(tuple(launchers))]
+    bench.report(*((case, peers.get(case.partition(",")[0], "uv: cold install")) for case in ours))
+
+
+def default_suite(bench, rounds):
+    """With the development tools and the import check."""
+    from nightly import DEV_TOOLS
+    from standins.real import RealUpstream, download
+
+    wheel = download("torch==2.13.0")
+    serve_requirements(bench.world, wheel, [*DEV_TOOLS, "pip", "uv"])
+    upstream = RealUpstream(bench.world, wheel)
+    upstream.publish(20)
+
+    def two_clones(installer, *flags):
+        bench.reset()
+        for number, case in enumerate(("first checkout", "second clone")):
+            bench.nightly(f"{case}, {installer}", bench.clone(upstream, number, upstream.first), "checkout", *flags)
+
+    for _ in range(rounds):
+        two_clones("uv on PATH")
+        with without_uv(bench.world):
+            two_clones("no uv on PATH")
+        two_clones("--installer pip", "--installer=pip")
+    others = [case for case in bench.times if not case.endswith(", uv on PATH")]
+    bench.report(*((case, f"{case.partition(',')[0]}, uv on PATH") for case in others))
 
 
 def cuda_suite(bench, rounds):
+    """With no uv on PATH."""
     from standins.real import RealUpstream, download
 
     wheel = download("torch==2.14.1")
-    serve_requirements(bench.world, wheel)
+    serve_requirements(bench.world, wheel, ["uv"])
     upstream = RealUpstream(bench.world, wheel)
     nightly = upstream.publish(20)
     for _ in range(rounds):
         bench.reset()
         bench.uv("uv: cold install", nightly)
         bench.reset()
-        bench.nightly("first checkout", bench.clone(upstream, "one", upstream.first), "checkout", "--cuda", *BARE)
-        bench.nightly("second clone", bench.clone(upstream, "two", upstream.first), "checkout", "--cuda", *BARE)
-    bench.report(("first checkout", "uv: cold install", 0), ("second clone", "uv: cold install", 0))
+        one, two = (bench.clone(upstream, name, upstream.first) for name in ("one", "two"))
+        with without_uv(bench.world):
+            bench.nightly("first checkout", one, "checkout", "--cuda", *BARE)
+            before = disk_use(bench.work)
+            bench.nightly("second clone", two, "checkout", "--cuda", *BARE)
+        added = disk_use(bench.work) - before
+    bench.report(("first checkout", "uv: cold install"), ("second clone", "uv: cold install"))
+    print(f"disk: {before / 1e6:.0f} MB with the caches, and {added / 1e6:.0f} MB more for the second tree")
 
 
 def scale_suite(bench, rounds):
@@ -234,11 +277,11 @@ def scale_suite(bench, rounds):
             bench.reset()
             bench.uv(f"uv: cold install, size x{factor}", wheel)
             bench.reset()
-            clone, pin = bench.clone(upstream, "one", upstream.first), ("--wheel-version", wheel.name.split("-")[1])
-            bench.nightly(f"first checkout, size x{factor}", clone, "checkout", *pin, *BARE)
+            clone = bench.clone(upstream, "one", upstream.first)
+            bench.nightly(f"first checkout, size x{factor}", clone, "checkout", *pin(wheel), *BARE)
             bench.nightly(f"status, size x{factor}", clone, "status")
         bench.nightly("pull, size x10", clone, "pull", *BARE)
-    bench.report(*((f"first checkout, size x{factor}", "first checkout, size x1", 0) for factor in (3, 10)))
+    bench.report(*((f"first checkout, size x{factor}", "first checkout, size x1") for factor in (3, 10)))
 
 
 def git_suite(bench, rounds):
@@ -262,7 +305,7 @@ def git_suite(bench, rounds):
         pins = []
         for number in days:
             work = {source(index * 61): f"DAY = {number}\n" for index in range(300)}
-            pins.append(("--wheel-version", upstream.publish(number, work).name.split("-")[1]))
+            pins.append(pin(upstream.publish(number, work)))
         for _ in range(rounds):
             bench.reset()
             clone = bench.clone(upstream, "one", start)
@@ -274,7 +317,7 @@ def git_suite(bench, rounds):
     bench.report()
 
 
-SUITES = {"cpu": cpu_suite, "cuda": cuda_suite, "scale": scale_suite, "git": git_suite}
+SUITES = {"cpu": cpu_suite, "default": default_suite, "cuda": cuda_suite, "scale": scale_suite, "git": git_suite}
 
 
 def main():
