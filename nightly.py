@@ -8050,15 +8050,21 @@ def amd_cards_of_kernel(root: Path) -> Iterator[str]:
 
 
 def detect_hardware(log: Log, root: Path = Path("/")) -> Hardware:
+    """With the help of the vendors' programs, which can take seconds."""
+    cards = query_driver(log, "nvidia-smi", "--query-gpu=driver_version,compute_cap", "--format=csv,noheader")
+    return hardware_from(root, cards, agents=query_driver(log, "rocm_agent_enumerator"))
+
+
+def hardware_from(root: Path = Path("/"), cards: str = "", agents: str = "") -> Hardware:
+    """From the kernel's files, and from what those programs have printed."""
     import platform
 
-    cards = query_driver(log, "nvidia-smi", "--query-gpu=driver_version,compute_cap", "--format=csv,noheader")
     reports = [
         cards,
         read_kernel_file(root / "sys/module/nvidia/version"),
         read_kernel_file(root / "proc/driver/nvidia/version"),
     ]
-    amd = set(AMD_TARGET.findall(query_driver(log, "rocm_agent_enumerator")))
+    amd = set(AMD_TARGET.findall(agents))
     amd.update(amd_cards_of_kernel(root))
     devices = sorted(root.glob("sys/bus/pci/devices/*"))
     return Hardware(
@@ -10885,6 +10891,7 @@ def verify(workspace: Workspace, build: Build, placed: Mapping[str, PlacedFile])
         failure = import_failure(workspace, build)
     if failure is None:
         return
+    workspace.log.debug(f"GPU: {detect_hardware(workspace.log)}")
     as_changed = workspace._replace(receipt=workspace.receipt._replace(build=build, files=placed))
     damage = [
         *file_problems(as_changed, compare_content=True),
@@ -11380,7 +11387,7 @@ def log_header(log: Log) -> list[str]:
         f"inflater: {fastest_zlib().__name__}",
         f"git: {checked_git_version(log)}",
         f"uv on PATH: {shutil.which('uv')}",
-        f"GPU: {detect_hardware(log)}",
+        f"GPU, as the kernel has it: {hardware_from()}",
         f"folder: {Path.cwd()}",
     ]
     for name in OUR_VARIABLES:

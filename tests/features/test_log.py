@@ -16,7 +16,6 @@ def logs(folder):
 
 @pytest.mark.posix
 def test_the_log_lets_someone_reproduce_the_run(world, clone):
-    world.fake_program("nvidia-smi", "echo '580.65.06, 9.0'")
     clone.run("checkout", "-q", "-b", "my-fix")
     (folder,) = logs(clone / "nightly")
     assert re.fullmatch(r"\d{4}-\d\d-\d\d_\d\dh\d\dm\d\ds_[0-9a-f-]{36}", folder.name)
@@ -28,7 +27,7 @@ def test_the_log_lets_someone_reproduce_the_run(world, clone):
         "OS: ",
         "Python: 3.",
         "git version",
-        "driver 580.65.06",
+        "GPU, as the kernel has it: ",
         version(18),
         "Placing took",
         "$ git checkout",
@@ -36,6 +35,16 @@ def test_the_log_lets_someone_reproduce_the_run(world, clone):
     ):
         assert part in text
     assert re.search(r"\| uv \d+\.\d+", text)
+
+
+@pytest.mark.posix
+def test_the_driver_is_asked_only_when_an_import_fails(world, clone, upstream):
+    world.fake_program("nvidia-smi", f"touch {world.root}/asked; echo '580.65.06, 9.0'")
+    clone.run("checkout")
+    assert not (world.root / "asked").exists()
+    upstream.publish(19, native="unloadable")
+    log = clone.refuses("pull").rpartition("log: ")[2].strip()
+    assert "driver 580.65.06, compute capability 9.0" in (clone / log).read_text()
 
 
 def test_a_failure_prints_the_logs_path_and_leaks_no_secret(world, clone):
