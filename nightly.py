@@ -2010,7 +2010,7 @@ class Format(Generic[Stored]):
             return self.from_json(fields)
         except NO_SUCH_FILE:
             return None
-        except (KeyError, TypeError, ValueError):
+        except (LookupError, TypeError, ValueError):
             raise DamagedFile(f"the {self.name} {path} is damaged", "Delete it, and run again.") from None
 
     def read_if_intact(self, path: Path) -> Stored | None:
@@ -2191,7 +2191,7 @@ class Fingerprint(NamedTuple):
 
     @staticmethod
     def from_row(row: Sequence[int]) -> Fingerprint:
-        size, crc, *_ = row
+        size, crc = row[:2]
         if size == STORED_SYMLINK_SIZE:
             return Fingerprint(None, crc)
         return Fingerprint(size, crc)
@@ -2212,8 +2212,7 @@ class PlacedFile(NamedTuple):
 
     @staticmethod
     def from_row(row: Sequence[int]) -> PlacedFile:
-        _, _, mtime_ns, *_ = row
-        return PlacedFile(Fingerprint.from_row(row), mtime_ns)
+        return PlacedFile(Fingerprint.from_row(row), row[2])
 
 
 class Head(NamedTuple):
@@ -2585,7 +2584,7 @@ class Member(NamedTuple):
 
     @staticmethod
     def from_row(row: Sequence[int]) -> Member:
-        size, crc, executable, *_ = row
+        size, crc, executable = row[:3]
         return Member(Fingerprint(size, crc), bool(executable))
 
 
@@ -5130,7 +5129,7 @@ class Tree:
 
     def native_changes(self, commit: str, at: str | None = None) -> dict[str, Change]:
         """Native sources that differ from a commit: at another one, or else in the files, tracked or new."""
-        if self.project.native_sources is None:
+        if self.project.native_sources is None or at == commit:
             return {}
         if at:
             changes = self.git.changes(commit, at)
@@ -5360,14 +5359,14 @@ def find_remote(tree: Tree, chosen: str | None) -> Remote:
 class Upstream:
     """Where the clone's missing commits come from. Every method may reach the network."""
 
-    def __init__(self, tree: Tree, cache: Cache, chosen_remote: str | None, offline: bool) -> None:
+    def __init__(self, tree: Tree, head: Head, cache: Cache, chosen_remote: str | None, offline: bool) -> None:
         self.tree = tree
         self.git = tree.git
         self.cache = cache
         self.offline = offline
         self._chosen_remote = chosen_remote
         self._histories: dict[str, set[str]] = {}
-        self._whole_commits: set[str] = set()
+        self._whole_commits = {head.commit}
         if chosen_remote:  # a mistake in it shows before any download
             tree.log.debug(f"remote: {self.remote.url}")
 
@@ -5454,7 +5453,8 @@ class Upstream:
         """Beyond the end of a shallow clone's history, the remote is asked."""
         if older == newer:
             return True
-        if self.git.has_commit(older) and self.git.is_ancestor(older, newer):
+        is_here = older in self._whole_commits or self.git.has_commit(older)
+        if is_here and self.git.is_ancestor(older, newer):
             return True
         ends = (end for end in self.tree.shallow_ends() if self.git.is_ancestor(end, newer))
         return any(older in self._history(end) for end in ends)
@@ -7483,7 +7483,7 @@ class Journal:
             self.replace_files(venv.path.parent, going=[venv.path.name], coming={})
         self._begin(VenvStep(self.tree.relative(venv.path)))
         make_ignored_folder(venv.path)
-        command = [python.executable, "-I", "-m", "venv", "--without-pip"]
+        command = [python.executable, "-I", "-S", "-m", "venv", "--without-pip"]
         if numbers_in(python.version) >= (3, 13):
             command.append("--without-scm-ignore-files")  # or it would replace ours
         output = run_child(self.log, [*command, venv.path], inherit=[self.children_lock])
@@ -7844,7 +7844,7 @@ class Sources:
         self.cache = Cache()
         self.claimant = Claimant(self.cache, tree.root, tree.git_dir, workspace.receipt.builds)
         self.fetcher = Fetcher(self.http, self.cache, self.claimant)
-        self.upstream = Upstream(tree, self.cache, options.remote, options.offline)
+        self.upstream = Upstream(tree, workspace.head, self.cache, options.remote, options.offline)
         self._links: dict[str, list[str]] = {}
         # Stored URLs have no credentials, and may need these.
         for url in filter(None, (self.mirror, self.index_url, self.pip_settings.main_index)):
@@ -10450,10 +10450,13 @@ class Position(NamedTuple):
     mismatch: Mismatch | None = None
 
 
+COMMIT_IS_MISSING = Position("not in this clone", Mismatch("The build's commit is not in this clone"))
+
+
 def position_of_head(tree: Tree, build: Build) -> Position:
     counts = tree.git.ask("rev-list", "--count", "--left-right", f"{build.commit}...HEAD", "--")
     if not counts:
-        return Position("not in this clone", Mismatch("The build's commit is not in this clone"))
+        return COMMIT_IS_MISSING
     behind, ahead = numbers_in(counts)
     if behind and (nightly := nightly_commit_under_head(tree.git)) and tree.git.has_commit(nightly.source):
         behind = int(tree.git.run("rev-list", "--count", f"{nightly.source}..{build.commit}", "--"))
@@ -10499,7 +10502,7 @@ def read_status(
     can_import = receipt.venv and workspace.venv.is_whole
     if thorough and can_import and (failure := import_failure(workspace, build)):
         problems.append(failure)
-    if not tree.git.has_commit(build.commit):
+    if position is COMMIT_IS_MISSING:
         return Status(workspace, problems, position)
     changes = listing.result()
     if stale := stale_live_files(tree, changes, receipt.files):
@@ -13141,8 +13144,8 @@ class Parser(argparse.ArgumentParser):
         raise UsageError(message, f"{hint}See `{self.prog} --help`.")
 
 
-def make_parsers() -> tuple[Parser, Mapping[str, Parser]]:
-    """The main parser, and each command's."""
+def make_parsers(argv: Sequence[str]) -> tuple[Parser, Mapping[str, Parser]]:
+    """The main parser, and each command's. Only the commands that are named get their flags, to save time."""
     parser = Parser(
         prog=PROGRAM,
         description="Work on PyTorch without compiling it: link a nightly wheel's binaries into your checkout.",
@@ -13160,14 +13163,15 @@ def make_parsers() -> tuple[Parser, Mapping[str, Parser]]:
             description=f"{summary[0].upper()}{summary[1:]}.",
             epilog=f"example:\n  {PROGRAM} {command.name} {command.example}",
         )
-        command.add_flags(subparser)
-        add_general_flags(subparser)
+        if command.name in argv:
+            command.add_flags(subparser)
+            add_general_flags(subparser)
     return parser, subparsers.choices
 
 
 def parse_arguments(argv: Sequence[str]) -> Options:
     """Like argparse, this raises SystemExit once it has printed the help or the version."""
-    parser, subparsers = make_parsers()
+    parser, subparsers = make_parsers(argv)
     own_arguments = list(itertools.takewhile(lambda word: word != "--", argv))
     test_command = list(argv[len(own_arguments) + 1 :])
     namespace, unknown = parser.parse_known_args(own_arguments)
