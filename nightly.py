@@ -4712,7 +4712,13 @@ class Fetcher:
         for name in altered:
             remove(join(entry.files, name))
         contents = read_file_contents(entry.wheel, entry.archive)
-        unpack(entry.record, entry.folder, [packed for packed in contents.members if packed.name in names], names)
+        members = [packed for packed in contents.members if packed.name in names]
+        try:
+            unpack(entry.record, entry.folder, members, names)
+        except (BadWheel, OSError):  # a disk that this has filled gets its space back
+            for name in names:
+                remove(join(entry.files, name))
+            raise
         size = entry.archive.stat().st_size + entry.size_of(entry.members.keys() & walk(entry.files))
         ENTRY_FORMAT.write(entry.folder / ENTRY_FILE, entry.record._replace(size=size))
 

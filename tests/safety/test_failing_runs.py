@@ -97,8 +97,8 @@ def test_a_disk_that_fills_while_files_are_placed(world, tree, upstream, other_f
     resource = pytest.importorskip("resource")
     limit = {"preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (2_000_000, 2_000_000))}
     assert "Free some disk space" in tree.refuses("pull", **limit)  # in the unpacking
-    assert not list(other_file_system.glob("v1/*/torch*/files"))
-    tree.run("pull", "--dry-run")
+    assert [path for path in other_file_system.glob("v1/*/torch*/files/**/*") if path.is_file()] == []
+    world.clone(upstream, "second").run("checkout")  # which unpacks it
     said = tree.refuses("pull", **limit)
     assert "Placing" in said
     assert "Free some disk space" in said
