@@ -9,7 +9,10 @@ from standins.world import TOOL
 PAGES = [TOOL.parent / "README.md", *sorted(TOOL.parent.glob("docs/*.md"))]
 
 
-def test_every_command_in_the_manual_parses():
+def test_every_command_in_the_manual_parses(tmp_path, monkeypatch):
+    pin = nightly.PinnedSource("https://example.invalid/pytorch", "a" * 40, None, "2.13.0")
+    (tmp_path / "pins.json").write_text(nightly.manifest_text({"pytorch": pin}))  # a flag that names it reads it
+    monkeypatch.chdir(tmp_path)
     text = "".join(page.read_text(encoding="utf-8") for page in PAGES)
     lines = re.findall(r"(?m)^(?:\$ )?(?:\./)?nightly\.py ([^>\n]+)", text)
     lines += re.findall(r"`nightly\.py ([a-z][^`]*)`", text)
