@@ -1755,6 +1755,15 @@ def date_of(version: str) -> date | None:
     return date_from(DATE_IN_VERSION.search(version))
 
 
+def time_between(version: str, other: str) -> timedelta:
+    """Between two builds. It is zero if either has no date."""
+    one_day = date_of(version)
+    other_day = date_of(other)
+    if one_day is None or other_day is None:
+        return timedelta(0)
+    return abs(one_day - other_day)
+
+
 class VersionOrder(NamedTuple):
     """Sorts versions by age."""
 
@@ -6054,7 +6063,7 @@ def readable_requirements(package: Package, markers: Markers, extras: Collection
         return []
 
 
-def first_unmet(wanted: Iterable[str], packages: Mapping[str, Package], markers: Markers) -> list[Requirement]:
+def unmet_at_any_depth(wanted: Iterable[str], packages: Mapping[str, Package], markers: Markers) -> list[Requirement]:
     """The requirements, direct or not, whose own package is absent or has another version."""
     waiting = list(map(parse_requirement, wanted))
     visited = set()
@@ -6074,9 +6083,9 @@ def first_unmet(wanted: Iterable[str], packages: Mapping[str, Package], markers:
 def unmet_requirements(wanted: Iterable[str], packages: Mapping[str, Package], markers: Markers) -> list[str]:
     """Those that the packages do not meet, with all that they need in turn. This spares starting an installer."""
     wanted = list(wanted)
-    if not first_unmet(wanted, packages, markers):
+    if not unmet_at_any_depth(wanted, packages, markers):
         return []
-    return [text for text in wanted if first_unmet([text], packages, markers)]
+    return [text for text in wanted if unmet_at_any_depth([text], packages, markers)]
 
 
 def reachable_names(
@@ -6639,7 +6648,7 @@ class Installation(NamedTuple):
             env["HOME"] = str(cache_home())  # or uv would keep its files in the current folder
         return run_child(self.log, command, env=env, inherit=self.inherit, meter=InstallMeter(self.log))
 
-    def require(self, requirements: Sequence[str], *flags: str) -> None:
+    def install(self, requirements: Sequence[str], *flags: str) -> None:
         """The build's index mirrors ordinary packages too, but its links may be blocked, so it comes second."""
         output = self.attempt(requirements, *flags)
         if not output.ok and self.build_index and not self.installer.offline:
@@ -6717,7 +6726,7 @@ class Move(NamedTuple):
     delete_branch: str | None = None  # once the run has succeeded
 
     @property
-    def files(self) -> str:
+    def resulting_tree(self) -> str:
         """The commit or tree that the files will be as."""
         if self.work:
             return self.work.after.files
@@ -7117,7 +7126,8 @@ def undo_in_place_move(tree: Tree, step: InPlaceMoveStep) -> bool:
 PART_OF_A_BARE_VENV = re.compile(
     r"""
     pyvenv\.cfg | lib64 | \.gitignore.* | \.lock
-    | (bin|Scripts) / ( (python|pypy|.thon) [\w.]* | (de)?activate (\.\w+)? )
+    | (bin|Scripts) / (python|pypy|.thon) [\w.]*    # Python 3.14 has an alias that starts with a pi
+    | (bin|Scripts) / (de)?activate (\.\w+)?
     """,
     re.VERBOSE | re.IGNORECASE,
 )
@@ -7312,7 +7322,7 @@ def changed_folder(tree: Tree, step: Step) -> Path:
     if not isinstance(step, FilesStep | VenvStep | PackagesStep):
         return tree.root
     if isinstance(step, FilesStep) and not step.placed and len(step.set_aside) == 1:
-        return tree.root / step.base / step.set_aside[0]
+        return tree.root / step.base / step.set_aside[0]  # a whole folder, as the old venv is for --fresh
     return tree.root / step.base
 
 
@@ -7338,6 +7348,10 @@ def has_been_joined(venv: Venv, tree: Tree, since: float) -> bool:
     """Has another checkout registered in the venv since that time?"""
     others = [dist for dist in venv.checkouts().values() if dist.editable_source != tree.source]
     return any((dist.info / "RECORD").stat().st_mtime > since for dist in others if dist.is_whole)
+
+
+def interference_error(what: str) -> Error:
+    return Error(f"{what} while nightly.py was at work", "Run it again.")
 
 
 class InUse(Error):
@@ -7545,7 +7559,7 @@ class Journal:
             with watching_git(self.tree) as watch:
                 self.tree.git.run("update-ref", stash_ref(self.tree), step.stash, inherit=[watch])
         if not exchange_work(self.tree, step.before, step.after, replace_edits=False):
-            raise Error("your uncommitted files changed while nightly.py was at work", "Run it again.")
+            raise interference_error("your uncommitted files changed")
 
 
 def make_real_folders(base: Path, folders: Iterable[str]) -> None:
@@ -8638,16 +8652,11 @@ def parts_of_build(search: Search, main: Entry, index: str | None) -> list[Wheel
 
 def nearest_fitting(search: Search, wheels: Iterable[Wheel], name: str, version: str) -> Wheel | None:
     """Of the wheels whose metadata accepts that version of that package, the nearest to it in date."""
-    day = date_of(version)
-
-    def distance(wheel: Wheel) -> timedelta:
-        if day is None or wheel.date is None:
-            return timedelta(0)
-        return abs(wheel.date - day)
-
+    is_dated = date_of(version) is not None
     variants = (Variant.of_version(version), None)
-    candidates = [wheel for wheel in wheels if wheel.variant in variants and bool(wheel.date) == bool(day)]
-    for wheel in sorted(candidates, key=distance)[:NEAREST_CANDIDATES]:
+    candidates = [wheel for wheel in wheels if wheel.variant in variants and bool(wheel.date) == is_dated]
+    candidates.sort(key=lambda wheel: time_between(wheel.version, version))
+    for wheel in candidates[:NEAREST_CANDIDATES]:
         requirements = search.sources.fetcher.describe(wheel).metadata.requirements(search.python.markers)
         if all(accepts(requirement, version) for requirement in requirements if required_name(requirement) == name):
             return wheel
@@ -8691,7 +8700,7 @@ def find_companions(search: Search, main: Wheel, index: str | None) -> list[Whee
                 f"{where} has no {name} built for {main.name} {main.version}",
                 f"Choose another --date, or go on --without {name}.",
             )
-        if wheel.date and main.date and abs(wheel.date - main.date) > STALE_AFTER:
+        if time_between(wheel.version, main.version) > STALE_AFTER:
             search.log.warn(f"the nearest {name} is of {wheel.date}, and may not work with a build of {main.date}")
         companions.append(wheel)
     return companions
@@ -8734,7 +8743,7 @@ def nightly_build(search: Search, wheel: Wheel, index_url: str | None) -> Cached
             f"{wheel.filename} was built from {git_version}, and the manifest pins {pinned.commit}",
             "Give the manifest that this build was made from, or another --index-url.",
         )
-    index = Nightlies().requirement_index(search.project, search.sources, entry)
+    index = publisher_of(search.project).requirement_index(search.project, search.sources, entry)
     companions = find_companions(search, wheel, index)
     for member in (wheel, *companions):
         search = with_device_extras(search, search.sources.fetcher.fetch(member).description)
@@ -8765,21 +8774,21 @@ def choose_nightly(search: Search, rule: WheelRule) -> CachedBuild:
     if selection.wheel_version:
         wheel = including_cached(search, offer).of_version(selection.wheel_version)
     elif selection.day:
-        wheel = all_on_line(search, offer).of_day(selection.day)
+        wheel = all_for_checkouts_line(search, offer).of_day(selection.day)
     else:
         wheel = rule(search, offer)
     return nightly_build(search, wheel, offer.index_url)
 
 
-def on_line(search: Search, offer: Offer) -> Offer:
+def listed_for_checkouts_line(search: Search, offer: Offer) -> Offer:
     """The listed builds of the checkout's line. With only one line on offer, git need not be asked."""
     if len({line_of(wheel.version) for wheel in offer.wheels}) == 1:
         return offer
     return keeping_to_line(offer, line_of_checkout(search.workspace))
 
 
-def all_on_line(search: Search, offer: Offer) -> Offer:
-    return on_line(search, including_cached(search, offer))
+def all_for_checkouts_line(search: Search, offer: Offer) -> Offer:
+    return listed_for_checkouts_line(search, including_cached(search, offer))
 
 
 def newest_with_companions(search: Search, offer: Offer) -> Wheel:
@@ -8808,9 +8817,9 @@ def newest_usable(search: Search, offer: Offer) -> Wheel:
     base = search.base_checkout
     if base and offer.wheels[0].date and (day := date_of(base.version)):
         search.log.say("Matching", f"{base} from {base.editable_source}")
-        offer = all_on_line(search, offer)
+        offer = all_for_checkouts_line(search, offer)
         return nearest_fitting(search, offer.wheels, base.name, base.version) or offer.of_day(day)
-    return newest_with_companions(search, on_line(search, offer))
+    return newest_with_companions(search, listed_for_checkouts_line(search, offer))
 
 
 def newest_without_downgrade(search: Search, offer: Offer) -> Wheel:
@@ -8869,7 +8878,7 @@ class AncestorFinder:
         may_fit = any(map(self._is_under_head, self._sources_by_day.get(str(wheel.date), ())))
         return may_fit and self._fits(self.sources.fetcher.fetch(wheel).description)
 
-    def _unlisted_fits(self, wheel: Wheel) -> bool:
+    def _fits_by_description(self, wheel: Wheel) -> bool:
         description = self.sources.fetcher.describe(wheel)
         try:
             return self._fits(description)
@@ -8877,20 +8886,20 @@ class AncestorFinder:
             self.search.log.debug(str(error))
             return False
 
-    def _search_unlisted(self, wheels: Sequence[Wheel]) -> Wheel | None:
+    def _search_by_description(self, wheels: Sequence[Wheel]) -> Wheel | None:
         """No branch lists these builds' commits, so each has to be asked. Those that fit are the older ones."""
-        if not wheels or self._unlisted_fits(wheels[0]):
+        if not wheels or self._fits_by_description(wheels[0]):
             return first(wheels)
-        position = bisect_left(wheels, True, lo=1, key=self._unlisted_fits)
+        position = bisect_left(wheels, True, lo=1, key=self._fits_by_description)
         return first(wheels[position:])
 
     def find(self, line: Line | None) -> Wheel | None:
         dated = [wheel for wheel in self.wheels if wheel.date and not wheel.is_nightly]
-        if found := self._search_unlisted(dated):
+        if found := self._search_by_description(dated):
             return found
         if line and line.is_release:
             releases = (wheel for wheel in self.wheels if version_matches(line.version, wheel.version))
-            if found := first(filter(self._unlisted_fits, releases)):
+            if found := first(filter(self._fits_by_description, releases)):
                 return found
         return first(filter(self._nightly_fits, self.wheels))
 
@@ -9415,13 +9424,10 @@ def check_editable(log: Log, dist: Dist, wheel: Wheel, requirement: Requirement)
 
 def base_requirement(search: Search, wheel: Wheel, requirement: Requirement, index: str | None) -> str:
     """Pin what a nightly is built against: its requirement alone would take any variant, or a release."""
-    day = wheel.date
-    if not day or not index:
+    if not wheel.date or not index:
         return str(requirement)
     name = required_name(requirement)
-
-    def distance(version: str) -> timedelta:
-        return abs((date_of(version) or date.min) - day)
+    distance = partial(time_between, wheel.version)
 
     def fits(version: str) -> bool:
         return accepts(requirement, version) and Variant.of_version(version) == wheel.variant and bool(date_of(version))
@@ -9453,7 +9459,7 @@ SOURCE_ARCHIVE = re.compile(r"(?P<name>[\w.-]+)-(?P<version>[0-9][\w.+!]*)\.tar\
 
 
 class Supplier(NamedTuple):
-    """Gets the files of such requirements."""
+    """Downloads the requirements that only the build's index may supply."""
 
     project: Project
     sources: Sources
@@ -9465,7 +9471,7 @@ class Supplier(NamedTuple):
         return bool(local_part(version)) or self._has_no_other_source(requirement)
 
     def _has_no_other_source(self, requirement: Requirement) -> bool:
-        """PyPI takes no local versions, so one that is found elsewhere is the user's own. A name can be taken."""
+        """Anyone could publish such a name or date on PyPI. A local version cannot be published there."""
         is_dated = date_of(pinned_version(requirement) or "") is not None
         return is_dated or bool(verbose_pattern(self.project.own_requirements).fullmatch(required_name(requirement)))
 
@@ -9981,7 +9987,7 @@ def packages_to_uninstall(
     target: Target,
     dists: Mapping[str, Dist],
     replaced: Sequence[Dist],
-    undoing: Previous | None,
+    rolling_back: Previous | None,
 ) -> list[str]:
     names = []
     if replaced:
@@ -9989,8 +9995,8 @@ def packages_to_uninstall(
     if old_build := workspace.receipt.build:
         companions = {wheel.name for wheel in target.build.companions}
         names += [wheel.name for wheel in old_build.companions if wheel.name not in companions]
-    if undoing:
-        names += undoing.added_packages
+    if rolling_back:
+        names += rolling_back.added_packages
     return [name for name in unique(names) if name in dists and name != "pip" and not dists[name].is_ours]
 
 
@@ -10024,12 +10030,12 @@ def plan_packages(
     dists: Mapping[str, Dist],
     replaced: Sequence[Dist],
     setup: Setup,
-    undoing: Previous | None,
+    rolling_back: Previous | None,
 ) -> PackageChanges:
     """What to remove, restore and install, where the registrations replace some distributions beside others."""
     markers = target.python.markers
     companions = {wheel.name for wheel in target.build.companions}
-    going = packages_to_uninstall(workspace, target, dists, replaced, undoing)
+    going = packages_to_uninstall(workspace, target, dists, replaced, rolling_back)
     wanted = wanted_in_venv(workspace.receipt, target.build, target.requirements)
     broken = broken_dists(without_keys(dists, going), wanted, markers, setup.compare_content)
     broken += dists_sharing_files([dists[name] for name in going], without_keys(dists, going))
@@ -10038,10 +10044,10 @@ def plan_packages(
     remaining = without_keys(dists, uninstall)
     packages: dict[str, Package] = dict(remaining)
     restore_from = None
-    if undoing and undoing.replaced_packages and not setup.fresh:
-        earlier = Venv(workspace.venv.path / undoing.replaced_packages)
+    if rolling_back and rolling_back.replaced_packages and not setup.fresh:
+        earlier = Venv(workspace.venv.path / rolling_back.replaced_packages)
         if earlier.path.is_dir():
-            restore_from = undoing.replaced_packages
+            restore_from = rolling_back.replaced_packages
             packages.update(earlier.dists_by_name())
     packages.update({registration.name: registration for registration in registrations})
 
@@ -10068,7 +10074,7 @@ def plan_venv(
     target: Target,
     setup: Setup,
     settings: PipSettings,
-    undoing: Previous | None,
+    rolling_back: Previous | None,
 ) -> VenvPlan:
     """How the venv comes to hold the tree and what the build requires."""
     tree = workspace.tree
@@ -10115,7 +10121,7 @@ def plan_venv(
     for wheel in target.build.companions:
         pins[wheel.name] = wheel.version
     return plan._replace(
-        packages=plan_packages(workspace, target, registrations, dists, replaced, setup, undoing),
+        packages=plan_packages(workspace, target, registrations, dists, replaced, setup, rolling_back),
         constraints=constraints_text(pins, settings),
     )
 
@@ -10132,7 +10138,7 @@ class Plan(NamedTuple):
     files: FileChanges
     venv: VenvPlan | None = None  # None to leave venvs alone
     move: Move | None = None
-    # The links to GPU libraries, if they have to be made anew for the packages that are to be installed.
+    # The present links to GPU libraries, to be made anew once the installer has run. None leaves them as they are.
     links_to_renew: Collection[str] | None = None
     force: bool = False  # those links may replace what is in their way
     damaged_in_cache: Sequence[WheelFile] = ()  # although the tree's own copies are intact
@@ -10152,7 +10158,7 @@ def sources_to_follow(tree: Tree, build: Build, setup: Setup, move: Move | None)
         return {}
     if move is None:
         return tree.native_changes(build.commit)
-    return {**tree.new_native_files(), **tree.native_changes(build.commit, at=move.files)}
+    return {**tree.new_native_files(), **tree.native_changes(build.commit, at=move.resulting_tree)}
 
 
 def make_plan(
@@ -10161,7 +10167,7 @@ def make_plan(
     setup: Setup,
     settings: PipSettings,
     move: Move | None = None,
-    undoing: Previous | None = None,
+    rolling_back: Previous | None = None,
 ) -> Plan:
     """Work out how the workspace gets to the target. This changes nothing, and needs no network."""
     receipt = workspace.receipt
@@ -10170,7 +10176,7 @@ def make_plan(
     venv_plan = None
     links = {}
     if setup.use_venv:
-        venv_plan = plan_venv(workspace, target, setup, settings, undoing)
+        venv_plan = plan_venv(workspace, target, setup, settings, rolling_back)
         if not venv_plan.create_with:
             links = library_links(tree.project, workspace.venv, target.build)
     is_idle = (
@@ -10606,17 +10612,17 @@ def describe_status(status: Status) -> Iterator[Row]:
 LARGEST_OBSTACLE_KEPT = 1 * MB
 
 
-def prepare(tree: Tree, plan: Plan, target: Target, fetcher: Fetcher) -> None:
+def unpack_and_check_ahead(tree: Tree, plan: Plan, target: Target, fetcher: Fetcher) -> None:
     """Do what can fail before anything changes."""
-    wheel_files = [item for item in plan.files.place.values() if isinstance(item, WheelFile)]
+    coming = [item for item in plan.files.place.values() if isinstance(item, WheelFile)]
     for entry in target.cached.all_entries:
-        names = [item.name for item in (*wheel_files, *plan.damaged_in_cache) if item.entry is entry]
+        names = [item.name for item in (*coming, *plan.damaged_in_cache) if item.entry is entry]
         fetcher.unpack(entry, names, plan.check_cache_content)
     makes_first_venv = plan.venv and plan.venv.create_with and not plan.venv.replaces_old_venv
     if not makes_first_venv:  # which can be done while the wheels arrive
         target.cached.wait()
-    if wheel_files and os.stat(fetcher.cache.root).st_dev != os.stat(tree.root).st_dev:
-        size = sum(item.fingerprint.size or 0 for item in wheel_files)
+    if coming and os.stat(fetcher.cache.root).st_dev != os.stat(tree.root).st_dev:
+        size = sum(item.fingerprint.size or 0 for item in coming)
         require_space(tree.root, size, "copy the build's files")
     if plan.move and tree.git.config(r"\.promisor$|^extensions\.partialclone$"):
         # This makes a partial clone fetch the files that the move will write.
@@ -10641,7 +10647,7 @@ def install_from_build_index(installation: Installation, supplier: Supplier, wan
     """Install the requirements that only the build's index has. Each round may bring up more of them."""
     tried: set[str] = set()
     while True:
-        unmet = first_unmet(wanted, installation.venv.dists_by_name(), supplier.python.markers)
+        unmet = unmet_at_any_depth(wanted, installation.venv.dists_by_name(), supplier.python.markers)
         own = {required_name(requirement): requirement for requirement in filter(supplier.is_responsible_for, unmet)}
         new = without_keys(own, tried)
         if not new:
@@ -10650,7 +10656,7 @@ def install_from_build_index(installation: Installation, supplier: Supplier, wan
         files = [supplier.supply(requirement, installation.constraints.parent) for requirement in new.values()]
         if any(files):
             with installation.step(listed(new, 5)):
-                installation.require([str(path) for path in files if path], "--no-deps")
+                installation.install([str(path) for path in files if path], "--no-deps")
 
 
 def install_packages(
@@ -10667,14 +10673,14 @@ def install_packages(
             installation.reinstall([text for text in versions if not is_supplied(supplier, text)])
     for entry in changes.companions:
         with installation.step(f"{entry.wheel.name} {entry.wheel.version}"):
-            installation.require([str(sources.fetcher.intact_archive(entry))], "--no-deps")
+            installation.install([str(sources.fetcher.intact_archive(entry))], "--no-deps")
     if supplier:
         install_from_build_index(installation, supplier, [*target.requirements, *changes.extras])
     # Every call names all the requirements, or the installer might replace one to make room.
     requirements = unique([*changes.requirements, *target.requirements, *changes.extras])
     if changes.requirements or changes.extras:
         with installation.step(listed(map(required_name, [*changes.requirements, *changes.extras]), 5)):
-            installation.require(requirements)
+            installation.install(requirements)
     if not changes.tools.install:
         return []
     with installation.step(plural(len(changes.tools.install), "development tool")):
@@ -10792,12 +10798,12 @@ def require_unchanged(workspace: Workspace, move: Move | None) -> None:
     git = workspace.tree.git
     branch_has_appeared = move and move.after.branch and move.creates_branch and git.branch_tip(move.after.branch)
     if branch_has_appeared or git.head() != workspace.head:
-        raise Error("HEAD or the branch changed while nightly.py was at work", "Run it again.")
+        raise interference_error("HEAD or the branch changed")
     if move and move.work:
         workspace.tree.require_no_operation()
         stash = stash_commit(workspace.tree)
         if stash is None or work_in(git, stash) != move.work.before:
-            raise Error("your uncommitted files changed while nightly.py was at work", "Run it again.")
+            raise interference_error("your uncommitted files changed")
     elif move:
         workspace.tree.require_clean()
 
@@ -10840,7 +10846,7 @@ def place_new_files(journal: Journal, files: FileChanges) -> dict[str, PlacedFil
     survey = Survey(root)
     appeared = [occupant for path in files.place for occupant in survey.occupants(path)]
     if appeared:
-        raise Error(f"{listed(appeared)} appeared while nightly.py was at work", "Run it again.")
+        raise interference_error(f"{listed(appeared)} appeared")
     with journal.log.step("Placing", plural(len(files.place), "file")):
         return journal.replace_files(root, going=(), coming=files.place)
 
@@ -10956,7 +10962,7 @@ def apply(workspace: Workspace, plan: Plan, sources: Sources, installer_name: st
     tree = workspace.tree
     target = plan.target
     assert target, "a plan without one goes to apply_cleaning"
-    prepare(tree, plan, target, sources.fetcher)
+    unpack_and_check_ahead(tree, plan, target, sources.fetcher)
     installers = []
     if plan.venv and plan.venv.packages.needs_installer:
         installers = get_installers(sources, installer_name)
@@ -11328,7 +11334,7 @@ def manifest_argument(text: str) -> dict[str, PinnedSource]:
     return pinned
 
 
-def add_sync_flags(flags: Flags) -> None:
+def add_flags_with_manifest(flags: Flags) -> None:
     pins = add_nightly_flags(flags)
     pins.add_argument("--manifest", type=manifest_argument, metavar="FILE", help="that a ROCm manifest pins")
 
@@ -11496,24 +11502,26 @@ class Update(NamedTuple):
             require_usable_venv(workspace, options)
         return Update(options, search)
 
-    def plan(self, cached: CachedBuild, move: Move | None = None, undoing: Previous | None = None) -> Plan:
+    def plan(self, cached: CachedBuild, move: Move | None = None, rolling_back: Previous | None = None) -> Plan:
         search = self.search
         options = self.options
         target = resolve_target(search, cached)
-        if not (options.no_dev_tools or options.no_install or undoing):
+        if not (options.no_dev_tools or options.no_install or rolling_back):
             head = search.workspace.head
             if move:
                 head = move.after
             target = with_tools(search.workspace, target, head.commit)
-        return make_plan(search.workspace, target, self.options.setup(), search.sources.pip_settings, move, undoing)
+        return make_plan(
+            search.workspace, target, self.options.setup(), search.sources.pip_settings, move, rolling_back
+        )
 
     def apply(self, plan: Plan) -> Workspace:
         return apply(self.search.workspace, plan, self.search.sources, self.options.installer)
 
-    def carry_out(self, cached: CachedBuild, move: Move | None = None, undoing: Previous | None = None) -> None:
+    def carry_out(self, cached: CachedBuild, move: Move | None = None, rolling_back: Previous | None = None) -> None:
         """Make the change, or only show it, and say how things stand."""
         before = self.search.workspace
-        plan = self.plan(cached, move, undoing)
+        plan = self.plan(cached, move, rolling_back)
         if plan.venv is not None and (kept := plan.venv.packages.tools.users_choice):
             before.log.warn(
                 f"keeping your {listed(kept)}, where the checkout asks for another version; "
@@ -11521,7 +11529,7 @@ class Update(NamedTuple):
             )
         if self.options.variant:
             warn_of_hardware(before.log, cached.build)
-        elif not self.options.auto and not undoing:
+        elif not self.options.auto and not rolling_back:
             warn_of_new_variant(before, cached.build)
         if self.options.dry_run:
             cached.wait()
@@ -11634,7 +11642,7 @@ def report_update(workspace: Workspace, build: Build, changed: bool, options: Op
 
 def add_checkout_flags(flags: Flags) -> None:
     flags.add_argument("-b", "--branch", help="create this branch there (default: detach)")
-    add_sync_flags(flags)
+    add_flags_with_manifest(flags)
 
 
 def is_valid_branch_name(git: Git, branch: str) -> bool:
@@ -11806,7 +11814,7 @@ SYNC = Command(
     name="sync",
     summary="get the binaries for the commit you are on; git stays",
     example="--auto",
-    add_flags=add_sync_flags,
+    add_flags=add_flags_with_manifest,
     run=sync,
 )
 PREP_EDITABLE = Command(
@@ -11884,7 +11892,7 @@ def rollback(invocation: Invocation) -> None:
         python = update.search.python
         if not python.takes(build.wheels):
             raise python.no_wheel_error(f"the earlier build, {build.version},", build.wheels)
-        update.carry_out(sources.fetcher.fetch_build(build), move, undoing=previous)
+        update.carry_out(sources.fetcher.fetch_build(build), move, rolling_back=previous)
 
 
 ROLLBACK = Command(
@@ -12100,7 +12108,7 @@ def follow_head(invocation: Invocation, tree: Tree) -> str | None:
             previous = receipt.previous
             needs_packages = plan.venv and plan.venv.packages.to_install
             if needs_packages and previous and previous.build.wheels == build.wheels:
-                plan = update.plan(cached, undoing=previous)  # which needs no index
+                plan = update.plan(cached, rolling_back=previous)  # which needs no index
             update.apply(plan)
     if has_outrun_build(tree, build):
         return f"HEAD has native changes from after {tree.project.name} {build.version}: {advice}"
@@ -12659,7 +12667,7 @@ def bisect(invocation: Invocation) -> None:
     workspace = Workspace.of(tree)
     with Sources(workspace, options.source_options(workspace.project)) as sources:
         search = start_search(workspace, sources, options, uses_venv=False)
-        offer = all_on_line(search, find_offer(search))
+        offer = all_for_checkouts_line(search, find_offer(search))
         wheels = builds_between(search, offer, options.good, options.bad)
         with scratch_worktree(tree, sources.cache, options.offline) as scratch:
             trials = Trials(search, options, scratch, offer.index_url)
