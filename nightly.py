@@ -1755,6 +1755,11 @@ def date_of(version: str) -> date | None:
     return date_from(DATE_IN_VERSION.search(version))
 
 
+def has_dated_local_part(version: str) -> bool:
+    """As on AMD's indexes, where the ROCm version is part of each night's version, and no choice."""
+    return date_of(local_part(version)) is not None
+
+
 def time_between(version: str, other: str) -> timedelta:
     """Between two builds. It is zero if either has no date."""
     one_day = date_of(version)
@@ -8467,8 +8472,7 @@ def offer_of_one_variant(
     chosen = first(filter(wanted.covers, variants))
     families = {variant.family for variant in variants}
     index_implies_variant = index_url and len(families) == 1 and not search.selection.names_variant
-    # On AMD's indexes, the ROCm version is part of each night's version, and no choice.
-    is_rolling = all(date_of(local_part(wheel.version)) for wheel in variant_of)
+    is_rolling = all(has_dated_local_part(wheel.version) for wheel in variant_of)
     if not variants or (index_implies_variant and (is_rolling or not chosen)):
         wheels = list(variant_of)
     elif chosen:
@@ -8481,12 +8485,18 @@ def offer_of_one_variant(
     return Offer(where, search.python.best_wheels(wheels), wheels, index_url and public_url(index_url))
 
 
+def leads_to_mirror(selection: Selection, last: Build) -> bool:
+    """Do the flags ask to leave the index of the last build? On AMD's, --auto asks for the card's kernels."""
+    if selection.variant or selection.names_mirror:
+        return True
+    return selection.auto and not has_dated_local_part(last.version)
+
+
 def find_offer(search: Search) -> Offer:
     """From the index that is named, else the one that the tree used last, unless the flags lead elsewhere."""
     index_url = search.sources.index_url
     last = search.workspace.receipt.last_build
-    leads_elsewhere = search.selection.names_variant or search.selection.names_mirror
-    if not index_url and last and not leads_elsewhere:
+    if not index_url and last and not leads_to_mirror(search.selection, last):
         index_url = last.index_url
     if search.sources.offline:
         offer = cache_offer(search, index_url)

@@ -52,7 +52,7 @@ def test_without_a_device_wheel_it_warns_and_auto_adds_it(world, amd, upstream):
     version = amd.publish(18)
     assert "has no GPU kernels of its own" in clone.run("checkout", "--index-url", amd.url).stderr
     world.fake_program("rocm_agent_enumerator", "echo gfx1151")
-    assert "warning" not in clone.run("sync", "--auto", "--index-url", amd.url).stderr
+    assert "warning" not in clone.run("sync", "--auto").stderr
     assert (kernels(clone), clone.status()["extras"]) == ({"gfx1151": version}, ["torch[device-gfx1151]"])
 
 
