@@ -5143,7 +5143,7 @@ class Tree:
         if changed := self.uncommitted_paths():
             raise Error(
                 f"there are uncommitted changes to {listed(changed)}",
-                f"Commit or stash them, or take them along with `{PROGRAM} pull --autostash`. "
+                "Commit or stash them; `pull` and `rollback` can take them along with --autostash. "
                 f"To update only the binaries, run `{PROGRAM} sync`.",
             )
 
@@ -6850,10 +6850,12 @@ def carrying_work(tree: Tree, move: Move) -> Move:
                     raise Error(f"cannot carry your uncommitted changes across:{output.tail}", FIX_AND_RETRY)
                 raise Error(
                     f"your uncommitted changes would have conflicts in {listed(conflicts, 20)}, so nothing was changed",
-                    f"Commit them and run `{PROGRAM} pull` again, which tells how to resolve that.",
+                    "Commit or stash them, and run this again.",
                 )
             return git.run("write-tree")
 
+    if not tree.uncommitted_paths():
+        return move
     stash = stash_commit(tree)
     if stash is None:
         return move
@@ -7027,8 +7029,8 @@ def undo_work(tree: Tree, step: WorkStep) -> None:
     if git.head().commit == step.head and not tree.operation_in_progress():
         is_back = exchange_work(tree, step.after, step.before, replace_edits=step.stash is None)
     if step.stash and not is_back:
-        git.run("stash", "store", "-m", "Uncommitted work from before nightly.py pull", step.stash)
-        tree.log.warn("your uncommitted work from before the interrupted pull is now in `git stash`")
+        git.run("stash", "store", "-m", "Uncommitted work from before nightly.py was interrupted", step.stash)
+        tree.log.warn("your uncommitted work from before the interrupted run is now in `git stash`")
 
 
 def staged_by_the_user(git: Git, commit: str, changes: Mapping[str, Change]) -> set[str]:
@@ -11064,7 +11066,7 @@ class Options(NamedTuple):
     force: bool = False
     no_verify: bool = False
     repair: bool = False  # no flag: `sync` sets it
-    # checkout, pull, status, clean, cache and hooks
+    # checkout, pull, rollback, status, clean, cache and hooks
     branch: str | None = None
     rebase: bool = False
     autostash: bool = False
@@ -11238,6 +11240,10 @@ def add_json_flag(flags: Flags) -> None:
 
 def add_dry_run_flag(flags: Flags) -> None:
     add_switch(flags, "--dry-run", help="print the plan, and change nothing")
+
+
+def add_autostash_flag(flags: Flags) -> None:
+    add_switch(flags, "--autostash", help="take uncommitted work along, staged and unstaged as it is")
 
 
 def add_change_flags(flags: Flags) -> None:
@@ -11450,6 +11456,14 @@ def require_usable_venv(workspace: Workspace, options: Options) -> None:
             raise Error(f"--fresh would delete the venv {venv.path}", "Add -y to agree to that.")
     elif fault := workspace.venv_fault():
         raise Error(f"the venv {venv.path} {fault}", "Add --fresh to rebuild it, or choose another with -p.")
+
+
+def require_movable(tree: Tree, options: Options) -> None:
+    """Refuse to move git over unfinished work, unless that is to be taken along."""
+    if options.autostash:
+        tree.require_no_operation()
+    else:
+        tree.require_clean()
 
 
 def warn_of_needless_without(workspace: Workspace, without: Sequence[str]) -> None:
@@ -11727,7 +11741,7 @@ CHECKOUT = Command(
 
 def add_pull_flags(flags: Flags) -> None:
     add_switch(flags, "--rebase", help="rebase instead of merging")
-    add_switch(flags, "--autostash", help="take uncommitted work along, staged and unstaged as it is")
+    add_autostash_flag(flags)
     add_nightly_flags(flags)
 
 
@@ -11768,10 +11782,7 @@ def pull(invocation: Invocation) -> None:
     options = invocation.options
     tree = invocation.find_tree_and_open_log()
     with changing_tree(tree, options) as (workspace, sources):
-        if options.autostash:
-            tree.require_no_operation()
-        else:
-            tree.require_clean()
+        require_movable(tree, options)
         update = Update.start(workspace, sources, options)
         cached = choose_nightly(update.search, newest_without_downgrade)
         commit = cached.build.commit
@@ -11784,7 +11795,7 @@ def pull(invocation: Invocation) -> None:
             refuse_to_merge_another_line(workspace, sources, cached.build.main_wheel)
         require_shared_history(tree, commit)
         move = work_out_move(tree, workspace.head, commit, options.rebase)
-        if options.autostash and tree.uncommitted_paths():
+        if options.autostash:
             move = carrying_work(tree, move)
         update.carry_out(cached, move)
 
@@ -11841,6 +11852,7 @@ PREP_EDITABLE = Command(
 
 
 def add_rollback_flags(flags: Flags) -> None:
+    add_autostash_flag(flags)
     add_change_flags(flags)
     add_source_flags(flags)
     add_installer_flags(flags)
@@ -11862,13 +11874,13 @@ def later_work_error(workspace: Workspace, previous: Previous) -> Error:
     )
 
 
-def move_back(workspace: Workspace, previous: Previous) -> Move | None:
+def move_back(workspace: Workspace, previous: Previous, options: Options) -> Move | None:
     """The move that undoes the last change's, provided that it drops nothing."""
     before = previous.before
     after = previous.after
     if before in (after, workspace.head):
         return None
-    workspace.tree.require_clean()
+    require_movable(workspace.tree, options)
     if workspace.head != after:
         raise later_work_error(workspace, previous)
     move = Move(before)
@@ -11896,7 +11908,9 @@ def rollback(invocation: Invocation) -> None:
             )
         options = invocation.options._replace(no_install=not workspace.receipt.venv)
         update = Update.start(workspace, sources, options)
-        move = move_back(workspace, previous)
+        move = move_back(workspace, previous, options)
+        if move and options.autostash:
+            move = carrying_work(tree, move)
         build = previous.build
         tree.log.say("Selected", f"{tree.project.name} {build.version}")
         python = update.search.python

@@ -1,4 +1,4 @@
-"""pull --autostash: uncommitted work comes along, or everything stays as it was."""
+"""--autostash: uncommitted work comes along, or everything stays as it was."""
 
 import signal
 
@@ -44,6 +44,14 @@ def test_staged_and_unstaged_work_comes_along_as_it_was(busy, flags):
     assert "warning" not in busy.run("pull", "--autostash", *flags).stderr
     assert (work(busy), busy.sees()[1]) == (before, "cpu 20")
     assert (busy / "torch/long.py").read_text() == text(line5="# staged\n", line10="# unstaged\n", line15="# theirs\n")
+
+
+def test_a_rollback_takes_the_work_back_with_it(busy):
+    before = busy.state(), work(busy)
+    busy.run("pull", "--autostash", "--rebase")
+    assert "--autostash" in busy.refuses("rollback")
+    busy.run("rollback", "--autostash", "--offline")
+    assert (busy.state(), work(busy)) == before
 
 
 def test_a_conflict_or_a_broken_build_changes_nothing(busy, upstream):
