@@ -84,3 +84,11 @@ def test_each_uses_the_others_cache_entries_and_respects_its_claims(world, tree,
     tree.run("cache", "prune", **first)
     listing = tree.run("cache", **first).stdout
     assert [number for number in (18, 19, 20) if version(number) in listing] == [18, 19, 20]
+
+
+def test_it_refuses_this_ones_tree_and_works_again_as_the_manual_says(tree, first):
+    assert "Update nightly.py" in tree.refuses("sync", **first)
+    tree.run("clean")
+    (tree / ".git/nightly/receipt.json").unlink()
+    tree.run("sync", **first)
+    assert tree.sees() == ("source 18", "cpu 18")

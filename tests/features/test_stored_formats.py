@@ -31,6 +31,31 @@ def test_a_receipt_of_format_1():
     assert holds(rewritten, json.loads((SAMPLES / "1/receipt.json").read_text()))
 
 
+def test_a_receipt_of_format_2():
+    receipt = nightly.RECEIPT_FORMAT.read(SAMPLES / "2/receipt.json")
+    assert (receipt.tools, receipt.installed) == (("ruff==0.9.8",), {"ruff": "0.9.8"})
+    assert (receipt.build.preferred_variant, receipt.venv_state) == ("cu13", "dbad2afbfb")
+    assert receipt.files["torch/include/c10/util/Half.h"].is_symlink
+    rewritten = json.loads(nightly.RECEIPT_FORMAT.dump(receipt)) | {"format": 2}
+    assert holds(rewritten, json.loads((SAMPLES / "2/receipt.json").read_text()))
+
+
+def test_a_journal_of_format_2():
+    paths = sorted(SAMPLES.glob("2/journal/0*.json"))
+    venv, packages, files, work, head, exclude = steps = list(map(nightly.STEP_FORMAT.read, paths))
+    assert (venv.base, packages.dists, files.set_aside) == ("venv", ("dep-3.0.dist-info",), ("torch/version.py",))
+    assert (work.before.files, work.stash, head.after) == ("d" * 40, "e" * 40, (None, "b" * 40))
+    assert exclude.old_patterns == ("__pycache__/",)
+    for path, step in zip(paths, steps, strict=True):
+        assert holds(json.loads(nightly.STEP_FORMAT.dump(step)) | {"format": 2}, json.loads(path.read_text()))
+    assert nightly.RUN_FORMAT.read(SAMPLES / "2/journal/run.json") == ("/home/user/pytorch", "venv")
+
+
+def test_a_record_of_hooks_of_format_1():
+    record = nightly.HOOKS_FORMAT.read(SAMPLES / "1/hooks.json")
+    assert (record.folder, record.old_setting) == ("/home/user/pytorch/.git/nightly/hooks", ".githooks")
+
+
 def test_a_cache_entry_of_format_1():
     entry = nightly.Entry.load(SAMPLES / "1")
     assert (entry.wheel.version, entry.wheel.sha256, str(entry.variant)) == (VERSION, "2" * 64, "cpu")
