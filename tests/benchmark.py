@@ -260,6 +260,8 @@ def scale_suite(bench, rounds):
     from standins.real import members, restamp
 
     upstream, block, wheels = bench.world.project("torch"), os.urandom(1 << 18).hex().encode() + bytes(1 << 19), {}
+    ignored = (upstream / ".gitignore").read_text() + "torch/include/\n"  # as in PyTorch's own
+    upstream.first = upstream.commit({".gitignore": ignored})
     for factor in (1, 3, 10):
         wheels[factor] = upstream.publish(factor)
         with zipfile.ZipFile(wheels[factor], "a", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
