@@ -5851,6 +5851,11 @@ class Dist(NamedTuple):
     def __str__(self) -> str:
         return f"{self.name} {self.version}".strip()
 
+    @property
+    def own_folder(self) -> str:
+        """`info`, relative to the venv."""
+        return self.info.relative_to(self.venv_path).as_posix()
+
     def read(self, name: str) -> str:
         return read_text(self.info / name)
 
@@ -5914,8 +5919,7 @@ class Dist(NamedTuple):
     def files(self) -> list[str]:
         """Its files that exist, relative to the venv."""
         survey = Survey(self.venv_path)
-        own_folder = self.info.relative_to(self.venv_path).as_posix()
-        paths = self.recorded_paths().union(survey.occupants(own_folder))
+        paths = self.recorded_paths().union(survey.occupants(self.own_folder))
         return sorted(filter(survey.has_file, paths))
 
     def has_all_files(self) -> bool:
@@ -7538,10 +7542,7 @@ class Journal:
                 after = stamps_below(venv.path)
                 written = {path: stamp for path, stamp in after.items() if before.get(path) != stamp}
                 self._amend(step._replace(state="installed", written=written, dists=dist_folders(venv)))
-        unchanged = after.keys() - written.keys()
-        for path in unchanged:
-            remove(join(snapshot, path))
-        tidy_after(snapshot, unchanged)
+        trim_snapshot(Venv(snapshot), unchanged=after.keys() - written.keys())
 
     def write_excludes(self, patterns: Sequence[str]) -> None:
         block = ExcludeBlock(self.tree)
@@ -7567,6 +7568,15 @@ class Journal:
                 self.tree.git.run("update-ref", stash_ref(self.tree), step.stash, inherit=[watch])
         if not exchange_work(self.tree, step.before, step.after, replace_edits=False):
             raise interference_error("your uncommitted files changed")
+
+
+def trim_snapshot(snapshot: Venv, unchanged: set[str]) -> None:
+    """Keep only the packages that were replaced, but keep those whole: uv reinstalls a version with the same files."""
+    replaced = [dist for dist in snapshot.dists() if f"{dist.own_folder}/RECORD" not in unchanged]
+    needless = unchanged - files_of(dist for dist in replaced if dist.info.suffix == ".dist-info")
+    for path in needless:
+        remove(join(snapshot.path, path))
+    tidy_after(snapshot.path, needless)
 
 
 def make_real_folders(base: Path, folders: Iterable[str]) -> None:
@@ -10770,9 +10780,11 @@ def require_installed(venv: Venv, target: Target) -> None:
 
 def venv_state_if_complete(workspace: Workspace, plan: VenvPlan, target: Target) -> str | None:
     """The venv's state after the plan, provided that it meets the requirements."""
-    wanted = [*target.requirements, *target.build.extras]
-    if plan.packages and unmet_requirements(wanted, workspace.venv.dists_by_name(), target.python.markers):
-        return None
+    if plan.packages:
+        wanted = [*target.requirements, *target.build.extras]
+        whole = {name: dist for name, dist in workspace.venv.dists_by_name().items() if dist.is_whole}
+        if unmet_requirements(wanted, whole, target.python.markers):
+            return None
     return workspace.venv.state()
 
 

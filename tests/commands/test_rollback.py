@@ -77,3 +77,15 @@ def test_on_another_branch_no_rebase_is_suggested(tree, upstream):
     tree.run("pull")
     tree.git("switch", "main")
     assert "rebase" not in tree.refuses("rollback")
+
+
+def test_a_package_that_was_removed_and_installed_again_comes_back_whole(world, tree, upstream):
+    """Nothing tells beforehand that the new `kernels` needs `helper` too."""
+    world.release("helper", "1.0")
+    for number in (19, 20):
+        world.release("kernels", str(number), requires=["helper==1.0"])
+        upstream.publish(number, requires=(f"kernels=={number}",))
+        tree.run("pull", "--installer", "uv")
+    tree.run("rollback", "--offline")
+    assert tree.python("import helper, kernels; print(helper.VERSION, kernels.VERSION)") == "1.0 19"
+    tree.run("status", "--check")
