@@ -954,6 +954,7 @@ class Log:
         self.on_github = os.environ.get("GITHUB_ACTIONS") == "true"
         self._file: IO[str] | None = None
         self._early_lines: list[str] = []  # from before we know where the log belongs
+        self._warnings: set[str] = set()  # each is given once
         self._mutex = threading.RLock()
 
     def open(self, parent: Path, argv: Sequence[str], header: Iterable[str]) -> None:
@@ -1021,7 +1022,9 @@ class Log:
             self.console.write(label + printable(text))
 
     def warn(self, text: str) -> None:
-        self._announce("warning", YELLOW, text)
+        if text not in self._warnings:
+            self._warnings.add(text)
+            self._announce("warning", YELLOW, text)
 
     def error(self, cause: str, remedy: str | None = None) -> None:
         if remedy:
@@ -9880,7 +9883,7 @@ class PackageChanges(NamedTuple):
 
     empty_folders: Sequence[Dist] = ()  # which installers would take for packages
     uninstall: Sequence[str] = ()
-    restore_from: str | None = None  # the folder with the packages that the last change replaced
+    restore: Sequence[Dist] = ()  # as they were before the last change, in its undo folder
     reinstall: Sequence[Dist] = ()  # broken ones; they are among those to uninstall
     requirements: Sequence[str] = ()  # those that are not met
     companions: Sequence[Entry] = ()
@@ -9897,7 +9900,7 @@ class PackageChanges(NamedTuple):
         return bool(self.reinstall or self.to_install)
 
     def __bool__(self) -> bool:
-        return bool(self.empty_folders or self.uninstall or self.restore_from or self.needs_installer)
+        return bool(self.empty_folders or self.uninstall or self.restore or self.needs_installer)
 
 
 class VenvPlan(NamedTuple):
@@ -10004,21 +10007,45 @@ def dists_sharing_files(going: Sequence[Dist], staying: Mapping[str, Dist]) -> l
     return [dist for dist in staying.values() if not libraries.isdisjoint(dist.recorded_paths())]
 
 
+class PackageRollback(NamedTuple):
+    """What takes the last change to the packages back."""
+
+    restore: Mapping[str, Dist] = {}
+    uninstall: Sequence[str] = ()
+
+
+def plan_package_rollback(
+    workspace: Workspace, previous: Previous, dists: Mapping[str, Dist], markers: Markers
+) -> PackageRollback:
+    """What the user has installed since stays, with all that it needs."""
+    installed = workspace.receipt.installed
+    users_own = set(workspace.other_editables())
+    for name, dist in dists.items():
+        if dist.was_built_here or installed.get(name, dist.version) != dist.version:
+            users_own.add(name)
+    restore = {}
+    if previous.replaced_packages:
+        earlier = Venv(workspace.venv.path / previous.replaced_packages).dists_by_name()
+        restore = {name: dist for name, dist in without_keys(earlier, users_own).items() if dist.is_whole}
+    added = [name for name in previous.added_packages if name not in users_own]
+    staying = [name for name in without_keys(dists, [*added, *restore]) if VALID_NAME.fullmatch(name)]
+    needed = reachable_names(map(parse_requirement, staying), {**dists, **restore}, markers)
+    return PackageRollback(restore, uninstall=[name for name in added if name not in needed])
+
+
 def packages_to_uninstall(
     workspace: Workspace,
     target: Target,
     dists: Mapping[str, Dist],
     replaced: Sequence[Dist],
-    rolling_back: Previous | None,
+    rollback: PackageRollback,
 ) -> list[str]:
-    names = []
+    names = list(rollback.uninstall)
     if replaced:
-        names = obsolete_packages(workspace, target, dists, replaced)
+        names += obsolete_packages(workspace, target, dists, replaced)
     if old_build := workspace.receipt.build:
         companions = {wheel.name for wheel in target.build.companions}
         names += [wheel.name for wheel in old_build.companions if wheel.name not in companions]
-    if rolling_back:
-        names += rolling_back.added_packages
     return [name for name in unique(names) if name in dists and name != "pip" and not dists[name].is_ours]
 
 
@@ -10057,20 +10084,17 @@ def plan_packages(
     """What to remove, restore and install, where the registrations replace some distributions beside others."""
     markers = target.python.markers
     companions = {wheel.name for wheel in target.build.companions}
-    going = packages_to_uninstall(workspace, target, dists, replaced, rolling_back)
+    rollback = PackageRollback()
+    if rolling_back:
+        rollback = plan_package_rollback(workspace, rolling_back, dists, markers)
+    going = packages_to_uninstall(workspace, target, dists, replaced, rollback)
     wanted = wanted_in_venv(workspace.receipt, target.build, target.requirements)
     broken = broken_dists(without_keys(dists, going), wanted, markers, setup.compare_content)
     broken += dists_sharing_files([dists[name] for name in going], without_keys(dists, going))
     uninstall = unique([*going, *(dist.name for dist in broken)])
     # What the venv will hold by the time that the installer starts.
     remaining = without_keys(dists, uninstall)
-    packages: dict[str, Package] = dict(remaining)
-    restore_from = None
-    if rolling_back and rolling_back.replaced_packages and not setup.fresh:
-        earlier = Venv(workspace.venv.path / rolling_back.replaced_packages)
-        if earlier.path.is_dir():
-            restore_from = rolling_back.replaced_packages
-            packages.update(earlier.dists_by_name())
+    packages: dict[str, Package] = {**remaining, **rollback.restore}
     packages.update({registration.name: registration for registration in registrations})
 
     def is_installed(wheel: Wheel) -> bool:
@@ -10083,7 +10107,7 @@ def plan_packages(
         empty_folders=[dist for dist in workspace.venv.dists() if dist.is_empty and not setup.fresh],
         uninstall=uninstall,
         reinstall=[dist for dist in unique(broken) if dist.name not in companions and dist.name not in packages],
-        restore_from=restore_from,
+        restore=list(rollback.restore.values()),
         requirements=unmet_requirements(["pip", *target.requirements], packages, markers),
         companions=[entry for entry in target.cached.companion_entries if not is_installed(entry.wheel)],
         extras=unmet_requirements(extras, packages, markers),
@@ -10278,8 +10302,8 @@ def describe_venv_plan(plan: VenvPlan, project: Project) -> Iterator[Row]:
         yield "uninstall", listed(packages.uninstall, 50)
     if packages.reinstall:
         yield "reinstall", listed(packages.reinstall, 50)
-    if packages.restore_from:
-        yield "restore", "the packages that the last change replaced"
+    if packages.restore:
+        yield "restore", listed(packages.restore, 50)
     if packages.to_install:
         yield "install", listed(packages.to_install, 50)
 
@@ -10655,14 +10679,10 @@ def swap_packages(venv: Venv, changes: PackageChanges) -> None:
     """Uninstall some packages, and put replaced ones back in place of their successors."""
     for dist in changes.empty_folders:
         remove_if_empty(dist.info)
-    source = venv
-    returning = []
-    if changes.restore_from:
-        source = Venv(venv.path / changes.restore_from)
-        returning = source.dists()
-    names = {*changes.uninstall, *(dist.name for dist in returning)}
+    names = {*changes.uninstall, *(dist.name for dist in changes.restore)}
     going = [dist for dist in venv.dists() if dist.name in names and not dist.is_ours]
-    swap_files(venv.path, files_of(going), source.path, files_of(returning))
+    undo_folder = first(dist.venv_path for dist in changes.restore) or venv.path
+    swap_files(venv.path, files_of(going), undo_folder, files_of(changes.restore))
 
 
 def install_from_build_index(installation: Installation, supplier: Supplier, wanted: Sequence[str]) -> None:

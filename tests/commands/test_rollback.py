@@ -89,3 +89,25 @@ def test_a_package_that_was_removed_and_installed_again_comes_back_whole(world, 
     tree.run("rollback", "--offline")
     assert tree.python("import helper, kernels; print(helper.VERSION, kernels.VERSION)") == "1.0 19"
     tree.run("status", "--check")
+
+
+@pytest.mark.parametrize("by", ["rollback", pytest.param("hook", marks=pytest.mark.posix)])
+def test_what_the_user_has_installed_since_stays(world, tree, upstream, by):
+    for name in ("dep", "kernels", "loose", "added", "needless"):
+        for number in ("1.0", "2.0", "3.0"):
+            world.release(name, number)
+    world.release("mine", "1.0", requires=["added"])
+    upstream.publish(19, requires=("dep==1.0", "kernels==1.0", "loose==1.0"))
+    tree.run("pull")
+    upstream.publish(20, requires=("dep>=1.0", "kernels==2.0", "loose==2.0", "added", "needless"))
+    tree.run("pull")
+    tree.install("mine")
+    tree.install_editable("kernels", "9.0")
+    if by == "hook":
+        tree.run("hooks", "install")
+        tree.git("switch", "--detach", "HEAD^")
+    else:
+        tree.run("rollback", "--offline")
+    installed = tree.installed()
+    assert [installed.get(name) for name in ("kernels", "loose", "added", "needless")] == ["9.0", "1.0", "3.0", None]
+    assert (tree.sees()[1], (tree.site / "_kernels.so").exists()) == ("cpu 19", True)

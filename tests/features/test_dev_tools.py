@@ -1,7 +1,6 @@
 """The development tools: which ones, at which versions, and whose choice counts."""
 
 import subprocess
-import sys
 
 import pytest
 
@@ -34,11 +33,6 @@ def tools(world):
 def versions(tree, *names):
     installed = tree.installed()
     return [installed.get(name) for name in names]
-
-
-def install(tree, requirement):
-    command = [sys.executable, "-m", "uv", "pip", "install", "-p", tree / "venv", "-i", tree.world.env["PIP_INDEX_URL"]]
-    subprocess.run([*command, requirement], env=tree.world.env, check=True)
 
 
 @pytest.mark.parametrize("installer", ["pip", "uv"])
@@ -100,13 +94,17 @@ def test_tools_follow_their_pins_unless_the_user_chose_a_version(world, clone, u
     upstream.publish(19, {CI_LIST: "pytest==1\nruff==1\n"})
     clone.run("checkout")
     world.release("ruff", "3")
-    install(clone, "ruff==3")
+    clone.install("ruff==3")
     assert "warning" not in clone.run("pull").stderr
     upstream.publish(20, {CI_LIST: "pytest==2\nruff==2\n"})
     assert "keeping your ruff 3" in clone.run("pull").stderr
     assert versions(clone, "pytest", "ruff") == ["2", "3"]
     clone.run("rollback")
     assert versions(clone, "pytest", "ruff") == ["1", "3"]
+    world.release("pytest", "3")
+    clone.install("pytest==3")
+    clone.run("rollback")
+    assert versions(clone, "pytest", "ruff") == ["3", "3"]
 
 
 def test_a_broken_pyproject_falls_back_to_requirements_txt(clone, upstream):

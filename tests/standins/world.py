@@ -164,6 +164,21 @@ class Repo:
         code = "import importlib.metadata as m, json; print(json.dumps({d.name: d.version for d in m.distributions()}))"
         return json.loads(self.python(code, **options))
 
+    def install(self, *arguments):
+        """Install into the venv as its user would."""
+        command = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--python", self / "venv"]
+        index = ["--index-url", self.world.env["PIP_INDEX_URL"]]
+        subprocess.run([*command, *index, *arguments], env=self.world.env, check=True)
+
+    def install_editable(self, name, number):
+        """As `pip install -e` leaves a package that has a compiled part."""
+        source = self.world.root / f"{name}-source"
+        write(source, {f"{name}/__init__.py": "VERSION = 'mine'\n"})
+        files = {f"{name}.pth": str(source), f"_{name}.so": "an hour's work"}
+        self.install("--no-deps", pack(source, name, number, files))
+        origin = {"url": source.as_uri(), "dir_info": {"editable": True}}
+        next(self.site.glob(f"{name}-*/direct_url.json")).write_text(json.dumps(origin))
+
     def hook_once(self, name, script):
         """Have git run a shell script the next time that it calls that hook."""
         write(self.path, {f".git/hooks/{name}": f'#!/bin/sh\nrm "$0"\n{script}\n'})
