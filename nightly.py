@@ -2289,6 +2289,7 @@ class Receipt(NamedTuple):
     venv: str | None = None  # relative to the tree, if it is inside
     build: Build | None = None
     previous: Previous | None = None
+    before_hooks: Previous | None = None  # the user's last change, once a hook has made a later one
     cleaned: Build | None = None  # the build that `clean` took away, or that a new worktree takes after
     head: str | None = None  # HEAD's commit at the end of the last run
     verified: bool = False  # the import check has passed
@@ -2311,13 +2312,25 @@ class Receipt(NamedTuple):
 
     @property
     def builds(self) -> list[Build]:
-        """The build in place, and the one that `rollback` returns to."""
+        """The build in place, and those that a hook or `rollback` returns to."""
         builds = []
         if self.build:
             builds.append(self.build)
-        if self.previous:
-            builds.append(self.previous.build)
+        for change in filter(None, (self.previous, self.before_hooks)):
+            builds.append(change.build)
         return builds
+
+    @property
+    def users_last_change(self) -> Previous | None:
+        """What `rollback` undoes. Only the very last change has kept the packages that it replaced."""
+        if not self.before_hooks:
+            return self.previous
+        change = self.before_hooks._replace(replaced_packages=None, added_packages=())
+        if self.previous and self.previous.build == change.build:
+            return change._replace(
+                replaced_packages=self.previous.replaced_packages, added_packages=self.previous.added_packages
+            )
+        return change
 
     def to_json(self) -> Json:
         return {
@@ -2325,6 +2338,7 @@ class Receipt(NamedTuple):
             "venv": self.venv or "",
             "build": json_or_null(self.build),
             "previous": json_or_null(self.previous),
+            "before_hooks": json_or_null(self.before_hooks),
             "cleaned": json_or_null(self.cleaned),
             "head": self.head or "",
             "verified": self.verified,
@@ -2343,6 +2357,7 @@ class Receipt(NamedTuple):
             venv=fields.optional("venv", str),
             build=fields.optional_record("build", Build.from_json),
             previous=fields.optional_record("previous", Previous.from_json),
+            before_hooks=fields.optional_record("before_hooks", Previous.from_json),
             cleaned=fields.optional_record("cleaned", Build.from_json),
             head=fields.optional("head", str),
             verified=fields.get("verified", bool),
@@ -9548,6 +9563,7 @@ class Setup(NamedTuple):
     force: bool = False
     verify: bool = True
     follow_sources: bool = True
+    by_hook: bool = False
     compare_content: bool = False  # of every placed file, where otherwise its size and time are trusted
 
 
@@ -10192,6 +10208,7 @@ class Plan(NamedTuple):
     rewrite_excludes: bool = True
     verify: bool = False
     delete: Sequence[Path] = ()  # whole folders
+    by_hook: bool = False  # `rollback` passes over such a change
 
     def __bool__(self) -> bool:
         """Does it change anything?"""
@@ -10254,6 +10271,7 @@ def make_plan(
         damaged_in_cache=damaged_in_cache,
         check_cache_content=setup.compare_content or setup.verify,
         rewrite_excludes=not is_idle or not ExcludeBlock(workspace.tree).read(),
+        by_hook=setup.by_hook,
     )
     return plan._replace(verify=setup.verify and setup.use_venv and not stays_verified(receipt, plan))
 
@@ -10966,7 +10984,11 @@ def next_receipt(
 ) -> Receipt:
     old = workspace.receipt
     previous = old.previous
+    before_hooks = old.before_hooks
     if old.build and (plan.move or build != old.build):
+        before_hooks = None
+        if plan.by_hook:
+            before_hooks = old.users_last_change
         previous = Previous(
             build=old.build,
             before=workspace.head,
@@ -10992,6 +11014,7 @@ def next_receipt(
         venv=venv,
         build=build,
         previous=previous,
+        before_hooks=before_hooks,
         head=tree.head.commit,
         verified=plan.verify or stays_verified(old, plan),
         tools=tools,
@@ -11194,6 +11217,7 @@ class Options(NamedTuple):
             force=self.force,
             verify=not self.no_verify,
             follow_sources=not self.test_command,  # bisect keeps a build's headers with its binaries
+            by_hook=self.event is not None,
             compare_content=self.repair,
         )
 
@@ -11932,7 +11956,7 @@ def move_back(workspace: Workspace, previous: Previous, options: Options) -> Mov
 def rollback(invocation: Invocation) -> None:
     tree = invocation.find_tree_and_open_log()
     with changing_tree(tree, invocation.options) as (workspace, sources):
-        previous = workspace.receipt.previous
+        previous = workspace.receipt.users_last_change
         if not previous:
             raise Error(
                 "there is no earlier build to roll back to",

@@ -46,6 +46,15 @@ def test_without_the_installers_cache_the_replaced_requirements_come_back(world,
     assert (hooked.sees(), hooked.installed()["dep"]) == (NEW, "2.0")
 
 
+def test_a_rollback_undoes_the_pull_and_not_what_the_hooks_did_since(hooked, upstream):
+    hooked.git("switch", "old")
+    assert "you have committed or switched" in hooked.refuses("rollback", "--offline")
+    hooked.git("switch", "work")
+    hooked.run("rollback", "--offline")
+    assert (hooked.branch, hooked.head, hooked.sees()) == ("work", upstream.commits[18], OLD)
+    assert hooked.installed()["dep"] == "1.0"
+
+
 @pytest.mark.parametrize("own_commit", [False, True])
 @pytest.mark.parametrize("command", ["merge", "rebase"])
 def test_a_merge_or_a_rebase(hooked, command, own_commit):
