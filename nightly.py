@@ -7655,20 +7655,32 @@ def own_command() -> str:
 
 
 def hook_script(name: str, users_folder: str | None) -> str:
-    lines = ["#!/bin/sh", HOOK_MARK]
+    lines = []
     if name in HOOK_CONDITIONS:
         lines.append(f"if {HOOK_CONDITIONS[name]}; then {own_command()} hooks run --event {name} </dev/null; fi")
     if users_folder:
         users_hook = shlex.quote(f"{users_folder}/{name}")
         lines.append(f'if [ -x {users_hook} ]; then exec {users_hook} "$@"; fi')
     lines.append("exit 0")
-    return "\n".join(lines) + "\n"
+    return with_hook_header("\n".join(lines) + "\n")
+
+
+def with_hook_header(body: str) -> str:
+    """The header has a hash of the rest, so that an edit shows."""
+    return f"#!/bin/sh\n{HOOK_MARK} {short_hash(body)}\n{body}"
+
+
+def is_edited_hook(path: Path) -> bool:
+    text = os.fsdecode(path.read_bytes())
+    *_, body = text.split("\n", maxsplit=2)
+    return text != with_hook_header(body)
 
 
 class Hooks:
     """Our hooks in one clone, which all its worktrees share."""
 
     def __init__(self, tree: Tree) -> None:
+        self.tree = tree
         self.git = tree.git
         self.usual_folder = tree.common_dir / "hooks"
         self.own_folder = tree.common_dir / OUR_FOLDER / "hooks"
@@ -7725,8 +7737,11 @@ class Hooks:
                 self.git.run("config", "--local", "--unset", "core.hooksPath")
         remove(self._record_path)
         for path in [*self.own_folder.glob("*"), *self.usual_folder.glob("*")]:
-            if self._is_ours(path):
-                remove(path)
+            if not self._is_ours(path):
+                continue
+            if is_edited_hook(path):
+                self.tree.save(path.parent, [path.name], "is a hook of ours that you had edited")
+            remove(path)
         remove_if_empty(self.own_folder)
         if self.own_folder.exists():
             self.git.log.warn(f"another tool has put hooks in {self.own_folder}, which git no longer runs")

@@ -153,6 +153,15 @@ def test_remove_leaves_no_trace_and_a_missing_tool_does_not_fail_git(world, tree
     assert contents(tree / ".git/hooks") == before
 
 
+@pytest.mark.parametrize("action", ["install", "remove"])
+def test_an_edit_to_one_of_our_hooks_is_saved(tree, action):
+    tree.run("hooks", "install")
+    with (tree / ".git/hooks/post-merge").open("a") as hook:
+        hook.write("# mine\n")
+    assert "post-merge is a hook of ours that you had edited" in tree.run("hooks", action).stderr
+    assert [path.read_text()[-7:] for path in tree.path.glob("nightly/saved/*/post-*")] == ["# mine\n"]
+
+
 def test_a_moved_clone_is_told_to_install_them_again(tree):
     tree.hook_once("post-merge", "true")
     tree.run("hooks", "install")
