@@ -5030,6 +5030,7 @@ OPERATION_MARKERS = {
     "REVERT_HEAD": "revert",
     "BISECT_START": "bisect",
 }
+AUTOSTASH_FILES = ("rebase-merge/autostash", "rebase-apply/autostash", "MERGE_AUTOSTASH")
 OUR_FOLDER = "nightly"  # in a checkout, for logs and saved files; in its git folder, for our state
 RECEIPT_FILE = "receipt.json"
 CALLED_FROM_OUR_GIT = "NIGHTLY_IS_RUNNING"  # a variable for any nightly.py that a hook starts
@@ -5181,6 +5182,13 @@ class Tree:
             elif self.project.is_native(path):
                 found[path] = change
         return {**found, **new_files.result()}
+
+    def autostashed_changes(self) -> dict[str, Change]:
+        """Native ones. Git runs its hooks before it puts back what its own --autostash has taken away."""
+        for name in AUTOSTASH_FILES:
+            if stash := read_text(self.git_dir / name).strip():
+                return self.native_changes(f"{stash}^", at=stash)
+        return {}
 
     def new_native_files(self) -> dict[str, Change]:
         untracked = self.git.records("ls-files", "--others", "--exclude-standard")
@@ -6922,7 +6930,8 @@ def move_command(move: Move) -> list[str]:
 
 
 def make_move(tree: Tree, move: Move, before: Head, children_lock: Lock) -> None:
-    git = tree.git.but_with(env={"GIT_REFLOG_ACTION": REFLOG_ACTION})
+    # The user's hooks inherit these variables, and may use globs.
+    git = tree.git.but_with(env={"GIT_REFLOG_ACTION": REFLOG_ACTION, "GIT_LITERAL_PATHSPECS": "0"})
     ask_hooks(git, move, inherit=[children_lock])
     with watching_git(tree) as watch:
         output = git.attempt(*move_command(move), inherit=[children_lock, watch])
@@ -10235,7 +10244,7 @@ def sources_to_follow(tree: Tree, build: Build, setup: Setup, move: Move | None)
     if not setup.follow_sources or not tree.project.live_folders:
         return {}
     if move is None:
-        return tree.native_changes(build.commit)
+        return {**tree.autostashed_changes(), **tree.native_changes(build.commit)}
     return {**tree.new_native_files(), **tree.native_changes(build.commit, at=move.resulting_tree)}
 
 
@@ -12128,7 +12137,7 @@ LIST = Command(
 # hooks
 # ======================================================================================
 
-MAIN_BRANCHES = ("refs/remotes/*/main", "refs/remotes/*/master", "refs/remotes/*/viable/strict")
+REBASE_COMMANDS_WITHOUT_A_COMMIT = ("noop", "label", "reset", "update-ref")
 
 
 def add_hooks_flags(parser: argparse.ArgumentParser) -> None:
@@ -12150,7 +12159,8 @@ def is_in_the_middle_of_a_rebase(tree: Tree, event: str | None) -> bool:
         return False
     state = tree.git_dir / "rebase-merge"
     commands = read_text(state / "done") + read_text(state / "git-rebase-todo")
-    return content_lines(commands) != ["noop"]
+    verbs = {line.split()[0] for line in content_lines(commands)}
+    return not verbs or not verbs.issubset(REBASE_COMMANDS_WITHOUT_A_COMMIT)
 
 
 def is_still_in_place(workspace: Workspace, build: Build) -> bool:
@@ -12169,16 +12179,21 @@ def is_still_in_place(workspace: Workspace, build: Build) -> bool:
 
 
 def has_outrun_build(tree: Tree, build: Build) -> bool:
-    """Does HEAD have native changes from upstream that a later day's build would reflect?"""
+    """Does HEAD have native changes from upstream that a later day's build would reflect?
+
+    Upstream's commits all have one committer, its merge bot. The clone's refs may be far behind.
+    """
     day = date_of(build.version)
-    mains = tree.git.run("for-each-ref", "--format=%(objectname)", *MAIN_BRANCHES).split()
-    if day is None or not mains:
+    if day is None:
         return False
-    base = tree.git.ask("merge-base", "HEAD", *mains)
-    if base is None or tree.git.is_ancestor(base, build.commit):
+    merge_bot = tree.git.run("log", "-1", "--format=%ce", build.commit, "--")
+    by_merge_bot = ("--fixed-strings", f"--committer=<{merge_bot}>")
+    latest = tree.git.run("log", "-1", "--format=%H %ct", *by_merge_bot, f"{build.commit}..HEAD", "--")
+    if not latest:
         return False
-    committed = datetime.fromtimestamp(int(tree.git.run("log", "-1", "--format=%ct", base, "--")), timezone.utc)
-    return committed.date() > day and bool(tree.native_changes(build.commit, at=base))
+    commit, seconds = latest.split()
+    committed = datetime.fromtimestamp(int(seconds), timezone.utc)
+    return committed.date() > day and bool(tree.native_changes(build.commit, at=commit))
 
 
 def follow_head(invocation: Invocation, tree: Tree) -> str | None:

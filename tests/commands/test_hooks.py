@@ -101,6 +101,45 @@ def test_where_a_download_is_needed_one_line_names_the_command(hooked, upstream)
     ]
 
 
+def test_a_fetched_pull_request_on_a_later_main_is_told_from_the_users_own_change(hooked, upstream):
+    hooked.git("switch", "-c", "mine")
+    write(hooked.path, {"torch/csrc/op.cpp": "// Mine\n"})
+    hooked.git("-c", "user.email=me@example.invalid", "commit", "--all", "-m", "Mine")
+    upstream.commit({"torch/csrc/op.cpp": "// Later\n"})
+    hooked.git("fetch", "--refmap=", "origin", "main:theirs")
+    (line,) = said_by_hooks(hooked, "switch", "theirs")
+    assert line.startswith("HEAD has native changes from after")
+    assert said_by_hooks(hooked, "switch", "mine") == []
+
+
+def test_a_rebase_of_merges_whose_commits_have_all_landed(hooked):
+    hooked.git("switch", "old")
+    hooked.commit({"torch/feature.py": "VALUE = 'source 19'\n"})
+    hooked.git("rebase", "--rebase-merges", "work")
+    assert hooked.sees() == NEW
+
+
+def test_a_live_header_outlasts_gits_own_autostash(clone, upstream):
+    source, header = "aten/src/ATen/vec.h", "torch/include/ATen/vec.h"
+    upstream.publish(19, {source: "built"}, generated={header: "the wheel's"})
+    clone.run("checkout", "-b", "base")
+    clone.commit({"base.txt": ""})
+    clone.git("switch", "-c", "work", "HEAD^")
+    clone.commit({"mine.txt": ""})
+    write(clone.path, {source: "edited"})
+    clone.run("sync")
+    clone.run("hooks", "install")
+    clone.git("rebase", "--autostash", "base")
+    assert (clone / header).read_text() == "edited"
+
+
+def test_the_users_hook_can_use_globs_during_a_pull(world, tree, upstream):
+    upstream.publish(19)
+    tree.hook_once("post-merge", "git diff --name-only ORIG_HEAD HEAD -- '*.py' > ../changed")
+    tree.run("pull")
+    assert (world.root / "changed").read_text() == "torch/feature.py\n"
+
+
 def test_after_clean_it_places_nothing(hooked):
     hooked.run("clean")
     assert said_by_hooks(hooked, "switch", "old") == []
