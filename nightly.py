@@ -2597,7 +2597,7 @@ STEP_FORMAT = Format("journal step", 2, step_from_json)
 RUN_FORMAT = Format("journal", 2, Run.from_json)
 
 # ======================================================================================
-# Records of the cache, of bisect and of hooks
+# Records of the cache and of the clone
 # ======================================================================================
 
 
@@ -2732,12 +2732,26 @@ class HookRecord(NamedTuple):
         return HookRecord(folder=fields.get("folder", str), old_setting=fields.optional("old_setting", str))
 
 
+class Ancestry(NamedTuple):
+    """What a remote has told of the history that a shallow clone lacks."""
+
+    ancestors: Mapping[str, Sequence[str]] = {}  # some of them, for each commit at which the clone ends
+
+    def to_json(self) -> Json:
+        return {"ancestors": self.ancestors}
+
+    @staticmethod
+    def from_json(fields: Fields) -> Ancestry:
+        return Ancestry(fields.mapping("ancestors", partial(checked, kind=list)))
+
+
 CACHE_LAYOUT = "v1"
 ENTRY_FORMAT = Format("cache entry", 1, EntryRecord.from_json)
 MEMBERS_FORMAT = Format("member list", 1, MemberList.from_json)
 UPLOAD_FORMAT = Format("download note", 1, Upload.from_json)
 CLAIM_FORMAT = Format("claim", 1, Claim.from_json)
 BISECTION_FORMAT = Format("bisection", 1, Bisection.from_json)
+ANCESTRY_FORMAT = Format("record of ancestry", 1, Ancestry.from_json)
 HOOKS_FORMAT = Format("record of hooks", 1, HookRecord.from_json)
 
 # ======================================================================================
@@ -5503,7 +5517,19 @@ class Upstream:
         if is_here and self.git.is_ancestor(older, newer):
             return True
         ends = (end for end in self.tree.shallow_ends() if self.git.is_ancestor(end, newer))
-        return any(older in self._history(end) for end in ends)
+        return any(self._lies_beyond(end, older) for end in ends)
+
+    def _lies_beyond(self, end: str, commit: str) -> bool:
+        """A yes is written down, for the hooks, which cannot ask."""
+        path = self.tree.common_dir / OUR_FOLDER / "ancestry.json"
+        known = (ANCESTRY_FORMAT.read_if_intact(path) or Ancestry()).ancestors
+        ancestors = known.get(end, [])
+        if commit in ancestors:
+            return True
+        if commit not in self._history(end):
+            return False
+        ANCESTRY_FORMAT.write(path, Ancestry({**known, end: [*ancestors, commit]}))
+        return True
 
     def _has_whole_commit(self, commit: str) -> bool:
         """With all that it needs: a killed fetch can leave a commit without its files."""
@@ -10553,6 +10579,17 @@ class Position(NamedTuple):
 COMMIT_IS_MISSING = Position("not in this clone", Mismatch("The build's commit is not in this clone"))
 
 
+def position_in_shallow_clone(git: Git, build: Build) -> Position:
+    """Without a shared history, the dates have to tell whether HEAD can contain the build's commit."""
+    built_from = int(git.run("log", "-1", "--format=%ct", build.commit, "--"))
+    history_ends = numbers_in(git.run("log", "--max-parents=0", "--format=%ct", "HEAD", "--"))
+    words = "beyond this shallow clone's history"
+    if not date_of(build.version) or built_from <= max(history_ends):
+        return Position(words)
+    problem = "The binaries were built from a later commit than HEAD contains"
+    return Position(words, Mismatch(problem, warning="the binaries are newer than the source"))
+
+
 def position_of_head(tree: Tree, build: Build) -> Position:
     counts = tree.git.ask("rev-list", "--count", "--left-right", f"{build.commit}...HEAD", "--")
     if not counts:
@@ -10562,7 +10599,7 @@ def position_of_head(tree: Tree, build: Build) -> Position:
         behind = int(tree.git.run("rev-list", "--count", f"{nightly.source}..{build.commit}", "--"))
         ahead = int(tree.git.run("rev-list", "--count", f"{nightly.commit}..HEAD", "--"))
     if behind and tree.shallow_ends() and not tree.git.merge_base(build.commit, "HEAD"):
-        return Position("beyond this shallow clone's history")
+        return position_in_shallow_clone(tree.git, build)
     distance = Distance(ahead, behind)
     return Position(str(distance), publisher_of(tree.project).mismatch(tree, build, distance))
 

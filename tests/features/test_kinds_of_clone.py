@@ -105,3 +105,32 @@ def test_a_worktree_starts_from_the_main_trees_choices(world, clone, upstream):
     second = Repo(world, world.root / "second")
     second.run("sync")
     assert (second.status()["url"], second.installed()["scipy"]) == (clone.status()["url"], "1.0")
+
+
+@pytest.fixture
+def shallow(world, upstream):
+    """A clone of depth 1, one commit after day 19, with the branch `old` at day 18."""
+    for number in (18, 19):
+        world.env["GIT_COMMITTER_DATE"] = f"{day(number)}T12:00:00Z"
+        upstream.publish(number)
+    del world.env["GIT_COMMITTER_DATE"]
+    upstream.commit({"later.txt": ""})
+    clone = world.clone(upstream, "shallow", "--depth=1")
+    clone.run("sync")
+    clone.run("checkout", "-b", "old", "--date", day(18))
+    return clone
+
+
+@pytest.mark.posix
+def test_a_hook_knows_what_sync_has_learned_of_a_shallow_clones_history(shallow):
+    shallow.run("hooks", "install")
+    shallow.git("switch", "main")
+    assert (shallow.sees(), shallow.status()["problems"]) == (("source 19", "cpu 19"), [])
+
+
+def test_binaries_that_are_newer_than_a_shallow_clones_source_are_a_problem(world, shallow, upstream):
+    upstream.commit({"between.txt": ""})
+    upstream.publish(20)
+    shallow.run("checkout", "-b", "new")
+    shallow.git("switch", "old")
+    assert "built from a later commit" in shallow.run("status", "--check", code=1).stdout

@@ -56,6 +56,10 @@ def test_a_record_of_hooks_of_format_1():
     assert (record.folder, record.old_setting) == ("/home/user/pytorch/.git/nightly/hooks", ".githooks")
 
 
+def test_a_record_of_ancestry_of_format_1():
+    assert nightly.ANCESTRY_FORMAT.read(SAMPLES / "1/ancestry.json").ancestors == {"b" * 40: ["a" * 40]}
+
+
 def test_a_cache_entry_of_format_1():
     entry = nightly.Entry.load(SAMPLES / "1")
     assert (entry.wheel.version, entry.wheel.sha256, str(entry.variant)) == (VERSION, "2" * 64, "cpu")
