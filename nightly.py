@@ -6886,6 +6886,11 @@ def work_out_move(tree: Tree, head: Head, commit: str, rebase: bool) -> Move:
 
 def stash_commit(tree: Tree) -> str | None:
     """A commit that holds the uncommitted work, if there is any. The files and the stash stay as they are."""
+    if announced := tree.git.records("diff", "--name-only", "--diff-filter=A"):
+        raise Error(
+            f"git cannot set {listed(announced)} aside, as `git add -N` has added only the name",
+            "Add it in full with `git add`, or make it untracked again with `git reset`.",
+        )
     with watching_git(tree) as watch:
         return tree.git.run("stash", "create", inherit=[watch]) or None
 
@@ -7044,8 +7049,9 @@ def restore_files(
     for path in present.keys() & paths:
         os.unlink(join(tree.root, path))
     tidy_after(tree.root, paths)
-    returning = {path for path in paths if changes[path].old_blob and not changes[path].is_submodule}
-    returning -= sparse_paths(git)
+    returning = {path for path in paths if changes[path].old_blob} - sparse_paths(git)
+    # A submodule that is not checked out is an empty folder.
+    returning -= {path for path in returning if changes[path].is_submodule and os.path.lexists(tree.root / path)}
     # Without --force, which would replace a folder of the user's.
     git.run("checkout-index", "--index", "-z", "--stdin", stdin=nul_separated(returning), inherit=[watch])
     return left
@@ -11126,9 +11132,8 @@ def apply_cleaning(workspace: Workspace, plan: Plan) -> None:
             update_registration(journal, plan.venv)
         if old.build:
             update_tree(journal, workspace, plan)
-            journal.write_receipt(
-                Receipt(root=str(tree.root), venv=old.venv, cleaned=old.build, installed=old.installed)
-            )
+            # With the old root, a venv that has moved is still known as one.
+            journal.write_receipt(Receipt(root=old.root, venv=old.venv, cleaned=old.build, installed=old.installed))
         for path in plan.delete:
             # Renamed aside, it goes even if we are killed while deleting it.
             with contextlib.suppress(CannotRenameFolder):

@@ -89,3 +89,8 @@ def test_an_edit_while_the_installer_runs_stops_it(world, busy, upstream):
     world.pypi.fail("/simple/more/", times=1, then=lambda: write(busy.path, {"new.txt": "later"}))
     assert "changed while nightly.py was at work" in busy.run("pull", "--autostash", code=1).stderr
     assert (busy / "new.txt").read_text() == "later"
+
+
+def test_a_file_that_was_added_by_name_only_is_explained(busy):
+    busy.git("add", "--intent-to-add", "notes.txt")
+    assert "cannot set notes.txt aside, as `git add -N`" in busy.refuses("pull", "--autostash")

@@ -159,3 +159,18 @@ def test_a_commit_after_git_was_killed_between_the_files_and_head(tree, upstream
     assert ("your commits hold torch/feature.py" in said) == with_our_files
     assert tree.sees() == ("source 19" if with_our_files else "source 18", "cpu 18")
     assert tree.git("status", "--porcelain") == ""
+
+
+def test_clean_does_not_make_a_copys_venv_look_sound(world, tree):
+    copy = Repo(world, shutil.copytree(tree.path, world.root / "copy", symlinks=True))
+    copy.run("clean")
+    assert "was moved" in copy.refuses("sync")
+
+
+def test_a_failed_pull_brings_back_the_folder_of_a_submodule_that_it_dropped(tree, upstream):
+    upstream.git("update-index", "--add", "--cacheinfo", f"160000,{upstream.head},third_party/library")
+    upstream.publish(19)
+    tree.run("pull")
+    upstream.git("rm", "--cached", "third_party/library")
+    upstream.publish(20, native="unloadable")
+    assert "undefined symbol" in tree.refuses("pull")
