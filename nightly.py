@@ -681,6 +681,11 @@ def read_text(path: Path) -> str:
         return ""
 
 
+def read_unless_zeroed(path: Path) -> str:
+    """As `read_text`, for a file that we can write anew if a power cut has lost its content."""
+    return read_text(path).strip("\0")
+
+
 def write_atomically(path: Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f"{path.name}.{os.getpid()}.tmp")
@@ -2920,7 +2925,7 @@ def read_pip_config(path: Path) -> dict[str, dict[str, str]]:
 
     parser = configparser.RawConfigParser(strict=False)
     try:
-        parser.read_string(without_our_constraint(read_text(path)))
+        parser.read_string(without_our_constraint(read_unless_zeroed(path)))
     except configparser.Error as error:
         # The error's text is left out: it quotes lines that may hold passwords.
         raise Error(
@@ -6043,6 +6048,11 @@ class Venv(NamedTuple):
     def is_running_us(self) -> bool:
         return Path(sys.prefix).resolve().is_relative_to(self.path)
 
+    def zeroed_settings(self) -> list[str]:
+        """Of the files that we write at its top."""
+        paths = [self.pip_config, self.path / CONSTRAINTS_FILE, self.path / ".gitignore"]
+        return [path.name for path in paths if path.is_file() and starts_with_zeros(path)]
+
     def require_deletable(self, tree: Tree) -> None:
         if self.is_running_us:
             raise Error(
@@ -6188,7 +6198,7 @@ def broken_dists(
 
     if not compare_content and all(dist.is_whole for dist in dists.values()):
         return []
-    needed = reachable_names(map(parse_requirement, wanted), dists, markers) - {"pip"}
+    needed = reachable_names(map(parse_requirement, ["pip", *wanted]), dists, markers)
     return [dist for name, dist in dists.items() if name in needed and is_broken(dist)]
 
 
@@ -10024,7 +10034,7 @@ def plan_unregistration(workspace: Workspace, venv: Venv, settings: PipSettings)
     """Make a venv forget the tree. Other checkouts stay pinned."""
     own = list(filter(workspace.is_own_registration, venv.dists()))
     pins = {name: dist.version for name, dist in venv.checkouts().items() if dist not in own}
-    wanted = constraint_files(venv, read_text(venv.pip_config), pins, settings)
+    wanted = constraint_files(venv, read_unless_zeroed(venv.pip_config), pins, settings)
     return compare_venv_files(venv, wanted, unwanted=files_of(own))
 
 
@@ -10216,7 +10226,9 @@ def plan_venv(
         ]
         pins.update(versions_of(others))
         rivals = find_rivals(venv, tree)
-        wanted = own_files(venv.relative_site, read_text(venv.pip_config))
+        wanted = own_files(venv.relative_site, read_unless_zeroed(venv.pip_config))
+        if ".gitignore" in venv.zeroed_settings():
+            wanted[".gitignore"] = OwnFile(b"*\n")  # without our mark, as the venv may be the user's
         files = compare_venv_files(venv, wanted, unwanted=files_of(old_copies).union(rivals.files))
         plan = VenvPlan(venv, files, rivals=rivals.dists, irreplaceable=irreplaceable_files(old_copies, rivals))
     else:
@@ -10422,6 +10434,9 @@ print(json.dumps(modules[0].__file__))
 """
 
 
+LOST_CHOICES = "give any earlier -p, --with or --index-url again"  # which only the receipt had
+
+
 def import_failure(workspace: Workspace, build: Build) -> str | None:
     """Why the package does not import from the checkout."""
     package = workspace.project.package
@@ -10566,6 +10581,8 @@ def venv_problems(workspace: Workspace, build: Build, compare_content: bool) -> 
     if not own or not is_registered(own, build, compare_content):
         yield f"{name} {build.registered_version} is not fully registered in the venv: {repair}."
         return
+    if zeroed := venv.zeroed_settings():
+        yield f"{listed(zeroed)} in the venv is full of zeros: {repair}."
     installed = versions_of(dists)
     for other, version in paired_versions(workspace.project, build, own).items():
         found = installed.get(other, "none")
@@ -10631,7 +10648,9 @@ def read_status(
     if Hooks(tree).have_moved():
         problems.append(f"The clone has moved, and git no longer finds any hook: run `{PROGRAM} hooks install`.")
     if workspace.receipt_is_damaged:
-        problems.append(f"The receipt {tree.state_dir / RECEIPT_FILE} is damaged: {sync_advice(tree.project)}.")
+        problems.append(
+            f"The receipt {tree.state_dir / RECEIPT_FILE} is damaged: {sync_advice(tree.project)}, and {LOST_CHOICES}."
+        )
     if not build:
         return Status(workspace, problems or [f"No build is in place: {sync_advice(tree.project)}."])
     listing = Task(partial(tree.native_changes, build.commit))
@@ -11114,7 +11133,7 @@ def apply(workspace: Workspace, plan: Plan, sources: Sources, installer_name: st
         if plan.venv is not None:
             receipt = receipt._replace(venv_state=venv_state_if_complete(workspace, plan.venv, target))
         if workspace.receipt_is_damaged:
-            tree.save(tree.state_dir, [RECEIPT_FILE], "was damaged, and is made anew")
+            tree.save(tree.state_dir, [RECEIPT_FILE], f"was damaged, and is made anew; {LOST_CHOICES}")
         if receipt != workspace.receipt:
             journal.write_receipt(receipt)
     sources.claimant.keep(receipt.builds)

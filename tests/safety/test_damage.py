@@ -43,6 +43,8 @@ HIDDEN_DAMAGE = {
     "a requirement": (zeroing(f"{SITE}/dep/*.py"), "dep 1.0 in the venv has lost"),
     "its RECORD": (zeroing(f"{SITE}/dep-*/RECORD"), "dep 1.0 in the venv has lost"),
     "a lost file": (lambda tree: (tree.site / "dep/__init__.py").unlink(), "dep 1.0 in the venv has lost"),
+    "pip's settings": (zeroing("clone/venv/pip.*"), "in the venv is full of zeros"),
+    "the constraints": (zeroing("clone/venv/*constraints.txt"), "in the venv is full of zeros"),
     "the receipt": (zeroing("clone/.git/nightly/receipt.json"), "receipt.json is damaged"),
 }
 
@@ -58,6 +60,15 @@ def test_the_check_compares_content_and_sync_repairs_it(world, tree, upstream, w
     assert tree.state() == before
     second = world.clone(upstream, "second")
     assert "Repairing" not in second.run("checkout").stderr
+
+
+@pytest.mark.parametrize("installer", ["pip", "uv"])
+def test_a_zeroed_pip_and_gitignore_are_repaired(tree, installer):
+    zero(*tree.site.glob("pip/*.py"), tree / "venv/.gitignore")
+    said = tree.run("status", "--check", code=1).stdout
+    assert re.search(r"(?s)\.gitignore in the venv is full of zeros.*pip \S+ in the venv has lost", said)
+    tree.run("sync", "--installer", installer)
+    assert (tree.program("pip", "--version").stdout[:4], tree.git("status", "--porcelain")) == ("pip ", "")
 
 
 PLAIN_DAMAGE = {
@@ -115,7 +126,7 @@ def test_a_damaged_receipt_does_not_lose_the_variant(clone, upstream):
     upstream.publish(19, variants=("cpu", "cu130"))
     clone.run("checkout", "--cuda")
     zero(clone / ".git/nightly/receipt.json")
-    clone.run("sync")
+    assert "give any earlier -p, --with or --index-url again" in clone.run("sync").stderr
     assert clone.sees() == ("source 19", "cu130 19")
 
 

@@ -187,6 +187,9 @@ class Repo:
     def lighten(self):
         """Leave only pip's metadata in the venv, for tests that copy and compare it many times."""
         shutil.rmtree(self.site / "pip")
+        record = next(self.site.glob("pip-*/RECORD"))
+        rows = record.read_text().splitlines(keepends=True)
+        record.write_text("".join(row for row in rows if not row.startswith("pip/")))
 
     @property
     def site(self):
