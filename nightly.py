@@ -2299,7 +2299,7 @@ class Receipt(NamedTuple):
     head: str | None = None  # HEAD's commit at the end of the last run
     verified: bool = False  # the import check has passed
     tools: tuple[str, ...] = ()  # the requirements for development, as the checkout last gave them
-    failed_tools: tuple[str, ...] = ()  # not tried again until the build changes
+    failed_tools: tuple[str, ...] = ()  # not tried again until the build changes, or `sync` is run
     installed: Mapping[str, str] = {}  # the versions that we installed; any other is the user's choice
     files: Mapping[str, PlacedFile] = {}
     venv_state: str | None = None  # `Venv.state` when it was last seen to meet the requirements
@@ -10131,10 +10131,11 @@ def packages_to_uninstall(
     return [name for name in unique(names) if name in dists and name != "pip" and not dists[name].is_ours]
 
 
-def plan_tools(receipt: Receipt, target: Target, dists: Mapping[str, Dist]) -> ToolChanges:
+def plan_tools(receipt: Receipt, target: Target, dists: Mapping[str, Dist], retry_failed: bool) -> ToolChanges:
     """Install the tools that are missing, and change those that we installed if their pins have changed."""
     given_up: Collection[str] = ()
-    if dists and receipt.build and receipt.build.version == target.build.version:
+    is_same_build = receipt.build and receipt.build.version == target.build.version
+    if dists and is_same_build and not retry_failed:
         given_up = receipt.failed_tools
     install = []
     keep = []
@@ -10193,7 +10194,7 @@ def plan_packages(
         requirements=unmet_requirements(["pip", *target.requirements], packages, markers),
         companions=[entry for entry in target.cached.companion_entries if not is_installed(entry.wheel)],
         extras=unmet_requirements(extras, packages, markers),
-        tools=plan_tools(workspace.receipt, target, remaining),
+        tools=plan_tools(workspace.receipt, target, remaining, retry_failed=setup.compare_content),
     )
 
 
@@ -10830,22 +10831,20 @@ def install_packages(
     if not changes.tools.install:
         return []
     with installation.step(plural(len(changes.tools.install), "development tool")):
-        failed = install_tools(installation, changes.tools, [text for text in requirements if text != "pip"])
-    if installation.installer.offline:
-        return []  # so that they are tried again
-    return failed
+        return install_tools(installation, changes.tools, [text for text in requirements if text != "pip"])
 
 
 def install_with_any(
     installations: Sequence[Installation], changes: PackageChanges, target: Target, sources: Sources
 ) -> list[str]:
-    """As `install_packages`. An installer that fails hands over to the next."""
+    """As `install_packages`. An installer that fails, or installs none of the tools, hands over to the next."""
     for installation, successor in itertools.pairwise(installations):
-        try:
-            return install_packages(installation, changes, target, sources)
-        except InstallFailure:
-            name = installation.installer.name
-            sources.log.say("Using", f"{successor.installer.name}, as {name} has failed; the log says why")
+        with contextlib.suppress(InstallFailure):
+            failed = install_packages(installation, changes, target, sources)
+            if not failed or len(failed) < len(changes.tools.install):
+                return failed
+        name = installation.installer.name
+        sources.log.say("Using", f"{successor.installer.name}, as {name} has failed; the log says why")
     return install_packages(installations[-1], changes, target, sources)
 
 
@@ -10861,8 +10860,6 @@ def install_tools(installation: Installation, tools: ToolChanges, requirements: 
     if pinned:
         keeping += [tool for tool in tools.install if tool not in failed]
         installation.install_what_can_be([required_name(tool) for tool in pinned], keeping)
-    if failed:
-        installation.log.warn(f"could not install these development tools: {listed(failed, 20)}; the log says why")
     return failed
 
 
@@ -10933,6 +10930,10 @@ def update_packages(
         if plan.packages.needs_installer:
             failed = install_with_any(installations, plan.packages, target, sources)
     require_installed(venv, target)
+    if failed:
+        journal.log.warn(f"could not install these development tools: {listed(failed, 20)}; the log says why")
+    if sources.offline:
+        failed = []  # so that they are tried again
     after = versions_of(venv.dists_by_name())
     installed = {name: version for name, version in after.items() if before.get(name) != version}
     if plan.create_with:  # it has no earlier state for `rollback` to return to
@@ -11091,7 +11092,7 @@ def next_receipt(
     if venv == old.venv and not (plan.venv and plan.venv.create_with):
         installed = {**old.installed, **installed}
         if build == old.build:
-            failed_tools = old.failed_tools + failed_tools
+            failed_tools = tuple(unique(old.failed_tools + failed_tools))
     tools = old.tools
     if plan.target and plan.target.tools is not None:
         tools = tuple(plan.target.tools)

@@ -83,10 +83,13 @@ def test_the_build_wins_over_a_pin_and_a_pin_that_fails_is_a_warning(clone, upst
 
 
 def test_a_tool_that_will_not_install_is_a_warning(world, clone):
-    del world.pypi.files["/simple/clang-tidy/"]
+    page = world.pypi.files.pop("/simple/clang-tidy/")
     assert "could not install these development tools: clang-tidy;" in clone.run("checkout").stderr
     assert set(DEV_TOOLS) - set(clone.installed()) == {"clang-tidy"}
     assert "Installing" not in clone.run("pull").stderr
+    world.pypi.files["/simple/clang-tidy/"] = page
+    clone.run("sync")
+    assert "clang-tidy" in clone.installed()
 
 
 @pytest.mark.fast

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from nightly import DEV_TOOLS
 from standins.world import day
 
 pytestmark = pytest.mark.posix
@@ -59,6 +60,16 @@ def test_pip_takes_over_and_says_why(world, clone, script, env, reason):
     said = clone.run("checkout", env=env).stderr
     assert reason in said.partition("Using pip, as")[2].partition("\n")[0]
     assert (clone.site / "dep-1.0.dist-info/INSTALLER").read_text() == "pip\n"
+
+
+def test_pip_takes_over_when_only_tools_are_to_be_installed(world, tree):
+    release_uv(world, script=FAILING)
+    world.dev_tools = True
+    world.release("pip", "25.1", {"pip_standin.py": ""})
+    for name in DEV_TOOLS:
+        world.release(name, "1.0", {})
+    assert "warning" not in tree.run("sync").stderr
+    assert set(DEV_TOOLS) <= set(tree.installed())
 
 
 def test_a_wheel_with_the_wrong_hash_is_never_run(world, clone):
