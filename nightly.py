@@ -4977,6 +4977,10 @@ class Git:
     def commit_of(self, ref: str) -> str | None:
         return self.resolve(f"{ref}^{{commit}}")
 
+    def commits_at(self, *patterns: str) -> list[str]:
+        """What the refs that match those globs point at."""
+        return self.run("for-each-ref", "--format=%(objectname)", *patterns).split()
+
     def branch_tip(self, branch: str) -> str | None:
         return self.commit_of(f"refs/heads/{branch}")
 
@@ -8641,6 +8645,21 @@ class Line(NamedTuple):
     is_release: bool  # and not upstream's main branch
 
 
+def has_commits_of_release(workspace: Workspace, line: str) -> bool:
+    """Does HEAD share commits with that line's release branch or tags that the main branch lacks?"""
+    git = workspace.tree.git
+    releases = git.commits_at(f"refs/heads/release/{line}", f"refs/remotes/*/release/{line}", f"refs/tags/v{line}.*")
+    if not releases:
+        return False
+    shared = git.ask("merge-base", "HEAD", *releases)
+    if shared is None:
+        return False
+    on_main = git.commits_at("refs/heads/main", "refs/remotes/*/main")
+    # Our own pulls move no ref, so those may be far behind.
+    on_main += [build.commit for build in workspace.receipt.builds if build.main_wheel.is_nightly]
+    return bool(git.run("rev-list", "--ignore-missing", "--max-count=1", shared, "--not", *on_main, "--"))
+
+
 def line_of_checkout(workspace: Workspace) -> Line | None:
     """PyTorch's release branches keep a version.txt like `2.8.0a0`, so tags and names count too."""
     git = workspace.tree.git
@@ -8659,6 +8678,8 @@ def line_of_checkout(workspace: Workspace) -> Line | None:
         names = [branch, git.ask("config", f"branch.{branch}.merge") or ""]
         if any(map(RELEASE_IN_BRANCH.search, names)):
             return Line(final, is_release=True)
+    if has_commits_of_release(workspace, dotted(line_of(declared))):
+        return Line(final, is_release=True)
     return Line(declared, is_release=False)
 
 
@@ -8666,7 +8687,9 @@ def wheels_of_line(wheels: Sequence[Wheel], line: Line) -> list[Wheel]:
     """Out of an index that may have several lines side by side, as AMD's has."""
     own = [wheel for wheel in wheels if line_of(wheel.version) == line_of(line.version)]
     if line.is_release:
-        return [wheel for wheel in own if not wheel.is_nightly]
+        # Just after a branch is cut, the main branch still has its version, with `a0`.
+        own = [wheel for wheel in own if not wheel.is_nightly]
+        return [wheel for wheel in own if not is_prerelease(wheel.version)] or own
     from_main = [wheel for wheel in wheels if is_prerelease(wheel.version)]
     # The main branch goes on from one line to the next. Two lines that share days are two branches.
     own = [wheel for wheel in own if wheel in from_main] or own
@@ -11904,10 +11927,18 @@ def refuse_downgrade(workspace: Workspace, upstream: Upstream, build: Build) -> 
 
 def refuse_to_merge_another_line(workspace: Workspace, sources: Sources, wheel: Wheel) -> None:
     line = line_of_checkout(workspace)
-    if line and line.is_release and not wheels_of_line([wheel], line):
+    if line is None:
+        return
+    if line.is_release and not wheels_of_line([wheel], line):
         raise Error(
             f"HEAD is on the release {line.version}, and {wheel.version} would bring another branch into it",
             release_advice(sources, line, wheel.variant),
+        )
+    is_another_release = not is_prerelease(wheel.version) and line_of(wheel.version) != line_of(line.version)
+    if not line.is_release and is_another_release:
+        raise Error(
+            f"HEAD is at {line.version}, and {wheel.version} would bring a release branch into it",
+            f"Choose another index or Python, or start a branch at that build with `{PROGRAM} checkout`.",
         )
 
 

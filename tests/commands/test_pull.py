@@ -132,3 +132,19 @@ def test_edits_to_one_file_are_merged_as_its_attributes_say(tree, upstream, flag
     tree.run("pull", *flags)
     assert sorted((tree / "torch/other.py").read_text().splitlines()) == ["MINE = 1", "THEIRS = 2"]
     assert tree.git("status", "--porcelain") == ""
+
+
+@pytest.mark.parametrize("start", ["origin/release/2.15", "v2.15.0"])
+def test_a_topic_branch_of_a_release_does_not_get_main_and_one_of_main_does(world, upstream, start):
+    cut = upstream.commit({"version.txt": "2.15.0a0\n"})
+    upstream.git("switch", "-c", "release/2.15")
+    upstream.commit({"backport.txt": ""})
+    upstream.git("tag", "-m", "Release", "v2.15.0")
+    upstream.git("switch", "main")
+    upstream.publish(19)
+    clone = world.clone(upstream, "clone", "--no-single-branch")
+    clone.git("switch", "--no-track", "-c", "backport", start)
+    assert "HEAD is on the release 2.15.0" in clone.refuses("pull")
+    clone.git("switch", "-c", "topic", cut)
+    clone.run("pull")
+    assert clone.head == upstream.commits[19]

@@ -108,6 +108,22 @@ def test_main_goes_on_to_the_next_line(world, two_lines, upstream):
     assert clone.sees() == ("main 19", "2.16.0a0 19")
 
 
+def test_a_release_is_not_merged_into_main(world, amd, upstream):
+    upstream.git("branch", "release/2.13")
+    upstream.commit({"version.txt": "2.16.0a0\n"})
+    amd.publish(19, "2.13.0", "release/2.13")
+    assert "would bring a release branch into it" in world.clone(upstream).refuses("pull", "--index-url", amd.url)
+
+
+def test_main_is_not_merged_into_a_release_that_has_just_been_cut(world, amd, upstream):
+    upstream.git("branch", "release/2.15")
+    amd.publish(17, "2.15.0", "release/2.15")
+    amd.publish(18, "2.15.0a0")
+    clone = world.clone(upstream, "clone", "--branch=release/2.15")
+    clone.run("pull", "--index-url", amd.url)
+    assert clone.sees() == ("release/2.15 17", "2.15.0 17")
+
+
 def test_sync_downloads_only_the_build_that_it_takes(world, amd, upstream):
     versions = [amd.publish(number, size=5_000_000) for number in range(12, 20)]
     clone = world.clone(upstream)

@@ -31,11 +31,11 @@ class AmdIndex:
         devices = [f"amd-{name}-device-{card}=={version}; extra == 'device-{card}'" for card in CARDS]
         return self.add(name, version, files, [*requires, *devices], extras=[f"device-{card}" for card in CARDS])
 
-    def publish(self, number, line="2.15.0a0", branch="main", size=0):
+    def publish(self, number, line="2.15.0a0", branch="main", size=0, rocm="10.1.0", requires=()):
         """Commit a day's work on a branch, and publish its wheels. Returns their version."""
         self.upstream.git("switch", "--quiet", branch)
         changes = {"torch/feature.py": f"VALUE = '{branch} {number}'\n", "version.txt": f"{line}\n"}
-        version = f"{line}+rocm10.1.0a{day(number):%Y%m%d}"
+        version = f"{line}+rocm{rocm}a{day(number):%Y%m%d}"
         self.commits[version] = self.upstream.commit(changes)
         self.upstream.git("switch", "--quiet", "main")
         files = {
@@ -43,5 +43,5 @@ class AmdIndex:
             "torch/lib/libtorch.so": f"{line} {number}",
             "torch/lib/libbig.so": random.Random(1).randbytes(size),
         }
-        self.add_split("torch", version, files, device_requires=["rocm-sdk-device-{card}==10.1.0"])
+        self.add_split("torch", version, files, requires, device_requires=["rocm-sdk-device-{card}==10.1.0"])
         return version
