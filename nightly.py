@@ -2162,6 +2162,10 @@ class Build(NamedTuple):
         return self.wheels[0]
 
     @property
+    def all_wheels(self) -> list[Wheel]:
+        return [*self.wheels, *self.companions]
+
+    @property
     def registered_version(self) -> str:
         return self.editable_version or self.version
 
@@ -4554,7 +4558,7 @@ class Claimant:
     def _write(self) -> None:
         keys = set(self._opened)
         for build in self._builds:
-            for wheel in (*build.wheels, *build.companions):
+            for wheel in build.all_wheels:
                 if entry := self.cache.find(wheel):
                     keys.add(entry.key)
         self.cache.write_claim(Claim(str(self.root), str(self.git_dir), tuple(sorted(keys))))
@@ -7971,6 +7975,7 @@ class Sources:
         self.fetcher = Fetcher(self.http, self.cache, self.claimant)
         self.upstream = Upstream(tree, workspace.head, self.cache, options.remote, options.offline)
         self._links: dict[str, list[str]] = {}
+        self._wheels_in_use = [wheel for build in workspace.receipt.builds for wheel in build.all_wheels]
         # Stored URLs have no credentials, and may need these.
         for url in filter(None, (self.mirror, self.index_url, self.pip_settings.main_index)):
             self.http.credentials.take_from(url)
@@ -7993,7 +7998,9 @@ class Sources:
         """A distribution's wheels on an index or, offline, in the cache."""
         if self.offline:
             return [entry.wheel for entry in self.cache.entries_of(name)]
-        wheels = (Wheel.at(link, index) for link in self.links_of(name, index))
+        wheels = [Wheel.at(link, index) for link in self.links_of(name, index)]
+        # A file that is no longer listed stays on the server for a while.
+        wheels += [wheel for wheel in self._wheels_in_use if wheel.listed_on == public_url(index)]
         return [wheel for wheel in wheels if wheel and wheel.name == name]
 
     def links_of(self, name: str, index: str) -> list[str]:
@@ -8285,6 +8292,9 @@ def wanted_extras(project: Project, receipt: Receipt, added: Sequence[str], remo
     if receipt.last_build:
         texts = [*receipt.last_build.extras, *added]
     by_name = {required_name(text): parse_requirement(text) for text in texts}
+    # A new --with replaces an old one, but those of one command line add up.
+    for requirement in map(parse_requirement, added):
+        by_name[required_name(requirement)].extras |= requirement.extras
     for requirement in by_name.values():
         check_extra(project, requirement)
     kept = by_name.keys() - map(canonical, removed)
@@ -8430,6 +8440,7 @@ class Offer(NamedTuple):
     wheels: Sequence[Wheel]  # those that fit the interpreter, newest first
     all_wheels: Sequence[Wheel]
     index_url: str | None = None  # to remember, if they are not from the mirror
+    is_rolling: bool = False  # its variant changes from one night to another, and is no choice
 
     def newest(self, log: Log) -> Wheel:
         wheel = self.wheels[0]
@@ -8570,10 +8581,13 @@ def offer_of_one_variant(
     variants = sorted(set(filter(None, variant_of.values())), reverse=True)
     wanted = wanted_variant(search, lambda kind: list(filter(kind.covers, variants)))
     chosen = first(filter(wanted.covers, variants))
-    families = {variant.family for variant in variants}
-    index_implies_variant = index_url and len(families) == 1 and not search.selection.names_variant
-    is_rolling = all(has_dated_local_part(wheel.version) for wheel in variant_of)
-    if not variants or (index_implies_variant and (is_rolling or not chosen)):
+    selection = search.selection
+    versions = {wheel.version for wheel in variant_of}
+    has_one_family = index_url is not None and len({variant.family for variant in variants}) == 1
+    is_implied = has_one_family and not selection.names_variant
+    names_version = selection.variant is not None and bool(selection.variant.numbers)
+    is_rolling = has_one_family and not names_version and all(map(has_dated_local_part, versions))
+    if not variants or (is_implied and not chosen) or (is_rolling and chosen):
         wheels = list(variant_of)
     elif chosen:
         wheels = [wheel for wheel, variant in variant_of.items() if variant == chosen]
@@ -8582,7 +8596,7 @@ def offer_of_one_variant(
             f"{where} has no {wanted} build of {search.project.name}",
             f"It has: {listed(variants, 20)}.",
         )
-    return Offer(where, search.python.best_wheels(wheels), wheels, index_url and public_url(index_url))
+    return Offer(where, search.python.best_wheels(wheels), wheels, index_url and public_url(index_url), is_rolling)
 
 
 def leads_to_mirror(selection: Selection, last: Build) -> bool:
@@ -8612,21 +8626,20 @@ def find_offer(search: Search) -> Offer:
 def including_cached(search: Search, offer: Offer) -> Offer:
     """Add what the index no longer lists, or never did, but the cache has or the tree has used."""
     sample = offer.wheels[0]
-    variant = sample.variant or CPU
     receipt = search.workspace.receipt
+    variant = sample.variant or CPU
+    if offer.is_rolling:
+        variant = Variant(variant.family)
     wheels = list(offer.wheels)
     for entry in search.sources.cache.entries_of(search.project.name):
         belongs = entry.wheel.listed_on == sample.listed_on or is_last_wheel(receipt, entry.wheel)
-        if belongs and entry.variant == variant:
+        if belongs and variant.covers(entry.variant):
             wheels.append(entry.wheel)
-    for build in receipt.builds:
-        # Such a file stays on the server for a while.
-        if (
-            build.main_wheel.listed_on == sample.listed_on
-            and build.variant == str(variant)
-            and not search.sources.offline
-        ):
-            wheels.append(build.main_wheel)
+    if not search.sources.offline:
+        for build in receipt.builds:
+            # Such a file stays on the server for a while.
+            if build.main_wheel.listed_on == sample.listed_on and variant.covers(Variant.parse(build.variant) or CPU):
+                wheels.append(build.main_wheel)
     return offer._replace(wheels=search.python.best_wheels(wheels))
 
 

@@ -56,6 +56,32 @@ def test_without_a_device_wheel_it_warns_and_auto_adds_it(world, amd, upstream):
     assert (kernels(clone), clone.status()["extras"]) == ({"gfx1151": version}, ["torch[device-gfx1151]"])
 
 
+def test_two_cards(world, amd, upstream):
+    clone = world.clone(upstream)
+    amd.publish(18)
+    clone.run("checkout", "--index-url", amd.url, "--with", "torch[device-gfx942]", "--with", "torch[device-gfx1151]")
+    assert sorted(kernels(clone)) == ["gfx1151", "gfx942"]
+
+
+@pytest.mark.parametrize("flag", ["--auto", "--rocm"])
+def test_a_build_of_an_earlier_rocm_is_found(world, amd, upstream, flag):
+    amd.publish(17, rocm="7.14.0")
+    clone = world.clone(upstream)
+    amd.publish(19)
+    world.fake_program("rocm_agent_enumerator", "echo gfx942")
+    clone.run("sync", "--index-url", amd.url, flag)
+    assert clone.sees() == ("main 17", "2.15.0a0 17")
+
+
+def test_a_delisted_build_stays_with_its_kernels(world, amd, upstream):
+    clone = world.clone(upstream)
+    amd.publish(18, rocm="7.14.0")
+    clone.run("checkout", "--index-url", amd.url, "--with", "torch[device-gfx942]")
+    amd.publish(19)
+    world.unlist(f"{day(18):%Y%m%d}")
+    assert clone.run("sync").stdout.startswith("Already up to date.")
+
+
 def publish_vision(amd, torch, files):
     version = torch.replace("2.15.0a0", "0.30.0a0")
     amd.add_split("torchvision", version, files, [f"torch=={torch}"], [f"amd-torch-device-{{card}}=={torch}"])
