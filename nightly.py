@@ -8798,7 +8798,9 @@ def nearest_fitting(search: Search, wheels: Iterable[Wheel], name: str, version:
     variants = (Variant.of_version(version), None)
     candidates = [wheel for wheel in wheels if wheel.variant in variants and bool(wheel.date) == is_dated]
     candidates.sort(key=lambda wheel: time_between(wheel.version, version))
-    for wheel in candidates[:NEAREST_CANDIDATES]:
+    if is_dated:
+        del candidates[NEAREST_CANDIDATES:]
+    for wheel in candidates:
         requirements = search.sources.fetcher.describe(wheel).metadata.requirements(search.python.markers)
         if all(accepts(requirement, version) for requirement in requirements if required_name(requirement) == name):
             return wheel
@@ -8827,19 +8829,55 @@ def companion_candidates(search: Search, index: str | None) -> dict[str, list[Wh
     return candidates
 
 
-def find_companions(search: Search, main: Wheel, index: str | None) -> list[Wheel]:
+def base_version(search: Search, wheel: Wheel, requirement: Requirement, index: str | None) -> str | None:
+    """The nightly that a nightly is built against: its requirement alone would take any variant, or a release."""
+    if not wheel.date or not index:
+        return None
+    name = required_name(requirement)
+
+    def fits(version: str) -> bool:
+        return accepts(requirement, version) and Variant.of_version(version) == wheel.variant and bool(date_of(version))
+
+    def distance(version: str) -> tuple[bool, timedelta, tuple[int, ...]]:
+        """Out of several lines of one day, a release goes with the oldest release that it accepts."""
+        is_other_kind = is_prerelease(version) != is_prerelease(wheel.version)
+        return is_other_kind, time_between(wheel.version, version), line_of(version)
+
+    installed = [dist.version for dist in search.workspace.venv.dists() if dist.name == name]
+    versions = list(filter(fits, installed))
+    is_settled = versions and (pinned_version(requirement) or not time_between(wheel.version, versions[0]))
+    if not is_settled:
+        on_index = search.python.best_wheels(search.sources.wheels_of(name, index))
+        versions += [other.version for other in on_index if fits(other.version)]
+    return min(versions, key=distance, default=None)
+
+
+def companions_base(search: Search, main: Entry, index: str | None) -> tuple[str, str]:
+    """The name and the version of what the companions have to be built against, as the main wheel may be too."""
+    if checkout := search.base_checkout:
+        return checkout.name, checkout.version
+    for requirement in main.metadata.requirements(search.python.markers):
+        name = required_name(requirement)
+        if name == search.project.built_against and (version := base_version(search, main.wheel, requirement, index)):
+            return name, version
+    return main.wheel.name, main.wheel.version
+
+
+def find_companions(search: Search, entry: Entry, index: str | None) -> list[Wheel]:
     """The wheels that follow the build. A release never stands in for a nightly."""
+    main = entry.wheel
     companions = []
     for name, wheels in companion_candidates(search, index).items():
         if not main.date and name not in search.project.companions:
             continue
-        wheel = nearest_fitting(search, wheels, main.name, main.version)
+        base, version = companions_base(search, entry, index)
+        wheel = nearest_fitting(search, wheels, base, version)
         if wheel is None:
             where = index or search.sources.pip_settings.main_index
             if search.sources.offline:
                 where = "the cache"
             raise UnusableBuild(
-                f"{where} has no {name} built for {main.name} {main.version}",
+                f"{where} has no {name} built for {base} {version}",
                 f"Choose another --date, or go on --without {name}.",
             )
         if time_between(wheel.version, main.version) > STALE_AFTER:
@@ -8886,7 +8924,7 @@ def nightly_build(search: Search, wheel: Wheel, index_url: str | None) -> Cached
             "Give the manifest that this build was made from, or another --index-url.",
         )
     index = publisher_of(search.project).requirement_index(search.project, search.sources, entry)
-    companions = find_companions(search, wheel, index)
+    companions = find_companions(search, entry, index)
     for member in (wheel, *companions):
         search = with_device_extras(search, search.sources.fetcher.fetch(member).description)
     build = Build(
@@ -9540,10 +9578,10 @@ def resolve_target(search: Search, cached: CachedBuild) -> Target:
             if checkout := search.editables.get(name):
                 check_editable(search.log, checkout, entry.wheel, requirement)
                 editables.append(name)
-            elif name == project.built_against:
-                requirements.append(base_requirement(search, entry.wheel, requirement, index))
-            else:
+            elif name != project.built_against:
                 requirements.append(str(requirement))
+            elif entry in cached.entries:  # a companion was chosen to fit
+                requirements.append(base_requirement(search, entry.wheel, requirement, index))
     users_own = [name for name in unique(editables) if name not in search.other_checkouts]
     return Target(project, cached, search.python, unique(requirements), index, users_own)
 
@@ -9565,23 +9603,12 @@ def check_editable(log: Log, dist: Dist, wheel: Wheel, requirement: Requirement)
 
 
 def base_requirement(search: Search, wheel: Wheel, requirement: Requirement, index: str | None) -> str:
-    """Pin what a nightly is built against: its requirement alone would take any variant, or a release."""
+    """The requirement on what the project is built against, pinned to one nightly."""
     if not wheel.date or not index:
         return str(requirement)
-    name = required_name(requirement)
-    distance = partial(time_between, wheel.version)
-
-    def fits(version: str) -> bool:
-        return accepts(requirement, version) and Variant.of_version(version) == wheel.variant and bool(date_of(version))
-
-    installed = [dist.version for dist in search.workspace.venv.dists() if dist.name == name]
-    versions = list(filter(fits, installed))
-    if not versions or (distance(versions[0]) and not pinned_version(requirement)):
-        on_index = search.python.best_wheels(search.sources.wheels_of(name, index))
-        versions += [other.version for other in on_index if fits(other.version)]
-    if versions:
+    if version := base_version(search, wheel, requirement, index):
         devices = sorted(extra for extra in extras_for(search, wheel.name) if extra.startswith(DEVICE_EXTRA))
-        return str(parse_requirement(f"{name}[{','.join(devices)}]=={min(versions, key=distance)}"))
+        return str(parse_requirement(f"{required_name(requirement)}[{','.join(devices)}]=={version}"))
     if date_of(pinned_version(requirement) or ""):  # no release can meet that, and a rollback may still have it
         return str(requirement)
     raise UnusableBuild(
@@ -10079,6 +10106,15 @@ def wanted_in_venv(receipt: Receipt, build: Build, requirements: Iterable[str]) 
     return [*requirements, *build.extras, *receipt.tools]
 
 
+def outgoing_base(target: Target, dists: Mapping[str, Dist]) -> list[Dist]:
+    """What the project is built against, if that is about to get another version."""
+    for requirement in map(parse_requirement, target.requirements):
+        dist = dists.get(required_name(requirement))
+        if dist and dist.name == target.project.built_against and not accepts(requirement, dist.version):
+            return [dist]
+    return []
+
+
 def obsolete_packages(
     workspace: Workspace,
     target: Target,
@@ -10107,7 +10143,9 @@ def obsolete_packages(
 
     def outlives_update(requirement: Requirement, inner: Requirement) -> bool:
         """A package that gets another version brings its own pins."""
-        return accepts(requirement, dists[required_name(requirement)].version) or not is_pinned(inner)
+        dist = dists[required_name(requirement)]
+        stays = accepts(requirement, dist.version) and dist not in replaced
+        return stays or not is_pinned(inner)
 
     # The companions' requirements are among the target's.
     companions = {wheel.name for wheel in target.build.companions}
@@ -10159,6 +10197,7 @@ def packages_to_uninstall(
     rollback: PackageRollback,
 ) -> list[str]:
     names = list(rollback.uninstall)
+    replaced = [*replaced, *outgoing_base(target, dists)]
     if replaced:
         names += obsolete_packages(workspace, target, dists, replaced)
     if old_build := workspace.receipt.build:

@@ -113,6 +113,19 @@ def test_a_torchvision_checkout_gets_its_own_kernels_and_torchs(world, amd):
     assert [path.read_text() for path in clone.site.glob("torch/.kpack/*")] == [torch]
 
 
+def test_a_release_of_torchvision_gets_the_release_of_torch(world, two_lines):
+    vision = world.project("torchvision")
+    files = {
+        "torchvision/version.py": f"__version__ = ''\ngit_version = '{vision.head}'",
+        "torchvision/lib/libtorchvision.so": "",
+    }
+    local = f"+rocm10.1.0a{day(18):%Y%m%d}"
+    two_lines.add_split("torchvision", f"0.28.0{local}", files, ["torch>=2.13"])
+    clone = world.clone(vision)
+    clone.run("sync", "--index-url", two_lines.url)
+    assert clone.installed()["torch"] == f"2.13.0{local}"
+
+
 @pytest.mark.parametrize(("branch", "line"), [("main", "2.15.0a0"), ("release/2.13", "2.13.0")])
 def test_sync_pull_and_date_keep_to_the_branchs_line(world, two_lines, upstream, branch, line):
     clone = world.clone(upstream, "clone", f"--branch={branch}")

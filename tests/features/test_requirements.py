@@ -3,7 +3,6 @@
 import io
 import json
 import subprocess
-import sys
 import tarfile
 
 import pytest
@@ -20,13 +19,6 @@ def build_wheel(folder, *_, **__):
     shutil.copy(name := glob.glob("*.whl")[0], folder)
     return name
 """
-
-
-def install(tree, *wheels):
-    if not (tree / "venv").exists():
-        subprocess.run([sys.executable, "-m", "venv", "--without-pip", tree / "venv"], check=True)
-    command = [sys.executable, "-m", "uv", "pip", "install", "--no-deps", "-p", tree / "venv", *wheels]
-    subprocess.run(command, env=tree.world.env, check=True)
 
 
 def source_archive(world, name, number, requires):
@@ -101,7 +93,7 @@ def test_what_only_the_last_build_needed_goes_with_it(world, clone, upstream, cu
         upstream.publish(number, requires=("dep", f"cuda-toolkit=={major}"))
         clone.run("checkout", "--installer", installer)
         assert cuda_packages(clone) == ([f"cudnn-cu{major}", f"nvjitlink-cu{major}"], major)
-    install(clone, world.release("jax", "1", requires=["nvjitlink-cu12"]))
+    clone.install("--no-deps", world.release("jax", "1", requires=["nvjitlink-cu12"]))
     upstream.publish(22, requires=())
     clone.run("checkout", "--installer", installer)
     assert sorted(clone.installed()) == ["jax", "nvjitlink-cu12", "pip", "torch"]
@@ -109,7 +101,7 @@ def test_what_only_the_last_build_needed_goes_with_it(world, clone, upstream, cu
 
 def test_whoever_installed_that_torch(world, clone, upstream, cuda):
     rival = world.release("torch", "2.0", requires=["cuda-toolkit==12", "jinja2"])
-    install(clone, rival, world.release("jinja2", "3"), *cuda["12"], *cuda["13"][:2])
+    clone.install("--no-deps", rival, world.release("jinja2", "3"), *cuda["12"], *cuda["13"][:2])
     upstream.publish(19, requires=("cuda-toolkit==13",))
     clone.run("checkout")
     assert cuda_packages(clone) == (["cudnn-cu13", "nvjitlink-cu13"], "13")
@@ -119,7 +111,7 @@ def test_whoever_installed_that_torch(world, clone, upstream, cuda):
 @both_installers
 def test_the_users_editable_requirement_stays(world, clone, upstream, installer):
     write(world.root, {"source/triton.py": "VERSION = 'mine'"})
-    install(clone, world.release("triton", "3.9.0+gitmine", {"triton.pth": str(world.root / "source")}))
+    clone.install("--no-deps", world.release("triton", "3.9.0+gitmine", {"triton.pth": str(world.root / "source")}))
     origin = {"url": (world.root / "source").as_uri(), "dir_info": {"editable": True}}
     next(clone.site.glob("triton-*/direct_url.json")).write_text(json.dumps(origin))
     world.release("triton", "3.8.0+git1a2b3c4d", nightly="cpu")

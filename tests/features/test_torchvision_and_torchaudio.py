@@ -120,3 +120,41 @@ def test_a_release_of_torch_never_stands_in_under_a_checkout(world, upstream, vi
         upstream.publish(number)
     clone.run("checkout")
     assert clone.installed()["torch"] == version(17)
+
+
+@pytest.mark.parametrize("other", ["torchaudio", "torchao"])
+def test_a_checkout_and_its_companion_agree_on_one_torch(world, upstream, vision, other):
+    for number in (18, 19, 20):
+        upstream.publish(number)
+        required = {"torchaudio": f"torch=={version(number, '')}", "torchao": "torch>=2"}[other]
+        world.release(other, version(number), requires=[required], nightly="cpu")
+    vision.publish(20, requires=(f"torch=={version(19, '')}",))
+    clone = world.clone(vision)
+    clone.run("checkout", "--with", other)
+    assert [clone.installed()[name] for name in ("torch", other)] == [version(19)] * 2
+
+
+@pytest.mark.linux
+@pytest.mark.parametrize("installed_by", ["us", "the user"])
+def test_under_a_checkout_the_old_torchs_libraries_go_with_it(world, upstream, vision, installed_by):
+    libraries = [world.release(f"nvrtc-cu{major}", "1") for major in (12, 13)]
+    old_torch = upstream.publish(19, variants=("cu126",), requires=("nvrtc-cu12==1",))
+    upstream.publish(19, changes={}, variants=("cu130",), requires=("nvrtc-cu13==1",))
+    publish(vision, 19, variants=("cu126", "cu130"))
+    timm = world.release("timm", "1", requires=["torch"])
+    clone = world.clone(vision)
+    if installed_by == "us":
+        clone.run("checkout", "--cuda", "12.6", "--with", "timm")
+    else:
+        clone.install("--no-deps", old_torch, libraries[0], timm)
+    clone.run("checkout", "--cuda", "13.0")
+    assert [name for name in clone.installed() if "nvrtc" in name] == ["nvrtc-cu13"]
+
+
+def test_an_old_release_finds_its_torchvision(world, clone):
+    built = {"torch/version.py": f"__version__ = ''\ngit_version = '{clone.head}'", "torch/lib/libtorch.so": ""}
+    world.release("torch", "2.7.0", built)
+    for minor in range(7, 14):
+        world.release("torchvision", f"0.{minor + 15}.0", requires=[f"torch==2.{minor}.0"])
+    clone.run("sync", "--index-url", world.env["PIP_INDEX_URL"], "--wheel-version", "2.7.0", "--with", "torchvision")
+    assert clone.installed()["torchvision"] == "0.22.0"

@@ -165,7 +165,9 @@ class Repo:
         return json.loads(self.python(code, **options))
 
     def install(self, *arguments):
-        """Install into the venv as its user would."""
+        """Install into the venv as its user would, making it if need be."""
+        if not (self / "venv").exists():
+            subprocess.run([sys.executable, "-m", "venv", "--without-pip", self / "venv"], check=True)
         command = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--python", self / "venv"]
         index = ["--index-url", self.world.env["PIP_INDEX_URL"]]
         subprocess.run([*command, *index, *arguments], env=self.world.env, check=True)
