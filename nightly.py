@@ -1444,6 +1444,10 @@ NEVER_IN_A_WHEEL = r"""
     | .* \. (md|rst)
 """
 GPU_STACK = r"rocm | rocm-sdk-.* | amd-torch.* | pytorch-triton.* | triton-(rocm|xpu)"
+# Builds that are published under another name than an editable install of their source has.
+SOURCE_NAMES = dict.fromkeys(
+    ["triton-rocm", "triton-xpu", "pytorch-triton", "pytorch-triton-rocm", "pytorch-triton-xpu"], "triton"
+)
 IMPORTABLE_MEMBERS = r"""
     ( [^/]+ \.data / (pure|plat)lib / )?    # installers move these to the top
     (?! [^/]+ \. (dist-info|data) / )
@@ -6328,16 +6332,16 @@ def registrations_for(
     project: Project,
     cached: CachedBuild,
     requirements: Sequence[str],
-    editables: Collection[str],
+    editables: Mapping[str, str],
 ) -> list[Registration]:
     """The project's own comes first. Others keep an installer from bringing a part that is in the tree."""
 
     def loosened(text: str) -> str:
         """Or the next `pip install` would replace the user's editable install."""
-        name = NAME_AT_START.findall(text)[0]
+        name = canonical(NAME_AT_START.findall(text)[0])
         _, semicolon, marker = text.partition(";")
-        if canonical(name) in editables:
-            return f"{name}{semicolon}{marker}"
+        if name in editables:
+            return f"{editables[name]}{semicolon}{marker}"
         return text
 
     main, *parts = cached.entries
@@ -9550,7 +9554,7 @@ class Target(NamedTuple):
     python: Python
     requirements: Sequence[str]  # what the venv must have for it
     requirement_index: str | None  # where they may come from, besides the user's own indexes
-    editables: Sequence[str] = ()  # requirements of which the user's own editable install stays, at any version
+    editables: Mapping[str, str] = {}  # for some required names, the user's editable install that stays in their place
     tools: Sequence[str] | None = None  # None if the development tools are to be left as they are
 
     @property
@@ -9567,7 +9571,7 @@ def resolve_target(search: Search, cached: CachedBuild) -> Target:
     index = publisher_of(project).requirement_index(project, search.sources, cached.entries[0])
     own_names = {entry.wheel.name for entry in cached.all_entries}
     requirements = []
-    editables = []
+    editables = {}
     for entry in cached.all_entries:
         for requirement in entry.metadata.requirements(search.python.markers, extras_for(search, entry.wheel.name)):
             name = required_name(requirement)
@@ -9575,14 +9579,14 @@ def resolve_target(search: Search, cached: CachedBuild) -> Target:
                 raise Error(f"{entry.wheel.filename} requires {name} from a URL of its own", "Choose another build.")
             if project.includes(name) or name in own_names:
                 continue
-            if checkout := search.editables.get(name):
+            if checkout := search.editables.get(name) or search.editables.get(SOURCE_NAMES.get(name, name)):
                 check_editable(search.log, checkout, entry.wheel, requirement)
-                editables.append(name)
+                editables[name] = checkout.name
             elif name != project.built_against:
                 requirements.append(str(requirement))
             elif entry in cached.entries:  # a companion was chosen to fit
                 requirements.append(base_requirement(search, entry.wheel, requirement, index))
-    users_own = [name for name in unique(editables) if name not in search.other_checkouts]
+    users_own = without_keys(editables, search.other_checkouts)
     return Target(project, cached, search.python, unique(requirements), index, users_own)
 
 
@@ -10149,7 +10153,8 @@ def obsolete_packages(
 
     # The companions' requirements are among the target's.
     companions = {wheel.name for wheel in target.build.companions}
-    wanted = [*wanted_in_venv(receipt, target.build, target.requirements), *(target.tools or ()), *target.editables]
+    wanted = [*wanted_in_venv(receipt, target.build, target.requirements), *(target.tools or ())]
+    wanted += target.editables.values()
     wanted += [name for name in dists if name not in candidates and VALID_NAME.fullmatch(name)]
     roots = [parse_requirement(text) for text in wanted if required_name(text) not in companions]
     return sorted(candidates - companions - reachable_names(roots, dists, markers, outlives_update))

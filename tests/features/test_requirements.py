@@ -1,7 +1,6 @@
 """The build's requirements: where they come from, what becomes of the old ones, and whose settings count."""
 
 import io
-import json
 import subprocess
 import tarfile
 
@@ -109,16 +108,14 @@ def test_whoever_installed_that_torch(world, clone, upstream, cuda):
 
 
 @both_installers
-def test_the_users_editable_requirement_stays(world, clone, upstream, installer):
-    write(world.root, {"source/triton.py": "VERSION = 'mine'"})
-    clone.install("--no-deps", world.release("triton", "3.9.0+gitmine", {"triton.pth": str(world.root / "source")}))
-    origin = {"url": (world.root / "source").as_uri(), "dir_info": {"editable": True}}
-    next(clone.site.glob("triton-*/direct_url.json")).write_text(json.dumps(origin))
-    world.release("triton", "3.8.0+git1a2b3c4d", nightly="cpu")
+@pytest.mark.parametrize("required", ["triton", "triton-rocm"])
+def test_the_users_editable_requirement_stays(world, clone, upstream, installer, required):
+    clone.install_editable("triton", "3.9.0+gitmine")
+    world.release(required, "3.8.0+git1a2b3c4d", {"triton/__init__.py": ""}, nightly="cpu")
     world.release("timm", "1.0", requires=["torch"])
-    upstream.publish(19, requires=("triton==3.8.0+git1a2b3c4d; python_version > '3'",))
+    upstream.publish(19, requires=(f"{required}==3.8.0+git1a2b3c4d; python_version > '3'",))
     done = clone.run("checkout", "--with", "timm", "--installer", installer)
-    assert f"your editable triton 3.9.0+gitmine from {world.root / 'source'} stays" in done.stderr
+    assert f"your editable triton 3.9.0+gitmine from {world.root / 'triton-source'} stays" in done.stderr
     assert (done.stdout[:6], clone.python("import triton; print(triton.VERSION)")) == ("Ready.", "mine")
 
 
