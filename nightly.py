@@ -3321,6 +3321,7 @@ class Http:
         self.timeout = network_timeout()
         self.credentials = Credentials(log)
         self.trust = Trust(settings)
+        self._pages_read: list[str] = []
 
     def _proxy_for(self, url: str) -> str | None:
         from urllib.request import getproxies, proxy_bypass
@@ -3427,7 +3428,14 @@ class Http:
     def page(self, url: str) -> Page:
         if is_file_url(url):
             url += "index.html"
-        return self.retrying(partial(self._read_page, url))
+        page = self.retrying(partial(self._read_page, url))
+        self._pages_read.append(public_url(url))
+        return page
+
+    def means_missing(self, error: HttpError, index: str) -> bool:
+        """Some mirrors give a bare 403 for a missing page. If they have shown us another, it was that."""
+        has_access = any(url.startswith(public_url(folder_url(index))) for url in self._pages_read)
+        return isinstance(error, NotFound) or (error.status == 403 and has_access)
 
     def _read_page(self, url: str) -> Page:
         deadline = time.monotonic() + 10 * self.timeout
@@ -8013,7 +8021,9 @@ class Sources:
         if url not in self._links:
             try:
                 self._links[url] = links_in(self.http.page(url))
-            except NotFound:
+            except HttpError as error:
+                if not self.http.means_missing(error, index):
+                    raise
                 self._links[url] = []
         return self._links[url]
 
@@ -9561,6 +9571,12 @@ class Target(NamedTuple):
     def build(self) -> Build:
         return self.cached.build
 
+    @property
+    def other_extras(self) -> list[str]:
+        """What --with names, apart from the build's own wheels: what their extras bring is among the requirements."""
+        own_names = {wheel.name for wheel in self.build.all_wheels}
+        return [text for text in self.build.extras if required_name(text) not in own_names]
+
 
 def resolve_target(search: Search, cached: CachedBuild) -> Target:
     """Fetch the build's commit, and work out what its wheels require apart from each other."""
@@ -9638,10 +9654,19 @@ class Supplier(NamedTuple):
     sources: Sources
     python: Python
     build_index: str
+    fills_gaps: bool = False  # it also takes on what the user's own indexes lack
 
     def is_responsible_for(self, requirement: Requirement) -> bool:
         version = pinned_version(requirement) or ""
-        return bool(local_part(version)) or self._has_no_other_source(requirement)
+        if local_part(version) or self._has_no_other_source(requirement):
+            return True
+        return self.fills_gaps and not self._is_on_users_indexes(requirement)
+
+    def _is_on_users_indexes(self, requirement: Requirement) -> bool:
+        name = required_name(requirement)
+        indexes = self.sources.pip_settings.all_indexes
+        wheels = [wheel for index in indexes for wheel in self.sources.wheels_of(name, index)]
+        return any(accepts(requirement, wheel.version) for wheel in wheels)
 
     def _has_no_other_source(self, requirement: Requirement) -> bool:
         """Anyone could publish such a name or date on PyPI. A local version cannot be published there."""
@@ -10263,9 +10288,6 @@ def plan_packages(
     def is_installed(wheel: Wheel) -> bool:
         return wheel.name in packages and version_matches(wheel.version, packages[wheel.name].version)
 
-    # What their extras bring is among the requirements.
-    own_names = {entry.wheel.name for entry in target.cached.all_entries}
-    extras = [text for text in target.build.extras if required_name(text) not in own_names]
     return PackageChanges(
         empty_folders=[dist for dist in workspace.venv.dists() if dist.is_empty and not setup.fresh],
         uninstall=uninstall,
@@ -10273,7 +10295,7 @@ def plan_packages(
         restore=list(rollback.restore.values()),
         requirements=unmet_requirements(["pip", *target.requirements], packages, markers),
         companions=[entry for entry in target.cached.companion_entries if not is_installed(entry.wheel)],
-        extras=unmet_requirements(extras, packages, markers),
+        extras=unmet_requirements(target.other_extras, packages, markers),
         tools=plan_tools(workspace.receipt, target, remaining, retry_failed=setup.compare_content),
     )
 
@@ -10875,7 +10897,10 @@ def install_from_build_index(installation: Installation, supplier: Supplier, wan
     tried: set[str] = set()
     while True:
         unmet = unmet_at_any_depth(wanted, installation.venv.dists_by_name(), supplier.python.markers)
-        own = {required_name(requirement): requirement for requirement in filter(supplier.is_responsible_for, unmet)}
+        own: dict[str, Requirement] = {}
+        for requirement in filter(supplier.is_responsible_for, unmet):
+            earlier = own.setdefault(required_name(requirement), requirement)
+            earlier.specifier &= requirement.specifier
         new = without_keys(own, tried)
         if not new:
             return
@@ -10884,6 +10909,17 @@ def install_from_build_index(installation: Installation, supplier: Supplier, wan
         if any(files):
             with installation.step(listed(new, 5)):
                 installation.install([str(path) for path in files if path], "--no-deps")
+
+
+def install_requirements(installation: Installation, supplier: Supplier | None, requirements: Sequence[str]) -> None:
+    """From the user's own indexes. Should those lack some, only these come from the build's."""
+    if supplier and not installation.installer.offline:
+        if installation.attempt(requirements).ok:
+            return
+        with contextlib.suppress(HttpError):  # the installer will tell
+            wanted = [text for text in requirements if text != "pip"]
+            install_from_build_index(installation, supplier._replace(fills_gaps=True), wanted)
+    installation.install(requirements)
 
 
 def install_packages(
@@ -10901,13 +10937,15 @@ def install_packages(
     for entry in changes.companions:
         with installation.step(f"{entry.wheel.name} {entry.wheel.version}"):
             installation.install([str(sources.fetcher.intact_archive(entry))], "--no-deps")
+    # One like `rocm[devel]` is met before the change, and no longer once the build has its own version of it.
+    extras = [*changes.extras, *(text for text in target.other_extras if is_supplied(supplier, text))]
     if supplier:
-        install_from_build_index(installation, supplier, [*target.requirements, *changes.extras])
+        install_from_build_index(installation, supplier, [*target.requirements, *extras])
     # Every call names all the requirements, or the installer might replace one to make room.
-    requirements = unique([*changes.requirements, *target.requirements, *changes.extras])
+    requirements = unique([*changes.requirements, *target.requirements, *extras])
     if changes.requirements or changes.extras:
         with installation.step(listed(map(required_name, [*changes.requirements, *changes.extras]), 5)):
-            installation.install(requirements)
+            install_requirements(installation, supplier, requirements)
     if not changes.tools.install:
         return []
     with installation.step(plural(len(changes.tools.install), "development tool")):

@@ -62,10 +62,30 @@ def test_ordinary_packages_do_not_depend_on_the_nightly_indexs_links(world, clon
 
 @both_installers
 def test_the_builds_index_supplies_what_the_users_lacks(world, clone, upstream, installer):
+    world.index.files["/whl/nightly/cpu/dep/"] = f'<a href="{world.dead_url()}/dep-9-py3-none-any.whl">dep</a>'
     world.release("intel-sycl-rt", "1.0", nightly="cpu")
-    upstream.publish(19, requires=("intel-sycl-rt==1.0",))
+    upstream.publish(19, requires=("dep", "intel-sycl-rt==1.0"))
     clone.run("checkout", "--installer", installer)
-    assert clone.installed()["intel-sycl-rt"] == "1.0"
+    assert (clone.installed()["intel-sycl-rt"], clone.installed()["dep"]) == ("1.0", "1.0")
+
+
+def test_an_extra_of_the_builds_own_package_follows_it(world, clone, upstream):
+    versions = {19: "10.0.0", 20: "10.1.0", 21: "10.2.0"}
+    for number in versions.values():
+        world.release("rocm-sdk-devel", number, nightly="cpu")
+        world.release("rocm", number, {}, [f"rocm-sdk-devel=={number}; extra == 'devel'"], "cpu", extras=["devel"])
+    for number in (19, 20):
+        upstream.publish(number, requires=(f"rocm=={versions[number]}",))
+        assert clone.run("pull", "--with", "rocm[devel]").stdout.startswith("Ready.")
+        assert clone.installed()["rocm-sdk-devel"] == versions[number]
+    assert not world.cdn.asked(versions[21])
+
+
+def test_a_mirror_that_forbids_what_it_lacks_does_not_stop_an_ordinary_extra(world, clone):
+    world.release("scipy", "1.0")
+    world.index.fail("/cpu/scipy/", status=403)
+    clone.run("checkout", "--with", "scipy")
+    assert clone.installed()["scipy"] == "1.0"
 
 
 @pytest.fixture
