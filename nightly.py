@@ -6717,6 +6717,16 @@ class ImportFailure(UnusableBuild):
     """The import check has failed, and nothing is wrong with the files."""
 
 
+def with_bundled_pip(requirement: str) -> str:
+    """Python's own wheel of pip needs no network, so it stands for any pip, and for its own version."""
+    if requirement.partition("==")[0] != "pip" or not (wheel := bundled_pip()):
+        return requirement
+    version = Path(wheel).name.split("-")[1]
+    if requirement in ("pip", f"pip=={version}"):
+        return wheel
+    return requirement
+
+
 class Installation(NamedTuple):
     """An installer at work on one venv, for one build."""
 
@@ -6729,11 +6739,7 @@ class Installation(NamedTuple):
 
     def attempt(self, requirements: Sequence[str], *flags: str, index: str | None = None) -> Output:
         command = [*self.installer.command(self.venv), *flags, "--"]
-        for requirement in requirements:
-            if requirement == "pip":
-                command.append(bundled_pip() or "pip")  # which needs no network
-            else:
-                command.append(requirement)
+        command += map(with_bundled_pip, requirements)
         env = dict(self.installer.environment(index, self.constraints))
         if not os.path.isabs(os.path.expanduser("~")):
             env["HOME"] = str(cache_home())  # or uv would keep its files in the current folder
@@ -8976,7 +8982,7 @@ def choose_nightly(search: Search, rule: WheelRule) -> CachedBuild:
 
 def listed_for_checkouts_line(search: Search, offer: Offer) -> Offer:
     """The listed builds of the checkout's line. With only one line on offer, git need not be asked."""
-    if len({line_of(wheel.version) for wheel in offer.wheels}) == 1:
+    if len({(line_of(wheel.version), is_prerelease(wheel.version)) for wheel in offer.wheels}) == 1:
         return offer
     return keeping_to_line(offer, line_of_checkout(search.workspace))
 

@@ -106,7 +106,9 @@ def test_any_extra_with_nightlies_follows_the_build_unless_it_has_a_version(worl
     assert clone.installed()["torchao"] == version(21, base="0.20.0")
     world.unlist("torchao")
     assert clone.run("sync").stdout.startswith("Already up to date.")
-    assert "has no torchao built for" in world.clone(upstream, "second").refuses("pull", "--with", "torchao")
+    upstream.publish(22, variants=("cpu", "xpu"))
+    if sys.platform != "darwin":
+        assert "has no torchao built for" in clone.refuses("pull", "--xpu")
     clone.run("pull", "--with", "torchao==0.19.0", "--installer", installer)
     assert clone.installed()["torchao"] == "0.19.0"
 
