@@ -7,8 +7,6 @@ import pytest
 
 from standins.world import day, version
 
-pytestmark = pytest.mark.fast
-
 
 def listed(tree):
     return dict(re.findall(r"(?m)^torch (\S+) +\d+ kB +(.*)$", tree.run("cache").stdout))
@@ -22,6 +20,7 @@ def three_builds(tree, upstream):
     return tree
 
 
+@pytest.mark.fast
 def test_a_second_clone_downloads_nothing_and_shares_the_disk(world, tree, upstream):
     second = world.clone(upstream, "second")
     second.run("checkout")
@@ -31,6 +30,7 @@ def test_a_second_clone_downloads_nothing_and_shares_the_disk(world, tree, upstr
     assert tree.run("cache", "dir").stdout == f"{world.cache}\n"
 
 
+@pytest.mark.fast
 def test_prune_keeps_what_a_tree_uses_or_could_roll_back_to(world, three_builds):
     tree = three_builds
     assert listed(tree) == {version(18): "unused", version(19): str(tree.path), version(20): str(tree.path)}

@@ -6,9 +6,8 @@ import pytest
 
 from standins.world import day, version, write
 
-pytestmark = pytest.mark.fast
 
-
+@pytest.mark.fast
 def test_fast_forwards_and_updates_the_binaries(tree, upstream):
     upstream.publish(19)
     tree.run("pull")
@@ -54,6 +53,7 @@ def test_with_nothing_new_no_installer_starts_and_nothing_is_downloaded(world, t
     assert (tree.state(), world.cdn.requests) == (before, [])
 
 
+@pytest.mark.fast
 def test_never_downgrades(world, tree, upstream):
     upstream.publish(19)
     tree.run("pull")
@@ -63,6 +63,7 @@ def test_never_downgrades(world, tree, upstream):
     assert tree.sees() == ("source 19", "cpu 19")
 
 
+@pytest.mark.fast
 def test_warns_of_native_changes(tree, upstream):
     tree.commit({"torch/csrc/op.cpp": "// mine\n"})
     upstream.publish(19)

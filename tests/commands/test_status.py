@@ -11,9 +11,8 @@ import pytest
 
 from standins.world import Repo, day, version, write
 
-pytestmark = pytest.mark.fast
 
-
+@pytest.mark.fast
 def test_a_healthy_tree(world, tree, upstream):
     tree.commit({"torch/other.py": "OTHER = 1\n"})
     wheel = next(world.root.glob("wheels/torch-*.whl"))
@@ -39,6 +38,7 @@ def test_a_healthy_tree(world, tree, upstream):
     assert "HEAD is 1 commit ahead" in said
 
 
+@pytest.mark.fast
 def test_a_tree_without_a_build(clone):
     assert (clone.status()["version"], clone.status()["problems"]) == (
         None,

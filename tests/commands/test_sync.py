@@ -6,8 +6,6 @@ import pytest
 
 from standins.world import Repo, day, version, write
 
-pytestmark = pytest.mark.fast
-
 
 @pytest.fixture
 def history(world, upstream):
@@ -16,6 +14,7 @@ def history(world, upstream):
     return world.clone(upstream)
 
 
+@pytest.mark.fast
 def test_takes_the_newest_ancestor_and_downloads_only_that(world, history, upstream):
     history.git("switch", "-c", "old", upstream.commits[16])
     commit = history.commit({"torch/csrc/op.cpp": "// Mine\n"})
@@ -26,6 +25,7 @@ def test_takes_the_newest_ancestor_and_downloads_only_that(world, history, upstr
     assert len(world.cdn.requests) == 1
 
 
+@pytest.mark.fast
 def test_a_day_without_a_wheel_gives_way_to_the_one_before(world, history, upstream):
     history.git("switch", "--detach", upstream.commits[17])
     world.unlist(version(17))

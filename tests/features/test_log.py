@@ -7,8 +7,6 @@ import pytest
 
 from standins.world import TOOL, version, write
 
-pytestmark = pytest.mark.fast
-
 
 def logs(folder):
     return sorted(folder.glob("log/2*"))
@@ -47,6 +45,7 @@ def test_the_driver_is_asked_only_when_an_import_fails(world, clone, upstream):
     assert "driver 580.65.06, compute capability 9.0" in (clone / log).read_text()
 
 
+@pytest.mark.fast
 def test_a_failure_prints_the_logs_path_and_leaks_no_secret(world, clone):
     world.index.fail("", status=401)
     mirror = world.mirror.replace("//", "//me:hunter2@") + "?token=t0ps3cret"
@@ -72,6 +71,7 @@ def test_a_childs_output_is_redacted(world, clone):
     assert "https://****@host/x?sig=****" in said
 
 
+@pytest.mark.fast
 def test_rotation_keeps_the_newest_thousand_and_all_else(clone):
     old = [f"2020-01-01_00h{n // 60:02}m{n % 60:02}s_{n:08x}-0000-0000-0000-000000000000" for n in range(1003)]
     write(clone / "nightly/log", {f"{name}/argv": "" for name in [*old, "1999-keep-me"]})

@@ -9,13 +9,12 @@ import pytest
 
 from standins.world import day, write
 
-pytestmark = pytest.mark.fast
-
 
 def cached(world, name):
     return max(world.cache.glob(f"v1/wheels/torch-*/files/{name}"))
 
 
+@pytest.mark.fast
 def test_binaries_are_linked_and_python_files_copied(world, tree):
     for name in ("torch/lib/libtorch.so", "torch/include/api.h", "torch/bin/helper"):
         assert (tree / name).samefile(cached(world, name))
@@ -23,6 +22,7 @@ def test_binaries_are_linked_and_python_files_copied(world, tree):
     assert os.access(tree / "torch/bin/helper", os.X_OK)
 
 
+@pytest.mark.fast
 def test_what_the_new_build_lacks_goes_and_what_is_unchanged_stays(clone, upstream):
     upstream.publish(19, generated={"torch/old/__init__.py": "", "functorch/_C.so": ""})
     clone.run("checkout")
@@ -36,6 +36,7 @@ def test_what_the_new_build_lacks_goes_and_what_is_unchanged_stays(clone, upstre
     assert clone.sees() == ("source 20", "cpu 20")  # a library of the same size
 
 
+@pytest.mark.fast
 def test_a_file_that_the_contributor_deleted_stays_deleted(tree, upstream):
     tree.commit({"torch/other.py": None})
     upstream.publish(19)
