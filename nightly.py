@@ -5011,6 +5011,10 @@ class Git:
     def is_ancestor(self, older: str, newer: str) -> bool:
         return older == newer or self.attempt("merge-base", "--is-ancestor", older, newer).ok
 
+    def has_commits_beyond(self, tips: Sequence[str], others: Sequence[str]) -> bool:
+        """Do those tips contain a commit that none of the others contains?"""
+        return bool(self.run("rev-list", "--ignore-missing", "--max-count=1", *tips, "--not", *others, "--"))
+
     def merge_base(self, one: str, other: str) -> str | None:
         return self.ask("merge-base", one, other)
 
@@ -8687,10 +8691,13 @@ def has_commits_of_release(workspace: Workspace, line: str) -> bool:
     shared = git.ask("merge-base", "HEAD", *releases)
     if shared is None:
         return False
-    on_main = git.commits_at("refs/heads/main", "refs/remotes/*/main")
-    # Our own pulls move no ref, so those may be far behind.
-    on_main += [build.commit for build in workspace.receipt.builds if build.main_wheel.is_nightly]
-    return bool(git.run("rev-list", "--ignore-missing", "--max-count=1", shared, "--not", *on_main, "--"))
+    on_main = git.commits_at("refs/remotes/*/main", "refs/remotes/*/viable/strict")
+    builds = filter(None, [*workspace.receipt.builds, workspace.receipt.cleaned])
+    on_main += [build.commit for build in builds if build.commit and is_prerelease(build.version)]
+    # Our own pulls move no ref. What is from before the release was cut says nothing about later commits.
+    if on_main and not git.has_commits_beyond(on_main, releases):
+        return False
+    return git.has_commits_beyond([shared], on_main)
 
 
 def line_of_checkout(workspace: Workspace) -> Line | None:
@@ -8720,14 +8727,14 @@ def wheels_of_line(wheels: Sequence[Wheel], line: Line) -> list[Wheel]:
     """Out of an index that may have several lines side by side, as AMD's has."""
     own = [wheel for wheel in wheels if line_of(wheel.version) == line_of(line.version)]
     if line.is_release:
-        # Just after a branch is cut, the main branch still has its version, with `a0`.
-        own = [wheel for wheel in own if not wheel.is_nightly]
-        return [wheel for wheel in own if not is_prerelease(wheel.version)] or own
+        return [wheel for wheel in own if not is_prerelease(wheel.version)]
     from_main = [wheel for wheel in wheels if is_prerelease(wheel.version)]
+    if not from_main:
+        return own
     # The main branch goes on from one line to the next. Two lines that share days are two branches.
-    own = [wheel for wheel in own if wheel in from_main] or own
+    own = [wheel for wheel in own if wheel in from_main]
     shared_days = {wheel.date for wheel in own} & {wheel.date for wheel in from_main if wheel not in own}
-    if from_main and len(shared_days - {None}) < 2:
+    if len(shared_days - {None}) < 2:
         return from_main
     return own
 
@@ -11966,7 +11973,7 @@ def refuse_to_leave_commits_behind(workspace: Workspace, destination: str) -> No
         return
     known = ["--branches", "--tags", "--remotes", destination]
     known += [build.commit for build in workspace.receipt.builds]
-    if workspace.tree.git.run("rev-list", "--ignore-missing", "--max-count=1", "HEAD", "--not", *known, "--"):
+    if workspace.tree.git.has_commits_beyond(["HEAD"], known):
         raise Error(
             f"HEAD is {workspace.head}, with commits that are on no branch",
             "Keep them with `git branch NAME`, or add --force to leave them behind.",

@@ -156,11 +156,28 @@ def test_a_release_is_not_merged_into_main(world, amd, upstream):
 
 def test_main_is_not_merged_into_a_release_that_has_just_been_cut(world, amd, upstream):
     upstream.git("branch", "release/2.15")
-    amd.publish(17, "2.15.0", "release/2.15")
+    upstream.git("switch", "release/2.15")
+    upstream.commit({"version.txt": "2.15.0\n"})
     amd.publish(18, "2.15.0a0")
     clone = world.clone(upstream, "clone", "--branch=release/2.15")
+    assert "would bring another branch into it" in clone.refuses("pull", "--index-url", amd.url)
+    amd.publish(17, "2.15.0", "release/2.15")
     clone.run("pull", "--index-url", amd.url)
     assert clone.sees() == ("release/2.15 17", "2.15.0 17")
+
+
+def test_main_stays_main_after_its_line_has_become_a_release(world, amd, upstream):
+    """The clone's origin/main is from before the cut, and its release branch from after it."""
+    clone = world.clone(upstream)
+    amd.publish(17)
+    clone.run("checkout", "-b", "work", "--index-url", amd.url)
+    upstream.git("branch", "release/2.15")
+    for number in (18, 19):
+        amd.publish(number, "2.15.0", "release/2.15")
+        amd.publish(number, "2.16.0a0")
+    clone.git("fetch", "--refmap=", "origin", "release/2.15:refs/remotes/origin/release/2.15")
+    clone.run("pull")
+    assert clone.sees() == ("main 19", "2.16.0a0 19")
 
 
 def test_sync_downloads_only_the_build_that_it_takes(world, amd, upstream):
