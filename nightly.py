@@ -5907,6 +5907,9 @@ class Package(Protocol):
     @property
     def metadata(self) -> Metadata: ...
 
+    @property
+    def is_users_editable(self) -> bool: ...
+
 
 class Dist(NamedTuple):
     """An installed distribution."""
@@ -5966,6 +5969,14 @@ class Dist(NamedTuple):
     def is_ours(self) -> bool:
         """Is it the registration of a checkout?"""
         return self.read("INSTALLER").strip() == INSTALLER_NAME
+
+    @property
+    def is_editable(self) -> bool:
+        return self.info.suffix == ".egg-link" or self.editable_source is not None
+
+    @property
+    def is_users_editable(self) -> bool:
+        return self.is_editable and not self.is_ours
 
     @property
     def is_empty(self) -> bool:
@@ -6158,6 +6169,12 @@ def readable_requirements(package: Package, markers: Markers, extras: Collection
         return []
 
 
+def editable_for(name: str, packages: Mapping[str, Package]) -> Package | None:
+    """The user's own editable install of that package's source. It meets any requirement on it."""
+    candidates = (packages.get(name), packages.get(SOURCE_NAMES.get(name, name)))
+    return first(package for package in candidates if package and package.is_users_editable)
+
+
 def unmet_at_any_depth(wanted: Iterable[str], packages: Mapping[str, Package], markers: Markers) -> list[Requirement]:
     """The requirements, direct or not, whose own package is absent or has another version."""
     waiting = list(map(parse_requirement, wanted))
@@ -6168,7 +6185,8 @@ def unmet_at_any_depth(wanted: Iterable[str], packages: Mapping[str, Package], m
         name = required_name(requirement)
         package = packages.get(name)
         if package is None or not accepts(requirement, package.version):
-            unmet.append(requirement)
+            if not editable_for(name, packages):
+                unmet.append(requirement)
         elif (name, frozenset(requirement.extras)) not in visited:
             visited.add((name, frozenset(requirement.extras)))
             waiting += readable_requirements(package, markers, requirement.extras)
@@ -6334,6 +6352,7 @@ class Registration(NamedTuple):
     metadata_text: str
     entry_points: str = ""
     copied_texts: Mapping[str, str] = {}  # other files of the wheel's .dist-info
+    is_users_editable: bool = False
 
     @property
     def metadata(self) -> Metadata:
@@ -7923,7 +7942,7 @@ class Workspace(NamedTuple):
 
     def other_editables(self) -> dict[str, Dist]:
         """The venv's editable installs of other projects."""
-        dists = [dist for dist in self.venv.dists() if dist.editable_source or dist.info.suffix == ".egg-link"]
+        dists = [dist for dist in self.venv.dists() if dist.is_editable]
         others = [dist for dist in dists if not self.project.includes(dist.name) and not self.is_own_registration(dist)]
         return {dist.name: dist for dist in others}
 
@@ -10222,6 +10241,7 @@ def plan_package_rollback(
     for name, dist in dists.items():
         if dist.was_built_here or installed.get(name, dist.version) != dist.version:
             users_own.add(name)
+    users_own.update(name for name in SOURCE_NAMES if editable_for(name, dists))
     restore = {}
     if previous.replaced_packages:
         earlier = Venv(workspace.venv.path / previous.replaced_packages).dists_by_name()
@@ -10924,6 +10944,27 @@ def install_from_build_index(installation: Installation, supplier: Supplier, wan
                 installation.install([str(path) for path in files if path], "--no-deps")
 
 
+def sparing_editables(installation: Installation, requirements: Sequence[str], markers: Markers) -> list[str]:
+    """An installer would replace the user's editable for a package's pin, so it is told only what else that needs."""
+    dists = installation.venv.dists_by_name()
+    if not any(dist.is_users_editable for dist in dists.values()):
+        return list(requirements)
+    texts = []
+    for text in requirements:
+        requirement = parse_requirement(text)
+        dist = dists.get(required_name(requirement))
+        inner = []
+        if dist and accepts(requirement, dist.version):
+            inner = readable_requirements(dist, markers, requirement.extras)
+        spared = [other for other in inner if editable_for(required_name(other), dists)]
+        if spared:
+            installation.log.warn(f"{dist} wants {listed(spared)}, but your editable install of that stays")
+            texts += [str(other) for other in inner if other not in spared]
+        else:
+            texts.append(text)
+    return unique(texts)
+
+
 def install_requirements(installation: Installation, supplier: Supplier | None, requirements: Sequence[str]) -> None:
     """From the user's own indexes. Should those lack some, only these come from the build's."""
     if supplier and not installation.installer.offline:
@@ -10956,6 +10997,7 @@ def install_packages(
         install_from_build_index(installation, supplier, [*target.requirements, *extras])
     # Every call names all the requirements, or the installer might replace one to make room.
     requirements = unique([*changes.requirements, *target.requirements, *extras])
+    requirements = sparing_editables(installation, requirements, target.python.markers)
     if changes.requirements or changes.extras:
         with installation.step(listed(map(required_name, [*changes.requirements, *changes.extras]), 5)):
             install_requirements(installation, supplier, requirements)
@@ -11030,6 +11072,16 @@ def require_installed(venv: Venv, target: Target) -> None:
         )
 
 
+def require_editables(venv: Venv, names: Iterable[str]) -> None:
+    """An installer may have replaced one, for the sake of some package's pin."""
+    dists = venv.dists_by_name()
+    if lost := [name for name in names if not editable_for(name, dists)]:
+        raise UnusableBuild(
+            f"the installer would replace your editable {listed(lost)}",
+            "Install what --with names yourself, with --no-deps, or uninstall that editable.",
+        )
+
+
 def venv_state_if_complete(workspace: Workspace, plan: VenvPlan, target: Target) -> str | None:
     """The venv's state after the plan, provided that it meets the requirements."""
     if plan.packages:
@@ -11056,11 +11108,13 @@ def update_packages(
     ]
     failed = []
     before = versions_of(venv.dists_by_name())
+    editables = [dist.name for dist in venv.dists() if dist.is_users_editable]
     with journal.changing_packages(venv) as replaced:
         swap_packages(venv, plan.packages)
         if plan.packages.needs_installer:
             failed = install_with_any(installations, plan.packages, target, sources)
     require_installed(venv, target)
+    require_editables(venv, editables)
     if failed:
         journal.log.warn(f"could not install these development tools: {listed(failed, 20)}; the log says why")
     if sources.offline:

@@ -111,3 +111,14 @@ def test_what_the_user_has_installed_since_stays(world, tree, upstream, by):
     installed = tree.installed()
     assert [installed.get(name) for name in ("kernels", "loose", "added", "needless")] == ["9.0", "1.0", "3.0", None]
     assert (tree.sees()[1], (tree.site / "_kernels.so").exists()) == ("cpu 19", True)
+
+
+def test_a_build_of_triton_does_not_return_over_the_users_editable(world, tree, upstream):
+    for number in (19, 20):
+        world.release("triton-rocm", str(number), {"triton/__init__.py": "VERSION = 'theirs'"}, nightly="cpu")
+        upstream.publish(number, requires=(f"triton-rocm=={number}",))
+        tree.run("pull")
+    tree.program("pip", "uninstall", "-y", "triton-rocm")
+    tree.install_editable("triton", "9.0")
+    tree.run("rollback")
+    assert tree.python("import triton; print(triton.VERSION)") == "mine"

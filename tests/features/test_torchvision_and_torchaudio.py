@@ -160,3 +160,23 @@ def test_an_old_release_finds_its_torchvision(world, clone):
         world.release("torchvision", f"0.{minor + 15}.0", requires=[f"torch==2.{minor}.0"])
     clone.run("sync", "--index-url", world.env["PIP_INDEX_URL"], "--wheel-version", "2.7.0", "--with", "torchvision")
     assert clone.installed()["torchvision"] == "0.22.0"
+
+
+@pytest.mark.parametrize("installer", ["pip", "uv"])
+@pytest.mark.parametrize("required", ["triton", "triton-rocm"])
+def test_under_a_checkout_the_users_editable_triton_stays(world, upstream, vision, installer, required):
+    clone = world.clone(vision)
+    clone.install_editable("triton", "9.0")
+    world.release(required, "3.8.0+git1a2b3c4d", {"triton/__init__.py": ""}, nightly="cpu")
+    upstream.publish(19, requires=("dep", f"{required}==3.8.0+git1a2b3c4d"))
+    publish(vision, 19)
+    assert "your editable install of that stays" in clone.run("checkout", "--installer", installer).stderr
+    assert clone.python("import dep, torch, triton; print(triton.VERSION)") == "mine"
+    assert clone.run("pull").stdout.startswith("Already up to date.")
+
+
+def test_an_extra_that_would_replace_an_editable_is_refused(world, tree):
+    tree.install_editable("triton", "9.0")
+    world.release("triton", "1.0")
+    world.release("kernels", "1.0", requires=["triton==1.0"])
+    assert "would replace your editable triton" in tree.refuses("sync", "--with", "kernels")
