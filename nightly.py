@@ -9619,6 +9619,7 @@ def resolve_target(search: Search, cached: CachedBuild) -> Target:
     index = publisher_of(project).requirement_index(project, search.sources, cached.entries[0])
     own_names = {entry.wheel.name for entry in cached.all_entries}
     requirements = []
+    on_base = None  # what all the wheels require of the project that they are built against
     editables = {}
     for entry in cached.all_entries:
         for requirement in entry.metadata.requirements(search.python.markers, extras_for(search, entry.wheel.name)):
@@ -9632,8 +9633,12 @@ def resolve_target(search: Search, cached: CachedBuild) -> Target:
                 editables[name] = checkout.name
             elif name != project.built_against:
                 requirements.append(str(requirement))
-            elif entry in cached.entries:  # a companion was chosen to fit
-                requirements.append(base_requirement(search, entry.wheel, requirement, index))
+            elif on_base:
+                on_base.specifier &= requirement.specifier
+            else:
+                on_base = requirement
+    if on_base:
+        requirements.insert(0, base_requirement(search, build.main_wheel, on_base, index))
     users_own = without_keys(editables, search.other_checkouts)
     return Target(project, cached, search.python, unique(requirements), index, users_own)
 
@@ -10937,6 +10942,9 @@ def install_from_build_index(installation: Installation, supplier: Supplier, wan
         new = without_keys(own, tried)
         if not new:
             return
+        # The direct ones go first, as their old versions may be what requires the others.
+        direct = set(map(required_name, wanted))
+        new = {name: requirement for name, requirement in new.items() if name in direct} or new
         tried.update(new)
         files = [supplier.supply(requirement, installation.constraints.parent) for requirement in new.values()]
         if any(files):

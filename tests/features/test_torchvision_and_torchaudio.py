@@ -180,3 +180,15 @@ def test_an_extra_that_would_replace_an_editable_is_refused(world, tree):
     world.release("triton", "1.0")
     world.release("kernels", "1.0", requires=["triton==1.0"])
     assert "would replace your editable triton" in tree.refuses("sync", "--with", "kernels")
+
+
+def test_a_rollback_under_a_checkout_returns_to_the_torch_that_the_companion_pins(world, upstream, vision):
+    for number in (17, 19):
+        upstream.publish(number)
+        world.release("torchaudio", version(number), requires=[f"torch=={version(number, '')}"], nightly="cpu")
+    clone = world.clone(vision)
+    for number in (18, 19):
+        vision.publish(number, requires=("torch>=2",))
+        clone.run("pull", "--with", "torchaudio")
+    clone.run("rollback")
+    assert [clone.installed()[name] for name in ("torch", "torchaudio")] == [version(17)] * 2
