@@ -2272,6 +2272,7 @@ class Previous(NamedTuple):
     created_branch: bool
     replaced_packages: str | None  # the folder in the venv that holds their files
     added_packages: tuple[str, ...]
+    by_hook: bool = False
 
     def to_json(self) -> Json:
         return {
@@ -2281,6 +2282,7 @@ class Previous(NamedTuple):
             "created_branch": self.created_branch,
             "stash": self.replaced_packages or "",
             "added": self.added_packages,
+            "by_hook": self.by_hook,
         }
 
     @staticmethod
@@ -2292,6 +2294,7 @@ class Previous(NamedTuple):
             created_branch=fields.get("created_branch", bool),
             replaced_packages=fields.optional("stash", str),
             added_packages=fields.texts("added"),
+            by_hook=fields.optional("by_hook", bool) or False,
         )
 
 
@@ -2336,14 +2339,14 @@ class Receipt(NamedTuple):
     @property
     def users_last_change(self) -> Previous | None:
         """What `rollback` undoes. Only the very last change has kept the packages that it replaced."""
-        if not self.before_hooks:
-            return self.previous
-        change = self.before_hooks._replace(replaced_packages=None, added_packages=())
-        if self.previous and self.previous.build == change.build:
-            return change._replace(
-                replaced_packages=self.previous.replaced_packages, added_packages=self.previous.added_packages
-            )
-        return change
+        last = self.previous
+        if last is None or not last.by_hook:
+            return last
+        if self.before_hooks is None:
+            return None
+        if self.before_hooks.build != last.build:
+            return self.before_hooks._replace(replaced_packages=None, added_packages=())
+        return self.before_hooks._replace(replaced_packages=last.replaced_packages, added_packages=last.added_packages)
 
     def to_json(self) -> Json:
         return {
@@ -11276,6 +11279,7 @@ def next_receipt(
             created_branch=plan.move is not None and plan.move.creates_branch,
             replaced_packages=packages.replaced_packages,
             added_packages=packages.added_packages,
+            by_hook=plan.by_hook,
         )
     venv = old.venv
     if plan.venv is not None:
@@ -11345,8 +11349,11 @@ def apply_cleaning(workspace: Workspace, plan: Plan) -> None:
             update_registration(journal, plan.venv)
         if old.build:
             update_tree(journal, workspace, plan)
-            # With the old root, a venv that has moved is still known as one.
-            journal.write_receipt(Receipt(root=old.root, venv=old.venv, cleaned=old.build, installed=old.installed))
+        if old.build or workspace.venv.path in plan.delete:
+            root = old.root  # with which a venv that has moved is still known as one
+            if workspace.venv.path in plan.delete:
+                root = str(tree.root)
+            journal.write_receipt(Receipt(root=root, venv=old.venv, cleaned=old.last_build, installed=old.installed))
         for path in plan.delete:
             # Renamed aside, it goes even if we are killed while deleting it.
             with contextlib.suppress(CannotRenameFolder):

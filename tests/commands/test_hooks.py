@@ -153,6 +153,7 @@ def test_a_worktree(world, hooked):
     second.run("sync", "--offline")
     second.git("switch", "old")
     assert (second.sees(), hooked.sees()) == (OLD, NEW)
+    assert "no earlier build" in second.refuses("rollback", "--offline")
 
 
 @pytest.mark.parametrize("setting", [None, "--local", "--global"])

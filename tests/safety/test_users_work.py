@@ -165,6 +165,9 @@ def test_clean_does_not_make_a_copys_venv_look_sound(world, tree):
     copy = Repo(world, shutil.copytree(tree.path, world.root / "copy", symlinks=True))
     copy.run("clean")
     assert "was moved" in copy.refuses("sync")
+    copy.run("clean", "--all")
+    copy.install("dep")
+    copy.run("sync")
 
 
 def test_a_failed_pull_brings_back_the_folder_of_a_submodule_that_it_dropped(tree, upstream):
