@@ -11009,7 +11009,7 @@ def install_packages(
     # Every call names all the requirements, or the installer might replace one to make room.
     requirements = unique([*changes.requirements, *target.requirements, *extras])
     requirements = sparing_editables(installation, requirements, target.python.markers)
-    if changes.requirements or changes.extras:
+    if requirements and (changes.requirements or changes.extras):
         with installation.step(listed(map(required_name, [*changes.requirements, *changes.extras]), 5)):
             install_requirements(installation, supplier, requirements)
     if not changes.tools.install:

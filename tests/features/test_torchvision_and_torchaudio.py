@@ -183,12 +183,11 @@ def test_an_extra_that_would_replace_an_editable_is_refused(world, tree):
 
 
 def test_a_rollback_under_a_checkout_returns_to_the_torch_that_the_companion_pins(world, upstream, vision):
-    for number in (17, 19):
-        upstream.publish(number)
-        world.release("torchaudio", version(number), requires=[f"torch=={version(number, '')}"], nightly="cpu")
     clone = world.clone(vision)
-    for number in (18, 19):
-        vision.publish(number, requires=("torch>=2",))
+    for torch_day, vision_day in ((17, 18), (19, 19)):
+        upstream.publish(torch_day)
+        world.release("torchaudio", version(torch_day), requires=[f"torch=={version(torch_day, '')}"], nightly="cpu")
+        vision.publish(vision_day, requires=("torch>=2",))
         clone.run("pull", "--with", "torchaudio")
     clone.run("rollback")
     assert [clone.installed()[name] for name in ("torch", "torchaudio")] == [version(17)] * 2

@@ -51,6 +51,7 @@ def test_the_best_wheel_of_each_version():
 class Package:
     version: str
     requires: tuple = ()
+    is_users_editable: bool = False
 
     @property
     def metadata(self):
