@@ -2885,10 +2885,17 @@ CONSTRAINTS_FILE = "nightly-constraints.txt"  # in a venv, and named by its pip.
 
 OUR_CONSTRAINT = rf"file:\S*/{re.escape(CONSTRAINTS_FILE)}"
 OUR_SECTION = re.compile(rf"^\[install\]\nconstraint = {OUR_CONSTRAINT}\n(?=\s*(\[|\Z))", re.MULTILINE)
-OUR_LINE = re.compile(rf"^constraint = {OUR_CONSTRAINT}\n(?![ \t])", re.MULTILINE)
+OUR_LINE = re.compile(rf"^[ \t]*constraint = {OUR_CONSTRAINT}\n(?![ \t]+[^\s\[])", re.MULTILINE)
 OUR_WORD = re.compile(rf" {OUR_CONSTRAINT}")
-INSTALL_SECTION = re.compile(r"^\[install\].*\n((?!\[).*\n)*", re.MULTILINE)
-CONSTRAINT_KEY = re.compile(r"^constraint[ \t]*[=:]", re.MULTILINE)
+INSTALL_SECTION = re.compile(
+    r"""
+    ^ [ \t]* \[install\] .* \n
+    ( (?! [ \t]* \[ ) .* \n )*
+    (?= (?P<next_indent> [ \t]* ) )    # of the next section's header
+    """,
+    re.VERBOSE | re.MULTILINE,
+)
+CONSTRAINT_KEY = re.compile(r"^[ \t]*constraint[ \t]*[=:]", re.MULTILINE | re.IGNORECASE)
 
 
 def without_our_constraint(config: str) -> str:
@@ -2911,7 +2918,8 @@ def with_our_constraint(config: str, venv: Path) -> str:
         addition = f" {url}"
     else:
         position = section.end()
-        addition = f"constraint = {url}\n"
+        # A header that is indented further would be read as more of our value.
+        addition = f"{section['next_indent']}constraint = {url}\n"
     return config[:position] + addition + config[position:]
 
 

@@ -1,6 +1,7 @@
 """Our line in a venv's pip.conf."""
 
 import configparser
+import textwrap
 from pathlib import Path
 
 from hypothesis import given
@@ -17,12 +18,13 @@ LINES = [
     "retries = 1",
     "constraint = a.txt",
     "constraint =\n  b.txt",
+    "Constraint: c.txt",
 ]
 
 
-@given(st.lists(st.sampled_from(LINES), unique_by=lambda line: line[:5]))
-def test_our_constraint_joins_any_pip_conf_and_leaves_no_trace(lines):
-    config = "".join(f"{line}\n" for line in ["[first]", *lines])
+@given(st.lists(st.sampled_from(LINES), unique_by=lambda line: line[:5].lower()), st.sampled_from(["", "  "]))
+def test_our_constraint_joins_any_pip_conf_and_leaves_no_trace(lines, indent):
+    config = textwrap.indent("".join(f"{line}\n" for line in ["[first]", *lines]), indent)
     venv, parser = Path("/a venv").absolute(), configparser.RawConfigParser()
     parser.read_string(config)
     theirs = parser.get("install", "constraint", fallback="").split()
