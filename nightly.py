@@ -1831,6 +1831,7 @@ def version_matches(wanted: str, version: str) -> bool:
 # ======================================================================================
 
 Markers = Mapping[str, str]  # an interpreter's values for the environment markers
+TRAILING_COMMENT = re.compile(r"\s+#.*")
 ONLY_FOR_AN_EXTRA = re.compile(r"""; *extra *== *["'][\w.-]+["']$""")
 
 
@@ -1870,6 +1871,12 @@ def is_pinned(requirement: Requirement) -> bool:
 def pinned_version(requirement: Requirement) -> str | None:
     """The version after `==`."""
     return first(clause.version for clause in requirement.specifier if clause.operator == "==")
+
+
+def requirements_file_entries(text: str) -> list[str]:
+    """As pip reads them: without comments, and with continued lines joined."""
+    lines = [TRAILING_COMMENT.sub("", line) for line in content_lines(text)]
+    return content_lines("\n".join(lines).replace("\\\n", " "))
 
 
 def applies(requirement: Requirement, markers: Markers) -> bool:
@@ -6449,27 +6456,29 @@ def registration_files(registration: Registration, tree: Tree, venv: Venv, site:
     return files
 
 
+def constraints_in(url: str, depth: int = 5) -> Iterator[str]:
+    """The entries of a constraints file, with those of the local files that it names."""
+    if not is_file_url(url) or not depth:
+        yield f"-c {url}"
+        return
+    for entry in requirements_file_entries(read_text(path_of(url))):
+        if nested := NESTED_FILE.fullmatch(entry):
+            yield from constraints_in(urljoin(url, nested["path"]), depth - 1)
+        else:
+            yield entry
+
+
 def carried_constraints(url: str, projects: Sequence[Project]) -> list[str]:
     """Lines that keep one of the user's constraints files in force, except on the versions that we choose."""
 
-    def is_ours_to_choose(line: str) -> bool:
-        name = canonical(NAME_AT_START.findall(line)[0])
+    def is_ours_to_choose(entry: str) -> bool:
+        name = canonical(NAME_AT_START.findall(entry)[0])
         return any(project.decides_version_of(name) for project in projects)
 
-    lines = []
-    if is_file_url(url):
-        lines = content_lines(read_text(path_of(url)))
-        if not lines:
-            return []
-    if not any(map(is_ours_to_choose, lines)):
-        carried = [f"-c {url}"]
-    else:
-        carried = []
-        for line in itertools.filterfalse(is_ours_to_choose, lines):
-            if nested := NESTED_FILE.fullmatch(line):
-                carried.append(f"-c {urljoin(url, nested['path'])}")
-            else:
-                carried.append(line)
+    entries = list(constraints_in(url))
+    carried = [entry for entry in entries if not is_ours_to_choose(entry)]
+    if carried and carried == entries:
+        carried = [f"-c {url}"]  # so that later edits to it count
     return [line for line in carried if not has_secret(line)]
 
 
@@ -9487,7 +9496,7 @@ def publisher_of(project: Project) -> Publisher:
 PIP_WITH_GROUPS = "pip>=25.1"
 SETUPTOOLS_WITH_PKG_RESOURCES = "setuptools<82"
 INCLUDED_FILE = re.compile(r"(-r|--requirement)[ =]*(?P<path>[\w./-]+)")
-END_OF_REQUIREMENT = re.compile(r"\s+(#|--|\\$)")  # a comment, an option, or a continuation for hashes
+OPTIONS_OF_A_REQUIREMENT = re.compile(r"\s+--.*")
 QUOTED_PIN = re.compile(r"""(?P<quote>['"])(?P<text>[\w.-]+==[^\n]*?)(?P=quote)\s*[,\]]""")
 
 
@@ -9505,7 +9514,7 @@ def plain_requirements(texts: Iterable[str], markers: Markers) -> list[Requireme
 
 
 def requirement_lines(text: str) -> list[str]:
-    return [END_OF_REQUIREMENT.split(line)[0] for line in content_lines(text)]
+    return [OPTIONS_OF_A_REQUIREMENT.sub("", entry) for entry in requirements_file_entries(text)]
 
 
 def requirements_file_lines(git: Git, commit: str, path: str, text: str, depth: int = 3) -> Iterator[str]:
@@ -9566,7 +9575,8 @@ def tools_of_checkout(tree: Tree, commit: str, markers: Markers) -> list[str]:
     if lines is None:
         lines = list(requirements_file_lines(tree.git, commit, files.requirements, texts[files.requirements]))
     pin_lines = [line for path in files.pin_lists for line in requirement_lines(texts[path])]
-    pin_lines += [match["text"] for match in QUOTED_PIN.finditer(texts[files.linter_config])]
+    linter_config = "\n".join(requirements_file_entries(texts[files.linter_config]))  # its comments are alike
+    pin_lines += [match["text"] for match in QUOTED_PIN.finditer(linter_config)]
     runner = texts[files.test_runner]
     mentions = "\n".join([runner, *pin_lines])
     lines += [plugin for plugin in files.test_plugins if plugin in mentions]

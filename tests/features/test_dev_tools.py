@@ -41,7 +41,7 @@ def test_the_dev_group_with_the_checkouts_pins(clone, upstream, installer):
         "pyproject.toml": PYPROJECT,
         "requirements.txt": "librosa\n",
         CI_LIST: "librosa==1\npytest==1\n#Description: tests\npytest-xdist==1\nspin==2\n",
-        ".lintrunner.toml": "init_command = [\n  'ruff==1', # sync\n  'pytest==2',\n]\n",
+        ".lintrunner.toml": "init_command = [\n  # 'ruff==2',\n  'ruff==1', # sync\n  'pytest==2',\n]\n",
     }
     upstream.publish(19, files)
     assert "warning" not in clone.run("checkout", "--installer", installer).stderr
@@ -66,7 +66,8 @@ def test_requirements_txt_is_read_as_data(world, clone, upstream):
         f"librosa @ {world.pypi.url}/files/librosa-1-py3-none-any.whl",
         "librosa-1-py3-none-any.whl",
         "torch>=1.4",
-        "  spin==1 --hash=sha256:00  ",
+        "  spin \\",
+        "==1 --hash=sha256:00  ",
     ]
     files = {"requirements.txt": "\r\n".join(lines), "more/build.txt": "lintrunner  # why\n-r build.txt\n"}
     upstream.publish(19, files | {"test/run_test.py": 'import pkg_resources\nneeded = ["pytest-xdist"]\n'})

@@ -199,3 +199,17 @@ def test_only_the_projects_own_egg_link_is_removed(world, tree):
     tree.run("sync")
     assert [path.name for path in tree.site.glob("*.egg-link")] == ["torch-xla.egg-link"]
     assert tree.status()["problems"] == []
+
+
+@pytest.mark.parametrize("installer", ["pip", "uv"])
+def test_constraints_with_continued_lines_comments_and_a_nested_pin_of_torch(world, clone, installer):
+    world.release("dep", "2.0")
+    world.release("timm", "1.0", requires=["torch"])
+    files = {
+        "caps.txt": "torch==2.1 \\\n  ; python_version > '3'\n-c more.txt  # shared\n",
+        "more.txt": "torch<2\ndep \\\n<2",
+    }
+    write(world.root, files)
+    caps = {"PIP_CONSTRAINT": str(world.root / "caps.txt")}
+    clone.run("checkout", "--with", "timm", "--installer", installer, env=caps)
+    assert clone.installed()["dep"] == "1.0"
