@@ -2942,7 +2942,7 @@ def pip_config_files(venv: Path) -> list[Path]:
     folders += [Path(sys.prefix), venv]
     files = [folder / HOST.pip_file for folder in folders]
     files.append(Path(chosen))
-    return [path for path in files if path.is_file()]
+    return [path for path in files if os.path.isfile(path)]  # which passes over a folder that we may not enter
 
 
 def read_pip_config(path: Path) -> dict[str, dict[str, str]]:
@@ -2999,6 +2999,10 @@ class PipSettings(NamedTuple):
         return self.values.get(key, "").lower() in ("1", "y", "yes", "t", "true", "on")
 
     @property
+    def client_certificate(self) -> str | None:
+        return os.path.expanduser(self.get("client-cert") or "") or None
+
+    @property
     def main_index(self) -> str:
         return as_url(self.get("index-url") or DEFAULT_PIP_INDEX)
 
@@ -3012,6 +3016,9 @@ class PipSettings(NamedTuple):
 # ======================================================================================
 
 
+NETRC_MACRO = re.compile(r"^[ \t]*macdef\b.*(\n.*\S.*)*", re.MULTILINE)  # it ends at a blank line
+
+
 def parse_netrc(text: str) -> dict[str, str]:
     """`user:password` for each host. The `default` entry names no host, so it goes to none."""
     import netrc
@@ -3019,7 +3026,7 @@ def parse_netrc(text: str) -> dict[str, str]:
     # Its constructor takes only a path, and would stumble over a byte-order mark. Some
     # versions also misread a comment that follows a blank line.
     parser = netrc.netrc(os.devnull)
-    clean = "".join(f"{line}\n" for line in content_lines(text))
+    clean = "".join(f"{line}\n" for line in content_lines(NETRC_MACRO.sub("", text)))
     try:
         parser._parse("netrc", io.StringIO(clean), False)  # type: ignore[attr-defined]
     except netrc.NetrcParseError:
@@ -3048,7 +3055,7 @@ class Credentials:
         for path in map(user_path, names):
             try:
                 logins.update(parse_netrc(read_text(path)))
-            except ValueError as error:
+            except (OSError, ValueError) as error:
                 self.log.warn(f"ignoring {path}: {error}")
         for login in logins.values():
             remember_secret(login.partition(":")[2])
@@ -3103,8 +3110,11 @@ class Trust:
                     context.load_verify_locations(cafile=bundle)
             except OSError as error:
                 raise Error(f"cannot load the CA bundle {bundle}: {error}", "Fix the setting that names it.") from None
-        if certificate := self.settings.get("client-cert"):
-            context.load_cert_chain(certificate)
+        if certificate := self.settings.client_certificate:
+            try:
+                context.load_cert_chain(certificate)
+            except OSError as error:
+                raise Error(f"cannot load the certificate {certificate}: {error}", "Fix pip's `client-cert`.") from None
         return context
 
     @cached_property
@@ -5750,6 +5760,7 @@ class Placer:
 # Another interpreter runs this, with our copy of `packaging`.
 PROBE = """
 import importlib, json, sys, sysconfig
+print("version", *sys.version_info[:3], flush=True)
 sys.path.append(sys.argv[1])
 tags = importlib.import_module(sys.argv[2] + ".tags")
 markers = importlib.import_module(sys.argv[2] + ".markers")
@@ -5759,6 +5770,8 @@ print(json.dumps([executable, names, markers.default_environment(), sysconfig.ge
 """
 
 
+OLDEST_PYTHON = (3, 10)
+PROBED_VERSION = re.compile(r"version \d+ \d+ \d+")
 ORDINARY_ABI = re.compile(r"-(?P<abi>cp[0-9]+)-")
 VERSIONED_PLATFORM = re.compile(r"(?P<kind>manylinux|musllinux|macosx)_(?P<version>[0-9]+_[0-9]+)_(?P<machine>\w+)")
 PLATFORM_NAMES = {"manylinux": "glibc", "musllinux": "musl", "macosx": "macOS"}
@@ -5899,6 +5912,11 @@ def probe_python(log: Log, executable: str | Path) -> Python:
     command = [executable, "-I", "-S", "-c", PROBE, import_root, module]
     output = run_child(log, command, timeout=60, log_output=False, own_group=True, output_limit=MB)
     python = first(filter(None, map(parse_probe_answer, output.text.splitlines())))
+    if python is None and (found := PROBED_VERSION.match(output.text)) and numbers_in(found[0]) < OLDEST_PYTHON:
+        raise Error(
+            f"{executable} is Python {dotted(numbers_in(found[0]))}, and {dotted(OLDEST_PYTHON)} or newer is needed",
+            "Name another with --python.",
+        )
     if python is None:
         raise Error(f"{executable} is not a usable Python:{output.tail[:2000]}", "Name another with --python.")
     log.debug(f"{executable} is {python}")
@@ -6683,7 +6701,7 @@ class Uv(NamedTuple):
             "UV_INSECURE_HOST": " ".join(settings.words("trusted-host")),
             "UV_INDEX_STRATEGY": "unsafe-best-match",  # as pip does; else the nightly index hides newer releases
             "UV_HTTP_TIMEOUT": timeout.partition(".")[0],
-            "SSL_CLIENT_CERT": settings.get("client-cert"),
+            "SSL_CLIENT_CERT": settings.client_certificate,
             "HTTP_PROXY": settings.get("proxy"),
             "HTTPS_PROXY": settings.get("proxy"),
         }
@@ -6784,8 +6802,11 @@ class Installation(NamedTuple):
         command = [*self.installer.command(self.venv), *flags, "--"]
         command += map(with_bundled_pip, requirements)
         env = dict(self.installer.environment(index, self.constraints))
-        if not os.path.isabs(os.path.expanduser("~")):
+        home = os.path.expanduser("~")
+        if not os.path.isabs(home):
             env["HOME"] = str(cache_home())  # or uv would keep its files in the current folder
+        elif not any(os.access(folder, os.W_OK) for folder in (home, f"{home}/.cache")):
+            env["XDG_CACHE_HOME"] = variable("XDG_CACHE_HOME") or str(cache_home())
         return run_child(self.log, command, env=env, inherit=self.inherit, meter=InstallMeter(self.log))
 
     def install(self, requirements: Sequence[str], *flags: str) -> None:

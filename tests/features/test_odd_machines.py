@@ -36,15 +36,23 @@ def preloading(world, code):
     return {"LD_PRELOAD": str(library)}
 
 
-@pytest.mark.parametrize("minor", [6, 7, 8, 9])
-def test_an_old_python(minor):
+def old_python(minor):
     candidates = [
         *Path.home().glob(f".pyenv/versions/3.{minor}.*/bin/python3"),
         *Path("/usr/bin").glob(f"python3.{minor}"),
     ]
     if not candidates:
         pytest.skip(f"needs Python 3.{minor}")
-    done = subprocess.run([candidates[0], TOOL, "status"], capture_output=True, text=True)
+    return candidates[0]
+
+
+def test_an_old_python_for_the_venv(clone):
+    assert re.search(r"is Python 3.7.\d+, and 3.10 or newer", clone.refuses("checkout", "--python", old_python(7)))
+
+
+@pytest.mark.parametrize("minor", [6, 7, 8, 9])
+def test_an_old_python(minor):
+    done = subprocess.run([old_python(minor), TOOL, "status"], capture_output=True, text=True)
     assert (done.returncode, "needs Python 3.10 or newer" in done.stderr) == (1, True)
     assert minor < 8 or f" is 3.{minor}." in done.stderr
 
@@ -112,3 +120,21 @@ def test_python_takes_a_version(clone):
     wanted = f"3.{sys.version_info.minor}"
     assert f"with Python {wanted}." in clone.run("checkout", "--python", wanted, "--dry-run").stdout
     assert "cannot run python3.99" in clone.refuses("checkout", "--python", "3.99")
+
+
+@pytest.mark.parametrize("mode", [0o555, 0], ids=["read-only", "closed"])
+def test_a_home_folder_that_is_another_users(world, clone, mode):
+    home = world.root / "theirs"
+    write(home, {".netrc": ""})
+    (home / ".netrc").chmod(0)
+    home.chmod(mode)
+    launcher = (*UNPRIVILEGED, *LAUNCHER)
+    done = clone.run("checkout", launcher=launcher, env={"HOME": str(home), "UV_CACHE_DIR": None}, code=None)
+    home.chmod(0o755)
+    assert done.stdout.startswith("Ready."), done.stderr
+
+
+def test_a_client_certificate_that_is_not_there(world, clone):
+    mirror = world.dead_url().replace("http", "https")
+    said = clone.refuses("list", "--mirror", mirror, env={"PIP_CLIENT_CERT": "~/me.pem"})
+    assert f"cannot load the certificate {world.root / 'home/me.pem'}" in said

@@ -12,6 +12,8 @@ import nightly
         "machine host login me password right # old password wrong\n",
         "\n# password wrong\n\nmachine HOST\n  login me\n  # password wrong\n  password right  \n\n",
         "\ufeffmachine host\r\nlogin me\r\npassword right\r\n",
+        "machine host login me password right\nmacdef init\ncd pub\n\n",
+        "macdef init\npassword wrong\n\nmachine host login me password right\n",
         "default login all password all\nmachine host login me password right\n",
     ],
 )
