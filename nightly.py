@@ -287,6 +287,8 @@ LOGIN_IN_ARGUMENT = re.compile(
 )
 GIVEN_LOGIN = re.compile(r"://(?P<user>[^/:@\s]*)(:(?P<password>\S*))?@")
 SECRET_VARIABLE = re.compile(r"TOKEN|PASSW|SECRET|CREDENTIAL|_KEY$", re.IGNORECASE)
+SECRET_PARAMETER = re.compile(r"[?&][\w-]{0,64}(token|key|secret|sig|signature)=(?P<value>[^\s&#]+)", re.IGNORECASE)
+SHORTEST_TOKEN = 20  # such a long user name is one, as in `TOKEN:x-oauth-basic@`
 SHORTEST_SECRET = 6  # a shorter one would be found in ordinary text
 known_secrets: set[str] = set()
 
@@ -304,6 +306,10 @@ def remember_logins_in(text: str) -> None:
         if login["password"]:
             known_secrets.add(f"{login['user']}:{login['password']}")
         remember_secret(login["password"] or login["user"])
+        if len(login["user"]) >= SHORTEST_TOKEN:
+            remember_secret(login["user"])
+    for parameter in SECRET_PARAMETER.finditer(text):
+        remember_secret(parameter["value"])
 
 
 def remember_given_secrets(argv: Sequence[str]) -> None:
@@ -3791,6 +3797,9 @@ def tags_in(page: Page) -> list[Tag]:
 def is_sign_in_page(page: Page, tags: Sequence[Tag]) -> bool:
     if any(tag.name == "input" and tag.attributes.get("type") == "password" for tag in tags):
         return True
+    names = {tag.name for tag in tags}
+    if "form" in names and "a" not in names:  # single sign-on, which submits itself
+        return True
     return bool(SIGN_IN_TITLE.search(page.text) or SIGN_IN_PATH.search(urlsplit(page.url).path))
 
 
@@ -4646,6 +4655,11 @@ def describe_download(wheel: Wheel, download: Download) -> tuple[WheelContents, 
         preview = Preview(download.remote)
         with contextlib.suppress(HttpError, BadWheel):  # the whole file will tell
             return read_contents(wheel, preview), preview
+    download.sha256()
+    with download.path.open("rb") as file:
+        is_web_page = file.read(512).lstrip().startswith(b"<")
+    if is_web_page:
+        raise BadWheel(wheel, "the server sent a web page, such as one to sign in on")
     verified_sha256(wheel, download)
     return read_file_contents(wheel, download.path), None
 

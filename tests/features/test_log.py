@@ -103,3 +103,12 @@ def test_a_secret_that_we_were_given_is_hidden_wherever_it_turns_up(world, clone
     said = clone.refuses("checkout", env={"PIP_INDEX_URL": index, "HF_TOKEN": "fr0m-variable"})
     assert "rejected: **** **** ****." in said
     assert "fr0m" not in "".join(path.read_text() for path in logs(clone / "nightly")[0].iterdir())
+
+
+@pytest.mark.posix
+def test_a_token_in_a_user_name_or_a_query_is_hidden_too(world, clone):
+    in_name, in_query = "ghp_" + "a1" * 18, "fr0m-query"
+    world.fake_program("uv", f"echo rejected: {in_name} {in_query}; exit 1")
+    index = world.env["PIP_INDEX_URL"].replace("://", f"://{in_name}:x-oauth-basic@")
+    said = clone.refuses("checkout", env={"PIP_INDEX_URL": index, "NIGHTLY_MIRROR": f"{world.mirror}?token={in_query}"})
+    assert "rejected: **** ****" in said

@@ -59,6 +59,7 @@ def test_json_pages_are_read(world, clone, upstream):
     [
         ("/portal", '<form><input name="u"><input type="password"></form><a href="/help">Help</a>'),
         ("/portal", "<title>Acme - Sign in</title><script src=app.js></script>"),
+        ("/portal", '<body onload="submit()"><form><input type="hidden" name="SAMLRequest"></form>'),
         ("/users/sign_in", "<div id=app></div>"),
     ],
 )
@@ -66,6 +67,12 @@ def test_a_sign_in_page_is_called_that(world, clone, path, html):
     world.index.files[path] = html
     world.index.fail("/whl/", status=302, headers={"Location": path})
     assert "is a sign-in page" in clone.refuses("checkout")
+
+
+def test_a_sign_in_page_in_place_of_a_wheel(world, clone):
+    world.index.files["/portal"] = "<title>Sign in</title>"
+    world.cdn.fail(r"\.whl", status=302, headers={"Location": "/portal"})
+    assert "sent a web page, such as one to sign in on" in clone.refuses("checkout")
 
 
 def test_a_date_that_no_clock_has(world, clone):
