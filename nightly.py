@@ -11013,6 +11013,12 @@ def sparing_editables(installation: Installation, requirements: Sequence[str], m
     dists = installation.venv.dists_by_name()
     if not any(dist.is_users_editable for dist in dists.values()):
         return list(requirements)
+
+    def would_replace_editable(requirement: Requirement) -> bool:
+        name = required_name(requirement)
+        is_met = name in dists and accepts(requirement, dists[name].version)
+        return not is_met and editable_for(name, dists) is not None
+
     texts = []
     for text in requirements:
         requirement = parse_requirement(text)
@@ -11020,7 +11026,7 @@ def sparing_editables(installation: Installation, requirements: Sequence[str], m
         inner = []
         if dist and accepts(requirement, dist.version):
             inner = readable_requirements(dist, markers, requirement.extras)
-        spared = [other for other in inner if editable_for(required_name(other), dists)]
+        spared = list(filter(would_replace_editable, inner))
         if spared:
             installation.log.warn(f"{dist} wants {listed(spared)}, but your editable install of that stays")
             texts += [str(other) for other in inner if other not in spared]

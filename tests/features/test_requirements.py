@@ -190,3 +190,11 @@ def test_xpu_finds_intels_runtime_in_the_venvs_lib(world, clone, upstream, insta
         == "42"
     )
     assert (clone.installed()["torch"], clone.git("status", "--porcelain")) == (version(19, "xpu"), "")
+
+
+def test_an_editable_that_fits_gives_no_warning(world, tree, upstream):
+    tree.install_editable("mpmath", "2.0")
+    tree.install("--no-deps", world.release("sympy", "1.0", requires=["mpmath>=1"]))
+    world.release("added", "1.0")
+    upstream.publish(19, requires=("sympy", "added"))
+    assert "warning" not in tree.run("pull").stderr
