@@ -136,7 +136,7 @@ def test_a_corrupt_wheel_is_never_cached(world, clone, upstream, generated):
     wheel.write_bytes(good[:9000] + bytes(8) + good[9008:])
     assert "fails the size or CRC check" in clone.refuses("checkout")
     assert not list(world.cache.rglob("*.whl"))
-    wheel.write_bytes(b"<html>Sign in to the hotel's network</html>")
+    wheel.write_bytes(b"Service temporarily unavailable")
     assert "not a zip file" in clone.refuses("checkout")
     wheel.write_bytes(good)
     clone.run("checkout")
