@@ -1837,6 +1837,7 @@ def version_matches(wanted: str, version: str) -> bool:
 # ======================================================================================
 
 Markers = Mapping[str, str]  # an interpreter's values for the environment markers
+NAME_AT_START = re.compile(r"[\w.-]*")
 TRAILING_COMMENT = re.compile(r"\s+#.*")
 ONLY_FOR_AN_EXTRA = re.compile(r"""; *extra *== *["'][\w.-]+["']$""")
 
@@ -1862,6 +1863,11 @@ def required_name(requirement: Requirement | str) -> str:
     if isinstance(requirement, str):
         requirement = parse_requirement(requirement)
     return canonical(requirement.name)
+
+
+def leading_name(line: str) -> str:
+    """As `required_name`, but quick, and for a line that may be no requirement."""
+    return canonical(NAME_AT_START.findall(line)[0])
 
 
 def accepts(requirement: Requirement, version: str) -> bool:
@@ -3858,14 +3864,15 @@ def links_in(page: Page) -> list[str]:
     return [link for link in links if link and urlsplit(link).scheme in schemes]
 
 
+def wheels_among(links: Iterable[str], index: str, name: str) -> list[Wheel]:
+    """Those of an index's links that lead to a wheel of that distribution."""
+    wheels = (Wheel.at(link, index) for link in links)
+    return [wheel for wheel in wheels if wheel and wheel.name == name]
+
+
 def read_index(http: Http, index: str, name: str) -> list[Wheel]:
     """Every wheel of one distribution on a simple index."""
-    wheels = []
-    for link in links_in(http.page(folder_url(index, name))):
-        wheel = Wheel.at(link, index)
-        if wheel and wheel.name == name:
-            wheels.append(wheel)
-    return wheels
+    return wheels_among(links_in(http.page(folder_url(index, name))), index, name)
 
 
 def last_date(wheels: Iterable[Wheel]) -> date:
@@ -6390,7 +6397,6 @@ def script_files(venv: Venv, scripts: Mapping[str, str]) -> dict[str, OwnFile]:
 # Registering a checkout in a venv
 # ======================================================================================
 
-NAME_AT_START = re.compile(r"[\w.-]*")
 NESTED_FILE = re.compile(r"(-[cr]|--constraint|--requirement)[ =]*(?P<path>\S+)")
 
 
@@ -6419,7 +6425,7 @@ def registrations_for(
 
     def loosened(text: str) -> str:
         """Or the next `pip install` would replace the user's editable install."""
-        name = canonical(NAME_AT_START.findall(text)[0])
+        name = leading_name(text)
         _, semicolon, marker = text.partition(";")
         if name in editables:
             return f"{editables[name]}{semicolon}{marker}"
@@ -6504,7 +6510,7 @@ def carried_constraints(url: str, projects: Sequence[Project]) -> list[str]:
     """Lines that keep one of the user's constraints files in force, except on the versions that we choose."""
 
     def is_ours_to_choose(entry: str) -> bool:
-        name = canonical(NAME_AT_START.findall(entry)[0])
+        name = leading_name(entry)
         return any(project.decides_version_of(name) for project in projects)
 
     entries = list(constraints_in(url))
@@ -8094,10 +8100,9 @@ class Sources:
         """A distribution's wheels on an index or, offline, in the cache."""
         if self.offline:
             return [entry.wheel for entry in self.cache.entries_of(name)]
-        wheels = [Wheel.at(link, index) for link in self.links_of(name, index)]
         # A file that is no longer listed stays on the server for a while.
-        wheels += [wheel for wheel in self._wheels_in_use if wheel.listed_on == public_url(index)]
-        return [wheel for wheel in wheels if wheel and wheel.name == name]
+        in_use = [wheel for wheel in self._wheels_in_use if wheel.name == name and wheel.listed_on == public_url(index)]
+        return wheels_among(self.links_of(name, index), index, name) + in_use
 
     def links_of(self, name: str, index: str) -> list[str]:
         """The links on a distribution's page, which is read once."""
@@ -8806,8 +8811,9 @@ def wheels_of_line(wheels: Sequence[Wheel], line: Line) -> list[Wheel]:
     if not from_main:
         return own
     # The main branch goes on from one line to the next. Two lines that share days are two branches.
-    own = [wheel for wheel in own if wheel in from_main]
-    shared_days = {wheel.date for wheel in own} & {wheel.date for wheel in from_main if wheel not in own}
+    own = [wheel for wheel in own if is_prerelease(wheel.version)]
+    others = [wheel for wheel in from_main if line_of(wheel.version) != line_of(line.version)]
+    shared_days = {wheel.date for wheel in own} & {wheel.date for wheel in others}
     if len(shared_days - {None}) < 2:
         return from_main
     return own
@@ -8839,9 +8845,9 @@ NEAREST_CANDIDATES = 5  # of each, at least the metadata has to be downloaded
 DEVICE_EXTRA = "device-"  # AMD's kernels come with an extra for each kind of card
 
 
-def extras_for(search: Search, name: str) -> set[str]:
+def extras_for(with_packages: Iterable[str], name: str) -> set[str]:
     """Those in the brackets of `--with NAME[...]`."""
-    requirements = map(parse_requirement, search.selection.extras)
+    requirements = map(parse_requirement, with_packages)
     return {extra for requirement in requirements if required_name(requirement) == name for extra in requirement.extras}
 
 
@@ -8851,7 +8857,7 @@ def with_device_extras(search: Search, description: Description) -> Search:
     offered = [extra for extra in description.metadata.values("Provides-Extra") if extra.startswith(DEVICE_EXTRA)]
     if not offered:
         return search
-    extras = extras_for(search, name)
+    extras = extras_for(search.selection.extras, name)
     if search.selection.auto:
         extras.update(set(offered) & {DEVICE_EXTRA + card for card in detect_hardware(search.log).amd})
     if extras.isdisjoint(offered):
@@ -8878,7 +8884,7 @@ def parts_of_build(search: Search, main: Entry, index: str | None) -> list[Wheel
     markers = search.python.markers
     version = main.wheel.version
     parts: dict[str, Wheel] = {}
-    waiting = main.metadata.requirements(markers, extras_for(search, main.wheel.name))
+    waiting = main.metadata.requirements(markers, extras_for(search.selection.extras, main.wheel.name))
     while waiting:
         requirement = waiting.pop(0)
         name = required_name(requirement)
@@ -9622,7 +9628,7 @@ def tools_of_checkout(tree: Tree, commit: str, markers: Markers) -> list[str]:
         earlier = wanted.setdefault(required_name(requirement), requirement)
         earlier.specifier &= requirement.specifier
     # Parsing all of a long list is slow.
-    pin_lines = [line for line in pin_lines if canonical(NAME_AT_START.findall(line)[0]) in wanted]
+    pin_lines = [line for line in pin_lines if leading_name(line) in wanted]
     pins = {required_name(pin): pin for pin in reversed(plain_requirements(pin_lines, markers))}
     return [str(with_pin(requirement, pins.get(name))) for name, requirement in wanted.items()]
 
@@ -9670,7 +9676,6 @@ def resolve_target(search: Search, cached: CachedBuild) -> Target:
     """Fetch the build's commit, and work out what its wheels require apart from each other."""
     project = search.project
     build = cached.build
-    search = search._replace(selection=search.selection._replace(extras=build.extras))
     search.sources.upstream.fetch(build.commit)
     index = publisher_of(project).requirement_index(project, search.sources, cached.entries[0])
     own_names = {entry.wheel.name for entry in cached.all_entries}
@@ -9678,7 +9683,9 @@ def resolve_target(search: Search, cached: CachedBuild) -> Target:
     on_base = None  # what all the wheels require of the project that they are built against
     editables = {}
     for entry in cached.all_entries:
-        for requirement in entry.metadata.requirements(search.python.markers, extras_for(search, entry.wheel.name)):
+        for requirement in entry.metadata.requirements(
+            search.python.markers, extras_for(build.extras, entry.wheel.name)
+        ):
             name = required_name(requirement)
             if requirement.url:
                 raise Error(f"{entry.wheel.filename} requires {name} from a URL of its own", "Choose another build.")
@@ -9694,7 +9701,7 @@ def resolve_target(search: Search, cached: CachedBuild) -> Target:
             else:
                 on_base = requirement
     if on_base:
-        requirements.insert(0, base_requirement(search, build.main_wheel, on_base, index))
+        requirements.insert(0, base_requirement(search, build, on_base, index))
     users_own = without_keys(editables, search.other_checkouts)
     return Target(project, cached, search.python, unique(requirements), index, users_own)
 
@@ -9715,12 +9722,13 @@ def check_editable(log: Log, dist: Dist, wheel: Wheel, requirement: Requirement)
         log.warn(f"{wheel.name} {wheel.version} wants {requirement}, but your editable {dist} from {where} stays")
 
 
-def base_requirement(search: Search, wheel: Wheel, requirement: Requirement, index: str | None) -> str:
+def base_requirement(search: Search, build: Build, requirement: Requirement, index: str | None) -> str:
     """The requirement on what the project is built against, pinned to one nightly."""
+    wheel = build.main_wheel
     if not wheel.date or not index:
         return str(requirement)
     if version := base_version(search, wheel, requirement, index):
-        devices = sorted(extra for extra in extras_for(search, wheel.name) if extra.startswith(DEVICE_EXTRA))
+        devices = sorted(extra for extra in extras_for(build.extras, wheel.name) if extra.startswith(DEVICE_EXTRA))
         return str(parse_requirement(f"{required_name(requirement)}[{','.join(devices)}]=={version}"))
     if date_of(pinned_version(requirement) or ""):  # no release can meet that, and a rollback may still have it
         return str(requirement)
@@ -10247,14 +10255,13 @@ def obsolete_packages(
     markers = target.python.markers
     receipt = workspace.receipt
     old_roots = []
-    old_extras = []
+    old_extras: Sequence[str] = ()
     if receipt.build:
-        old_extras = [parse_requirement(text) for text in receipt.build.extras]
+        old_extras = receipt.build.extras
         companions = {wheel.name for wheel in receipt.build.companions}
-        old_roots = [requirement for requirement in old_extras if required_name(requirement) in companions]
+        old_roots = [parse_requirement(text) for text in old_extras if required_name(text) in companions]
     for dist in replaced:
-        extras = [extra for other in old_extras if required_name(other) == dist.name for extra in other.extras]
-        for requirement in readable_requirements(dist, markers, extras):
+        for requirement in readable_requirements(dist, markers, extras_for(old_extras, dist.name)):
             name = required_name(requirement)
             # The user may want an ordinary package, such as jinja2, that they installed, for its own sake.
             if name in dists and (is_pinned(requirement) or receipt.installed.get(name) == dists[name].version):
