@@ -127,7 +127,7 @@ def test_an_installed_copy_with_a_path_file_is_removed(world, dsl):
     }
     old = world.release(f"{NAME}-libs-base", "4.4.0", files)
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", dsl / "venv"], check=True)
-    subprocess.run([sys.executable, "-m", "uv", "pip", "install", "-p", dsl / "venv", old], env=world.env, check=True)
+    dsl.install(old)
     assert f"Removing {NAME}-libs-base 4.4.0" in dsl.run("prep-editable").stderr
     assert dsl.sees("cutlass") == ("source 4.7.0", "cu12 4.7.0")
 

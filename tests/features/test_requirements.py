@@ -51,9 +51,13 @@ def test_a_namesake_cannot_beat_the_builds_own_package(world, clone, upstream, i
     assert "no other index is trusted" in clone.refuses("pull", "--installer", installer)
 
 
+def list_dep_behind_a_blocked_link(world):
+    world.index.files["/whl/nightly/cpu/dep/"] = f'<a href="{world.dead_url()}/dep-9-py3-none-any.whl">dep</a>'
+
+
 @both_installers
 def test_ordinary_packages_do_not_depend_on_the_nightly_indexs_links(world, clone, upstream, installer):
-    world.index.files["/whl/nightly/cpu/dep/"] = f'<a href="{world.dead_url()}/dep-9-py3-none-any.whl">dep</a>'
+    list_dep_behind_a_blocked_link(world)
     world.release("triton", "3.8.0+git1a2b3c4d", nightly="cpu")
     upstream.publish(19, requires=("dep", "triton==3.8.0+git1a2b3c4d"))
     clone.run("checkout", "--installer", installer)
@@ -62,7 +66,7 @@ def test_ordinary_packages_do_not_depend_on_the_nightly_indexs_links(world, clon
 
 @both_installers
 def test_the_builds_index_supplies_what_the_users_lacks(world, clone, upstream, installer):
-    world.index.files["/whl/nightly/cpu/dep/"] = f'<a href="{world.dead_url()}/dep-9-py3-none-any.whl">dep</a>'
+    list_dep_behind_a_blocked_link(world)
     world.release("intel-sycl-rt", "1.0", nightly="cpu")
     upstream.publish(19, requires=("dep", "intel-sycl-rt==1.0"))
     clone.run("checkout", "--installer", installer)

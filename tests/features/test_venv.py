@@ -104,9 +104,7 @@ def test_the_users_constraints_and_settings_still_hold(world, clone):
 def test_a_second_torch_is_removed_and_comes_back_if_the_run_fails(world, clone, upstream):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", clone / "venv"], check=True)
     rival = world.release("torch", "2.0", entry_points="[console_scripts]\ntorchrun = torch:main\n")
-    subprocess.run(
-        [sys.executable, "-m", "uv", "pip", "install", "-p", clone / "venv", rival], env=world.env, check=True
-    )
+    clone.install(rival)
     upstream.publish(19, native="unloadable")
     clone.refuses("checkout")
     assert clone.python("import torch; print(torch.VERSION)") == "2.0"

@@ -3,8 +3,6 @@
 import itertools
 import shutil
 import signal
-import subprocess
-import sys
 
 import pytest
 
@@ -188,9 +186,7 @@ def test_an_edit_stays_in_place_after_the_user_took_the_killed_rebase_back(pendi
 def test_a_package_installed_after_a_kill_is_not_mixed_with_the_old_one(world, pending):
     kill_in_hook(pending, "post-merge", "pull")
     wheel = world.release("dep", "3.0")
-    subprocess.run(
-        [sys.executable, "-m", "uv", "pip", "install", "-p", pending / "venv", wheel], env=world.env, check=True
-    )
+    pending.install(wheel)
     pending.run("sync")
     assert ([path.name for path in pending.site.glob("dep-*")], old_or_new(pending)) == (["dep-1.0.dist-info"], OLD)
 
