@@ -71,6 +71,7 @@ from typing import IO, TYPE_CHECKING, Any, Generic, Literal, NamedTuple, NoRetur
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
 if TYPE_CHECKING:
+    from email.message import Message
     from http.client import HTTPResponse
     from ssl import SSLContext
     from types import ModuleType
@@ -1828,6 +1829,8 @@ def is_prerelease(version: str) -> bool:
 
 def version_matches(wanted: str, version: str) -> bool:
     """As `==` does: a version without a local part stands for any."""
+    if wanted == version:  # which spares `status` an import
+        return True
     accepted = (parse_version(version), parse_version(public_part(version)))
     return parse_version(wanted) in accepted
 
@@ -1900,13 +1903,20 @@ def applies(requirement: Requirement, markers: Markers) -> bool:
         raise Error(f"cannot tell whether {str(requirement)!r} applies", "Choose another build.") from None
 
 
+@cache
+def parse_headers(text: str) -> Message:
+    from email.parser import HeaderParser
+
+    return HeaderParser().parsestr(text)
+
+
 class Metadata:
     """A distribution's METADATA file."""
 
     def __init__(self, text: str) -> None:
-        from email.parser import HeaderParser
-
-        self._message = HeaderParser().parsestr(text)
+        # The description is most of the file, and the parser would read it line by line.
+        headers, blank_line, self._description = text.partition("\n\n")
+        self._message = parse_headers(headers + blank_line)
 
     def values(self, name: str) -> list[str]:
         """Every header of that name, each on one line."""
@@ -1939,7 +1949,7 @@ class Metadata:
                 lines.append(f"{name}: {value}")
         for name in changed:
             lines += [f"{name}: {new}" for new in replaced[name.lower()]]
-        return "\n".join(lines) + f"\n\n{self._message.get_payload()}"
+        return "\n".join(lines) + f"\n\n{self._message.get_payload()}{self._description}"
 
 
 def version_file_value(text: str, name: str) -> str | None:
@@ -2247,21 +2257,41 @@ class Fingerprint(NamedTuple):
 
 
 class PlacedFile(NamedTuple):
-    """A file that we put in a tree. While it has this size and time, it need not be read."""
+    """A file that we put in a tree. While it has this size and time, it need not be read.
 
-    fingerprint: Fingerprint
+    It holds no Fingerprint, as every command makes ten thousand of these.
+    """
+
+    size: int | None  # None for a symlink
+    crc: int
     mtime_ns: int
+
+    @staticmethod
+    def of(fingerprint: Fingerprint, mtime_ns: int) -> PlacedFile:
+        return PlacedFile(fingerprint.size, fingerprint.crc, mtime_ns)
+
+    @property
+    def fingerprint(self) -> Fingerprint:
+        return Fingerprint(self.size, self.crc)
+
+    def has(self, fingerprint: Fingerprint) -> bool:
+        return self.crc == fingerprint.crc and self.size == fingerprint.size
 
     @property
     def is_symlink(self) -> bool:
-        return self.fingerprint.size is None
+        return self.size is None
 
     def to_row(self) -> list[int]:
-        return [*self.fingerprint.to_row(), self.mtime_ns]
+        if self.size is None:
+            return [STORED_SYMLINK_SIZE, self.crc, self.mtime_ns]
+        return [self.size, self.crc, self.mtime_ns]
 
     @staticmethod
     def from_row(row: Sequence[int]) -> PlacedFile:
-        return PlacedFile(Fingerprint.from_row(row), row[2])
+        size, crc, mtime_ns = row[:3]
+        if size == STORED_SYMLINK_SIZE:
+            return PlacedFile(None, crc, mtime_ns)
+        return PlacedFile(size, crc, mtime_ns)
 
 
 class Head(NamedTuple):
@@ -5205,7 +5235,9 @@ class Tree:
         return path
 
     def folded(self, paths: Iterable[str]) -> set[str]:
-        return set(map(self.fold, paths))
+        if self._ignores_case:
+            return set(map(str.lower, paths))
+        return set(paths)
 
     def tracked_now(self) -> set[str]:
         """The folded paths that git tracks."""
@@ -5706,11 +5738,11 @@ def inspect_files(root: Path, placed: Mapping[str, PlacedFile], compare_content:
         if status is None:
             found.missing.append(path)
             continue
-        looks_unchanged = status.st_mtime_ns == record.mtime_ns and status.st_size == record.fingerprint.size
+        looks_unchanged = status.st_mtime_ns == record.mtime_ns and status.st_size == record.size
         if looks_unchanged and not compare_content:
             found.intact[path] = record
         elif has_fingerprint(join(root, path), record.fingerprint):
-            found.intact[path] = PlacedFile(record.fingerprint, status.st_mtime_ns)
+            found.intact[path] = record._replace(mtime_ns=status.st_mtime_ns)
         elif looks_unchanged and starts_with_zeros(join(root, path)):
             found.zeroed.append(path)
         else:
@@ -5728,10 +5760,10 @@ class Placer:
 
     def place(self, item: Item, path: str) -> PlacedFile:
         if isinstance(item, WheelFile) and self._try_link(item, path):
-            return PlacedFile(item.fingerprint, item.entry.stamp_ns)
+            return PlacedFile.of(item.fingerprint, item.entry.stamp_ns)
         self._stage(item, path)
         os.rename(self.staging, path)
-        return PlacedFile(item.fingerprint, os.lstat(path).st_mtime_ns)
+        return PlacedFile.of(item.fingerprint, os.lstat(path).st_mtime_ns)
 
     def _try_link(self, item: WheelFile, path: str) -> bool:
         # Python files are copied: PyTorch's generators rewrite them in place, through any link.
@@ -7949,6 +7981,7 @@ class Workspace(NamedTuple):
 
     @staticmethod
     def of(tree: Tree, venv_path: Path | None = None, salvage: bool = False) -> Workspace:
+        head = Task(tree.git.head)
         is_damaged = False
         try:
             receipt = tree.read_receipt()
@@ -7965,7 +7998,7 @@ class Workspace(NamedTuple):
         if venv_path is None:
             venv_path = tree.root / (receipt.venv or DEFAULT_VENV)
         venv = Venv(Path(os.path.realpath(venv_path)))
-        return Workspace(tree, venv, receipt, tree.git.head(), is_damaged)
+        return Workspace(tree, venv, receipt, head.result(), is_damaged)
 
     @property
     def log(self) -> Log:
@@ -9929,7 +9962,7 @@ def live_links(project: Project, changes: Mapping[str, Change], placed: Collecti
 
 def placed_live_links(project: Project, placed: Mapping[str, PlacedFile]) -> set[str]:
     folders = tuple(folder.placed for folder in project.live_folders)
-    return {path for path, record in placed.items() if record.is_symlink and path.startswith(folders)}
+    return {path for path, record in placed.items() if record.size is None and path.startswith(folders)}
 
 
 def stale_live_files(tree: Tree, changes: Mapping[str, Change], placed: Mapping[str, PlacedFile]) -> list[str]:
@@ -9952,9 +9985,9 @@ def shadowing_files(tree: Tree, wanted: Collection[str]) -> list[str]:
     return [tree.relative(path) for pattern in patterns for path in tree.root.glob(pattern)]
 
 
-def is_stub_shared_between_trees(path: str) -> bool:
+def is_stub_shared_between_trees(root: Path, path: str) -> bool:
     """The first release linked stubs into every tree, so that regenerating one changed them all."""
-    return is_stub(path) and os.lstat(path).st_nlink > 2
+    return is_stub(path) and os.lstat(join(root, path)).st_nlink > 2
 
 
 def compare_files(
@@ -9974,8 +10007,8 @@ def compare_files(
     keep = {}
     going = altered + found.zeroed
     for path, record in found.intact.items():
-        is_wanted = path in wanted and wanted[path].fingerprint == record.fingerprint
-        if is_wanted and not is_stub_shared_between_trees(join(tree.root, path)):
+        is_wanted = path in wanted and record.has(wanted[path].fingerprint)
+        if is_wanted and not is_stub_shared_between_trees(tree.root, path):
             keep[path] = record
         else:
             going.append(path)
