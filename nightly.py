@@ -10514,16 +10514,15 @@ class Plan(NamedTuple):
     verify: bool = False
     delete: Sequence[Path] = ()  # whole folders
     by_hook: bool = False  # `rollback` passes over such a change
+    native_changes: Mapping[str, Change] | None = None  # if planning has listed them, and the tree stays as it is
 
     def __bool__(self) -> bool:
         """Does it change anything?"""
         return bool(self.files or self.venv or self.move or self.delete)
 
 
-def sources_to_follow(tree: Tree, build: Build, setup: Setup, move: Move | None) -> dict[str, Change]:
+def native_changes_after(tree: Tree, build: Build, move: Move | None) -> dict[str, Change]:
     """The native sources that will differ from the build's commit."""
-    if not setup.follow_sources or not tree.project.live_folders:
-        return {}
     if move is None:
         return {**tree.autostashed_changes(), **tree.native_changes(build.commit)}
     return {**tree.new_native_files(), **tree.native_changes(build.commit, at=move.resulting_tree)}
@@ -10540,22 +10539,25 @@ def make_plan(
     """Work out how the workspace gets to the target. This changes nothing, and needs no network."""
     receipt = workspace.receipt
     tree = workspace.tree
-    changed_sources = Task(partial(sources_to_follow, tree, target.build, setup, move))
+    listing = None
+    if setup.follow_sources and tree.project.live_folders:
+        listing = Task(partial(native_changes_after, tree, target.build, move))
     venv_plan = None
     links = {}
     if setup.use_venv:
         venv_plan = plan_venv(workspace, target, setup, settings, rolling_back)
         if not venv_plan.create_with:
             links = library_links(tree.project, workspace.venv, target.build)
-    is_idle = (
-        not (move or venv_plan or setup.compare_content)
-        and is_all_in_place(workspace, target.cached, links)
-        and not stale_live_files(tree, changed_sources.result(), receipt.files)
-    )
+    is_idle = not (move or venv_plan or setup.compare_content) and is_all_in_place(workspace, target.cached, links)
+    changed_sources = {}
+    if listing:
+        changed_sources = listing.result()
+    if is_idle and stale_live_files(tree, changed_sources, receipt.files):
+        is_idle = False
     if is_idle:
         files = FileChanges(keep=receipt.files)
     else:
-        files = plan_files(workspace, target.cached, setup, move, links, changed_sources.result())
+        files = plan_files(workspace, target.cached, setup, move, links, changed_sources)
     relink = None
     if venv_plan and venv_plan.packages and needs_library_links(tree.project, target.build):
         relink = links.keys()
@@ -10578,6 +10580,8 @@ def make_plan(
         rewrite_excludes=not is_idle or not ExcludeBlock(workspace.tree).read(),
         by_hook=setup.by_hook,
     )
+    if is_idle and listing:
+        plan = plan._replace(native_changes=changed_sources)
     return plan._replace(verify=setup.verify and setup.use_venv and not stays_verified(receipt, plan))
 
 
@@ -10872,7 +10876,11 @@ class Status(NamedTuple):
 
 
 def read_status(
-    workspace: Workspace, check_files: bool = True, thorough: bool = False, base: str | None = None
+    workspace: Workspace,
+    check_files: bool = True,
+    thorough: bool = False,
+    base: str | None = None,
+    known_changes: Mapping[str, Change] | None = None,
 ) -> Status:
     """What is in place, and what is wrong with it.
 
@@ -10890,12 +10898,19 @@ def read_status(
         )
     if not build:
         return Status(workspace, problems or [f"No build is in place: {sync_advice(tree.project)}."])
-    listing = Task(partial(tree.native_changes, build.commit))
-    position = position_of_head(tree, build)
+
+    def native_changes() -> Mapping[str, Change]:
+        if known_changes is None:
+            return tree.native_changes(build.commit)
+        return known_changes
+
+    listing = Task(native_changes)
+    locating = Task(partial(position_of_head, tree, build))
     if check_files:
         problems += file_problems(workspace, thorough)
     if receipt.venv:
         problems += venv_problems(workspace, build, thorough)
+    position = locating.result()
     if position.mismatch:
         problems.append(f"{position.mismatch.problem}: {sync_advice(tree.project)}.")
     can_import = receipt.venv and workspace.venv.is_whole
@@ -12002,7 +12017,8 @@ class Update(NamedTuple):
             return
         after = self.apply(plan)
         changed = bool(plan) or after.receipt.build != before.receipt.build
-        report_update(after, cached.build, changed, self.options)
+        status = read_status(after, check_files=False, known_changes=plan.native_changes)
+        report_update(status, cached.build, changed, self.options)
 
 
 def warn_of_hardware(log: Log, build: Build) -> None:
@@ -12064,9 +12080,9 @@ def write_step_outputs(log: Log, outputs: Mapping[str, str]) -> None:
         log.warn(f"cannot write the step's outputs: {error}")
 
 
-def report_update(workspace: Workspace, build: Build, changed: bool, options: Options) -> None:
+def report_update(status: Status, build: Build, changed: bool, options: Options) -> None:
+    workspace = status.workspace
     log = workspace.log
-    status = read_status(workspace, check_files=False)
     if status.native_changes:
         sources = plural(len(status.native_changes), "changed native source")
         log.warn(f"the binaries do not reflect {sources}: {listed(status.native_changes)}")
