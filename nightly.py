@@ -548,7 +548,7 @@ if sys.platform == "win32":
             return False
         return True
 
-    def join(base: Path, relative: str) -> str:
+    def join(base: Path | str, relative: str) -> str:
         """Join paths, in the form that is exempt from the limit of 260 characters."""
         path = os.path.normpath(os.path.join(base, relative))
         if path.startswith("\\\\"):
@@ -570,7 +570,7 @@ else:
             return False
         return True
 
-    def join(base: Path, relative: str) -> str:
+    def join(base: Path | str, relative: str) -> str:
         """Join paths as strings: pathlib is too slow for ten thousand files."""
         return f"{base}/{relative}"
 
@@ -822,6 +822,7 @@ class Survey:
 
     def __init__(self, root: Path) -> None:
         self.root = root
+        self._root_text = str(root)  # which is quicker to join
         self._folders = {"": Survey.Folder(is_folder=True)}
 
     def folder(self, path: str) -> Survey.Folder:
@@ -843,7 +844,7 @@ class Survey:
     def status(self, path: str) -> os.stat_result | None:
         if not self.folder(parent_of(path)).is_folder:
             return None
-        return lstat(join(self.root, path))
+        return lstat(join(self._root_text, path))
 
     def has_file(self, path: str) -> bool:
         """Is there a file or a symlink at that path?"""
@@ -12247,8 +12248,8 @@ def pull(invocation: Invocation) -> None:
     options = invocation.options
     tree = invocation.find_tree_and_open_log()
     with changing_tree(tree, options) as (workspace, sources):
-        require_movable(tree, options)
         update = Update.start(workspace, sources, options)
+        require_movable(tree, options)
         cached = choose_nightly(update.search, newest_without_downgrade)
         commit = cached.build.commit
         sources.upstream.fetch(commit)

@@ -26,7 +26,7 @@ def test_a_receipt_of_format_1():
     receipt = nightly.RECEIPT_FORMAT.read(SAMPLES / "1/receipt.json")
     assert (receipt.build.version, receipt.build.extras, receipt.venv) == (VERSION, ("scipy",), "venv")
     assert (receipt.previous.build.commit, receipt.previous.before) == ("a" * 40, ("work", "a" * 40))
-    assert receipt.files["torch/lib/libtorch.so"] == ((6, 305419896), 1798070400000000000)
+    assert receipt.files["torch/lib/libtorch.so"] == (6, 305419896, 1798070400000000000)
     rewritten = json.loads(nightly.RECEIPT_FORMAT.dump(receipt)) | {"format": 1}
     assert holds(rewritten, json.loads((SAMPLES / "1/receipt.json").read_text()))
 
