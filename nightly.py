@@ -12667,7 +12667,7 @@ HOOKS = Command(
 
 def add_clean_flags(flags: Flags) -> None:
     flags.add_argument("--all", dest="everything", action="store_true", help="the venv and the logs too")
-    add_switch(flags, "-y", "--yes", help="even a venv that nightly.py did not make")
+    add_switch(flags, "-y", "--yes", help="even a venv that nightly.py did not make, or that lies in another checkout")
     add_dry_run_flag(flags)
 
 
@@ -12676,15 +12676,25 @@ def may_delete_venv(workspace: Workspace, options: Options) -> bool:
     if not venv.exists or not workspace.receipt.venv:
         return False
     venv.require_deletable(workspace.tree)
-    others = [dist.editable_source for dist in venv.checkouts().values() if not workspace.is_own_registration(dist)]
+    # A checkout that the user compiles is an editable install of their own.
+    checkouts = [dist for dist in venv.dists() if dist.is_ours or (dist.is_editable and project_named(dist.name))]
+    others = [
+        dist.editable_source or dist.name
+        for dist in checkouts
+        if dist.editable_source != workspace.tree.source and not workspace.is_own_registration(dist)
+    ]
     if others:
         workspace.log.warn(f"keeping the venv, which {listed(others)} uses too")
         return False
-    if venv.was_made_by_us or options.yes:
+    if not venv.was_made_by_us:
+        doubt = "nightly.py did not make"
+    elif (venv.path.parent / ".git").exists() and venv.path.parent != workspace.tree.root:
+        doubt = "lies in another checkout"
+    else:
         return True
-    if not options.dry_run and confirm(f"Delete your own venv {venv.path}?"):
+    if options.yes or (not options.dry_run and confirm(f"Delete the venv {venv.path}, which {doubt}?")):
         return True
-    workspace.log.warn(f"keeping the venv {venv.path}, which nightly.py did not make; -y deletes it too")
+    workspace.log.warn(f"keeping the venv {venv.path}, which {doubt}; -y deletes it too")
     return False
 
 

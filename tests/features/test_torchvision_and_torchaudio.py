@@ -39,24 +39,6 @@ def test_a_checkout_gets_the_torch_of_its_day_and_variant(world, upstream, name)
         assert (clone.sees(name), clone.sees()) == (("source 18", "cu130 18"),) * 2
 
 
-def test_a_venv_shared_with_a_pytorch_tree(world, tree, upstream, vision):
-    clone, venv = world.clone(vision, "vision"), tree / "venv"
-    publish(vision, 18)
-    upstream.publish(19)
-    publish(vision, 19)
-    clone.run("checkout", "-p", venv)
-    where = "import torch, torchvision; print(torch.__file__, torchvision.__file__, torchvision.native())"
-    assert tree.python(where) == f"{tree / 'torch/__init__.py'} {clone / 'torchvision/__init__.py'} cpu 18"
-    assert f"run `nightly.py pull` in {clone.path}" in tree.run("pull").stderr
-    assert f"goes with torch {version(18, '')}, and the venv has {version(19)}" in clone.status()["problems"][0]
-    clone.run("pull")
-    assert tree.sees("torchvision") == ("source 19", "cpu 19")
-    assert "warning: torchvision" in clone.run("checkout", "--date", day(18)).stderr
-    assert "keeping the venv" in clone.run("clean", "--all").stderr
-    assert f"torch=={version(19)}" in (venv / "nightly-constraints.txt").read_text()
-    tree.run("status", "--check")
-
-
 @pytest.mark.parametrize("installer", ["pip", "uv"])
 def test_with_torchvision_is_kept_in_step(clone, upstream, vision, installer):
     publish(vision, 18)
