@@ -5998,6 +5998,9 @@ class Package(Protocol):
     def metadata(self) -> Metadata: ...
 
     @property
+    def is_editable(self) -> bool: ...
+
+    @property
     def is_users_editable(self) -> bool: ...
 
 
@@ -6265,6 +6268,12 @@ def editable_for(name: str, packages: Mapping[str, Package]) -> Package | None:
     return first(package for package in candidates if package and package.is_users_editable)
 
 
+def is_base_of_checkout(requirement: Requirement, name: str, package: Package) -> bool:
+    """A checkout has to follow what it is built against, so its pin on that must not hold anything back."""
+    project = project_named(name)
+    return project is not None and package.is_editable and required_name(requirement) == project.built_against
+
+
 def unmet_at_any_depth(wanted: Iterable[str], packages: Mapping[str, Package], markers: Markers) -> list[Requirement]:
     """The requirements, direct or not, whose own package is absent or has another version."""
     waiting = list(map(parse_requirement, wanted))
@@ -6279,7 +6288,8 @@ def unmet_at_any_depth(wanted: Iterable[str], packages: Mapping[str, Package], m
                 unmet.append(requirement)
         elif (name, frozenset(requirement.extras)) not in visited:
             visited.add((name, frozenset(requirement.extras)))
-            waiting += readable_requirements(package, markers, requirement.extras)
+            inner = readable_requirements(package, markers, requirement.extras)
+            waiting += [other for other in inner if not is_base_of_checkout(other, name, package)]
     return unmet
 
 
@@ -6441,6 +6451,7 @@ class Registration(NamedTuple):
     metadata_text: str
     entry_points: str = ""
     copied_texts: Mapping[str, str] = {}  # other files of the wheel's .dist-info
+    is_editable: bool = True
     is_users_editable: bool = False
 
     @property
@@ -10368,7 +10379,7 @@ def packages_to_uninstall(
     if old_build := workspace.receipt.build:
         companions = {wheel.name for wheel in target.build.companions}
         names += [wheel.name for wheel in old_build.companions if wheel.name not in companions]
-    return [name for name in unique(names) if name in dists and name != "pip" and not dists[name].is_ours]
+    return [name for name in unique(names) if name in dists and name != "pip" and not dists[name].was_built_here]
 
 
 def plan_tools(receipt: Receipt, target: Target, dists: Mapping[str, Dist], retry_failed: bool) -> ToolChanges:
@@ -12378,6 +12389,9 @@ def rollback(invocation: Invocation) -> None:
         if move and options.autostash:
             move = carrying_work(tree, move)
         build = previous.build
+        # One that has a checkout in the venv by now needs no wheel.
+        companions = [wheel for wheel in build.companions if wheel.name not in update.search.editables]
+        build = build._replace(companions=tuple(companions))
         tree.log.say("Selected", f"{tree.project.name} {build.version}")
         python = update.search.python
         if not python.takes(build.wheels):

@@ -50,3 +50,48 @@ def test_clean_all_keeps_the_venv_of_a_pytorch_that_was_cleaned(world, tree, vis
     assert (tree / "venv").exists()
     beside.run("clean", "--all", "-y")
     assert (tree / "venv").exists() == compiles
+
+
+@pytest.mark.parametrize("command", ["pull", "pull --without torchvision", "sync", "rollback"])
+def test_the_users_editable_takes_the_place_of_a_companion(tree, upstream, vision, command):
+    publish(vision, 18)
+    tree.run("pull", "--with", "torchvision")
+    tree.install_editable("torchvision", "9.0")
+    upstream.publish(19)
+    publish(vision, 19)
+    tree.run(*command.split())
+    assert tree.installed()["torchvision"] == "9.0"
+
+
+@pytest.mark.parametrize(("extra", "installer"), [("torchvision", "uv"), ("torchvision", "pip"), ("timm", "uv")])
+def test_pytorch_pulls_first_although_an_extra_leads_to_the_checkout(world, tree, upstream, vision, extra, installer):
+    world.release("timm", "1", requires=["torch", "torchvision"])
+    world.release("dep", "2.0")
+    publish(vision, 18)
+    tree.run("sync", "--with", "torchvision")
+    beside = join(world, vision, tree)
+    tree.run("sync", "--with", extra)
+    upstream.publish(19, requires=("dep==2.0",))
+    publish(vision, 19)
+    assert f"run `nightly.py pull` in {beside.path}" in tree.run("pull", "--installer", installer).stderr
+    beside.run("pull")
+    assert (tree.sees(), tree.sees("torchvision")) == (("source 19", "cpu 19"),) * 2
+    assert (tree.status()["problems"], beside.status()["problems"]) == ([], [])
+
+
+@pytest.mark.parametrize("stand_in", ["checkout", "editable"])
+def test_a_rollback_brings_no_companion_back_over_a_checkout(world, tree, upstream, vision, stand_in):
+    upstream.publish(19)
+    for number in (18, 19):
+        publish(vision, number)
+    tree.run("sync", "--with", "torchvision")
+    tree.run("pull")
+    if stand_in == "checkout":
+        join(world, vision, tree)
+    else:
+        tree.install_editable("torchvision", "9.0")
+    where = "import torchvision; print(torchvision.__file__)"
+    before = tree.python(where)
+    tree.run("rollback")
+    assert (tree.sees()[1], tree.python(where)) == ("cpu 18", before)
+    assert "pillow" in tree.installed()
