@@ -1743,6 +1743,12 @@ class Variant(NamedTuple):
 CPU = Variant("cpu")
 
 
+def variants_differ(version: str, other: str) -> bool:
+    """Do both versions name a variant, and not the same?"""
+    variants = {Variant.of_version(version), Variant.of_version(other)}
+    return len(variants - {None}) > 1
+
+
 def parse_version(text: str) -> Version | None:
     from packaging.version import Version
 
@@ -9154,6 +9160,14 @@ def newest_usable(search: Search, offer: Offer) -> Wheel:
     return newest_with_companions(search, listed_for_checkouts_line(search, offer))
 
 
+def ancestor_for_base(search: Search, wheels: Sequence[Wheel], line: Line | None) -> Wheel | None:
+    """The build that goes with the checkout that it is built against, if HEAD contains its source."""
+    base = search.base_checkout
+    if base and (wheel := nearest_fitting(search, wheels, base.name, base.version)):
+        return AncestorFinder(search, [wheel]).find(line)
+    return None
+
+
 def newest_without_downgrade(search: Search, offer: Offer) -> Wheel:
     """The newest build, unless the tree is ahead of the index."""
     wheel = newest_usable(search, offer)
@@ -9239,7 +9253,7 @@ class AncestorFinder:
 def newest_ancestor(search: Search, offer: Offer) -> Wheel:
     line = line_of_checkout(search.workspace)
     wheels = keeping_to_line(including_cached(search, offer), line).wheels
-    wheel = AncestorFinder(search, wheels).find(line)
+    wheel = ancestor_for_base(search, wheels, line) or AncestorFinder(search, wheels).find(line)
     if line and line.is_release and not wheels_of_line(wheels, line):
         advice = release_advice(search.sources, line, wheels[0].variant)
         if wheel is None:
@@ -9760,9 +9774,7 @@ def with_tools(workspace: Workspace, target: Target, commit: str) -> Target:
 
 def check_editable(log: Log, dist: Dist, wheel: Wheel, requirement: Requirement) -> None:
     """A checkout in the venv stands for a requirement, whatever its version."""
-    variant = Variant.of_version(dist.version)
-    variants_differ = wheel.variant and variant and wheel.variant != variant
-    if variants_differ or not accepts(requirement, dist.version):
+    if variants_differ(wheel.version, dist.version) or not accepts(requirement, dist.version):
         where = dist.editable_source or dist.info
         log.warn(f"{wheel.name} {wheel.version} wants {requirement}, but your editable {dist} from {where} stays")
 
@@ -10766,14 +10778,18 @@ def describe_rivals(rivals: Rivals) -> str:
     return dist.version
 
 
+def pin_of(dist: Dist, name: str) -> str | None:
+    """The exact version of another package that it requires."""
+    texts = [text for text in dist.metadata.values("Requires-Dist") if leading_name(text) == name]
+    return first(filter(None, map(pinned_version, map(parse_requirement, texts))))
+
+
 def paired_versions(project: Project, build: Build, own: Dist) -> dict[str, str]:
     """The other projects whose binaries must be of one exact version."""
     versions = {wheel.name: wheel.version for wheel in build.companions}
-    if project.built_against:
-        for requirement in map(parse_requirement, own.metadata.values("Requires-Dist")):
-            version = pinned_version(requirement)
-            if version and required_name(requirement) == project.built_against:
-                versions[project.built_against] = version
+    base = project.built_against
+    if base and (version := pin_of(own, base)):
+        versions[base] = version
     return versions
 
 
@@ -10841,6 +10857,9 @@ def venv_problems(workspace: Workspace, build: Build, compare_content: bool) -> 
         found = installed.get(other, "none")
         if not version_matches(version, found):
             yield f"The build goes with {other} {version}, and the venv has {found}: {repair}, or pull."
+    base = dists.get(workspace.project.built_against or "")
+    if base and not base.is_users_editable and variants_differ(build.version, base.version):
+        yield f"The build is for {build.variant}, and the venv has {base}: {repair}."
     if compare_content or venv.state() != workspace.receipt.venv_state:
         yield from package_problems(workspace, build, compare_content)
 
@@ -12048,14 +12067,27 @@ def warn_of_new_variant(workspace: Workspace, build: Build) -> None:
         workspace.log.warn(f"this build is {build.variant}, where the last one was {last.variant}")
 
 
+def was_built_for(dist: Dist, name: str, version: str) -> bool:
+    """As far as its pin, or else its date, and its variant tell."""
+    if variants_differ(dist.version, version):
+        return False
+    if pin := pin_of(dist, name):
+        return version_matches(pin, version)
+    return date_of(dist.version) in (date_of(version), None)
+
+
 def warn_of_dependent_checkouts(workspace: Workspace, build: Build) -> None:
     """Checkouts in the same venv that are built against this one have to follow it."""
+    name = workspace.project.name
     for dist in workspace.venv.checkouts().values():
         project = project_named(dist.name)
-        is_dependent = project and project.built_against == workspace.project.name
-        if is_dependent and date_of(dist.version) not in (date_of(build.version), None):
-            advice = f"run `{PROGRAM} pull` in {dist.editable_source}"
-            workspace.log.warn(f"{dist.name} in this venv is of another day: {advice}")
+        if project is None or project.built_against != name or was_built_for(dist, name, build.version):
+            continue
+        command = "sync"  # as `pull` never goes back
+        if version_order(dist.version).built < version_order(build.version).built:
+            command = "pull"
+        advice = f"run `{PROGRAM} {command}` in {dist.editable_source}"
+        workspace.log.warn(f"{dist.name} in this venv goes with another {name}: {advice}")
 
 
 def show_plan(workspace: Workspace, plan: Plan, options: Options) -> None:

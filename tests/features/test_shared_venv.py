@@ -1,5 +1,8 @@
 """A torchvision checkout, or the user's own editable install, in the venv of a PyTorch tree."""
 
+import re
+import sys
+
 import pytest
 
 from standins.world import day, version
@@ -95,3 +98,45 @@ def test_a_rollback_brings_no_companion_back_over_a_checkout(world, tree, upstre
     tree.run("rollback")
     assert (tree.sees()[1], tree.python(where)) == ("cpu 18", before)
     assert "pillow" in tree.installed()
+
+
+def follow_advice(beside, said):
+    command = re.search(rf"run `nightly.py (\w+)` in {re.escape(str(beside.path))}", said)[1]
+    beside.run(command)
+
+
+def test_sync_keeps_to_the_build_that_goes_with_pytorch(world, tree, upstream, vision):
+    publish(vision, 18)
+    beside = join(world, vision, tree)
+    upstream.publish(19)
+    publish(vision, 19, changes={})  # a day without a commit
+    beside.run("sync")
+    assert (beside.status()["date"], beside.status()["problems"]) == (str(day(18)), [])
+
+
+def test_the_checkout_can_follow_pytorch_back(world, tree, upstream, vision):
+    publish(vision, 18)
+    upstream.publish(19)
+    publish(vision, 19)
+    tree.run("pull")
+    beside = join(world, vision, tree)
+    follow_advice(beside, tree.run("rollback").stderr)
+    assert (tree.sees("torchvision"), beside.status()["problems"]) == (("source 19", "cpu 18"), [])
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="macOS has one variant")
+def test_the_checkout_can_follow_pytorch_to_another_variant(world, tree, upstream, vision):
+    upstream.publish(19, variants=("cpu", "cu130"))
+    publish(vision, 19, variants=("cpu", "cu130"))
+    tree.run("pull")
+    beside = join(world, vision, tree)
+    said = tree.run("sync", "--cuda").stderr
+    assert "The build is for cpu" in beside.status()["problems"][0]
+    follow_advice(beside, said)
+    assert (tree.sees("torchvision")[1], beside.status()["problems"]) == ("cu130 19", [])
+
+
+def test_a_checkout_that_pins_yesterdays_torch_is_in_step(world, tree, vision):
+    vision.publish(19, requires=(f"torch=={version(18, '')}",))
+    assert join(world, vision, tree).status()["problems"] == []
+    assert "torchvision" not in tree.run("pull").stderr
