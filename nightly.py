@@ -10491,7 +10491,8 @@ def plan_venv(
         if ".gitignore" in venv.zeroed_settings():
             wanted[".gitignore"] = OwnFile(b"*\n")  # without our mark, as the venv may be the user's
         files = compare_venv_files(venv, wanted, unwanted=files_of(old_copies).union(rivals.files))
-        plan = VenvPlan(venv, files, rivals=rivals.dists, irreplaceable=irreplaceable_files(old_copies, rivals))
+        irreplaceable = irreplaceable_files([*old_copies, *outgoing_base(target, dists)], rivals)
+        plan = VenvPlan(venv, files, rivals=rivals.dists, irreplaceable=irreplaceable)
     else:
         dists = {}
         old_copies = []

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from standins.wheels import pack
 from standins.world import day, version
 
 
@@ -173,3 +174,16 @@ def test_a_rollback_under_a_checkout_returns_to_the_torch_that_the_companion_pin
         clone.run("pull", "--with", "torchaudio")
     clone.run("rollback")
     assert [clone.installed()[name] for name in ("torch", "torchaudio")] == [version(17)] * 2
+
+
+def test_under_a_checkout_a_torch_that_was_compiled_here_is_saved(world, upstream, vision):
+    upstream.publish(18)
+    publish(vision, 18)
+    clone = world.clone(vision)
+    files = {"torch/__init__.py": "", "torch/lib/libmine.so": "an hour's work"}
+    clone.install("--no-deps", pack(world.root / "built", "torch", "2.15.0a0+git1234567", files))
+    origin = '{"url": "file:///home/user/pytorch", "dir_info": {}}'  # as `pip install .` leaves it
+    next(clone.site.glob("torch-*/direct_url.json")).write_text(origin)
+    clone.run("checkout")
+    assert clone.sees()[1] == "cpu 18"
+    assert [path.read_text() for path in (clone / "nightly/saved").rglob("libmine.so")] == ["an hour's work"]
