@@ -8596,14 +8596,13 @@ class Offer(NamedTuple):
     index_url: str | None = None  # to remember, if they are not from the mirror
     is_rolling: bool = False  # its variant changes from one night to another, and is no choice
 
-    def newest(self, log: Log) -> Wheel:
+    def warn_if_newest_does_not_fit(self, log: Log) -> None:
         wheel = self.wheels[0]
         latest_version = newest_first({other.version for other in self.all_wheels})[0]
         if (public_part(latest_version), date_of(latest_version)) != (public_part(wheel.version), wheel.date):
             log.warn(
                 f"the newest build, {latest_version}, has no wheel for this Python and platform; taking {wheel.version}"
             )
-        return wheel
 
     def of_day(self, day: date) -> Wheel:
         for wheel in self.wheels:
@@ -9010,15 +9009,15 @@ def base_version(search: Search, wheel: Wheel, requirement: Requirement, index: 
     return min(versions, key=distance, default=None)
 
 
-def companions_base(search: Search, main: Entry, index: str | None) -> tuple[str, str]:
+def companions_base(search: Search, main: Wheel, index: str | None) -> tuple[str, str]:
     """The name and the version of what the companions have to be built against, as the main wheel may be too."""
     if checkout := search.base_checkout:
         return checkout.name, checkout.version
-    for requirement in main.metadata.requirements(search.python.markers):
-        name = required_name(requirement)
-        if name == search.project.built_against and (version := base_version(search, main.wheel, requirement, index)):
-            return name, version
-    return main.wheel.name, main.wheel.version
+    if name := search.project.built_against:
+        for requirement in search.sources.fetcher.describe(main).metadata.requirements(search.python.markers):
+            if required_name(requirement) == name and (version := base_version(search, main, requirement, index)):
+                return name, version
+    return main.name, main.version
 
 
 def find_companions(search: Search, entry: Entry, index: str | None) -> list[Wheel]:
@@ -9028,7 +9027,7 @@ def find_companions(search: Search, entry: Entry, index: str | None) -> list[Whe
     for name, wheels in companion_candidates(search, index).items():
         if not main.date and name not in search.project.companions:
             continue
-        base, version = companions_base(search, entry, index)
+        base, version = companions_base(search, main, index)
         wheel = nearest_fitting(search, wheels, base, version)
         if wheel is None:
             where = index or search.sources.pip_settings.main_index
@@ -9129,25 +9128,30 @@ def all_for_checkouts_line(search: Search, offer: Offer) -> Offer:
     return listed_for_checkouts_line(search, including_cached(search, offer))
 
 
-def newest_with_companions(search: Search, offer: Offer) -> Wheel:
-    """The newest build that has the wheels to go with it."""
-    newest = offer.newest(search.log)
+def first_with_companions(search: Search, wheels: Sequence[Wheel]) -> Wheel:
+    """Of some builds, newest first, the first that has the wheels to go with it."""
+    newest = wheels[0]
     if not newest.date or not newest.listed_on:
         return newest
-    candidates = companion_candidates(search, search.sources.with_credentials(newest.listed_on))
+    index = search.sources.with_credentials(newest.listed_on)
+    candidates = companion_candidates(search, index)
+    if not candidates:
+        return newest
     lacking: list[str] = []
-    for wheel in offer.wheels[:DAYS_TO_GO_BACK]:
-        missing = [
-            name
-            for name, wheels in candidates.items()
-            if not nearest_fitting(search, wheels, wheel.name, wheel.version)
-        ]
+    for wheel in wheels[:DAYS_TO_GO_BACK]:
+        base, version = companions_base(search, wheel, index)
+        missing = [name for name in candidates if not nearest_fitting(search, candidates[name], base, version)]
         if not missing:
             if lacking:
                 search.log.warn(f"there is no {listed(unique(lacking))} for {newest.date} yet; taking {wheel.version}")
             return wheel
         lacking += missing
     return newest
+
+
+def newest_with_companions(search: Search, offer: Offer) -> Wheel:
+    offer.warn_if_newest_does_not_fit(search.log)
+    return first_with_companions(search, offer.wheels)
 
 
 def newest_usable(search: Search, offer: Offer) -> Wheel:
@@ -9261,7 +9265,7 @@ def newest_ancestor(search: Search, offer: Offer) -> Wheel:
         search.log.warn(f"HEAD is on the release {line.version}, and this build is from before it. {advice}")
     if wheel is None:
         raise no_ancestor_error(search, offer.where, wheels, line)
-    return wheel
+    return first_with_companions(search, wheels[wheels.index(wheel) :])
 
 
 def no_ancestor_error(search: Search, where: str, wheels: Sequence[Wheel], line: Line | None) -> Error:

@@ -187,3 +187,22 @@ def test_under_a_checkout_a_torch_that_was_compiled_here_is_saved(world, upstrea
     clone.run("checkout")
     assert clone.sees()[1] == "cpu 18"
     assert [path.read_text() for path in (clone / "nightly/saved").rglob("libmine.so")] == ["an hour's work"]
+
+
+def test_a_checkout_goes_back_a_day_for_its_companion(world, upstream, vision):
+    for number in (18, 19):
+        upstream.publish(number)
+        publish(vision, number)
+    world.release("torchaudio", version(18), requires=[f"torch=={version(18, '')}"], nightly="cpu")
+    clone = world.clone(vision)
+    assert "there is no torchaudio" in clone.run("checkout", "--with", "torchaudio").stderr
+    assert (clone.sees("torchvision")[1], clone.sees()[1]) == ("cpu 18", "cpu 18")
+
+
+def test_sync_goes_back_a_day_for_a_companion(clone, upstream, vision):
+    publish(vision, 18)
+    clone.run("checkout", "-b", "work", "--with", "torchvision")
+    upstream.publish(19)
+    clone.git("pull", "--rebase", "origin", "main")
+    assert "there is no torchvision" in clone.run("sync").stderr
+    assert clone.sees() == ("source 19", "cpu 18")
