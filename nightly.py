@@ -6274,10 +6274,16 @@ def editable_for(name: str, packages: Mapping[str, Package]) -> Package | None:
     return first(package for package in candidates if package and package.is_users_editable)
 
 
-def is_base_of_checkout(requirement: Requirement, name: str, package: Package) -> bool:
-    """A checkout has to follow what it is built against, so its pin on that must not hold anything back."""
-    project = project_named(name)
-    return project is not None and package.is_editable and required_name(requirement) == project.built_against
+def requirements_to_check(requirement: Requirement, package: Package, markers: Markers) -> list[Requirement]:
+    """What a package needs in turn. Of a checkout, that is only what its extras add: its own runs see to the rest.
+
+    Otherwise, torchvision's pin on yesterday's torch would hold PyTorch's checkout back.
+    """
+    inner = readable_requirements(package, markers, requirement.extras)
+    if not project_named(required_name(requirement)) or not package.is_editable:
+        return inner
+    own = set(map(str, readable_requirements(package, markers)))
+    return [other for other in inner if str(other) not in own]
 
 
 def unmet_at_any_depth(wanted: Iterable[str], packages: Mapping[str, Package], markers: Markers) -> list[Requirement]:
@@ -6294,8 +6300,7 @@ def unmet_at_any_depth(wanted: Iterable[str], packages: Mapping[str, Package], m
                 unmet.append(requirement)
         elif (name, frozenset(requirement.extras)) not in visited:
             visited.add((name, frozenset(requirement.extras)))
-            inner = readable_requirements(package, markers, requirement.extras)
-            waiting += [other for other in inner if not is_base_of_checkout(other, name, package)]
+            waiting += requirements_to_check(requirement, package, markers)
     return unmet
 
 
