@@ -8764,12 +8764,30 @@ def leads_to_mirror(selection: Selection, last: Build) -> bool:
     return selection.auto and not has_dated_local_part(last.version)
 
 
+def has_left_release(workspace: Workspace, build: Build) -> bool:
+    """Is the build a release, and the checkout back on the main branch?"""
+    if is_prerelease(build.version) or date_of(build.version) or not build.commit:
+        return False
+    if workspace.tree.git.is_ancestor(build.commit, "HEAD"):
+        return False
+    line = line_of_checkout(workspace)
+    return line is not None and not line.is_release
+
+
+def remembered_index(search: Search) -> str | None:
+    """The --index-url of an earlier run, unless the flags or the checkout lead elsewhere."""
+    receipt = search.workspace.receipt
+    last = receipt.last_build
+    if not last or not last.index_url or leads_to_mirror(search.selection, last):
+        return None
+    if not search.selection.wheel_version and has_left_release(search.workspace, last):
+        return first(build.index_url for build in receipt.builds if date_of(build.version))
+    return last.index_url
+
+
 def find_offer(search: Search) -> Offer:
-    """From the index that is named, else the one that the tree used last, unless the flags lead elsewhere."""
-    index_url = search.sources.index_url
-    last = search.workspace.receipt.last_build
-    if not index_url and last and not leads_to_mirror(search.selection, last):
-        index_url = last.index_url
+    """From the index that is named, else the one that is remembered, else the mirror."""
+    index_url = search.sources.index_url or remembered_index(search)
     if search.sources.offline:
         offer = cache_offer(search, index_url)
     elif index_url:
@@ -12280,8 +12298,9 @@ def refuse_to_merge_another_line(workspace: Workspace, sources: Sources, wheel: 
             f"HEAD is on the release {line.version}, and {wheel.version} would bring another branch into it",
             release_advice(sources, line, wheel.variant),
         )
-    is_another_release = not is_prerelease(wheel.version) and line_of(wheel.version) != line_of(line.version)
-    if not line.is_release and is_another_release:
+    # A fork's release branch, which AMD builds every night, can look like the main branch.
+    may_be_own = wheel.date and line_of(wheel.version) == line_of(line.version)
+    if not line.is_release and not is_prerelease(wheel.version) and not may_be_own:
         raise Error(
             f"HEAD is at {line.version}, and {wheel.version} would bring a release branch into it",
             f"Choose another index or Python, or start a branch at that build with `{PROGRAM} checkout`.",

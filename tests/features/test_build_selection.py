@@ -251,23 +251,3 @@ def test_the_newest_nightly_is_the_one_built_last(clone, upstream):
     upstream.base = "2.14.0"
     upstream.publish(19)
     assert selected(clone)[0] == version(19, base="2.14.0")
-
-
-@pytest.mark.parametrize(
-    ("declared", "ref"), [("2.14.0", "stable"), ("2.14.0a0", "release/2.14"), ("2.14.0a0", "v2.14.0")]
-)
-def test_a_release_is_told_the_command_for_its_wheel_and_never_to_pull(world, upstream, declared, ref):
-    upstream.git("switch", "-c", "side")
-    commit = upstream.commit({"version.txt": declared})
-    upstream.git("tag" if ref.startswith("v") else "branch", ref)
-    upstream.git("switch", "main")
-    upstream.publish(18)
-    files = {"torch/version.py": f"__version__ = ''\ngit_version = '{commit}'", "torch/lib/libtorch.so": "release"}
-    wheel = world.release("torch", "2.14.0+cpu", files, tag=TAG)
-    world.index.files |= {f"/whl/cpu/{wheel.name}": wheel, "/whl/cpu/torch/": page([f"../{wheel.name}"])}
-    clone = world.clone(upstream, "clone", f"--branch={ref}")
-    assert "would bring another branch into it" in clone.refuses("pull")
-    said = clone.refuses("sync")
-    assert "nightly.py pull" not in said
-    clone.run(*re.search(r"`nightly.py (.*?)`", said)[1].split())
-    assert (clone.sees()[1], clone.run("sync").stdout[:7]) == ("release", "Already")

@@ -1,0 +1,77 @@
+"""Release branches and tags: they get their own wheels, and never mix with the main branch."""
+
+import re
+
+import pytest
+
+from standins.server import page
+from standins.wheels import TAG, pack
+
+
+def publish_release(world, project, number, variant="cpu", requires=()):
+    """A release of the project's HEAD, on the index beside the nightlies'."""
+    name = project.name
+    full = f"{number}+{variant}"
+    files = {path: (project / path).read_bytes() for path in project.git("ls-files", name).split()}
+    files[f"{name}/version.py"] = f"__version__ = '{full}'\ngit_version = '{project.head}'\n"
+    files[f"{name}/lib/lib{name}.so"] = f"release {full}"
+    wheel = pack(world.root / "wheels", name, full, files, requires, TAG)
+    world.index.files[f"/whl/{variant}/{wheel.name}"] = wheel
+    world.list_on(world.index, f"/whl/{variant}/{name}/", f"../{wheel.name}")
+
+
+def follow_advice(clone, said):
+    clone.run(*re.search(r"`nightly.py (.*?)`", said)[1].split())
+
+
+@pytest.mark.parametrize(
+    ("declared", "ref"), [("2.14.0", "stable"), ("2.14.0a0", "release/2.14"), ("2.14.0a0", "v2.14.0")]
+)
+def test_a_release_is_told_the_command_for_its_wheel_and_never_to_pull(world, upstream, declared, ref):
+    upstream.git("switch", "-c", "side")
+    commit = upstream.commit({"version.txt": declared})
+    upstream.git("tag" if ref.startswith("v") else "branch", ref)
+    upstream.git("switch", "main")
+    upstream.publish(18)
+    files = {"torch/version.py": f"__version__ = ''\ngit_version = '{commit}'", "torch/lib/libtorch.so": "release"}
+    wheel = world.release("torch", "2.14.0+cpu", files, tag=TAG)
+    world.index.files |= {f"/whl/cpu/{wheel.name}": wheel, "/whl/cpu/torch/": page([f"../{wheel.name}"])}
+    clone = world.clone(upstream, "clone", f"--branch={ref}")
+    assert "would bring another branch into it" in clone.refuses("pull")
+    said = clone.refuses("sync")
+    assert "nightly.py pull" not in said
+    follow_advice(clone, said)
+    assert (clone.sees()[1], clone.run("sync").stdout[:7]) == ("release", "Already")
+
+
+@pytest.fixture
+def visitor(world, upstream):
+    """On a topic of the main branch from before the version was raised, after a look at the release."""
+    upstream.commit({"version.txt": "2.15.0a0\n"})
+    upstream.publish(17)
+    clone = world.clone(upstream, "clone", "--no-single-branch")
+    clone.run("checkout", "-b", "work")
+    upstream.git("switch", "-c", "release/2.15")
+    upstream.commit({"release-only.txt": ""})
+    publish_release(world, upstream, "2.15.0")
+    upstream.git("switch", "main")
+    upstream.commit({"version.txt": "2.16.0a0\n"})
+    upstream.base = "2.16.0"
+    upstream.publish(18)
+    clone.git("fetch")
+    clone.git("switch", "release/2.15")
+    follow_advice(clone, clone.run("sync").stderr)
+    assert clone.sees()[1] == "release 2.15.0+cpu"
+    clone.git("switch", "work")
+    return clone
+
+
+@pytest.mark.parametrize(("command", "binaries"), [("sync", "cpu 17"), ("pull", "cpu 18")])
+def test_back_on_the_main_branch_the_releases_index_is_left(visitor, command, binaries):
+    visitor.run(command)
+    assert visitor.sees()[1] == binaries
+    assert not (visitor / "release-only.txt").exists()
+
+
+def test_a_release_of_the_same_version_is_not_merged_into_the_main_branch(world, visitor):
+    assert "would bring a release branch" in visitor.refuses("pull", "--index-url", f"{world.index.url}/whl/cpu")
