@@ -8852,6 +8852,13 @@ def has_commits_of_release(workspace: Workspace, line: str) -> bool:
     return git.has_commits_beyond([shared], on_main)
 
 
+def last_release_under_head(git: Git, line: str) -> str | None:
+    """The highest of that line's releases whose tag HEAD contains."""
+    tags = git.run("tag", "--merged", "HEAD", "--list", f"v{line}.*").split()
+    versions = [release["version"] for release in map(RELEASE_TAG.fullmatch, tags) if release]
+    return max(versions, key=numbers_in, default=None)
+
+
 def line_of_checkout(workspace: Workspace) -> Line | None:
     """PyTorch's release branches keep a version.txt like `2.8.0a0`, so tags and names count too."""
     git = workspace.tree.git
@@ -8864,13 +8871,16 @@ def line_of_checkout(workspace: Workspace) -> Line | None:
         for tag in git.run("tag", "--points-at", "HEAD").split():
             if release := RELEASE_TAG.fullmatch(tag):
                 return Line(release["version"], is_release=True)
+    line = dotted(line_of(declared))
+    if tagged := last_release_under_head(git, line):
+        return Line(max(final, tagged, key=numbers_in), is_release=True)
     if not is_prerelease(declared):
         return Line(final, is_release=True)
     if branch:
         names = [branch, git.ask("config", f"branch.{branch}.merge") or ""]
         if any(map(RELEASE_IN_BRANCH.search, names)):
             return Line(final, is_release=True)
-    if has_commits_of_release(workspace, dotted(line_of(declared))):
+    if has_commits_of_release(workspace, line):
         return Line(final, is_release=True)
     return Line(declared, is_release=False)
 
@@ -9271,7 +9281,8 @@ class AncestorFinder:
         if found := self._search_by_description(dated):
             return found
         if line and line.is_release:
-            releases = (wheel for wheel in self.wheels if version_matches(line.version, wheel.version))
+            # A patch release may have left version.txt as it was.
+            releases = [wheel for wheel in wheels_of_line(self.wheels, line) if not wheel.date]
             if found := first(filter(self._fits_by_description, releases)):
                 return found
         return first(filter(self._nightly_fits, self.wheels))

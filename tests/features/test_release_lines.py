@@ -75,3 +75,33 @@ def test_back_on_the_main_branch_the_releases_index_is_left(visitor, command, bi
 
 def test_a_release_of_the_same_version_is_not_merged_into_the_main_branch(world, visitor):
     assert "would bring a release branch" in visitor.refuses("pull", "--index-url", f"{world.index.url}/whl/cpu")
+
+
+@pytest.mark.parametrize("flags", [(), ("--no-tags",)])
+def test_a_patch_release_that_left_version_txt_as_it_was(world, upstream, flags):
+    upstream.commit({"version.txt": "2.14.0a0\n"})
+    upstream.git("switch", "-c", "release/2.14")
+    for number in ("2.14.0", "2.14.1"):
+        upstream.commit({"torch/csrc/op.cpp": f"// {number}\n"})
+        upstream.git("tag", f"v{number}")
+        publish_release(world, upstream, number)
+    upstream.git("switch", "main")
+    upstream.publish(18)
+    clone = world.clone(upstream, "clone", "--branch=release/2.14", *flags)
+    if not flags:
+        assert "--wheel-version 2.14.1" in clone.refuses("sync")
+    clone.run("sync", "--index-url", f"{world.index.url}/whl/cpu")
+    assert clone.sees()[1] == "release 2.14.1+cpu"
+
+
+def test_a_topic_of_a_release_tag_in_a_clone_whose_main_is_older(world, upstream):
+    upstream.commit({"version.txt": "2.15.0a0\n"})
+    clone = world.clone(upstream)
+    upstream.git("switch", "-c", "release/2.15")
+    upstream.commit({"release-only.txt": ""})
+    upstream.git("tag", "v2.15.0")
+    upstream.git("switch", "main")
+    upstream.publish(18)
+    clone.git("fetch", "origin", "tag", "v2.15.0")
+    clone.git("switch", "-c", "fix", "v2.15.0")
+    assert "HEAD is on the release 2.15.0" in clone.refuses("pull")
