@@ -9020,13 +9020,14 @@ def companion_candidates(search: Search, index: str | None) -> dict[str, list[Wh
 
 
 def base_version(search: Search, wheel: Wheel, requirement: Requirement, index: str | None) -> str | None:
-    """The nightly that a nightly is built against: its requirement alone would take any variant, or a release."""
-    if not wheel.date or not index:
+    """The build that a wheel is built against: its requirement alone would take any variant, or a release."""
+    if not index or not (wheel.date or wheel.variant):
         return None
     name = required_name(requirement)
 
     def fits(version: str) -> bool:
-        return accepts(requirement, version) and Variant.of_version(version) == wheel.variant and bool(date_of(version))
+        is_same_kind = Variant.of_version(version) == wheel.variant and bool(date_of(version)) == bool(wheel.date)
+        return is_same_kind and accepts(requirement, version)
 
     def distance(version: str) -> tuple[bool, timedelta, tuple[int, ...]]:
         """Out of several lines of one day, a release goes with the oldest release that it accepts."""
@@ -9818,13 +9819,13 @@ def check_editable(log: Log, dist: Dist, wheel: Wheel, requirement: Requirement)
 
 
 def base_requirement(search: Search, build: Build, requirement: Requirement, index: str | None) -> str:
-    """The requirement on what the project is built against, pinned to one nightly."""
+    """The requirement on what the project is built against, pinned to one build."""
     wheel = build.main_wheel
-    if not wheel.date or not index:
-        return str(requirement)
     if version := base_version(search, wheel, requirement, index):
         devices = sorted(extra for extra in extras_for(build.extras, wheel.name) if extra.startswith(DEVICE_EXTRA))
         return str(parse_requirement(f"{required_name(requirement)}[{','.join(devices)}]=={version}"))
+    if not wheel.date or not index:
+        return str(requirement)
     if date_of(pinned_version(requirement) or ""):  # no release can meet that, and a rollback may still have it
         return str(requirement)
     raise UnusableBuild(

@@ -105,3 +105,15 @@ def test_a_topic_of_a_release_tag_in_a_clone_whose_main_is_older(world, upstream
     clone.git("fetch", "origin", "tag", "v2.15.0")
     clone.git("switch", "-c", "fix", "v2.15.0")
     assert "HEAD is on the release 2.15.0" in clone.refuses("pull")
+
+
+@pytest.mark.parametrize("installer", ["uv", "pip"])
+def test_a_release_of_torchvision_gets_the_torch_of_its_variant(world, upstream, installer):
+    world.release("torch", "2.14.0", {"torch/__init__.py": ""}, tag=TAG)  # for CUDA, as on PyPI
+    publish_release(world, upstream, "2.14.0", "rocm7.14")
+    vision = world.project("torchvision")
+    vision.commit({"version.txt": "0.29.0\n"})
+    publish_release(world, vision, "0.29.0", "rocm7.14", ["torch==2.14.0"])
+    clone = world.clone(vision)
+    clone.run("sync", "--index-url", f"{world.index.url}/whl/rocm7.14", "--installer", installer)
+    assert clone.installed()["torch"] == "2.14.0+rocm7.14"
