@@ -10274,6 +10274,13 @@ class PackageChanges(NamedTuple):
         return bool(self.empty_folders or self.uninstall or self.restore or self.needs_installer)
 
 
+class PackageRollback(NamedTuple):
+    """What takes the last change to the packages back."""
+
+    restore: Mapping[str, Dist] = {}
+    uninstall: Sequence[str] = ()
+
+
 class VenvPlan(NamedTuple):
     venv: Venv
     registration: VenvFiles
@@ -10341,34 +10348,51 @@ def outgoing_base(target: Target, dists: Mapping[str, Dist]) -> list[Dist]:
     return []
 
 
+def brought_by_last_build(
+    receipt: Receipt, dists: Mapping[str, Dist], replaced: Sequence[Dist], markers: Markers
+) -> set[str]:
+    """The packages that came for the sake of the replaced ones, or of the last build's companions."""
+
+    def was_installed_by_us(name: str) -> bool:
+        return name in dists and receipt.installed.get(name) == dists[name].version
+
+    def is_for_the_build(requirement: Requirement) -> bool:
+        """The user may want an ordinary package, such as jinja2, that they installed, for its own sake."""
+        return is_pinned(requirement) or was_installed_by_us(required_name(requirement))
+
+    def came_with(requirement: Requirement, inner: Requirement) -> bool:
+        """Of a package that someone else has installed, we cannot tell."""
+        return is_for_the_build(inner) or not was_installed_by_us(required_name(requirement))
+
+    roots = []
+    extras: Sequence[str] = ()
+    if receipt.build:
+        extras = receipt.build.extras
+        companions = {wheel.name for wheel in receipt.build.companions}
+        roots = [parse_requirement(text) for text in extras if required_name(text) in companions]
+    for dist in replaced:
+        roots += filter(is_for_the_build, readable_requirements(dist, markers, extras_for(extras, dist.name)))
+    return reachable_names(roots, dists, markers, came_with) & dists.keys()
+
+
 def obsolete_packages(
     workspace: Workspace,
     target: Target,
     dists: Mapping[str, Dist],
     replaced: Sequence[Dist],
+    rollback: PackageRollback,
 ) -> list[str]:
     """What only the last build needed. torch would load a left-over CUDA 12 library in preference to CUDA 13's."""
     markers = target.python.markers
     receipt = workspace.receipt
-    old_roots = []
-    old_extras: Sequence[str] = ()
-    if receipt.build:
-        old_extras = receipt.build.extras
-        companions = {wheel.name for wheel in receipt.build.companions}
-        old_roots = [parse_requirement(text) for text in old_extras if required_name(text) in companions]
-    for dist in replaced:
-        for requirement in readable_requirements(dist, markers, extras_for(old_extras, dist.name)):
-            name = required_name(requirement)
-            # The user may want an ordinary package, such as jinja2, that they installed, for its own sake.
-            if name in dists and (is_pinned(requirement) or receipt.installed.get(name) == dists[name].version):
-                old_roots.append(requirement)
-    once_needed = reachable_names(old_roots, dists, markers) & dists.keys()
+    brought = brought_by_last_build(receipt, dists, replaced, markers) - rollback.restore.keys()
     # Another checkout stays, and so does all that it needs.
-    candidates = {name for name in once_needed if not dists[name].was_built_here}
+    candidates = {name for name in brought if not dists[name].was_built_here}
+    staying = {**without_keys(dists, rollback.uninstall), **rollback.restore}
 
     def outlives_update(requirement: Requirement, inner: Requirement) -> bool:
         """A package that gets another version brings its own pins."""
-        dist = dists[required_name(requirement)]
+        dist = staying[required_name(requirement)]
         stays = accepts(requirement, dist.version) and dist not in replaced
         return stays or not is_pinned(inner)
 
@@ -10376,9 +10400,9 @@ def obsolete_packages(
     companions = {wheel.name for wheel in target.build.companions}
     wanted = [*wanted_in_venv(receipt, target.build, target.requirements), *(target.tools or ())]
     wanted += target.editables.values()
-    wanted += [name for name in dists if name not in candidates and VALID_NAME.fullmatch(name)]
+    wanted += [name for name in staying if name not in candidates and VALID_NAME.fullmatch(name)]
     roots = [parse_requirement(text) for text in wanted if required_name(text) not in companions]
-    return sorted(candidates - companions - reachable_names(roots, dists, markers, outlives_update))
+    return sorted(candidates - companions - reachable_names(roots, staying, markers, outlives_update))
 
 
 def dists_sharing_files(going: Sequence[Dist], staying: Mapping[str, Dist]) -> list[Dist]:
@@ -10389,31 +10413,61 @@ def dists_sharing_files(going: Sequence[Dist], staying: Mapping[str, Dist]) -> l
     return [dist for dist in staying.values() if not libraries.isdisjoint(dist.recorded_paths())]
 
 
-class PackageRollback(NamedTuple):
-    """What takes the last change to the packages back."""
+def completed(
+    dists: Mapping[str, Dist], wanted: Sequence[str], spares: Mapping[str, Dist], markers: Markers
+) -> dict[str, Dist]:
+    """The packages, with a spare one put in wherever that meets a requirement which they do not."""
+    chosen = dict(dists)
+    unused = dict(spares)
 
-    restore: Mapping[str, Dist] = {}
-    uninstall: Sequence[str] = ()
+    def has_spare(requirement: Requirement) -> bool:
+        spare = unused.get(required_name(requirement))
+        return spare is not None and accepts(requirement, spare.version)
+
+    while requirements := list(filter(has_spare, unmet_at_any_depth(wanted, chosen, markers))):
+        for name in set(map(required_name, requirements)):
+            chosen[name] = unused.pop(name)
+    return chosen
+
+
+def replaced_dists(workspace: Workspace, change: Previous, dists: Mapping[str, Dist]) -> dict[str, Dist]:
+    """The packages that a change has replaced, unless a checkout or a local build stands there by now."""
+    if not change.replaced_packages:
+        return {}
+    earlier = Venv(workspace.venv.path / change.replaced_packages).dists_by_name()
+    taken = {name for name, dist in dists.items() if dist.is_editable or dist.was_built_here}
+    taken.update(name for name in SOURCE_NAMES if editable_for(name, dists))
+    return {name: dist for name, dist in without_keys(earlier, taken).items() if dist.is_whole}
+
+
+def packages_before(
+    workspace: Workspace, change: Previous, dists: Mapping[str, Dist], markers: Markers
+) -> dict[str, Dist]:
+    """As they were before a change. What the user has installed since stays, with all that it needs."""
+    installed = workspace.receipt.installed
+    users_own = set()
+    for name, dist in dists.items():
+        if dist.is_editable or dist.was_built_here or installed.get(name, dist.version) != dist.version:
+            users_own.add(name)
+    restored = without_keys(replaced_dists(workspace, change, dists), users_own)
+    staying = without_keys(dists, {*change.added_packages, *restored} - users_own)
+    names = list(filter(VALID_NAME.fullmatch, staying))
+    return completed({**staying, **restored}, names, dists, markers)
 
 
 def plan_package_rollback(
-    workspace: Workspace, previous: Previous, dists: Mapping[str, Dist], markers: Markers
+    workspace: Workspace, target: Target, dists: Mapping[str, Dist], change: Previous, undo_all: bool
 ) -> PackageRollback:
-    """What the user has installed since stays, with all that it needs."""
-    installed = workspace.receipt.installed
-    users_own = set(workspace.other_editables())
-    for name, dist in dists.items():
-        if dist.was_built_here or installed.get(name, dist.version) != dist.version:
-            users_own.add(name)
-    users_own.update(name for name in SOURCE_NAMES if editable_for(name, dists))
-    restore = {}
-    if previous.replaced_packages:
-        earlier = Venv(workspace.venv.path / previous.replaced_packages).dists_by_name()
-        restore = {name: dist for name, dist in without_keys(earlier, users_own).items() if dist.is_whole}
-    added = [name for name in previous.added_packages if name not in users_own]
-    staying = [name for name in without_keys(dists, [*added, *restore]) if VALID_NAME.fullmatch(name)]
-    needed = reachable_names(map(parse_requirement, staying), {**dists, **restore}, markers)
-    return PackageRollback(restore, uninstall=[name for name in added if name not in needed])
+    """Meet the target's requirements with what a change has replaced, which needs no index."""
+    markers = target.python.markers
+    companions = [f"{wheel.name}=={wheel.version}" for wheel in target.build.companions]
+    wanted = ["pip", *target.requirements, *companions, *target.other_extras]
+    after = dists
+    if undo_all:
+        after = completed(packages_before(workspace, change, dists, markers), wanted, dists, markers)
+    after = completed(after, wanted, replaced_dists(workspace, change, dists), markers)
+    restore = {name: dist for name, dist in after.items() if dist != dists.get(name)}
+    return PackageRollback(restore, uninstall=list(without_keys(dists, after)))
 
 
 def packages_to_uninstall(
@@ -10426,7 +10480,7 @@ def packages_to_uninstall(
     names = list(rollback.uninstall)
     replaced = [*replaced, *outgoing_base(target, dists)]
     if replaced:
-        names += obsolete_packages(workspace, target, dists, replaced)
+        names += obsolete_packages(workspace, target, dists, replaced, rollback)
     if old_build := workspace.receipt.build:
         companions = {wheel.name for wheel in target.build.companions}
         names += [wheel.name for wheel in old_build.companions if wheel.name not in companions]
@@ -10471,7 +10525,9 @@ def plan_packages(
     companions = {wheel.name for wheel in target.build.companions}
     rollback = PackageRollback()
     if rolling_back:
-        rollback = plan_package_rollback(workspace, rolling_back, dists, markers)
+        rollback = plan_package_rollback(workspace, target, dists, rolling_back, undo_all=True)
+    elif setup.by_hook and (last_change := workspace.receipt.previous):
+        rollback = plan_package_rollback(workspace, target, dists, last_change, undo_all=False)
     going = packages_to_uninstall(workspace, target, dists, replaced, rollback)
     wanted = wanted_in_venv(workspace.receipt, target.build, target.requirements)
     broken = broken_dists(without_keys(dists, going), wanted, markers, setup.compare_content)
@@ -10493,7 +10549,9 @@ def plan_packages(
         requirements=unmet_requirements(["pip", *target.requirements], packages, markers),
         companions=[entry for entry in target.cached.companion_entries if not is_installed(entry.wheel)],
         extras=unmet_requirements(target.other_extras, packages, markers),
-        tools=plan_tools(workspace.receipt, target, remaining, retry_failed=setup.compare_content),
+        tools=plan_tools(
+            workspace.receipt, target, {**remaining, **rollback.restore}, retry_failed=setup.compare_content
+        ),
     )
 
 
@@ -12687,12 +12745,7 @@ def follow_head(invocation: Invocation, tree: Tree) -> str | None:
         build = cached.build
         if not is_still_in_place(workspace, build):
             invocation.open_log(tree.root / OUR_FOLDER)
-            plan = update.plan(cached)
-            previous = receipt.previous
-            needs_packages = plan.venv and plan.venv.packages.to_install
-            if needs_packages and previous and previous.build.wheels == build.wheels:
-                plan = update.plan(cached, rolling_back=previous)  # which needs no index
-            update.apply(plan)
+            update.apply(update.plan(cached))
     if has_outrun_build(tree, build):
         return f"HEAD has native changes from after {tree.project.name} {build.version}: {advice}"
     if build.version != receipt.build.version:

@@ -1,0 +1,142 @@
+"""What becomes of the venv's packages when a tree returns to a build, by `rollback` or by a hook."""
+
+import subprocess
+import sys
+
+import pytest
+
+from nightly import DEV_TOOLS
+from standins.world import version
+
+WITHOUT_A_CACHE = ("--offline", "--installer", "pip")
+
+
+def test_a_package_that_was_removed_and_installed_again_comes_back_whole(world, tree, upstream):
+    """Nothing tells beforehand that the new `kernels` needs `helper` too."""
+    world.release("helper", "1.0")
+    for number in (19, 20):
+        world.release("kernels", str(number), requires=["helper==1.0"])
+        upstream.publish(number, requires=(f"kernels=={number}",))
+        tree.run("pull", "--installer", "uv")
+    tree.run("rollback", "--offline")
+    assert tree.python("import helper, kernels; print(helper.VERSION, kernels.VERSION)") == "1.0 19"
+    tree.run("status", "--check")
+
+
+@pytest.mark.parametrize("by", ["rollback", pytest.param("hook", marks=pytest.mark.posix)])
+def test_what_the_user_has_installed_since_stays(world, tree, upstream, by):
+    for name in ("dep", "kernels", "loose", "added", "needless"):
+        for number in ("1.0", "2.0", "3.0"):
+            world.release(name, number)
+    world.release("mine", "1.0", requires=["added"])
+    upstream.publish(19, requires=("dep==1.0", "kernels==1.0", "loose==1.0"))
+    tree.run("pull")
+    upstream.publish(20, requires=("dep>=1.0", "kernels==2.0", "loose==2.0", "added", "needless"))
+    tree.run("pull")
+    tree.install("mine")
+    tree.install_editable("kernels", "9.0")
+    if by == "hook":
+        tree.run("hooks", "install")
+        tree.git("switch", "--detach", "HEAD^")
+    else:
+        tree.run("rollback", "--offline")
+    installed = tree.installed()
+    assert [installed.get(name) for name in ("kernels", "loose", "added", "needless")] == ["9.0", "1.0", "3.0", None]
+    assert (tree.sees()[1], (tree.site / "_kernels.so").exists()) == ("cpu 19", True)
+
+
+def test_a_build_of_triton_does_not_return_over_the_users_editable(world, tree, upstream):
+    for number in (19, 20):
+        world.release("triton-rocm", str(number), {"triton/__init__.py": "VERSION = 'theirs'"}, nightly="cpu")
+        upstream.publish(number, requires=(f"triton-rocm=={number}",))
+        tree.run("pull")
+    tree.program("pip", "uninstall", "-y", "triton-rocm")
+    tree.install_editable("triton", "9.0")
+    tree.run("rollback")
+    assert tree.python("import triton; print(triton.VERSION)") == "mine"
+
+
+@pytest.mark.parametrize("command", ["rollback", "pull --without torchvision"])
+def test_the_users_earlier_package_outlives_a_companion(world, tree, command):
+    for name in ("pillow", "codecs"):
+        world.release(name, "1.0")
+    world.project("torchvision").publish(18, requires=(f"torch=={version(18, '')}", "pillow", "codecs"))
+    tree.install("pillow")
+    before = tree.installed()
+    tree.run("pull", "--with", "torchvision")
+    tree.run(*command.split())
+    assert tree.installed() == before
+
+
+@pytest.mark.parametrize("helper", ["helper", "helper==1.0"])
+def test_a_package_that_comes_back_keeps_what_it_needs(world, tree, upstream, helper):
+    world.release("helper", "1.0")
+    for number in ("1.0", "2.0"):
+        world.release("lib", number, requires=[helper])
+    tree.install("lib==1.0")
+    before = tree.installed()
+    upstream.publish(19, requires=("dep", "lib==2.0"))
+    tree.run("pull")
+    tree.run("rollback", *WITHOUT_A_CACHE)
+    assert tree.installed() == before
+
+
+def test_a_package_that_was_installed_since_keeps_the_version_that_it_needs(world, tree, upstream):
+    world.release("dep", "2.0")
+    world.release("mine", "1.0", requires=["dep>=2"])
+    upstream.publish(19, requires=("dep>=2",))
+    tree.run("pull")
+    tree.install("mine")
+    tree.run("rollback")  # to a build that takes any dep
+    assert (tree.sees()[1], tree.installed()["dep"]) == ("cpu 18", "2.0")
+
+
+def test_the_builds_pin_wins_over_the_users_version_without_an_index(world, tree, upstream):
+    for number in (19, 20, 21):
+        world.release("kernels", str(number))
+    for number, text in ((19, "kernels==19"), (20, "kernels>=20")):
+        upstream.publish(number, requires=(text,))
+        tree.run("pull", "--installer", "pip")
+    tree.install("kernels==20")
+    tree.run("rollback", *WITHOUT_A_CACHE)
+    assert tree.installed()["kernels"] == "19"
+
+
+@pytest.fixture
+def other_venv(world):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", world.root / "other"], check=True)
+    return world.root / "other"
+
+
+def test_what_both_builds_need_stays_in_a_venv_that_the_pull_moved_to(tree, upstream, other_venv):
+    upstream.publish(19)
+    tree.run("pull", "-p", other_venv, "--installer", "pip")
+    before = tree.installed(venv=other_venv)
+    tree.run("rollback", *WITHOUT_A_CACHE)
+    assert tree.installed(venv=other_venv) == before | {"torch": version(18)}
+
+
+@pytest.fixture
+def tools(world):
+    world.dev_tools = True
+    for name in DEV_TOOLS:
+        world.release(name, "1")
+    world.release("ruff", "2")
+    world.release("pip", "25.1", {"pip_standin.py": ""})
+
+
+@pytest.mark.posix
+def test_a_hook_takes_back_only_what_the_build_needs(world, tree, upstream, tools):
+    world.release("dep", "2.0")
+    world.release("extra", "1.0")
+    upstream.publish(19, requires=("dep==1.0",))
+    tree.run("pull", "--no-dev-tools")
+    upstream.publish(20, requires=("dep==2.0",))
+    tree.run("pull", "--with", "extra", "--installer", "pip")
+    tree.run("hooks", "install")
+    before = tree.installed()
+    assert {"ruff", "extra"} < before.keys()
+    tree.git("switch", "--detach", upstream.commits[19])
+    assert tree.installed() == before | {"torch": version(19), "dep": "1.0"}
+    tree.git("switch", "work")
+    assert tree.installed() == before
