@@ -2209,6 +2209,14 @@ class Build(NamedTuple):
     def registered_version(self) -> str:
         return self.editable_version or self.version
 
+    def has_content_of(self, other: Build) -> bool:
+        """Does it give a tree the same as the other, wherever its wheels came from?"""
+
+        def content(build: Build) -> object:
+            return [wheel.sha256 for wheel in build.all_wheels], build.extras, build.registered_version
+
+        return content(self) == content(other)
+
     def to_json(self) -> Json:
         return {
             "version": self.version,
@@ -2329,6 +2337,10 @@ class Previous(NamedTuple):
     replaced_packages: str | None  # the folder in the venv that holds their files
     added_packages: tuple[str, ...]
     by_hook: bool = False
+    users_packages: tuple[str, ...] = ()  # those among the replaced ones whose version we had not installed
+
+    def without_packages(self) -> Previous:
+        return self._replace(replaced_packages=None, added_packages=(), users_packages=())
 
     def to_json(self) -> Json:
         return {
@@ -2339,6 +2351,7 @@ class Previous(NamedTuple):
             "stash": self.replaced_packages or "",
             "added": self.added_packages,
             "by_hook": self.by_hook,
+            "users": self.users_packages,
         }
 
     @staticmethod
@@ -2351,6 +2364,7 @@ class Previous(NamedTuple):
             replaced_packages=fields.optional("stash", str),
             added_packages=fields.texts("added"),
             by_hook=fields.optional("by_hook", bool) or False,
+            users_packages=fields.with_defaults(users=[]).texts("users"),
         )
 
 
@@ -2401,7 +2415,7 @@ class Receipt(NamedTuple):
         if self.before_hooks is None:
             return None
         if self.before_hooks.build != last.build:
-            return self.before_hooks._replace(replaced_packages=None, added_packages=())
+            return self.before_hooks.without_packages()
         return self.before_hooks._replace(replaced_packages=last.replaced_packages, added_packages=last.added_packages)
 
     def to_json(self) -> Json:
@@ -11297,6 +11311,7 @@ class PackageOutcome(NamedTuple):
     added_packages: tuple[str, ...] = ()
     failed_tools: Sequence[str] = ()
     installed: Mapping[str, str] = {}  # the versions that are new
+    gone: Mapping[str, str] = {}  # the versions that are no longer there
 
 
 def update_registration(journal: Journal, plan: VenvPlan) -> None:
@@ -11378,7 +11393,8 @@ def update_packages(
     if plan.create_with:  # it has no earlier state for `rollback` to return to
         return PackageOutcome(failed_tools=failed, installed=installed)
     added = tuple(name for name in after if name not in before)
-    return PackageOutcome(replaced, added, failed, installed)
+    gone = {name: version for name, version in before.items() if after.get(name) != version}
+    return PackageOutcome(replaced, added, failed, installed, gone)
 
 
 def require_unchanged(workspace: Workspace, move: Move | None) -> None:
@@ -11505,13 +11521,26 @@ def verify(workspace: Workspace, build: Build, placed: Mapping[str, PlacedFile])
     raise ImportFailure(failure, "To keep this build all the same, add --no-verify.")
 
 
+def installed_by_us(old: Receipt, plan: Plan, packages: PackageOutcome) -> dict[str, str]:
+    """A version that was the user's choice is theirs again when it comes back."""
+    installed = {**old.installed, **packages.installed}
+    if plan.venv is not None and old.previous:
+        restored = {dist.name for dist in plan.venv.packages.restore}
+        return without_keys(installed, restored.intersection(old.previous.users_packages))
+    return installed
+
+
 def next_receipt(
     workspace: Workspace, plan: Plan, build: Build, packages: PackageOutcome, tree: TreeOutcome
 ) -> Receipt:
     old = workspace.receipt
+    venv = old.venv
+    if plan.venv is not None:
+        venv = workspace.tree.relative(plan.venv.venv.path)
+    is_same_venv = venv == old.venv and not (plan.venv and plan.venv.create_with)
     previous = old.previous
     before_hooks = old.before_hooks
-    if old.build and (plan.move or build != old.build):
+    if old.build and (plan.move or not build.has_content_of(old.build)):
         before_hooks = None
         if plan.by_hook:
             before_hooks = old.users_last_change
@@ -11523,14 +11552,14 @@ def next_receipt(
             replaced_packages=packages.replaced_packages,
             added_packages=packages.added_packages,
             by_hook=plan.by_hook,
+            users_packages=tuple(name for name, version in packages.gone.items() if old.installed.get(name) != version),
         )
-    venv = old.venv
-    if plan.venv is not None:
-        venv = workspace.tree.relative(plan.venv.venv.path)
+    elif previous and not is_same_venv:
+        previous = previous.without_packages()
     failed_tools = tuple(packages.failed_tools)
     installed = packages.installed
-    if venv == old.venv and not (plan.venv and plan.venv.create_with):
-        installed = {**old.installed, **installed}
+    if is_same_venv:
+        installed = installed_by_us(old, plan, packages)
         if build == old.build:
             failed_tools = tuple(unique(old.failed_tools + failed_tools))
     tools = old.tools

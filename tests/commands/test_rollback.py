@@ -77,3 +77,10 @@ def test_on_another_branch_no_rebase_is_suggested(tree, upstream):
     tree.run("pull")
     tree.git("switch", "main")
     assert "rebase" not in tree.refuses("rollback")
+
+
+def test_the_same_wheel_from_another_place_does_not_use_up_the_way_back(tree, upstream):
+    tree.run("pull", "--wheel", upstream.publish(19))
+    tree.run("sync")
+    tree.run("rollback")
+    assert tree.sees() == ("source 18", "cpu 18")

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from nightly import DEV_TOOLS
-from standins.world import version
+from standins.world import day, version
 
 WITHOUT_A_CACHE = ("--offline", "--installer", "pip")
 
@@ -140,3 +140,24 @@ def test_a_hook_takes_back_only_what_the_build_needs(world, tree, upstream, tool
     assert tree.installed() == before | {"torch": version(19), "dep": "1.0"}
     tree.git("switch", "work")
     assert tree.installed() == before
+
+
+def test_what_a_pull_added_to_one_venv_is_not_taken_from_another(world, tree, upstream, other_venv):
+    world.release("extra", "1.0")
+    tree.install("extra", venv=other_venv)
+    upstream.publish(19, requires=("dep", "extra"))
+    tree.run("pull")
+    tree.run("sync", "-p", other_venv)
+    tree.run("rollback")
+    assert "extra" in tree.installed(venv=other_venv)
+
+
+def test_the_users_version_of_a_tool_is_theirs_again_when_it_comes_back(world, tree, upstream, tools):
+    world.release("ruff", "0.5")
+    tree.commit({".ci/docker/requirements-ci.txt": "ruff==1\n"})
+    tree.install("ruff==0.5")
+    upstream.publish(19, requires=("dep", "ruff>=2"))
+    tree.run("pull")
+    tree.run("rollback")
+    tree.run("sync", "--date", day(18))
+    assert tree.installed()["ruff"] == "0.5"

@@ -164,11 +164,12 @@ class Repo:
         code = "import importlib.metadata as m, json; print(json.dumps({d.name: d.version for d in m.distributions()}))"
         return json.loads(self.python(code, **options))
 
-    def install(self, *arguments):
+    def install(self, *arguments, venv=None):
         """Install into the venv as its user would, making it if need be."""
-        if not (self / "venv").exists():
-            subprocess.run([sys.executable, "-m", "venv", "--without-pip", self / "venv"], check=True)
-        command = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--python", self / "venv"]
+        venv = venv or self / "venv"
+        if not venv.exists():
+            subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
+        command = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--python", venv]
         index = ["--index-url", self.world.env["PIP_INDEX_URL"]]
         subprocess.run([*command, *index, *arguments], env=self.world.env, check=True)
 
