@@ -6076,7 +6076,7 @@ class Dist(NamedTuple):
     @property
     def was_built_here(self) -> bool:
         """Was it installed from a folder, and not from an index or an archive?"""
-        return '"dir_info"' in self.read("direct_url.json")
+        return self.info.suffix == ".egg-link" or '"dir_info"' in self.read("direct_url.json")
 
     @property
     def is_ours(self) -> bool:
@@ -10449,7 +10449,7 @@ def replaced_dists(workspace: Workspace, change: Previous, dists: Mapping[str, D
     if not change.replaced_packages:
         return {}
     earlier = Venv(workspace.venv.path / change.replaced_packages).dists_by_name()
-    taken = {name for name, dist in dists.items() if dist.is_editable or dist.was_built_here}
+    taken = {name for name, dist in dists.items() if dist.was_built_here}
     taken.update(name for name in SOURCE_NAMES if editable_for(name, dists))
     return {name: dist for name, dist in without_keys(earlier, taken).items() if dist.is_whole}
 
@@ -10461,7 +10461,7 @@ def packages_before(
     installed = workspace.receipt.installed
     users_own = set()
     for name, dist in dists.items():
-        if dist.is_editable or dist.was_built_here or installed.get(name, dist.version) != dist.version:
+        if dist.was_built_here or installed.get(name, dist.version) != dist.version:
             users_own.add(name)
     restored = without_keys(replaced_dists(workspace, change, dists), users_own)
     staying = without_keys(dists, {*change.added_packages, *restored} - users_own)
