@@ -2416,7 +2416,11 @@ class Receipt(NamedTuple):
             return None
         if self.before_hooks.build != last.build:
             return self.before_hooks.without_packages()
-        return self.before_hooks._replace(replaced_packages=last.replaced_packages, added_packages=last.added_packages)
+        return self.before_hooks._replace(
+            replaced_packages=last.replaced_packages,
+            added_packages=tuple(unique(self.before_hooks.added_packages + last.added_packages)),
+            users_packages=last.users_packages,
+        )
 
     def to_json(self) -> Json:
         return {
@@ -10375,7 +10379,7 @@ def brought_by_last_build(
         return is_pinned(requirement) or was_installed_by_us(required_name(requirement))
 
     def came_with(requirement: Requirement, inner: Requirement) -> bool:
-        """Of a package that someone else has installed, we cannot tell."""
+        """All that someone else's package needs is taken to have come with it."""
         return is_for_the_build(inner) or not was_installed_by_us(required_name(requirement))
 
     roots = []
@@ -10444,44 +10448,46 @@ def completed(
     return chosen
 
 
-def replaced_dists(workspace: Workspace, change: Previous, dists: Mapping[str, Dist]) -> dict[str, Dist]:
+def replaced_dists(venv: Venv, change: Previous, dists: Mapping[str, Dist]) -> dict[str, Dist]:
     """The packages that a change has replaced, unless a checkout or a local build stands there by now."""
     if not change.replaced_packages:
         return {}
-    earlier = Venv(workspace.venv.path / change.replaced_packages).dists_by_name()
+    earlier = Venv(venv.path / change.replaced_packages).dists_by_name()
     taken = {name for name, dist in dists.items() if dist.was_built_here}
     taken.update(name for name in SOURCE_NAMES if editable_for(name, dists))
     return {name: dist for name, dist in without_keys(earlier, taken).items() if dist.is_whole}
 
 
-def packages_before(
-    workspace: Workspace, change: Previous, dists: Mapping[str, Dist], markers: Markers
-) -> dict[str, Dist]:
-    """As they were before a change. What the user has installed since stays, with all that it needs."""
-    installed = workspace.receipt.installed
-    users_own = set()
-    for name, dist in dists.items():
-        if dist.was_built_here or installed.get(name, dist.version) != dist.version:
-            users_own.add(name)
-    restored = without_keys(replaced_dists(workspace, change, dists), users_own)
-    staying = without_keys(dists, {*change.added_packages, *restored} - users_own)
-    names = list(filter(VALID_NAME.fullmatch, staying))
-    return completed({**staying, **restored}, names, dists, markers)
-
-
 def plan_package_rollback(
-    workspace: Workspace, target: Target, dists: Mapping[str, Dist], change: Previous, undo_all: bool
+    workspace: Workspace, target: Target, dists: Mapping[str, Dist], change: Previous, tools: Sequence[str]
 ) -> PackageRollback:
-    """Meet the target's requirements with what a change has replaced, which needs no index."""
+    """Take a change back, which needs no index. Those tools stay, and so does what the user has installed since."""
     markers = target.python.markers
+    installed = workspace.receipt.installed
+    earlier = replaced_dists(workspace.venv, change, dists)
+    users_own = {
+        name for name, dist in dists.items() if dist.was_built_here or installed.get(name, dist.version) != dist.version
+    }
+    staying = without_keys(dists, {*change.added_packages, *earlier} - users_own)
+    users_needs = [*tools, *filter(VALID_NAME.fullmatch, staying)]
+    for dist in staying.values():
+        if dist.is_editable:  # whose requirements `completed` would pass over
+            users_needs += map(str, readable_requirements(dist, markers))
     companions = [f"{wheel.name}=={wheel.version}" for wheel in target.build.companions]
-    wanted = ["pip", *target.requirements, *companions, *target.other_extras]
-    after = dists
-    if undo_all:
-        after = completed(packages_before(workspace, change, dists, markers), wanted, dists, markers)
-    after = completed(after, wanted, replaced_dists(workspace, change, dists), markers)
+    builds_needs = ["pip", *target.requirements, *companions, *target.other_extras]
+    after = completed({**earlier, **staying}, [*users_needs, *builds_needs], spares=dists, markers=markers)
+    # Where the two disagree, the build wins.
+    after = completed(after, builds_needs, spares=earlier, markers=markers)
     restore = {name: dist for name, dist in after.items() if dist != dists.get(name)}
     return PackageRollback(restore, uninstall=list(without_keys(dists, after)))
+
+
+def change_away_from(receipt: Receipt, build: Build) -> Previous | None:
+    """The last change, if it led from that build's wheels to others."""
+    last = receipt.previous
+    if last and receipt.build and last.build.wheels == build.wheels != receipt.build.wheels:
+        return last
+    return None
 
 
 def packages_to_uninstall(
@@ -10539,9 +10545,9 @@ def plan_packages(
     companions = {wheel.name for wheel in target.build.companions}
     rollback = PackageRollback()
     if rolling_back:
-        rollback = plan_package_rollback(workspace, target, dists, rolling_back, undo_all=True)
-    elif setup.by_hook and (last_change := workspace.receipt.previous):
-        rollback = plan_package_rollback(workspace, target, dists, last_change, undo_all=False)
+        rollback = plan_package_rollback(workspace, target, dists, rolling_back, tools=())
+    elif setup.by_hook and (change := change_away_from(workspace.receipt, target.build)):
+        rollback = plan_package_rollback(workspace, target, dists, change, tools=workspace.receipt.tools)
     going = packages_to_uninstall(workspace, target, dists, replaced, rollback)
     wanted = wanted_in_venv(workspace.receipt, target.build, target.requirements)
     broken = broken_dists(without_keys(dists, going), wanted, markers, setup.compare_content)

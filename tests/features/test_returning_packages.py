@@ -126,19 +126,42 @@ def tools(world):
 
 
 @pytest.mark.posix
-def test_a_hook_takes_back_only_what_the_build_needs(world, tree, upstream, tools):
+def test_a_hook_leaves_the_tools_and_the_extras_to_rollback(world, tree, upstream, tools):
     world.release("dep", "2.0")
     world.release("extra", "1.0")
     upstream.publish(19, requires=("dep==1.0",))
     tree.run("pull", "--no-dev-tools")
+    before = tree.installed()
     upstream.publish(20, requires=("dep==2.0",))
     tree.run("pull", "--with", "extra", "--installer", "pip")
     tree.run("hooks", "install")
-    before = tree.installed()
-    assert {"ruff", "extra"} < before.keys()
+    after = tree.installed()
+    assert {"ruff", "extra"} < after.keys()
     tree.git("switch", "--detach", upstream.commits[19])
-    assert tree.installed() == before | {"torch": version(19), "dep": "1.0"}
+    assert tree.installed() == after | {"torch": version(19), "dep": "1.0"}
     tree.git("switch", "work")
+    assert tree.installed() == after
+    tree.run("rollback", *WITHOUT_A_CACHE)
+    assert tree.installed() == before | {"pip": after["pip"]}
+
+
+@pytest.mark.posix
+@pytest.mark.parametrize("pin_moves", [False, True])
+def test_a_hook_brings_back_the_users_package_that_the_pull_upgraded(world, tree, upstream, pin_moves):
+    world.release("dep", "2.0")
+    world.release("lib", "1.0", requires=["dep<2"])
+    world.release("lib", "2.0", requires=["dep>=2"] if pin_moves else [])
+    tree.install("lib==1.0")
+    upstream.publish(19, requires=("dep==1.0",))
+    tree.run("pull")
+    before = tree.installed()
+    upstream.publish(20, requires=("dep==2.0" if pin_moves else "dep==1.0", "lib>=2"))
+    tree.run("pull", "--installer", "pip")
+    tree.run("hooks", "install")
+    tree.git("switch", "--detach", upstream.commits[19])
+    assert tree.installed() == before
+    tree.git("switch", "work")
+    tree.run("rollback", *WITHOUT_A_CACHE)
     assert tree.installed() == before
 
 

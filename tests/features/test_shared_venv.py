@@ -140,3 +140,12 @@ def test_a_checkout_that_pins_yesterdays_torch_is_in_step(world, tree, vision):
     vision.publish(19, requires=(f"torch=={version(18, '')}",))
     assert join(world, vision, tree).status()["problems"] == []
     assert "torchvision" not in tree.run("pull").stderr
+
+
+def test_a_rollback_leaves_what_the_checkout_needs(world, tree, upstream, vision):
+    upstream.publish(19)
+    publish(vision, 19)
+    tree.run("pull", "--with", "torchvision")
+    join(world, vision, tree)
+    tree.run("rollback")
+    assert "pillow" in tree.installed()
