@@ -10722,7 +10722,7 @@ def make_plan(
         rewrite_excludes=not is_idle or not ExcludeBlock(workspace.tree).read(),
         by_hook=setup.by_hook,
     )
-    if is_idle and listing:
+    if listing and not plan.rewrite_excludes:
         plan = plan._replace(native_changes=changed_sources)
     return plan._replace(verify=setup.verify and setup.use_venv and not stays_verified(receipt, plan))
 

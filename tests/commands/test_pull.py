@@ -149,3 +149,10 @@ def test_a_topic_branch_of_a_release_does_not_get_main_and_one_of_main_does(worl
     clone.git("switch", "-c", "topic", cut)
     clone.run("pull")
     assert clone.head == upstream.commits[19]
+
+
+def test_placed_files_that_git_sees_again_are_no_native_changes(tree, upstream):
+    upstream.publish(19, generated={"torch/csrc/generated.h": "// made"})
+    tree.run("pull")
+    (tree / ".git/info/exclude").write_text("")
+    assert "do not reflect" not in tree.run("pull").stderr
