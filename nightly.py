@@ -6067,6 +6067,8 @@ class Dist(NamedTuple):
     @property
     def editable_source(self) -> Path | None:
         """The folder that it is an editable install of."""
+        if self.info.suffix == ".egg-link":
+            return self.info.parent / first_line(read_text(self.info)).strip()
         try:
             origin = json.loads(self.read("direct_url.json"))
             if not origin["dir_info"]["editable"]:
@@ -6089,7 +6091,7 @@ class Dist(NamedTuple):
 
     @property
     def is_editable(self) -> bool:
-        return self.info.suffix == ".egg-link" or self.editable_source is not None
+        return self.editable_source is not None
 
     @property
     def is_users_editable(self) -> bool:
@@ -12854,7 +12856,7 @@ def may_delete_venv(workspace: Workspace, options: Options) -> bool:
     # A checkout that the user compiles is an editable install of their own.
     checkouts = [dist for dist in venv.dists() if dist.is_ours or (dist.is_editable and project_named(dist.name))]
     others = [
-        dist.editable_source or dist.name
+        dist.editable_source
         for dist in checkouts
         if dist.editable_source != workspace.tree.source and not workspace.is_own_registration(dist)
     ]

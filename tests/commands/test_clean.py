@@ -54,3 +54,10 @@ def test_all_deletes_the_users_own_venv_only_with_consent(world, clone):
     assert (world.root / "mine/pyvenv.cfg").exists()
     clone.run("clean", "--all", "-y")
     assert not (world.root / "mine").exists()
+
+
+def test_the_trees_own_development_install_does_not_keep_the_venv(tree):
+    tree.run("clean")
+    (tree.site / "torch.egg-link").write_text(f"{tree.path}\n.")
+    tree.run("clean", "--all")
+    assert not (tree / "venv").exists()
