@@ -10368,6 +10368,12 @@ def outgoing_base(target: Target, dists: Mapping[str, Dist]) -> list[Dist]:
     return []
 
 
+def outgoing_companions(target: Target, dists: Mapping[str, Dist]) -> list[Dist]:
+    """Those that are about to get another version."""
+    wheels = [wheel for wheel in target.build.companions if wheel.name in dists]
+    return [dists[wheel.name] for wheel in wheels if not version_matches(wheel.version, dists[wheel.name].version)]
+
+
 def brought_by_last_build(
     receipt: Receipt, dists: Mapping[str, Dist], replaced: Sequence[Dist], markers: Markers
 ) -> set[str]:
@@ -10610,8 +10616,8 @@ def plan_venv(
         if ".gitignore" in venv.zeroed_settings():
             wanted[".gitignore"] = OwnFile(b"*\n")  # without our mark, as the venv may be the user's
         files = compare_venv_files(venv, wanted, unwanted=files_of(old_copies).union(rivals.files))
-        irreplaceable = irreplaceable_files([*old_copies, *outgoing_base(target, dists)], rivals)
-        plan = VenvPlan(venv, files, rivals=rivals.dists, irreplaceable=irreplaceable)
+        outgoing = [*old_copies, *outgoing_base(target, dists), *outgoing_companions(target, dists)]
+        plan = VenvPlan(venv, files, rivals=rivals.dists, irreplaceable=irreplaceable_files(outgoing, rivals))
     else:
         dists = {}
         old_copies = []

@@ -176,16 +176,18 @@ def test_a_rollback_under_a_checkout_returns_to_the_torch_that_the_companion_pin
     assert [clone.installed()[name] for name in ("torch", "torchaudio")] == [version(17)] * 2
 
 
-def test_under_a_checkout_a_torch_that_was_compiled_here_is_saved(world, upstream, vision):
+@pytest.mark.parametrize(("name", "flags"), [("torch", ()), ("torchaudio", ("--with", "torchaudio"))])
+def test_a_package_that_was_compiled_here_is_saved_before_a_wheel_replaces_it(world, upstream, vision, name, flags):
     upstream.publish(18)
     publish(vision, 18)
+    world.release("torchaudio", version(18), nightly="cpu")
     clone = world.clone(vision)
-    files = {"torch/__init__.py": "", "torch/lib/libmine.so": "an hour's work"}
-    clone.install("--no-deps", pack(world.root / "built", "torch", "2.15.0a0+git1234567", files))
-    origin = '{"url": "file:///home/user/pytorch", "dir_info": {}}'  # as `pip install .` leaves it
-    next(clone.site.glob("torch-*/direct_url.json")).write_text(origin)
-    clone.run("checkout")
-    assert clone.sees()[1] == "cpu 18"
+    files = {f"{name}/__init__.py": "", f"{name}/lib/libmine.so": "an hour's work"}
+    clone.install("--no-deps", pack(world.root / "built", name, "2.15.0a0+git1234567", files))
+    origin = '{"url": "file:///home/user/source", "dir_info": {}}'  # as `pip install .` leaves it
+    next(clone.site.glob(f"{name}-*/direct_url.json")).write_text(origin)
+    clone.run("checkout", *flags)
+    assert clone.installed()[name] == version(18)
     assert [path.read_text() for path in (clone / "nightly/saved").rglob("libmine.so")] == ["an hour's work"]
 
 
