@@ -1834,6 +1834,11 @@ def is_prerelease(version: str) -> bool:
     return parsed is not None and parsed.is_prerelease
 
 
+def is_release(version: str) -> bool:
+    """Not a nightly, nor a night's build of a release branch."""
+    return not is_prerelease(version) and date_of(version) is None
+
+
 def version_matches(wanted: str, version: str) -> bool:
     """As `==` does: a version without a local part stands for any."""
     if wanted == version:  # which spares `status` an import
@@ -8784,23 +8789,27 @@ def leads_to_mirror(selection: Selection, last: Build) -> bool:
     return selection.auto and not has_dated_local_part(last.version)
 
 
-def has_left_release(workspace: Workspace, build: Build) -> bool:
-    """Is the build a release, and the checkout back on the main branch?"""
-    if is_prerelease(build.version) or date_of(build.version) or not build.commit:
-        return False
-    if workspace.tree.git.is_ancestor(build.commit, "HEAD"):
-        return False
-    line = line_of_checkout(workspace)
-    return line is not None and not line.is_release
+def releases_used(receipt: Receipt) -> list[Build]:
+    builds = filter(None, [*receipt.builds, receipt.cleaned])
+    return [build for build in builds if build.commit and is_release(build.version)]
 
 
 def remembered_index(search: Search) -> str | None:
-    """The --index-url of an earlier run, unless the flags or the checkout lead elsewhere."""
-    receipt = search.workspace.receipt
+    """The --index-url of an earlier run, or None for the mirror.
+
+    As the checkout goes between a release and the main branch, each gets the index that it had.
+    """
+    workspace = search.workspace
+    receipt = workspace.receipt
     last = receipt.last_build
-    if not last or not last.index_url or leads_to_mirror(search.selection, last):
+    if not last or leads_to_mirror(search.selection, last):
         return None
-    if not search.selection.wheel_version and has_left_release(search.workspace, last):
+    if search.selection.wheel_version or has_dated_local_part(last.version):
+        return last.index_url
+    for release in releases_used(receipt):
+        if release.index_url and search.sources.upstream.is_ancestor(release.commit, workspace.head.commit):
+            return release.index_url
+    if is_release(last.version) and (line := line_of_checkout(workspace)) and not line.is_release:
         return first(build.index_url for build in receipt.builds if date_of(build.version))
     return last.index_url
 
@@ -8872,10 +8881,14 @@ def has_commits_of_release(workspace: Workspace, line: str) -> bool:
     return git.has_commits_beyond([shared], on_main)
 
 
-def last_release_under_head(git: Git, line: str) -> str | None:
-    """The highest of that line's releases whose tag HEAD contains."""
+def last_release_under_head(workspace: Workspace, line: str) -> str | None:
+    """The highest of that line's releases that HEAD contains, by the tags and the builds that the tree has used."""
+    git = workspace.tree.git
     tags = git.run("tag", "--merged", "HEAD", "--list", f"v{line}.*").split()
     versions = [release["version"] for release in map(RELEASE_TAG.fullmatch, tags) if release]
+    for build in releases_used(workspace.receipt):
+        if build.version.startswith(f"{line}.") and git.is_ancestor(build.commit, "HEAD"):
+            versions.append(public_part(build.version))
     return max(versions, key=numbers_in, default=None)
 
 
@@ -8892,7 +8905,7 @@ def line_of_checkout(workspace: Workspace) -> Line | None:
             if release := RELEASE_TAG.fullmatch(tag):
                 return Line(release["version"], is_release=True)
     line = dotted(line_of(declared))
-    if tagged := last_release_under_head(git, line):
+    if tagged := last_release_under_head(workspace, line):
         return Line(max(final, tagged, key=numbers_in), is_release=True)
     if not is_prerelease(declared):
         return Line(final, is_release=True)

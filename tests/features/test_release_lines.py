@@ -117,3 +117,36 @@ def test_a_release_of_torchvision_gets_the_torch_of_its_variant(world, upstream,
     clone = world.clone(vision)
     clone.run("sync", "--index-url", f"{world.index.url}/whl/rocm7.14", "--installer", installer)
     assert clone.installed()["torch"] == "2.14.0+rocm7.14"
+
+
+@pytest.mark.posix
+def test_the_hooks_follow_between_a_release_and_the_main_branch(visitor):
+    visitor.run("hooks", "install")
+    for branch, binaries in [("release/2.15", "release 2.15.0+cpu"), ("work", "cpu 17")] * 2:
+        visitor.git("switch", branch)
+        assert visitor.sees()[1] == binaries
+
+
+def test_a_shallow_topic_of_a_release_keeps_its_index(world, upstream):
+    upstream.commit({"version.txt": "2.15.0a0\n"})
+    upstream.publish(17)
+    upstream.git("switch", "-c", "backport")
+    upstream.commit({"release-only.txt": ""})
+    publish_release(world, upstream, "2.15.0")
+    upstream.commit({"torch/other.py": ""})
+    upstream.git("switch", "main")
+    clone = world.clone(upstream, "clone", "--depth=1", "--branch=backport")
+    clone.run("sync", "--index-url", f"{world.index.url}/whl/cpu", "--wheel-version", "2.15.0")
+    clone.run("sync")
+    assert clone.sees()[1] == "release 2.15.0+cpu"
+
+
+def test_a_branch_that_was_started_at_a_release_pulls_the_next_patch(world, upstream):
+    upstream.commit({"version.txt": "2.14.0a0\n"})
+    clone = world.clone(upstream)  # which has neither the branch nor a tag
+    upstream.git("switch", "-c", "release/2.14")
+    for number, command in (("2.14.0", ["checkout", "-b", "work"]), ("2.14.1", ["pull"])):
+        upstream.commit({"torch/csrc/op.cpp": f"// {number}\n"})
+        publish_release(world, upstream, number)
+        clone.run(*command, "--index-url", f"{world.index.url}/whl/cpu")
+    assert clone.sees()[1] == "release 2.14.1+cpu"
