@@ -9067,12 +9067,16 @@ def base_version(search: Search, wheel: Wheel, requirement: Requirement, index: 
         is_other_kind = is_prerelease(version) != is_prerelease(wheel.version)
         return is_other_kind, time_between(wheel.version, version), line_of(version)
 
-    installed = [dist.version for dist in search.workspace.venv.dists() if dist.name == name]
-    versions = list(filter(fits, installed))
-    is_settled = versions and (pinned_version(requirement) or not time_between(wheel.version, versions[0]))
-    if not is_settled:
+    venv = search.workspace.venv
+    at_hand = venv.dists()
+    if replaced := search.workspace.receipt.replaced_packages:  # so that a rollback needs no index
+        at_hand += Venv(venv.path / replaced).dists()
+    versions = [dist.version for dist in at_hand if dist.name == name and fits(dist.version)]
+    if not any(pinned_version(requirement) or not time_between(wheel.version, version) for version in versions):
         on_index = search.python.best_wheels(search.sources.wheels_of(name, index))
         versions += [other.version for other in on_index if fits(other.version)]
+    if not wheel.date:
+        return first(versions)  # the one at hand, else the newest
     return min(versions, key=distance, default=None)
 
 

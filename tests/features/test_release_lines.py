@@ -107,16 +107,30 @@ def test_a_topic_of_a_release_tag_in_a_clone_whose_main_is_older(world, upstream
     assert "HEAD is on the release 2.15.0" in clone.refuses("pull")
 
 
-@pytest.mark.parametrize("installer", ["uv", "pip"])
-def test_a_release_of_torchvision_gets_the_torch_of_its_variant(world, upstream, installer):
+@pytest.mark.parametrize(("installer", "required"), [("uv", "torch==2.14.0"), ("pip", "torch")])
+def test_a_release_of_torchvision_gets_the_torch_of_its_variant(world, upstream, installer, required):
     world.release("torch", "2.14.0", {"torch/__init__.py": ""}, tag=TAG)  # for CUDA, as on PyPI
-    publish_release(world, upstream, "2.14.0", "rocm7.14")
+    for number in ("2.9.0", "2.14.0"):
+        publish_release(world, upstream, number, "rocm7.14")
     vision = world.project("torchvision")
     vision.commit({"version.txt": "0.29.0\n"})
-    publish_release(world, vision, "0.29.0", "rocm7.14", ["torch==2.14.0"])
+    publish_release(world, vision, "0.29.0", "rocm7.14", [required])
     clone = world.clone(vision)
     clone.run("sync", "--index-url", f"{world.index.url}/whl/rocm7.14", "--installer", installer)
     assert clone.installed()["torch"] == "2.14.0+rocm7.14"
+
+
+def test_a_rollback_between_releases_of_torchvision_needs_no_index(world, upstream):
+    vision = world.project("torchvision")
+    clone = world.clone(vision)
+    for torch, number in (("2.13.0", "0.28.0"), ("2.14.0", "0.29.0")):
+        publish_release(world, upstream, torch)
+        vision.commit({"version.txt": f"{number}\n"})
+        publish_release(world, vision, number, requires=[f"torch=={torch}"])
+        clone.run("checkout", "--index-url", f"{world.index.url}/whl/cpu", "--wheel-version", number)
+    world.index.requests.clear()
+    clone.run("rollback")
+    assert (clone.installed()["torch"], world.index.requests) == ("2.13.0+cpu", [])
 
 
 @pytest.mark.posix
