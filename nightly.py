@@ -2419,7 +2419,7 @@ class Receipt(NamedTuple):
             return last
         if self.before_hooks is None:
             return None
-        if self.before_hooks.build != last.build:
+        if self.before_hooks.build.wheels != last.build.wheels:
             return self.before_hooks.without_packages()
         return self.before_hooks._replace(
             replaced_packages=last.replaced_packages,
@@ -11572,9 +11572,10 @@ def next_receipt(
     previous = old.previous
     before_hooks = old.before_hooks
     if old.build and (plan.move or not build.has_content_of(old.build)):
-        before_hooks = None
-        if plan.by_hook:
-            before_hooks = old.users_last_change
+        if not plan.by_hook:
+            before_hooks = None
+        elif previous and not previous.by_hook:
+            before_hooks = previous
         previous = Previous(
             build=old.build,
             before=workspace.head,
@@ -11587,6 +11588,7 @@ def next_receipt(
         )
     elif previous and not is_same_venv:
         previous = previous.without_packages()
+        before_hooks = before_hooks and before_hooks.without_packages()
     failed_tools = tuple(packages.failed_tools)
     installed = packages.installed
     if is_same_venv:
