@@ -9806,6 +9806,12 @@ class Target(NamedTuple):
         own_names = {wheel.name for wheel in self.build.all_wheels}
         return [text for text in self.build.extras if required_name(text) not in own_names]
 
+    @property
+    def needs(self) -> list[str]:
+        """All that the venv must have, apart from the tools."""
+        companions = [f"{wheel.name}=={wheel.version}" for wheel in self.build.companions]
+        return ["pip", *self.requirements, *companions, *self.other_extras]
+
 
 def resolve_target(search: Search, cached: CachedBuild) -> Target:
     """Fetch the build's commit, and work out what its wheels require apart from each other."""
@@ -10498,19 +10504,24 @@ def plan_package_rollback(
     for dist in staying.values():
         if dist.is_editable:  # whose requirements `completed` would pass over
             users_needs += map(str, readable_requirements(dist, markers))
-    companions = [f"{wheel.name}=={wheel.version}" for wheel in target.build.companions]
-    builds_needs = ["pip", *target.requirements, *companions, *target.other_extras]
-    after = completed({**earlier, **staying}, [*users_needs, *builds_needs], spares=dists, markers=markers)
+    after = completed({**earlier, **staying}, [*users_needs, *target.needs], spares=dists, markers=markers)
     # Where the two disagree, the build wins.
-    after = completed(after, builds_needs, spares=earlier, markers=markers)
+    after = completed(after, target.needs, spares=earlier, markers=markers)
     restore = {name: dist for name, dist in after.items() if dist != dists.get(name)}
     return PackageRollback(restore, uninstall=list(without_keys(dists, after)))
 
 
-def change_away_from(receipt: Receipt, build: Build) -> Previous | None:
-    """The last change, if it led from that build's wheels to others."""
+def change_for_hook_to_undo(receipt: Receipt, target: Target, dists: Mapping[str, Dist]) -> Previous | None:
+    """The last change, if it led away from the target and has replaced what the target or the user needs.
+
+    Otherwise the newer packages stay: a later hook might not get them back.
+    """
     last = receipt.previous
-    if last and receipt.build and last.build.wheels == build.wheels != receipt.build.wheels:
+    if not last or not receipt.build or last.build.wheels == receipt.build.wheels:
+        return None
+    if last.build.wheels != target.build.wheels:
+        return None
+    if last.users_packages or unmet_requirements(target.needs, dists, target.python.markers):
         return last
     return None
 
@@ -10571,7 +10582,7 @@ def plan_packages(
     rollback = PackageRollback()
     if rolling_back:
         rollback = plan_package_rollback(workspace, target, dists, rolling_back, tools=())
-    elif setup.by_hook and (change := change_away_from(workspace.receipt, target.build)):
+    elif setup.by_hook and (change := change_for_hook_to_undo(workspace.receipt, target, dists)):
         rollback = plan_package_rollback(workspace, target, dists, change, tools=workspace.receipt.tools)
     going = packages_to_uninstall(workspace, target, dists, replaced, rollback)
     wanted = wanted_in_venv(workspace.receipt, target.build, target.requirements)
@@ -11557,7 +11568,8 @@ def installed_by_us(old: Receipt, plan: Plan, packages: PackageOutcome) -> dict[
     installed = {**old.installed, **packages.installed}
     if plan.venv is not None and old.previous:
         restored = {dist.name for dist in plan.venv.packages.restore}
-        return without_keys(installed, restored.intersection(old.previous.users_packages))
+        for name in restored.intersection(old.previous.users_packages):
+            installed[name] = ""  # so that no version is ours
     return installed
 
 

@@ -184,3 +184,38 @@ def test_the_users_version_of_a_tool_is_theirs_again_when_it_comes_back(world, t
     tree.run("rollback")
     tree.run("sync", "--date", day(18))
     assert tree.installed()["ruff"] == "0.5"
+
+
+@pytest.mark.parametrize("by", ["rollback", pytest.param("hook", marks=pytest.mark.posix)])
+def test_what_the_user_upgrades_after_going_back_stays_on_the_way_forward(world, tree, upstream, by):
+    for number in ("1.0", "2.0"):
+        world.release("lib", number)
+    tree.install("lib==1.0")
+    upstream.publish(19, requires=("dep", "lib>=2"))
+    tree.run("pull")
+    tree.run("hooks", "install")
+
+    def go_to(*place):
+        if by == "hook":
+            tree.git("switch", *place)
+        else:
+            tree.run("rollback")
+
+    go_to("--detach", upstream.commits[18])
+    world.release("lib", "3.0")
+    tree.install("lib==3.0")
+    go_to("work")
+    assert (tree.sees()[1], tree.installed()["lib"]) == ("cpu 19", "3.0")
+
+
+@pytest.mark.posix
+def test_a_hook_keeps_a_newer_package_that_suits_the_older_build(world, tree, upstream):
+    upstream.publish(19)
+    tree.run("pull")
+    world.release("dep", "2.0")
+    upstream.publish(20, requires=("dep>=2",))
+    tree.run("pull", "--installer", "pip")
+    tree.run("hooks", "install")
+    for number in (19, 18, 20):
+        tree.git("switch", "--detach", upstream.commits[number])
+        assert (tree.sees()[1], tree.installed()["dep"]) == (f"cpu {number}", "2.0")
