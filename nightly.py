@@ -8794,29 +8794,32 @@ def releases_used(receipt: Receipt) -> list[Build]:
     return [build for build in builds if build.commit and is_release(build.version)]
 
 
-def remembered_index(search: Search) -> str | None:
+def remembered_index(search: Search, follows_head: bool) -> str | None:
     """The --index-url of an earlier run, or None for the mirror.
 
     As the checkout goes between a release and the main branch, each gets the index that it had.
     """
     workspace = search.workspace
-    receipt = workspace.receipt
-    last = receipt.last_build
-    if not last or leads_to_mirror(search.selection, last):
+    selection = search.selection
+    last = workspace.receipt.last_build
+    if not last or leads_to_mirror(selection, last):
         return None
-    if search.selection.wheel_version or has_dated_local_part(last.version):
+    if selection.wheel_version or has_dated_local_part(last.version):
         return last.index_url
-    for release in releases_used(receipt):
+    releases = [build for build in releases_used(workspace.receipt) if build.variant == last.variant]
+    if selection.day or not follows_head:
+        releases = [build for build in releases if build == last]
+    for release in releases:
         if release.index_url and search.sources.upstream.is_ancestor(release.commit, workspace.head.commit):
             return release.index_url
     if is_release(last.version) and (line := line_of_checkout(workspace)) and not line.is_release:
-        return first(build.index_url for build in receipt.builds if date_of(build.version))
+        return first(build.index_url for build in workspace.receipt.builds if date_of(build.version))
     return last.index_url
 
 
-def find_offer(search: Search) -> Offer:
+def find_offer(search: Search, follows_head: bool = False) -> Offer:
     """From the index that is named, else the one that is remembered, else the mirror."""
-    index_url = search.sources.index_url or remembered_index(search)
+    index_url = search.sources.index_url or remembered_index(search, follows_head)
     if search.sources.offline:
         offer = cache_offer(search, index_url)
     elif index_url:
@@ -9178,7 +9181,7 @@ def choose_nightly(search: Search, rule: WheelRule) -> CachedBuild:
     last = search.workspace.receipt.last_build
     if selection.manifest and not sources.index_url and not (last and last.index_url):
         raise UsageError("a manifest does not say where its build is published", "Add --index-url.")
-    offer = find_offer(search)
+    offer = find_offer(search, follows_head=rule is newest_ancestor)
     if selection.wheel_version:
         wheel = including_cached(search, offer).of_version(selection.wheel_version)
     elif selection.day:

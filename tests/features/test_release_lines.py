@@ -1,6 +1,7 @@
 """Release branches and tags: they get their own wheels, and never mix with the main branch."""
 
 import re
+import sys
 
 import pytest
 
@@ -164,3 +165,24 @@ def test_a_branch_that_was_started_at_a_release_pulls_the_next_patch(world, upst
         publish_release(world, upstream, number)
         clone.run(*command, "--index-url", f"{world.index.url}/whl/cpu")
     assert clone.sees()[1] == "release 2.14.1+cpu"
+
+
+def test_on_a_release_branch_a_new_branch_still_starts_at_the_newest_nightly(visitor):
+    visitor.run("sync")
+    visitor.git("switch", "release/2.15")
+    visitor.run("checkout", "-b", "fresh")
+    assert visitor.sees() == ("source 18", "cpu 18")
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="macOS has one variant")
+def test_on_a_release_branch_another_variant_stays(world, upstream):
+    upstream.commit({"version.txt": "2.15.0a0\n"})
+    upstream.publish(17, variants=("cpu", "cu130"))
+    upstream.git("switch", "-c", "release/2.15")
+    upstream.commit({"release-only.txt": ""})
+    publish_release(world, upstream, "2.15.0")
+    clone = world.clone(upstream, "clone", "--branch=release/2.15")
+    clone.run("sync", "--index-url", f"{world.index.url}/whl/cpu")
+    clone.run("sync", "--cuda", "13.0")
+    clone.run("sync")
+    assert clone.sees()[1] == "cu130 17"
