@@ -116,3 +116,10 @@ def real_world(tmp_path, uv_cache):
     yield world
     world.close()
     shutil.rmtree(tmp_path, ignore_errors=True)  # gigabytes
+
+
+@pytest.fixture
+def vision(world):
+    """torchvision's upstream, with nothing published yet."""
+    world.release("pillow", "1.0")
+    return world.project("torchvision")

@@ -8,16 +8,6 @@ import pytest
 from standins.world import day, version
 
 
-def publish(project, number, **options):
-    return project.publish(number, requires=(f"torch (=={version(number, '')})", "pillow"), **options)
-
-
-@pytest.fixture
-def vision(world):
-    world.release("pillow", "1.0")
-    return world.project("torchvision")
-
-
 def join(world, vision, tree):
     beside = world.clone(vision, "vision")
     beside.run("checkout", "-b", "work", "-p", tree / "venv")
@@ -26,9 +16,9 @@ def join(world, vision, tree):
 
 def test_a_venv_shared_with_a_pytorch_tree(world, tree, upstream, vision):
     clone, venv = world.clone(vision, "vision"), tree / "venv"
-    publish(vision, 18)
+    vision.publish_on_torch(18)
     upstream.publish(19)
-    publish(vision, 19)
+    vision.publish_on_torch(19)
     clone.run("checkout", "-p", venv)
     where = "import torch, torchvision; print(torch.__file__, torchvision.__file__, torchvision.native())"
     assert tree.python(where) == f"{tree / 'torch/__init__.py'} {clone / 'torchvision/__init__.py'} cpu 18"
@@ -44,7 +34,7 @@ def test_a_venv_shared_with_a_pytorch_tree(world, tree, upstream, vision):
 
 @pytest.mark.parametrize(("compiles", "words"), [(True, "uses too"), (False, "lies in another checkout")])
 def test_clean_all_keeps_the_venv_of_a_pytorch_that_was_cleaned(world, tree, vision, compiles, words):
-    publish(vision, 18)
+    vision.publish_on_torch(18)
     beside = join(world, vision, tree)
     tree.run("clean")
     if compiles:
@@ -57,11 +47,11 @@ def test_clean_all_keeps_the_venv_of_a_pytorch_that_was_cleaned(world, tree, vis
 
 @pytest.mark.parametrize("command", ["pull", "pull --without torchvision", "sync", "rollback"])
 def test_the_users_editable_takes_the_place_of_a_companion(tree, upstream, vision, command):
-    publish(vision, 18)
+    vision.publish_on_torch(18)
     tree.run("pull", "--with", "torchvision")
     tree.install_editable("torchvision", "9.0")
     upstream.publish(19)
-    publish(vision, 19)
+    vision.publish_on_torch(19)
     tree.run(*command.split())
     assert tree.installed()["torchvision"] == "9.0"
 
@@ -70,12 +60,12 @@ def test_the_users_editable_takes_the_place_of_a_companion(tree, upstream, visio
 def test_pytorch_pulls_first_although_an_extra_leads_to_the_checkout(world, tree, upstream, vision, extra, installer):
     world.release("timm", "1", requires=["torch", "torchvision"])
     world.release("dep", "2.0")
-    publish(vision, 18)
+    vision.publish_on_torch(18)
     tree.run("sync", "--with", "torchvision")
     beside = join(world, vision, tree)
     tree.run("sync", "--with", extra)
     upstream.publish(19, requires=("dep==2.0",))
-    publish(vision, 19)
+    vision.publish_on_torch(19)
     assert f"run `nightly.py pull` in {beside.path}" in tree.run("pull", "--installer", installer).stderr
     beside.run("pull")
     assert (tree.sees(), tree.sees("torchvision")) == (("source 19", "cpu 19"),) * 2
@@ -86,7 +76,7 @@ def test_pytorch_pulls_first_although_an_extra_leads_to_the_checkout(world, tree
 def test_a_rollback_brings_no_companion_back_over_a_checkout(world, tree, upstream, vision, stand_in):
     upstream.publish(19)
     for number in (18, 19):
-        publish(vision, number)
+        vision.publish_on_torch(number)
     tree.run("sync", "--with", "torchvision")
     tree.run("pull")
     if stand_in == "checkout":
@@ -106,18 +96,18 @@ def follow_advice(beside, said):
 
 
 def test_sync_keeps_to_the_build_that_goes_with_pytorch(world, tree, upstream, vision):
-    publish(vision, 18)
+    vision.publish_on_torch(18)
     beside = join(world, vision, tree)
     upstream.publish(19)
-    publish(vision, 19, changes={})  # a day without a commit
+    vision.publish_on_torch(19, changes={})  # a day without a commit
     beside.run("sync")
     assert (beside.status()["date"], beside.status()["problems"]) == (str(day(18)), [])
 
 
 def test_the_checkout_can_follow_pytorch_back(world, tree, upstream, vision):
-    publish(vision, 18)
+    vision.publish_on_torch(18)
     upstream.publish(19)
-    publish(vision, 19)
+    vision.publish_on_torch(19)
     tree.run("pull")
     beside = join(world, vision, tree)
     follow_advice(beside, tree.run("rollback").stderr)
@@ -127,7 +117,7 @@ def test_the_checkout_can_follow_pytorch_back(world, tree, upstream, vision):
 @pytest.mark.skipif(sys.platform == "darwin", reason="macOS has one variant")
 def test_the_checkout_can_follow_pytorch_to_another_variant(world, tree, upstream, vision):
     upstream.publish(19, variants=("cpu", "cu130"))
-    publish(vision, 19, variants=("cpu", "cu130"))
+    vision.publish_on_torch(19, variants=("cpu", "cu130"))
     tree.run("pull")
     beside = join(world, vision, tree)
     said = tree.run("sync", "--cuda").stderr
@@ -144,7 +134,7 @@ def test_a_checkout_that_pins_yesterdays_torch_is_in_step(world, tree, vision):
 
 def test_a_rollback_leaves_what_the_checkout_needs(world, tree, upstream, vision):
     upstream.publish(19)
-    publish(vision, 19)
+    vision.publish_on_torch(19)
     tree.run("pull", "--with", "torchvision")
     join(world, vision, tree)
     tree.run("rollback")

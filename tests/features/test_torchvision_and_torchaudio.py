@@ -8,16 +8,6 @@ from standins.wheels import pack
 from standins.world import day, version
 
 
-def publish(project, number, **options):
-    return project.publish(number, requires=(f"torch (=={version(number, '')})", "pillow"), **options)
-
-
-@pytest.fixture
-def vision(world):
-    world.release("pillow", "1.0")
-    return world.project("torchvision")
-
-
 @pytest.mark.parametrize("name", ["torchvision", "torchaudio"])
 def test_a_checkout_gets_the_torch_of_its_day_and_variant(world, upstream, name):
     world.release("pillow", "1.0")
@@ -25,12 +15,12 @@ def test_a_checkout_gets_the_torch_of_its_day_and_variant(world, upstream, name)
     clone = world.clone(project)
     for number in (18, 19):
         upstream.publish(number, variants=variants)
-    publish(project, 18, variants=variants, generated={f"{name}.libs/libpng.so": ""})
+    project.publish_on_torch(18, variants=variants, generated={f"{name}.libs/libpng.so": ""})
     clone.run("checkout", "-b", "work")
     assert (clone.sees(name), clone.sees()) == (("source 18", "cpu 18"),) * 2
     assert (clone / f"{project.source}{name}.libs/libpng.so").exists()
     assert (clone.git("status", "--porcelain"), clone.status()["project"]) == ("", name)
-    publish(project, 19, variants=variants)
+    project.publish_on_torch(19, variants=variants)
     clone.run("pull")
     assert clone.sees() == ("source 19", "cpu 19")
     clone.run("rollback", "--offline")
@@ -42,14 +32,14 @@ def test_a_checkout_gets_the_torch_of_its_day_and_variant(world, upstream, name)
 
 @pytest.mark.parametrize("installer", ["pip", "uv"])
 def test_with_torchvision_is_kept_in_step(clone, upstream, vision, installer):
-    publish(vision, 18)
+    vision.publish_on_torch(18)
     clone.run("checkout", "--with", "torchvision", "--installer", installer)
     assert clone.python("import torch; print(torch.__file__)") == str(clone / "torch/__init__.py")
     assert (clone.sees("torchvision"), clone.installed()["pillow"]) == (("source 18", "cpu 18"), "1.0")
     upstream.publish(19)
     assert f"there is no torchvision for {day(19)} yet" in clone.run("pull").stderr
     assert "--without torchvision" in clone.refuses("pull", "--date", day(19))
-    publish(vision, 19)
+    vision.publish_on_torch(19)
     clone.run("pull", "--installer", installer)
     assert clone.sees("torchvision") == clone.sees() == ("source 19", "cpu 19")
     clone.run("rollback", "--offline")
@@ -125,7 +115,7 @@ def test_under_a_checkout_the_old_torchs_libraries_go_with_it(world, upstream, v
     libraries = [world.release(f"nvrtc-cu{major}", "1") for major in (12, 13)]
     old_torch = upstream.publish(19, variants=("cu126",), requires=("nvrtc-cu12==1",))
     upstream.publish(19, changes={}, variants=("cu130",), requires=("nvrtc-cu13==1",))
-    publish(vision, 19, variants=("cu126", "cu130"))
+    vision.publish_on_torch(19, variants=("cu126", "cu130"))
     timm = world.release("timm", "1", requires=["torch"])
     clone = world.clone(vision)
     if installed_by == "us":
@@ -152,7 +142,7 @@ def test_under_a_checkout_the_users_editable_triton_stays(world, upstream, visio
     clone.install_editable("triton", "9.0")
     world.release(required, "3.8.0+git1a2b3c4d", {"triton/__init__.py": ""}, nightly="cpu")
     upstream.publish(19, requires=("dep", f"{required}==3.8.0+git1a2b3c4d"))
-    publish(vision, 19)
+    vision.publish_on_torch(19)
     assert "your editable install of that stays" in clone.run("checkout", "--installer", installer).stderr
     assert clone.python("import dep, torch, triton; print(triton.VERSION)") == "mine"
     assert clone.run("pull").stdout.startswith("Already up to date.")
@@ -179,7 +169,7 @@ def test_a_rollback_under_a_checkout_returns_to_the_torch_that_the_companion_pin
 @pytest.mark.parametrize(("name", "flags"), [("torch", ()), ("torchaudio", ("--with", "torchaudio"))])
 def test_a_package_that_was_compiled_here_is_saved_before_a_wheel_replaces_it(world, upstream, vision, name, flags):
     upstream.publish(18)
-    publish(vision, 18)
+    vision.publish_on_torch(18)
     world.release("torchaudio", version(18), nightly="cpu")
     clone = world.clone(vision)
     files = {f"{name}/__init__.py": "", f"{name}/lib/libmine.so": "an hour's work"}
@@ -194,7 +184,7 @@ def test_a_package_that_was_compiled_here_is_saved_before_a_wheel_replaces_it(wo
 def test_a_checkout_goes_back_a_day_for_its_companion(world, upstream, vision):
     for number in (18, 19):
         upstream.publish(number)
-        publish(vision, number)
+        vision.publish_on_torch(number)
     world.release("torchaudio", version(18), requires=[f"torch=={version(18, '')}"], nightly="cpu")
     clone = world.clone(vision)
     assert "there is no torchaudio" in clone.run("checkout", "--with", "torchaudio").stderr
@@ -202,7 +192,7 @@ def test_a_checkout_goes_back_a_day_for_its_companion(world, upstream, vision):
 
 
 def test_sync_goes_back_a_day_for_a_companion(clone, upstream, vision):
-    publish(vision, 18)
+    vision.publish_on_torch(18)
     clone.run("checkout", "-b", "work", "--with", "torchvision")
     upstream.publish(19)
     clone.git("pull", "--rebase", "origin", "main")

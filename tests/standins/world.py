@@ -221,6 +221,10 @@ class Upstream(Repo):
         self.git("update-ref", "refs/heads/nightly", nightly)
         return nightly
 
+    def publish_on_torch(self, number, **options):
+        """As `publish`, for a project that requires that day's torch."""
+        return self.publish(number, requires=(f"torch (=={version(number, '')})", "pillow"), **options)
+
     def publish(
         self, number, changes=None, variants=("cpu",), native=None, generated=(), requires=("dep",), tags=(TAG,)
     ):
