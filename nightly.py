@@ -2412,6 +2412,15 @@ class Receipt(NamedTuple):
         return builds
 
     @property
+    def builds_with_commits(self) -> list[Build]:
+        """Those builds and the cleaned one. A build that was salvaged has no commit, and is left out."""
+        return [build for build in (*self.builds, self.cleaned) if build and build.commit]
+
+    def has_installed(self, name: str, version: str) -> bool:
+        """Is that version of a package ours, and not the user's choice?"""
+        return self.installed.get(name) == version
+
+    @property
     def users_last_change(self) -> Previous | None:
         """What `rollback` undoes. Only the very last change has kept the packages that it replaced."""
         last = self.previous
@@ -8790,8 +8799,7 @@ def leads_to_mirror(selection: Selection, last: Build) -> bool:
 
 
 def releases_used(receipt: Receipt) -> list[Build]:
-    builds = filter(None, [*receipt.builds, receipt.cleaned])
-    return [build for build in builds if build.commit and is_release(build.version)]
+    return [build for build in receipt.builds_with_commits if is_release(build.version)]
 
 
 def remembered_index(search: Search, follows_head: bool) -> str | None:
@@ -8813,6 +8821,7 @@ def remembered_index(search: Search, follows_head: bool) -> str | None:
         if release.index_url and search.sources.upstream.is_ancestor(release.commit, workspace.head.commit):
             return release.index_url
     if is_release(last.version) and (line := line_of_checkout(workspace)) and not line.is_release:
+        # Back on the main branch: the last nightly's index, which may be the mirror.
         return first(build.index_url for build in workspace.receipt.builds if date_of(build.version))
     return last.index_url
 
@@ -8876,8 +8885,7 @@ def has_commits_of_release(workspace: Workspace, line: str) -> bool:
     if shared is None:
         return False
     on_main = git.commits_at("refs/remotes/*/main", "refs/remotes/*/viable/strict")
-    builds = filter(None, [*workspace.receipt.builds, workspace.receipt.cleaned])
-    on_main += [build.commit for build in builds if build.commit and is_prerelease(build.version)]
+    on_main += [build.commit for build in workspace.receipt.builds_with_commits if is_prerelease(build.version)]
     # Our own pulls move no ref. What is from before the release was cut says nothing about later commits.
     if on_main and not git.has_commits_beyond(on_main, releases):
         return False
@@ -9171,7 +9179,7 @@ def nightly_build(search: Search, wheel: Wheel, index_url: str | None) -> Cached
     return search.sources.fetcher.fetch_build(build)
 
 
-def choose_nightly(search: Search, rule: WheelRule) -> CachedBuild:
+def choose_nightly(search: Search, rule: WheelRule, follows_head: bool = False) -> CachedBuild:
     """The build that the flags pin, else the one that the rule picks."""
     selection = search.selection
     sources = search.sources
@@ -9181,7 +9189,7 @@ def choose_nightly(search: Search, rule: WheelRule) -> CachedBuild:
     last = search.workspace.receipt.last_build
     if selection.manifest and not sources.index_url and not (last and last.index_url):
         raise UsageError("a manifest does not say where its build is published", "Add --index-url.")
-    offer = find_offer(search, follows_head=rule is newest_ancestor)
+    offer = find_offer(search, follows_head)
     if selection.wheel_version:
         wheel = including_cached(search, offer).of_version(selection.wheel_version)
     elif selection.day:
@@ -9374,7 +9382,7 @@ class Nightlies:
         return find_offer(search).wheels
 
     def build_for_head(self, search: Search) -> CachedBuild:
-        return choose_nightly(search, newest_ancestor)
+        return choose_nightly(search, newest_ancestor, follows_head=True)
 
     def requirement_index(self, project: Project, sources: Sources, entry: Entry) -> str | None:
         if entry.wheel.listed_on:
@@ -10071,7 +10079,7 @@ def live_links(project: Project, changes: Mapping[str, Change], placed: Collecti
 
 def placed_live_links(project: Project, placed: Mapping[str, PlacedFile]) -> set[str]:
     folders = tuple(folder.placed for folder in project.live_folders)
-    return {path for path, record in placed.items() if record.size is None and path.startswith(folders)}
+    return {path for path, record in placed.items() if record.is_symlink and path.startswith(folders)}
 
 
 def stale_live_files(tree: Tree, changes: Mapping[str, Change], placed: Mapping[str, PlacedFile]) -> list[str]:
@@ -10406,7 +10414,7 @@ def brought_by_last_build(
     """The packages that came for the sake of the replaced ones, or of the last build's companions."""
 
     def was_installed_by_us(name: str) -> bool:
-        return name in dists and receipt.installed.get(name) == dists[name].version
+        return name in dists and receipt.has_installed(name, dists[name].version)
 
     def is_for_the_build(requirement: Requirement) -> bool:
         """The user may want an ordinary package, such as jinja2, that they installed, for its own sake."""
@@ -10560,7 +10568,7 @@ def plan_tools(receipt: Receipt, target: Target, dists: Mapping[str, Dist], retr
         dist = dists.get(required_name(requirement))
         if dist and accepts(requirement, dist.version):
             keep.append(tool)
-        elif dist and receipt.installed.get(dist.name) != dist.version:
+        elif dist and not receipt.has_installed(dist.name, dist.version):
             if parse_version(dist.version):
                 keep.append(f"{dist.name}=={dist.version}")
             if tool not in receipt.tools:
@@ -10593,8 +10601,8 @@ def plan_packages(
     broken += dists_sharing_files([dists[name] for name in going], without_keys(dists, going))
     uninstall = unique([*going, *(dist.name for dist in broken)])
     # What the venv will hold by the time that the installer starts.
-    remaining = without_keys(dists, uninstall)
-    packages: dict[str, Package] = {**remaining, **rollback.restore}
+    remaining = {**without_keys(dists, uninstall), **rollback.restore}
+    packages: dict[str, Package] = dict(remaining)
     packages.update({registration.name: registration for registration in registrations})
 
     def is_installed(wheel: Wheel) -> bool:
@@ -10608,9 +10616,7 @@ def plan_packages(
         requirements=unmet_requirements(["pip", *target.requirements], packages, markers),
         companions=[entry for entry in target.cached.companion_entries if not is_installed(entry.wheel)],
         extras=unmet_requirements(target.other_extras, packages, markers),
-        tools=plan_tools(
-            workspace.receipt, target, {**remaining, **rollback.restore}, retry_failed=setup.compare_content
-        ),
+        tools=plan_tools(workspace.receipt, target, remaining, retry_failed=setup.compare_content),
     )
 
 
@@ -11599,7 +11605,9 @@ def next_receipt(
             replaced_packages=packages.replaced_packages,
             added_packages=packages.added_packages,
             by_hook=plan.by_hook,
-            users_packages=tuple(name for name, version in packages.gone.items() if old.installed.get(name) != version),
+            users_packages=tuple(
+                name for name, version in packages.gone.items() if not old.has_installed(name, version)
+            ),
         )
     elif previous and not is_same_venv:
         previous = previous.without_packages()
