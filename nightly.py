@@ -61,13 +61,14 @@ import subprocess
 import tempfile
 import threading
 import time
+import typing
 import zlib
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from datetime import date, datetime, timedelta, timezone
 from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, Generic, Literal, NamedTuple, NoReturn, Protocol, TypeVar, get_args
+from typing import IO, TYPE_CHECKING, Annotated, Any, Generic, Literal, NamedTuple, NoReturn, Protocol, TypeVar
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
 if TYPE_CHECKING:
@@ -1981,8 +1982,9 @@ def version_file_value(text: str, name: str) -> str | None:
 # Stored files
 # ======================================================================================
 
-# Every value that is stored has `to_json` and `from_json`, which name each key. A key
-# that `from_json` does not ask for is passed over, so later releases can add some.
+# A record is stored as a JSON object, and is checked against its annotations as it is read.
+# A field's key is its name, or the string in `Annotated`. A missing key stands for the
+# field's default. Unknown keys are ignored, so later releases can add some.
 
 Json = dict[str, Any]
 
@@ -2002,85 +2004,132 @@ def checked(value: object, kind: type[T]) -> T:
     return value
 
 
-class Fields:
-    """A stored JSON object, whose values are checked as they are read."""
+ROW_RECORDS: set[type] = set()
 
-    def __init__(self, values: object) -> None:
-        self._values: Json = checked(values, dict)
 
-    def with_defaults(self, **defaults: object) -> Fields:
-        return Fields({**defaults, **self._values})
+def stored_as_row(record: type[T]) -> type[T]:
+    """Have a record stored as a list of its values."""
+    ROW_RECORDS.add(record)
+    return record
 
-    def has(self, key: str) -> bool:
-        """An absent key, null and the empty string all stand for none."""
-        return self._values.get(key) not in (None, "")
 
-    def get(self, key: str, kind: type[T]) -> T:
-        return checked(self._values[key], kind)
+class StoredField(NamedTuple):
+    name: str
+    key: str
+    kind: Any  # its annotation
 
-    def optional(self, key: str, kind: type[T]) -> T | None:
-        if not self.has(key):
+
+@cache
+def stored_fields(record: type) -> list[StoredField]:
+    fields = []
+    for name, kind in typing.get_type_hints(record, globals(), include_extras=True).items():
+        key = name
+        if typing.get_origin(kind) is Annotated:
+            kind, key = typing.get_args(kind)
+        fields.append(StoredField(name, key, kind))
+    return fields
+
+
+@cache
+def is_row_of_numbers(record: type) -> bool:
+    """Tens of thousands of these are stored, so their values are neither converted nor checked."""
+    return record in ROW_RECORDS and all(field.kind in (int, bool) for field in stored_fields(record))
+
+
+def encode(value: Any, kind: Any = None) -> Any:
+    """A value as JSON holds it."""
+    record: type = type(value)
+    if value is None and kind == str | None:
+        return ""  # the first release takes no null for a string
+    if isinstance(value, dict):
+        return {key: encode(item) for key, item in value.items()}
+    if not isinstance(value, tuple | list) or is_row_of_numbers(record):
+        return value
+    if record in (tuple, list):
+        return [encode(item) for item in value]
+    values = {field.key: encode(getattr(value, field.name), field.kind) for field in stored_fields(record)}
+    if record in ROW_RECORDS:
+        return list(values.values())
+    return values
+
+
+def decode(value: Any, kind: Any) -> Any:
+    """The value of that type which JSON holds. Raises TypeError, ValueError or LookupError if it holds none."""
+    origin = typing.get_origin(kind)
+    arguments = typing.get_args(kind)
+    if type(None) in arguments:
+        if value in (None, ""):
             return None
-        return self.get(key, kind)
-
-    def texts(self, key: str) -> tuple[str, ...]:
-        return tuple(checked(value, str) for value in self.get(key, list))
-
-    def mapping(self, key: str, convert: Callable[[Any], T]) -> dict[str, T]:
-        return {name: convert(value) for name, value in self.get(key, dict).items()}
-
-    def record(self, key: str, convert: Callable[[Fields], T]) -> T:
-        return convert(Fields(self._values[key]))
-
-    def optional_record(self, key: str, convert: Callable[[Fields], T]) -> T | None:
-        if not self.has(key):
-            return None
-        return self.record(key, convert)
-
-    def records(self, key: str, convert: Callable[[Fields], T]) -> tuple[T, ...]:
-        return tuple(convert(Fields(value)) for value in self.get(key, list))
+        return decode(value, arguments[0])
+    if origin is Literal:
+        return arguments[arguments.index(value)]
+    if origin is tuple:
+        return tuple(decode(item, arguments[0]) for item in checked(value, list))
+    if origin is Mapping:
+        return decode_mapping(checked(value, dict), arguments[1])
+    if issubclass(kind, tuple):
+        return decode_record(value, kind)
+    return checked(value, kind)
 
 
-class Storable(Protocol):
-    def to_json(self) -> Json: ...
+def decode_mapping(values: Json, kind: Any) -> dict[str, Any]:
+    if is_row_of_numbers(kind):
+        width = len(kind._fields)
+        return {key: kind._make(row[:width]) for key, row in values.items()}
+    return {key: decode(value, kind) for key, value in values.items()}
 
 
-Stored = TypeVar("Stored", bound=Storable)
+def decode_record(value: Any, record: Any) -> Any:
+    if record in ROW_RECORDS:
+        row = checked(value, list)[: len(record._fields)]
+        value = dict(zip(record._fields, row, strict=True))
+    values = checked(value, dict)
+    fields = {}
+    for field in stored_fields(record):
+        if field.key in values:
+            fields[field.name] = decode(values[field.key], field.kind)
+        elif type(None) in typing.get_args(field.kind):
+            fields[field.name] = None
+    decoded = record(**fields)
+    if hasattr(decoded, "check"):
+        decoded.check()
+    return decoded
 
 
-def json_or_null(value: Storable | None) -> Json | None:
-    if value is None:
-        return None
-    return value.to_json()
-
-
-class Format(Generic[Stored]):
+class Format(Generic[T]):
     """One kind of stored file. It is written at `version`, and read at that and every earlier one."""
 
-    def __init__(self, name: str, version: int, from_json: Callable[[Fields], Stored]) -> None:
+    def __init__(self, name: str, version: int, record: Any) -> None:
         self.name = name
         self.version = version
-        self.from_json = from_json
+        self.record = record
 
-    def dump(self, value: Stored) -> str:
-        return json.dumps({"format": self.version, **value.to_json()})
+    def encode(self, value: T) -> Json:
+        return checked(encode(value), dict)
 
-    def write(self, path: Path, value: Stored) -> None:
+    def decode(self, content: Json) -> T:
+        value: T = decode(content, self.record)
+        return value
+
+    def dump(self, value: T) -> str:
+        return json.dumps({"format": self.version, **self.encode(value)})
+
+    def write(self, path: Path, value: T) -> None:
         write_atomically(path, self.dump(value))
 
-    def read(self, path: Path) -> Stored | None:
+    def read(self, path: Path) -> T | None:
         """The file's value, or None if there is no such file."""
         try:
-            fields = Fields(json.loads(decode_text(path.read_bytes())))
-            if fields.get("format", int) > self.version:
+            content = json.loads(decode_text(path.read_bytes()))
+            if checked(content["format"], int) > self.version:
                 raise NewerFormat(path)
-            return self.from_json(fields)
+            return self.decode(content)
         except NO_SUCH_FILE:
             return None
         except (LookupError, TypeError, ValueError):
             raise DamagedFile(f"the {self.name} {path} is damaged", "Delete it, and run again.") from None
 
-    def read_if_intact(self, path: Path) -> Stored | None:
+    def read_if_intact(self, path: Path) -> T | None:
         """For files that can be made again: a damaged one counts as missing."""
         try:
             return self.read(path)
@@ -2112,7 +2161,11 @@ class Wheel(NamedTuple):
     filename: str
     url: str
     sha256: str | None = None  # as published, or as computed once it is cached
-    listed_on: str | None = None  # the index
+    listed_on: Annotated[str | None, "index"] = None
+
+    def check(self) -> None:
+        if not WHEEL_NAME.fullmatch(self.filename):
+            raise ValueError(f"{self.filename} is no wheel's name")
 
     @staticmethod
     def at(link: str, index: str | None = None) -> Wheel | None:
@@ -2135,7 +2188,7 @@ class Wheel(NamedTuple):
     @property
     def _name_parts(self) -> re.Match[str]:
         match = WHEEL_NAME.fullmatch(self.filename)
-        assert match, "`at` and `from_json` check the name"
+        assert match, "`at` and `check` see to the name"
         return match
 
     @property
@@ -2166,26 +2219,6 @@ class Wheel(NamedTuple):
     def is_nightly(self) -> bool:
         """Was it built from upstream's nightly branch?"""
         return ".dev" in self.version
-
-    def to_json(self) -> Json:
-        return {
-            "filename": self.filename,
-            "url": self.url,
-            "sha256": self.sha256 or "",
-            "index": self.listed_on or "",
-        }
-
-    @staticmethod
-    def from_json(fields: Fields) -> Wheel:
-        filename = fields.get("filename", str)
-        if not WHEEL_NAME.fullmatch(filename):
-            raise ValueError(f"{filename} is no wheel's name")
-        return Wheel(
-            filename=filename,
-            url=fields.get("url", str),
-            sha256=fields.optional("sha256", str),
-            listed_on=fields.optional("index", str),
-        )
 
 
 class Build(NamedTuple):
@@ -2222,73 +2255,32 @@ class Build(NamedTuple):
 
         return content(self) == content(other)
 
-    def to_json(self) -> Json:
-        return {
-            "version": self.version,
-            "variant": self.variant,
-            "commit": self.commit,
-            "wheels": [wheel.to_json() for wheel in self.wheels],
-            "companions": [wheel.to_json() for wheel in self.companions],
-            "extras": self.extras,
-            "index_url": self.index_url or "",
-            "editable_version": self.editable_version or "",
-            "preferred_variant": self.preferred_variant,
-        }
-
-    @staticmethod
-    def from_json(fields: Fields) -> Build:
-        return Build(
-            version=fields.get("version", str),
-            variant=fields.get("variant", str),
-            commit=fields.get("commit", str),
-            wheels=fields.records("wheels", Wheel.from_json),
-            companions=fields.records("companions", Wheel.from_json),
-            extras=fields.texts("extras"),
-            index_url=fields.optional("index_url", str),
-            editable_version=fields.optional("editable_version", str),
-            preferred_variant=fields.optional("preferred_variant", str),
-        )
-
 
 # ======================================================================================
 # Receipts
 # ======================================================================================
 
-STORED_SYMLINK_SIZE = -1
+SYMLINK_SIZE = -1
 
 
+@stored_as_row
 class Fingerprint(NamedTuple):
     """What tells one file's content from another's."""
 
-    size: int | None  # None for a symlink
+    size: int  # SYMLINK_SIZE for a symlink
     crc: int  # of the content, or of a symlink's target
 
-    def to_row(self) -> list[int]:
-        if self.size is None:
-            return [STORED_SYMLINK_SIZE, self.crc]
-        return [self.size, self.crc]
 
-    @staticmethod
-    def from_row(row: Sequence[int]) -> Fingerprint:
-        size, crc = row[:2]
-        if size == STORED_SYMLINK_SIZE:
-            return Fingerprint(None, crc)
-        return Fingerprint(size, crc)
-
-
+@stored_as_row
 class PlacedFile(NamedTuple):
     """A file that we put in a tree. While it has this size and time, it need not be read.
 
     It holds no Fingerprint, as every command makes ten thousand of these.
     """
 
-    size: int | None  # None for a symlink
+    size: int  # SYMLINK_SIZE for a symlink
     crc: int
     mtime_ns: int
-
-    @staticmethod
-    def of(fingerprint: Fingerprint, mtime_ns: int) -> PlacedFile:
-        return PlacedFile(fingerprint.size, fingerprint.crc, mtime_ns)
 
     @property
     def fingerprint(self) -> Fingerprint:
@@ -2299,21 +2291,10 @@ class PlacedFile(NamedTuple):
 
     @property
     def is_symlink(self) -> bool:
-        return self.size is None
-
-    def to_row(self) -> list[int]:
-        if self.size is None:
-            return [STORED_SYMLINK_SIZE, self.crc, self.mtime_ns]
-        return [self.size, self.crc, self.mtime_ns]
-
-    @staticmethod
-    def from_row(row: Sequence[int]) -> PlacedFile:
-        size, crc, mtime_ns = row[:3]
-        if size == STORED_SYMLINK_SIZE:
-            return PlacedFile(None, crc, mtime_ns)
-        return PlacedFile(size, crc, mtime_ns)
+        return self.size == SYMLINK_SIZE
 
 
+@stored_as_row
 class Head(NamedTuple):
     """Where git's HEAD is."""
 
@@ -2323,14 +2304,6 @@ class Head(NamedTuple):
     def __str__(self) -> str:
         return f"{self.branch or 'detached'} at {self.commit[:12]}"
 
-    def to_row(self) -> list[str]:
-        return [self.branch or "", self.commit]
-
-    @staticmethod
-    def from_row(row: Sequence[str]) -> Head:
-        branch, commit = row
-        return Head(branch or None, commit)
-
 
 class Previous(NamedTuple):
     """What `rollback` needs to know of the last change."""
@@ -2339,38 +2312,13 @@ class Previous(NamedTuple):
     before: Head
     after: Head
     created_branch: bool
-    replaced_packages: str | None  # the folder in the venv that holds their files
-    added_packages: tuple[str, ...]
+    replaced_packages: Annotated[str | None, "stash"]  # the folder in the venv that holds their files
+    added_packages: Annotated[tuple[str, ...], "added"]
     by_hook: bool = False
-    users_packages: tuple[str, ...] = ()  # those among the replaced ones whose version we had not installed
+    users_packages: Annotated[tuple[str, ...], "users"] = ()  # the replaced ones whose version we had not installed
 
     def without_packages(self) -> Previous:
         return self._replace(replaced_packages=None, added_packages=(), users_packages=())
-
-    def to_json(self) -> Json:
-        return {
-            "build": self.build.to_json(),
-            "before": self.before.to_row(),
-            "after": self.after.to_row(),
-            "created_branch": self.created_branch,
-            "stash": self.replaced_packages or "",
-            "added": self.added_packages,
-            "by_hook": self.by_hook,
-            "users": self.users_packages,
-        }
-
-    @staticmethod
-    def from_json(fields: Fields) -> Previous:
-        return Previous(
-            build=fields.record("build", Build.from_json),
-            before=Head.from_row(fields.texts("before")),
-            after=Head.from_row(fields.texts("after")),
-            created_branch=fields.get("created_branch", bool),
-            replaced_packages=fields.optional("stash", str),
-            added_packages=fields.texts("added"),
-            by_hook=fields.optional("by_hook", bool) or False,
-            users_packages=fields.with_defaults(users=[]).texts("users"),
-        )
 
 
 class Receipt(NamedTuple):
@@ -2436,44 +2384,8 @@ class Receipt(NamedTuple):
             users_packages=last.users_packages,
         )
 
-    def to_json(self) -> Json:
-        return {
-            "root": self.root or "",
-            "venv": self.venv or "",
-            "build": json_or_null(self.build),
-            "previous": json_or_null(self.previous),
-            "before_hooks": json_or_null(self.before_hooks),
-            "cleaned": json_or_null(self.cleaned),
-            "head": self.head or "",
-            "verified": self.verified,
-            "tools": self.tools,
-            "failed_tools": self.failed_tools,
-            "installed": self.installed,
-            "venv_state": self.venv_state,
-            "files": {path: placed.to_row() for path, placed in self.files.items()},
-        }
 
-    @staticmethod
-    def from_json(fields: Fields) -> Receipt:
-        fields = fields.with_defaults(tools=[], installed={})  # which version 1 lacks
-        return Receipt(
-            root=fields.optional("root", str),
-            venv=fields.optional("venv", str),
-            build=fields.optional_record("build", Build.from_json),
-            previous=fields.optional_record("previous", Previous.from_json),
-            before_hooks=fields.optional_record("before_hooks", Previous.from_json),
-            cleaned=fields.optional_record("cleaned", Build.from_json),
-            head=fields.optional("head", str),
-            verified=fields.get("verified", bool),
-            tools=fields.texts("tools"),
-            failed_tools=fields.texts("failed_tools"),
-            installed=fields.mapping("installed", partial(checked, kind=str)),
-            files=fields.mapping("files", PlacedFile.from_row),
-            venv_state=fields.optional("venv_state", str),
-        )
-
-
-RECEIPT_FORMAT = Format("receipt", 2, Receipt.from_json)
+RECEIPT_FORMAT = Format[Receipt]("receipt", 2, Receipt)
 
 # ======================================================================================
 # Journal steps
@@ -2487,27 +2399,9 @@ class FilesStep(NamedTuple):
     """Files below `base` are renamed into an undo folder, and others are put in place."""
 
     base: str
-    undo_folder: str  # relative to base
-    set_aside: tuple[str, ...]  # each is named by its position in the undo folder
-    placed: Mapping[str, Fingerprint]
-
-    def to_json(self) -> Json:
-        return {
-            "kind": "files",
-            "base": self.base,
-            "undo": self.undo_folder,
-            "moved": self.set_aside,
-            "new": {path: fingerprint.to_row() for path, fingerprint in self.placed.items()},
-        }
-
-    @staticmethod
-    def from_json(fields: Fields) -> FilesStep:
-        return FilesStep(
-            base=fields.get("base", str),
-            undo_folder=fields.get("undo", str),
-            set_aside=fields.texts("moved"),
-            placed=fields.mapping("new", Fingerprint.from_row),
-        )
+    undo_folder: Annotated[str, "undo"]  # relative to base
+    set_aside: Annotated[tuple[str, ...], "moved"]  # each is named by its position in the undo folder
+    placed: Annotated[Mapping[str, Fingerprint], "new"]
 
 
 class VenvStep(NamedTuple):
@@ -2515,71 +2409,31 @@ class VenvStep(NamedTuple):
 
     base: str
 
-    def to_json(self) -> Json:
-        return {"kind": "venv", "base": self.base}
 
-    @staticmethod
-    def from_json(fields: Fields) -> VenvStep:
-        return VenvStep(base=fields.get("base", str))
-
-
+@stored_as_row
 class FileStamp(NamedTuple):
     """What tells, without reading it, that a file has not been rewritten."""
 
     size: int
     mtime_ns: int
 
-    @staticmethod
-    def from_row(row: Sequence[int]) -> FileStamp:
-        size, mtime_ns, *_ = row
-        return FileStamp(size, mtime_ns)
-
 
 class PackagesStep(NamedTuple):
     """An installer works on the venv at `base`, of which the undo folder has a snapshot."""
 
     base: str
-    undo_folder: str
+    undo_folder: Annotated[str, "undo"]
     state: str  # "copying" the snapshot, "installing" or "installed"
     # Once it is "installed":
-    written: Mapping[str, FileStamp | None] = {}  # version 1 has no stamps
+    written: Mapping[str, FileStamp] = {}
+    added: tuple[str, ...] = ()  # version 1 has these paths in place of `written`
     dists: tuple[str, ...] = ()  # the names of the venv's .dist-info folders
-
-    def to_json(self) -> Json:
-        return {
-            "kind": "packages",
-            "base": self.base,
-            "undo": self.undo_folder,
-            "state": self.state,
-            "written": self.written,
-            "dists": self.dists,
-        }
-
-    @staticmethod
-    def from_json(fields: Fields) -> PackagesStep:
-        step = PackagesStep(
-            base=fields.get("base", str),
-            undo_folder=fields.get("undo", str),
-            state=fields.get("state", str),
-        )
-        if fields.has("written"):
-            return step._replace(written=fields.mapping("written", FileStamp.from_row), dists=fields.texts("dists"))
-        if fields.has("added"):  # version 1
-            return step._replace(written=dict.fromkeys(fields.texts("added")))
-        return step
 
 
 class ExcludeStep(NamedTuple):
     """Our block in git's `info/exclude` is rewritten."""
 
-    old_patterns: tuple[str, ...]
-
-    def to_json(self) -> Json:
-        return {"kind": "exclude", "patterns": self.old_patterns}
-
-    @staticmethod
-    def from_json(fields: Fields) -> ExcludeStep:
-        return ExcludeStep(old_patterns=fields.texts("patterns"))
+    old_patterns: Annotated[tuple[str, ...], "patterns"]
 
 
 class HeadStep(NamedTuple):
@@ -2589,23 +2443,8 @@ class HeadStep(NamedTuple):
     after: Head
     creates_branch: bool
 
-    def to_json(self) -> Json:
-        return {
-            "kind": "head",
-            "before": self.before.to_row(),
-            "after": self.after.to_row(),
-            "creates_branch": self.creates_branch,
-        }
 
-    @staticmethod
-    def from_json(fields: Fields) -> HeadStep:
-        return HeadStep(
-            before=Head.from_row(fields.texts("before")),
-            after=Head.from_row(fields.texts("after")),
-            creates_branch=fields.get("creates_branch", bool),
-        )
-
-
+@stored_as_row
 class Work(NamedTuple):
     """The state of a checkout's tracked files, as two trees in git."""
 
@@ -2621,66 +2460,51 @@ class WorkStep(NamedTuple):
     after: Work
     stash: str | None  # the commit that holds the work which is taken out
 
-    def to_json(self) -> Json:
-        return {"kind": "work", "head": self.head, "before": self.before, "after": self.after, "stash": self.stash}
 
-    @staticmethod
-    def from_json(fields: Fields) -> WorkStep:
-        return WorkStep(
-            head=fields.get("head", str),
-            before=Work(*fields.texts("before")),
-            after=Work(*fields.texts("after")),
-            stash=fields.optional("stash", str),
-        )
+class InPlaceMove(NamedTuple):
+    how: str  # "switch", "merge" or "rebase"
+    commit: str  # that was switched to, merged or rebased onto
+    branch: str | None
+    creates_branch: Annotated[bool, "new"]
 
 
 class InPlaceMoveStep(NamedTuple):
     """Version 1 switched, merged and rebased in the user's own files. We only undo such a step."""
 
-    how: str
-    commit: str  # that was switched to, merged or rebased onto
-    move: HeadStep  # unless git had finished, `after` is a guess
+    move: InPlaceMove
+    before: Head
+    after: Head | None  # None unless git had finished
     began: float | None  # None if git had failed by itself, and so left no lock files
-
-    def to_json(self) -> Json:
-        raise NotImplementedError("only version 1 wrote this")
-
-    @staticmethod
-    def from_json(fields: Fields) -> InPlaceMoveStep:
-        move = Fields(fields.get("move", dict))
-        how = move.get("how", str)
-        commit = move.get("commit", str)
-        before = Head.from_row(fields.texts("before"))
-        if fields.has("after"):
-            after = Head.from_row(fields.texts("after"))
-        elif how == "switch":
-            after = Head(move.optional("branch", str), commit)
-        else:
-            after = Head(before.branch, commit)
-        head_step = HeadStep(before, after, creates_branch=move.get("new", bool))
-        return InPlaceMoveStep(how, commit, head_step, began=fields.optional("began", float))
 
 
 Step = FilesStep | VenvStep | PackagesStep | ExcludeStep | HeadStep | WorkStep | InPlaceMoveStep
-STEP_KINDS: Mapping[str, Callable[[Fields], Step]] = {
-    "files": FilesStep.from_json,
-    "venv": VenvStep.from_json,
-    "packages": PackagesStep.from_json,
-    "exclude": ExcludeStep.from_json,
-    "head": HeadStep.from_json,
-    "work": WorkStep.from_json,
-    "git": InPlaceMoveStep.from_json,
+STEP_KINDS: Mapping[str, type[Step]] = {
+    "files": FilesStep,
+    "venv": VenvStep,
+    "packages": PackagesStep,
+    "exclude": ExcludeStep,
+    "head": HeadStep,
+    "work": WorkStep,
+    "git": InPlaceMoveStep,
 }
 
 
-def step_from_json(fields: Fields) -> Step:
-    kind = fields.get("kind", str)
-    if kind in STEP_KINDS:
-        return STEP_KINDS[kind](fields)
-    raise Error(
-        f"an interrupted run left a step of the kind {kind!r}, which this nightly.py cannot undo",
-        "Run the nightly.py that was interrupted, or update this one.",
-    )
+class StepFormat(Format[Step]):
+    """A step's file says which record it holds."""
+
+    def encode(self, value: Step) -> Json:
+        kind = first(name for name, record in STEP_KINDS.items() if isinstance(value, record))
+        return {"kind": kind, **encode(value)}
+
+    def decode(self, content: Json) -> Step:
+        kind = checked(content["kind"], str)
+        if kind not in STEP_KINDS:
+            raise Error(
+                f"an interrupted run left a step of the kind {kind!r}, which this nightly.py cannot undo",
+                "Run the nightly.py that was interrupted, or update this one.",
+            )
+        step: Step = decode(content, STEP_KINDS[kind])
+        return step
 
 
 class Run(NamedTuple):
@@ -2689,50 +2513,30 @@ class Run(NamedTuple):
     root: str  # a copy of the tree has a copy of the journal
     venv: str
 
-    def to_json(self) -> Json:
-        return {"root": self.root, "venv": self.venv}
 
-    @staticmethod
-    def from_json(fields: Fields) -> Run:
-        return Run(root=fields.get("root", str), venv=fields.get("venv", str))
-
-
-STEP_FORMAT = Format("journal step", 2, step_from_json)
-RUN_FORMAT = Format("journal", 2, Run.from_json)
+STEP_FORMAT = StepFormat("journal step", 2, Step)
+RUN_FORMAT = Format[Run]("journal", 2, Run)
 
 # ======================================================================================
 # Records of the cache and of the clone
 # ======================================================================================
 
 
+@stored_as_row
 class Member(NamedTuple):
     """A file of a wheel."""
 
-    fingerprint: Fingerprint
+    size: int
+    crc: int
     executable: bool
 
     @property
-    def size(self) -> int:
-        return self.fingerprint.size or 0
-
-    def to_row(self) -> list[int]:
-        return [*self.fingerprint.to_row(), self.executable]
-
-    @staticmethod
-    def from_row(row: Sequence[int]) -> Member:
-        size, crc, executable = row[:3]
-        return Member(Fingerprint(size, crc), bool(executable))
+    def fingerprint(self) -> Fingerprint:
+        return Fingerprint(self.size, self.crc)
 
 
 class MemberList(NamedTuple):
     members: Mapping[str, Member]
-
-    def to_json(self) -> Json:
-        return {"members": {name: member.to_row() for name, member in self.members.items()}}
-
-    @staticmethod
-    def from_json(fields: Fields) -> MemberList:
-        return MemberList(fields.mapping("members", Member.from_row))
 
 
 class EntryRecord(NamedTuple):
@@ -2743,39 +2547,12 @@ class EntryRecord(NamedTuple):
     stamp: int  # the modification time of every unpacked file, so that an altered one stands out
     size: int  # of the archive and its unpacked files
 
-    def to_json(self) -> Json:
-        return {
-            "wheel": self.wheel.to_json(),
-            "texts": self.texts,
-            "stamp": self.stamp,
-            "size": self.size,
-        }
-
-    @staticmethod
-    def from_json(fields: Fields) -> EntryRecord:
-        return EntryRecord(
-            wheel=fields.record("wheel", Wheel.from_json),
-            texts=fields.mapping("texts", partial(checked, kind=str)),
-            stamp=fields.get("stamp", int),
-            size=fields.get("size", int),
-        )
-
 
 class Upload(NamedTuple):
     """What tells one upload of a file from the next. A download resumes only within one."""
 
     size: int | None = None
-    validator: str | None = None  # the ETag, or else the date
-
-    def to_json(self) -> Json:
-        return {"size": self.size, "edition": self.validator or ""}
-
-    @staticmethod
-    def from_json(fields: Fields) -> Upload:
-        return Upload(
-            size=fields.optional("size", int),
-            validator=fields.optional("edition", str),
-        )
+    validator: Annotated[str | None, "edition"] = None  # the ETag, or else the date
 
 
 class Claim(NamedTuple):
@@ -2785,24 +2562,8 @@ class Claim(NamedTuple):
     git_dir: str
     keys: tuple[str, ...]
 
-    def to_json(self) -> Json:
-        return {"root": self.root, "git_dir": self.git_dir, "keys": self.keys}
-
-    @staticmethod
-    def from_json(fields: Fields) -> Claim:
-        return Claim(
-            root=fields.get("root", str),
-            git_dir=fields.get("git_dir", str),
-            keys=fields.texts("keys"),
-        )
-
 
 Verdict = Literal["good", "bad", "skip"]
-
-
-def checked_verdict(value: object) -> Verdict:
-    verdicts: tuple[Verdict, ...] = get_args(Verdict)
-    return verdicts[verdicts.index(value)]
 
 
 class Bisection(NamedTuple):
@@ -2811,16 +2572,6 @@ class Bisection(NamedTuple):
     question: str  # a hash of the command, and of how it is run
     verdicts: Mapping[str, Verdict]
 
-    def to_json(self) -> Json:
-        return {"question": self.question, "verdicts": self.verdicts}
-
-    @staticmethod
-    def from_json(fields: Fields) -> Bisection:
-        return Bisection(
-            question=fields.get("question", str),
-            verdicts=fields.mapping("verdicts", checked_verdict),
-        )
-
 
 class HookRecord(NamedTuple):
     """Where our git hooks are, if they stand in front of the user's own."""
@@ -2828,35 +2579,21 @@ class HookRecord(NamedTuple):
     folder: str  # what we have set core.hooksPath to
     old_setting: str | None  # the clone's own core.hooksPath before that
 
-    def to_json(self) -> Json:
-        return {"folder": self.folder, "old_setting": self.old_setting}
-
-    @staticmethod
-    def from_json(fields: Fields) -> HookRecord:
-        return HookRecord(folder=fields.get("folder", str), old_setting=fields.optional("old_setting", str))
-
 
 class Ancestry(NamedTuple):
     """What a remote has told of the history that a shallow clone lacks."""
 
-    ancestors: Mapping[str, Sequence[str]] = {}  # some of them, for each commit at which the clone ends
-
-    def to_json(self) -> Json:
-        return {"ancestors": self.ancestors}
-
-    @staticmethod
-    def from_json(fields: Fields) -> Ancestry:
-        return Ancestry(fields.mapping("ancestors", partial(checked, kind=list)))
+    ancestors: Mapping[str, tuple[str, ...]] = {}  # some of them, for each commit at which the clone ends
 
 
 CACHE_LAYOUT = "v1"
-ENTRY_FORMAT = Format("cache entry", 1, EntryRecord.from_json)
-MEMBERS_FORMAT = Format("member list", 1, MemberList.from_json)
-UPLOAD_FORMAT = Format("download note", 1, Upload.from_json)
-CLAIM_FORMAT = Format("claim", 1, Claim.from_json)
-BISECTION_FORMAT = Format("bisection", 1, Bisection.from_json)
-ANCESTRY_FORMAT = Format("record of ancestry", 1, Ancestry.from_json)
-HOOKS_FORMAT = Format("record of hooks", 1, HookRecord.from_json)
+ENTRY_FORMAT = Format[EntryRecord]("cache entry", 1, EntryRecord)
+MEMBERS_FORMAT = Format[MemberList]("member list", 1, MemberList)
+UPLOAD_FORMAT = Format[Upload]("download note", 1, Upload)
+CLAIM_FORMAT = Format[Claim]("claim", 1, Claim)
+BISECTION_FORMAT = Format[Bisection]("bisection", 1, Bisection)
+ANCESTRY_FORMAT = Format[Ancestry]("record of ancestry", 1, Ancestry)
+HOOKS_FORMAT = Format[HookRecord]("record of hooks", 1, HookRecord)
 
 # ======================================================================================
 # Manifest files
@@ -2866,35 +2603,22 @@ MANIFEST_VERSION = 1
 
 
 class PinnedSource(NamedTuple):
-    repository: str
+    repository: Annotated[str, "repo"]
     commit: str
     branch: str | None
     version: str
 
-    def to_json(self) -> Json:
-        stored = {"repo": self.repository, "commit": self.commit}
-        if self.branch:
-            stored["branch"] = self.branch
-        stored["version"] = self.version
-        return stored
-
-    @staticmethod
-    def from_json(fields: Fields) -> PinnedSource:
-        return PinnedSource(
-            repository=fields.get("repo", str).strip(),
-            commit=fields.get("commit", str).strip().lower(),
-            branch=fields.optional("branch", str),
-            version=fields.get("version", str).strip(),
-        )
+    def tidied(self) -> PinnedSource:
+        return PinnedSource(self.repository.strip(), self.commit.strip().lower(), self.branch, self.version.strip())
 
 
 def read_manifest(path: Path) -> dict[str, PinnedSource]:
     """The sources that a manifest pins, by their keys."""
     try:
-        fields = Fields(json.loads(decode_text(path.read_bytes())))
-        if fields.get("schema_version", int) > MANIFEST_VERSION:
+        content = json.loads(decode_text(path.read_bytes()))
+        if checked(content["schema_version"], int) > MANIFEST_VERSION:
             raise NewerFormat(path)
-        return {key: fields.record(key, PinnedSource.from_json) for key in COMPONENTS if fields.has(key)}
+        return {key: decode(content[key], PinnedSource).tidied() for key in COMPONENTS if content.get(key)}
     except OSError as error:
         raise Error(f"cannot read the manifest {path}: {error.strerror}", "Check the path after --manifest.") from None
     except (KeyError, TypeError, ValueError, RecursionError) as error:
@@ -2908,7 +2632,9 @@ def manifest_text(sources: Mapping[str, PinnedSource]) -> str:
     """A manifest, in the same bytes as TheRock's generator writes."""
     content: Json = {"schema_version": MANIFEST_VERSION}
     for key, source in sources.items():
-        content[key] = source.to_json()
+        content[key] = encode(source)
+        if not source.branch:
+            del content[key]["branch"]
     return json.dumps(content, indent=2) + "\n"
 
 
@@ -4152,7 +3878,7 @@ def checked_member(info: ZipInfo, data_end: int) -> PackedMember:
         packed_size=info.compress_size,
         is_deflated=info.compress_type == DEFLATED,
         name=name,
-        member=Member(Fingerprint(info.file_size, info.CRC), executable=bool(mode & 0o111)),
+        member=Member(info.file_size, info.CRC, executable=bool(mode & 0o111)),
     )
 
 
@@ -4517,7 +4243,7 @@ class Entry:
         looks_unchanged = status.st_mtime_ns == self.stamp_ns and not lost_mode
         if looks_unchanged and not compare_content:
             return True
-        if crc_of(path) != member.fingerprint.crc:
+        if crc_of(path) != member.crc:
             return False
         # The cache may have been restored from an archive that keeps no times or modes.
         if lost_mode:
@@ -5672,12 +5398,12 @@ class Upstream:
         """A yes is written down, for the hooks, which cannot ask."""
         path = self.tree.common_dir / OUR_FOLDER / "ancestry.json"
         known = (ANCESTRY_FORMAT.read_if_intact(path) or Ancestry()).ancestors
-        ancestors = known.get(end, [])
+        ancestors = known.get(end, ())
         if commit in ancestors:
             return True
         if commit not in self._history(end):
             return False
-        ANCESTRY_FORMAT.write(path, Ancestry({**known, end: [*ancestors, commit]}))
+        ANCESTRY_FORMAT.write(path, Ancestry({**known, end: (*ancestors, commit)}))
         return True
 
     def _has_whole_commit(self, commit: str) -> bool:
@@ -5737,7 +5463,7 @@ class Symlink(NamedTuple):
 
     @property
     def fingerprint(self) -> Fingerprint:
-        return Fingerprint(None, zlib.crc32(os.fsencode(self.target)))
+        return Fingerprint(SYMLINK_SIZE, zlib.crc32(os.fsencode(self.target)))
 
 
 Item = WheelFile | OwnFile | Symlink  # something to put at a path
@@ -5799,10 +5525,10 @@ class Placer:
 
     def place(self, item: Item, path: str) -> PlacedFile:
         if isinstance(item, WheelFile) and self._try_link(item, path):
-            return PlacedFile.of(item.fingerprint, item.entry.stamp_ns)
+            return PlacedFile(*item.fingerprint, item.entry.stamp_ns)
         self._stage(item, path)
         os.rename(self.staging, path)
-        return PlacedFile.of(item.fingerprint, os.lstat(path).st_mtime_ns)
+        return PlacedFile(*item.fingerprint, os.lstat(path).st_mtime_ns)
 
     def _try_link(self, item: WheelFile, path: str) -> bool:
         # Python files are copied: PyTorch's generators rewrite them in place, through any link.
@@ -7381,17 +7107,21 @@ def clear_half_done_move(tree: Tree, step: HeadStep) -> None:
 
 def undo_in_place_move(tree: Tree, step: InPlaceMoveStep) -> bool:
     git = tree.git.but_with(NO_HOOKS, env={"GIT_REFLOG_ACTION": REFLOG_ACTION})
+    move = step.move
     if step.began is not None:
         remove_git_locks(tree, since=step.began - TIME_SLACK, until=FOREVER)
     markers = ("MERGE_HEAD", "rebase-merge/onto", "rebase-apply/onto")
-    if any(read_text(tree.git_dir / marker).strip() == step.commit for marker in markers):
+    if any(read_text(tree.git_dir / marker).strip() == move.commit for marker in markers):
         tree.save(tree.root, git.changes("HEAD"), "had changes from you or from a half-done git move")
-        git.run(step.how, "--abort")
-    move = step.move
+        git.run(move.how, "--abort")
     now = git.head()
-    if step.how != "switch" and now != move.before and was_last_moved_by_us(git):
-        move = move._replace(after=now)
-    return take_move_back(tree, move)
+    if move.how == "switch":
+        after = Head(move.branch, move.commit)
+    elif now != step.before and was_last_moved_by_us(git):
+        after = now
+    else:
+        after = step.after or Head(step.before.branch, move.commit)
+    return take_move_back(tree, HeadStep(step.before, after, move.creates_branch))
 
 
 # ======================================================================================
@@ -7500,7 +7230,8 @@ def undo_packages(tree: Tree, venv: Venv, step: PackagesStep) -> None:
     before = stamps_below(snapshot.path)
     now = stamps_below(venv.path)
     returning = {path for path, stamp in before.items() if now.get(path) != stamp}
-    ours = {path for path, stamp in step.written.items() if path in now and stamp in (None, now[path])}
+    ours = {path for path, stamp in now.items() if step.written.get(path) == stamp}
+    ours.update(now.keys() & step.added)
     going = ours | (returning & now.keys())
     if step.state == "installing":  # what it wrote is not known
         going.update(path for path in now.keys() - before if path.startswith(f"{venv.relative_site}/"))
@@ -11218,7 +10949,7 @@ def unpack_and_check_ahead(tree: Tree, plan: Plan, target: Target, fetcher: Fetc
     if not makes_first_venv:  # which can be done while the wheels arrive
         target.cached.wait()
     if coming and os.stat(fetcher.cache.root).st_dev != os.stat(tree.root).st_dev:
-        size = sum(item.fingerprint.size or 0 for item in coming)
+        size = sum(item.fingerprint.size for item in coming)
         require_space(tree.root, size, "copy the build's files")
     if plan.move and tree.git.config(r"\.promisor$|^extensions\.partialclone$"):
         # This makes a partial clone fetch the files that the move will write.

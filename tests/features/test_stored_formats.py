@@ -19,7 +19,7 @@ def holds(new, old):
     """Has it all the old keys with their values, at every depth?"""
     if isinstance(old, dict):
         return all(key in new and holds(new[key], value) for key, value in old.items())
-    return new == old
+    return new == old or (new, old) == ("", None)  # every release reads both as no string
 
 
 def test_a_receipt_of_format_1():
@@ -57,13 +57,13 @@ def test_a_record_of_hooks_of_format_1():
 
 
 def test_a_record_of_ancestry_of_format_1():
-    assert nightly.ANCESTRY_FORMAT.read(SAMPLES / "1/ancestry.json").ancestors == {"b" * 40: ["a" * 40]}
+    assert nightly.ANCESTRY_FORMAT.read(SAMPLES / "1/ancestry.json").ancestors == {"b" * 40: ("a" * 40,)}
 
 
 def test_a_cache_entry_of_format_1():
     entry = nightly.Entry.load(SAMPLES / "1")
     assert (entry.wheel.version, entry.wheel.sha256, str(entry.variant)) == (VERSION, "2" * 64, "cpu")
-    assert entry.members == {"torch/lib/libtorch.so": ((6, 305419896), True)}
+    assert entry.members == {"torch/lib/libtorch.so": (6, 305419896, True)}
 
 
 def test_a_journal_of_format_1_is_undone(clone):
@@ -117,7 +117,18 @@ def test_what_a_newer_release_keeps_in_the_cache_is_left_to_it(world, tree, upst
     assert [path.exists() for path in newer] == [True, True]
 
 
-@pytest.mark.parametrize("change", [{"venv": 5}, {"files": {"a": [1]}}, {"build": []}, {"format": "1"}])
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"venv": 5},
+        {"files": {"a": [1]}},
+        {"build": []},
+        {"format": "1"},
+        {"tools": [1]},
+        {"cleaned": {"version": "1"}},
+        {"cleaned": {"version": "1", "variant": "cpu", "commit": "", "wheels": [{"filename": "../a", "url": ""}]}},
+    ],
+)
 def test_a_value_of_the_wrong_kind_is_damage(tmp_path, change):
     path = tmp_path / "receipt.json"
     path.write_text(json.dumps(json.loads((SAMPLES / "1/receipt.json").read_text()) | change))
