@@ -1251,8 +1251,26 @@ def on_signals(handler: Callable[[int, Any], Any]) -> Iterator[None]:
             signal.signal(number, old_handler)
 
 
-def uninterrupted() -> contextlib.AbstractContextManager[None]:
-    return on_signals(lambda number, frame: None)
+def ignore_signal(number: int, frame: object) -> None:
+    pass
+
+
+def raise_interrupt(number: int, frame: object) -> NoReturn:
+    """Only once, so that a second Ctrl-C cannot stop the undoing before it has begun."""
+    for other in signal.valid_signals():
+        if signal.getsignal(other) is raise_interrupt:
+            signal.signal(other, ignore_signal)
+    raise KeyboardInterrupt
+
+
+@contextlib.contextmanager
+def uninterrupted() -> Iterator[None]:
+    """A terminal sends Ctrl-C to our children too. They inherit a blocked signal, and no handler."""
+    with on_signals(ignore_signal), contextlib.ExitStack() as stack:
+        if sys.platform != "win32":
+            blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+            stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, blocked)
+        yield
 
 
 # ======================================================================================
@@ -2305,6 +2323,11 @@ class Head(NamedTuple):
         return f"{self.branch or 'detached'} at {self.commit[:12]}"
 
 
+class BranchMove(NamedTuple):
+    old: str
+    new: str
+
+
 class Previous(NamedTuple):
     """What `rollback` needs to know of the last change."""
 
@@ -2316,6 +2339,7 @@ class Previous(NamedTuple):
     added_packages: Annotated[tuple[str, ...], "added"]
     by_hook: bool = False
     users_packages: Annotated[tuple[str, ...], "users"] = ()  # the replaced ones whose version we had not installed
+    branches: Mapping[str, BranchMove] = {}  # the lower ones of a stack
 
     def without_packages(self) -> Previous:
         return self._replace(replaced_packages=None, added_packages=(), users_packages=())
@@ -2436,8 +2460,20 @@ class ExcludeStep(NamedTuple):
     old_patterns: Annotated[tuple[str, ...], "patterns"]
 
 
-class HeadStep(NamedTuple):
+class MoveStep(NamedTuple):
     """Git moves HEAD, and the files with it, to a commit that exists already."""
+
+    before: Head
+    after: Head
+    creates_branch: bool = False
+    branches: Mapping[str, BranchMove] = {}  # the lower ones of a stack
+    stash: str | None = None  # the uncommitted work that has to leave the tree meanwhile
+    # What git may write at each path that it touches. `git gc` may prune those objects, so none is read back.
+    written: Mapping[str, tuple[str, ...]] = {}
+
+
+class HeadStep(NamedTuple):
+    """An earlier release's MoveStep, without the uncommitted work. We only undo such a step."""
 
     before: Head
     after: Head
@@ -2453,7 +2489,7 @@ class Work(NamedTuple):
 
 
 class WorkStep(NamedTuple):
-    """While HEAD is at `head`, uncommitted work is taken out of the tree, or is put in."""
+    """An earlier release took uncommitted work out of the tree, or put it in. We only undo such a step."""
 
     head: str
     before: Work
@@ -2477,12 +2513,14 @@ class InPlaceMoveStep(NamedTuple):
     began: float | None  # None if git had failed by itself, and so left no lock files
 
 
-Step = FilesStep | VenvStep | PackagesStep | ExcludeStep | HeadStep | WorkStep | InPlaceMoveStep
+GitStep = MoveStep | HeadStep | WorkStep | InPlaceMoveStep
+Step = FilesStep | VenvStep | PackagesStep | ExcludeStep | GitStep
 STEP_KINDS: Mapping[str, type[Step]] = {
     "files": FilesStep,
     "venv": VenvStep,
     "packages": PackagesStep,
     "exclude": ExcludeStep,
+    "move": MoveStep,
     "head": HeadStep,
     "work": WorkStep,
     "git": InPlaceMoveStep,
@@ -4670,40 +4708,42 @@ GIT_SETTINGS = (
     # Maintenance would outlive the command that starts it.
     ("gc.auto", "0"),
     ("maintenance.auto", "false"),
-    # These would change more than our undoing puts back.
+    # This would change more than our undoing puts back.
     ("submodule.recurse", "false"),
-    ("rebase.updateRefs", "false"),
     # These keep the output as we parse it.
     ("diff.autoRefreshIndex", "true"),
     ("log.showSignature", "false"),
     ("core.longpaths", "true"),
 )
 TRANSPORT_SETTINGS = r"^(http\.|credential\.|url\.|protocol\.|core\.(sshcommand|askpass|gitproxy)$)"
-NO_HOOKS = (("core.hooksPath", os.devnull),)
 OBJECT_HEADER = re.compile(rb"[0-9a-f]+ (?P<kind>\w+) (?P<size>[0-9]+)\n")
-UNKNOWN_BLOB = "0" * 40  # as git writes it for a file that it has not stored
+NO_OBJECT = "0" * 40
 SUBMODULE_MODE = "160000"
 OLDEST_GIT = (2, 31)
 FIX_AND_RETRY = "Fix that, and run again."
 
 
 class Change(NamedTuple):
-    """How a path differs between two sides of a diff. A blob is None on the side that lacks the path."""
+    """How a path differs between two sides of a diff. Each is a mode and an object's name, or None for no file."""
 
-    old_blob: str | None
-    new_blob: str | None
-    is_submodule: bool
+    old: str | None
+    new: str | None
 
     @staticmethod
     def parse(record: str) -> Change:
-        """From the raw form, `:old_mode new_mode old_blob new_blob status`."""
-        old_mode, new_mode, old_blob, new_blob, status = record.removeprefix(":").split()
-        is_submodule = SUBMODULE_MODE in (old_mode, new_mode)
+        """From the raw form, `:old_mode new_mode old_object new_object status`."""
+        old_mode, new_mode, old_object, new_object, status = record.removeprefix(":").split()
+        old = f"{old_mode} {old_object}"
+        new = f"{new_mode} {new_object}"
         if status == "A":
-            return Change(None, new_blob, is_submodule)
+            return Change(None, new)
         if status == "D":
-            return Change(old_blob, None, is_submodule)
-        return Change(old_blob, new_blob, is_submodule)
+            return Change(old, None)
+        return Change(old, new)
+
+    @property
+    def is_submodule(self) -> bool:
+        return any(side.startswith(SUBMODULE_MODE) for side in self if side)
 
 
 def checked_git_version(log: Log) -> str:
@@ -4761,27 +4801,44 @@ class Git:
         folder: Path,
         settings: Sequence[Setting] = (),
         env: Mapping[str, str] | None = None,
+        inherit: Sequence[Lock] = (),
     ) -> None:
         self.log = log
         self.folder = folder
+        self._inherit = inherit
         self._timeout = 120 * network_timeout()
         self._settings = settings
         self._own_env = env or {}
         self._env = {**git_environment(settings), **self._own_env}
 
     def but_with(
-        self, settings: Sequence[Setting] = (), env: Mapping[str, str] | None = None, folder: Path | None = None
-    ) -> Git:
-        """The same git, with more settings and variables, or in another folder."""
-        return Git(self.log, folder or self.folder, [*self._settings, *settings], {**self._own_env, **(env or {})})
-
-    def attempt(
         self,
-        *arguments: str,
-        stdin: bytes = b"",
-        log_output: bool = True,
+        settings: Sequence[Setting] = (),
+        env: Mapping[str, str] | None = None,
+        folder: Path | None = None,
         inherit: Sequence[Lock] = (),
-    ) -> Output:
+    ) -> Git:
+        """The same git, with more settings, variables and locks to hold, or in another folder."""
+        env = {**self._own_env, **(env or {})}
+        return Git(self.log, folder or self.folder, [*self._settings, *settings], env, [*self._inherit, *inherit])
+
+    def settings_against_hooks(self) -> list[Setting]:
+        """From git 2.54 on, the config can define hooks too."""
+        names = [key.removesuffix(".command") for key, _ in self.config(r"^hook\..*\.command$")]
+        return [("core.hooksPath", os.devnull), *((f"{name}.enabled", "false") for name in names)]
+
+    def without_hooks(self) -> Git:
+        return self.but_with(self.settings_against_hooks())
+
+    @contextlib.contextmanager
+    def with_own_index(self, copy_of: Path | None = None) -> Iterator[Git]:
+        with tempfile.TemporaryDirectory() as folder:
+            index = os.path.join(folder, "index")
+            if copy_of and copy_of.exists():
+                shutil.copy2(copy_of, index)
+            yield self.but_with([("core.splitIndex", "false")], env={"GIT_INDEX_FILE": index})
+
+    def attempt(self, *arguments: str, stdin: bytes = b"", log_output: bool = True) -> Output:
         """Run a command that may fail."""
         return run_child(
             self.log,
@@ -4791,12 +4848,12 @@ class Git:
             stdin=stdin,
             timeout=self._timeout,
             log_output=log_output,
-            inherit=inherit,
+            inherit=self._inherit,
         )
 
-    def run(self, *arguments: str, stdin: bytes = b"", log_output: bool = True, inherit: Sequence[Lock] = ()) -> str:
+    def run(self, *arguments: str, stdin: bytes = b"", log_output: bool = True) -> str:
         """Run a command that must succeed, and return its output."""
-        output = self.attempt(*arguments, stdin=stdin, log_output=log_output, inherit=inherit)
+        output = self.attempt(*arguments, stdin=stdin, log_output=log_output)
         if not output.ok:
             raise Error(f"`git {arguments[0]}` failed in {self.folder}:{output.tail}", FIX_AND_RETRY)
         return output.text
@@ -4817,9 +4874,15 @@ class Git:
         output = self.attempt("config", *flags, "-z", "--get-regexp", pattern, log_output=False)
         settings = []
         for record in filter(None, output.text.split("\0")):
-            key, _, value = record.partition("\n")
+            key, has_value, value = record.partition("\n")
+            if not has_value:
+                value = "true"
             settings.append((key, value))
         return settings
+
+    def first_setting(self, *keys: str) -> str | None:
+        """The value of the first of those keys that is set. A boolean comes as `true` or `false`."""
+        return first(filter(None, (self.ask("config", "--type=bool-or-str", key) for key in keys)))
 
     def transport_settings(self) -> list[Setting]:
         """This clone's own mirrors and credentials, for a scratch repository to use as well."""
@@ -4882,12 +4945,13 @@ class Git:
                     texts[path] = decode_text(content[:-1])
         return texts
 
-    def fetch(
-        self, remote: str, refs: Sequence[str], flags: Sequence[str] = (), inherit: Sequence[Lock] = ()
-    ) -> Output:
+    def conflicts(self) -> list[str]:
+        return unique(record.partition("\t")[2] for record in self.records("ls-files", "--unmerged"))
+
+    def fetch(self, remote: str, refs: Sequence[str], flags: Sequence[str] = ()) -> Output:
         """Fetch objects, and nothing else: no ref, tag, submodule or FETCH_HEAD changes."""
         only_objects = ("--no-tags", "--no-recurse-submodules", "--no-write-fetch-head", "--no-prune", "--refmap=")
-        return self.attempt("fetch", "--quiet", *only_objects, *flags, "--", remote, *refs, inherit=inherit)
+        return self.attempt("fetch", "--quiet", *only_objects, *flags, "--", remote, *refs)
 
 
 def scratch_repository(log: Log, folder: Path, url: str, settings: Sequence[Setting]) -> Git:
@@ -4917,10 +4981,15 @@ OPERATION_MARKERS = {
     "REVERT_HEAD": "revert",
     "BISECT_START": "bisect",
 }
+BRANCH_IN_USE_FILES = ("rebase-merge/head-name", "rebase-merge/update-refs", "rebase-apply/head-name", "BISECT_START")
 AUTOSTASH_FILES = ("rebase-merge/autostash", "rebase-apply/autostash", "MERGE_AUTOSTASH")
 OUR_FOLDER = "nightly"  # in a checkout, for logs and saved files; in its git folder, for our state
 RECEIPT_FILE = "receipt.json"
 CALLED_FROM_OUR_GIT = "NIGHTLY_IS_RUNNING"  # a variable for any nightly.py that a hook starts
+
+
+def interference_error(what: str) -> Error:
+    return Error(f"{what} while nightly.py was at work", "Run it again.")
 
 
 class Tree:
@@ -5021,6 +5090,18 @@ class Tree:
                 return name
         return None
 
+    def branches_of_other_worktrees(self) -> set[str]:
+        """With those that they are rebasing or bisecting."""
+        refs = []
+        for record in self.git.run("worktree", "list", "--porcelain").split("\n\n"):
+            facts = dict(line.partition(" ")[::2] for line in record.split("\n"))
+            if Path(facts["worktree"]).resolve() not in (self.root, self.git_dir):
+                refs.append(facts.get("branch", ""))
+        for git_dir in {self.common_dir, *self.common_dir.glob("worktrees/*")} - {self.git_dir}:
+            for name in BRANCH_IN_USE_FILES:
+                refs += read_text(git_dir / name).split()
+        return {ref.removeprefix("refs/heads/") for ref in refs}
+
     def require_no_operation(self) -> None:
         name = self.operation_in_progress()
         if name == "bisect":
@@ -5051,7 +5132,7 @@ class Tree:
         if changed := self.uncommitted_paths():
             raise Error(
                 f"there are uncommitted changes to {listed(changed)}",
-                "Commit or stash them; `pull` and `rollback` can take them along with --autostash. "
+                "Commit or stash them, or take them along with --autostash. "
                 f"To update only the binaries, run `{PROGRAM} sync`.",
             )
 
@@ -5063,8 +5144,11 @@ class Tree:
             changes = self.git.changes(commit, at)
             return {path: change for path, change in changes.items() if self.project.is_native(path)}
         new_files = Task(self.new_native_files)
+        # `git diff` would lock the real index to refresh it, and leave that lock if it is killed.
+        with self.git.with_own_index(copy_of=self.git_dir / "index") as git:
+            changes = git.changes("--ignore-submodules=untracked", commit)
         found = {}
-        for path, change in self.git.changes("--ignore-submodules=untracked", commit).items():
+        for path, change in changes.items():
             if change.is_submodule:
                 if self._submodule_differs(path, commit):
                     found[path] = change
@@ -5081,7 +5165,7 @@ class Tree:
 
     def new_native_files(self) -> dict[str, Change]:
         untracked = self.git.records("ls-files", "--others", "--exclude-standard")
-        addition = Change(old_blob=None, new_blob=UNKNOWN_BLOB, is_submodule=False)
+        addition = Change(None, f"100644 {NO_OBJECT}")
         return dict.fromkeys(filter(self.project.is_native, untracked), addition)
 
     def _submodule_differs(self, path: str, commit: str) -> bool:
@@ -5130,12 +5214,14 @@ class Tree:
 WATCH_PREFIX = "git-"
 HEARTBEAT = 0.2  # seconds
 TIME_SLACK = 1.0  # seconds
+LOCKS_OF_A_WORKTREE = ("*.lock", "reftable/*.lock", "logs/**/*.lock")
+LOCKS_OF_A_CLONE = ("refs/**/*.lock", "logs/refs/**/*.lock", "reftable/*.lock", "packed-refs.*", "shallow.lock")
 
 
 def remove_git_locks(tree: Tree, since: float, until: float) -> None:
     """Those that were last written between two times."""
-    paths = {*tree.git_dir.glob("*.lock"), *tree.common_dir.glob("refs/heads/**/*.lock")}
-    paths.update(tree.common_dir / name for name in ("shallow.lock", "packed-refs.lock"))
+    paths = [path for pattern in LOCKS_OF_A_WORKTREE for path in tree.git_dir.glob(pattern)]
+    paths += [path for pattern in LOCKS_OF_A_CLONE for path in tree.common_dir.glob(pattern)]
     for path in paths:
         status = lstat(path)
         if status and since <= status.st_mtime <= until:
@@ -5158,8 +5244,8 @@ def remove_dead_gits_locks(tree: Tree) -> None:
 
 
 @contextlib.contextmanager
-def watching_git(tree: Tree) -> Iterator[Lock]:
-    """Around git commands that take locks in the clone. They must inherit the lock that this yields."""
+def watching_git(tree: Tree) -> Iterator[Git]:
+    """The git for commands that take locks in the clone."""
     folder = tree.state_dir / f"{WATCH_PREFIX}{os.getpid()}"
     has_ended = threading.Event()
 
@@ -5173,7 +5259,7 @@ def watching_git(tree: Tree) -> Iterator[Lock]:
         deaths_before = len(killed_children)
         Task(beat)
         try:
-            yield lock
+            yield tree.git.but_with(inherit=[lock])
         finally:
             has_ended.set()
             if len(killed_children) > deaths_before:
@@ -5427,8 +5513,8 @@ class Upstream:
             flags.append("--depth=1")
 
         def fetch_from(remote: Remote) -> Output:
-            with self.git.log.step("Fetching", f"{commit[:12]} from {remote.name}"), watching_git(self.tree) as watch:
-                return self.git.fetch(remote.name, [commit], flags, inherit=[watch])
+            with self.git.log.step("Fetching", f"{commit[:12]} from {remote.name}"), watching_git(self.tree) as git:
+                return git.fetch(remote.name, [commit], flags)
 
         self._fetch_from_any_remote(f"the commit {commit}", fetch_from)
 
@@ -6682,446 +6768,688 @@ class Installation(NamedTuple):
 
 
 # ======================================================================================
-# Working out a merge or a rebase
+# Tracked files and the stash
+# ======================================================================================
+
+# A version of a path is its mode and its object's name, as in a Change. Only git writes or
+# deletes a tracked file, and it refuses if the file is not the version that we expect.
+
+STASH_MESSAGE = "nightly.py autostash"
+TOOLS_IDENTITY = {"NAME": "nightly.py", "EMAIL": "nightly.py@localhost"}
+FULL_INDEX = ("index.sparse", "false")
+SKIP_WORKTREE_TAG = "S"
+
+Versions = Mapping[str, str | None]  # None for a path that is not there
+
+
+class PathState(NamedTuple):
+    """A path's version in the index, and in the working tree."""
+
+    staged: str | None
+    file: str | None
+
+
+def staged_versions(states: Mapping[str, PathState]) -> Versions:
+    return {path: state.staged for path, state in states.items()}
+
+
+def file_versions(states: Mapping[str, PathState]) -> Versions:
+    return {path: state.file for path, state in states.items()}
+
+
+def stage(git: Git, versions: Versions) -> None:
+    records = [f"{version or f'0 {NO_OBJECT}'}\t{path}" for path, version in versions.items()]
+    if records:
+        git.run("update-index", "-z", "--index-info", stdin=nul_separated(records))
+
+
+def write_tree(git: Git, versions: Versions, base: str = "--empty") -> str:
+    with git.with_own_index() as own:
+        own.run("read-tree", base)
+        stage(own, versions)
+        return own.run("write-tree", "--missing-ok")
+
+
+def states_in(git: Git, work: Work, paths: Iterable[str]) -> dict[str, PathState]:
+    """The states that two trees hold for those paths."""
+    listings: dict[str, dict[str, str]] = {name: {} for name in work}
+    for name, listing in listings.items():
+        for record in git.records("ls-tree", "-r", name):
+            mode, _, blob, path = re.split(r"[ \t]", record, maxsplit=3)
+            listing[path] = f"{mode} {blob}"
+    return {path: PathState(listings[work.staged].get(path), listings[work.files].get(path)) for path in paths}
+
+
+def read_index_entries(git: Git) -> tuple[dict[str, str], set[str]]:
+    """Each path's staged version, and the paths that are marked skip-worktree."""
+    versions = {}
+    skipped = set()
+    for record in git.records("ls-files", "--stage", "-t"):
+        tag, mode, blob, _, path = re.split(r"[ \t]", record, maxsplit=4)
+        versions[path] = f"{mode} {blob}"
+        if tag == SKIP_WORKTREE_TAG:
+            skipped.add(path)
+    return versions, skipped
+
+
+def present_states(git: Git, paths: Collection[str]) -> dict[str, PathState]:
+    """The files are read, so neither --assume-unchanged nor --skip-worktree hides an edit."""
+    staged, skipped = read_index_entries(git)
+    survey = Survey(git.folder)
+    present = list(filter(survey.has_file, paths))
+    with git.with_own_index() as own:
+        stage(own, {path: staged.get(path) for path in present})  # whose modes count if the file system has none
+        own.run("update-index", "--add", "-z", "--stdin", stdin=nul_separated(present))
+        files, _ = read_index_entries(own)
+    for path in staged.keys() & paths:
+        is_submodule = staged[path].startswith(SUBMODULE_MODE) and survey.folder(path).is_folder
+        if is_submodule or path in skipped:
+            files.setdefault(path, staged[path])
+    return {path: PathState(staged.get(path), files.get(path)) for path in paths}
+
+
+def exchange(git: Git, present: Mapping[str, PathState], wanted: Mapping[str, PathState]) -> None:
+    """Have git bring those paths from their present states to the wanted ones."""
+    present = {path: present[path] for path in wanted if present[path] != wanted[path]}
+    wanted = {path: wanted[path] for path in present}
+    if not wanted:
+        return
+    survey = Survey(git.folder)
+    coming = [path for path, state in wanted.items() if state.file and not state.file.startswith(SUBMODULE_MODE)]
+    # git would delete ignored files.
+    if in_the_way := {file for path in coming for file in survey.occupants(path)} - present.keys():
+        raise Error(f"git has to write where you have {listed(sorted(in_the_way))}", "Move that away, and run again.")
+    git = git.but_with([FULL_INDEX])
+    stage(git, {path: state.file for path, state in present.items() if state.staged != state.file})
+    git.attempt("update-index", "-q", "--ignore-submodules", "--refresh")
+    git.run("read-tree", "-m", "-u", write_tree(git, file_versions(present)), write_tree(git, file_versions(wanted)))
+    stage(git, {path: state.staged for path, state in wanted.items() if state.staged != state.file})
+    tidy_after(git.folder, [path for path in wanted if path.endswith(".py")])
+
+
+def put_work_in(git: Git, clean: Mapping[str, PathState], work: Mapping[str, PathState]) -> None:
+    """An edit outside a sparse checkout needs its file as well."""
+    exchange(git.but_with([("core.sparseCheckout", "false")]), clean, work)
+
+
+def with_identity(git: Git) -> Git:
+    """CI runners have no git identity."""
+    env = {}
+    for role in ("AUTHOR", "COMMITTER"):
+        if not git.ask("var", f"GIT_{role}_IDENT"):
+            env.update({f"GIT_{role}_{key}": value for key, value in TOOLS_IDENTITY.items()})
+    return git.but_with(env=env)
+
+
+def stash_commit(git: Git, head: str, work: Mapping[str, PathState]) -> str:
+    """A stash of only those paths. `git stash push` would add all that is staged, and drop hidden edits."""
+    commit = ("commit-tree", "-m", STASH_MESSAGE, "-p", head)
+    index = git.run(*commit, write_tree(git, staged_versions(work), base=head))
+    return git.run(*commit, "-p", index, write_tree(git, file_versions(work), base=head))
+
+
+def work_in(stash: str) -> Work:
+    return Work(staged=f"{stash}^2", files=stash)
+
+
+def stash_entry(git: Git, stash: str) -> str | None:
+    """Its name in the list, which all worktrees share."""
+    commits = git.run("stash", "list", "--format=%H").split()
+    if stash not in commits:
+        return None
+    return f"stash@{{{commits.index(stash)}}}"
+
+
+def store_stash(git: Git, stash: str) -> None:
+    if not stash_entry(git, stash):
+        git.run("stash", "store", "-m", STASH_MESSAGE, stash)
+
+
+def drop_stash(git: Git, stash: str) -> None:
+    if entry := stash_entry(git, stash):
+        git.run("stash", "drop", "--quiet", entry)
+
+
+# ======================================================================================
+# Working out a move
 # ======================================================================================
 
 # The result is worked out in a worktree that has no files. So a conflict is known before
 # anything changes, and all that git does to the user's files is to check out a known commit.
 
-REFLOG_ACTION = "nightly.py pull"
+# The flags overrule settings that would make git stop early, or start from another commit.
+FLAGS_OF_METHODS = {
+    "merge": ("--ff", "--commit", "--no-squash", "--no-edit"),
+    "rebase": ("--merge", "--no-fork-point"),
+}
 REHEARSAL_SETTINGS = (
+    FULL_INDEX,
     ("core.sparseCheckout", "true"),
     ("core.sparseCheckoutCone", "false"),
-    ("index.sparse", "false"),
     ("core.fsmonitor", ""),
     ("core.splitIndex", "false"),
     ("rerere.enabled", "false"),
+    ("rebase.updateRefs", "false"),
 )
+# `includeIf` may give these to the user's worktree or branch alone.
+SETTINGS_THAT_SHAPE_COMMITS = r"^(user|author|committer|gpg|commit|i18n|merge|rebase|diff|filter)\."
 FILES_THAT_STEER_A_MERGE = ".gitattributes\n/.gitmodules\n"
-# Keeps git's list of the rewritten commits, for the user's own post-rewrite hook.
-RECORDING_HOOK = '#!/bin/sh\ncat > "$0.input"\n'
+RECORDING_HOOK = '#!/bin/sh\ncat > "$0.input"\n'  # keeps git's list of the commits that a rebase rewrote
+
+
+class Conflict(Error):
+    """A move that git cannot make by itself."""
+
+    def __init__(self, cause: str, remedy: str, paths: Sequence[str]) -> None:
+        super().__init__(cause, remedy)
+        self.paths = paths
 
 
 class CarriedWork(NamedTuple):
-    """Uncommitted work, before a move and after it."""
+    """Uncommitted work. It leaves the tree only on the paths that the move changes."""
 
-    stash: str  # a commit as `git stash` makes it, which is in no list
-    before: Work
-    after: Work
+    files_before: str  # trees, with all of the work
+    files_after: str
+    going: Mapping[str, PathState]
+    coming: Mapping[str, PathState]
+    stash: str | None  # of what goes
 
 
 class Move(NamedTuple):
-    """A change of HEAD, to a commit that exists already."""
+    """A change of HEAD."""
 
     after: Head
-    merged: str | None = None  # the commit that this brings into the branch
-    rebased_onto: str | None = None
-    rewritten: bytes = b""  # the commits that the rebase replaced, as git lists them for a hook
+    method: Sequence[str] = ()  # `merge` or `rebase`, with any flags; empty for a switch
+    onto: str = ""  # the commit that is merged, or rebased onto
+    rewritten: Mapping[str, str] = {}  # the commits that a rebase has replaced, and their successors
+    branches: Mapping[str, BranchMove] = {}  # others that move with it
     work: CarriedWork | None = None
     creates_branch: bool = False
     delete_branch: str | None = None  # once the run has succeeded
+    git_command: Sequence[str] = ()  # if it is left to git, in the user's files; `after` is then a guess
+
+    def __str__(self) -> str:
+        if self.is_rebase:
+            return f"rebase onto {self.onto[:12]}"
+        if self.method:
+            return f"merge {self.onto[:12]}"
+        if self.after.branch:
+            return f"switch to {self.after}"
+        return f"detach at {self.after.commit[:12]}"
+
+    @property
+    def is_rebase(self) -> bool:
+        return "rebase" in self.method
 
     @property
     def resulting_tree(self) -> str:
         """The commit or tree that the files will be as."""
         if self.work:
-            return self.work.after.files
+            return self.work.files_after
         return self.after.commit
 
-    def __str__(self) -> str:
-        if self.merged:
-            return f"merge {self.merged[:12]}"
-        if self.rebased_onto:
-            return f"rebase onto {self.rebased_onto[:12]}"
-        if self.after.branch:
-            return f"switch to {self.after}"
-        return f"detach at {self.after.commit[:12]}"
+    def command(self, *flags: str) -> list[str]:
+        name, *own_flags = self.method
+        return [name, *FLAGS_OF_METHODS[name], *flags, *own_flags, self.onto]
+
+    def handed_to_git(self, autostash: bool) -> Move:
+        if autostash:
+            return self._replace(git_command=self.command("--autostash"))
+        return self._replace(git_command=self.command("--no-autostash"))
+
+    def journal_step(self, git: Git, before: Head) -> MoveStep:
+        written = versions_written(git, before.commit, [self.after.commit])
+        stash = None
+        if self.work:
+            stash = self.work.stash
+            for path, state in (*self.work.going.items(), *self.work.coming.items()):
+                written[path] = (*written.get(path, ()), *filter(None, state))
+        return MoveStep(before, self.after, self.creates_branch, self.branches, stash, written)
 
 
-def fallback_identity(git: Git) -> dict[str, str]:
-    """CI runners have no git identity."""
-    env = {}
-    for role in ("AUTHOR", "COMMITTER"):
-        if not git.ask("var", f"GIT_{role}_IDENT"):
-            env[f"GIT_{role}_NAME"] = "nightly.py"
-            env[f"GIT_{role}_EMAIL"] = "nightly.py@localhost"
-    return env
+def versions_written(git: Git, start: str, results: Iterable[str]) -> dict[str, tuple[str, ...]]:
+    """What git writes at each path, on the way from one tree to any of the others."""
+    written: dict[str, tuple[str, ...]] = {}
+    for result in results:
+        for path, change in git.changes(start, result).items():
+            written[path] = (*written.get(path, ()), *filter(None, [change.new]))
+    return written
+
+
+def remove_worktree(tree: Tree, folder: Path) -> None:
+    """Unlike `git worktree remove`, this also takes away what a killed git has half made."""
+    remove(folder)
+    remove(tree.common_dir / "worktrees" / folder.name)
+    remove_if_empty(tree.common_dir / "worktrees")
 
 
 @contextlib.contextmanager
-def rehearsal(tree: Tree, commit: str) -> Iterator[Git]:
-    """Git at a commit, with the clone's objects and settings, but a HEAD and an index of its own."""
-    git_dir = tree.state_dir / "rehearsal"
-    files = git_dir / "files"
-    remove(git_dir)  # a killed run's
+def temporary_worktree(tree: Tree, git: Git, folder: Path, *arguments: str) -> Iterator[None]:
+    """A worktree of which the clone keeps no trace afterwards."""
+    git = git.without_hooks().but_with([("worktree.useRelativePaths", "false")])  # which changes the config for good
+    remove_worktree(tree, folder)
     try:
-        files.mkdir(parents=True)
-        write_atomically(git_dir / "HEAD", f"{commit}\n")
-        write_atomically(git_dir / "commondir", f"{tree.common_dir}\n")
-        write_atomically(git_dir / "config.worktree", read_text(tree.git_dir / "config.worktree"))
-        write_atomically(git_dir / "info/sparse-checkout", FILES_THAT_STEER_A_MERGE)
-        write_atomically(git_dir / "post-rewrite", RECORDING_HOOK)
-        (git_dir / "post-rewrite").chmod(0o755)
-        settings = [*REHEARSAL_SETTINGS, ("core.hooksPath", str(git_dir))]
-        env = {"GIT_DIR": str(git_dir), "GIT_WORK_TREE": str(files), **fallback_identity(tree.git)}
-        git = tree.git.but_with(settings, env, folder=files)
-        git.run("read-tree", "-m", "-u", "HEAD")
-        yield git
+        git.run("worktree", "add", "--quiet", "--detach", str(folder), *arguments)
+        yield
     finally:
-        remove(git_dir)
+        with uninterrupted():
+            remove_worktree(tree, folder)
 
 
-def conflicts_in(git: Git) -> list[str]:
-    return unique(record.partition("\t")[2] for record in git.records("ls-files", "--unmerged"))
+def rehearsal_folder(tree: Tree) -> Path:
+    return tree.state_dir / f"nightly-rehearsal-{short_hash(tree.git_dir.name)}"
 
 
-def merge_error(git: Git, how: str, commit: str, failure: Output) -> Error:
-    conflicts = conflicts_in(git)
-    if not conflicts:
-        return Error(f"`git {how} {commit[:12]}` fails:{failure.tail}", FIX_AND_RETRY)
-    steps = [
-        f"git {how} {commit}",
-        "# resolve the conflicts, `git add` the files, then:",
-        f"git {how} --continue",
-        f"{PROGRAM} sync",
-    ]
-    return Error(
-        f"the {how} would have conflicts in {listed(conflicts, 20)}, so nothing was changed",
-        "To do it by hand and then update the binaries:" + indented("\n".join(steps)),
-    )
+class Rehearsal:
+    """git in a scratch worktree, with the settings of the user's. It adds objects to the clone, and nothing else."""
+
+    def __init__(self, tree: Tree, git: Git, head: Head) -> None:
+        self.tree = tree
+        self.head = head
+        folder = rehearsal_folder(tree)
+        git_dir = tree.common_dir / "worktrees" / folder.name
+        self._hook = git_dir / "post-rewrite"
+        write_atomically(git_dir / "info/sparse-checkout", FILES_THAT_STEER_A_MERGE)
+        write_atomically(self._hook, RECORDING_HOOK)
+        self._hook.chmod(0o755)
+        settings = [*git.config(SETTINGS_THAT_SHAPE_COMMITS), *REHEARSAL_SETTINGS, ("core.hooksPath", str(git_dir))]
+        if merge_options := git.first_setting(f"branch.{head.branch}.mergeOptions"):
+            settings.append(("branch.HEAD.mergeOptions", merge_options))
+        self.git = with_identity(git).without_hooks().but_with(settings, folder=folder)
+
+    def _run_at(self, commit: str, command: Sequence[str], subject: str) -> None:
+        self.git.run("reset", "--quiet", "--hard", commit, "--")
+        output = self.git.attempt(*command)
+        if output.ok:
+            return
+        remedy = "Commit or stash your changes, and run this again."
+        if paths := self.git.conflicts():
+            cause = f"{subject} would have conflicts in {listed(paths, 20)}, so nothing was changed"
+            raise Conflict(cause, remedy, paths)
+        raise Conflict(f"{subject} cannot be worked out, so nothing was changed:{output.tail}", remedy, paths)
+
+    def merge(self, move: Move) -> Move:
+        """The commit is made again in the user's tree, where the hooks see it and git signs it."""
+        message = f"Merge commit '{move.onto}' into {self.head.branch or 'HEAD'}"
+        self._run_at(self.head.commit, move.command("--quiet", "--no-gpg-sign", "-m", message), "the merge")
+        return move._replace(after=Head(self.head.branch, self.git.head().commit))
+
+    def rebase(self, move: Move) -> Move:
+        self._run_at(self.head.commit, move.command("--quiet", "--no-autostash"), "the rebase")
+        rewritten = dict(line.split()[:2] for line in content_lines(read_text(self._hook.with_suffix(".input"))))
+        branches = {}
+        if self.tree.git.first_setting("rebase.updateRefs") == "true":
+            for branch, tip in branch_tips(self.git).items():
+                if tip in rewritten and branch != self.head.branch:
+                    branches[branch] = BranchMove(tip, rewritten[tip])
+        after = Head(self.head.branch, self.git.head().commit)
+        return move._replace(after=after, rewritten=rewritten, branches=branches)
+
+    def _replay(self, commit: str, onto: str) -> str:
+        self._run_at(onto, ["cherry-pick", "--no-commit", "--mainline=1", commit], "your uncommitted changes")
+        return self.git.run("write-tree")
+
+    def carry(self, paths: Sequence[str], onto: str) -> CarriedWork:
+        """How the uncommitted work, staged and unstaged, comes to lie on another commit."""
+        git = self.git
+        work = present_states(self.tree.git, paths)
+        before = work_in(stash_commit(git, self.head.commit, work))
+        after = Work(self._replay(before.staged, onto), self._replay(before.files, onto))
+        touched = {
+            *git.changes(self.head.commit, onto),
+            *git.changes(before.staged, after.staged),
+            *git.changes(before.files, after.files),
+        }
+        going = {path: state for path, state in work.items() if path in touched}
+        coming = states_in(git, after, touched.intersection(versions_written(git, onto, after)))
+        stash = None
+        if going:
+            stash = stash_commit(git, self.head.commit, going)
+        return CarriedWork(before.files, after.files, going, coming, stash)
 
 
-def work_out_merge(tree: Tree, head: Head, commit: str) -> Move:
-    message = f"Merge commit '{commit}' into {head.branch or 'HEAD'}"
-    with rehearsal(tree, head.commit) as git:
-        # The flags overrule settings that would make git do something else.
-        output = git.attempt("merge", "--quiet", "--no-ff", "--commit", "--no-edit", "-m", message, commit)
-        if not output.ok:
-            raise merge_error(git, "merge", commit, output)
-        return Move(Head(head.branch, git.head().commit), merged=commit)
+def branch_tips(git: Git) -> dict[str, str]:
+    lines = git.run("for-each-ref", "--format=%(refname:lstrip=2) %(objectname)", "refs/heads", log_output=False)
+    return dict(line.split(" ") for line in lines.split("\n") if line)
 
 
-def work_out_rebase(tree: Tree, head: Head, commit: str) -> Move:
-    with rehearsal(tree, head.commit) as git:
-        output = git.attempt("rebase", "--quiet", "--merge", "--no-autostash", "--no-fork-point", commit)
-        if not output.ok:
-            raise merge_error(git, "rebase", commit, output)
-        rewritten = read_text(git.folder.with_name("post-rewrite.input")).encode()
-        return Move(Head(head.branch, git.head().commit), rebased_onto=commit, rewritten=rewritten)
+def movable_branches(tree: Tree, branches: Mapping[str, BranchMove]) -> dict[str, BranchMove]:
+    """Without those that have moved on since, or that another worktree is on."""
+    if not branches:
+        return {}
+    tips = without_keys(branch_tips(tree.git), tree.branches_of_other_worktrees())
+    movable = {name: move for name, move in branches.items() if tips.get(name) == move.old}
+    if staying := [name for name, move in branches.items() if tips.get(name) not in move]:
+        tree.log.warn(f"not moving {listed(staying)}: it has changed since, or another worktree is on it")
+    return {name: move for name, move in movable.items() if tree.git.has_commit(move.new)}
 
 
-def work_out_move(tree: Tree, head: Head, commit: str, rebase: bool) -> Move:
-    """The move that brings a commit into the branch. This adds objects to the clone, and changes nothing else."""
-    if tree.git.is_ancestor(head.commit, commit):
-        return Move(Head(head.branch, commit), merged=commit)
-    if rebase:
-        return work_out_rebase(tree, head, commit)
-    return work_out_merge(tree, head, commit)
-
-
-def stash_commit(tree: Tree) -> str | None:
-    """A commit that holds the uncommitted work, if there is any. The files and the stash stay as they are."""
-    if announced := tree.git.records("diff", "--name-only", "--diff-filter=A"):
-        raise Error(
-            f"git cannot set {listed(announced)} aside, as `git add -N` has added only the name",
-            "Add it in full with `git add`, or make it untracked again with `git reset`.",
-        )
-    with watching_git(tree) as watch:
-        return tree.git.run("stash", "create", inherit=[watch]) or None
-
-
-def work_in(git: Git, stash: str) -> Work:
-    return Work(*git.run("rev-parse", f"{stash}^2^{{tree}}", f"{stash}^{{tree}}").split())
-
-
-def carrying_work(tree: Tree, move: Move) -> Move:
-    """Work out how the uncommitted work, staged and unstaged, comes to lie after the move."""
-
-    def replay(commit: str) -> str:
-        with rehearsal(tree, move.after.commit) as git:
-            output = git.attempt("cherry-pick", "--no-commit", "--mainline=1", commit)
-            if not output.ok:
-                conflicts = conflicts_in(git)
-                if not conflicts:
-                    raise Error(f"cannot carry your uncommitted changes across:{output.tail}", FIX_AND_RETRY)
-                raise Error(
-                    f"your uncommitted changes would have conflicts in {listed(conflicts, 20)}, so nothing was changed",
-                    "Commit or stash them, and run this again.",
-                )
-            return git.run("write-tree")
-
-    if not tree.uncommitted_paths():
-        return move
-    stash = stash_commit(tree)
-    if stash is None:
-        return move
-    after = Work(staged=replay(f"{stash}^2"), files=replay(stash))
-    return move._replace(work=CarriedWork(stash, work_in(tree.git, stash), after))
+def rehearse(tree: Tree, head: Head, move: Move, autostash: bool | None) -> Move:
+    """Work out the commit that a merge or a rebase ends at, and what becomes of the uncommitted work."""
+    if move.after.branch in tree.branches_of_other_worktrees():
+        raise Error(f"another worktree is on {move.after.branch} too", "Switch one of the two to another branch.")
+    if move.method and tree.git.is_ancestor(head.commit, move.onto):
+        move = move._replace(method=["merge"])  # a fast-forward
+    makes_commits = move.method and not tree.git.is_ancestor(head.commit, move.onto)
+    uncommitted = []
+    if autostash:
+        uncommitted = tree.uncommitted_paths()
+    if makes_commits or uncommitted:
+        folder = rehearsal_folder(tree)
+        with watching_git(tree) as git, temporary_worktree(tree, git, folder, "--no-checkout", head.commit):
+            rehearsal = Rehearsal(tree, git, head)
+            if move.is_rebase:
+                move = rehearsal.rebase(move)
+            elif makes_commits:
+                move = rehearsal.merge(move)
+            if uncommitted:
+                move = move._replace(work=rehearsal.carry(uncommitted, onto=move.after.commit))
+    return move._replace(branches=movable_branches(tree, move.branches))
 
 
 # ======================================================================================
-# Moving git, and moving it back
+# Moving git
 # ======================================================================================
 
+REFLOG_ACTION = "nightly.py pull"
+FOR_USERS_HOOKS = {"GIT_LITERAL_PATHSPECS": "0"}  # they inherit our variables, and may use globs
+GIT_WITH_HOOK_RUN = (2, 40)  # the first whose `git hook run` passes input on
 
-def run_hook(git: Git, name: str, *arguments: str, stdin: bytes = b"", inherit: Sequence[Lock] = ()) -> Output | None:
-    """Run one of the user's git hooks, if there is such a one."""
+
+def run_hook(tree: Tree, git: Git, name: str, *arguments: str, text: str = "") -> Output | None:
+    """Run the user's hooks of that name, if there are any."""
+    git = git.but_with(env={**FOR_USERS_HOOKS, "GIT_EDITOR": ":"})
+    if numbers_in(git.run("--version")) >= GIT_WITH_HOOK_RUN:
+        input_file = tree.state_dir / OPEN_JOURNAL / "hook-input"
+        write_atomically(input_file, text)
+        return git.attempt("hook", "run", "--ignore-missing", f"--to-stdin={input_file}", name, "--", *arguments)
     path = git.folder / git.run("rev-parse", "--git-path", f"hooks/{name}")
     if not path.is_file() or not os.access(path, os.X_OK):
         return None
-    # Through git's own shell, which Windows needs. `git hook run` is too new.
-    shell = git.but_with([("alias.nightly-hook", "!true &&")])
-    return shell.attempt("nightly-hook", path.as_posix(), *arguments, stdin=stdin, inherit=inherit)
+    shell = git.but_with([("alias.nightly-hook", "!true &&")])  # git's own shell, which Windows needs
+    return shell.attempt("nightly-hook", path.as_posix(), *arguments, stdin=text.encode())
 
 
-def ask_hooks(git: Git, move: Move, inherit: Sequence[Lock]) -> None:
-    """The user's hooks may refuse a merge commit or a rebase, as they could if git made it in the tree."""
-    answer = None
-    if move.rebased_onto:
-        answer = run_hook(git, "pre-rebase", move.rebased_onto, inherit=inherit)
-    elif move.merged not in (None, move.after.commit):
-        answer = run_hook(git, "pre-merge-commit", inherit=inherit)
-    if answer and not answer.ok:
-        raise Error(f"a git hook refuses to {move}:{answer.tail}", FIX_AND_RETRY)
+def with_consent_of_hooks(tree: Tree, git: Git, move: Move) -> Move:
+    """The user's hooks may refuse a rebase or a merge commit, and may change that commit's message."""
+
+    def ask(name: str, *arguments: str) -> None:
+        answer = run_hook(tree, git, name, *arguments)
+        if answer and not answer.ok:
+            raise Error(f"your {name} hook refuses to {move}:{answer.tail}", FIX_AND_RETRY)
+
+    if move.is_rebase:
+        ask("pre-rebase", move.onto)
+    elif move.method and move.after.commit != move.onto:
+        message = tree.state_dir / OPEN_JOURNAL / "MERGE_MSG"
+        write_atomically(message, git.run("log", "-1", "--format=%B", move.after.commit, "--") + "\n")
+        ask("pre-merge-commit")
+        ask("prepare-commit-msg", message.as_posix(), "merge")
+        ask("commit-msg", message.as_posix())
+        flags = ["-F", str(message), "-p", f"{move.after.commit}^1", "-p", move.onto]
+        if git.first_setting("commit.gpgSign") == "true":
+            flags.append("--gpg-sign")
+        commit = with_identity(git).run("commit-tree", *flags, f"{move.after.commit}^{{tree}}")
+        move = move._replace(after=Head(move.after.branch, commit))
+    if move.work and present_states(git, move.work.going) != move.work.going:
+        raise interference_error("your uncommitted files changed")
+    return move
 
 
-def move_command(move: Move) -> list[str]:
-    """Each of these refuses to overwrite an edit, and leaves alone what the move does not change."""
+def move_head(git: Git, move: Move, before: Head) -> None:
+    """Each of these commands refuses to overwrite an edit, and leaves alone what the move does not change."""
     after = move.after
-    if move.merged:
-        return ["merge", "--quiet", "--ff-only", "--no-squash", "--no-autostash", after.commit]
-    if after.branch:
-        return ["checkout", "--quiet", "-B", after.branch, after.commit, "--"]
-    return ["checkout", "--quiet", "--detach", after.commit, "--"]
+    env = dict(FOR_USERS_HOOKS)
+    if move.method or (after.branch and after.branch == before.branch):
+        env["GIT_REFLOG_ACTION"] = REFLOG_ACTION  # not for a switch: `git switch -` reads git's own words
+    if move.method and not move.is_rebase:
+        command = ["merge", "--quiet", "--ff-only", "--no-squash", "--no-autostash", after.commit]
+    elif after.branch:
+        command = ["checkout", "--quiet", "-B", after.branch, after.commit, "--"]
+    else:
+        command = ["checkout", "--quiet", "--detach", after.commit, "--"]
+    output = git.but_with(env=env).attempt(*command)
+    if output.ok:
+        return
+    # `git checkout` also exits with the code of its post-checkout hook, which decides nothing.
+    if git.head() != after or git.changes(before.commit, after.commit).keys() & git.changes("HEAD"):
+        raise Error(f"git could not {move}:{output.tail}", FIX_AND_RETRY)
+    git.log.warn(f"your post-checkout hook has failed{output.tail}")
 
 
-def make_move(tree: Tree, move: Move, before: Head, children_lock: Lock) -> None:
-    # The user's hooks inherit these variables, and may use globs.
-    git = tree.git.but_with(env={"GIT_REFLOG_ACTION": REFLOG_ACTION, "GIT_LITERAL_PATHSPECS": "0"})
-    ask_hooks(git, move, inherit=[children_lock])
-    with watching_git(tree) as watch:
-        output = git.attempt(*move_command(move), inherit=[children_lock, watch])
-        if not output.ok:
-            raise Error(f"git could not {move}:{output.tail}", FIX_AND_RETRY)
-        if move.rebased_onto:
-            git.run("update-ref", "ORIG_HEAD", before.commit, inherit=[watch])
+def move_branches(git: Git, branches: Mapping[str, BranchMove]) -> None:
+    if branches:
+        commands = "".join(f"update refs/heads/{name} {move.new} {move.old}\n" for name, move in branches.items())
+        git.run("update-ref", "-m", REFLOG_ACTION, "--stdin", stdin=os.fsencode(commands))
+
+
+def reversed_moves(branches: Mapping[str, BranchMove]) -> dict[str, BranchMove]:
+    return {name: BranchMove(move.new, move.old) for name, move in branches.items()}
+
+
+def delete_branch(tree: Tree, git: Git, branch: str, at: str) -> None:
+    """Provided that it is still at that commit, and that no other worktree is on it."""
+    if branch not in tree.branches_of_other_worktrees():
+        git.attempt("update-ref", "-d", f"refs/heads/{branch}", at)
+
+
+def make_move(tree: Tree, git: Git, move: Move, before: Head) -> None:
+    quiet_git = git.without_hooks()
+    work = move.work
+    if work and work.stash:
+        store_stash(with_identity(quiet_git), work.stash)
+        exchange(quiet_git, work.going, states_in(git, Work(before.commit, before.commit), work.going))
+    move_head(git, move, before)
+    move_branches(git, movable_branches(tree, move.branches))
+    if move.is_rebase:
+        git.run("update-ref", "ORIG_HEAD", before.commit)
     if move.rewritten:
-        run_hook(git, "post-rewrite", "rebase", stdin=move.rewritten, inherit=[children_lock])
+        pairs = "".join(f"{old} {new}\n" for old, new in move.rewritten.items())
+        run_hook(tree, git, "post-rewrite", "rebase", text=pairs)
+    if work and work.coming:
+        put_work_in(quiet_git, states_in(git, Work(move.after.commit, move.after.commit), work.coming), work.coming)
     tree.remove_stale_bytecode(since=before.commit)
 
 
-def delete_branch(tree: Tree, branch: str, at: str) -> None:
-    """Provided that it is still at that commit."""
-    with watching_git(tree) as watch:
-        tree.git.attempt("update-ref", "-d", f"refs/heads/{branch}", at, inherit=[watch])
+def hand_over_to_git(tree: Tree, git: Git, move: Move, before: Head) -> Move:
+    """Run git's own merge or rebase in the user's files. From here on, git's own commands take it back."""
+    old_tips = without_keys(branch_tips(git), [before.branch or ""])
+    output = with_identity(git).but_with(env=FOR_USERS_HOOKS).attempt(*move.git_command)
+    tree.remove_stale_bytecode(since=before.commit)
+    if tree.operation_in_progress():
+        return move._replace(after=Head(None, move.onto))  # where the user's resolution will end is not known
+    if git.head() == before:
+        raise Error(f"git could not {move}:{output.tail}", FIX_AND_RETRY)
+    tips = branch_tips(git)
+    branches = {name: BranchMove(old, tips[name]) for name, old in old_tips.items() if tips.get(name, old) != old}
+    return move._replace(after=git.head(), branches=branches)
 
 
-def blobs_of_files(tree: Tree, paths: Iterable[str]) -> dict[str, str]:
-    """The blob that each file would be stored as. Unlike `git diff`, this is not misled by `--assume-unchanged`."""
-    blobs = {}
-    files = []
-    for path in filter(Survey(tree.root).has_file, paths):
-        location = join(tree.root, path)
-        if os.path.islink(location):
-            blobs[path] = tree.git.run("hash-object", "--stdin", stdin=os.fsencode(os.readlink(location)))
-        elif "\n" in path:
-            blobs[path] = tree.git.run("hash-object", "--", path)
-        else:
-            files.append(path)
-    if files:
-        names = os.fsencode("".join(f"./{path}\n" for path in files))
-        hashes = tree.git.run("hash-object", "--stdin-paths", stdin=names, log_output=False).split()
-        blobs.update(zip(files, hashes, strict=True))
-    return blobs
+def require_no_conflicts(tree: Tree) -> None:
+    """After git's own merge or rebase."""
+    paths = tree.git.conflicts()
+    sync = f"`{PROGRAM} {tree.project.sync_command} --offline`"
+    if name := tree.operation_in_progress():
+        raise Conflict(
+            f"`git {name}` has stopped, with conflicts in {listed(paths, 20)}; the new binaries are in place",
+            f"Resolve them, `git add` the files, and run `git {name} --continue` and {sync}. "
+            f"To give up, run `git {name} --abort` and `{PROGRAM} rollback`.",
+            paths,
+        )
+    if paths:
+        raise Conflict(
+            f"your uncommitted changes have conflicts in {listed(paths, 20)}; git has kept them in `git stash`",
+            f"Resolve them, `git add` the files, and run `git stash drop` and {sync}.",
+            paths,
+        )
 
 
-def is_half_written(tree: Tree, path: str, change: Change) -> bool:
+# ======================================================================================
+# Moving git back
+# ======================================================================================
+
+
+def is_half_written(git: Git, path: str, versions: Iterable[str | None]) -> bool:
     """Is the file the start of a version that git may have been writing?"""
-    location = Path(join(tree.root, path))
+    location = git.folder / path
     if location.is_symlink():
         return False
     content = location.read_bytes().replace(b"\r", b"")
-    for blob in filter(None, (change.old_blob, change.new_blob)):
-        whole = tree.git.attempt("cat-file", "blob", blob, log_output=False).data
+    for version in filter(None, versions):
+        whole = git.attempt("cat-file", "blob", version.split()[1], log_output=False).data
         if whole.replace(b"\r", b"").startswith(content):
             return True
     return False
 
 
-def sparse_paths(git: Git) -> set[str]:
-    """What a sparse checkout tracks, and has no file for."""
-    return {record[2:] for record in git.records("ls-files", "-t") if record.startswith("S ")}
-
-
-def restore_files(
-    tree: Tree, commit: str, changes: Mapping[str, Change], replace_edits: bool, watch: Lock
-) -> list[str]:
-    """Take those changes back in the index and in the files, from wherever git was stopped.
-
-    A file that is neither side of its change holds an edit. It is saved and replaced, or else
-    is left. Return those that are left.
-    """
-    git = tree.git.but_with(NO_HOOKS)
-    present = blobs_of_files(tree, changes)
-    staged = git.changes("--cached", commit)
-    edited = []
-    left = []
-    paths = []
-    for path, change in changes.items():
-        blob = present.get(path)
-        if blob not in (None, change.old_blob, change.new_blob):
-            if not replace_edits and not is_half_written(tree, path, change):
-                left.append(path)
-                continue
-            edited.append(path)
-        is_back = change.is_submodule or blob == change.old_blob
-        if path in staged or not is_back:
-            paths.append(path)
-    if not paths:
-        return left
-    tree.save(tree.root, edited, "had changes from you or from a half-done git move")
-    reset_index(git, commit, paths, watch)
-    for path in present.keys() & paths:
-        os.unlink(join(tree.root, path))
-    tidy_after(tree.root, paths)
-    returning = {path for path in paths if changes[path].old_blob} - sparse_paths(git)
-    # A submodule that is not checked out is an empty folder.
-    returning -= {path for path in returning if changes[path].is_submodule and os.path.lexists(tree.root / path)}
-    # Without --force, which would replace a folder of the user's.
-    git.run("checkout-index", "--index", "-z", "--stdin", stdin=nul_separated(returning), inherit=[watch])
-    return left
-
-
-def reset_index(git: Git, commit: str, paths: Collection[str], watch: Lock) -> None:
-    if paths:
-        flags = ("--quiet", "--pathspec-file-nul", "--pathspec-from-file=-")
-        git.run("reset", *flags, commit, stdin=nul_separated(paths), inherit=[watch])
-
-
-def exchange_work(tree: Tree, present: Work, wanted: Work, replace_edits: bool) -> bool:
-    """Bring the index and the files from one state to another, from any point on the way.
-
-    Return False if some of it was left, as the user has changed it since.
-    """
-    git = tree.git.but_with(NO_HOOKS)
-    changes = git.changes(wanted.files, present.files)
-    paths = {*changes, *git.changes(wanted.staged, present.staged)}
-    users_paths = set(paths)
-    for known in {*present, *wanted}:
-        users_paths &= git.changes("--cached", known).keys()
-    with watching_git(tree) as watch:
-        left = restore_files(tree, wanted.files, without_keys(changes, users_paths), replace_edits, watch)
-        reset_index(git, wanted.staged, paths - users_paths, watch)
-    return not left and not users_paths
-
-
-def stash_ref(tree: Tree) -> str:
-    """It keeps `git gc` from the work while that is out of the tree."""
-    return f"refs/nightly/work-{short_hash(tree.git_dir.name)}"
-
-
-def undo_work(tree: Tree, step: WorkStep) -> None:
-    """Work that was taken out, and cannot be put back, goes to the user's stash."""
-    git = tree.git
-    is_back = False
-    if git.head().commit == step.head and not tree.operation_in_progress():
-        is_back = exchange_work(tree, step.after, step.before, replace_edits=step.stash is None)
-    if step.stash and not is_back:
-        git.run("stash", "store", "-m", "Uncommitted work from before nightly.py was interrupted", step.stash)
-        tree.log.warn("your uncommitted work from before the interrupted run is now in `git stash`")
-
-
-def staged_by_the_user(git: Git, commit: str, changes: Mapping[str, Change]) -> set[str]:
-    """Those of the paths whose entry in the index is neither side of the change."""
-    staged = git.changes("--cached", commit)
-    return {path for path in changes.keys() & staged if staged[path].new_blob != changes[path].new_blob}
-
-
 def was_last_moved_by_us(git: Git) -> bool:
     """As far as the reflog, which can be turned off, tells."""
     last_action = git.ask("reflog", "-1", "--format=%gs") or REFLOG_ACTION
-    return last_action.startswith(REFLOG_ACTION)
+    return last_action.startswith((REFLOG_ACTION, "checkout:"))
 
 
-def take_move_back(tree: Tree, step: HeadStep) -> bool:
-    """Undo a move from wherever it was stopped. Return False, and change nothing, if the user has built on it."""
-    git = tree.git.but_with(NO_HOOKS)
-    before = step.before
-    now = git.head()
-    if tree.operation_in_progress() or now not in (before, step.after):
-        return False
-    changes = git.changes(before.commit, step.after.commit)
-    users_paths = staged_by_the_user(git, before.commit, changes)
-    has_moved = now != before
-    if has_moved and users_paths:
-        return False
-    if before.branch and before.branch != now.branch and git.branch_tip(before.branch) != before.commit:
-        return False
-    ours = without_keys(changes, users_paths)
-    with watching_git(tree) as watch:
+class MoveUndoing:
+    """Takes a move back from wherever it was stopped, unless the user has built on it."""
+
+    def __init__(self, tree: Tree, git: Git, step: MoveStep) -> None:
+        self.tree = tree
+        self.git = git
+        self.step = step
+        self.now = git.head()
+        self.has_moved = self.now != step.before
+
+    def run(self) -> bool:
+        """Return False if git has to stay."""
+        git = self.git
+        step = self.step
+        is_back = False
+        if not self.tree.operation_in_progress() and not git.conflicts() and git.has_commit(step.before.commit):
+            is_back = self._take_back()
+        if step.stash and (entry := stash_entry(git, step.stash)):
+            self.tree.log.warn(
+                f"your uncommitted work from before that run is kept in `git stash`, as {entry}; "
+                f"`git stash pop {entry}` brings it back"
+            )
+        return is_back
+
+    def _may_move_head_back(self) -> bool:
+        before = self.step.before
+        # The user may have come to the same commit without us.
+        if self.now != self.step.after or not was_last_moved_by_us(self.git):
+            return False
+        if not before.branch or before.branch == self.now.branch:
+            return True
+        is_free = before.branch not in self.tree.branches_of_other_worktrees()
+        return is_free and self.git.branch_tip(before.branch) == before.commit
+
+    def _take_back(self) -> bool:
+        git = self.git
+        step = self.step
+        present = present_states(git, step.written)
+        clean = states_in(git, Work(step.before.commit, step.before.commit), step.written)
+        if self.has_moved and not self._may_move_head_back():
+            self._clear_half_done_move(present, clean)
+            return False
+        wanted = clean
+        if step.stash and not git.has_commit(step.stash):  # it was never stored, or the user has dropped it
+            return not self.has_moved
+        if step.stash:
+            wanted = states_in(git, work_in(step.stash), step.written)
+        known = {path: {None, *versions, *clean[path], *wanted[path]} for path, versions in step.written.items()}
+        users = {path for path, state in present.items() if state.staged not in known[path]}
+        if users and self.has_moved:
+            return False
+        edited = {path for path, state in present.items() if state.file not in known[path]} - users
+        if not self.has_moved:  # git may have refused to move because of them
+            users.update(path for path in edited if not is_half_written(git, path, known[path]))
+        self.tree.save(self.tree.root, edited - users, "had changes from you or from a half-done git move")
+        if step.stash:
+            store_stash(with_identity(git), step.stash)
+        returning = [path for path in present if path not in users and present[path] != wanted[path]]
+        if returning:
+            self.tree.log.say("Restoring", listed(returning))
         # Files first: if this is stopped too, HEAD still shows how far the move had come.
-        restore_files(tree, before.commit, ours, replace_edits=has_moved, watch=watch)
-        if has_moved:
-            git.run(*head_command(now, before), inherit=[watch])
-    if step.creates_branch and step.after.branch:
-        delete_branch(tree, step.after.branch, at=step.after.commit)
-    return True
-
-
-def head_command(now: Head, wanted: Head) -> list[str]:
-    """The command that puts HEAD back, and touches no file."""
-    reason = ("-m", f"{REFLOG_ACTION}: undo")
-    if wanted.branch is None:
-        return ["update-ref", *reason, "--no-deref", "HEAD", wanted.commit]
-    if wanted.branch == now.branch:
-        return ["update-ref", *reason, "HEAD", wanted.commit, now.commit]
-    return ["symbolic-ref", *reason, "HEAD", f"refs/heads/{wanted.branch}"]
-
-
-def undo_head(tree: Tree, step: HeadStep) -> bool:
-    # The user may have come to the same commit without us.
-    is_ours = tree.git.head() == step.before or was_last_moved_by_us(tree.git)
-    if is_ours and take_move_back(tree, step):
+        exchange(git, present, {path: clean[path] for path in returning})
+        self._move_refs_back()
+        put_work_in(git, clean, {path: wanted[path] for path in returning})
+        if step.stash and all(wanted[path] == clean[path] for path in users):
+            drop_stash(git, step.stash)
         return True
-    clear_half_done_move(tree, step)
-    return False
+
+    def _move_refs_back(self) -> None:
+        git = self.git
+        before = self.step.before
+        after = self.step.after
+        reason = ("-m", f"{REFLOG_ACTION}: undo")
+        if self.has_moved and before.branch is None:
+            git.run("update-ref", *reason, "--no-deref", "HEAD", before.commit)
+        elif self.has_moved and before.branch == after.branch:
+            git.run("update-ref", *reason, "HEAD", before.commit, after.commit)
+        elif self.has_moved:
+            git.run("symbolic-ref", *reason, "HEAD", f"refs/heads/{before.branch}")
+        move_branches(git, movable_branches(self.tree, reversed_moves(self.step.branches)))
+        if self.step.creates_branch and after.branch:
+            delete_branch(self.tree, git, after.branch, at=after.commit)
+
+    def _clear_half_done_move(self, present: Mapping[str, PathState], clean: Mapping[str, PathState]) -> None:
+        """git writes the files before it moves HEAD. The user may have gone on with those in the tree."""
+        git = self.git
+        step = self.step
+        if git.is_ancestor(step.after.commit, self.now.commit):
+            return
+        committed = states_in(git, Work(self.now.commit, self.now.commit), step.written)
+        ours = [path for path, state in committed.items() if state.file in step.written[path]]
+        if ours and git.is_ancestor(step.before.commit, self.now.commit):
+            self.tree.log.warn(f"your commits hold {listed(ours)} as the interrupted move wrote them; see `git show`")
+        left_over = {}
+        for path, state in present.items():
+            if committed[path] == clean[path] != state and set(state) <= {None, *step.written[path], *clean[path]}:
+                left_over[path] = clean[path]
+        # Some of them may be the user's own work, which only the stash would hold then.
+        if left_over and (not step.stash or stash_entry(git, step.stash)):
+            self.tree.log.say("Restoring", listed(left_over))
+            exchange(git, present, left_over)
 
 
-def clear_half_done_move(tree: Tree, step: HeadStep) -> None:
-    """Git writes the files before it moves HEAD. The user may have gone on with those in the tree."""
-    git = tree.git
-    now = git.head().commit
-    if tree.operation_in_progress() or now == step.after.commit:
-        return
-    changes = git.changes(step.before.commit, step.after.commit)
-    since = git.changes(step.before.commit, now)
-    committed = [path for path, change in changes.items() if since.get(path) == change]
-    if committed and git.is_ancestor(step.before.commit, now) and not git.is_ancestor(step.after.commit, now):
-        tree.log.warn(f"your commits hold {listed(committed)} as the interrupted move wrote them; see `git show`")
-    present = blobs_of_files(tree, changes)
-    users_paths = since.keys() | staged_by_the_user(git, now, changes)
-    left_over = {path: change for path, change in changes.items() if present.get(path) == change.new_blob}
-    with watching_git(tree) as watch:
-        restore_files(tree, now, without_keys(left_over, users_paths), replace_edits=False, watch=watch)
+def earlier_releases_move(git: Git, step: MoveStep, *results: str) -> MoveStep:
+    """They did not record what git would write. What `git gc` has pruned since is not known, and is left."""
+    trees = [result for result in (step.before.commit, *results) if git.resolve(f"{result}^{{tree}}")]
+    if step.before.commit not in trees:
+        return step
+    return step._replace(written=versions_written(git, step.before.commit, trees))
 
 
-def undo_in_place_move(tree: Tree, step: InPlaceMoveStep) -> bool:
-    git = tree.git.but_with(NO_HOOKS, env={"GIT_REFLOG_ACTION": REFLOG_ACTION})
+def abort_in_place_move(tree: Tree, git: Git, step: InPlaceMoveStep) -> HeadStep:
+    """Return the move that is then left to undo."""
     move = step.move
     if step.began is not None:
         remove_git_locks(tree, since=step.began - TIME_SLACK, until=FOREVER)
     markers = ("MERGE_HEAD", "rebase-merge/onto", "rebase-apply/onto")
     if any(read_text(tree.git_dir / marker).strip() == move.commit for marker in markers):
         tree.save(tree.root, git.changes("HEAD"), "had changes from you or from a half-done git move")
-        git.run(move.how, "--abort")
+        git.but_with(env={"GIT_REFLOG_ACTION": REFLOG_ACTION}).run(move.how, "--abort")
     now = git.head()
     if move.how == "switch":
         after = Head(move.branch, move.commit)
-    elif now != step.before and was_last_moved_by_us(git):
+    elif now != step.before and now.branch == step.before.branch:
         after = now
     else:
-        after = step.after or Head(step.before.branch, move.commit)
-    return take_move_back(tree, HeadStep(step.before, after, move.creates_branch))
+        after = Head(step.before.branch, move.commit)
+    return HeadStep(step.before, after, move.creates_branch)
+
+
+def undo_git_step(tree: Tree, git: Git, step: GitStep) -> bool:
+    """Return False if git has to stay."""
+    if isinstance(step, InPlaceMoveStep):
+        step = abort_in_place_move(tree, git, step)
+    if isinstance(step, HeadStep):
+        step = earlier_releases_move(git, MoveStep(step.before, step.after, step.creates_branch), step.after.commit)
+    if isinstance(step, WorkStep):
+        head = Head(git.head().branch, step.head)
+        if step.stash:
+            store_stash(with_identity(git), step.stash)
+        step = earlier_releases_move(git, MoveStep(head, head, stash=step.stash), *step.before, *step.after)
+    return MoveUndoing(tree, git, step).run()
 
 
 # ======================================================================================
@@ -7144,10 +7472,9 @@ PART_OF_A_BARE_VENV = re.compile(
 
 def undo_step(tree: Tree, step: Step) -> bool:
     """Return False if it has to stay, as the user has built on it."""
-    if isinstance(step, HeadStep):
-        return undo_head(tree, step)
-    if isinstance(step, InPlaceMoveStep):
-        return undo_in_place_move(tree, step)
+    if isinstance(step, GitStep):
+        with watching_git(tree) as git:
+            return undo_git_step(tree, git.without_hooks(), step)
     if isinstance(step, FilesStep):
         undo_files(tree, step)
     elif isinstance(step, VenvStep):
@@ -7156,8 +7483,6 @@ def undo_step(tree: Tree, step: Step) -> bool:
         undo_packages(tree, Venv(tree.root / step.base), step)
     elif isinstance(step, ExcludeStep):
         ExcludeBlock(tree).write(step.old_patterns)
-    elif isinstance(step, WorkStep):
-        undo_work(tree, step)
     else:
         unhandled(step)
     return True
@@ -7274,16 +7599,12 @@ def undo_folder_prefix(tree: Tree) -> str:
     return f"{UNDO_FOLDER}/{short_hash(str(tree.git_dir))}-"
 
 
-def is_git_step(step: Step) -> bool:
-    return isinstance(step, HeadStep | WorkStep | InPlaceMoveStep)
-
-
 def undo_steps(tree: Tree, steps: Mapping[Path, Step]) -> None:
     """Undo the steps, last first. What fails stays in the journal, for the next run to try again."""
     failure = None
     for path, step in sorted(steps.items(), reverse=True):
         # Each step builds on the ones before it, except that none on files needs git to be back.
-        if failure and is_git_step(step):
+        if failure and isinstance(step, GitStep):
             continue
         try:
             if not undo_step(tree, step):
@@ -7295,7 +7616,7 @@ def undo_steps(tree: Tree, steps: Mapping[Path, Step]) -> None:
             path.rename(path.with_suffix(".undone"))
         except (Error, OSError) as error:
             failure = failure or error
-            if not is_git_step(step):
+            if not isinstance(step, GitStep):
                 break
     if failure:
         raise Error(
@@ -7313,8 +7634,8 @@ def close_journal(tree: Tree) -> None:
 def remove_undo_data(tree: Tree, steps: Iterable[Step], keep: str | None) -> None:
     """Remove what finished runs have set aside, except the folder of packages that `rollback` needs."""
     for step in steps:
-        if isinstance(step, WorkStep) and step.stash:
-            tree.git.attempt("update-ref", "-d", stash_ref(tree))
+        if isinstance(step, WorkStep) and step.stash:  # that release held it by a ref of its own
+            tree.git.attempt("update-ref", "-d", f"refs/nightly/work-{short_hash(tree.git_dir.name)}")
         if not isinstance(step, FilesStep | PackagesStep):
             continue
         base = tree.root / step.base
@@ -7360,10 +7681,6 @@ def has_been_joined(venv: Venv, tree: Tree, since: float) -> bool:
     return any((dist.info / "RECORD").stat().st_mtime > since for dist in others if dist.is_whole)
 
 
-def interference_error(what: str) -> Error:
-    return Error(f"{what} while nightly.py was at work", "Run it again.")
-
-
 class InUse(Error):
     """Another run has what we need, and may be waiting for us."""
 
@@ -7404,6 +7721,7 @@ def recover(tree: Tree, wait: bool) -> None:
         with Lock(tree.state_dir / OPEN_JOURNAL / CHILDREN_LOCK) as lock:
             lock.acquire(tree.log, tree.root, give_up_after=ORPHAN_PATIENCE)
     remove_dead_gits_locks(tree)
+    remove_worktree(tree, rehearsal_folder(tree))
     if has_open_journal(tree):
         with tree.log.step("Recovering", "from an interrupted run"):
             undo_open_journal(tree, wait)
@@ -7453,8 +7771,16 @@ class Journal:
             if error:
                 self._undo(error)
                 receipt = self._old_receipt
+            else:
+                self._drop_stashes()
             close_journal(self.tree)
             remove_undo_data(self.tree, self._steps.values(), keep=receipt.replaced_packages)
+
+    def _drop_stashes(self) -> None:
+        for step in self._steps.values():
+            if isinstance(step, MoveStep) and step.stash:
+                with watching_git(self.tree) as git:
+                    drop_stash(git.without_hooks(), step.stash)
 
     def _undo(self, cause: BaseException) -> None:
         if self._steps:
@@ -7550,23 +7876,15 @@ class Journal:
             self._begin(ExcludeStep(tuple(old_patterns)))
             block.write(patterns)
 
-    def move_git(self, move: Move, before: Head) -> None:
-        after = move.after
-        work = move.work
-        if work:
-            self._change_work(WorkStep(before.commit, work.before, Work(before.commit, before.commit), work.stash))
-        self._begin(HeadStep(before, after, move.creates_branch))
-        make_move(self.tree, move, before, self.children_lock)
-        if work:
-            self._change_work(WorkStep(after.commit, Work(after.commit, after.commit), work.after, stash=None))
-
-    def _change_work(self, step: WorkStep) -> None:
-        self._begin(step)
-        if step.stash:
-            with watching_git(self.tree) as watch:
-                self.tree.git.run("update-ref", stash_ref(self.tree), step.stash, inherit=[watch])
-        if not exchange_work(self.tree, step.before, step.after, replace_edits=False):
-            raise interference_error("your uncommitted files changed")
+    def move_git(self, move: Move, before: Head) -> Move:
+        """Return the move as it was made."""
+        with watching_git(self.tree) as git:
+            if move.git_command:
+                return hand_over_to_git(self.tree, git, move, before)
+            move = with_consent_of_hooks(self.tree, git, move)
+            self._begin(move.journal_step(git, before))
+            make_move(self.tree, git, move, before)
+        return move
 
 
 def trim_snapshot(snapshot: Venv, unchanged: set[str]) -> None:
@@ -9797,13 +10115,13 @@ def live_links(project: Project, changes: Mapping[str, Change], placed: Collecti
 
     links = {}
     for source, change in changes.items():
-        if change.new_blob is None or change.is_submodule:
+        if change.new is None or change.is_submodule:
             continue
         for folder in project.live_folders:
             path = folder.placed + source.removeprefix(folder.source)
             if not source.startswith(folder.source):
                 continue
-            if path in placed or (change.old_blob is None and kind_of(path) in placed_kinds()):
+            if path in placed or (change.old is None and kind_of(path) in placed_kinds()):
                 links[path] = Symlink(os.path.relpath(source, parent_of(path)))
     return links
 
@@ -9901,13 +10219,13 @@ def effect_of(git: Git, move: Move | None) -> MoveEffect:
     """The files that a move makes git create and delete."""
     if move is None:
         return MoveEffect()
+    start = "HEAD"
     if move.work:
-        changes = git.changes(move.work.before.files, move.work.after.files)
-    else:
-        changes = git.changes("HEAD", move.after.commit)
+        start = move.work.files_before
+    changes = git.changes(start, move.resulting_tree)
     return MoveEffect(
-        added=[path for path, change in changes.items() if change.old_blob is None and not change.is_submodule],
-        deleted=[path for path, change in changes.items() if change.new_blob is None],
+        added=[path for path, change in changes.items() if change.old is None and not change.is_submodule],
+        deleted=[path for path, change in changes.items() if change.new is None],
     )
 
 
@@ -10500,7 +10818,8 @@ def make_plan(
     )
     if listing and not plan.rewrite_excludes:
         plan = plan._replace(native_changes=changed_sources)
-    return plan._replace(verify=setup.verify and setup.use_venv and not stays_verified(receipt, plan))
+    can_import = setup.use_venv and not (move and move.git_command)  # git may stop at a conflict
+    return plan._replace(verify=setup.verify and can_import and not stays_verified(receipt, plan))
 
 
 def stays_verified(receipt: Receipt, plan: Plan) -> bool:
@@ -10566,6 +10885,8 @@ def describe_plan(plan: Plan, project: Project, every_file: bool) -> Iterator[Ro
         yield "repair", f"in the cache, {files([item.name for item in plan.damaged_in_cache])}"
     if plan.move:
         yield "git", str(plan.move)
+    if plan.move and plan.move.branches:
+        yield "git", f"move {listed(plan.move.branches)} too"
     if plan.move and plan.move.work:
         yield "git", "take the uncommitted work along"
     if removed := set(plan.files.remove).difference(plan.files.place):
@@ -11185,11 +11506,8 @@ def require_unchanged(workspace: Workspace, move: Move | None) -> None:
     branch_has_appeared = move and move.after.branch and move.creates_branch and git.branch_tip(move.after.branch)
     if branch_has_appeared or git.head() != workspace.head:
         raise interference_error("HEAD or the branch changed")
-    if move and move.work:
+    if move and (move.work or move.git_command):
         workspace.tree.require_no_operation()
-        stash = stash_commit(workspace.tree)
-        if stash is None or work_in(git, stash) != move.work.before:
-            raise interference_error("your uncommitted files changed")
     elif move:
         workspace.tree.require_clean()
 
@@ -11261,6 +11579,7 @@ def renew_library_links(
 
 class TreeOutcome(NamedTuple):
     head: Head
+    move: Move | None  # as it was made
     placed: Mapping[str, PlacedFile]
 
 
@@ -11273,17 +11592,18 @@ def update_tree(journal: Journal, workspace: Workspace, plan: Plan) -> TreeOutco
         tree.remove_stale_bytecode(since=workspace.receipt.head)
     # Before the move, since git may come to track some of them.
     remove_old_files(journal, plan.files, workspace.receipt.files)
-    if plan.move:
-        with tree.log.step("Moving", f"git: {plan.move}"):
-            journal.move_git(plan.move, before=head)
-        head = plan.move.after
+    move = plan.move
+    if move:
+        with tree.log.step("Moving", f"git: {move}"):
+            move = journal.move_git(move, before=head)
+        head = move.after
     new_files = place_new_files(journal, plan.files)
     placed = renew_library_links(journal, workspace.venv, plan, {**plan.files.keep, **new_files})
     if not plan.target:
         journal.write_excludes([])
     elif plan.rewrite_excludes:
         journal.write_excludes(exclude_patterns(tree, placed))
-    return TreeOutcome(head, placed)
+    return TreeOutcome(head, move, placed)
 
 
 def verify(workspace: Workspace, build: Build, placed: Mapping[str, PlacedFile]) -> None:
@@ -11328,11 +11648,13 @@ def next_receipt(
             before_hooks = None
         elif previous and not previous.by_hook:
             before_hooks = previous
+        move = tree.move or Move(tree.head)
         previous = Previous(
             build=old.build,
             before=workspace.head,
             after=tree.head,
-            created_branch=plan.move is not None and plan.move.creates_branch,
+            created_branch=move.creates_branch,
+            branches=move.branches,
             replaced_packages=packages.replaced_packages,
             added_packages=packages.added_packages,
             by_hook=plan.by_hook,
@@ -11395,7 +11717,8 @@ def apply(workspace: Workspace, plan: Plan, sources: Sources, installer_name: st
             journal.write_receipt(receipt)
     sources.claimant.keep(receipt.builds)
     if plan.move and plan.move.delete_branch:
-        delete_branch(tree, plan.move.delete_branch, at=workspace.head.commit)
+        with watching_git(tree) as git:
+            delete_branch(tree, git, plan.move.delete_branch, at=workspace.head.commit)
     return Workspace(tree, workspace.venv, receipt, outcome.head)
 
 
@@ -11468,8 +11791,9 @@ class Options(NamedTuple):
     repair: bool = False  # no flag: `sync` sets it
     # checkout, pull, rollback, status, clean, cache and hooks
     branch: str | None = None
-    rebase: bool = False
-    autostash: bool = False
+    rebase: bool | None = None  # None leaves it to git's settings
+    autostash: bool | None = None
+    keep_conflicts: bool = False
     check: bool = False
     base: str | None = None
     everything: bool = False
@@ -11605,6 +11929,10 @@ def variant_argument(family: str, examples: str, text: str) -> Variant:
 
 def add_switch(flags: Flags, *names: str, help: str) -> None:
     flags.add_argument(*names, action="store_true", help=help)
+
+
+def add_negation(flags: Flags, name: str, help: str) -> None:
+    flags.add_argument(f"--no-{name}", dest=name, action="store_false", help=help)
 
 
 def add_plain_variant(flags: Flags, family: str) -> None:
@@ -11859,12 +12187,14 @@ def require_usable_venv(workspace: Workspace, options: Options) -> None:
         raise Error(f"the venv {venv.path} {fault}", "Add --fresh to rebuild it, or choose another with -p.")
 
 
-def require_movable(tree: Tree, options: Options) -> None:
+def require_movable(tree: Tree, autostash: bool | None) -> None:
     """Refuse to move git over unfinished work, unless that is to be taken along."""
-    if options.autostash:
-        tree.require_no_operation()
-    else:
+    if not autostash:
         tree.require_clean()
+        return
+    tree.require_no_operation()
+    if conflicts := tree.git.conflicts():
+        raise Error(f"there are unresolved conflicts in {listed(conflicts)}", "Resolve them, and `git add` the files.")
 
 
 def warn_of_needless_without(workspace: Workspace, without: Sequence[str]) -> None:
@@ -11943,6 +12273,15 @@ class Update(NamedTuple):
     def apply(self, plan: Plan) -> Workspace:
         return apply(self.search.workspace, plan, self.search.sources, self.options.installer)
 
+    def _finish_after_git(self, workspace: Workspace, cached: CachedBuild) -> Workspace:
+        """git's own merge or rebase is not undone, so what depends on its result is a change of its own."""
+        require_no_conflicts(workspace.tree)
+        update = Update(self.options._replace(fresh=False), self.search._replace(workspace=workspace))
+        try:
+            return update.apply(update.plan(cached))
+        except UnusableBuild as error:
+            raise Error(str(error), f"git has finished, and stays. To go back, run `{PROGRAM} rollback`.") from None
+
     def carry_out(self, cached: CachedBuild, move: Move | None = None, rolling_back: Previous | None = None) -> None:
         """Make the change, or only show it, and say how things stand."""
         before = self.search.workspace
@@ -11961,6 +12300,8 @@ class Update(NamedTuple):
             show_plan(before, plan, self.options)
             return
         after = self.apply(plan)
+        if move and move.git_command:
+            after = self._finish_after_git(after, cached)
         changed = bool(plan) or after.receipt.build != before.receipt.build
         status = read_status(after, check_files=False, known_changes=plan.native_changes)
         report_update(status, cached.build, changed, self.options)
@@ -12081,6 +12422,7 @@ def report_update(status: Status, build: Build, changed: bool, options: Options)
 
 def add_checkout_flags(flags: Flags) -> None:
     flags.add_argument("-b", "--branch", help="create this branch there (default: detach)")
+    add_autostash_flag(flags)
     add_flags_with_manifest(flags)
 
 
@@ -12126,7 +12468,7 @@ def checkout(invocation: Invocation) -> None:
     options = invocation.options
     tree = invocation.find_tree_and_open_log()
     with changing_tree(tree, options) as (workspace, sources):
-        tree.require_clean()
+        require_movable(tree, options.autostash)
         if options.branch is not None:
             require_new_branch(tree.git, options.branch)
         update = Update.start(workspace, sources, options)
@@ -12138,6 +12480,7 @@ def checkout(invocation: Invocation) -> None:
         move = None
         if workspace.head != Head(options.branch, commit):
             move = Move(Head(options.branch, commit), creates_branch=options.branch is not None)
+            move = rehearse(tree, workspace.head, move, options.autostash)
         update.carry_out(cached, move)
 
 
@@ -12155,9 +12498,47 @@ CHECKOUT = Command(
 
 
 def add_pull_flags(flags: Flags) -> None:
-    add_switch(flags, "--rebase", help="rebase instead of merging")
+    add_switch(flags, "--rebase", help="rebase instead of merging (default: as `git pull` would)")
+    add_negation(flags, "rebase", help="merge, whatever git's settings say")
     add_autostash_flag(flags)
+    add_negation(flags, "autostash", help="refuse uncommitted work, whatever git's settings say")
+    add_switch(flags, "--keep-conflicts", help="let git stop at a conflict, for you to resolve")
     add_nightly_flags(flags)
+
+
+class PullSettings(NamedTuple):
+    """What `git pull` would do, given the flags and the config."""
+
+    method: Sequence[str]  # git's command, up to the commit
+    autostash: bool
+
+    @staticmethod
+    def of(workspace: Workspace, options: Options) -> PullSettings:
+        git = workspace.tree.git
+        method = ["merge"]
+        if options.rebase:
+            method = ["rebase"]
+        elif options.rebase is None:
+            setting = git.first_setting(f"branch.{workspace.head.branch}.rebase", "pull.rebase")
+            if setting in ("merges", "m"):
+                method = ["rebase", "--rebase-merges"]
+            elif setting not in (None, "false"):
+                method = ["rebase"]
+        autostash = options.autostash
+        if autostash is None:
+            autostash = git.first_setting("pull.autoStash", f"{method[0]}.autoStash") == "true"
+        return PullSettings(method, autostash)
+
+
+def work_out_pull(workspace: Workspace, commit: str, settings: PullSettings, keep_conflicts: bool) -> Move:
+    move = Move(Head(workspace.head.branch, commit), method=settings.method, onto=commit)
+    try:
+        return rehearse(workspace.tree, workspace.head, move, settings.autostash)
+    except Conflict as conflict:
+        if not keep_conflicts:
+            remedy = "Add --keep-conflicts to have git stop there, so that you can resolve it."
+            raise Conflict(str(conflict), remedy, conflict.paths) from None
+    return move.handed_to_git(settings.autostash)
 
 
 def refuse_downgrade(workspace: Workspace, upstream: Upstream, build: Build) -> None:
@@ -12207,7 +12588,8 @@ def pull(invocation: Invocation) -> None:
     tree = invocation.find_tree_and_open_log()
     with changing_tree(tree, options) as (workspace, sources):
         update = Update.start(workspace, sources, options)
-        require_movable(tree, options)
+        settings = PullSettings.of(workspace, options)
+        require_movable(tree, settings.autostash)
         cached = choose_nightly(update.search, newest_without_downgrade)
         commit = cached.build.commit
         sources.upstream.fetch(commit)
@@ -12218,10 +12600,7 @@ def pull(invocation: Invocation) -> None:
         if not options.wheel and not options.wheel_version:
             refuse_to_merge_another_line(workspace, sources, cached.build.main_wheel)
         require_shared_history(tree, commit)
-        move = work_out_move(tree, workspace.head, commit, options.rebase)
-        if options.autostash:
-            move = carrying_work(tree, move)
-        update.carry_out(cached, move)
+        update.carry_out(cached, work_out_pull(workspace, commit, settings, options.keep_conflicts))
 
 
 PULL = Command(
@@ -12304,10 +12683,10 @@ def move_back(workspace: Workspace, previous: Previous, options: Options) -> Mov
     after = previous.after
     if before in (after, workspace.head):
         return None
-    require_movable(workspace.tree, options)
+    require_movable(workspace.tree, options.autostash)
     if workspace.head != after:
         raise later_work_error(workspace, previous)
-    move = Move(before)
+    move = Move(before, branches=reversed_moves(previous.branches))
     if previous.created_branch:
         move = move._replace(delete_branch=after.branch)
     if not before.branch or before.branch == after.branch:
@@ -12317,8 +12696,11 @@ def move_back(workspace: Workspace, previous: Previous, options: Options) -> Mov
         return move._replace(creates_branch=True)
     if tip != before.commit:
         workspace.log.warn(f"{before.branch} has moved on since, and stays as it is; detaching where it was")
-        return move._replace(after=Head(None, before.commit))
-    return move
+    elif before.branch in workspace.tree.branches_of_other_worktrees():
+        workspace.log.warn(f"another worktree is on {before.branch} now; detaching at its commit")
+    else:
+        return move
+    return move._replace(after=Head(None, before.commit))
 
 
 def rollback(invocation: Invocation) -> None:
@@ -12333,8 +12715,8 @@ def rollback(invocation: Invocation) -> None:
         options = invocation.options._replace(no_install=not workspace.receipt.venv)
         update = Update.start(workspace, sources, options)
         move = move_back(workspace, previous, options)
-        if move and options.autostash:
-            move = carrying_work(tree, move)
+        if move:
+            move = rehearse(tree, workspace.head, move, options.autostash)
         build = previous.build
         # One that has a checkout in the venv by now needs no wheel.
         companions = [wheel for wheel in build.companions if wheel.name not in update.search.editables]
@@ -12781,21 +13163,15 @@ def scratch_worktree(tree: Tree, cache: Cache, offline: bool) -> Iterator[Tree]:
     """A worktree in the cache, of which the clone keeps no trace afterwards."""
     log = tree.log
     name = SCRATCH_WORKTREE_PREFIX + short_hash(str(tree.git_dir))
-    git_dir = tree.common_dir / "worktrees" / name
     with Lock(tree.state_dir / "bisect.lock") as lock, cache.scratch() as folder:
         lock.acquire(log, "this tree to bisect")
-        remove(git_dir)  # a killed run's
-        scratch = None
-        try:
-            tree.git.but_with(NO_HOOKS).run("worktree", "add", "--quiet", "--detach", str(folder / name), "HEAD")
-            scratch = Tree.around(log, folder / name, offline, NO_HOOKS)
-            yield scratch
-        finally:
-            with uninterrupted():
-                if scratch:
+        with temporary_worktree(tree, tree.git, folder / name, "HEAD"):
+            scratch = Tree.around(log, folder / name, offline, tree.git.settings_against_hooks())
+            try:
+                yield scratch
+            finally:
+                with uninterrupted():
                     ExcludeBlock(scratch).write([])
-                remove(git_dir)
-                remove_if_empty(git_dir.parent)
 
 
 class Trials:
@@ -13698,10 +14074,6 @@ def report(log: Log, error: BaseException) -> int:
         return EXIT_FAILURE
     log.error(f"this is a bug in nightly.py\n{trace.rstrip()}", "Please report it, with the log.")
     return EXIT_BUG
-
-
-def raise_interrupt(number: int, frame: object) -> NoReturn:
-    raise KeyboardInterrupt
 
 
 @contextlib.contextmanager

@@ -123,3 +123,12 @@ def test_odd_paths_and_a_foreign_git(world, upstream, locale):
     clone.run("rollback")
     assert clone.git("status", "--porcelain") == ""
     assert clone.status()["problems"] == []
+
+
+@pytest.mark.parametrize("flags", [(), ("-b", "next")])
+def test_git_switch_dash_returns_to_the_branch_before(tree, upstream, flags):
+    tree.git("switch", "-c", "mine")
+    upstream.publish(19)
+    tree.run("checkout", *flags)
+    tree.git("switch", "-")
+    assert tree.branch == "mine"

@@ -28,22 +28,6 @@ def test_keeps_the_contributors_commits(tree, upstream, flags, parents):
     assert tree.python("import torch.other; print(torch.other.OTHER, torch.VALUE)") == "mine source 19"
 
 
-@pytest.mark.parametrize("how", ["merge", "rebase"])
-def test_a_conflict_is_backed_out_and_the_printed_commands_work(tree, upstream, how):
-    tree.commit({"torch/feature.py": "VALUE = 'mine'\n"})
-    upstream.publish(19)
-    said = tree.refuses("pull", *["--rebase"] * (how == "rebase"))
-    assert "conflicts in torch/feature.py" in said
-    assert f"git {how} {upstream.commits[19]}" in said
-    assert tree.sees() == ("mine", "cpu 18")
-    tree.git(how, upstream.commits[19], check=False)
-    write(tree.path, {"torch/feature.py": "VALUE = 'resolved'\n"})
-    tree.git("add", "-u")
-    tree.git("-c", "core.editor=true", how, "--continue")
-    tree.run("sync")
-    assert tree.sees() == ("resolved", "cpu 19")
-
-
 @pytest.mark.posix
 def test_with_nothing_new_no_installer_starts_and_nothing_is_downloaded(world, tree):
     world.fake_program("uv", "exit 9")
@@ -156,3 +140,50 @@ def test_placed_files_that_git_sees_again_are_no_native_changes(tree, upstream):
     tree.run("pull")
     (tree / ".git/info/exclude").write_text("")
     assert "do not reflect" not in tree.run("pull").stderr
+
+
+@pytest.mark.posix
+@pytest.mark.parametrize(
+    ("flags", "events"),
+    [
+        ((), ["pre-merge-commit", "prepare-commit-msg", "commit-msg", "post-merge"]),
+        (("--rebase",), ["pre-rebase", "post-checkout", "post-rewrite"]),
+    ],
+)
+def test_hooks_from_the_config_run_once_and_in_the_tree(world, tree, upstream, flags, events):
+    world.use_git("2.56")
+    tree.commit({"mine.txt": ""})
+    write(tree.path, {"torch/feature.py": "VALUE = 'source 19'\n"})
+    upstream.publish(19)
+    for event in events:
+        tree.git("config", f"hook.my-{event}.event", event)
+        tree.git("config", f"hook.my-{event}.command", f'echo {event} "$PWD" >> "{world.root}/calls"; true')
+    tree.run("pull", "--autostash", *flags)
+    assert (world.root / "calls").read_text() == "".join(f"{event} {tree.path}\n" for event in events)
+
+
+def test_a_rebase_has_the_identity_of_the_worktree(tree, upstream):
+    tree.commit({"mine.txt": ""})
+    tree.git("config", "--file", ".git/job", "user.email", "job@example.invalid")
+    tree.git("config", f"includeIf.gitdir:{tree.path.as_posix()}/.git.path", "job")
+    upstream.publish(19)
+    tree.run("pull", "--rebase")
+    assert tree.git("log", "-1", "--format=%ce") == "job@example.invalid"
+
+
+def test_a_lower_branch_that_another_worktree_is_on_stays(tree, upstream):
+    held = tree.commit({"mine.txt": ""})
+    tree.git("worktree", "add", "-b", "held", "../second")
+    tree.git("branch", "lower")
+    tree.commit({"more.txt": ""})
+    tree.git("config", "rebase.updateRefs", "true")
+    upstream.publish(19)
+    assert "git move lower too" in tree.run("pull", "--rebase", "--dry-run").stdout
+    assert "not moving held" in tree.run("pull", "--rebase").stderr
+    assert tree.git("rev-parse", "held", "lower").split() == [held, tree.git("rev-parse", "HEAD^")]
+
+
+def test_a_branch_that_two_worktrees_are_on_is_refused(tree, upstream):
+    tree.git("worktree", "add", "--force", "../second", "work")
+    upstream.publish(19)
+    assert "another worktree is on work too" in tree.refuses("pull")

@@ -84,3 +84,15 @@ def test_the_same_wheel_from_another_place_does_not_use_up_the_way_back(tree, up
     tree.run("sync")
     tree.run("rollback")
     assert tree.sees() == ("source 18", "cpu 18")
+
+
+@pytest.mark.parametrize("doing", ["nothing", "bisect"])
+def test_a_branch_that_another_worktree_has_taken_is_left_to_it(world, tree, upstream, doing):
+    old = tree.commit({"mine.txt": ""})
+    upstream.publish(19)
+    tree.run("checkout", "-b", "next")
+    tree.git("worktree", "add", "../second", "work")
+    if doing == "bisect":
+        tree.git("-C", "../second", "bisect", "start", "HEAD", upstream.first)
+    assert "another worktree is on work now" in tree.run("rollback").stderr
+    assert (tree.branch, tree.head, tree.sees()) == ("", old, ("source 18", "cpu 18"))

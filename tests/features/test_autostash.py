@@ -1,5 +1,6 @@
 """--autostash: uncommitted work comes along, or everything stays as it was."""
 
+import shutil
 import signal
 
 import pytest
@@ -78,19 +79,96 @@ def test_work_that_cannot_go_back_is_in_the_stash_even_after_gc(busy):
     busy.run("pull", "--autostash", code=-signal.SIGKILL, start_new_session=True)
     busy.commit({"later.txt": ""})
     busy.git("gc", "--prune=now")
-    assert "is now in `git stash`" in busy.run("sync").stderr
+    assert "is kept in `git stash`, as stash@{0}" in busy.run("sync").stderr
     busy.git("stash", "pop")
     assert "# unstaged" in (busy / "torch/long.py").read_text()
 
 
-def test_an_edit_while_the_installer_runs_stops_it(world, busy, upstream):
+@pytest.mark.parametrize(("path", "code"), [("torch/long.py", 1), ("torch/feature.py", 1), ("new.txt", 0)])
+def test_an_edit_while_the_installer_runs_stops_it_only_if_the_move_changes_that_file(
+    world, busy, upstream, path, code
+):
     world.release("more", "1.0")
     upstream.publish(21, requires=("more",))
-    world.pypi.fail("/simple/more/", times=1, then=lambda: write(busy.path, {"new.txt": "later"}))
-    assert "changed while nightly.py was at work" in busy.run("pull", "--autostash", code=1).stderr
-    assert (busy / "new.txt").read_text() == "later"
+    world.pypi.fail("/simple/more/", times=1, then=lambda: write(busy.path, {path: "# later"}))
+    busy.run("pull", "--autostash", code=code)
+    assert ((busy / path).read_text(), busy.git("stash", "list")) == ("# later", "")
 
 
-def test_a_file_that_was_added_by_name_only_is_explained(busy):
+def test_a_file_that_was_added_by_name_only_stays_so(busy):
     busy.git("add", "--intent-to-add", "notes.txt")
-    assert "cannot set notes.txt aside, as `git add -N`" in busy.refuses("pull", "--autostash")
+    before = work(busy)
+    busy.run("pull", "--autostash")
+    assert work(busy) == before
+
+
+@pytest.mark.posix
+def test_only_work_on_what_the_move_changes_leaves_the_tree_and_is_in_the_stash_meanwhile(world, busy):
+    untouched = (busy / "new.txt").stat()
+    busy.hook_once(
+        "post-merge", "git stash list > ../seen; git stash show --name-only >> ../seen; cat new.txt >> ../seen"
+    )
+    busy.run("pull", "--autostash")
+    assert (world.root / "seen").read_text() == "stash@{0}: nightly.py autostash\ntorch/long.py\nadded"
+    assert (busy / "new.txt").stat().st_mtime_ns == untouched.st_mtime_ns
+
+
+@pytest.mark.posix
+def test_the_stash_outlives_a_deleted_journal(busy):
+    busy.hook_once("post-merge", "kill -9 0")
+    busy.run("pull", "--autostash", code=-signal.SIGKILL, start_new_session=True)
+    shutil.rmtree(busy / ".git/nightly/journal")
+    busy.git("gc", "--prune=now")
+    assert "# unstaged" in busy.git("stash", "show", "--patch")
+
+
+@pytest.mark.posix
+def test_a_git_that_was_killed_among_the_files_is_undone_after_gc(busy):
+    """The merge commit is on no ref yet, so it is pruned."""
+    before = busy.state(), work(busy)
+    write(busy.path, {".git/info/attributes": "torch/long.py filter=die\n"})
+    busy.git("config", "filter.die.smudge", "tee ../written; if grep -q theirs ../written; then kill -9 0; fi")
+    busy.run("pull", "--autostash", code=-signal.SIGKILL, start_new_session=True)
+    (busy / ".git/info/attributes").unlink()
+    busy.git("gc", "--prune=now")
+    busy.run("sync", "--date", day(1), code=1)
+    assert (busy.state(), work(busy)) == before
+
+
+@pytest.mark.posix
+def test_ctrl_c_again_and_again_does_not_stop_the_undoing(world, busy):
+    before = busy.state(), work(busy)
+    busy.hook_once("post-merge", "touch ../interrupted; kill -INT 0")
+    write(busy.path, {".git/info/attributes": "torch/long.py filter=impatient\n"})
+    busy.git("config", "filter.impatient.smudge", "trap '' INT; [ ! -e ../interrupted ] || kill -INT 0; cat")
+    busy.run("pull", "--autostash", code=130, start_new_session=True)
+    assert (busy.state(), work(busy)) == before
+
+
+def test_no_autostash_overrules_the_setting(busy):
+    busy.git("config", "merge.autoStash", "true")
+    assert "there are uncommitted changes" in busy.refuses("pull", "--no-autostash")
+
+
+def test_checkout_takes_the_work_along(busy):
+    before = work(busy)
+    assert "--autostash" in busy.refuses("checkout", "-b", "next")
+    busy.run("checkout", "-b", "next", "--autostash")
+    assert (busy.branch, work(busy), busy.sees()[1]) == ("next", before, "cpu 20")
+
+
+def test_unresolved_conflicts_are_refused(tree, upstream):
+    write(tree.path, {"README.md": "Stashed"})
+    tree.git("stash")
+    tree.commit({"README.md": "Committed"})
+    tree.git("stash", "pop", check=False)
+    upstream.publish(19)
+    assert "unresolved conflicts in README.md" in tree.refuses("pull", "--autostash")
+
+
+def test_an_ignored_file_where_git_has_to_write_is_not_deleted(tree, upstream):
+    (tree / "README.md").unlink()
+    write(tree.path, {"README.md/built.so": "An hour"})
+    upstream.publish(19, {"README.md": None})
+    assert "git has to write where you have README.md/built.so" in tree.run("pull", "--autostash", code=1).stderr
+    assert ((tree / "README.md/built.so").read_text(), tree.git("stash", "list")) == ("An hour", "")

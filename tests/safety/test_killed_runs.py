@@ -13,7 +13,8 @@ pytestmark = pytest.mark.posix
 
 
 def leftovers(tree):
-    return [*tree.path.glob(".nightly-undo"), *tree.path.glob(".git/nightly/journal*"), *tree.path.glob(".git/*.lock")]
+    patterns = (".nightly-undo", ".git/nightly/journal*", ".git/worktrees", ".git/*.lock", ".git/ref*/**/*.lock")
+    return [path for pattern in patterns for path in tree.path.glob(pattern)]
 
 
 @pytest.fixture
@@ -27,6 +28,13 @@ def pending(world, tree, upstream):
     return tree
 
 
+@pytest.fixture(params=["files", "reftable"])
+def with_any_refs(request, world, pending):
+    if request.param == "reftable":
+        world.use_git("2.56")
+        pending.git("refs", "migrate", "--ref-format=reftable")
+
+
 def old_or_new(tree):
     return tree.python("import torch, dep; print(torch.VALUE, torch.native(), dep.VERSION, torch.__version__)")
 
@@ -34,8 +42,10 @@ def old_or_new(tree):
 OLD, NEW = f"source 18 cpu 18 1.0 {version(18)}", f"source 19 cpu 19 2.0 {version(19)}"
 
 
-@pytest.mark.parametrize("start", [1, 2])
-def test_a_pull_killed_at_any_step_is_undone_or_has_finished(pending, start):
+@pytest.mark.parametrize(
+    ("with_any_refs", "start"), [("files", 1), ("files", 2), ("reftable", 1)], indirect=["with_any_refs"]
+)
+def test_a_pull_killed_at_any_step_is_undone_or_has_finished(pending, with_any_refs, start):
     before, outcomes = pending.state(), set()
     for code in every_step(pending, "SIGKILL", "pull", start=start, stride=2):
         assert code == -signal.SIGKILL
@@ -106,7 +116,7 @@ def kill_in_hook(tree, hook, *arguments):
         ("post-checkout", "checkout -b next"),
     ],
 )
-def test_a_git_that_is_killed_midway_is_undone_and_later_edits_survive(pending, hook, arguments):
+def test_a_git_that_is_killed_midway_is_undone_and_later_edits_survive(pending, with_any_refs, hook, arguments):
     head = pending.head
     pending.run(*arguments.split(), "--dry-run")  # so that the hook does not strike in the fetch
     kill_in_hook(pending, hook, *arguments.split())
@@ -230,7 +240,7 @@ def test_a_kill_while_recovery_moves_git_back(tree, upstream):
 
 def test_a_file_that_git_had_half_written_is_restored(pending):
     before = pending.state()
-    kill_in_hook(pending, "pre-merge-commit", "pull")
+    kill_in_hook(pending, "reference-transaction", "pull")
     write(pending.path, {"torch/feature.py": "VALUE = 'source 19"})
     pending.run("sync")
     assert pending.state() == before
@@ -253,3 +263,33 @@ def test_the_lock_of_our_killed_fetch_goes_and_an_older_one_stays(world, upstrea
     (world.root / "programs/git").unlink()
     clone.run("checkout")
     assert [path.name for path in clone.path.glob(".git/*.lock")] == ["theirs.lock"]
+
+
+def test_what_the_user_takes_from_upstream_after_a_kill_in_a_hook_stays(pending, upstream):
+    kill_in_hook(pending, "pre-merge-commit", "pull")
+    pending.git("cherry-pick", "--no-commit", upstream.commits[19])
+    pending.run("sync")
+    assert pending.git("diff", "--cached", "--name-only") == "torch/feature.py"
+
+
+@pytest.mark.parametrize("ref", ["work", "lower"])
+def test_a_kill_while_git_has_a_branch_of_a_stack_locked(pending, with_any_refs, ref):
+    pending.git("branch", "lower")
+    pending.commit({"upper.txt": ""})
+    pending.git("config", "rebase.updateRefs", "true")
+    before = pending.state()
+    hook = pending / ".git/hooks/reference-transaction"
+    write(
+        hook.parent, {hook.name: f'#!/bin/sh\n[ "$1" = prepared ] && grep -q heads/{ref} || exit 0\nrm "$0"; kill -9 0'}
+    )
+    hook.chmod(0o755)
+    pending.run("pull", "--rebase", code=-signal.SIGKILL, start_new_session=True)
+    pending.run("sync")
+    assert (pending.state(), leftovers(pending)) == (before, [])
+
+
+def test_a_branch_that_another_worktree_took_after_a_kill_is_left_to_it(pending):
+    kill_in_hook(pending, "post-checkout", "checkout", "-b", "next")
+    pending.git("worktree", "add", "../second", "work")
+    assert "git stays next" in pending.run("sync").stderr
+    assert (pending.branch, old_or_new(pending)) == ("next", NEW)

@@ -21,13 +21,19 @@ root = os.getcwd()
 
 def is_change(event, arguments):
     if event == "subprocess.Popen":
+        if "GIT_INDEX_FILE" in (arguments[3] or {}) or "list" in arguments[1]:  # which change nothing
+            return False
         return not {
             "checkout",
             "merge",
             "rebase",
             "reset",
             "update-ref",
-            "checkout-index",
+            "update-index",
+            "read-tree",
+            "store",
+            "drop",
+            "worktree",
             "install",
             "venv",
             "-c",

@@ -15,6 +15,7 @@ from urllib.parse import quote
 
 from packaging.utils import canonicalize_name
 
+from standins.programs import folder_with
 from standins.server import Server, page
 from standins.wheels import TAG, pack
 
@@ -139,7 +140,7 @@ class Repo:
         return said
 
     def state(self):
-        refs = self.git("for-each-ref", "refs/heads")
+        refs = self.git("for-each-ref", "refs/heads", "refs/stash")
         return self.head, self.branch, refs, self.git("status", "--porcelain"), contents(self.path)
 
     def status(self):
@@ -272,10 +273,10 @@ class World:
         self.servers = (self.index, self.cdn, self.pypi)
         self.mirror = f"{self.index.url}/whl/nightly"
         self.cache, self._links = self.root / "cache", {}
-        gitconfig = self.root / "home/gitconfig"
+        gitconfig = self.root / "home/.gitconfig"  # where the oldest git looks
         github = (self.root / "github").as_uri()
         identity = "[user]\nname = Tester\nemail = tester@example.invalid\n"
-        write(gitconfig.parent, {"gitconfig": f'{identity}[url "{github}/"]\ninsteadOf = https://github.com/\n'})
+        write(gitconfig.parent, {gitconfig.name: f'{identity}[url "{github}/"]\ninsteadOf = https://github.com/\n'})
         foreign = ("NIGHTLY_", "GIT_", "GITHUB_", "NO_COLOR", "PYTHON", "VIRTUAL_ENV", "LD_LIBRARY_PATH")
         foreign += (
             () if real_index else ("PIP_", "UV_", "XDG_", "NETRC", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY")
@@ -360,6 +361,9 @@ class World:
         write(self.root / "programs", {name: f"#!/bin/sh\n{script}\n"})
         (self.root / "programs" / name).chmod(0o755)
         self.env["PATH"] = os.pathsep.join([str(self.root / "programs"), self.env["PATH"]])
+
+    def use_git(self, version):
+        self.env["PATH"] = os.pathsep.join([str(folder_with("git", version)), self.env["PATH"]])
 
     def hide_program(self, name):
         """Take it off PATH. What lies beside it stays, through symlinks."""

@@ -1,4 +1,4 @@
-"""This nightly.py and the first release, side by side: they share a cache, and this one takes over that one's trees."""
+"""This nightly.py beside earlier releases: they share a cache, and this one takes over their trees."""
 
 import signal
 import subprocess
@@ -9,16 +9,26 @@ import pytest
 from standins.world import TOOL, day, version, write
 
 FIRST_RELEASE = "664e4b4"
+SECOND_RELEASE = "707f2b2"
+
+
+def release(world, commit):
+    """Options for `Repo.run` that run an earlier release."""
+    shown = subprocess.run(["git", "show", f"{commit}:nightly.py"], cwd=TOOL.parent, capture_output=True)
+    if shown.returncode:
+        pytest.skip("needs this repository's history")
+    write(world.root, {f"{commit}/nightly.py": shown.stdout})
+    return {"launcher": (sys.executable, world.root / commit / "nightly.py")}
 
 
 @pytest.fixture
 def first(world):
-    """Options for `Repo.run` that run the first release."""
-    shown = subprocess.run(["git", "show", f"{FIRST_RELEASE}:nightly.py"], cwd=TOOL.parent, capture_output=True)
-    if shown.returncode:
-        pytest.skip("needs this repository's history")
-    write(world.root, {"first/nightly.py": shown.stdout})
-    return {"launcher": (sys.executable, world.root / "first/nightly.py")}
+    return release(world, FIRST_RELEASE)
+
+
+@pytest.fixture
+def second(world):
+    return release(world, SECOND_RELEASE)
 
 
 @pytest.fixture
@@ -56,6 +66,30 @@ def test_its_killed_run_is_undone(old_tree, first, hook, arguments):
     old_tree.run(*arguments.split(), code=-signal.SIGKILL, start_new_session=True, **first)
     old_tree.run("sync", "--date", day(1), code=1)  # it recovers, and then finds no such build
     assert old_tree.state() == before
+
+
+@pytest.mark.posix
+@pytest.mark.parametrize(
+    ("hook", "script"),
+    [
+        ("pre-merge-commit", "kill -9 0"),
+        ("post-merge", "kill -9 0"),
+        ("post-merge", "touch ../die"),  # in the import check, once the work is back in the tree
+    ],
+)
+def test_the_second_releases_killed_autostash_is_undone_even_after_gc(old_tree, upstream, second, hook, script):
+    dying = f"import os\nif os.path.exists({str(old_tree.world.root / 'die')!r}): os.killpg(0, 9)\nVALUE = 20\n"
+    upstream.publish(20, {"torch/feature.py": dying, "later.txt": ""})
+    write(old_tree.path, {"mine.txt": "staged"})
+    old_tree.git("add", "mine.txt")
+    write(old_tree.path, {"mine.txt": "unstaged", "torch/other.py": None})
+    before = old_tree.state()
+    old_tree.hook_once(hook, script)
+    old_tree.run("pull", "--autostash", code=-signal.SIGKILL, start_new_session=True, **second)
+    old_tree.git("gc", "--prune=now")
+    old_tree.run("sync", "--date", day(1), code=1)
+    assert (old_tree.state(), old_tree.git("show", ":mine.txt")) == (before, "staged")
+    assert old_tree.git("for-each-ref", "refs/nightly") == ""
 
 
 def test_its_cut_download_is_resumed(world, clone, first):
