@@ -5911,7 +5911,7 @@ class Dist(NamedTuple):
         return self.info.suffix == ".egg-link" or '"dir_info"' in self.read("direct_url.json")
 
     @property
-    def is_ours(self) -> bool:
+    def is_checkout(self) -> bool:
         """Is it the registration of a checkout?"""
         return self.read("INSTALLER").strip() == INSTALLER_NAME
 
@@ -5921,7 +5921,7 @@ class Dist(NamedTuple):
 
     @property
     def is_users_editable(self) -> bool:
-        return self.is_editable and not self.is_ours
+        return self.is_editable and not self.is_checkout
 
     @property
     def is_empty(self) -> bool:
@@ -6085,7 +6085,7 @@ class Venv(NamedTuple):
 
     def checkouts(self) -> dict[str, Dist]:
         """The registrations of the checkouts that use this venv."""
-        return {dist.name: dist for dist in self.dists() if dist.is_ours}
+        return {dist.name: dist for dist in self.dists() if dist.is_checkout}
 
 
 class Rivals(NamedTuple):
@@ -6191,7 +6191,7 @@ def broken_dists(
     def is_broken(dist: Dist) -> bool:
         if dist.is_whole and not compare_content:
             return False
-        if dist.is_ours or dist.was_built_here:
+        if dist.is_checkout or dist.was_built_here:
             return False
         return not dist.is_whole or not dist.has_all_files() or dist.has_zeroed_files()
 
@@ -7544,7 +7544,7 @@ def stamps_below(folder: Path) -> dict[str, FileStamp]:
 
 def dist_folders(venv: Venv) -> tuple[str, ...]:
     """Of the installers' packages, which a checkout's registration is not."""
-    return tuple(dist.info.name for dist in venv.dists() if not dist.is_ours)
+    return tuple(dist.info.name for dist in venv.dists() if not dist.is_checkout)
 
 
 def undo_packages(tree: Tree, venv: Venv, step: PackagesStep) -> None:
@@ -8151,7 +8151,7 @@ class Workspace(NamedTuple):
         sources = [self.tree.source]
         if self.receipt.root:
             sources.append(Path(self.receipt.root, self.project.source))
-        return dist.is_ours and dist.editable_source in sources
+        return dist.is_checkout and dist.editable_source in sources
 
 
 def require_own_git_dir(tree: Tree) -> None:
@@ -8518,7 +8518,7 @@ class Search(NamedTuple):
     @property
     def other_checkouts(self) -> dict[str, Dist]:
         """Those among them that we have registered."""
-        return {name: dist for name, dist in self.editables.items() if dist.is_ours}
+        return {name: dist for name, dist in self.editables.items() if dist.is_checkout}
 
     @property
     def base_checkout(self) -> Dist | None:
@@ -10422,7 +10422,7 @@ def irreplaceable_files(old_copies: Sequence[Dist], rivals: Rivals) -> list[str]
     dists = unique([*old_copies, *rivals.dists])
     files = set(rivals.files) - files_of(dists)
     for dist in dists:
-        if dist.was_built_here and not dist.is_ours:
+        if dist.was_built_here and not dist.is_checkout:
             own_files = dist.files()
             if any(map(COMPILED_FILE.search, own_files)):
                 files.update(own_files)
@@ -10522,7 +10522,7 @@ def dists_sharing_files(going: Sequence[Dist], staying: Mapping[str, Dist]) -> l
     return [dist for dist in staying.values() if not libraries.isdisjoint(dist.recorded_paths())]
 
 
-def completed(
+def fill_unmet_from(
     dists: Mapping[str, Dist], wanted: Sequence[str], spares: Mapping[str, Dist], markers: Markers
 ) -> dict[str, Dist]:
     """The packages, with a spare one put in wherever that meets a requirement which they do not."""
@@ -10562,11 +10562,11 @@ def plan_package_rollback(
     staying = without_keys(dists, {*change.added_packages, *earlier} - users_own)
     users_needs = [*tools, *filter(VALID_NAME.fullmatch, staying)]
     for dist in staying.values():
-        if dist.is_editable:  # whose requirements `completed` would pass over
+        if dist.is_editable:  # whose requirements `fill_unmet_from` would pass over
             users_needs += map(str, readable_requirements(dist, markers))
-    after = completed({**earlier, **staying}, [*users_needs, *target.needs], spares=dists, markers=markers)
+    after = fill_unmet_from({**earlier, **staying}, [*users_needs, *target.needs], spares=dists, markers=markers)
     # Where the two disagree, the build wins.
-    after = completed(after, target.needs, spares=earlier, markers=markers)
+    after = fill_unmet_from(after, target.needs, spares=earlier, markers=markers)
     restore = {name: dist for name, dist in after.items() if dist != dists.get(name)}
     return PackageRollback(restore, uninstall=list(without_keys(dists, after)))
 
@@ -10680,7 +10680,7 @@ def plan_venv(
     tree = workspace.tree
     venv = workspace.venv
     registrations = registrations_for(tree.project, target.cached, target.requirements, target.editables)
-    others = {name: dist for name, dist in workspace.other_editables().items() if dist.is_ours}
+    others = {name: dist for name, dist in workspace.other_editables().items() if dist.is_checkout}
     pins = {registration.name: registration.version for registration in registrations}
 
     def own_files(site: str, pip_config: str) -> dict[str, OwnFile | None]:
@@ -11041,7 +11041,7 @@ def package_problems(workspace: Workspace, build: Build, compare_content: bool) 
 def is_registered(own: Dist, build: Build, compare_content: bool) -> bool:
     if not version_matches(build.registered_version, own.version):
         return False
-    if not own.is_ours:  # the user's `pip install -e`
+    if not own.is_checkout:  # the user's `pip install -e`
         return True
     return own.is_whole and own.has_all_files() and not (compare_content and own.has_zeroed_files())
 
@@ -11282,7 +11282,7 @@ def swap_packages(venv: Venv, changes: PackageChanges) -> None:
     for dist in changes.empty_folders:
         remove_if_empty(dist.info)
     names = {*changes.uninstall, *(dist.name for dist in changes.restore)}
-    going = [dist for dist in venv.dists() if dist.name in names and not dist.is_ours]
+    going = [dist for dist in venv.dists() if dist.name in names and not dist.is_checkout]
     undo_folder = first(dist.venv_path for dist in changes.restore) or venv.path
     swap_files(venv.path, files_of(going), undo_folder, files_of(changes.restore))
 
@@ -13015,7 +13015,7 @@ def may_delete_venv(workspace: Workspace, options: Options) -> bool:
         return False
     venv.require_deletable(workspace.tree)
     # A checkout that the user compiles is an editable install of their own.
-    checkouts = [dist for dist in venv.dists() if dist.is_ours or (dist.is_editable and project_named(dist.name))]
+    checkouts = [dist for dist in venv.dists() if dist.is_checkout or (dist.is_editable and project_named(dist.name))]
     others = [
         dist.editable_source
         for dist in checkouts
