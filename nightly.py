@@ -64,6 +64,7 @@ import time
 import typing
 import zlib
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from datetime import date, datetime, timedelta, timezone
 from functools import cache, cached_property, partial
@@ -137,6 +138,15 @@ def decode_text(data: bytes) -> str:
         encoding = "utf-16"
     text = data.decode(encoding, "replace")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def decode_exactly(data: bytes) -> str:
+    """Text that `encode_exactly` turns back into the same bytes, whatever they are."""
+    return data.decode("utf-8", "surrogateescape")
+
+
+def encode_exactly(text: str) -> bytes:
+    return text.encode("utf-8", "surrogateescape")
 
 
 def with_final_newline(text: str) -> str:
@@ -410,17 +420,16 @@ def network_timeout() -> float:
 # ======================================================================================
 
 
+def pip_wheel_in(standard_library: str, distributors_folder: str | None) -> str | None:
+    """The pip wheel that came with a Python, if its distributor kept it."""
+    folders = filter(None, [distributors_folder, f"{standard_library}/ensurepip/_bundled"])
+    return first(str(wheel) for folder in folders for wheel in Path(folder).glob("pip-*.whl"))
+
+
 def bundled_pip() -> str | None:
-    """The pip wheel that came with this Python, if its distributor kept it."""
     import sysconfig
 
-    folders = [Path(os.__file__).parent / "ensurepip/_bundled"]
-    if distributors := sysconfig.get_config_var("WHEEL_PKG_DIR"):
-        folders.insert(0, Path(distributors))
-    for folder in folders:
-        for wheel in folder.glob("pip-*.whl"):
-            return str(wheel)
-    return None
+    return pip_wheel_in(os.path.dirname(os.__file__), sysconfig.get_config_var("WHEEL_PKG_DIR"))
 
 
 def is_importable(name: str) -> bool:
@@ -689,16 +698,11 @@ def read_text(path: Path) -> str:
         return ""
 
 
-def read_unless_zeroed(path: Path) -> str:
-    """As `read_text`, for a file that we can write anew if a power cut has lost its content."""
-    return read_text(path).strip("\0")
-
-
 def write_atomically(path: Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f"{path.name}.{os.getpid()}.tmp")
     try:
-        temporary.write_bytes(text.encode(errors="surrogateescape"))
+        temporary.write_bytes(encode_exactly(text))
         os.replace(temporary, path)
     finally:
         temporary.unlink(missing_ok=True)
@@ -2338,11 +2342,11 @@ class Previous(NamedTuple):
     replaced_packages: Annotated[str | None, "stash"]  # the folder in the venv that holds their files
     added_packages: Annotated[tuple[str, ...], "added"]
     by_hook: bool = False
-    users_packages: Annotated[tuple[str, ...], "users"] = ()  # the replaced ones whose version we had not installed
+    were_users: Annotated[tuple[str, ...], "users"] = ()  # from an earlier release, as `Receipt.unmarked` is
     branches: Mapping[str, BranchMove] = {}  # the lower ones of a stack
 
     def without_packages(self) -> Previous:
-        return self._replace(replaced_packages=None, added_packages=(), users_packages=())
+        return self._replace(replaced_packages=None, added_packages=())
 
 
 class Receipt(NamedTuple):
@@ -2358,7 +2362,7 @@ class Receipt(NamedTuple):
     verified: bool = False  # the import check has passed
     tools: tuple[str, ...] = ()  # the requirements for development, as the checkout last gave them
     failed_tools: tuple[str, ...] = ()  # not tried again until the build changes, or `sync` is run
-    installed: Mapping[str, str] = {}  # the versions that we installed; any other is the user's choice
+    unmarked: Annotated[Mapping[str, str], "installed"] = {}  # the versions that an earlier release installed
     files: Mapping[str, PlacedFile] = {}
     venv_state: str | None = None  # `Venv.state` when it was last seen to meet the requirements
 
@@ -2368,10 +2372,10 @@ class Receipt(NamedTuple):
         return self.build or self.cleaned
 
     @property
-    def replaced_packages(self) -> str | None:
-        if self.previous is None:
-            return None
-        return self.previous.replaced_packages
+    def replaced_packages(self) -> list[str]:
+        """The folders in the venv that hold what the last changes replaced."""
+        changes = filter(None, (self.previous, self.before_hooks))
+        return [change.replaced_packages for change in changes if change.replaced_packages]
 
     @property
     def builds(self) -> list[Build]:
@@ -2388,25 +2392,12 @@ class Receipt(NamedTuple):
         """Those builds and the cleaned one. A build that was salvaged has no commit, and is left out."""
         return [build for build in (*self.builds, self.cleaned) if build and build.commit]
 
-    def has_installed(self, name: str, version: str) -> bool:
-        """Is that version of a package ours, and not the user's choice?"""
-        return self.installed.get(name) == version
-
     @property
     def users_last_change(self) -> Previous | None:
-        """What `rollback` undoes. Only the very last change has kept the packages that it replaced."""
-        last = self.previous
-        if last is None or not last.by_hook:
-            return last
-        if self.before_hooks is None:
-            return None
-        if self.before_hooks.build.wheels != last.build.wheels:
-            return self.before_hooks.without_packages()
-        return self.before_hooks._replace(
-            replaced_packages=last.replaced_packages,
-            added_packages=tuple(unique(self.before_hooks.added_packages + last.added_packages)),
-            users_packages=last.users_packages,
-        )
+        """What `rollback` undoes."""
+        if self.previous and self.previous.by_hook:
+            return self.before_hooks
+        return self.previous
 
 
 RECEIPT_FORMAT = Format[Receipt]("receipt", 2, Receipt)
@@ -2624,6 +2615,19 @@ class Ancestry(NamedTuple):
     ancestors: Mapping[str, tuple[str, ...]] = {}  # some of them, for each commit at which the clone ends
 
 
+class Release(NamedTuple):
+    version: str
+    variant: str
+    commit: str
+    index_url: str | None
+
+
+class Releases(NamedTuple):
+    """The releases that a clone's trees have had. Nothing else may tell a branch of one from the main branch."""
+
+    releases: tuple[Release, ...] = ()
+
+
 CACHE_LAYOUT = "v1"
 ENTRY_FORMAT = Format[EntryRecord]("cache entry", 1, EntryRecord)
 MEMBERS_FORMAT = Format[MemberList]("member list", 1, MemberList)
@@ -2631,6 +2635,7 @@ UPLOAD_FORMAT = Format[Upload]("download note", 1, Upload)
 CLAIM_FORMAT = Format[Claim]("claim", 1, Claim)
 BISECTION_FORMAT = Format[Bisection]("bisection", 1, Bisection)
 ANCESTRY_FORMAT = Format[Ancestry]("record of ancestry", 1, Ancestry)
+RELEASES_FORMAT = Format[Releases]("record of releases", 1, Releases)
 HOOKS_FORMAT = Format[HookRecord]("record of hooks", 1, HookRecord)
 
 # ======================================================================================
@@ -2736,12 +2741,13 @@ DEFAULT_PIP_INDEX = "https://pypi.org/simple"
 CONSTRAINTS_FILE = "nightly-constraints.txt"  # in a venv, and named by its pip.conf
 
 OUR_CONSTRAINT = rf"file:\S*/{re.escape(CONSTRAINTS_FILE)}"
-OUR_SECTION = re.compile(rf"^\[install\]\nconstraint = {OUR_CONSTRAINT}\n(?=\s*(\[|\Z))", re.MULTILINE)
-OUR_LINE = re.compile(rf"^[ \t]*constraint = {OUR_CONSTRAINT}\n(?![ \t]+[^\s\[])", re.MULTILINE)
+# In a section of the user's, our line has no spaces. That tells it from a section of our own.
+OUR_SECTION = re.compile(rf"^\[install\]\r?\nconstraint = {OUR_CONSTRAINT}\r?\n(?=\s*(\[|\Z))", re.MULTILINE)
+OUR_LINE = re.compile(rf"^[ \t]*constraint ?= ?{OUR_CONSTRAINT}\r?\n(?![ \t]+[^\s\[])", re.MULTILINE)
 OUR_WORD = re.compile(rf" {OUR_CONSTRAINT}")
 INSTALL_SECTION = re.compile(
     r"""
-    ^ [ \t]* \[install\] .* \n
+    ^ [\ufeff \t]* \[install\] .* \n
     ( (?! [ \t]* \[ ) .* \n )*
     (?= (?P<next_indent> [ \t]* ) )    # of the next section's header
     """,
@@ -2752,6 +2758,8 @@ CONSTRAINT_KEY = re.compile(r"^[ \t]*constraint[ \t]*[=:]", re.MULTILINE | re.IG
 
 def without_our_constraint(config: str) -> str:
     """A pip.conf as it was before `with_our_constraint`."""
+    if config and not config.endswith("\n"):
+        return without_our_constraint(config + "\n")[:-1]
     for addition in (OUR_SECTION, OUR_LINE, OUR_WORD):
         config = addition.sub("", config)
     return config
@@ -2759,7 +2767,9 @@ def without_our_constraint(config: str) -> str:
 
 def with_our_constraint(config: str, venv: Path) -> str:
     """A pip.conf that names the venv's constraints as well. It is edited as text, to keep its comments."""
-    config = with_final_newline(without_our_constraint(config))
+    if config and not config.endswith("\n"):
+        return with_our_constraint(config + "\n", venv)[:-1]
+    config = without_our_constraint(config)
     # As a URL, since pip splits the value at spaces.
     url = (venv / CONSTRAINTS_FILE).as_uri()
     section = INSTALL_SECTION.search(config)
@@ -2771,7 +2781,7 @@ def with_our_constraint(config: str, venv: Path) -> str:
     else:
         position = section.end()
         # A header that is indented further would be read as more of our value.
-        addition = f"{section['next_indent']}constraint = {url}\n"
+        addition = f"{section['next_indent']}constraint={url}\n"
     return config[:position] + addition + config[position:]
 
 
@@ -2796,7 +2806,7 @@ def read_pip_config(path: Path) -> dict[str, dict[str, str]]:
 
     parser = configparser.RawConfigParser(strict=False)
     try:
-        parser.read_string(without_our_constraint(read_unless_zeroed(path)))
+        parser.read_string(without_our_constraint(read_text(path).strip("\0")))
     except configparser.Error as error:
         # The error's text is left out: it quotes lines that may hold passwords.
         raise Error(
@@ -3194,7 +3204,7 @@ class Http:
         self.timeout = network_timeout()
         self.credentials = Credentials(log)
         self.trust = Trust(settings)
-        self._pages_read: list[str] = []
+        self._hosts_read: set[str] = set()
 
     def _proxy_for(self, url: str) -> str | None:
         from urllib.request import getproxies, proxy_bypass
@@ -3302,13 +3312,15 @@ class Http:
         if is_file_url(url):
             url += "index.html"
         page = self.retrying(partial(self._read_page, url))
-        self._pages_read.append(public_url(url))
+        self._hosts_read.add(urlsplit(url).netloc)
         return page
 
-    def means_missing(self, error: HttpError, index: str) -> bool:
-        """Some mirrors give a bare 403 for a missing page. If they have shown us another, it was that."""
-        has_access = any(url.startswith(public_url(folder_url(index))) for url in self._pages_read)
-        return isinstance(error, NotFound) or (error.status == 403 and has_access)
+    def has_access_to(self, index: str) -> bool:
+        """Has its host shown us a page, or does it show the index's own?"""
+        if urlsplit(index).netloc not in self._hosts_read:
+            with contextlib.suppress(HttpError):
+                self.page(folder_url(index))
+        return urlsplit(index).netloc in self._hosts_read
 
     def _read_page(self, url: str) -> Page:
         deadline = time.monotonic() + 10 * self.timeout
@@ -3703,9 +3715,14 @@ def wheels_among(links: Iterable[str], index: str, name: str) -> list[Wheel]:
     return [wheel for wheel in wheels if wheel and wheel.name == name]
 
 
-def read_index(http: Http, index: str, name: str) -> list[Wheel]:
-    """Every wheel of one distribution on a simple index."""
-    return wheels_among(links_in(http.page(folder_url(index, name))), index, name)
+def read_links(http: Http, index: str, *folders: str) -> list[str]:
+    """The links on a page below an index. A missing page has none, and some mirrors give a bare 403 for that."""
+    try:
+        return links_in(http.page(folder_url(index, *folders)))
+    except HttpError as error:
+        if isinstance(error, NotFound) or (error.status == 403 and http.has_access_to(index)):
+            return []
+        raise
 
 
 def last_date(wheels: Iterable[Wheel]) -> date:
@@ -3738,16 +3755,8 @@ class Mirror:
         return sorted(found, reverse=True)
 
     def _read(self, variant: Variant) -> list[Wheel]:
-        try:
-            wheels = read_index(self.http, folder_url(self.url, str(variant)), self.name)
-        except NotFound:
-            return []
-        except HttpError as error:
-            # Some mirrors give a bare 403 for a missing page. If they show us the listing, it was that.
-            if error.status == 403 and variant not in self.variants:
-                return []
-            raise
-        return [wheel for wheel in wheels if wheel.date]
+        links = read_links(self.http, self.url, str(variant), self.name)
+        return [wheel for wheel in wheels_among(links, folder_url(self.url, str(variant)), self.name) if wheel.date]
 
     def wheels_by_variant(self, variants: Sequence[Variant]) -> dict[Variant, list[Wheel]]:
         """Each variant's dated wheels. The pages are read in parallel, and once."""
@@ -4464,6 +4473,8 @@ class CachedBuild(NamedTuple):
     build: Build
     entries: Sequence[Entry]
     companion_entries: Sequence[Entry]
+    # Companions that a new package of --with may turn out to need. None stands for one that the build lacks.
+    possible_companions: Mapping[str, Wheel | None] = {}
 
     @property
     def all_entries(self) -> list[Entry]:
@@ -5663,14 +5674,15 @@ class Placer:
 
 # Another interpreter runs this, with our copy of `packaging`.
 PROBE = """
-import importlib, json, sys, sysconfig
+import importlib, json, os, sys, sysconfig
 print("version", *sys.version_info[:3], flush=True)
 sys.path.append(sys.argv[1])
 tags = importlib.import_module(sys.argv[2] + ".tags")
 markers = importlib.import_module(sys.argv[2] + ".markers")
 executable = getattr(sys, "_base_executable", sys.executable)
 names = [str(tag) for tag in tags.sys_tags()]
-print(json.dumps([executable, names, markers.default_environment(), sysconfig.get_config_var("Py_GIL_DISABLED")]))
+config = sysconfig.get_config_vars("Py_GIL_DISABLED", "WHEEL_PKG_DIR")
+print(json.dumps([executable, names, markers.default_environment(), os.path.dirname(os.__file__), *config]))
 """
 
 
@@ -5687,6 +5699,7 @@ class Python(NamedTuple):
     executable: str  # outside any venv
     tags: Sequence[str]  # best first
     markers: Markers
+    pip_wheel: str | None = None  # that came with it
 
     def __str__(self) -> str:
         return f"Python {self.version} ({self.tags[0]})"
@@ -5782,6 +5795,7 @@ def running_python() -> Python:
         executable=getattr(sys, "_base_executable", sys.executable),
         tags=corrected_tags(map(str, tags.sys_tags()), sysconfig.get_config_var("Py_GIL_DISABLED")),
         markers={name: str(value) for name, value in markers.default_environment().items()},
+        pip_wheel=bundled_pip(),
     )
 
 
@@ -5792,11 +5806,12 @@ def parse_probe_answer(line: str) -> Python | None:
     if not line.startswith('["'):
         return None
     try:
-        executable, tags, markers, is_free_threaded = json.loads(line)
+        executable, tags, markers, standard_library, is_free_threaded, wheel_folder = json.loads(line)
         python = Python(
             executable=checked(executable, str),
             tags=corrected_tags((checked(tag, str) for tag in checked(tags, list)), is_free_threaded),
             markers={name: checked(markers[name], str) for name in default_environment()},
+            pip_wheel=pip_wheel_in(standard_library, wheel_folder),
         )
     except (ValueError, TypeError, KeyError, RecursionError):
         return None
@@ -5831,7 +5846,21 @@ def probe_python(log: Log, executable: str | Path) -> Python:
 # Venvs
 # ======================================================================================
 
-INSTALLER_NAME = "nightly.py"
+# A package says whose it is, by INSTALLER and REQUESTED. Any install by the user rewrites those.
+Mark = Literal[
+    "users",
+    "adjusted",  # the user's, at a version that a build made us choose
+    "requested",  # ours: pip, a tool, a companion, or what --with names
+    "requirement",  # ours, for as long as something needs it
+]
+OUR_MARKS = ("requested", "requirement")
+INSTALLER_NAME = "nightly.py"  # of a checkout's registration
+INSTALLERS_OF_MARKS: Mapping[Mark, str] = {
+    "users": "pip",
+    "adjusted": "nightly.py (the user's package)",
+    "requested": "nightly.py (its own package)",
+    "requirement": "nightly.py (its own package)",
+}
 DIST_SUFFIXES = (".dist-info", ".egg-info", ".egg-link")
 SLASH_BEFORE_DRIVE = re.compile(r"^/(?=\w:)")
 VERSION_IN_VENV_CONFIG = re.compile(r"^version(_info)? *= *(?P<version>\d+(\.\d+){1,2})", re.MULTILINE)
@@ -5914,6 +5943,17 @@ class Dist(NamedTuple):
     def is_checkout(self) -> bool:
         """Is it the registration of a checkout?"""
         return self.read("INSTALLER").strip() == INSTALLER_NAME
+
+    @property
+    def mark(self) -> Mark:
+        installer = self.read("INSTALLER").strip()
+        if installer == INSTALLERS_OF_MARKS["adjusted"]:
+            return "adjusted"
+        if installer != INSTALLERS_OF_MARKS["requirement"]:
+            return "users"
+        if (self.info / "REQUESTED").exists():
+            return "requested"
+        return "requirement"
 
     @property
     def is_editable(self) -> bool:
@@ -6028,6 +6068,11 @@ class Venv(NamedTuple):
     def is_running_us(self) -> bool:
         return Path(sys.prefix).resolve().is_relative_to(self.path)
 
+    def read_pip_config(self) -> bytes:
+        if not self.pip_config.is_file() or starts_with_zeros(self.pip_config):
+            return b""
+        return self.pip_config.read_bytes()
+
     def zeroed_settings(self) -> list[str]:
         """Of the files that we write at its top."""
         paths = [self.pip_config, self.path / CONSTRAINTS_FILE, self.path / ".gitignore"]
@@ -6041,6 +6086,12 @@ class Venv(NamedTuple):
             )
         if tree.root.is_relative_to(self.path):
             raise Error(f"the venv {self.path} holds the checkout", "Choose another folder with -p.")
+        # `pip install -e git+URL` puts them there.
+        if clones := [path.parent for pattern in ("*/.git", "src/*/.git") for path in self.path.glob(pattern)]:
+            raise Error(
+                f"deleting the venv would delete the git clone {listed(clones)}",
+                "Move that out of the venv, or delete it yourself.",
+            )
 
     def activation_command(self) -> str:
         """How to activate it in the user's shell."""
@@ -6106,7 +6157,9 @@ def find_rivals(venv: Venv, tree: Tree) -> Rivals:
     return Rivals(dists, files_of(dists).union(package_files))
 
 
-def readable_requirements(package: Package, markers: Markers, extras: Collection[str] = ()) -> list[Requirement]:
+def readable_requirements(
+    package: Package | Description, markers: Markers, extras: Collection[str] = ()
+) -> list[Requirement]:
     """Of a package that is not ours. Old metadata that only installers understand counts as requiring nothing."""
     try:
         return package.metadata.requirements(markers, extras)
@@ -6158,29 +6211,17 @@ def unmet_requirements(wanted: Iterable[str], packages: Mapping[str, Package], m
     return [text for text in wanted if unmet_at_any_depth([text], packages, markers)]
 
 
-def reachable_names(
-    roots: Iterable[Requirement],
-    dists: Mapping[str, Dist],
-    markers: Markers,
-    is_wanted: Callable[[Requirement, Requirement], bool] | None = None,
-) -> set[str]:
-    """The names of those requirements, and of all that the venv's packages need for them in turn.
-
-    `is_wanted` is given a requirement and one of its package's own, and may cut the search short there.
-    """
-    waiting = list(roots)
+def reachable_names(wanted: Iterable[str], packages: Mapping[str, Package], markers: Markers) -> set[str]:
+    """The names of those requirements, and of all that the packages need for them in turn."""
+    waiting = list(map(parse_requirement, wanted))
     visited = set()
-    names = set()
     while waiting:
         requirement = waiting.pop()
         name = required_name(requirement)
-        names.add(name)
-        if str(requirement) not in visited and name in dists:
-            visited.add(str(requirement))
-            for inner in readable_requirements(dists[name], markers, requirement.extras):
-                if is_wanted is None or is_wanted(requirement, inner):
-                    waiting.append(inner)
-    return names
+        if name in packages and (name, frozenset(requirement.extras)) not in visited:
+            waiting += readable_requirements(packages[name], markers, requirement.extras)
+        visited.add((name, frozenset(requirement.extras)))
+    return {name for name, _ in visited}
 
 
 def broken_dists(
@@ -6197,7 +6238,7 @@ def broken_dists(
 
     if not compare_content and all(dist.is_whole for dist in dists.values()):
         return []
-    needed = reachable_names(map(parse_requirement, ["pip", *wanted]), dists, markers)
+    needed = reachable_names(["pip", *wanted], dists, markers)
     return [dist for name, dist in dists.items() if name in needed and is_broken(dist)]
 
 
@@ -6324,17 +6365,20 @@ def registrations_for(
 ) -> list[Registration]:
     """The project's own comes first. Others keep an installer from bringing a part that is in the tree."""
 
-    def loosened(text: str) -> str:
-        """Or the next `pip install` would replace the user's editable install."""
+    def loosened(text: str) -> list[str]:
+        """Or the next `pip install` would replace an editable install, or fail once that checkout has moved on."""
         name = leading_name(text)
-        _, semicolon, marker = text.partition(";")
-        if name in editables:
-            return f"{editables[name]}{semicolon}{marker}"
-        return text
+        pin, semicolon, marker = text.partition(";")
+        if name not in editables:
+            return [text]
+        loose = f"{editables[name]}{semicolon}{marker}"
+        if project_named(name):  # `status` still has to know which build goes with this one
+            return [loose, f"{pin}; extra == 'exact'"]
+        return [loose]
 
     main, *parts = cached.entries
     version = cached.build.registered_version
-    required = [loosened(text) for text in main.metadata.values("Requires-Dist")]
+    required = [line for text in main.metadata.values("Requires-Dist") for line in loosened(text)]
     if project.split_into:
         # Its other wheels belong to it, so what they require is required in their place.
         required = list(requirements)
@@ -6436,27 +6480,124 @@ def constraints_text(pins: Mapping[str, str], settings: PipSettings) -> str:
 
 
 def constraint_files(
-    venv: Venv,
-    old_config: str,
-    pins: Mapping[str, str],
-    settings: PipSettings,
+    venv: Venv, old_config: bytes, pins: Mapping[str, str], settings: PipSettings
 ) -> dict[str, OwnFile | None]:
     """The venv's constraints, and its pip.conf if that has to change. None stands for a file to remove."""
     files: dict[str, OwnFile | None] = {CONSTRAINTS_FILE: None}
-    config = without_our_constraint(old_config)
+    text = without_our_constraint(decode_exactly(old_config))
     if pins:
         files[CONSTRAINTS_FILE] = OwnFile(constraints_text(pins, settings).encode())
-        config = with_our_constraint(old_config, venv.path)
-    if config == old_config:
+        text = with_our_constraint(text, venv.path)
+    config = encode_exactly(text)
+    if config == old_config or b"\0" in old_config:  # pip itself cannot read UTF-16
         return files
     if not config:
         files[venv.pip_config.name] = None
     elif old_config:
         mode = stat.S_IMODE(venv.pip_config.stat().st_mode)  # it may be private, for a password
-        files[venv.pip_config.name] = OwnFile(config.encode(), mode)
+        files[venv.pip_config.name] = OwnFile(config, mode)
     else:
-        files[venv.pip_config.name] = OwnFile(config.encode())
+        files[venv.pip_config.name] = OwnFile(config)
     return files
+
+
+# ======================================================================================
+# Whose package is whose
+# ======================================================================================
+
+VALID_NAME = re.compile(r"[a-z0-9]+(-[a-z0-9]+)*")  # and not what pip leaves as `~orch`
+
+
+def mark_files(dist: Dist, mark: Mark) -> dict[str, OwnFile | None]:
+    """The files, relative to the venv, that give a package that mark. None stands for a file to remove."""
+    if dist.mark == mark or dist.info.suffix != ".dist-info" or not dist.is_whole:
+        return {}
+    installer, requested, record = (f"{dist.own_folder}/{name}" for name in ("INSTALLER", "REQUESTED", "RECORD"))
+    files = {installer: OwnFile(f"{INSTALLERS_OF_MARKS[mark]}\n".encode())}
+    if mark != "requirement":
+        files[requested] = OwnFile(b"")
+    rewritten = tuple(f"{dist.info.name}/{name_of(path)}," for path in (installer, requested, record))
+    other_rows = [row + "\n" for row in dist.read("RECORD").splitlines() if not row.startswith(rewritten)]
+    text = "".join(other_rows) + record_text(parent_of(dist.own_folder), record, files)
+    return {requested: None, **files, record: OwnFile(text.encode())}
+
+
+def write_mark(dist: Dist, mark: Mark) -> None:
+    """As new files: the old ones are hard links into uv's cache, and into our snapshot."""
+    for path, file in mark_files(dist, mark).items():
+        if file:
+            write_atomically(dist.venv_path / path, file.data.decode())
+        else:
+            remove(dist.venv_path / path)
+
+
+class Ownership(NamedTuple):
+    """Whose the packages are before a change, which decides whose they are after it."""
+
+    marks: Mapping[str, Mark] = {}
+    versions: Mapping[str, str] = {}
+    restored: Mapping[str, Dist] = {}
+    requested: Collection[str] = ()  # the names that the change asks for by themselves
+    wanted: Sequence[str] = ()  # all the requirements that it installs for
+
+    def mark_after(self, dist: Dist) -> Mark:
+        before = self.marks.get(dist.name)
+        restored = self.restored.get(dist.name)
+        comes_back = restored is not None and restored.version == dist.version
+        if before is None and restored:
+            before = restored.mark
+        if before in (None, *OUR_MARKS):
+            if before == "requested" or dist.name in self.requested:
+                return "requested"
+            return "requirement"
+        if comes_back and dist.mark == "users":
+            return "users"
+        if before == "users" and self.versions.get(dist.name) == dist.version:
+            return "users"
+        return "adjusted"
+
+    def write_marks(self, venv: Venv, markers: Markers) -> None:
+        """What nothing of ours has asked for, the user has installed meanwhile."""
+        dists = venv.dists_by_name()
+        asked_for = reachable_names(self.wanted, dists, markers)
+        for name, dist in dists.items():
+            if (name in asked_for or name in self.restored) and not dist.was_built_here:
+                write_mark(dist, self.mark_after(dist))
+
+
+def unneeded_packages(
+    packages: Mapping[str, Package], marks: Mapping[str, Mark], needs: Sequence[str], markers: Markers
+) -> list[str]:
+    """Our requirements that nothing needs. torch would load a left-over CUDA 12 library in preference to CUDA 13's."""
+    candidates = {name for name in packages if marks.get(name) == "requirement"}
+    roots = [*needs, *filter(VALID_NAME.fullmatch, packages.keys() - candidates)]
+    # A package that gets another version brings its own requirements.
+    outgoing = set(map(required_name, unmet_at_any_depth(needs, packages, markers)))
+    return sorted(candidates - reachable_names(roots, without_keys(packages, outgoing), markers))
+
+
+def marks_for_earlier_release(
+    receipt: Receipt, venv: Venv, dists: Mapping[str, Dist], project: str, markers: Markers
+) -> dict[str, Mark]:
+    """Earlier releases marked nothing. The second kept a list; of the first, only the build's pins tell."""
+    has_no_marks = venv.was_made_by_us and all(dist.mark == "users" for dist in dists.values())
+    if not receipt.unmarked and not has_no_marks:
+        return {}
+    required = []
+    if project in dists and dists[project].is_checkout:
+        required = readable_requirements(dists[project], markers)
+    ours = {name for name, dist in dists.items() if receipt.unmarked.get(name) == dist.version}
+    if has_no_marks:
+        if receipt.build:
+            ours.update(wheel.name for wheel in receipt.build.companions)
+        pins = [str(requirement) for requirement in required if is_pinned(requirement)]
+        ours.update(reachable_names(pins, dists, markers) - receipt.unmarked.keys())
+    needed = reachable_names(map(str, required), dists, markers) - set(map(leading_name, receipt.tools))
+    marks: dict[str, Mark] = dict.fromkeys(ours, "requested")
+    marks.update(dict.fromkeys(ours & needed, "requirement"))
+    if receipt.previous:
+        marks.update(dict.fromkeys(ours.intersection(receipt.previous.were_users), "adjusted"))
+    return {name: mark for name, mark in marks.items() if name in dists and not dists[name].was_built_here}
 
 
 # ======================================================================================
@@ -6503,13 +6644,13 @@ class Installer(Protocol):
     @property
     def offline(self) -> bool: ...
 
-    def version(self, log: Log, venv: Venv) -> str:
+    def version(self, log: Log, venv: Venv, python: Python) -> str:
         """For the log."""
 
-    def command(self, venv: Venv) -> list[str]:
+    def command(self, venv: Venv, python: Python) -> list[str]:
         """The command that installs, up to its requirements."""
 
-    def environment(self, index: str | None, constraints: Path) -> Mapping[str, str | None]:
+    def environment(self, constraints: Path) -> Mapping[str, str | None]:
         """Indexes go through the environment, where other users do not see their passwords.
 
         Other files that it needs may be written beside the constraints.
@@ -6519,41 +6660,32 @@ class Installer(Protocol):
         """The user's settings that are known to stop an install such as ours."""
 
 
-def extra_indexes(settings: PipSettings, index: str | None) -> list[str]:
-    """The user's own, and the build's."""
-    urls = settings.words("extra-index-url")
-    if index:
-        urls.append(index.replace(" ", "%20"))
-    return urls
-
-
 class Pip(NamedTuple):
     settings: PipSettings
     offline: bool
     name: str = "pip"
 
-    def version(self, log: Log, venv: Venv) -> str:
+    def version(self, log: Log, venv: Venv, python: Python) -> str:
         """pip is too slow to ask, so the way it is started has to tell."""
-        if own := venv.dists_by_name().get("pip"):
-            return str(own)
-        return self._launcher(venv)[-1]
+        return str(venv.dists_by_name().get("pip") or self._launcher(venv, python)[-1])
 
     @staticmethod
-    def _launcher(venv: Venv) -> list[str]:
+    def _launcher(venv: Venv, python: Python) -> list[str]:
+        """An old pip does not run on a newer Python, so the one of the venv's own Python comes first."""
         if (venv.site / "pip").is_dir():
             return ["-m", "pip"]
         spec = importlib.util.find_spec("pip")
-        if spec and spec.origin:
+        if spec and spec.origin and python.pip_wheel in (None, bundled_pip()):
             # This is what `pip --python` runs. It has its bytecode, which the bundled wheel lacks.
             runner = Path(spec.origin).with_name("__pip-runner__.py")
             if runner.is_file():
                 return [str(runner)]
-        if wheel := bundled_pip():
+        if wheel := python.pip_wheel or bundled_pip():
             return ["-c", RUN_PIP_FROM_WHEEL, wheel]
         raise Error("found neither pip nor uv", "Install uv, or on Debian and Ubuntu python3-venv.")
 
-    def command(self, venv: Venv) -> list[str]:
-        command = [str(venv.python), "-I", *self._launcher(venv), "install"]
+    def command(self, venv: Venv, python: Python) -> list[str]:
+        command = [str(venv.python), "-I", *self._launcher(venv, python), "install"]
         # Byte-compiling would take three times as long as installing. Python does it on first use.
         command.append("--no-compile")
         command += ["--no-input", "--no-user"]
@@ -6562,13 +6694,12 @@ class Pip(NamedTuple):
             command.append("--no-index")
         return command
 
-    def environment(self, index: str | None, constraints: Path) -> Mapping[str, str | None]:
+    def environment(self, constraints: Path) -> Mapping[str, str | None]:
         """pip gets all its settings from us, as no variable can take back what a file sets."""
         env: dict[str, str | None] = {name: None for name in os.environ if name.startswith("PIP_")}
         for key, value in without_keys(self.settings.values, DIVERTING_PIP_SETTINGS).items():
             env["PIP_" + key.upper().replace("-", "_")] = value
         env["PIP_CONFIG_FILE"] = os.devnull
-        env["PIP_EXTRA_INDEX_URL"] = " ".join(extra_indexes(self.settings, index))
         env["PIP_CONSTRAINT"] = constraints.as_uri()
         return env
 
@@ -6600,10 +6731,10 @@ class Uv(NamedTuple):
     offline: bool
     name: str = "uv"
 
-    def version(self, log: Log, venv: Venv) -> str:
+    def version(self, log: Log, venv: Venv, python: Python) -> str:
         return run_child(log, [self.program, "--version"]).text
 
-    def command(self, venv: Venv) -> list[str]:
+    def command(self, venv: Venv, python: Python) -> list[str]:
         command = [self.program, "pip", "install", "--python", str(venv.python)]
         if self.offline:
             command.append("--offline")
@@ -6620,7 +6751,6 @@ class Uv(NamedTuple):
             "UV_INDEX_URL": settings.get("index-url"),
             "UV_FIND_LINKS": ",".join(links),
             "UV_INSECURE_HOST": " ".join(settings.words("trusted-host")),
-            "UV_INDEX_STRATEGY": "unsafe-best-match",  # as pip does; else the nightly index hides newer releases
             "UV_HTTP_TIMEOUT": timeout.partition(".")[0],
             "SSL_CLIENT_CERT": settings.client_certificate,
             "HTTP_PROXY": settings.get("proxy"),
@@ -6656,6 +6786,8 @@ class Uv(NamedTuple):
 
     def hindering_settings(self) -> list[str]:
         found = [f"pip's `{key}`" for key in ("no-index", "constraint") if self.settings.get(key)]
+        if self.settings.get("extra-index-url"):
+            found.append("pip's `extra-index-url` (see uv's `index-strategy`)")
         files = uv_config_files()
         for key in HINDERING_UV_SETTINGS:
             name = "UV_" + key.upper().replace("-", "_")
@@ -6665,7 +6797,7 @@ class Uv(NamedTuple):
             found += [f"`{key}` in {path}" for path, text in files.items() if setting.search(text)]
         return found
 
-    def environment(self, index: str | None, constraints: Path) -> Mapping[str, str | None]:
+    def environment(self, constraints: Path) -> Mapping[str, str | None]:
         """uv reads none of pip's settings, so they are translated. Its own variables still win."""
         env = self._without_diversions(constraints.parent)
         env.update(self._certificates(constraints.parent))
@@ -6673,7 +6805,7 @@ class Uv(NamedTuple):
             if value and name not in os.environ:
                 env[name] = value
         additions = {
-            "UV_EXTRA_INDEX_URL": extra_indexes(self.settings, index),
+            "UV_EXTRA_INDEX_URL": self.settings.words("extra-index-url"),
             "UV_CONSTRAINT": [constraints.as_uri()],
         }
         for name, words in additions.items():
@@ -6691,17 +6823,13 @@ class UnusableBuild(Error):
     """A build that was obtained, but does not work here."""
 
 
-class InstallFailure(UnusableBuild):
-    """The installer could not install its requirements."""
-
-
 class ImportFailure(UnusableBuild):
     """The import check has failed, and nothing is wrong with the files."""
 
 
-def with_bundled_pip(requirement: str) -> str:
+def with_bundled_pip(requirement: str, wheel: str | None) -> str:
     """Python's own wheel of pip needs no network, so it stands for any pip, and for its own version."""
-    if requirement.partition("==")[0] != "pip" or not (wheel := bundled_pip()):
+    if requirement.partition("==")[0] != "pip" or not wheel:
         return requirement
     version = Path(wheel).name.split("-")[1]
     if requirement in ("pip", f"pip=={version}"):
@@ -6709,44 +6837,56 @@ def with_bundled_pip(requirement: str) -> str:
     return requirement
 
 
-class Installation(NamedTuple):
-    """An installer at work on one venv, for one build."""
+class Installation:
+    """Installers at work on one venv. They get only the user's own indexes."""
 
-    log: Log
-    installer: Installer
-    venv: Venv
-    build_index: str | None  # for what the user's own indexes lack
-    constraints: Path
-    inherit: Sequence[Lock] = ()
+    def __init__(
+        self, log: Log, installers: Sequence[Installer], venv: Venv, python: Python, constraints: Path, lock: Lock
+    ) -> None:
+        self.log = log
+        self.installer, *self._others = installers
+        self.venv = venv
+        self.python = python
+        self.constraints = constraints
+        self._lock = lock
+        log.debug(f"installer: {self.installer.version(log, venv, python)}")
 
-    def attempt(self, requirements: Sequence[str], *flags: str, index: str | None = None) -> Output:
-        command = [*self.installer.command(self.venv), *flags, "--"]
-        command += map(with_bundled_pip, requirements)
-        env = dict(self.installer.environment(index, self.constraints))
+    def attempt(self, requirements: Sequence[str], *flags: str) -> Output:
+        command = [*self.installer.command(self.venv, self.python), *flags, "--"]
+        command += [with_bundled_pip(requirement, self.python.pip_wheel) for requirement in requirements]
+        env = dict(self.installer.environment(self.constraints))
         home = os.path.expanduser("~")
         if not os.path.isabs(home):
             env["HOME"] = str(cache_home())  # or uv would keep its files in the current folder
         elif not any(os.access(folder, os.W_OK) for folder in (home, f"{home}/.cache")):
             env["XDG_CACHE_HOME"] = variable("XDG_CACHE_HOME") or str(cache_home())
-        return run_child(self.log, command, env=env, inherit=self.inherit, meter=InstallMeter(self.log))
+        return run_child(self.log, command, env=env, inherit=[self._lock], meter=InstallMeter(self.log))
 
-    def install(self, requirements: Sequence[str], *flags: str) -> None:
-        """The build's index mirrors ordinary packages too, but its links may be blocked, so it comes second."""
+    def change_installer(self) -> bool:
+        """Go on with the next one, if there is one."""
+        if not self._others:
+            return False
+        self.log.say("Using", f"{self._others[0].name}, as {self.installer.name} has failed; the log says why")
+        self.installer = self._others.pop(0)
+        return True
+
+    def install(self, requirements: Sequence[str], *flags: str, find_gaps: Callable[[], list[str]] = list) -> None:
+        """A second try gets the files that the user's indexes lack or, if there are none, the next installer."""
         output = self.attempt(requirements, *flags)
-        if not output.ok and self.build_index and not self.installer.offline:
-            output = self.attempt(requirements, *flags, index=self.build_index)
+        if not output.ok and ((files := find_gaps()) or self.change_installer()):
+            output = self.attempt([*files, *requirements], *flags)  # pip looks for a name that no file has come before
         if output.ok:
             return
         cause = f"{self.installer.name} could not install the requirements:{output.tail}"
         if self.installer.offline:
-            raise InstallFailure(cause, GO_ONLINE)
+            raise UnusableBuild(cause, GO_ONLINE)
         if settings := self.installer.hindering_settings():
-            raise InstallFailure(cause, f"These settings of yours may have stopped it: {listed(settings)}.")
-        raise InstallFailure(cause, "Check pip's index settings, or choose another build.")
+            raise UnusableBuild(cause, f"These settings of yours may have stopped it: {listed(settings)}.")
+        raise UnusableBuild(cause, "Check pip's index settings, or choose another build.")
 
     def reinstall(self, requirements: Sequence[str]) -> None:
         """Bring back the same versions. Should that fail, the build's requirements are still installed afterwards."""
-        flags = ["--no-deps"]
+        flags = ["--no-deps", "--force-reinstall"]
         if not self.installer.offline:
             flags.append("--no-cache-dir")  # uv links from its cache, which then has the same damage
         if requirements:
@@ -7631,8 +7771,8 @@ def close_journal(tree: Tree) -> None:
     os.rename(tree.state_dir / OPEN_JOURNAL, tree.state_dir / CLOSED_JOURNAL)
 
 
-def remove_undo_data(tree: Tree, steps: Iterable[Step], keep: str | None) -> None:
-    """Remove what finished runs have set aside, except the folder of packages that `rollback` needs."""
+def remove_undo_data(tree: Tree, steps: Iterable[Step], keep: Collection[str]) -> None:
+    """Remove what finished runs have set aside, except the folders of packages that `rollback` needs."""
     for step in steps:
         if isinstance(step, WorkStep) and step.stash:  # that release held it by a ref of its own
             tree.git.attempt("update-ref", "-d", f"refs/nightly/work-{short_hash(tree.git_dir.name)}")
@@ -7640,7 +7780,7 @@ def remove_undo_data(tree: Tree, steps: Iterable[Step], keep: str | None) -> Non
             continue
         base = tree.root / step.base
         for folder in {base / step.undo_folder, *base.glob(f"{undo_folder_prefix(tree)}*")}:
-            if keep is None or folder != base / keep:
+            if folder.relative_to(base).as_posix() not in keep:
                 remove(folder)
         with contextlib.suppress(*NO_SUCH_FILE):
             if all(name.startswith(".gitignore") for name in os.listdir(base / UNDO_FOLDER)):
@@ -8051,6 +8191,7 @@ class Hooks:
 # ======================================================================================
 
 DEFAULT_VENV = "venv"
+RELEASES_FILE = "releases.json"
 SCRATCH_WORKTREE_PREFIX = "nightly-bisect-"
 
 
@@ -8139,6 +8280,21 @@ class Workspace(NamedTuple):
         if not self.venv.is_whole:
             return "is broken"
         return None
+
+    def releases(self) -> list[Release]:
+        """Those that the clone has had, the latest first. An earlier nightly.py left them only in the receipt."""
+        builds = [build for build in self.receipt.builds_with_commits if is_release(build.version)]
+        recent = [Release(build.version, build.variant, build.commit, build.index_url) for build in builds]
+        record = RELEASES_FORMAT.read_if_intact(self.tree.common_dir / OUR_FOLDER / RELEASES_FILE) or Releases()
+        return unique([*recent, *record.releases])
+
+    def record_releases(self) -> None:
+        if releases := tuple(self.releases()):
+            RELEASES_FORMAT.write(self.tree.common_dir / OUR_FOLDER / RELEASES_FILE, Releases(releases))
+
+    def spare_dists(self) -> list[Dist]:
+        """The packages that the last changes replaced."""
+        return [dist for folder in self.receipt.replaced_packages for dist in Venv(self.venv.path / folder).dists()]
 
     def other_editables(self) -> dict[str, Dist]:
         """The venv's editable installs of other projects."""
@@ -8239,20 +8395,17 @@ class Sources:
         """A distribution's wheels on an index or, offline, in the cache."""
         if self.offline:
             return [entry.wheel for entry in self.cache.entries_of(name)]
-        # A file that is no longer listed stays on the server for a while.
-        in_use = [wheel for wheel in self._wheels_in_use if wheel.name == name and wheel.listed_on == public_url(index)]
-        return wheels_among(self.links_of(name, index), index, name) + in_use
+        return wheels_among(self.links_of(name, index), index, name) + self.wheels_in_use(name, public_url(index))
+
+    def wheels_in_use(self, name: str, listed_on: str | None) -> list[Wheel]:
+        """The tree's own. A file that is no longer listed stays on the server for a while."""
+        return [wheel for wheel in self._wheels_in_use if wheel.name == name and wheel.listed_on == listed_on]
 
     def links_of(self, name: str, index: str) -> list[str]:
         """The links on a distribution's page, which is read once."""
         url = folder_url(index, name)
         if url not in self._links:
-            try:
-                self._links[url] = links_in(self.http.page(url))
-            except HttpError as error:
-                if not self.http.means_missing(error, index):
-                    raise
-                self._links[url] = []
+            self._links[url] = read_links(self.http, index, name)
         return self._links[url]
 
 
@@ -8806,7 +8959,7 @@ def cache_offer(search: Search, index_url: str | None) -> Offer:
 def index_offer(search: Search, index_url: str) -> Offer:
     name = search.project.name
     where = folder_url(index_url, name)
-    wheels = read_index(search.sources.http, index_url, name)
+    wheels = wheels_among(search.sources.links_of(name, index_url), index_url, name)
     if not wheels:
         raise Error(f"{where} has no wheel of {name}", "Check --index-url.")
     return offer_of_one_variant(search, where, {wheel: wheel.variant for wheel in wheels}, index_url)
@@ -8847,10 +9000,6 @@ def leads_to_mirror(selection: Selection, last: Build) -> bool:
     return selection.auto and not has_dated_local_part(last.version)
 
 
-def releases_used(receipt: Receipt) -> list[Build]:
-    return [build for build in receipt.builds_with_commits if is_release(build.version)]
-
-
 def remembered_index(search: Search, follows_head: bool) -> str | None:
     """The --index-url of an earlier run, or None for the mirror.
 
@@ -8863,9 +9012,9 @@ def remembered_index(search: Search, follows_head: bool) -> str | None:
         return None
     if selection.wheel_version or has_dated_local_part(last.version):
         return last.index_url
-    releases = [build for build in releases_used(workspace.receipt) if build.variant == last.variant]
+    releases = [release for release in workspace.releases() if release.variant == last.variant]
     if selection.day or not follows_head:
-        releases = [build for build in releases if build == last]
+        releases = [release for release in releases if release.version == last.version]
     for release in releases:
         if release.index_url and search.sources.upstream.is_ancestor(release.commit, workspace.head.commit):
             return release.index_url
@@ -8902,10 +9051,8 @@ def including_cached(search: Search, offer: Offer) -> Offer:
         if belongs and variant.covers(entry.variant):
             wheels.append(entry.wheel)
     if not search.sources.offline:
-        for build in receipt.builds:
-            # Such a file stays on the server for a while.
-            if build.main_wheel.listed_on == sample.listed_on and variant.covers(Variant.parse(build.variant) or CPU):
-                wheels.append(build.main_wheel)
+        in_use = search.sources.wheels_in_use(search.project.name, sample.listed_on)
+        wheels += [wheel for wheel in in_use if variant.covers(wheel.variant or CPU)]
     return offer._replace(wheels=search.python.best_wheels(wheels))
 
 
@@ -8914,7 +9061,6 @@ def including_cached(search: Search, offer: Offer) -> Offer:
 # ======================================================================================
 
 RELEASE_TAG = re.compile(r"v(?P<version>[0-9]+\.[0-9]+\.[0-9]+)")
-RELEASE_IN_BRANCH = re.compile(r"(^|/)release/(?P<line>[0-9]+\.[0-9]+)$")
 
 
 class Line(NamedTuple):
@@ -8942,13 +9088,13 @@ def has_commits_of_release(workspace: Workspace, line: str) -> bool:
 
 
 def last_release_under_head(workspace: Workspace, line: str) -> str | None:
-    """The highest of that line's releases that HEAD contains, by the tags and the builds that the tree has used."""
+    """The highest of that line's releases that HEAD contains, by the tags and the builds that the clone has had."""
     git = workspace.tree.git
     tags = git.run("tag", "--merged", "HEAD", "--list", f"v{line}.*").split()
     versions = [release["version"] for release in map(RELEASE_TAG.fullmatch, tags) if release]
-    for build in releases_used(workspace.receipt):
-        if build.version.startswith(f"{line}.") and git.is_ancestor(build.commit, "HEAD"):
-            versions.append(public_part(build.version))
+    for known in workspace.releases():
+        if known.version.startswith(f"{line}.") and git.is_ancestor(known.commit, "HEAD"):
+            versions.append(public_part(known.version))
     return max(versions, key=numbers_in, default=None)
 
 
@@ -8969,10 +9115,8 @@ def line_of_checkout(workspace: Workspace) -> Line | None:
         return Line(max(final, tagged, key=numbers_in), is_release=True)
     if not is_prerelease(declared):
         return Line(final, is_release=True)
-    if branch:
-        names = [branch, git.ask("config", f"branch.{branch}.merge") or ""]
-        if any(map(RELEASE_IN_BRANCH.search, names)):
-            return Line(final, is_release=True)
+    if branch and f"refs/heads/release/{line}" in (f"refs/heads/{branch}", git.ask("config", f"branch.{branch}.merge")):
+        return Line(final, is_release=True)
     if has_commits_of_release(workspace, line):
         return Line(final, is_release=True)
     return Line(declared, is_release=False)
@@ -9090,15 +9234,24 @@ def nearest_fitting(search: Search, wheels: Iterable[Wheel], name: str, version:
     return None
 
 
-def companion_candidates(search: Search, index: str | None) -> dict[str, list[Wheel]]:
-    """For each extra that follows the build, its wheels. One that has a checkout in the venv needs none."""
+def extras_with_indirect_companions(search: Search) -> list[str]:
+    """What --with names, and the companions that those packages need, as far as the venv can tell."""
+    extras = search.selection.extras
+    if not extras:
+        return []
+    needed = reachable_names(extras, search.workspace.venv.dists_by_name(), search.python.markers)
+    return [*extras, *(name for name in search.project.companions if name in needed)]
+
+
+def companion_candidates(search: Search, names: Iterable[str], index: str | None) -> dict[str, list[Wheel]]:
+    """For each of those packages that follows the build, its wheels. One that has a checkout in the venv needs none."""
     project = search.project
     last = search.workspace.receipt.last_build
     known = set(project.companions)
     if last:
         known.update(wheel.name for wheel in last.companions)
     candidates = {}
-    for requirement in map(parse_requirement, search.selection.extras):
+    for requirement in map(parse_requirement, names):
         name = required_name(requirement)
         if requirement.specifier or name == project.name or name in search.editables:
             continue
@@ -9127,10 +9280,7 @@ def base_version(search: Search, wheel: Wheel, requirement: Requirement, index: 
         is_other_kind = is_prerelease(version) != is_prerelease(wheel.version)
         return is_other_kind, time_between(wheel.version, version), line_of(version)
 
-    venv = search.workspace.venv
-    at_hand = venv.dists()
-    if replaced := search.workspace.receipt.replaced_packages:  # so that a rollback needs no index
-        at_hand += Venv(venv.path / replaced).dists()
+    at_hand = [*search.workspace.venv.dists(), *search.workspace.spare_dists()]  # so that a rollback needs no index
     versions = [dist.version for dist in at_hand if dist.name == name and fits(dist.version)]
     if not any(pinned_version(requirement) or not time_between(wheel.version, version) for version in versions):
         on_index = search.python.best_wheels(search.sources.wheels_of(name, index))
@@ -9155,7 +9305,7 @@ def find_companions(search: Search, entry: Entry, index: str | None) -> list[Whe
     """The wheels that follow the build. A release never stands in for a nightly."""
     main = entry.wheel
     companions = []
-    for name, wheels in companion_candidates(search, index).items():
+    for name, wheels in companion_candidates(search, extras_with_indirect_companions(search), index).items():
         if not main.date and name not in search.project.companions:
             continue
         base, version = companions_base(search, main, index)
@@ -9172,6 +9322,19 @@ def find_companions(search: Search, entry: Entry, index: str | None) -> list[Whe
             search.log.warn(f"the nearest {name} is of {wheel.date}, and may not work with a build of {main.date}")
         companions.append(wheel)
     return companions
+
+
+def possible_companions(search: Search, build: Build, index: str | None) -> dict[str, Wheel | None]:
+    """Only the installer can tell whether a package that is not in the venv yet needs one of these."""
+    own_names = {wheel.name for wheel in build.all_wheels}
+    others = [text for text in build.extras if required_name(text) not in own_names]
+    if not others or not build.main_wheel.date:
+        return {}
+    if not unmet_requirements(others, search.workspace.venv.dists_by_name(), search.python.markers):
+        return {}
+    base, version = companions_base(search, build.main_wheel, index)
+    candidates = companion_candidates(search, set(search.project.companions) - own_names, index)
+    return {name: nearest_fitting(search, wheels, base, version) for name, wheels in candidates.items()}
 
 
 # ======================================================================================
@@ -9225,7 +9388,8 @@ def nightly_build(search: Search, wheel: Wheel, index_url: str | None) -> Cached
         index_url=index_url,
     )
     search.log.debug(f"build: {wheel.url}, variant {build.variant}, source commit {build.commit}")
-    return search.sources.fetcher.fetch_build(build)
+    cached = search.sources.fetcher.fetch_build(build)
+    return cached._replace(possible_companions=possible_companions(search, build, index))
 
 
 def choose_nightly(search: Search, rule: WheelRule, follows_head: bool = False) -> CachedBuild:
@@ -9265,7 +9429,7 @@ def first_with_companions(search: Search, wheels: Sequence[Wheel]) -> Wheel:
     if not newest.date or not newest.listed_on:
         return newest
     index = search.sources.with_credentials(newest.listed_on)
-    candidates = companion_candidates(search, index)
+    candidates = companion_candidates(search, extras_with_indirect_companions(search), index)
     if not candidates:
         return newest
     lacking: list[str] = []
@@ -9853,7 +10017,7 @@ class Target(NamedTuple):
     python: Python
     requirements: Sequence[str]  # what the venv must have for it
     requirement_index: str | None  # where they may come from, besides the user's own indexes
-    editables: Mapping[str, str] = {}  # for some required names, the user's editable install that stays in their place
+    editables: Mapping[str, str] = {}  # for some required names, the editable install that stays in their place
     tools: Sequence[str] | None = None  # None if the development tools are to be left as they are
 
     @property
@@ -9903,8 +10067,7 @@ def resolve_target(search: Search, cached: CachedBuild) -> Target:
                 on_base = requirement
     if on_base:
         requirements.insert(0, base_requirement(search, build, on_base, index))
-    users_own = without_keys(editables, search.other_checkouts)
-    return Target(project, cached, search.python, unique(requirements), index, users_own)
+    return Target(project, cached, search.python, unique(requirements), index, editables)
 
 
 def with_tools(workspace: Workspace, target: Target, commit: str) -> Target:
@@ -9954,19 +10117,38 @@ class Supplier(NamedTuple):
     sources: Sources
     python: Python
     build_index: str
-    fills_gaps: bool = False  # it also takes on what the user's own indexes lack
 
     def is_responsible_for(self, requirement: Requirement) -> bool:
         version = pinned_version(requirement) or ""
-        if local_part(version) or self._has_no_other_source(requirement):
-            return True
-        return self.fills_gaps and not self._is_on_users_indexes(requirement)
+        return bool(local_part(version)) or self._has_no_other_source(requirement)
 
-    def _is_on_users_indexes(self, requirement: Requirement) -> bool:
+    def _newest_on(self, indexes: Iterable[str], requirement: Requirement) -> Wheel | None:
         name = required_name(requirement)
-        indexes = self.sources.pip_settings.all_indexes
-        wheels = [wheel for index in indexes for wheel in self.sources.wheels_of(name, index)]
-        return any(accepts(requirement, wheel.version) for wheel in wheels)
+        wheels = self.python.best_wheels(wheel for index in indexes for wheel in self.sources.wheels_of(name, index))
+        return first(wheel for wheel in wheels if accepts(requirement, wheel.version))
+
+    def find_gaps(self, wanted: Sequence[str], venv: Venv) -> list[str]:
+        """The wheels that the user's indexes lack, among those requirements and what their pins lead to."""
+        fetcher = self.sources.fetcher
+        dists = venv.dists_by_name()
+        waiting = unmet_at_any_depth(wanted, dists, self.python.markers)
+        seen = {"pip", *venv.checkouts()}
+        files = []
+        with contextlib.suppress(HttpError):  # the installer will tell
+            while waiting and not self.sources.offline:
+                requirement = waiting.pop(0)
+                if required_name(requirement) in seen:
+                    continue
+                seen.add(required_name(requirement))
+                wheel = self._newest_on(self.sources.pip_settings.all_indexes, requirement)
+                if wheel and not is_pinned(requirement):
+                    continue
+                if not wheel and (wheel := self._newest_on([self.build_index], requirement)):
+                    files.append(str(fetcher.intact_archive(fetcher.fetch(wheel))))
+                if wheel:
+                    inner = readable_requirements(fetcher.describe(wheel), self.python.markers, requirement.extras)
+                    waiting += unmet_at_any_depth(map(str, inner), dists, self.python.markers)
+        return files
 
     def _has_no_other_source(self, requirement: Requirement) -> bool:
         """Anyone could publish such a name or date on PyPI. A local version cannot be published there."""
@@ -10331,7 +10513,6 @@ def is_all_in_place(workspace: Workspace, cached: CachedBuild, links: Collection
 # ======================================================================================
 
 
-VALID_NAME = re.compile(r"[a-z0-9]+(-[a-z0-9]+)*")  # and not what pip leaves as `~orch`
 COMPILED_FILE = re.compile(r"\.(so|pyd|dll|dylib)(\.[0-9.]+)?$")
 
 
@@ -10358,11 +10539,12 @@ class PackageChanges(NamedTuple):
     empty_folders: Sequence[Dist] = ()  # which installers would take for packages
     uninstall: Sequence[str] = ()
     restore: Sequence[Dist] = ()  # as they were before the last change, in its undo folder
-    reinstall: Sequence[Dist] = ()  # broken ones; they are among those to uninstall
+    reinstall: Sequence[Dist] = ()  # those that the build needs are uninstalled first
     requirements: Sequence[str] = ()  # those that are not met
     companions: Sequence[Entry] = ()
     extras: Sequence[str] = ()
     tools: ToolChanges = ToolChanges()
+    ownership: Ownership = Ownership()
 
     @property
     def to_install(self) -> list[str]:
@@ -10404,6 +10586,10 @@ def versions_of(dists: Mapping[str, Dist]) -> dict[str, str]:
     return {name: dist.version for name, dist in dists.items()}
 
 
+def marks_of(dists: Mapping[str, Dist]) -> dict[str, Mark]:
+    return {name: dist.mark for name, dist in dists.items()}
+
+
 def compare_venv_files(venv: Venv, wanted: Mapping[str, OwnFile | None], unwanted: set[str]) -> VenvFiles:
     going = sorted(unwanted.difference(wanted))
     write = {}
@@ -10433,7 +10619,7 @@ def plan_unregistration(workspace: Workspace, venv: Venv, settings: PipSettings)
     """Make a venv forget the tree. Other checkouts stay pinned."""
     own = list(filter(workspace.is_own_registration, venv.dists()))
     pins = {name: dist.version for name, dist in venv.checkouts().items() if dist not in own}
-    wanted = constraint_files(venv, read_unless_zeroed(venv.pip_config), pins, settings)
+    wanted = constraint_files(venv, venv.read_pip_config(), pins, settings)
     return compare_venv_files(venv, wanted, unwanted=files_of(own))
 
 
@@ -10457,71 +10643,6 @@ def outgoing_companions(target: Target, dists: Mapping[str, Dist]) -> list[Dist]
     return [dists[wheel.name] for wheel in wheels if not version_matches(wheel.version, dists[wheel.name].version)]
 
 
-def brought_by_last_build(
-    receipt: Receipt, dists: Mapping[str, Dist], replaced: Sequence[Dist], markers: Markers
-) -> set[str]:
-    """The packages that came for the sake of the replaced ones, or of the last build's companions."""
-
-    def was_installed_by_us(name: str) -> bool:
-        return name in dists and receipt.has_installed(name, dists[name].version)
-
-    def is_for_the_build(requirement: Requirement) -> bool:
-        """The user may want an ordinary package, such as jinja2, that they installed, for its own sake."""
-        return is_pinned(requirement) or was_installed_by_us(required_name(requirement))
-
-    def came_with(requirement: Requirement, inner: Requirement) -> bool:
-        """All that someone else's package needs is taken to have come with it."""
-        return is_for_the_build(inner) or not was_installed_by_us(required_name(requirement))
-
-    roots = []
-    extras: Sequence[str] = ()
-    if receipt.build:
-        extras = receipt.build.extras
-        companions = {wheel.name for wheel in receipt.build.companions}
-        roots = [parse_requirement(text) for text in extras if required_name(text) in companions]
-    for dist in replaced:
-        roots += filter(is_for_the_build, readable_requirements(dist, markers, extras_for(extras, dist.name)))
-    return reachable_names(roots, dists, markers, came_with) & dists.keys()
-
-
-def obsolete_packages(
-    workspace: Workspace,
-    target: Target,
-    dists: Mapping[str, Dist],
-    replaced: Sequence[Dist],
-    rollback: PackageRollback,
-) -> list[str]:
-    """What only the last build needed. torch would load a left-over CUDA 12 library in preference to CUDA 13's."""
-    markers = target.python.markers
-    receipt = workspace.receipt
-    brought = brought_by_last_build(receipt, dists, replaced, markers) - rollback.restore.keys()
-    # Another checkout stays, and so does all that it needs.
-    candidates = {name for name in brought if not dists[name].was_built_here}
-    staying = {**without_keys(dists, rollback.uninstall), **rollback.restore}
-
-    def outlives_update(requirement: Requirement, inner: Requirement) -> bool:
-        """A package that gets another version brings its own pins."""
-        dist = staying[required_name(requirement)]
-        stays = accepts(requirement, dist.version) and dist not in replaced
-        return stays or not is_pinned(inner)
-
-    # The companions' requirements are among the target's.
-    companions = {wheel.name for wheel in target.build.companions}
-    wanted = [*wanted_in_venv(receipt, target.build, target.requirements), *(target.tools or ())]
-    wanted += target.editables.values()
-    wanted += [name for name in staying if name not in candidates and VALID_NAME.fullmatch(name)]
-    roots = [parse_requirement(text) for text in wanted if required_name(text) not in companions]
-    return sorted(candidates - companions - reachable_names(roots, staying, markers, outlives_update))
-
-
-def dists_sharing_files(going: Sequence[Dist], staying: Mapping[str, Dist]) -> list[Dist]:
-    """Those that would lose a library with the others, as cuDNN's wheels for CUDA 12 and 13 would."""
-    libraries = set(filter(COMPILED_FILE.search, files_of(going)))
-    if not libraries:
-        return []
-    return [dist for dist in staying.values() if not libraries.isdisjoint(dist.recorded_paths())]
-
-
 def fill_unmet_from(
     dists: Mapping[str, Dist], wanted: Sequence[str], spares: Mapping[str, Dist], markers: Markers
 ) -> dict[str, Dist]:
@@ -10539,71 +10660,72 @@ def fill_unmet_from(
     return chosen
 
 
-def replaced_dists(venv: Venv, change: Previous, dists: Mapping[str, Dist]) -> dict[str, Dist]:
-    """The packages that a change has replaced, unless a checkout or a local build stands there by now."""
-    if not change.replaced_packages:
-        return {}
-    earlier = Venv(venv.path / change.replaced_packages).dists_by_name()
+def restorable(spares: Iterable[Dist], dists: Mapping[str, Dist]) -> dict[str, Dist]:
+    """Replaced packages, unless a checkout or a local build stands there by now."""
     taken = {name for name, dist in dists.items() if dist.was_built_here}
     taken.update(name for name in SOURCE_NAMES if editable_for(name, dists))
-    return {name: dist for name, dist in without_keys(earlier, taken).items() if dist.is_whole}
+    return {dist.name: dist for dist in spares if dist.is_whole and dist.name not in taken}
 
 
-def plan_package_rollback(
-    workspace: Workspace, target: Target, dists: Mapping[str, Dist], change: Previous, tools: Sequence[str]
-) -> PackageRollback:
-    """Take a change back, which needs no index. Those tools stay, and so does what the user has installed since."""
-    markers = target.python.markers
-    installed = workspace.receipt.installed
-    earlier = replaced_dists(workspace.venv, change, dists)
-    users_own = {
-        name for name, dist in dists.items() if dist.was_built_here or installed.get(name, dist.version) != dist.version
-    }
-    staying = without_keys(dists, {*change.added_packages, *earlier} - users_own)
-    users_needs = [*tools, *filter(VALID_NAME.fullmatch, staying)]
-    for dist in staying.values():
-        if dist.is_editable:  # whose requirements `fill_unmet_from` would pass over
-            users_needs += map(str, readable_requirements(dist, markers))
-    after = fill_unmet_from({**earlier, **staying}, [*users_needs, *target.needs], spares=dists, markers=markers)
-    # Where the two disagree, the build wins.
-    after = fill_unmet_from(after, target.needs, spares=earlier, markers=markers)
-    restore = {name: dist for name, dist in after.items() if dist != dists.get(name)}
-    return PackageRollback(restore, uninstall=list(without_keys(dists, after)))
-
-
-def change_for_hook_to_undo(receipt: Receipt, target: Target, dists: Mapping[str, Dist]) -> Previous | None:
-    """The last change, if it led away from the target and has replaced what the target or the user needs.
-
-    Otherwise the newer packages stay: a later hook might not get them back.
-    """
-    last = receipt.previous
-    if not last or not receipt.build or last.build.wheels == receipt.build.wheels:
-        return None
-    if last.build.wheels != target.build.wheels:
-        return None
-    if last.users_packages or unmet_requirements(target.needs, dists, target.python.markers):
-        return last
-    return None
-
-
-def packages_to_uninstall(
-    workspace: Workspace,
-    target: Target,
+def rolled_back(
     dists: Mapping[str, Dist],
-    replaced: Sequence[Dist],
-    rollback: PackageRollback,
-) -> list[str]:
-    names = list(rollback.uninstall)
-    replaced = [*replaced, *outgoing_base(target, dists)]
-    if replaced:
-        names += obsolete_packages(workspace, target, dists, replaced, rollback)
-    if old_build := workspace.receipt.build:
-        companions = {wheel.name for wheel in target.build.companions}
-        names += [wheel.name for wheel in old_build.companions if wheel.name not in companions]
-    return [name for name in unique(names) if name in dists and name != "pip" and not dists[name].was_built_here]
+    marks: Mapping[str, Mark],
+    earlier: Mapping[str, Dist],
+    added: Collection[str],
+    needs: Sequence[str],
+    markers: Markers,
+) -> dict[str, Dist]:
+    """The packages once a change is taken back. What the user has installed since stays, with all that it needs."""
+    going = {name for name in added if marks.get(name) in OUR_MARKS}
+    going.update(name for name in earlier if marks.get(name) != "users")
+    staying = without_keys(dists, going)
+    wanted = [*needs, *filter(VALID_NAME.fullmatch, staying)]
+    for dist in staying.values():
+        if dist.is_editable:  # whose requirements `fill_unmet_from` would not look at
+            wanted += map(str, readable_requirements(dist, markers))
+    return fill_unmet_from({**earlier, **staying}, wanted, dists, markers)
 
 
-def plan_tools(receipt: Receipt, target: Target, dists: Mapping[str, Dist], retry_failed: bool) -> ToolChanges:
+def returning_packages(
+    workspace: Workspace, target: Target, dists: Mapping[str, Dist], marks: Mapping[str, Mark], change: Previous | None
+) -> dict[str, Dist]:
+    """The packages for `rollback`, which names the change to take back, or for a hook. This needs no index."""
+    receipt = workspace.receipt
+    markers = target.python.markers
+    needs = target.needs
+
+    def replaced_by(change: Previous) -> dict[str, Dist]:
+        if not change.replaced_packages:
+            return {}
+        return restorable(Venv(workspace.venv.path / change.replaced_packages).dists(), dists)
+
+    last = receipt.previous
+    if not change and last and receipt.build and receipt.build.wheels != last.build.wheels == target.build.wheels:
+        # Newer packages that suit both builds stay: a later hook might not get them back.
+        has_replaced_users = any(marks.get(name) not in (None, *OUR_MARKS) for name in replaced_by(last))
+        if has_replaced_users or unmet_requirements(needs, dists, markers):
+            change = last
+            needs = [*receipt.tools, *needs]
+    after = dict(dists)
+    if change:
+        after = rolled_back(dists, marks, replaced_by(change), change.added_packages, needs, markers)
+    # Where the user's packages and the build disagree, the build wins.
+    for kept in filter(None, (change, last, receipt.before_hooks)):
+        after = fill_unmet_from(after, target.needs, replaced_by(kept), markers)
+    return after
+
+
+def dists_sharing_libraries(going: Iterable[Dist], staying: Iterable[Dist]) -> list[Dist]:
+    """Those whose library may be another package's, as cuDNN's wheels for CUDA 12 and 13 have the same paths."""
+    libraries = set(filter(COMPILED_FILE.search, files_of(going)))
+    if not libraries:
+        return []
+    return [dist for dist in staying if not dist.was_built_here and not libraries.isdisjoint(dist.recorded_paths())]
+
+
+def plan_tools(
+    receipt: Receipt, target: Target, dists: Mapping[str, Dist], marks: Mapping[str, Mark], retry_failed: bool
+) -> ToolChanges:
     """Install the tools that are missing, and change those that we installed if their pins have changed."""
     given_up: Collection[str] = ()
     is_same_build = receipt.build and receipt.build.version == target.build.version
@@ -10617,7 +10739,7 @@ def plan_tools(receipt: Receipt, target: Target, dists: Mapping[str, Dist], retr
         dist = dists.get(required_name(requirement))
         if dist and accepts(requirement, dist.version):
             keep.append(tool)
-        elif dist and not receipt.has_installed(dist.name, dist.version):
+        elif dist and marks[dist.name] not in OUR_MARKS:
             if parse_version(dist.version):
                 keep.append(f"{dist.name}=={dist.version}")
             if tool not in receipt.tools:
@@ -10632,40 +10754,52 @@ def plan_packages(
     target: Target,
     registrations: Sequence[Registration],
     dists: Mapping[str, Dist],
-    replaced: Sequence[Dist],
+    marks: Mapping[str, Mark],
     setup: Setup,
     rolling_back: Previous | None,
 ) -> PackageChanges:
-    """What to remove, restore and install, where the registrations replace some distributions beside others."""
+    """What to remove, restore and install, beside the registrations."""
+    receipt = workspace.receipt
     markers = target.python.markers
+    own = {registration.name: registration for registration in registrations}
     companions = {wheel.name for wheel in target.build.companions}
-    rollback = PackageRollback()
-    if rolling_back:
-        rollback = plan_package_rollback(workspace, target, dists, rolling_back, tools=())
-    elif setup.by_hook and (change := change_for_hook_to_undo(workspace.receipt, target, dists)):
-        rollback = plan_package_rollback(workspace, target, dists, change, tools=workspace.receipt.tools)
-    going = packages_to_uninstall(workspace, target, dists, replaced, rollback)
-    wanted = wanted_in_venv(workspace.receipt, target.build, target.requirements)
-    broken = broken_dists(without_keys(dists, going), wanted, markers, setup.compare_content)
-    broken += dists_sharing_files([dists[name] for name in going], without_keys(dists, going))
-    uninstall = unique([*going, *(dist.name for dist in broken)])
+    tools = list(map(leading_name, (*receipt.tools, *(target.tools or ()))))
     # What the venv will hold by the time that the installer starts.
-    remaining = {**without_keys(dists, uninstall), **rollback.restore}
-    packages: dict[str, Package] = dict(remaining)
-    packages.update({registration.name: registration for registration in registrations})
+    after = dict(dists)
+    if rolling_back or setup.by_hook:
+        after = without_keys(returning_packages(workspace, target, dists, marks, rolling_back), own)
+    restore = {name: dist for name, dist in after.items() if dist != dists.get(name)}
+    if receipt.build != target.cached.as_stored():
+        if receipt.build:
+            dropped = {wheel.name for wheel in receipt.build.companions} - companions
+            after = without_keys(after, [name for name in dropped if marks.get(name) in OUR_MARKS])
+        unneeded = unneeded_packages({**after, **own}, without_keys(marks, restore), [*target.needs, *tools], markers)
+        after = without_keys(after, unneeded)
+    going = without_keys(dists, after)
+    unchanged = without_keys(after, restore)
+    wanted = wanted_in_venv(receipt, target.build, target.requirements)
+    broken = broken_dists(unchanged, wanted, markers, setup.compare_content)
+    sharing = dists_sharing_libraries(going.values(), unchanged.values())
+    if sharing:
+        broken += [dist for dist in sharing if dist.name in reachable_names(target.needs, after, markers)]
+    after = without_keys(after, [dist.name for dist in broken])
+    packages: dict[str, Package] = {**after, **own}
 
     def is_installed(wheel: Wheel) -> bool:
         return wheel.name in packages and version_matches(wheel.version, packages[wheel.name].version)
 
+    requested = {"pip", *tools, *companions, *target.project.companions, *map(leading_name, target.other_extras)}
+    asked_for = [*target.needs, *tools, *(target.tools or ())]
     return PackageChanges(
         empty_folders=[dist for dist in workspace.venv.dists() if dist.is_empty and not setup.fresh],
-        uninstall=uninstall,
-        reinstall=[dist for dist in unique(broken) if dist.name not in companions and dist.name not in packages],
-        restore=list(rollback.restore.values()),
+        uninstall=list(without_keys(dists, after)),
+        reinstall=[dist for dist in unique([*broken, *sharing]) if dist.name not in companions],
+        restore=list(restore.values()),
         requirements=unmet_requirements(["pip", *target.requirements], packages, markers),
         companions=[entry for entry in target.cached.companion_entries if not is_installed(entry.wheel)],
         extras=unmet_requirements(target.other_extras, packages, markers),
-        tools=plan_tools(workspace.receipt, target, remaining, retry_failed=setup.compare_content),
+        tools=plan_tools(receipt, target, after, {**marks_of(restore), **marks}, retry_failed=setup.compare_content),
+        ownership=Ownership(marks, versions_of(dists), restore, requested, asked_for),
     )
 
 
@@ -10683,7 +10817,7 @@ def plan_venv(
     others = {name: dist for name, dist in workspace.other_editables().items() if dist.is_checkout}
     pins = {registration.name: registration.version for registration in registrations}
 
-    def own_files(site: str, pip_config: str) -> dict[str, OwnFile | None]:
+    def own_files(site: str, pip_config: bytes) -> dict[str, OwnFile | None]:
         files = constraint_files(venv, pip_config, pins, settings)
         for registration in registrations:
             files.update(registration_files(registration, tree, venv, site))
@@ -10698,16 +10832,22 @@ def plan_venv(
         ]
         pins.update(versions_of(others))
         rivals = find_rivals(venv, tree)
-        wanted = own_files(venv.relative_site, read_unless_zeroed(venv.pip_config))
+        wanted = own_files(venv.relative_site, venv.read_pip_config())
         if ".gitignore" in venv.zeroed_settings():
             wanted[".gitignore"] = OwnFile(b"*\n")  # without our mark, as the venv may be the user's
+        marks = marks_of(dists)
+        if not workspace.former_venv:
+            marks |= marks_for_earlier_release(workspace.receipt, venv, dists, tree.project.name, target.python.markers)
+        for name, mark in marks.items():
+            wanted |= mark_files(dists[name], mark)
         files = compare_venv_files(venv, wanted, unwanted=files_of(old_copies).union(rivals.files))
         outgoing = [*old_copies, *outgoing_base(target, dists), *outgoing_companions(target, dists)]
         plan = VenvPlan(venv, files, rivals=rivals.dists, irreplaceable=irreplaceable_files(outgoing, rivals))
     else:
         dists = {}
+        marks = {}
         old_copies = []
-        wanted = own_files(target.python.site_packages, pip_config="")
+        wanted = own_files(target.python.site_packages, pip_config=b"")
         plan = VenvPlan(
             venv,
             VenvFiles(venv, write={path: file for path, file in wanted.items() if file}),
@@ -10716,15 +10856,12 @@ def plan_venv(
             lost_checkouts=list(others.values()),
         )
     dists = without_keys(dists, [dist.name for dist in old_copies])
-    replaced = []
-    if plan.registration or workspace.receipt.build != target.cached.as_stored():
-        replaced = old_copies
     if former := workspace.former_venv:
         plan = plan._replace(unregistration=plan_unregistration(workspace, former, settings))
     for wheel in target.build.companions:
         pins[wheel.name] = wheel.version
     return plan._replace(
-        packages=plan_packages(workspace, target, registrations, dists, replaced, setup, rolling_back),
+        packages=plan_packages(workspace, target, registrations, dists, marks, setup, rolling_back),
         constraints=constraints_text(pins, settings),
     )
 
@@ -10899,6 +11036,84 @@ def describe_plan(plan: Plan, project: Project, every_file: bool) -> Iterator[Ro
         yield "git", f"delete the branch {plan.move.delete_branch}"
     for path in plan.delete:
         yield "delete", str(path)
+
+
+# ======================================================================================
+# What hides a checkout
+# ======================================================================================
+
+LIBRARY_VARIABLES = ("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH")
+CUDA_SUFFIX = re.compile(r"-cu[0-9]+$")
+
+
+def stale_egg_infos(workspace: Workspace, build: Build) -> Iterator[str]:
+    folder = workspace.tree.source / f"{workspace.project.name.replace('-', '_')}.egg-info"
+    if not folder.is_dir():
+        return
+    version = first(Metadata(read_text(folder / "PKG-INFO")).values("Version"))
+    if version != build.registered_version:
+        yield f"{folder} is left from {version}, and hides this build's version and entry points: delete it."
+
+
+def diverting_variables(workspace: Workspace) -> Iterator[str]:
+    package = workspace.project.package
+    for folder in (variable("PYTHONPATH") or "").split(os.pathsep):
+        if Path(folder, package, "__init__.py").exists() and Path(folder).resolve() != workspace.tree.source:
+            yield f"PYTHONPATH leads to another {package}: take {folder} out of it."
+    for name in filter(variable, LIBRARY_VARIABLES):
+        libraries = {name_of(path): path for path in workspace.receipt.files if ".so" in path or ".dylib" in path}
+        for folder in filter(os.path.isdir, os.environ[name].split(os.pathsep)):
+            namesakes = [library for library in libraries if os.path.exists(f"{folder}/{library}")]
+            own_paths = {os.path.realpath(workspace.tree.root / libraries[library]) for library in namesakes}
+            if others := [library for library in namesakes if os.path.realpath(f"{folder}/{library}") not in own_paths]:
+                yield f"{name} may load another {listed(others, 3)} than the build's: take {folder} out of it."
+
+
+def committed_generated_files(tree: Tree, build: Build) -> Iterator[str]:
+    """The wheel's files that git is told to ignore, and yet has come to track since the build's commit."""
+    git = tree.git
+    added = git.attempt("diff", "-z", "--cached", "--name-only", "--no-renames", "--diff-filter=A", build.commit, "--")
+    if not added.data:
+        return
+    ignored = git.but_with(env={"GIT_LITERAL_PATHSPECS": "0"}).attempt(
+        "check-ignore", "-z", "--no-index", "--stdin", stdin=added.data
+    )
+    paths = set(filter(None, ignored.text.split("\0")))
+    if not paths:
+        return
+    entries = [entry for entry in map(Cache().find, build.wheels) if entry and entry.is_readable()]
+    members = {tree.project.destination_of(name) for entry in entries for name in entry.members}
+    if generated := sorted(paths & members):
+        yield (
+            f"git tracks {listed(generated, 3)}, so the build's own is not placed: "
+            f"run `{shlex.join(['git', 'rm', *generated])}`, and {sync_advice(tree.project)}."
+        )
+
+
+def libraries_of_another_cuda(workspace: Workspace) -> Iterator[str]:
+    """As `nvidia-cublas-cu12` beside `nvidia-cublas`. One of ours stays only while a package of the user's needs it."""
+    dists = workspace.venv.dists_by_name()
+    stems = Counter(CUDA_SUFFIX.sub("", name) for name in dists)
+    namesakes = [name for name in dists if stems[CUDA_SUFFIX.sub("", name)] > 1]
+    if not namesakes:
+        return
+    needed = reachable_names([workspace.project.name], dists, running_python().markers)
+    needed_stems = {CUDA_SUFFIX.sub("", name) for name in needed}
+    if rivals := [name for name in namesakes if name not in needed and CUDA_SUFFIX.sub("", name) in needed_stems]:
+        yield (
+            f"{listed(rivals)} in the venv is for another CUDA, and may be loaded in place of the build's: "
+            f"run `pip uninstall {' '.join(rivals)}`, and {sync_advice(workspace.project)}."
+        )
+
+
+def find_what_hides(workspace: Workspace, build: Build) -> list[str]:
+    """What Python or the loader may find in place of the checkout's files. All of it is the user's to remove."""
+    return [
+        *stale_egg_infos(workspace, build),
+        *diverting_variables(workspace),
+        *committed_generated_files(workspace.tree, build),
+        *libraries_of_another_cuda(workspace),
+    ]
 
 
 # ======================================================================================
@@ -11119,6 +11334,7 @@ class Status(NamedTuple):
     problems: Sequence[str]  # each with the command that fixes it
     position: Position | None = None
     native_changes: Sequence[str] = ()
+    warnings: Sequence[str] = ()  # as the problems, but the tree may work all the same
 
 
 def read_status(
@@ -11152,6 +11368,7 @@ def read_status(
 
     listing = Task(native_changes)
     locating = Task(partial(position_of_head, tree, build))
+    hiding = Task(partial(find_what_hides, workspace, build))
     if check_files:
         problems += file_problems(workspace, thorough)
     if receipt.venv:
@@ -11170,7 +11387,7 @@ def read_status(
         problems.append(f"The source of {files} has changed ({listed(stale, 3)}): {repair_advice(workspace)}.")
     if base:
         changes = tree.native_changes(base)
-    return Status(workspace, problems, position, sorted(changes))
+    return Status(workspace, problems, position, sorted(changes), hiding.result())
 
 
 def generator_commands(project: Project, changed: Iterable[str]) -> list[str]:
@@ -11219,6 +11436,7 @@ def status_json(status: Status) -> Json:
         "extras": list(extras),
         "native_changes": list(status.native_changes),
         "problems": [redact(problem) for problem in status.problems],
+        "warnings": [redact(warning) for warning in status.warnings],
     }
 
 
@@ -11230,7 +11448,8 @@ def describe_age(day: date) -> str:
 
 
 def describe_problems(status: Status) -> list[Row]:
-    return [("problem", problem) for problem in status.problems]
+    rows = [("warning", warning) for warning in status.warnings]
+    return rows + [("problem", problem) for problem in status.problems]
 
 
 def describe_status(status: Status) -> Iterator[Row]:
@@ -11283,8 +11502,18 @@ def swap_packages(venv: Venv, changes: PackageChanges) -> None:
         remove_if_empty(dist.info)
     names = {*changes.uninstall, *(dist.name for dist in changes.restore)}
     going = [dist for dist in venv.dists() if dist.name in names and not dist.is_checkout]
-    undo_folder = first(dist.venv_path for dist in changes.restore) or venv.path
-    swap_files(venv.path, files_of(going), undo_folder, files_of(changes.restore))
+    swap_files(venv.path, files_of(going), venv.path, coming=())
+    for dist in changes.restore:
+        swap_files(venv.path, (), dist.venv_path, dist.files())
+
+
+def restore_shared_files(venv: Venv, snapshot: Path) -> None:
+    """A package that goes takes all its files along, even one that a staying package lists too."""
+    lost = set(walk(snapshot)).difference(walk(venv.path))
+    if lost:
+        staying = [dist for dist in venv.dists() if (snapshot / dist.own_folder).exists()]
+        listed_paths = {path for dist in staying for path in dist.recorded_paths()}
+        swap_files(venv.path, (), snapshot, lost & listed_paths)
 
 
 def install_from_build_index(installation: Installation, supplier: Supplier, wanted: Sequence[str]) -> None:
@@ -11336,22 +11565,10 @@ def sparing_editables(installation: Installation, requirements: Sequence[str], m
     return unique(texts)
 
 
-def install_requirements(installation: Installation, supplier: Supplier | None, requirements: Sequence[str]) -> None:
-    """From the user's own indexes. Should those lack some, only these come from the build's."""
-    if supplier and not installation.installer.offline:
-        if installation.attempt(requirements).ok:
-            return
-        with contextlib.suppress(HttpError):  # the installer will tell
-            wanted = [text for text in requirements if text != "pip"]
-            install_from_build_index(installation, supplier._replace(fills_gaps=True), wanted)
-    installation.install(requirements)
-
-
 def install_packages(
     installation: Installation, changes: PackageChanges, target: Target, sources: Sources
 ) -> list[str]:
     """Install what the changes ask for, and return the development tools that would not install."""
-    installation.log.debug(f"installer: {installation.installer.version(installation.log, installation.venv)}")
     supplier = None
     if target.requirement_index:
         supplier = Supplier(target.project, sources, target.python, target.requirement_index)
@@ -11371,25 +11588,16 @@ def install_packages(
     requirements = sparing_editables(installation, requirements, target.python.markers)
     if requirements and (changes.requirements or changes.extras):
         with installation.step(listed(map(required_name, [*changes.requirements, *changes.extras]), 5)):
-            install_requirements(installation, supplier, requirements)
+            if supplier:
+                installation.install(
+                    requirements, find_gaps=partial(supplier.find_gaps, requirements, installation.venv)
+                )
+            else:
+                installation.install(requirements)
     if not changes.tools.install:
         return []
     with installation.step(plural(len(changes.tools.install), "development tool")):
         return install_tools(installation, changes.tools, [text for text in requirements if text != "pip"])
-
-
-def install_with_any(
-    installations: Sequence[Installation], changes: PackageChanges, target: Target, sources: Sources
-) -> list[str]:
-    """As `install_packages`. An installer that fails, or installs none of the tools, hands over to the next."""
-    for installation, successor in itertools.pairwise(installations):
-        with contextlib.suppress(InstallFailure):
-            failed = install_packages(installation, changes, target, sources)
-            if not failed or len(failed) < len(changes.tools.install):
-                return failed
-        name = installation.installer.name
-        sources.log.say("Using", f"{successor.installer.name}, as {name} has failed; the log says why")
-    return install_packages(installations[-1], changes, target, sources)
 
 
 def is_supplied(supplier: Supplier | None, requirement: str) -> bool:
@@ -11400,6 +11608,8 @@ def install_tools(installation: Installation, tools: ToolChanges, requirements: 
     """Return those that would not install. Where only a pin is at fault, any version is taken."""
     keeping = [*requirements, *tools.keep]
     failed = installation.install_what_can_be(tools.install, keeping)
+    if len(failed) == len(tools.install) and installation.change_installer():
+        failed = installation.install_what_can_be(tools.install, keeping)
     pinned = [tool for tool in failed if parse_requirement(tool).specifier]
     if pinned:
         keeping += [tool for tool in tools.install if tool not in failed]
@@ -11413,8 +11623,6 @@ class PackageOutcome(NamedTuple):
     replaced_packages: str | None = None
     added_packages: tuple[str, ...] = ()
     failed_tools: Sequence[str] = ()
-    installed: Mapping[str, str] = {}  # the versions that are new
-    gone: Mapping[str, str] = {}  # the versions that are no longer there
 
 
 def update_registration(journal: Journal, plan: VenvPlan) -> None:
@@ -11464,40 +11672,58 @@ def venv_state_if_complete(workspace: Workspace, plan: VenvPlan, target: Target)
     return workspace.venv.state()
 
 
+def constraints_on_companions(target: Target, fetcher: Fetcher) -> str:
+    """If a package needs a companion, it gets the build's own or none: a release breaks beside a nightly."""
+    lines = []
+    for name, wheel in target.cached.possible_companions.items():
+        if wheel:
+            lines.append(f"{name} @ {fetcher.intact_archive(fetcher.fetch(wheel)).as_uri()}\n")
+        else:
+            lines.append(f"{name}==0+no.nightly.for.this.build\n")
+    return "".join(lines)
+
+
+def with_installed_companions(cached: CachedBuild, venv: Venv, fetcher: Fetcher) -> CachedBuild:
+    versions = versions_of(venv.dists_by_name())
+    wheels = [
+        wheel for wheel in cached.possible_companions.values() if wheel and versions.get(wheel.name) == wheel.version
+    ]
+    return cached._replace(companion_entries=[*cached.companion_entries, *map(fetcher.fetch, wheels)])
+
+
 def update_packages(
     journal: Journal, plan: VenvPlan, target: Target, sources: Sources, installers: Sequence[Installer]
 ) -> PackageOutcome:
     """Run the installer, in such a way that its work can be undone."""
+    log = journal.log
     venv = plan.venv
+    markers = target.python.markers
     if not plan.packages:
         return PackageOutcome()
     constraints = journal.folder / CONSTRAINTS_FILE
-    write_atomically(constraints, plan.constraints)
-    index = target.requirement_index
-    inherit = [journal.children_lock]
-    installations = [
-        Installation(journal.log, installer, venv, index, constraints, inherit) for installer in installers
-    ]
+    write_atomically(constraints, plan.constraints + constraints_on_companions(target, sources.fetcher))
     failed = []
-    before = versions_of(venv.dists_by_name())
-    editables = [dist.name for dist in venv.dists() if dist.is_users_editable]
+    before = venv.dists_by_name()
+    editables = [name for name, dist in before.items() if dist.is_users_editable]
     with journal.changing_packages(venv) as replaced:
         swap_packages(venv, plan.packages)
         if plan.packages.needs_installer:
-            failed = install_with_any(installations, plan.packages, target, sources)
+            installation = Installation(log, installers, venv, target.python, constraints, journal.children_lock)
+            failed = install_packages(installation, plan.packages, target, sources)
+        restore_shared_files(venv, venv.path / replaced)
+        plan.packages.ownership.write_marks(venv, markers)
     require_installed(venv, target)
     require_editables(venv, editables)
+    after = venv.dists_by_name()
+    if removed := list(without_keys(before, after)):
+        log.say("Uninstalled", f"{listed(removed, 50)}, which nothing needs any more")
     if failed:
-        journal.log.warn(f"could not install these development tools: {listed(failed, 20)}; the log says why")
+        log.warn(f"could not install these development tools: {listed(failed, 20)}; the log says why")
     if sources.offline:
         failed = []  # so that they are tried again
-    after = versions_of(venv.dists_by_name())
-    installed = {name: version for name, version in after.items() if before.get(name) != version}
     if plan.create_with:  # it has no earlier state for `rollback` to return to
-        return PackageOutcome(failed_tools=failed, installed=installed)
-    added = tuple(name for name in after if name not in before)
-    gone = {name: version for name, version in before.items() if after.get(name) != version}
-    return PackageOutcome(replaced, added, failed, installed, gone)
+        return PackageOutcome(failed_tools=failed)
+    return PackageOutcome(replaced, tuple(without_keys(after, before)), failed)
 
 
 def require_unchanged(workspace: Workspace, move: Move | None) -> None:
@@ -11618,19 +11844,10 @@ def verify(workspace: Workspace, build: Build, placed: Mapping[str, PlacedFile])
         *file_problems(as_changed, compare_content=True),
         *package_problems(as_changed, build, compare_content=True),
     ]
+    causes = find_what_hides(as_changed, build)
     if damage:
-        raise UnusableBuild(failure, " ".join(damage))
-    raise ImportFailure(failure, "To keep this build all the same, add --no-verify.")
-
-
-def installed_by_us(old: Receipt, plan: Plan, packages: PackageOutcome) -> dict[str, str]:
-    """A version that was the user's choice is theirs again when it comes back."""
-    installed = {**old.installed, **packages.installed}
-    if plan.venv is not None and old.previous:
-        restored = {dist.name for dist in plan.venv.packages.restore}
-        for name in restored.intersection(old.previous.users_packages):
-            installed[name] = ""  # so that no version is ours
-    return installed
+        raise UnusableBuild(failure, "\n".join([*damage, *causes]))
+    raise ImportFailure(failure, "\n".join([*causes, "To keep this build all the same, add --no-verify."]))
 
 
 def next_receipt(
@@ -11658,19 +11875,14 @@ def next_receipt(
             replaced_packages=packages.replaced_packages,
             added_packages=packages.added_packages,
             by_hook=plan.by_hook,
-            users_packages=tuple(
-                name for name, version in packages.gone.items() if not old.has_installed(name, version)
-            ),
         )
     elif previous and not is_same_venv:
         previous = previous.without_packages()
+    if not is_same_venv:
         before_hooks = before_hooks and before_hooks.without_packages()
     failed_tools = tuple(packages.failed_tools)
-    installed = packages.installed
-    if is_same_venv:
-        installed = installed_by_us(old, plan, packages)
-        if build == old.build:
-            failed_tools = tuple(unique(old.failed_tools + failed_tools))
+    if is_same_venv and build == old.build:
+        failed_tools = tuple(unique(old.failed_tools + failed_tools))
     tools = old.tools
     if plan.target and plan.target.tools is not None:
         tools = tuple(plan.target.tools)
@@ -11684,7 +11896,6 @@ def next_receipt(
         verified=plan.verify or stays_verified(old, plan),
         tools=tools,
         failed_tools=failed_tools,
-        installed=installed,
         files=tree.placed,
     )
 
@@ -11704,7 +11915,7 @@ def apply(workspace: Workspace, plan: Plan, sources: Sources, installer_name: st
             update_registration(journal, plan.venv)
             packages = update_packages(journal, plan.venv, target, sources, installers)
         target.cached.wait()
-        build = target.cached.as_stored()
+        build = with_installed_companions(target.cached, workspace.venv, sources.fetcher).as_stored()
         outcome = update_tree(journal, workspace, plan)
         if plan.verify:
             verify(workspace, build, outcome.placed)
@@ -11713,13 +11924,16 @@ def apply(workspace: Workspace, plan: Plan, sources: Sources, installer_name: st
             receipt = receipt._replace(venv_state=venv_state_if_complete(workspace, plan.venv, target))
         if workspace.receipt_is_damaged:
             tree.save(tree.state_dir, [RECEIPT_FILE], f"was damaged, and is made anew; {LOST_CHOICES}")
+        after = Workspace(tree, workspace.venv, receipt, outcome.head)
         if receipt != workspace.receipt:
+            workspace.record_releases()
+            after.record_releases()
             journal.write_receipt(receipt)
     sources.claimant.keep(receipt.builds)
     if plan.move and plan.move.delete_branch:
         with watching_git(tree) as git:
             delete_branch(tree, git, plan.move.delete_branch, at=workspace.head.commit)
-    return Workspace(tree, workspace.venv, receipt, outcome.head)
+    return after
 
 
 def apply_cleaning(workspace: Workspace, plan: Plan) -> None:
@@ -11735,7 +11949,7 @@ def apply_cleaning(workspace: Workspace, plan: Plan) -> None:
             root = old.root  # with which a venv that has moved is still known as one
             if workspace.venv.path in plan.delete:
                 root = str(tree.root)
-            journal.write_receipt(Receipt(root=root, venv=old.venv, cleaned=old.last_build, installed=old.installed))
+            journal.write_receipt(Receipt(root=root, venv=old.venv, cleaned=old.last_build, unmarked=old.unmarked))
         for path in plan.delete:
             # Renamed aside, it goes even if we are killed while deleting it.
             with contextlib.suppress(CannotRenameFolder):

@@ -32,6 +32,7 @@ def test_a_healthy_tree(world, tree, upstream):
         "extras": [],
         "native_changes": [],
         "problems": [],
+        "warnings": [],
     }
     said = tree.run("status", "--check").stdout
     assert "2 days ago" in said

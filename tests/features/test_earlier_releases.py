@@ -41,12 +41,48 @@ def old_tree(world, clone, upstream, first):
     return clone
 
 
-def test_its_tree_needs_no_change_and_rolls_back(old_tree, first):
-    before = old_tree.state()
+def without_marks(tree):
+    *git, files = tree.state()
+    marks = ("/INSTALLER", "/REQUESTED", "/RECORD")
+    return git, {path: digest for path, digest in files.items() if not path.endswith(marks)}
+
+
+def test_its_tree_needs_only_marks_on_its_packages_and_rolls_back(old_tree, first):
+    before = without_marks(old_tree)
     old_tree.run("pull", **first)
+    pulled = without_marks(old_tree)
+    old_tree.run("pull", "--offline")
+    assert without_marks(old_tree) == pulled
     assert old_tree.run("pull", "--offline").stdout.startswith("Already up to date.")
     old_tree.run("rollback", "--offline")
-    assert old_tree.state() == before
+    assert without_marks(old_tree) == before
+
+
+@pytest.mark.parametrize("commit", [FIRST_RELEASE, SECOND_RELEASE])
+def test_what_it_installed_for_a_build_goes_and_the_users_packages_stay(world, clone, upstream, commit):
+    for name in ("blas", "mine", "extra"):
+        world.release(name, "1")
+    world.release("toolkit", "1", requires=["blas"])
+    upstream.publish(19, requires=("toolkit==1",))
+    clone.run("checkout", "-b", "work", "--with", "extra", **release(world, commit))
+    clone.install("mine")
+    upstream.publish(20, requires=())
+    clone.run("pull", "--without", "extra")
+    assert sorted(clone.installed()) == ["extra", "mine", "pip", "torch"]
+    clone.run("rollback", "--offline")
+    upstream.publish(21, requires=())
+    assert "Uninstalled blas, toolkit" in clone.run("pull").stderr
+
+
+def test_a_package_of_the_users_that_the_second_release_upgraded_stays_theirs(world, clone, upstream, second):
+    world.release("lib", "1"), world.release("lib", "2")
+    clone.run("checkout", "-b", "work", **second)
+    clone.install("lib==1")
+    upstream.publish(19, requires=("lib==2",))
+    clone.run("pull", **second)
+    upstream.publish(20, requires=())
+    clone.run("pull")
+    assert clone.installed()["lib"] == "2"
 
 
 @pytest.mark.posix

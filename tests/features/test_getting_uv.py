@@ -59,7 +59,7 @@ def test_pip_takes_over_and_says_why(world, clone, script, env, reason):
         release_uv(world, script=script)
     said = clone.run("checkout", env=env).stderr
     assert reason in said.partition("Using pip, as")[2].partition("\n")[0]
-    assert (clone.site / "dep-1.0.dist-info/INSTALLER").read_text() == "pip\n"
+    assert clone.installed()["dep"] == "1.0"
 
 
 def test_pip_takes_over_when_only_tools_are_to_be_installed(world, tree):

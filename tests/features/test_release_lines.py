@@ -186,3 +186,29 @@ def test_on_a_release_branch_another_variant_stays(world, upstream):
     clone.run("sync", "--cuda", "13.0")
     clone.run("sync")
     assert clone.sees()[1] == "cu130 17"
+
+
+def test_a_release_is_remembered_after_any_number_of_nightlies(world, upstream):
+    upstream.commit({"version.txt": "2.15.0a0\n"})
+    clone = world.clone(upstream)  # which has neither the branch nor a tag
+    upstream.git("switch", "-c", "release/2.15")
+    upstream.commit({"release-only.txt": ""})
+    publish_release(world, upstream, "2.15.0")
+    upstream.git("switch", "main")
+    clone.run("checkout", "-b", "backport", "--index-url", f"{world.index.url}/whl/cpu")
+    for number in (18, 19):
+        upstream.publish(number)
+        clone.run("checkout", "--cpu")
+    clone.git("switch", "backport")
+    assert "HEAD is on the release 2.15.0" in clone.refuses("pull")
+    clone.run("sync")
+    assert clone.sees()[1] == "release 2.15.0+cpu"
+
+
+@pytest.mark.parametrize("branch", ["me/release/2.9", "me/release/2.15"])
+def test_a_branch_of_main_is_no_release_for_having_one_in_its_name(clone, upstream, branch):
+    upstream.publish(19, {"version.txt": "2.15.0a0\n"})
+    clone.run("checkout", "-b", branch)
+    upstream.publish(20)
+    clone.run("pull")
+    assert clone.sees() == ("source 20", "cpu 20")

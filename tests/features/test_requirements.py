@@ -1,6 +1,7 @@
 """The build's requirements: where they come from, what becomes of the old ones, and whose settings count."""
 
 import io
+import shutil
 import subprocess
 import tarfile
 
@@ -122,13 +123,81 @@ def test_what_only_the_last_build_needed_goes_with_it(world, clone, upstream, cu
     assert sorted(clone.installed()) == ["jax", "nvjitlink-cu12", "pip", "torch"]
 
 
-def test_whoever_installed_that_torch(world, clone, upstream, cuda):
+def test_the_users_libraries_for_another_cuda_stay_and_get_a_warning(world, clone, upstream, cuda):
     rival = world.release("torch", "2.0", requires=["cuda-toolkit==12", "jinja2"])
-    clone.install("--no-deps", rival, world.release("jinja2", "3"), *cuda["12"], *cuda["13"][:2])
+    clone.install("--no-deps", rival, world.release("jinja2", "3"), *cuda["12"])
     upstream.publish(19, requires=("cuda-toolkit==13",))
-    clone.run("checkout")
-    assert cuda_packages(clone) == (["cudnn-cu13", "nvjitlink-cu13"], "13")
+    assert "run `pip uninstall cudnn-cu12 nvjitlink-cu12`" in clone.run("checkout").stdout
+    assert cuda_packages(clone) == (["cudnn-cu12", "cudnn-cu13", "nvjitlink-cu12", "nvjitlink-cu13"], "13")
+    clone.program("pip", "uninstall", "-y", "cudnn-cu12", "nvjitlink-cu12")
+    clone.run("sync")
+    assert (cuda_packages(clone), clone.status()["warnings"]) == ((["cudnn-cu13", "nvjitlink-cu13"], "13"), [])
     assert "jinja2" in clone.installed()
+
+
+def test_the_users_library_that_ours_wrote_over_is_installed_again(clone, upstream, cuda):
+    clone.install(*cuda["13"][:2])
+    for number, major in ((19, "12"), (20, "13")):
+        upstream.publish(number, requires=(f"cuda-toolkit=={major}",))
+        clone.run("checkout")
+    assert cuda_packages(clone) == (["cudnn-cu13", "nvjitlink-cu13"], "13")
+
+
+@both_installers
+def test_only_our_own_requirements_go_and_a_line_names_them(world, tree, upstream, installer):
+    for name in ("ours", "same", "older"):
+        world.release(name, "1"), world.release(name, "2")
+    tree.install("same==2", "older==1")
+    upstream.publish(19, requires=("ours==2", "same==2", "older==2"))
+    tree.run("pull", "--installer", installer)
+    upstream.publish(20, requires=())
+    assert "Uninstalled ours, which nothing needs" in tree.run("pull", "--installer", installer).stderr
+    assert (tree.installed()["same"], tree.installed()["older"]) == ("2", "2")
+    tree.program("pip", "check")
+
+
+@pytest.mark.parametrize("requires", [("a==1",), ("a==1", "b==2")], ids=["removed", "upgraded"])
+def test_a_file_that_a_staying_package_lists_stays(world, tree, upstream, requires):
+    for name in "ab":
+        world.release(name, "1", {"nvidia/__init__.py": "", f"nvidia/lib{name}.so": name})
+    world.release("b", "2")
+    upstream.publish(19, requires=("a==1", "b==1"))
+    tree.run("pull")
+    upstream.publish(20, requires=requires)
+    tree.run("pull")
+    assert sorted(path.name for path in tree.site.glob("nvidia/*")) == ["__init__.py", "liba.so"]
+
+
+@pytest.mark.posix
+@pytest.mark.parametrize("strategy", ["", "index-strategy = 'first-index'"])
+def test_a_public_namesake_does_not_beat_a_private_package(world, clone, strategy):
+    world.list_release(pack(world.root / "private", "corp", "1.0", {"corp.py": ""}), "/private")
+    world.list_release(world.release("dep", "1.0"), "/private")
+    world.release("corp", "99.0")
+    write(world.root, {"home/.config/uv/uv.toml": f"{strategy}\n[[index]]\nurl = '{world.pypi.url}/private'\n"})
+    clone.run("checkout", "--with", "corp")
+    assert clone.installed()["corp"] == "1.0"
+
+
+@both_installers
+def test_the_builds_index_supplies_a_pin_of_an_ordinary_package(world, clone, upstream, installer):
+    world.release("toolkit", "13", requires=["nccl==2", "dep"])
+    world.release("nccl", "1")
+    world.release("nccl", "2", nightly="cpu")
+    upstream.publish(19, requires=("toolkit==13",))
+    clone.run("checkout", "--installer", installer)
+    assert clone.installed()["nccl"] == "2"
+
+
+@pytest.mark.posix
+def test_a_failed_install_starts_the_installer_at_most_twice(world, tree, upstream):
+    world.release("gap", "1", nightly="cpu")
+    upstream.publish(19, requires=("gap", "absent"))
+    world.fake_program(
+        "uv", f'echo "$1" >> {world.root}/starts; exec {shutil.which("uv", path=world.env["PATH"])} "$@"'
+    )
+    tree.refuses("pull")
+    assert (world.root / "starts").read_text().split().count("pip") == 2
 
 
 @both_installers

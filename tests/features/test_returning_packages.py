@@ -142,7 +142,7 @@ def test_a_hook_leaves_the_tools_and_the_extras_to_rollback(world, tree, upstrea
     tree.git("switch", "work")
     assert tree.installed() == after
     tree.run("rollback", *WITHOUT_A_CACHE)
-    assert tree.installed() == before | {"pip": after["pip"]}
+    assert tree.installed() == before
 
 
 @pytest.mark.posix
@@ -219,3 +219,26 @@ def test_a_hook_keeps_a_newer_package_that_suits_the_older_build(world, tree, up
     for number in (19, 18, 20):
         tree.git("switch", "--detach", upstream.commits[number])
         assert (tree.sees()[1], tree.installed()["dep"]) == (f"cpu {number}", "2.0")
+
+
+@pytest.mark.posix
+def test_a_rollback_needs_no_index_after_the_hooks_went_to_a_third_build_and_back(world, tree, upstream):
+    tree.git("branch", "old")
+    for number in (19, 20):
+        world.release("kernels", str(number))
+        upstream.publish(number, requires=("dep", f"kernels=={number}"))
+        tree.run("pull", "--installer", "pip")
+    tree.run("hooks", "install")
+    tree.git("switch", "old")
+    tree.git("switch", "work")
+    tree.run("rollback", *WITHOUT_A_CACHE)
+    assert (tree.sees()[1], tree.installed()["kernels"]) == ("cpu 19", "19")
+
+
+def test_the_tools_follow_their_pins_after_a_visit_to_another_venv(tree, upstream, tools, other_venv):
+    upstream.publish(19, {".ci/docker/requirements-ci.txt": "ruff==1\n"})
+    tree.run("pull")
+    tree.run("sync", "-p", other_venv)
+    upstream.publish(20, {".ci/docker/requirements-ci.txt": "ruff==2\n"})
+    tree.run("pull", "-p", "venv")
+    assert tree.installed()["ruff"] == "2"

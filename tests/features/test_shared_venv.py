@@ -87,7 +87,7 @@ def test_a_rollback_brings_no_companion_back_over_a_checkout(world, tree, upstre
     before = tree.python(where)
     tree.run("rollback")
     assert (tree.sees()[1], tree.python(where)) == ("cpu 18", before)
-    assert "pillow" in tree.installed()
+    assert ("pillow" in tree.installed()) == (stand_in == "checkout")  # the editable requires nothing
 
 
 def follow_advice(beside, said):
@@ -139,3 +139,13 @@ def test_a_rollback_leaves_what_the_checkout_needs(world, tree, upstream, vision
     join(world, vision, tree)
     tree.run("rollback")
     assert "pillow" in tree.installed()
+
+
+@pytest.mark.parametrize("installer", ["pip", "uv"])
+def test_a_first_extra_that_needs_the_checkout_comes_with_a_pull(world, tree, upstream, vision, installer):
+    world.release("timm", "1", requires=["torch", "torchvision"])
+    vision.publish_on_torch(18)
+    beside = join(world, vision, tree)
+    upstream.publish(19)
+    tree.run("pull", "--with", "timm", "--installer", installer)
+    assert tree.python("import timm, torchvision; print(torchvision.__path__[0])") == str(beside / "torchvision")

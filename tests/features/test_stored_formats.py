@@ -33,7 +33,7 @@ def test_a_receipt_of_format_1():
 
 def test_a_receipt_of_format_2():
     receipt = nightly.RECEIPT_FORMAT.read(SAMPLES / "2/receipt.json")
-    assert (receipt.tools, receipt.installed) == (("ruff==0.9.8",), {"ruff": "0.9.8"})
+    assert (receipt.tools, receipt.unmarked) == (("ruff==0.9.8",), {"ruff": "0.9.8"})
     assert (receipt.build.preferred_variant, receipt.venv_state) == ("cu13", "dbad2afbfb")
     assert receipt.files["torch/include/c10/util/Half.h"].is_symlink
     rewritten = json.loads(nightly.RECEIPT_FORMAT.dump(receipt)) | {"format": 2}
@@ -58,6 +58,11 @@ def test_a_record_of_hooks_of_format_1():
 
 def test_a_record_of_ancestry_of_format_1():
     assert nightly.ANCESTRY_FORMAT.read(SAMPLES / "1/ancestry.json").ancestors == {"b" * 40: ("a" * 40,)}
+
+
+def test_a_record_of_releases_of_format_1():
+    (release,) = nightly.RELEASES_FORMAT.read(SAMPLES / "1/releases.json").releases
+    assert release == ("2.14.0+cpu", "cpu", "a" * 40, "https://index.example/whl/cpu")
 
 
 def test_a_cache_entry_of_format_1():

@@ -111,7 +111,9 @@ def test_a_checkout_and_its_companion_agree_on_one_torch(world, upstream, vision
 
 @pytest.mark.linux
 @pytest.mark.parametrize("installed_by", ["us", "the user"])
-def test_under_a_checkout_the_old_torchs_libraries_go_with_it(world, upstream, vision, installed_by):
+def test_under_a_checkout_the_old_torchs_libraries_go_with_it_unless_they_are_the_users(
+    world, upstream, vision, installed_by
+):
     libraries = [world.release(f"nvrtc-cu{major}", "1") for major in (12, 13)]
     old_torch = upstream.publish(19, variants=("cu126",), requires=("nvrtc-cu12==1",))
     upstream.publish(19, changes={}, variants=("cu130",), requires=("nvrtc-cu13==1",))
@@ -123,7 +125,9 @@ def test_under_a_checkout_the_old_torchs_libraries_go_with_it(world, upstream, v
     else:
         clone.install("--no-deps", old_torch, libraries[0], timm)
     clone.run("checkout", "--cuda", "13.0")
-    assert [name for name in clone.installed() if "nvrtc" in name] == ["nvrtc-cu13"]
+    expected = {"nvrtc-cu13"} if installed_by == "us" else {"nvrtc-cu12", "nvrtc-cu13"}
+    assert {name for name in clone.installed() if "nvrtc" in name} == expected
+    assert ("pip uninstall nvrtc-cu12" in str(clone.status()["warnings"])) == (installed_by != "us")
 
 
 def test_an_old_release_finds_its_torchvision(world, clone):
@@ -198,3 +202,25 @@ def test_sync_goes_back_a_day_for_a_companion(clone, upstream, vision):
     clone.git("pull", "--rebase", "origin", "main")
     assert "there is no torchvision" in clone.run("sync").stderr
     assert clone.sees() == ("source 19", "cpu 18")
+
+
+@pytest.mark.parametrize("installer", ["pip", "uv"])
+def test_a_companion_that_an_extra_needs_is_the_nightly_and_follows_the_build(world, tree, upstream, vision, installer):
+    world.release("torchvision", "0.29.1", requires=["torch"])
+    world.release("timm", "1", requires=["torch", "torchvision"])
+    world.release("models", "1", requires=["timm"])
+    assert "torchvision" in tree.refuses("sync", "--with", "models", "--installer", installer)
+    vision.publish_on_torch(18)
+    tree.run("sync", "--with", "models", "--installer", installer)
+    assert (tree.sees("torchvision")[1], tree.run("sync").stdout[:7]) == ("cpu 18", "Already")
+    upstream.publish(19)
+    vision.publish_on_torch(19)
+    tree.run("pull", "--installer", installer)
+    assert (tree.sees("torchvision")[1], tree.status()["extras"]) == ("cpu 19", ["models"])
+
+
+def test_an_extra_that_needs_no_companion_gets_none(world, tree, vision):
+    world.release("scipy", "1")
+    vision.publish_on_torch(18)
+    tree.run("sync", "--with", "scipy")
+    assert "torchvision" not in tree.installed()

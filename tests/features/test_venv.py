@@ -211,3 +211,28 @@ def test_constraints_with_continued_lines_comments_and_a_nested_pin_of_torch(wor
     caps = {"PIP_CONSTRAINT": str(world.root / "caps.txt")}
     clone.run("checkout", "--with", "timm", "--installer", installer, env=caps)
     assert clone.installed()["dep"] == "1.0"
+
+
+@pytest.mark.parametrize("config", ["# José\r\n[global]\r\ntimeout = 60".encode("cp1252"), b"\xef\xbb\xbf[install]\n"])
+def test_the_users_pip_conf_comes_back_byte_for_byte(tree, config):
+    path = next(tree.path.glob("venv/pip.*"))
+    path.write_bytes(config)
+    tree.run("sync")
+    assert b"nightly-constraints.txt" in path.read_bytes()
+    tree.run("clean")
+    assert path.read_bytes() == config
+
+
+@pytest.mark.parametrize("command", ["clean --all -y", "sync --fresh -y"])
+def test_a_git_clone_in_the_venv_is_not_deleted(tree, command):
+    tree.git("init", "venv/src/mine")
+    assert f"would delete the git clone {tree / 'venv/src/mine'}" in tree.refuses(*command.split())
+    assert (tree / "venv/src/mine/.git/HEAD").exists()
+
+
+@both_installers
+def test_the_venvs_pip_is_that_of_its_own_python(world, clone, upstream, other_python, installer):
+    python, tag = other_python
+    upstream.publish(19, tags=(tag,))
+    clone.run("checkout", "--python", python, "--installer", installer)
+    assert clone.installed()["pip"] == clone.python("import ensurepip; print(ensurepip.version())")
