@@ -131,10 +131,11 @@ MB = 1_000_000
 GB = 1000 * MB
 
 
-def decode_text(data: bytes) -> str:
-    """Text as people save it: with any byte-order mark, and any line ends."""
-    encoding = "utf-8-sig"
-    if data.startswith((b"\xff\xfe", b"\xfe\xff")):
+def decode_text(data: bytes, encoding: str = "utf-8") -> str:
+    """Text as people save it: with any line ends, and with any byte-order mark, which overrules the encoding."""
+    if data.startswith(b"\xef\xbb\xbf"):
+        encoding = "utf-8-sig"
+    elif data.startswith((b"\xff\xfe", b"\xfe\xff")):
         encoding = "utf-16"
     text = data.decode(encoding, "replace")
     return text.replace("\r\n", "\n").replace("\r", "\n")
@@ -498,7 +499,6 @@ class System(NamedTuple):
     scripts: str = "bin"
     site_packages: str = "lib/*/site-packages"
     exe_suffix: str = ""
-    shell: str = "sh"
 
 
 LINUX = System(
@@ -525,7 +525,6 @@ WINDOWS = System(
     scripts="Scripts",
     site_packages="Lib/site-packages",
     exe_suffix=".exe",
-    shell="pwsh",
 )
 XDG_DEFAULTS = {"XDG_CONFIG_DIRS": "/etc/xdg", "XDG_CONFIG_HOME": "~/.config"}
 
@@ -560,7 +559,7 @@ if sys.platform == "win32":
 
     def join(base: Path | str, relative: str) -> str:
         """Join paths, in the form that is exempt from the limit of 260 characters."""
-        path = os.path.normpath(os.path.join(base, relative))
+        path = os.path.normpath(os.path.join(base, relative.replace("/", os.sep)))
         if path.startswith("\\\\"):
             return path
         return "\\\\?\\" + path
@@ -569,6 +568,9 @@ if sys.platform == "win32":
         command = ["taskkill", "/F", "/T", "/PID", str(process.pid)]
         subprocess.run(command, capture_output=True)
         process.kill()
+
+    def user_id() -> int | None:
+        return None
 
 else:
     import fcntl
@@ -587,6 +589,9 @@ else:
     def kill_group(process: subprocess.Popen[bytes]) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)
+
+    def user_id() -> int | None:
+        return os.geteuid()
 
 
 # ======================================================================================
@@ -722,10 +727,11 @@ def make_ignored_folder(folder: Path) -> None:
 
 def link_or_copy(source: str, target: str) -> None:
     make_parent(target)
-    # Windows cannot be told not to follow symlinks, and never does.
-    follow = os.link not in os.supports_follow_symlinks
     try:
-        os.link(source, target, follow_symlinks=follow)
+        if HOST is WINDOWS:  # which never follows a symlink here, and refuses to be told
+            os.link(source, target)
+        else:
+            os.link(source, target, follow_symlinks=False)
     except OSError:
         shutil.copy2(source, target, follow_symlinks=False)
 
@@ -1299,7 +1305,8 @@ class Output(NamedTuple):
 
     @property
     def text(self) -> str:
-        return os.fsdecode(self.data).rstrip("\r\n")
+        """A path in it names the same file again. Unlike `os.fsdecode` on Windows, this takes any bytes."""
+        return self.data.decode(sys.getfilesystemencoding(), "surrogateescape").rstrip("\r\n")
 
     @property
     def ending(self) -> str:
@@ -1402,13 +1409,14 @@ def wait_for_child(child: subprocess.Popen[bytes], may_go_on: Callable[[], bool]
                 return None
         return waiting.result()
     finally:
+        is_running = child.returncode is None
         if own_group:
             kill_group(child)
         child.terminate()
         if not waiting.wait(5):
             child.kill()
             waiting.wait(5)
-        if child.returncode is None or child.returncode < 0:
+        if is_running or child.returncode < 0:  # on Windows, the code of a terminated child is positive
             killed_children.append(child.pid)
         running_children.discard(child)
 
@@ -2689,11 +2697,20 @@ def manifest_text(sources: Mapping[str, PinnedSource]) -> str:
 # URLs
 # ======================================================================================
 
+SLASH_BEFORE_DRIVE = re.compile(r"^/(?=\w:)")
+
+
+def path_with_server(file_url: str) -> str:
+    """The URL's path, still quoted. That of a Windows share starts with `//server`."""
+    parts = urlsplit(file_url)
+    if HOST is WINDOWS and parts.netloc not in ("", "localhost"):
+        return f"//{parts.netloc}{parts.path}"
+    return parts.path
+
 
 def path_of(file_url: str) -> Path:
-    from urllib.request import url2pathname
-
-    return Path(url2pathname(urlsplit(file_url).path))
+    path = unquote(path_with_server(file_url), errors="surrogateescape")
+    return Path(SLASH_BEFORE_DRIVE.sub("", path))
 
 
 def is_file_url(url: str) -> bool:
@@ -2803,10 +2820,12 @@ def pip_config_files(venv: Path) -> list[Path]:
 def read_pip_config(path: Path) -> dict[str, dict[str, str]]:
     """The settings in each section of one file, apart from our own constraint."""
     import configparser
+    import locale
 
+    text = decode_text(path.read_bytes(), locale.getpreferredencoding(do_setlocale=False))  # as pip does
     parser = configparser.RawConfigParser(strict=False)
     try:
-        parser.read_string(without_our_constraint(read_text(path).strip("\0")))
+        parser.read_string(without_our_constraint(text.strip("\0")))
     except configparser.Error as error:
         # The error's text is left out: it quotes lines that may hold passwords.
         raise Error(
@@ -3212,9 +3231,13 @@ class Http:
         scheme = urlsplit(url).scheme
         if scheme == "file":
             return None
-        proxies = getproxies()
-        proxy = self.settings.get("proxy") or proxies.get(scheme) or proxies.get("all")
-        if not proxy or proxy_bypass(urlsplit(url).netloc):
+        proxy = self.settings.get("proxy")
+        if not self.settings.is_on("no-proxy-env"):
+            if proxy_bypass(urlsplit(url).netloc):
+                return None
+            proxies = getproxies()
+            proxy = proxy or proxies.get(scheme) or proxies.get("all")
+        if not proxy:
             return None
         if proxy.lower().startswith("socks"):
             raise Error(
@@ -3243,6 +3266,8 @@ class Http:
     def _request(self, url: str, headers: Mapping[str, str]) -> HTTPResponse:
         from urllib.request import Request
 
+        if is_file_url(url):  # urllib opens a share only in this form
+            url = f"file://{path_with_server(url)}"
         request = Request(url, headers=dict(headers))
         # The CDN is reported to refuse urllib's own name.
         request.add_header("User-Agent", f"nightly.py/{__version__}")
@@ -3683,6 +3708,8 @@ def html_links(page: Page) -> Iterator[str | None]:
 
 def json_links(page: Page) -> Iterator[str | None]:
     """The links of a page in the simple API's JSON form."""
+    if sum(map(page.text.count, "{[,")) > TAG_LIMIT:
+        raise not_an_index_error(page, f"it has more than {TAG_LIMIT:,} values")
     try:
         content = json.loads(page.text)
         if "projects" in content:
@@ -5048,6 +5075,10 @@ class Tree:
                     f"you may not write to {folder}: it is another user's, or on a read-only file system",
                     "Run this as its owner, or in a clone of your own.",
                 )
+        owner = self.root.stat()
+        if user_id() == 0 and owner.st_uid != 0:
+            chown = shlex.join(["chown", "-R", f"{owner.st_uid}:{owner.st_gid}", str(self.root)])
+            self.log.warn(f"you are root in another user's checkout; to let its owner go on afterwards, run `{chown}`")
 
     def lock(self) -> Lock:
         return Lock(self.state_dir / "lock")
@@ -5303,7 +5334,7 @@ class ExcludeBlock:
         """Byte for byte, as the rest of the file is the user's."""
         if not self.path.exists():
             return ""
-        return os.fsdecode(self.path.read_bytes())
+        return decode_exactly(self.path.read_bytes())
 
     def read(self) -> list[str]:
         block = self._block.search(self._read_file())
@@ -5709,6 +5740,14 @@ class Python(NamedTuple):
         return self.markers["python_full_version"]
 
     @property
+    def short_version(self) -> str:
+        """Such as 3.13, or 3.13t if it is free-threaded."""
+        _, abi, _ = self.tags[0].split("-")
+        if abi.rstrip("d").endswith("t"):
+            return self.markers["python_version"] + "t"
+        return self.markers["python_version"]
+
+    @property
     def system(self) -> System:
         return system_of(self.markers["sys_platform"])
 
@@ -5718,11 +5757,7 @@ class Python(NamedTuple):
         name = "python"
         if self.markers["implementation_name"] == "pypy":
             name = "pypy"
-        name += self.markers["python_version"]
-        _, abi, _ = self.tags[0].split("-")
-        if abi.rstrip("d").endswith("t"):  # free-threaded
-            name += "t"
-        return HOST.site_packages.replace("*", name)
+        return HOST.site_packages.replace("*", name + self.short_version)
 
     def _rank_of(self, wheel_tag: str) -> int | None:
         """Higher for a better fit, and None for no fit."""
@@ -5862,7 +5897,6 @@ INSTALLERS_OF_MARKS: Mapping[Mark, str] = {
     "requirement": "nightly.py (its own package)",
 }
 DIST_SUFFIXES = (".dist-info", ".egg-info", ".egg-link")
-SLASH_BEFORE_DRIVE = re.compile(r"^/(?=\w:)")
 VERSION_IN_VENV_CONFIG = re.compile(r"^version(_info)? *= *(?P<version>\d+(\.\d+){1,2})", re.MULTILINE)
 ACTIVATION_SUFFIXES = {"fish": ".fish", "csh": ".csh", "tcsh": ".csh"}
 
@@ -5928,11 +5962,9 @@ class Dist(NamedTuple):
             origin = json.loads(self.read("direct_url.json"))
             if not origin["dir_info"]["editable"]:
                 return None
-            path = unquote(urlsplit(origin["url"]).path, errors="surrogateescape")
+            return path_of(checked(origin["url"], str))
         except (ValueError, KeyError, TypeError):
             return None
-        # Not `path_of`, whose import is too slow for `status`.
-        return Path(SLASH_BEFORE_DRIVE.sub("", path))
 
     @property
     def was_built_here(self) -> bool:
@@ -6094,13 +6126,15 @@ class Venv(NamedTuple):
             )
 
     def activation_command(self) -> str:
-        """How to activate it in the user's shell."""
-        shell = Path(variable("SHELL") or self.system.shell).stem.lower()
-        if shell in ("pwsh", "powershell"):
-            quoted = str(self.scripts / "Activate.ps1").replace("'", "''")
-            return f"& '{quoted}'"
+        """How to activate it in the user's shell. Neither cmd.exe nor PowerShell sets SHELL."""
+        shell = Path(variable("SHELL") or "").stem.lower()
         script = self.scripts / f"activate{ACTIVATION_SUFFIXES.get(shell, '')}"
-        return f"source {shlex.quote(script.as_posix())}"
+        quoted = str(self.scripts / "Activate.ps1").replace("'", "''")
+        if shell in ("pwsh", "powershell"):
+            return f"& '{quoted}'"
+        if shell or self.system is not WINDOWS:
+            return f"source {shlex.quote(script.as_posix())}"
+        return f"& '{quoted}' in PowerShell, or \"{script}.bat\" in cmd.exe"
 
     def dists(self) -> list[Dist]:
         site = self.site
@@ -6632,6 +6666,7 @@ PIP_ONLY_SETTINGS = (
     "config-settings",
     "ignore-requires-python",
 )
+FILE_IN_USE = re.compile(r"(os error|WinError) (5|32)\b")  # as uv and pip report it on Windows
 MEANS_NOT_SET = ("0", "n", "no", "f", "false", "off", "disabled", "auto", ":none:")
 
 
@@ -6801,8 +6836,10 @@ class Uv(NamedTuple):
         """uv reads none of pip's settings, so they are translated. Its own variables still win."""
         env = self._without_diversions(constraints.parent)
         env.update(self._certificates(constraints.parent))
+        if self.settings.is_on("no-proxy-env"):
+            env.update({name: None for name in os.environ if name.lower().endswith("_proxy")})
         for name, value in self._translated_settings().items():
-            if value and name not in os.environ:
+            if value and name not in without_keys(os.environ, env):
                 env[name] = value
         additions = {
             "UV_EXTRA_INDEX_URL": self.settings.words("extra-index-url"),
@@ -6878,6 +6915,8 @@ class Installation:
         if output.ok:
             return
         cause = f"{self.installer.name} could not install the requirements:{output.tail}"
+        if HOST is WINDOWS and FILE_IN_USE.search(output.errors):
+            raise Error(cause, "A program has a file of the venv open. Close any Python or notebook, and run again.")
         if self.installer.offline:
             raise UnusableBuild(cause, GO_ONLINE)
         if settings := self.installer.hindering_settings():
@@ -8110,7 +8149,7 @@ def with_hook_header(body: str) -> str:
 
 
 def is_edited_hook(path: Path) -> bool:
-    text = os.fsdecode(path.read_bytes())
+    text = decode_exactly(path.read_bytes())
     *_, body = text.split("\n", maxsplit=2)
     return text != with_hook_header(body)
 
@@ -12049,9 +12088,13 @@ class Options(NamedTuple):
     def interpreter(self) -> str | None:
         if not self.python:
             return None
-        if re.fullmatch(r"3\.[0-9]+t?", self.python):
-            return shutil.which(f"python{self.python}") or f"python{self.python}"
-        return shutil.which(self.python) or self.python
+        if not re.fullmatch(r"3\.[0-9]+t?", self.python):
+            return shutil.which(self.python) or self.python
+        if on_path := shutil.which(f"python{self.python}"):
+            return on_path
+        if self.python == running_python().short_version:
+            return sys.executable
+        raise Error(f"there is no python{self.python} on PATH", "Give the interpreter's path after --python.")
 
     def pinned_source(self, project: Project) -> PinnedSource:
         if project.name not in self.manifest:
@@ -12586,7 +12629,7 @@ def write_step_outputs(log: Log, outputs: Mapping[str, str]) -> None:
     if not log.on_github or not path:
         return
     try:
-        with open(path, "a", encoding="utf-8") as file:
+        with open(path, "a", encoding="utf-8", errors="surrogateescape") as file:
             for name, value in outputs.items():
                 file.write(f"{name}={' '.join(value.splitlines())}\n")
     except OSError as error:  # the change stands, so this is no failure
@@ -14264,6 +14307,19 @@ EXIT_BUG = 3
 EXIT_INTERRUPTED = 130
 
 
+def remedy_for(error: OSError) -> str:
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return f"Free some disk space (`{PROGRAM} cache prune`), and run again."
+    if isinstance(error, PermissionError) and isinstance(error.filename, str) and user_id():
+        path = Path(error.filename)
+        nearest = first(filter(os.path.exists, (path, *path.parents)))
+        if nearest and nearest.stat().st_uid != user_id():
+            return (
+                f"{nearest} is another user's, as after `sudo`. Run `sudo chown -R $USER` on your checkout and cache."
+            )
+    return "Check that path, its permissions and what uses it, and run again."
+
+
 def report(log: Log, error: BaseException) -> int:
     """Say what went wrong, and choose the exit code."""
     import traceback
@@ -14281,10 +14337,7 @@ def report(log: Log, error: BaseException) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return EXIT_FAILURE
     if isinstance(error, OSError):
-        remedy = "Check that path, its permissions and what uses it, and run again."
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            remedy = f"Free some disk space (`{PROGRAM} cache prune`), and run again."
-        log.error(str(error), remedy)
+        log.error(str(error), remedy_for(error))
         return EXIT_FAILURE
     log.error(f"this is a bug in nightly.py\n{trace.rstrip()}", "Please report it, with the log.")
     return EXIT_BUG

@@ -119,7 +119,7 @@ def test_another_users_checkout(clone):
 def test_python_takes_a_version(clone):
     wanted = f"3.{sys.version_info.minor}"
     assert f"with Python {wanted}." in clone.run("checkout", "--python", wanted, "--dry-run").stdout
-    assert "cannot run python3.99" in clone.refuses("checkout", "--python", "3.99")
+    assert "there is no python3.99 on PATH" in clone.refuses("checkout", "--python", "3.99")
 
 
 @pytest.mark.parametrize("mode", [0o555, 0], ids=["read-only", "closed"])
