@@ -1463,6 +1463,7 @@ DEV_TOOLS = (
     "pytest",
     "hypothesis",
     "expecttest",
+    "parameterized",
     "ipython",
     "rich",
     "clang-format",
@@ -1525,7 +1526,7 @@ class ToolFiles(NamedTuple):
     requirements: str = "requirements.txt"  # if it has no such group
     # These only give versions, to tools that are wanted anyway. The first to name a tool counts.
     pin_lists: tuple[str, ...] = (".ci/docker/requirements-ci.txt", ".ci/requirements-ci.txt")
-    linter_config: str = ".lintrunner.toml"
+    linter_config: str = ".lintrunner.toml"  # and the inline metadata of the scripts that it runs
     test_runner: str = "test/run_test.py"
     test_plugins: tuple[str, ...] = ("pytest-xdist", "pytest-rerunfailures", "pytest-flakefinder")
 
@@ -1544,6 +1545,7 @@ class Project(NamedTuple):
     native_sources: str | None = NATIVE_SOURCES  # what only a new build can reflect
     members: str = IMPORTABLE_MEMBERS  # those to place; the group `path` lands in `source`
     built_against: str | None = None  # the distribution whose binaries its own are linked to
+    minor_version_lead: int | None = None  # over the release of that distribution which it goes with
     companions: tuple[str, ...] = ()  # built against it, so that --with takes no version for them
     own_requirements: str = GPU_STACK  # a pattern for the names that only the build's index may supply
     manifest_key: str | None = None  # what a ROCm manifest calls it
@@ -1630,6 +1632,7 @@ PROJECTS = (
         marker="torchvision/__init__.py",
         manifest_key="pytorch_vision",
         built_against="torch",
+        minor_version_lead=15,
         companions=("torchaudio",),
     ),
     Project(
@@ -1709,7 +1712,7 @@ VARIANT_NAME = re.compile(
 )
 VARIANT_IN_VERSION = re.compile(
     r"""
-    \+ (dev)?
+    \+ ( git [0-9a-f]+ \. )? (dev)?
     (?P<variant>
         cpu | xpu | cu[0-9]+
         | rocm [0-9]+ \. [0-9]+ (\.[1-9]$)?    # rocm6.2.4 is a variant; rocm7.14.0a20260617 is rocm7.14
@@ -3361,7 +3364,9 @@ class Http:
             # Half a page would make an older build look like the newest.
             if len(body) < expected:
                 raise ConnectionError("the page was cut short")
-            return Page(decode_text(gunzipped(url, bytes(body))), response.url)
+            if not is_file_url(url):  # of which urllib would drop a share's server
+                url = response.url
+            return Page(decode_text(gunzipped(url, bytes(body))), url)
 
 
 def check_page_size(url: str, size: int) -> None:
@@ -3636,8 +3641,12 @@ SIGN_IN_PATH = re.compile(r"/(login|sign[_-]?in|sso|saml2?|oauth2?)\b", re.IGNOR
 
 
 class Tag(NamedTuple):
+    """Only what we read of it is kept, as a page can have millions of attributes."""
+
     name: str
-    attributes: Mapping[str, str | None]
+    href: str | None
+    is_yanked: bool
+    asks_for_password: bool
 
 
 def not_an_index_error(page: Page, reason: str) -> HttpError:
@@ -3652,7 +3661,8 @@ def tags_in(page: Page) -> list[Tag]:
 
     class Collector(HTMLParser):
         def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
-            tags.append(Tag(tag, dict(attrs)))
+            values = dict(attrs)
+            tags.append(Tag(tag, values.get("href"), "data-yanked" in values, values.get("type") == "password"))
 
     if page.text.count("<") > TAG_LIMIT:
         raise not_an_index_error(page, f"it has more than {TAG_LIMIT:,} tags")
@@ -3671,7 +3681,7 @@ def tags_in(page: Page) -> list[Tag]:
 
 
 def is_sign_in_page(page: Page, tags: Sequence[Tag]) -> bool:
-    if any(tag.name == "input" and tag.attributes.get("type") == "password" for tag in tags):
+    if any(tag.name == "input" and tag.asks_for_password for tag in tags):
         return True
     names = {tag.name for tag in tags}
     if "form" in names and "a" not in names:  # single sign-on, which submits itself
@@ -3697,13 +3707,12 @@ def html_links(page: Page) -> Iterator[str | None]:
         )
     base = page.url
     for tag in tags:
-        href = tag.attributes.get("href")
-        if href is None or "data-yanked" in tag.attributes:
+        if tag.href is None or tag.is_yanked:
             continue
         if tag.name == "base":
-            base = joined_url(base, href) or base
+            base = joined_url(base, tag.href) or base
         elif tag.name == "a":
-            yield joined_url(base, href)
+            yield joined_url(base, tag.href)
 
 
 def json_links(page: Page) -> Iterator[str | None]:
@@ -8523,7 +8532,11 @@ CAPABILITY_COLUMN = re.compile(r",\s*(\d+\.\d+)")
 AMD_TARGET = re.compile(r"gfx[0-9a-f]+")
 AMD_TARGET_NUMBER = re.compile(r"^gfx_target_version (?P<number>[0-9]{1,9})$", re.MULTILINE)
 AMD_CPU_TARGET = "gfx000"
+# The cards that PyTorch's own ROCm builds have kernels for. AMD's builds list theirs.
+SERVED_AMD_TARGET = re.compile(r"gfx(900|906|908|90a|942|950|1030|110[0-3]|115[01]|120[01])")
+WSL_PROGRAMS = "/usr/lib/wsl/lib"  # often not on PATH
 INTEL_VENDOR = "0x8086"
+INTEL_DG1_DEVICES = "0x490"  # the first discrete cards, which no build serves
 DISPLAY_CLASS = "0x03"
 
 
@@ -8532,6 +8545,8 @@ def serves_capability(cuda: Variant, capability: str, is_arm: bool) -> bool:
     numbers = numbers_in(capability)
     if is_arm and numbers < (8, 0):
         return False
+    if is_arm and numbers == (8, 7):
+        return cuda.numbers >= (13, 2)
     if cuda.numbers <= (12, 6):
         return (5, 0) <= numbers <= (9, 0)
     return numbers >= (7, 5)
@@ -8554,7 +8569,7 @@ class Hardware(NamedTuple):
             found.append(f"AMD {listed(self.amd)}")
         if self.intel:
             found.append(f"Intel card at {listed(self.intel)}")
-        return "; ".join(found) or "no supported GPU found"
+        return "; ".join(found) or "no supported GPU"
 
     @property
     def families(self) -> list[str]:
@@ -8563,7 +8578,9 @@ class Hardware(NamedTuple):
         return [family for family, found in present.items() if found]
 
     def objection_to(self, variant: Variant) -> str | None:
-        """Why NVIDIA's driver or one of its cards cannot run that build."""
+        """Why the driver or the cards cannot run that build of PyTorch's. Of AMD's cards, one is enough."""
+        if variant.family == "rocm" and not any(map(SERVED_AMD_TARGET.fullmatch, self.amd)):
+            return f"{variant} is not known to have kernels for {listed(self.amd)} (--rocm takes it all the same)"
         if variant.family != "cuda" or not self.driver:
             return None
         major = variant.numbers[0]
@@ -8582,7 +8599,7 @@ class Hardware(NamedTuple):
 
 def query_driver(log: Log, program: str, *arguments: str) -> str:
     """What a vendor's program prints. One that is absent or fails prints nothing."""
-    path = shutil.which(program)
+    path = shutil.which(program) or shutil.which(program, path=WSL_PROGRAMS)
     if path:
         with contextlib.suppress(Error):
             output = run_child(log, [path, *arguments], timeout=15)
@@ -8602,6 +8619,8 @@ def is_discrete_intel_card(device: Path) -> bool:
     if re.match(r"\w+:00:", device.name):  # an integrated GPU sits on the root bus
         return False
     if read_kernel_file(device / "vendor") != INTEL_VENDOR:
+        return False
+    if read_kernel_file(device / "device").startswith(INTEL_DG1_DEVICES):
         return False
     return read_kernel_file(device / "class").startswith(DISPLAY_CLASS)
 
@@ -8844,6 +8863,9 @@ class Publisher(Protocol):
     def mismatch(self, tree: Tree, build: Build, distance: Distance) -> Mismatch | None:
         """Why the build does not belong with the source."""
 
+    def import_advice(self, search: Search, build: Build) -> str | None:
+        """What to try if the source does not import with the build."""
+
     def repair_flags(self, receipt: Receipt, build: Build) -> list[str]:
         """The flags with which the project's `sync_command` sets that tree up again."""
 
@@ -8914,7 +8936,7 @@ def wanted_variant(search: Search, available: Availability) -> Variant:
     if selection.auto:
         hardware = detect_hardware(search.log)
         variant, reasons = best_variant(hardware, search.python.system, available)
-        search.log.say("Detected", "; ".join([f"{hardware}: taking {variant}", *reasons]))
+        search.log.say("Detected", "; ".join([str(hardware), *reasons, f"using the {variant} build"]))
         return variant
     implied = Variant.of_version(selection.wheel_version or "")
     if not implied and search.base_checkout:
@@ -9012,11 +9034,14 @@ def offer_of_one_variant(
 ) -> Offer:
     """Out of wheels among which several variants may lie side by side."""
     variants = sorted(set(filter(None, variant_of.values())), reverse=True)
-    wanted = wanted_variant(search, lambda kind: list(filter(kind.covers, variants)))
-    chosen = first(filter(wanted.covers, variants))
     selection = search.selection
     versions = {wheel.version for wheel in variant_of}
     has_one_family = index_url is not None and len({variant.family for variant in variants}) == 1
+    if selection.auto and has_one_family and variants[0].family == "rocm" and detect_hardware(search.log).amd:
+        wanted = Variant("rocm")  # the wheel itself tells which cards it has kernels for
+    else:
+        wanted = wanted_variant(search, lambda kind: list(filter(kind.covers, variants)))
+    chosen = first(filter(wanted.covers, variants))
     is_implied = has_one_family and not selection.names_variant
     names_version = selection.variant is not None and bool(selection.variant.numbers)
     is_rolling = has_one_family and not names_version and all(map(has_dated_local_part, versions))
@@ -9218,7 +9243,13 @@ def with_device_extras(search: Search, description: Description) -> Search:
         return search
     extras = extras_for(search.selection.extras, name)
     if search.selection.auto:
-        extras.update(set(offered) & {DEVICE_EXTRA + card for card in detect_hardware(search.log).amd})
+        cards = detect_hardware(search.log).amd
+        extras.update(set(offered) & {DEVICE_EXTRA + card for card in cards})
+        if extras.isdisjoint(offered):
+            raise Error(
+                f"{name} on this index has no kernels for {listed(cards)}, only: {listed(offered, 40)}",
+                "Use --cpu in place of --auto, and leave out --index-url.",
+            )
     if extras.isdisjoint(offered):
         search.log.warn(
             f"{name} on this index has no GPU kernels of its own; add --auto, or name your card as in "
@@ -9258,17 +9289,38 @@ def parts_of_build(search: Search, main: Entry, index: str | None) -> list[Wheel
     return list(parts.values())
 
 
+def is_of_same_release(name: str, version: str, base_version: str) -> bool:
+    """Does a project's version go with that of what it is built against, as far as their numbers tell?"""
+    project = project_named(name)
+    if project is None or project.minor_version_lead is None:
+        return True
+    minor = line_of(version)[-1]
+    return minor == line_of(base_version)[-1] + project.minor_version_lead
+
+
+def goes_with(wheel: Wheel, requirement: Requirement, base_version: str) -> bool:
+    """AMD's wheels require any version, although they work only with their own release or with the main branch."""
+    if requirement.specifier:
+        return accepts(requirement, base_version)
+    are_from_main = is_prerelease(wheel.version) and is_prerelease(base_version)
+    return are_from_main or is_of_same_release(wheel.name, wheel.version, base_version)
+
+
 def nearest_fitting(search: Search, wheels: Iterable[Wheel], name: str, version: str) -> Wheel | None:
     """Of the wheels whose metadata accepts that version of that package, the nearest to it in date."""
     is_dated = date_of(version) is not None
     variants = (Variant.of_version(version), None)
     candidates = [wheel for wheel in wheels if wheel.variant in variants and bool(wheel.date) == is_dated]
     candidates.sort(key=lambda wheel: time_between(wheel.version, version))
+    if has_dated_local_part(version):  # each day has several lines
+        candidates.sort(key=lambda wheel: not is_of_same_release(wheel.name, wheel.version, version))
     if is_dated:
         del candidates[NEAREST_CANDIDATES:]
     for wheel in candidates:
         requirements = search.sources.fetcher.describe(wheel).metadata.requirements(search.python.markers)
-        if all(accepts(requirement, version) for requirement in requirements if required_name(requirement) == name):
+        if all(
+            goes_with(wheel, requirement, version) for requirement in requirements if required_name(requirement) == name
+        ):
             return wheel
     return None
 
@@ -9312,12 +9364,13 @@ def base_version(search: Search, wheel: Wheel, requirement: Requirement, index: 
 
     def fits(version: str) -> bool:
         is_same_kind = Variant.of_version(version) == wheel.variant and bool(date_of(version)) == bool(wheel.date)
-        return is_same_kind and accepts(requirement, version)
+        return is_same_kind and goes_with(wheel, requirement, version)
 
-    def distance(version: str) -> tuple[bool, timedelta, tuple[int, ...]]:
-        """Out of several lines of one day, a release goes with the oldest release that it accepts."""
+    def distance(version: str) -> tuple[bool, timedelta, bool, tuple[int, ...]]:
+        """Out of several lines of one day, it goes with its own, or else with the oldest that it accepts."""
         is_other_kind = is_prerelease(version) != is_prerelease(wheel.version)
-        return is_other_kind, time_between(wheel.version, version), line_of(version)
+        is_other_line = not is_of_same_release(wheel.name, wheel.version, version)
+        return is_other_kind, time_between(wheel.version, version), is_other_line, line_of(version)
 
     at_hand = [*search.workspace.venv.dists(), *search.workspace.spare_dists()]  # so that a rollback needs no index
     versions = [dist.version for dist in at_hand if dist.name == name and fits(dist.version)]
@@ -9655,6 +9708,9 @@ class Nightlies:
             warning=f"the binaries are newer than the source: {distance}",
         )
 
+    def import_advice(self, search: Search, build: Build) -> str | None:
+        return None
+
     def repair_flags(self, receipt: Receipt, build: Build) -> list[str]:
         if build.main_wheel.listed_on:
             return []  # `sync` finds the best one
@@ -9686,9 +9742,12 @@ def declared_versions(tree: Tree) -> dict[str, str]:
         versions["{MAJOR}.{MINOR}.{PATCH}".format_map(numbers)] = VERSION_HEADER
     requirements = f"{tree.project.source}requirements.txt"
     pin = VERSION_PIN.search(read_text(tree.root / requirements))
-    if pin and parse_version(pin["version"]):
-        versions.setdefault(pin["version"], requirements)
-    return versions
+    if not pin or not parse_version(pin["version"]) or pin["version"] in versions:
+        return versions
+    # Either file can lag. On the way to a release, the pin names its development build.
+    if all(numbers_in(pin["version"])[:3] >= numbers_in(version) for version in versions):
+        return {pin["version"]: requirements, **versions}
+    return {**versions, pin["version"]: requirements}
 
 
 def release_indexes(sources: Sources) -> list[str]:
@@ -9906,6 +9965,13 @@ class CutlassReleases:
             return None
         return Mismatch(f"The checkout is at {first(declared)}, and the wheels are of {build.version}")
 
+    def import_advice(self, search: Search, build: Build) -> str | None:
+        versions = newest_first({wheel.version for wheel in released_wheels(search.sources, search.project.name)})
+        later = [version for version in versions[::-1] if version_order(version) > version_order(build.version)]
+        if not later:
+            return None
+        return f"Between two tags, the source may need a later release. Try --wheel-version with: {listed(later[:3])}."
+
     def repair_flags(self, receipt: Receipt, build: Build) -> list[str]:
         flags = pin_flags_for(build)
         if build.registered_version != usual_editable_version(build.version):
@@ -9936,6 +10002,8 @@ PIP_WITH_GROUPS = "pip>=25.1"
 SETUPTOOLS_WITH_PKG_RESOURCES = "setuptools<82"
 INCLUDED_FILE = re.compile(r"(-r|--requirement)[ =]*(?P<path>[\w./-]+)")
 OPTIONS_OF_A_REQUIREMENT = re.compile(r"\s+--.*")
+LINTER_SCRIPT = re.compile(r"tools/linter/[\w/]+\.py\b")
+INLINE_METADATA = re.compile(r"^# /// script$(.*?)^# ///$", re.MULTILINE | re.DOTALL)
 QUOTED_PIN = re.compile(r"""(?P<quote>['"])(?P<text>[\w.-]+==[^\n]*?)(?P=quote)\s*[,\]]""")
 
 
@@ -9998,6 +10066,15 @@ def with_pin(requirement: Requirement, pin: Requirement | None) -> Requirement:
     return requirement
 
 
+def linter_pins(git: Git, commit: str, config: str) -> list[str]:
+    config = "\n".join(requirements_file_entries(config))  # its comments are alike
+    texts = [config]
+    if scripts := unique(LINTER_SCRIPT.findall(config)):
+        for script in git.read_files(commit, scripts).values():
+            texts += INLINE_METADATA.findall(script)
+    return [match["text"] for text in texts for match in QUOTED_PIN.finditer(text)]
+
+
 def tools_of_checkout(tree: Tree, commit: str, markers: Markers) -> list[str]:
     """The requirements for development at a commit, each at the version that the commit pins."""
     project = tree.project
@@ -10014,8 +10091,7 @@ def tools_of_checkout(tree: Tree, commit: str, markers: Markers) -> list[str]:
     if lines is None:
         lines = list(requirements_file_lines(tree.git, commit, files.requirements, texts[files.requirements]))
     pin_lines = [line for path in files.pin_lists for line in requirement_lines(texts[path])]
-    linter_config = "\n".join(requirements_file_entries(texts[files.linter_config]))  # its comments are alike
-    pin_lines += [match["text"] for match in QUOTED_PIN.finditer(linter_config)]
+    pin_lines += linter_pins(tree.git, commit, texts[files.linter_config])
     runner = texts[files.test_runner]
     mentions = "\n".join([runner, *pin_lines])
     lines += [plugin for plugin in files.test_plugins if plugin in mentions]
@@ -10118,7 +10194,10 @@ def with_tools(workspace: Workspace, target: Target, commit: str) -> Target:
 
 def check_editable(log: Log, dist: Dist, wheel: Wheel, requirement: Requirement) -> None:
     """A checkout in the venv stands for a requirement, whatever its version."""
-    if variants_differ(wheel.version, dist.version) or not accepts(requirement, dist.version):
+    fits = accepts(requirement, dist.version)
+    if project_named(dist.name):
+        fits = goes_with(wheel, requirement, dist.version)
+    if variants_differ(wheel.version, dist.version) or not fits:
         where = dist.editable_source or dist.info
         log.warn(f"{wheel.name} {wheel.version} wants {requirement}, but your editable {dist} from {where} stays")
 
@@ -11333,6 +11412,15 @@ def venv_problems(workspace: Workspace, build: Build, compare_content: bool) -> 
         yield from package_problems(workspace, build, compare_content)
 
 
+def compiled_sources(project: Project, build: Build, changed: Collection[str]) -> list[str]:
+    """Without the C++ that the wheel has at the same path: that is read from the tree at run time."""
+    inside = [path for path in changed if path.startswith(f"{project.source}{project.package}/")]
+    shipped = set()
+    if inside and (entry := Cache().find(build.main_wheel)) and entry.is_readable():
+        shipped = {path for path in inside if path.removeprefix(project.source) in entry.members}
+    return sorted(set(changed) - shipped)
+
+
 class Position(NamedTuple):
     """How HEAD stands to the build."""
 
@@ -11426,7 +11514,7 @@ def read_status(
         problems.append(f"The source of {files} has changed ({listed(stale, 3)}): {repair_advice(workspace)}.")
     if base:
         changes = tree.native_changes(base)
-    return Status(workspace, problems, position, sorted(changes), hiding.result())
+    return Status(workspace, problems, position, compiled_sources(tree.project, build, changes), hiding.result())
 
 
 def generator_commands(project: Project, changed: Iterable[str]) -> list[str]:
@@ -12556,7 +12644,12 @@ class Update(NamedTuple):
             cached.wait()
             show_plan(before, plan, self.options)
             return
-        after = self.apply(plan)
+        try:
+            after = self.apply(plan)
+        except ImportFailure as error:
+            if advice := publisher_of(before.project).import_advice(self.search, cached.build):
+                error.remedy = f"{advice}\n{error.remedy}"
+            raise
         if move and move.git_command:
             after = self._finish_after_git(after, cached)
         changed = bool(plan) or after.receipt.build != before.receipt.build
@@ -12580,11 +12673,13 @@ def warn_of_new_variant(workspace: Workspace, build: Build) -> None:
 
 
 def was_built_for(dist: Dist, name: str, version: str) -> bool:
-    """As far as its pin, or else its date, and its variant tell."""
+    """As far as its pin, or else its line and its date, and its variant tell."""
     if variants_differ(dist.version, version):
         return False
     if pin := pin_of(dist, name):
         return version_matches(pin, version)
+    if has_dated_local_part(version) and not is_of_same_release(dist.name, dist.version, version):
+        return False
     return date_of(dist.version) in (date_of(version), None)
 
 

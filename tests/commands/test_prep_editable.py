@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from standins.cutlass import NAME, SOURCE, Cutlass
+from standins.cutlass import NAME, SOURCE, Cutlass, project_files
 from standins.world import write
 
 
@@ -93,6 +93,25 @@ def test_a_tag_without_a_wheel_falls_back_to_the_pin(world, cutlass):
     assert dsl.status()["commit"] == dsl.git("rev-parse", "v4.7.0")
     dsl.run("prep-editable", "--offline")
     dsl.run("status", "--check")
+
+
+@pytest.mark.parametrize(
+    ("header", "pin", "taken"),
+    [("4.7.0", "4.8.0.dev0", "4.8.0.dev0"), ("4.8.0", "4.8.0.dev0", "4.8.0.dev0"), ("4.8.0", "4.7.0", "4.8.0")],
+)
+def test_between_tags_the_file_that_lags_does_not_count(dsl, cutlass, header, pin, taken):
+    cutlass.release("4.8.0.dev0")
+    cutlass.release("4.8.0")
+    dsl.commit(project_files(header, pin))
+    dsl.run("prep-editable")
+    assert (dsl.status()["version"], dsl.status()["problems"]) == (taken, [])
+
+
+def test_where_both_files_lag_the_versions_to_try_are_named(dsl, cutlass):
+    cutlass.release("4.8.0.dev0")
+    cutlass.release("4.8.0")
+    dsl.commit({f"{SOURCE}helpers/__init__.py": "from cutlass._mlir import of_a_later_release\n"})
+    assert "Try --wheel-version with: 4.8.0.dev0, 4.8.0." in dsl.refuses("prep-editable")
 
 
 def test_overrides(world, dsl, cutlass):

@@ -209,3 +209,40 @@ def test_a_manifest_pins_the_build(world, two_lines, upstream, command):
     assert "Add --index-url" in clone.refuses(command, *flags[:2], code=2)
     clone.run(command, *flags)
     assert clone.sees() == (f"release/2.13 {17 if command == 'checkout' else 18}", "2.13.0 17")
+
+
+def test_auto_refuses_a_build_without_kernels_for_the_card(world, amd, upstream):
+    clone = world.clone(upstream)
+    amd.publish(18)
+    world.fake_program("rocm_agent_enumerator", "echo gfx90c")
+    assert "no kernels for gfx90c" in clone.refuses("checkout", "--index-url", amd.url, "--auto")
+
+
+def add_unpinned_vision(amd, line, files):
+    amd.add("torchvision", f"{line}+rocm10.1.0a{day(18):%Y%m%d}", files, ["torch"])
+
+
+@pytest.mark.parametrize(("branch", "line"), [("release/2.13", "0.28.0"), ("main", "0.30.0a0")])
+def test_a_torchvision_that_pins_no_torch_is_of_torchs_own_line(world, two_lines, upstream, branch, line):
+    clone = world.clone(upstream, "clone", "--branch", branch)
+    command = ("sync", "--index-url", two_lines.url, "--with", "torchvision")
+    add_unpinned_vision(two_lines, "0.29.0", {"torchvision/__init__.py": ""})
+    assert "has no torchvision built for torch" in clone.refuses(*command)
+    for other in ("0.27.0", "0.28.0", "0.30.0a0", "0.31.0a0"):
+        add_unpinned_vision(two_lines, other, {"torchvision/__init__.py": ""})
+    clone.run(*command)
+    assert clone.installed()["torchvision"].startswith(f"{line}+")
+
+
+def test_a_torchvision_checkout_that_pins_no_torch_gets_its_own_line(world, two_lines, upstream):
+    upstream.git("branch", "release/2.12")
+    two_lines.publish(18, "2.12.0", "release/2.12")
+    vision = world.project("torchvision")
+    files = {
+        "torchvision/version.py": f"__version__ = ''\ngit_version = '{vision.head}'",
+        "torchvision/lib/libtorchvision.so": "",
+    }
+    add_unpinned_vision(two_lines, "0.28.0", package_files("torchvision") | files)
+    clone = world.clone(vision, "vision")
+    clone.run("sync", "--index-url", two_lines.url)
+    assert clone.installed()["torch"].startswith("2.13.0+")

@@ -50,6 +50,14 @@ def test_the_dev_group_with_the_checkouts_pins(clone, upstream, installer):
     assert set(DEV_TOOLS) <= set(clone.installed())
 
 
+def test_the_linters_pins_in_the_inline_metadata_of_their_scripts(clone, upstream):
+    script = "tools/linter/adapters/ruff_linter.py"
+    metadata = '# /// script\r\n# dependencies = [\r\n#   "ruff==1",\r\n# ]\r\n# ///\r\nHINT = ["pytest==1"]\r\n'
+    upstream.publish(19, {".lintrunner.toml": f"command = ['uv', 'run', '--script', '{script}']\n", script: metadata})
+    clone.run("checkout")
+    assert versions(clone, "ruff", "pytest", "parameterized") == ["1", "2", "1"]
+
+
 def test_the_oldest_python_reads_the_group_too(world, clone, upstream, pythons):
     upstream.publish(19, {"pyproject.toml": PYPROJECT}, tags=(PURE,))
     subprocess.run([pythons[min(pythons)], "-m", "venv", "--without-pip", world.root / "bare"], check=True)

@@ -101,3 +101,10 @@ def test_status_explains_version_py_and_names_the_stub_generator(dev):
 def test_linters_are_told_to_skip_the_stubs(dev):
     assert (dev / "torch/.ignore").read_text().split("\n")[1:] == ["/_C/__init__.pyi", ""]
     assert dev.git("status", "--porcelain") == ""
+
+
+def test_cpp_that_the_wheel_has_at_the_same_path_is_no_native_change(clone, upstream):
+    upstream.publish(19, {"torch/_inductor/interface.cpp": "// Built\n"})
+    clone.run("checkout")
+    write(clone.path, {"torch/_inductor/interface.cpp": "// Edited\n", "torch/csrc/op.cpp": "// Edited\n"})
+    assert clone.status()["native_changes"] == ["torch/csrc/op.cpp"]

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from nightly import Hardware, Log, detect_hardware
+from nightly import Hardware, Log, Variant, detect_hardware
 from standins.world import write
 
 pytestmark = pytest.mark.linux
@@ -28,6 +28,8 @@ def machine(world, clone, upstream):
         ("570.133.07, 12.0", "", "cpu", "cu126 does not support compute capability 12.0"),
         ("470.57.02, 3.7", "gfx942", "rocm7.14", "needs driver 525.60.13"),
         ("", "gfx000\ngfx1100", "rocm7.14", "AMD gfx1100"),
+        ("", "gfx90c\ngfx1100", "rocm7.14", "using the rocm7.14 build"),
+        ("", "gfx90c", "cpu", "not known to have kernels for gfx90c"),
     ],
 )
 def test_auto_picks_and_says_why(world, machine, smi, amd, variant, reason):
@@ -65,6 +67,7 @@ def card(address, vendor="0x8086", kind="0x030000"):
             Hardware(),
         ),
         (amd_node(0, 0) | amd_node(1, 110501) | amd_node(2, 90010), Hardware(amd=("gfx1151", "gfx90a"))),
+        (card("0000:03:00.0") | {"sys/bus/pci/devices/0000:03:00.0/device": "0x4905\n"}, Hardware()),
         (card("0000:00:02.0") | card("0000:03:00.0"), Hardware(intel=("0000:03:00.0",))),
     ],
 )
@@ -72,3 +75,22 @@ def test_driver_files(tmp_path, monkeypatch, files, found):
     monkeypatch.setenv("PATH", str(tmp_path))
     write(tmp_path, files)
     assert detect_hardware(Log(), tmp_path)._replace(is_arm=False) == found
+
+
+def test_wsl_keeps_nvidia_smi_off_the_path(tmp_path, monkeypatch):
+    write(tmp_path, {"wsl/nvidia-smi": "#!/bin/sh\necho '591.86, 8.9'\n"})
+    (tmp_path / "wsl/nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr("nightly.WSL_PROGRAMS", str(tmp_path / "wsl"))
+    assert detect_hardware(Log(), tmp_path)[:2] == ("591.86", ("8.9",))
+
+
+@pytest.mark.parametrize(("name", "is_served"), [("cu126", False), ("cu130", False), ("cu132", True)])
+def test_jetson_orin(name, is_served):
+    orin = Hardware("595.10", ("8.7",), is_arm=True)
+    assert (orin.objection_to(Variant.parse(name)) is None) == is_served
+
+
+@pytest.mark.parametrize("local", ["gitdf21fc2d.devrocm10.3.0.dev0", "devrocm10.3.0.dev0.ff57", "rocm10.3.0a20261220"])
+def test_therocks_development_builds_are_for_rocm(local):
+    assert str(Variant.of_version(f"2.16.0a0+{local}")) == "rocm10.3"

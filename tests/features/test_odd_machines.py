@@ -138,3 +138,30 @@ def test_a_client_certificate_that_is_not_there(world, clone):
     mirror = world.dead_url().replace("http", "https")
     said = clone.refuses("list", "--mirror", mirror, env={"PIP_CLIENT_CERT": "~/me.pem"})
     assert f"cannot load the certificate {world.root / 'home/me.pem'}" in said
+
+
+def test_the_running_pythons_version_needs_no_program_of_that_name(world, clone):
+    running = f"3.{sys.version_info.minor}"
+    world.hide_program(f"python{running}")
+    clone.run("checkout", "--python", running)
+    assert clone.status()["python"].startswith(f"{running}.")
+
+
+@pytest.mark.skipif(not UNPRIVILEGED, reason="needs root")
+def test_root_in_another_users_checkout_is_told_how_to_hand_it_back(tree):
+    os.chown(tree.path, 54321, 54321)
+    said = tree.run("sync", env={"SUDO_UID": "54321"}).stderr
+    assert f"run `chown -R 54321:54321 {tree.path}`" in said
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        b'{"files":[' + b"{}," * 21_000_000 + b"{}]}",
+        '{"files":[],"note":"\N{GRINNING FACE}\r\n'.encode() + b"x" * 63_000_000 + b'"}',
+    ],
+    ids=["many values", "wide text"],
+)
+def test_a_page_within_the_size_limit_needs_less_than_a_gigabyte(world, clone, page):
+    world.index.files["/whl/nightly/cpu/torch/"] = page
+    clone.refuses("list", launcher=("prlimit", f"--data={1 << 30}", *LAUNCHER))

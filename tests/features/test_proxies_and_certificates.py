@@ -23,6 +23,11 @@ def test_a_proxy_is_used(world, clone):
     assert proxy.requests[0].headers["Proxy-Authorization"] == "Basic bWU6c2VjcmV0"
 
 
+def test_pips_no_proxy_env_holds_for_us_and_for_uv(world, clone):
+    clone.run("checkout", env={"http_proxy": world.dead_url(), "ALL_PROXY": world.dead_url(), "PIP_NO_PROXY_ENV": "1"})
+    assert clone.installed()["dep"] == "1.0"
+
+
 @pytest.fixture
 def tls(world):
     """A server's context, whose private authority is in `ca.pem`."""
