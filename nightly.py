@@ -100,16 +100,19 @@ T = TypeVar("T")
 class Error(Exception):
     """An expected failure: its cause, and what the user can do next."""
 
+    kind = "failure"  # for scripts
     exit_code = 1
 
-    def __init__(self, cause: str, remedy: str | None = None) -> None:
+    def __init__(self, cause: str, remedy: str | None = None, paths: Sequence[str] = ()) -> None:
         super().__init__(cause)
         self.remedy = remedy
+        self.paths = paths  # in the tree, that it is about
 
 
 class UsageError(Error):
     """A command line or a variable that makes no sense."""
 
+    kind = "usage"
     exit_code = 2
 
 
@@ -973,6 +976,7 @@ class Log:
 
     def __init__(self) -> None:
         self.verbosity = NORMAL
+        self.wants_json = False  # for a failure too
         self.console = Console()
         self.folder: Path | None = None
         self.on_github = os.environ.get("GITHUB_ACTIONS") == "true"
@@ -1512,6 +1516,13 @@ class LiveFolder(NamedTuple):
     source: str
 
 
+class Headers(NamedTuple):
+    """The placed headers, which other code is compiled against."""
+
+    folder: str
+    advice: str  # for when they have changed
+
+
 class Generator(NamedTuple):
     """A script that contributors run themselves."""
 
@@ -1557,6 +1568,7 @@ class Project(NamedTuple):
     dev_tools: tuple[str, ...] = DEV_TOOLS
     tool_files: ToolFiles | None = ToolFiles()
     live_folders: tuple[LiveFolder, ...] = ()
+    headers: Headers | None = None
     stub_generators: tuple[Generator, ...] = ()  # the first whose pattern matches counts
     version_rewriter: str | None = None  # what writes the package's version.py anew
     # Folders of site-packages that its GPU libraries expect beside the package, through their RPATH.
@@ -1567,6 +1579,10 @@ class Project(NamedTuple):
         """Is that one of the project's own distributions?"""
         pattern = self.split_into or re.escape(self.name)
         return re.fullmatch(pattern, distribution) is not None
+
+    @property
+    def version_module(self) -> str:
+        return f"{self.source}{self.package}/version.py"
 
     def decides_version_of(self, distribution: str) -> bool:
         """Does the choice of a build settle that distribution's version?"""
@@ -1616,6 +1632,10 @@ PROJECTS = (
             LiveFolder(placed="torch/include/", source=""),
             LiveFolder(placed="torchgen/packaged/ATen/", source="aten/src/ATen/"),
             LiveFolder(placed="torchgen/packaged/autograd/", source="tools/autograd/"),
+        ),
+        headers=Headers(
+            "torch/include/",
+            "rebuild your C++ extensions from scratch, and delete Inductor's cache (/tmp/torchinductor_$USER)",
         ),
         stub_generators=(
             Generator(r".*/datapipe\.pyi\.in", "python torch/utils/data/datapipes/gen_pyi.py"),
@@ -3047,6 +3067,8 @@ S3_MISSING = re.compile(rb"<Code>(AccessDenied|NoSuchKey)<")
 class HttpError(Error):
     """A request that failed."""
 
+    kind = "network"
+
     def __init__(
         self,
         cause: str,
@@ -4404,13 +4426,21 @@ class Cache:
                     users.setdefault(key, []).append(claim.root)
         return users
 
-    def prune(self, size_limit: float, dry_run: bool = False) -> list[Entry]:
-        """Drop entries that no tree claims, longest unused first, until the rest is within the limit."""
-        entries = sorted(self.entries(), key=lambda entry: entry.last_used)
+    def prune(
+        self, size_limit: float, find_useful: Callable[[], Collection[str]], everything: bool, dry_run: bool = False
+    ) -> list[Entry]:
+        """Drop entries that no tree claims, longest unused first, until the rest is within the limit.
+
+        The useful ones go last. With `everything`, all the others go in any case.
+        """
+        entries = self.entries()
         total = sum(entry.record.size for entry in entries)
+        useful: Collection[str] = ()
+        if everything or total > size_limit:
+            useful = find_useful()
         dropped = []
-        for entry in entries:
-            if total <= size_limit:
+        for entry in sorted(entries, key=lambda entry: (entry.key in useful, entry.last_used)):
+            if total <= size_limit and (entry.key in useful or not everything):
                 break
             with self.lock(entry.key) as lock:
                 # A tree claims an entry before it locks it, so under the lock the claims are complete.
@@ -4421,7 +4451,7 @@ class Cache:
             total -= entry.record.size
             dropped.append(entry)
         if not dry_run:
-            self._sweep(keep_downloads=size_limit > 0)
+            self._sweep(keep_downloads=not everything)
         return dropped
 
     def _sweep(self, keep_downloads: bool) -> None:
@@ -4995,6 +5025,20 @@ class Git:
     def conflicts(self) -> list[str]:
         return unique(record.partition("\t")[2] for record in self.records("ls-files", "--unmerged"))
 
+    def remote_refs(self, url: str, *arguments: str) -> dict[str, str]:
+        """The refs that `git ls-remote` lists, and what they point at."""
+        output = self.attempt("ls-remote", *arguments, log_output=False)
+        if not output.ok:
+            raise Error(
+                f"cannot list the refs of {url}:{indented(output.errors)}",
+                "Check your connection and credentials.",
+            )
+        refs = {}
+        for line in output.text.splitlines():
+            commit, _, name = line.partition("\t")
+            refs[name] = commit
+        return refs
+
     def fetch(self, remote: str, refs: Sequence[str], flags: Sequence[str] = ()) -> Output:
         """Fetch objects, and nothing else: no ref, tag, submodule or FETCH_HEAD changes."""
         only_objects = ("--no-tags", "--no-recurse-submodules", "--no-write-fetch-head", "--no-prune", "--refmap=")
@@ -5033,6 +5077,10 @@ AUTOSTASH_FILES = ("rebase-merge/autostash", "rebase-apply/autostash", "MERGE_AU
 OUR_FOLDER = "nightly"  # in a checkout, for logs and saved files; in its git folder, for our state
 RECEIPT_FILE = "receipt.json"
 CALLED_FROM_OUR_GIT = "NIGHTLY_IS_RUNNING"  # a variable for any nightly.py that a hook starts
+
+
+class UncommittedWork(Error):
+    kind = "uncommitted-work"
 
 
 def interference_error(what: str) -> Error:
@@ -5181,10 +5229,11 @@ class Tree:
         """Refuse to move git over unfinished work."""
         self.require_no_operation()
         if changed := self.uncommitted_paths():
-            raise Error(
+            raise UncommittedWork(
                 f"there are uncommitted changes to {listed(changed)}",
                 "Commit or stash them, or take them along with --autostash. "
                 f"To update only the binaries, run `{PROGRAM} sync`.",
+                changed,
             )
 
     def native_changes(self, commit: str, at: str | None = None) -> dict[str, Change]:
@@ -5380,6 +5429,8 @@ def exclude_patterns(tree: Tree, placed: Collection[str]) -> list[str]:
 # ======================================================================================
 
 NIGHTLY_SUBJECT = re.compile(rf"(?P<day>\d{{4}}-\d\d-\d\d) nightly release \((?P<source>{SHA})\)")
+MAIN_BRANCH = "main"
+GHSTACK_MARK = "[ghstack-poisoned]"  # in the message of every commit that ghstack makes for GitHub to show
 HISTORY_DEPTH = 10_000  # commits, without their trees: about half a year of PyTorch
 
 
@@ -5404,15 +5455,26 @@ class Remote(NamedTuple):
     url: str
 
 
+def remote_urls(git: Git) -> dict[str, str]:
+    return {key.removeprefix("remote.").removesuffix(".url"): url for key, url in git.config(r"^remote\..*\.url$")}
+
+
+def is_upstream(project: Project, url: str) -> bool:
+    return re.search(rf"(^|[:/]){re.escape(project.upstream)}(\.git)?/?$", url, re.IGNORECASE) is not None
+
+
+def upstream_remotes(tree: Tree) -> list[str]:
+    """The names of the clone's remotes that are upstream, and no fork."""
+    chosen = variable("NIGHTLY_REMOTE")
+    urls = remote_urls(tree.git)
+    return [name for name, url in urls.items() if chosen in (name, url) or is_upstream(tree.project, url)]
+
+
 def find_remote(tree: Tree, chosen: str | None) -> Remote:
     """What --remote names, else the clone's remote that points at upstream, else upstream's URL."""
-    urls = {}
-    for key, url in tree.git.config(r"^remote\..*\.url$"):
-        urls[key.removeprefix("remote.").removesuffix(".url")] = url
-    slug = tree.project.upstream
-    points_at_upstream = re.compile(rf"(^|[:/]){re.escape(slug)}(\.git)?/?$", re.IGNORECASE)
-    matching = first(name for name, url in urls.items() if points_at_upstream.search(url))
-    name = chosen or matching or f"{GITHUB}{slug}.git"
+    urls = remote_urls(tree.git)
+    matching = first(name for name, url in urls.items() if is_upstream(tree.project, url))
+    name = chosen or matching or f"{GITHUB}{tree.project.upstream}.git"
     if name in urls:
         if ":" in urls[name]:
             return Remote(name, urls[name])
@@ -5569,6 +5631,106 @@ class Upstream:
 
         self._fetch_from_any_remote(f"the commit {commit}", fetch_from)
 
+    def _refs(self, pattern: str) -> dict[str, str]:
+        self._require_online(pattern)
+        return self.git.remote_refs(self.remote.url, "--", self.remote.name, pattern)
+
+    def _fetch_ref(self, ref: str) -> str:
+        commit = self._refs(ref).get(ref)
+        if commit is None:
+            raise Error(
+                f"{self.remote.url} has no {ref}", "Check the number, or name another repository with --remote."
+            )
+        self.fetch(commit)
+        return commit
+
+    @cached_property
+    def main(self) -> str:
+        """The tip of the main branch. Offline, it is the one that git has last seen."""
+        if self.offline and (seen := self.git.commit_of(f"refs/remotes/{self.remote.name}/{MAIN_BRANCH}")):
+            return seen
+        return self._fetch_ref(f"refs/heads/{MAIN_BRANCH}")
+
+    def fork_point(self, commit: str) -> str:
+        """The last commit of the main branch that it contains."""
+        require_shared_history(self.tree, commit, self.main)
+        return self.git.run("merge-base", commit, self.main)
+
+    def pull_request(self, number: int) -> str:
+        """Its last commit. ghstack keeps the author's own commits on `gh/USER/N/orig`, beside `gh/USER/N/head`."""
+        head = self._fetch_ref(f"refs/pull/{number}/head")
+        if GHSTACK_MARK not in self.git.run("log", "-1", "--format=%B", head, "--"):
+            return head
+        branch = first(ref for ref, commit in self._refs("refs/heads/gh/*/head").items() if commit == head)
+        if branch is None:
+            raise Error(
+                f"pull request {number} was made by ghstack, and its branches are gone",
+                f"To see it as it stands, run `git switch --detach {head[:12]}` and `{PROGRAM} sync`.",
+            )
+        return self._fetch_ref(f"{parent_of(branch)}/orig")
+
+
+def require_shared_history(tree: Tree, commit: str, other: str) -> None:
+    if tree.git.merge_base(commit, other):
+        return
+    cause = f"{commit[:12]} shares no history with upstream's commit {other[:12]}"
+    if tree.shallow_ends():
+        raise Error(cause, "The clone is too shallow: run `git fetch --unshallow`.")
+    raise Error(cause, f"Start from the build's commit with `{PROGRAM} checkout`.")
+
+
+# ======================================================================================
+# Whose native changes are whose
+# ======================================================================================
+
+
+def last_upstream_commit(tree: Tree, built: str, head: str) -> str:
+    """The commit at which the user's own work starts, as far as the clone can tell without a network."""
+    git = tree.git
+    tips = [built]
+    if remotes := upstream_remotes(tree):
+        tips += git.commits_at(*(f"refs/remotes/{name}/{MAIN_BRANCH}" for name in remotes))
+    base = git.ask("merge-base", head, *tips) or built
+    # A pull request that was fetched by itself can be on a later main. All of those commits have one committer.
+    merge_bot = git.run("log", "-1", "--format=<%ce>", built, "--")
+    if merge_bot in (git.ask("var", "GIT_COMMITTER_IDENT") or ""):
+        return base
+    later = git.run("log", "--reverse", "--first-parent", "--format=%H <%ce> %P", f"{base}..{head}", "--")
+    for line in later.splitlines():
+        commit, committer, *parents = line.split()
+        if committer != merge_bot or len(parents) > 1:
+            break
+        base = commit
+    return base
+
+
+class NativeChanges(NamedTuple):
+    """The native sources that differ from a build's commit."""
+
+    own: Mapping[str, Change] = {}
+    others: Mapping[str, Change] = {}  # which only upstream's commits have changed
+
+    @staticmethod
+    def since(tree: Tree, build: Build, head: str, at: str | None = None) -> NativeChanges:
+        """On a branch that ends at `head`: in that commit or tree, or else in the files."""
+        changes = tree.native_changes(build.commit, at)
+        if not changes or head == build.commit:
+            return NativeChanges(changes)
+        base = last_upstream_commit(tree, build.commit, head)
+        if base == build.commit:
+            return NativeChanges(changes)
+        others = without_keys(changes, tree.native_changes(base, at))
+        return NativeChanges(without_keys(changes, others), others)
+
+    def with_own(self, changes: Mapping[str, Change]) -> NativeChanges:
+        return NativeChanges({**changes, **self.own}, without_keys(self.others, changes))
+
+
+def restack_advice(build: Build) -> str:
+    if is_prerelease(build.version):
+        return f"`{PROGRAM} pull --restack` puts your commits on the newest build"
+    return f"`git rebase --interactive {build.commit[:12]}` lets you drop their commits"
+
 
 # ======================================================================================
 # Placing files
@@ -5604,6 +5766,7 @@ class Symlink(NamedTuple):
 
 
 Item = WheelFile | OwnFile | Symlink  # something to put at a path
+COMPILED_FILE = re.compile(r"\.(so|pyd|dll|dylib)(\.[0-9.]+)?$")
 
 
 def is_stub(path: str) -> bool:
@@ -5676,6 +5839,8 @@ class Placer:
         if is_stub(path) and os.stat(original).st_nlink > 1:
             return False
         try:
+            if HOST is not WINDOWS and COMPILED_FILE.search(path):  # Windows could not delete it then
+                os.chmod(original, os.stat(original).st_mode & ~0o222)  # or `cp` would write into every tree
             os.link(original, path)
         except OSError as error:
             if error.errno in (errno.EEXIST, errno.ENOENT, errno.ENOSPC):
@@ -6868,9 +7033,13 @@ def settings_only_pip_follows(settings: PipSettings) -> list[str]:
 class UnusableBuild(Error):
     """A build that was obtained, but does not work here."""
 
+    kind = "unusable-build"
+
 
 class ImportFailure(UnusableBuild):
     """The import check has failed, and nothing is wrong with the files."""
+
+    kind = "import"
 
 
 def with_bundled_pip(requirement: str, wheel: str | None) -> str:
@@ -7128,9 +7297,7 @@ RECORDING_HOOK = '#!/bin/sh\ncat > "$0.input"\n'  # keeps git's list of the comm
 class Conflict(Error):
     """A move that git cannot make by itself."""
 
-    def __init__(self, cause: str, remedy: str, paths: Sequence[str]) -> None:
-        super().__init__(cause, remedy)
-        self.paths = paths
+    kind = "conflict"
 
 
 class CarriedWork(NamedTuple):
@@ -7149,6 +7316,7 @@ class Move(NamedTuple):
     after: Head
     method: Sequence[str] = ()  # `merge` or `rebase`, with any flags; empty for a switch
     onto: str = ""  # the commit that is merged, or rebased onto
+    since: str | None = None  # a rebase leaves this commit and its ancestors behind, as `git rebase --onto` does
     rewritten: Mapping[str, str] = {}  # the commits that a rebase has replaced, and their successors
     branches: Mapping[str, BranchMove] = {}  # others that move with it
     work: CarriedWork | None = None
@@ -7178,7 +7346,10 @@ class Move(NamedTuple):
 
     def command(self, *flags: str) -> list[str]:
         name, *own_flags = self.method
-        return [name, *FLAGS_OF_METHODS[name], *flags, *own_flags, self.onto]
+        command = [name, *FLAGS_OF_METHODS[name], *flags, *own_flags]
+        if self.since:
+            return [*command, "--onto", self.onto, self.since]
+        return [*command, self.onto]
 
     def handed_to_git(self, autostash: bool) -> Move:
         if autostash:
@@ -7231,7 +7402,7 @@ def rehearsal_folder(tree: Tree) -> Path:
 class Rehearsal:
     """git in a scratch worktree, with the settings of the user's. It adds objects to the clone, and nothing else."""
 
-    def __init__(self, tree: Tree, git: Git, head: Head) -> None:
+    def __init__(self, tree: Tree, git: Git, head: Head, env: Mapping[str, str]) -> None:
         self.tree = tree
         self.head = head
         folder = rehearsal_folder(tree)
@@ -7243,7 +7414,7 @@ class Rehearsal:
         settings = [*git.config(SETTINGS_THAT_SHAPE_COMMITS), *REHEARSAL_SETTINGS, ("core.hooksPath", str(git_dir))]
         if merge_options := git.first_setting(f"branch.{head.branch}.mergeOptions"):
             settings.append(("branch.HEAD.mergeOptions", merge_options))
-        self.git = with_identity(git).without_hooks().but_with(settings, folder=folder)
+        self.git = with_identity(git).without_hooks().but_with(settings, env, folder)
 
     def _run_at(self, commit: str, command: Sequence[str], subject: str) -> None:
         self.git.run("reset", "--quiet", "--hard", commit, "--")
@@ -7296,6 +7467,13 @@ class Rehearsal:
         return CarriedWork(before.files, after.files, going, coming, stash)
 
 
+@contextlib.contextmanager
+def rehearsing(tree: Tree, head: Head, env: Mapping[str, str] | None = None) -> Iterator[Rehearsal]:
+    folder = rehearsal_folder(tree)
+    with watching_git(tree) as git, temporary_worktree(tree, git, folder, "--no-checkout", head.commit):
+        yield Rehearsal(tree, git, head, env or {})
+
+
 def branch_tips(git: Git) -> dict[str, str]:
     lines = git.run("for-each-ref", "--format=%(refname:lstrip=2) %(objectname)", "refs/heads", log_output=False)
     return dict(line.split(" ") for line in lines.split("\n") if line)
@@ -7323,9 +7501,7 @@ def rehearse(tree: Tree, head: Head, move: Move, autostash: bool | None) -> Move
     if autostash:
         uncommitted = tree.uncommitted_paths()
     if makes_commits or uncommitted:
-        folder = rehearsal_folder(tree)
-        with watching_git(tree) as git, temporary_worktree(tree, git, folder, "--no-checkout", head.commit):
-            rehearsal = Rehearsal(tree, git, head)
+        with rehearsing(tree, head) as rehearsal:
             if move.is_rebase:
                 move = rehearsal.rebase(move)
             elif makes_commits:
@@ -7367,7 +7543,7 @@ def with_consent_of_hooks(tree: Tree, git: Git, move: Move) -> Move:
             raise Error(f"your {name} hook refuses to {move}:{answer.tail}", FIX_AND_RETRY)
 
     if move.is_rebase:
-        ask("pre-rebase", move.onto)
+        ask("pre-rebase", move.since or move.onto)
     elif move.method and move.after.commit != move.onto:
         message = tree.state_dir / OPEN_JOURNAL / "MERGE_MSG"
         write_atomically(message, git.run("log", "-1", "--format=%B", move.after.commit, "--") + "\n")
@@ -8131,25 +8307,46 @@ PASSED_ON_HOOKS = (
 )
 
 
-def own_command() -> str:
-    """A shell command that runs this very nightly.py, with this cache."""
-    words = [Path(sys.executable).as_posix(), Path(__file__).absolute().as_posix()]
-    if PROGRAM == "nightly":  # which starts sooner, as it has its bytecode
-        words = [Path(sys.argv[0]).absolute().as_posix()]
-    if variable("NIGHTLY_CACHE_DIR"):
-        words = ["env", f"NIGHTLY_CACHE_DIR={cache_home()}", *words]
-    return shlex.join(words)
+# The hooks run a copy of this file that lies in the clone. As a module it has bytecode, and so starts sooner.
+HOOK_LAUNCHER = """\
+import sys
+sys.argv[0] = {program!r}
+import nightly
+nightly.main()
+"""
+HOOK_CALL = """\
+if {condition}; then
+  for python in {pythons}; do
+    if command -v "$python" >/dev/null; then
+      {variables}"$python" -E "${{0%/*}}/{program}" hooks run --event {name} </dev/null
+      break
+    fi
+  done
+fi
+"""
+PYTHONS_IN_HOOK = re.compile(r"for python in (?P<words>.*); do")
+COMMAND_IN_FIRST_HOOKS = re.compile(r"; then (env ('[^']*'|\S+) )?(?P<words>.*) hooks run")  # version 1
 
 
-def hook_script(name: str, users_folder: str | None) -> str:
-    lines = []
+def hook_script(name: str, program: str, users_folder: str | None) -> str:
+    """`program` is the folder of our copy, relative to the hook."""
+    body = ""
     if name in HOOK_CONDITIONS:
-        lines.append(f"if {HOOK_CONDITIONS[name]}; then {own_command()} hooks run --event {name} </dev/null; fi")
+        pythons = [sys.executable, os.path.realpath(running_python().executable), "python3", "python"]
+        variables = ""
+        if variable("NIGHTLY_CACHE_DIR"):
+            variables = f"NIGHTLY_CACHE_DIR={shlex.quote(str(cache_home()))} "
+        body = HOOK_CALL.format(
+            condition=HOOK_CONDITIONS[name],
+            pythons=shlex.join(unique(Path(python).as_posix() for python in pythons)),
+            variables=variables,
+            program=program,
+            name=name,
+        )
     if users_folder:
         users_hook = shlex.quote(f"{users_folder}/{name}")
-        lines.append(f'if [ -x {users_hook} ]; then exec {users_hook} "$@"; fi')
-    lines.append("exit 0")
-    return with_hook_header("\n".join(lines) + "\n")
+        body += f'if [ -x {users_hook} ]; then exec {users_hook} "$@"; fi\n'
+    return with_hook_header(body + "exit 0\n")
 
 
 def with_hook_header(body: str) -> str:
@@ -8172,6 +8369,7 @@ class Hooks:
         self.usual_folder = tree.common_dir / "hooks"
         self.own_folder = tree.common_dir / OUR_FOLDER / "hooks"
         self._record_path = tree.common_dir / OUR_FOLDER / "hooks.json"
+        self._copy = tree.common_dir / OUR_FOLDER / "program/nightly.py"
 
     @staticmethod
     def _is_ours(path: Path) -> bool:
@@ -8184,18 +8382,59 @@ class Hooks:
         folder = self.active_folder()
         return all(self._is_ours(folder / name) for name in HOOK_CONDITIONS)
 
-    def have_moved(self) -> bool:
-        """core.hooksPath then leads nowhere, and no hook runs."""
+    def _our_scripts(self) -> list[Path]:
+        paths = [folder / name for folder in (self.usual_folder, self.own_folder) for name in HOOK_CONDITIONS]
+        return list(filter(self._is_ours, paths))
+
+    def fault(self) -> str | None:
+        """Why the hooks cannot do their work."""
         record = HOOKS_FORMAT.read_if_intact(self._record_path)
-        return record is not None and record.folder != self.own_folder.as_posix()
+        if record and record.folder != self.own_folder.as_posix():
+            return "The clone has moved, and git no longer finds any hook"
+        scripts = self._our_scripts()
+        if not scripts:
+            return None
+        if len(scripts) < len(HOOK_CONDITIONS):
+            return "Some of the hooks were deleted or replaced"
+        text = decode_exactly(scripts[0].read_bytes())
+        can_run = True
+        if pythons := PYTHONS_IN_HOOK.search(text):
+            can_run = self._copy.exists() and any(map(shutil.which, shlex.split(pythons["words"])))
+        elif command := COMMAND_IN_FIRST_HOOKS.search(text):
+            can_run = all(map(os.path.exists, shlex.split(command["words"])))
+        if not can_run:
+            return "The nightly.py or the Python that the hooks run has gone"
+        return None
+
+    def _write_copy(self) -> None:
+        write_atomically(self._copy, decode_exactly(Path(__file__).read_bytes()))
+        write_atomically(self._copy.with_name("__main__.py"), HOOK_LAUNCHER.format(program=PROGRAM))
+
+    def update(self) -> None:
+        """Have installed hooks run the release that is running now."""
+        scripts = self._our_scripts()
+        if not scripts:
+            return
+        if self._copy.exists():
+            if self._copy.read_bytes() != Path(__file__).read_bytes():
+                self._write_copy()
+            return
+        are_untouched = all(map(self._is_ours, self.own_folder.glob("*"))) and not any(map(is_edited_hook, scripts))
+        if are_untouched and self.are_installed():  # by a release that kept no copy
+            with uninterrupted():
+                self.install()
 
     def _write(self, folder: Path, names: Iterable[str], users_folder: str | None) -> None:
+        self._write_copy()
+        program = Path(os.path.relpath(self._copy.parent, folder)).as_posix()
         for name in names:
-            write_atomically(folder / name, hook_script(name, users_folder))
+            write_atomically(folder / name, hook_script(name, program, users_folder))
             (folder / name).chmod(0o755)
 
     def install(self) -> None:
         self.remove()
+        if self.own_folder.exists():
+            raise Error(f"{self.own_folder} holds another tool's hooks", "Move them away, and run this again.")
         setting = self.git.ask("config", "--type=path", "core.hooksPath")
         are_names_taken = any(os.path.lexists(self.usual_folder / name) for name in HOOK_CONDITIONS)
         # A symlink may lead to a folder that git tracks.
@@ -8229,9 +8468,19 @@ class Hooks:
             if is_edited_hook(path):
                 self.tree.save(path.parent, [path.name], "is a hook of ours that you had edited")
             remove(path)
+        remove(self._copy.parent)
+        self._return_others_hooks()
+
+    def _return_others_hooks(self) -> None:
+        """Another tool installs its hooks wherever git looks for them, which may have been our folder."""
+        for path in list(self.own_folder.glob("*")):
+            target = self.active_folder() / path.name
+            if os.path.lexists(target):
+                self.git.log.warn(f"git no longer runs {path}, which another tool put there; merge it into {target}")
+            else:
+                make_parent(str(target))
+                shutil.move(path, target)
         remove_if_empty(self.own_folder)
-        if self.own_folder.exists():
-            self.git.log.warn(f"another tool has put hooks in {self.own_folder}, which git no longer runs")
 
 
 # ======================================================================================
@@ -8328,6 +8577,30 @@ class Workspace(NamedTuple):
         if not self.venv.is_whole:
             return "is broken"
         return None
+
+    def _altered(self, paths: Iterable[str]) -> list[str]:
+        placed = self.receipt.files
+        return inspect_files(self.tree.root, {path: placed[path] for path in paths if path in placed}).altered
+
+    def rewritten_version(self) -> str | None:
+        """What version.py says, if that is no longer the build's. A linter writes it anew, and so does a local build."""
+        path = self.project.version_module
+        if not self.receipt.build or not self._altered([path]):
+            return None
+        version = version_file_value(read_text(self.tree.root / path), "__version__")
+        if version == self.receipt.build.version:
+            return None
+        return version
+
+    def has_local_build(self) -> bool:
+        """Has the user compiled the project since we placed its files: into the tree, or into the venv?"""
+        build = self.receipt.build
+        if not build or not self.project.native_sources:
+            return False
+        own = self.venv.dists_by_name().get(self.project.name)
+        if own and own.is_users_editable and own.editable_source == self.tree.source:
+            return not version_matches(build.registered_version, own.version)
+        return bool(self.rewritten_version() and self._altered(filter(COMPILED_FILE.search, self.receipt.files)))
 
     def releases(self) -> list[Release]:
         """Those that the clone has had, the latest first. An earlier nightly.py left them only in the receipt."""
@@ -9709,6 +9982,15 @@ class Nightlies:
         )
 
     def import_advice(self, search: Search, build: Build) -> str | None:
+        workspace = search.workspace
+        head = workspace.head.commit
+        if not search.sources.upstream.is_ancestor(build.commit, head):
+            return None
+        changes = NativeChanges.since(workspace.tree, build, head)
+        if changes.others:
+            return f"Others have changed {listed(changes.others, 3)} since this build: {restack_advice(build)}."
+        if changes.own:
+            return f"The build lacks your changes to {listed(changes.own, 3)}."
         return None
 
     def repair_flags(self, receipt: Receipt, build: Build) -> list[str]:
@@ -10631,9 +10913,6 @@ def is_all_in_place(workspace: Workspace, cached: CachedBuild, links: Collection
 # ======================================================================================
 
 
-COMPILED_FILE = re.compile(r"\.(so|pyd|dll|dylib)(\.[0-9.]+)?$")
-
-
 class VenvFiles(NamedTuple):
     """Changes to our own files in a venv: a registration, and the constraints."""
 
@@ -11005,18 +11284,20 @@ class Plan(NamedTuple):
     verify: bool = False
     delete: Sequence[Path] = ()  # whole folders
     by_hook: bool = False  # `rollback` passes over such a change
-    native_changes: Mapping[str, Change] | None = None  # if planning has listed them, and the tree stays as it is
+    native_changes: NativeChanges | None = None  # if planning has listed them, and the tree stays as it is
+    stays_verified: bool = False  # an earlier import check still holds
 
     def __bool__(self) -> bool:
         """Does it change anything?"""
         return bool(self.files or self.venv or self.move or self.delete)
 
 
-def native_changes_after(tree: Tree, build: Build, move: Move | None) -> dict[str, Change]:
+def native_changes_after(workspace: Workspace, build: Build, move: Move | None) -> NativeChanges:
     """The native sources that will differ from the build's commit."""
+    tree = workspace.tree
     if move is None:
-        return {**tree.autostashed_changes(), **tree.native_changes(build.commit)}
-    return {**tree.new_native_files(), **tree.native_changes(build.commit, at=move.resulting_tree)}
+        return NativeChanges.since(tree, build, workspace.head.commit).with_own(tree.autostashed_changes())
+    return NativeChanges.since(tree, build, move.after.commit, move.resulting_tree).with_own(tree.new_native_files())
 
 
 def make_plan(
@@ -11031,8 +11312,8 @@ def make_plan(
     receipt = workspace.receipt
     tree = workspace.tree
     listing = None
-    if setup.follow_sources and tree.project.live_folders:
-        listing = Task(partial(native_changes_after, tree, target.build, move))
+    if setup.follow_sources:
+        listing = Task(partial(native_changes_after, workspace, target.build, move))
     venv_plan = None
     links = {}
     if setup.use_venv:
@@ -11040,15 +11321,15 @@ def make_plan(
         if not venv_plan.create_with:
             links = library_links(tree.project, workspace.venv, target.build)
     is_idle = not (move or venv_plan or setup.compare_content) and is_all_in_place(workspace, target.cached, links)
-    changed_sources = {}
+    changes = NativeChanges()
     if listing:
-        changed_sources = listing.result()
-    if is_idle and stale_live_files(tree, changed_sources, receipt.files):
+        changes = listing.result()
+    if is_idle and stale_live_files(tree, changes.own, receipt.files):
         is_idle = False
     if is_idle:
         files = FileChanges(keep=receipt.files)
     else:
-        files = plan_files(workspace, target.cached, setup, move, links, changed_sources)
+        files = plan_files(workspace, target.cached, setup, move, links, changes.own)
     relink = None
     if venv_plan and venv_plan.packages and needs_library_links(tree.project, target.build):
         relink = links.keys()
@@ -11072,16 +11353,13 @@ def make_plan(
         by_hook=setup.by_hook,
     )
     if listing and not plan.rewrite_excludes:
-        plan = plan._replace(native_changes=changed_sources)
+        plan = plan._replace(native_changes=changes)
     can_import = setup.use_venv and not (move and move.git_command)  # git may stop at a conflict
-    return plan._replace(verify=setup.verify and can_import and not stays_verified(receipt, plan))
-
-
-def stays_verified(receipt: Receipt, plan: Plan) -> bool:
-    """Does an earlier import check still hold after the plan?"""
-    if plan or not plan.target:
-        return False
-    return receipt.verified and receipt.build == plan.target.cached.as_stored()
+    is_same_build = not plan and receipt.build == target.cached.as_stored()
+    may_need_newer_build = changes.others and receipt.head != workspace.head.commit
+    if receipt.verified and is_same_build and not may_need_newer_build:
+        return plan._replace(stays_verified=True)
+    return plan._replace(verify=setup.verify and can_import)
 
 
 def plan_cleaning(workspace: Workspace, settings: PipSettings, delete: Sequence[Path]) -> Plan:
@@ -11185,6 +11463,19 @@ def diverting_variables(workspace: Workspace) -> Iterator[str]:
             own_paths = {os.path.realpath(workspace.tree.root / libraries[library]) for library in namesakes}
             if others := [library for library in namesakes if os.path.realpath(f"{folder}/{library}") not in own_paths]:
                 yield f"{name} may load another {listed(others, 3)} than the build's: take {folder} out of it."
+
+
+def other_active_venv(workspace: Workspace) -> Iterator[str]:
+    active = variable("VIRTUAL_ENV")
+    if not active:
+        return
+    name = workspace.project.name
+    other = Venv(Path(active)).checkouts().get(name)
+    if other and other.editable_source != workspace.tree.source:
+        yield (
+            f"The active venv {active} has the {name} of {other.editable_source}: "
+            f"activate this tree's, or use `{PROGRAM} run -- COMMAND`."
+        )
 
 
 def committed_generated_files(tree: Tree, build: Build) -> Iterator[str]:
@@ -11295,7 +11586,7 @@ def file_problems(workspace: Workspace, compare_content: bool) -> Iterator[str]:
     tree = workspace.tree
     found = inspect_files(tree.root, workspace.receipt.files, compare_content)
     altered = [path for path in found.altered if not is_stub(path)]
-    version_py = f"{tree.project.source}{tree.project.package}/version.py"
+    version_py = tree.project.version_module
     if version_py in altered and tree.project.version_rewriter:
         altered.remove(version_py)
         yield (
@@ -11462,6 +11753,12 @@ class Status(NamedTuple):
     position: Position | None = None
     native_changes: Sequence[str] = ()
     warnings: Sequence[str] = ()  # as the problems, but the tree may work all the same
+    upstream_changes: Sequence[str] = ()  # those of the native changes that are other people's
+
+    @property
+    def own_changes(self) -> list[str]:
+        others = set(self.upstream_changes)
+        return [path for path in self.native_changes if path not in others]
 
 
 def read_status(
@@ -11469,7 +11766,7 @@ def read_status(
     check_files: bool = True,
     thorough: bool = False,
     base: str | None = None,
-    known_changes: Mapping[str, Change] | None = None,
+    known_changes: NativeChanges | None = None,
 ) -> Status:
     """What is in place, and what is wrong with it.
 
@@ -11479,23 +11776,21 @@ def read_status(
     receipt = workspace.receipt
     build = receipt.build
     problems = list(journal_problems(workspace))
-    if Hooks(tree).have_moved():
-        problems.append(f"The clone has moved, and git no longer finds any hook: run `{PROGRAM} hooks install`.")
+    if fault := Hooks(tree).fault():
+        problems.append(f"{fault}: run `{PROGRAM} hooks install`.")
     if workspace.receipt_is_damaged:
         problems.append(
             f"The receipt {tree.state_dir / RECEIPT_FILE} is damaged: {sync_advice(tree.project)}, and {LOST_CHOICES}."
         )
     if not build:
         return Status(workspace, problems or [f"No build is in place: {sync_advice(tree.project)}."])
+    if check_files and workspace.has_local_build():
+        problem = f"A local build has replaced the binaries: run `{PROGRAM} clean` to take the rest of them away."
+        return Status(workspace, [*problems, problem])
 
-    def native_changes() -> Mapping[str, Change]:
-        if known_changes is None:
-            return tree.native_changes(build.commit)
-        return known_changes
-
-    listing = Task(native_changes)
+    listing = Task(lambda: known_changes or NativeChanges.since(tree, build, workspace.head.commit))
     locating = Task(partial(position_of_head, tree, build))
-    hiding = Task(partial(find_what_hides, workspace, build))
+    hiding = Task(lambda: [*find_what_hides(workspace, build), *other_active_venv(workspace)])
     if check_files:
         problems += file_problems(workspace, thorough)
     if receipt.venv:
@@ -11509,12 +11804,17 @@ def read_status(
     if position is COMMIT_IS_MISSING:
         return Status(workspace, problems, position)
     changes = listing.result()
-    if stale := stale_live_files(tree, changes, receipt.files):
-        files = plural(len(stale), "placed file")
-        problems.append(f"The source of {files} has changed ({listed(stale, 3)}): {repair_advice(workspace)}.")
+    if stale := stale_live_files(tree, changes.own, receipt.files):
+        copies = plural(len(stale), "file")
+        problems.append(
+            f"Python reads an outdated copy of {copies} ({listed(stale, 3)}): "
+            f"{repair_advice(workspace)} to update the copies. That compiles nothing."
+        )
     if base:
-        changes = tree.native_changes(base)
-    return Status(workspace, problems, position, compiled_sources(tree.project, build, changes), hiding.result())
+        changes = NativeChanges(own=tree.native_changes(base))
+    own = compiled_sources(tree.project, build, changes.own)
+    others = compiled_sources(tree.project, build, changes.others)
+    return Status(workspace, problems, position, sorted([*own, *others]), hiding.result(), others)
 
 
 def generator_commands(project: Project, changed: Iterable[str]) -> list[str]:
@@ -11562,6 +11862,7 @@ def status_json(status: Status) -> Json:
         "python": python,
         "extras": list(extras),
         "native_changes": list(status.native_changes),
+        "upstream_changes": list(status.upstream_changes),
         "problems": [redact(problem) for problem in status.problems],
         "warnings": [redact(warning) for warning in status.warnings],
     }
@@ -11857,7 +12158,9 @@ def require_unchanged(workspace: Workspace, move: Move | None) -> None:
     """Downloading and installing can take minutes, in which the user may have worked on."""
     git = workspace.tree.git
     branch_has_appeared = move and move.after.branch and move.creates_branch and git.branch_tip(move.after.branch)
-    if branch_has_appeared or git.head() != workspace.head:
+    reset = move and move.branches.get(move.after.branch or "")
+    branch_has_moved = move and reset and git.branch_tip(move.after.branch or "") != reset.old
+    if branch_has_appeared or branch_has_moved or git.head() != workspace.head:
         raise interference_error("HEAD or the branch changed")
     if move and (move.work or move.git_command):
         workspace.tree.require_no_operation()
@@ -11885,12 +12188,15 @@ def save_obstacles(tree: Tree, files: FileChanges) -> None:
         tree.log.warn(f"replacing {plural(len(dropped), 'file')} of over {limit} without a copy: {listed(dropped)}")
 
 
-def remove_old_files(journal: Journal, files: FileChanges, placed: Mapping[str, PlacedFile]) -> None:
+def remove_old_files(journal: Journal, workspace: Workspace, files: FileChanges) -> None:
     """Take away what has to go, after saving what may be someone's work."""
     tree = journal.tree
+    placed = workspace.receipt.files
     # They are looked at again, as the user may have edited one since the plan was made.
     going = {path: placed[path] for path in files.remove if path in placed}
     altered = {*files.altered, *inspect_files(tree.root, going).altered}
+    if "+git" in (workspace.rewritten_version() or ""):  # as its generator writes it
+        altered.discard(tree.project.version_module)
     tree.save(tree.root, altered, "differed from what nightly.py placed there")
     save_obstacles(tree, files)
     journal.replace_files(tree.root, going=files.remove, coming={})
@@ -11944,7 +12250,7 @@ def update_tree(journal: Journal, workspace: Workspace, plan: Plan) -> TreeOutco
     if workspace.receipt.head and workspace.receipt.head != head.commit:
         tree.remove_stale_bytecode(since=workspace.receipt.head)
     # Before the move, since git may come to track some of them.
-    remove_old_files(journal, plan.files, workspace.receipt.files)
+    remove_old_files(journal, workspace, plan.files)
     move = plan.move
     if move:
         with tree.log.step("Moving", f"git: {move}"):
@@ -12020,7 +12326,7 @@ def next_receipt(
         previous=previous,
         before_hooks=before_hooks,
         head=tree.head.commit,
-        verified=plan.verify or stays_verified(old, plan),
+        verified=plan.verify or plan.stays_verified,
         tools=tools,
         failed_tools=failed_tools,
         files=tree.placed,
@@ -12130,11 +12436,14 @@ class Options(NamedTuple):
     force: bool = False
     no_verify: bool = False
     repair: bool = False  # no flag: `sync` sets it
+    automatic: bool = False  # no flag: the hooks and `run` set it
     # checkout, pull, rollback, status, clean, cache and hooks
     branch: str | None = None
     rebase: bool | None = None  # None leaves it to git's settings
     autostash: bool | None = None
+    restack: bool = False
     keep_conflicts: bool = False
+    pull_request: int | None = None
     check: bool = False
     base: str | None = None
     everything: bool = False
@@ -12148,7 +12457,7 @@ class Options(NamedTuple):
     bad: date | None = None
     timeout: float = FOREVER
     restart: bool = False
-    test_command: Sequence[str] = ()
+    child_command: Sequence[str] = ()
     # manifest
     rocm_version: str = ""
     version_suffix: str | None = None
@@ -12230,8 +12539,8 @@ class Options(NamedTuple):
             fresh=self.fresh,
             force=self.force,
             verify=not self.no_verify,
-            follow_sources=not self.test_command,  # bisect keeps a build's headers with its binaries
-            by_hook=self.event is not None,
+            follow_sources=self.command != "bisect",  # which keeps a build's headers with its binaries
+            by_hook=self.automatic,
             compare_content=self.repair,
         )
 
@@ -12440,6 +12749,7 @@ class Invocation(NamedTuple):
     log: Log
     options: Options
     argv: Sequence[str]
+    owns_process: bool  # and was not called by another program, through `main`
 
     def start_folder(self) -> Path:
         folder = user_path(self.options.directory)
@@ -12539,7 +12849,11 @@ def require_movable(tree: Tree, autostash: bool | None) -> None:
         return
     tree.require_no_operation()
     if conflicts := tree.git.conflicts():
-        raise Error(f"there are unresolved conflicts in {listed(conflicts)}", "Resolve them, and `git add` the files.")
+        raise Conflict(
+            f"there are unresolved conflicts in {listed(conflicts)}",
+            "Resolve them, and `git add` the files.",
+            conflicts,
+        )
 
 
 def warn_of_needless_without(workspace: Workspace, without: Sequence[str]) -> None:
@@ -12565,9 +12879,54 @@ def start_search(workspace: Workspace, sources: Sources, options: Options, uses_
     return Search(workspace, sources, options.selection(workspace), interpreter, editables)
 
 
+def entries_of_branches(log: Log) -> dict[str, list[str]]:
+    """The local branches that each entry would serve, in the trees that use the cache."""
+    cache = Cache()
+    entries = cache.entries()
+    by_key = {entry.key: entry for entry in entries}
+    in_use = {
+        (root, by_key[key].wheel.name, by_key[key].variant)
+        for key, roots in cache.users().items()
+        for root in roots
+        if key in by_key and project_named(by_key[key].wheel.name)
+    }
+    branches: dict[str, list[str]] = {}
+    for root, name, variant in sorted(in_use):
+        git = Git(log, Path(root), env={"GIT_ALLOW_PROTOCOL": "none"})
+        builds = [entry for entry in entries if entry.wheel.name == name and entry.variant == variant]
+        served: set[str] = set()
+        for build in sorted(builds, key=lambda entry: build_order(entry.wheel.version), reverse=True):
+            git_version = build.description.version_value("git_version") or ""
+            commit = re.fullmatch(SHA, git_version) and cache.source_commit(git_version.lower())
+            names = commit and git.ask(
+                "for-each-ref", "--format=%(refname:lstrip=2)", "--contains", commit, "refs/heads"
+            )
+            new = set((names or "").split()) - served
+            served |= new
+            for entry in entries:  # with the companions of that day
+                is_of_that_day = entry.wheel.date and (entry.wheel.date, entry.variant) == (build.wheel.date, variant)
+                if new and (entry is build or is_of_that_day):
+                    branches.setdefault(entry.key, []).extend(sorted(new))
+    return branches
+
+
+def mention_uvs_cache(log: Log) -> None:
+    program = shutil.which("uv") or first(Cache().root.glob("wheels/uv-*/files/*.data/scripts/uv*"))
+    if program is None:
+        return
+    with contextlib.suppress(Error):
+        folder = run_child(log, [program, "cache", "dir"]).text
+        if os.path.isdir(folder):
+            command = shlex.join([str(program), "cache", "clean"])
+            log.say(
+                "Note",
+                f"uv has its own copies of the packages that it installed, in {folder}; `{command}` deletes them",
+            )
+
+
 def prune_to_limit(log: Log, size_limit: float) -> None:
     try:
-        dropped = Cache().prune(size_limit)
+        dropped = Cache().prune(size_limit, partial(entries_of_branches, log), everything=False)
     except NewerFormat as error:  # we cannot tell what that tree claims
         log.debug(f"not pruning: {error}")
         return
@@ -12584,6 +12943,8 @@ def changing_tree(tree: Tree, options: Options) -> Iterator[tuple[Workspace, Sou
         yield workspace, sources
     if not options.dry_run:
         prune_to_limit(tree.log, size_limit)
+    if not options.dry_run and options.may_wait:
+        Hooks(tree).update()
 
 
 class Update(NamedTuple):
@@ -12652,6 +13013,10 @@ class Update(NamedTuple):
             raise
         if move and move.git_command:
             after = self._finish_after_git(after, cached)
+        if note := headers_note(before, after):
+            before.log.say("Note", note)
+        if move:
+            suggest_fetching(before.tree, cached.build)
         changed = bool(plan) or after.receipt.build != before.receipt.build
         status = read_status(after, check_files=False, known_changes=plan.native_changes)
         report_update(status, cached.build, changed, self.options)
@@ -12731,16 +13096,47 @@ def write_step_outputs(log: Log, outputs: Mapping[str, str]) -> None:
         log.warn(f"cannot write the step's outputs: {error}")
 
 
-def report_update(status: Status, build: Build, changed: bool, options: Options) -> None:
-    workspace = status.workspace
-    log = workspace.log
-    if status.native_changes:
-        sources = plural(len(status.native_changes), "changed native source")
-        log.warn(f"the binaries do not reflect {sources}: {listed(status.native_changes)}")
+def warn_of_source(status: Status, build: Build) -> None:
+    log = status.workspace.log
+    if own := status.own_changes:
+        log.warn(f"the binaries do not reflect {plural(len(own), 'changed native source')} of yours: {listed(own)}")
     mismatch = status.position and status.position.mismatch
     if mismatch and mismatch.warning:
         log.warn(mismatch.warning)
-    warn_of_dependent_checkouts(workspace, build)
+    elif others := status.upstream_changes:
+        sources = plural(len(others), "native source")
+        log.warn(f"others have changed {sources} since the build ({listed(others, 3)}); {restack_advice(build)}")
+
+
+def suggest_fetching(tree: Tree, build: Build) -> None:
+    """We move no remote-tracking ref, so `origin/main..HEAD` may show other people's commits."""
+    for remote in upstream_remotes(tree):
+        tip = tree.git.commit_of(f"refs/remotes/{remote}/{MAIN_BRANCH}")
+        if tip and tip != build.commit and tree.git.is_ancestor(tip, build.commit):
+            tree.log.say("Note", f"{remote}/{MAIN_BRANCH} is older than this build; `git fetch {remote}` updates it")
+
+
+def headers_note(before: Workspace, after: Workspace) -> str | None:
+    """Compilers' caches go by times, or do not look at headers at all."""
+    headers = before.project.headers
+    if not headers or not before.receipt.build or before.receipt.files is after.receipt.files:
+        return None
+
+    def fingerprints(receipt: Receipt) -> dict[str, Fingerprint]:
+        return {path: file.fingerprint for path, file in receipt.files.items() if path.startswith(headers.folder)}
+
+    if fingerprints(before.receipt) == fingerprints(after.receipt):
+        return None
+    return f"headers have changed: {headers.advice}"
+
+
+def report_update(status: Status, build: Build, changed: bool, options: Options) -> None:
+    workspace = status.workspace
+    log = workspace.log
+    is_silent = options.quiet and options.command == "pull" and not changed and not status.problems  # for cron
+    if not is_silent:
+        warn_of_source(status, build)
+        warn_of_dependent_checkouts(workspace, build)
     if options.no_install:
         venv = ""
         next_step = ("install", shlex.join(["pip", "install", "-e", str(workspace.tree.source)]))
@@ -12758,6 +13154,8 @@ def report_update(status: Status, build: Build, changed: bool, options: Options)
     if options.json:
         log.json({**status_json(status), "changed": changed})
         return
+    if is_silent:
+        return
     if status.problems:
         log.result("Done, but the tree has problems.")
     elif changed:
@@ -12768,12 +13166,106 @@ def report_update(status: Status, build: Build, changed: bool, options: Options)
 
 
 # ======================================================================================
+# Pull requests
+# ======================================================================================
+
+# A pull request's commits are rebased under a committer of their own, which tells them from
+# the user's later. The dates are the author's, so the same push gives the same commits again.
+PULL_REQUEST_FLAGS = ("--force-rebase", "--committer-date-is-author-date", "--no-gpg-sign")
+
+
+def pull_request_argument(text: str) -> int:
+    if not re.fullmatch(r"#?[0-9]{1,9}", text.strip()):
+        raise argparse.ArgumentTypeError(f"{text!r} is not the number of a pull request")
+    return numbers_in(text)[0]
+
+
+def commits_to_leave(upstream: Upstream, tip: str, onto: str) -> str | None:
+    """The last commit that a branch has from upstream's main, if a rebase onto that commit has to leave it behind."""
+    fork_point = upstream.fork_point(tip)
+    if upstream.is_ancestor(fork_point, onto):
+        return None
+    return fork_point
+
+
+class PullRequest(NamedTuple):
+    number: int
+    branch: str  # ours for it
+
+    @property
+    def committer(self) -> str:
+        return f"pull-request-{self.number}@localhost"
+
+    def _last_commit_on_branch(self, upstream: Upstream, tip: str) -> str:
+        by_us = ("--fixed-strings", f"--committer=<{self.committer}>")
+        commit = upstream.git.run("rev-list", "--max-count=1", *by_us, tip, "--not", upstream.main, "--")
+        if not commit:
+            raise Error(
+                f"the branch {self.branch} exists, and is not from pull request {self.number}, or was rebased since",
+                "Choose another name with -b.",
+            )
+        return commit
+
+    def _rebased(self, upstream: Upstream, onto: str) -> str:
+        tip = upstream.pull_request(self.number)
+        since = commits_to_leave(upstream, tip, onto)
+        move = Move(Head(None, onto), ["rebase", *PULL_REQUEST_FLAGS], onto, since)
+        committer = {"GIT_COMMITTER_NAME": TOOLS_IDENTITY["NAME"], "GIT_COMMITTER_EMAIL": self.committer}
+        try:
+            with rehearsing(upstream.tree, Head(None, tip), committer) as rehearsal:
+                return rehearsal.rebase(move).after.commit
+        except Conflict as conflict:
+            raise Conflict(
+                f"pull request {self.number} does not apply to the build: {conflict}",
+                f"To take it as it stands, run `git switch --detach {tip[:12]}` and `{PROGRAM} sync`.",
+                conflict.paths,
+            ) from None
+
+    def _with_users_commits(self, upstream: Upstream, tip: str, onto: str) -> str:
+        since = self._last_commit_on_branch(upstream, tip)
+        if since == onto:
+            return tip
+        if since == tip:
+            return onto
+        try:
+            with rehearsing(upstream.tree, Head(None, tip)) as rehearsal:
+                return rehearsal.rebase(Move(Head(None, onto), ["rebase"], onto, since)).after.commit
+        except Conflict as conflict:
+            raise Conflict(
+                f"your commits on {self.branch} do not apply to the new push: {conflict}",
+                "Take it on another branch with -b NAME.",
+                conflict.paths,
+            ) from None
+
+    def move(self, upstream: Upstream, head: Head, built: str) -> Move:
+        """To a branch with its commits on the build's, and with any that the user has added on top."""
+        with upstream.git.log.step("Rebasing", f"pull request {self.number} onto {built[:12]}"):
+            commit = self._rebased(upstream, built)
+            if commit == built:
+                upstream.git.log.warn(f"the build has all of pull request {self.number} already")
+            tip = upstream.git.branch_tip(self.branch)
+            if tip is None:
+                return Move(Head(self.branch, commit), creates_branch=True)
+            commit = self._with_users_commits(upstream, tip, onto=commit)
+        if head.branch == self.branch or commit == tip:
+            return Move(Head(self.branch, commit))
+        return Move(Head(self.branch, commit), branches={self.branch: BranchMove(tip, commit)})
+
+
+# ======================================================================================
 # checkout
 # ======================================================================================
 
 
 def add_checkout_flags(flags: Flags) -> None:
     flags.add_argument("-b", "--branch", help="create this branch there (default: detach)")
+    flags.add_argument(
+        "--pr",
+        dest="pull_request",
+        type=pull_request_argument,
+        metavar="N",
+        help="put that pull request's commits on top (default branch: pr-N)",
+    )
     add_autostash_flag(flags)
     add_flags_with_manifest(flags)
 
@@ -12821,19 +13313,26 @@ def checkout(invocation: Invocation) -> None:
     tree = invocation.find_tree_and_open_log()
     with changing_tree(tree, options) as (workspace, sources):
         require_movable(tree, options.autostash)
-        if options.branch is not None:
-            require_new_branch(tree.git, options.branch)
+        branch = options.branch
+        pull_request = None
+        if options.pull_request is not None:
+            branch = branch or f"pr-{options.pull_request}"
+            pull_request = PullRequest(options.pull_request, branch)
+        if branch is not None and not (pull_request and branch in branch_tips(tree.git)):
+            require_new_branch(tree.git, branch)
         update = Update.start(workspace, sources, options)
         cached = choose_nightly(update.search, newest_usable)
         commit = cached.build.commit
         sources.upstream.fetch(commit)
         if not options.force:
             refuse_to_leave_commits_behind(workspace, commit)
-        move = None
-        if workspace.head != Head(options.branch, commit):
-            move = Move(Head(options.branch, commit), creates_branch=options.branch is not None)
-            move = rehearse(tree, workspace.head, move, options.autostash)
-        update.carry_out(cached, move)
+        move = Move(Head(branch, commit), creates_branch=branch is not None)
+        if pull_request:
+            move = pull_request.move(sources.upstream, workspace.head, commit)
+        if move.after == workspace.head:
+            update.carry_out(cached)
+        else:
+            update.carry_out(cached, rehearse(tree, workspace.head, move, options.autostash))
 
 
 CHECKOUT = Command(
@@ -12854,6 +13353,7 @@ def add_pull_flags(flags: Flags) -> None:
     add_negation(flags, "rebase", help="merge, whatever git's settings say")
     add_autostash_flag(flags)
     add_negation(flags, "autostash", help="refuse uncommitted work, whatever git's settings say")
+    add_switch(flags, "--restack", help="rebase only your own commits onto the build, also if that is backwards")
     add_switch(flags, "--keep-conflicts", help="let git stop at a conflict, for you to resolve")
     add_nightly_flags(flags)
 
@@ -12868,7 +13368,9 @@ class PullSettings(NamedTuple):
     def of(workspace: Workspace, options: Options) -> PullSettings:
         git = workspace.tree.git
         method = ["merge"]
-        if options.rebase:
+        if options.restack and options.rebase is False:
+            raise UsageError("--restack is a rebase", "Leave out --no-rebase.")
+        if options.rebase or options.restack:
             method = ["rebase"]
         elif options.rebase is None:
             setting = git.first_setting(f"branch.{workspace.head.branch}.rebase", "pull.rebase")
@@ -12882,8 +13384,7 @@ class PullSettings(NamedTuple):
         return PullSettings(method, autostash)
 
 
-def work_out_pull(workspace: Workspace, commit: str, settings: PullSettings, keep_conflicts: bool) -> Move:
-    move = Move(Head(workspace.head.branch, commit), method=settings.method, onto=commit)
+def work_out_pull(workspace: Workspace, move: Move, settings: PullSettings, keep_conflicts: bool) -> Move:
     try:
         return rehearse(workspace.tree, workspace.head, move, settings.autostash)
     except Conflict as conflict:
@@ -12926,15 +13427,6 @@ def refuse_to_merge_another_line(workspace: Workspace, sources: Sources, wheel: 
         )
 
 
-def require_shared_history(tree: Tree, commit: str) -> None:
-    if tree.git.merge_base("HEAD", commit):
-        return
-    cause = f"HEAD shares no history with the build's commit {commit[:12]}"
-    if tree.shallow_ends():
-        raise Error(cause, "The clone is too shallow: run `git fetch --unshallow`.")
-    raise Error(cause, f"Start from the build's commit with `{PROGRAM} checkout`.")
-
-
 def pull(invocation: Invocation) -> None:
     options = invocation.options
     tree = invocation.find_tree_and_open_log()
@@ -12945,14 +13437,18 @@ def pull(invocation: Invocation) -> None:
         cached = choose_nightly(update.search, newest_without_downgrade)
         commit = cached.build.commit
         sources.upstream.fetch(commit)
-        if sources.upstream.is_ancestor(commit, workspace.head.commit):
+        since = None
+        if options.restack:
+            since = commits_to_leave(sources.upstream, workspace.head.commit, onto=commit)
+        if not since and sources.upstream.is_ancestor(commit, workspace.head.commit):
             refuse_downgrade(workspace, sources.upstream, cached.build)
             update.carry_out(cached)
             return
         if not options.wheel and not options.wheel_version:
             refuse_to_merge_another_line(workspace, sources, cached.build.main_wheel)
-        require_shared_history(tree, commit)
-        update.carry_out(cached, work_out_pull(workspace, commit, settings, options.keep_conflicts))
+        require_shared_history(tree, "HEAD", commit)
+        move = Move(Head(workspace.head.branch, commit), settings.method, onto=commit, since=since)
+        update.carry_out(cached, work_out_pull(workspace, move, settings, options.keep_conflicts))
 
 
 PULL = Command(
@@ -13013,13 +13509,32 @@ def add_rollback_flags(flags: Flags) -> None:
     add_installer_flags(flags)
 
 
-def later_work_error(workspace: Workspace, previous: Previous) -> Error:
-    after = previous.after
-    pin = shlex.join(pin_flags_for(previous.build))
-    choices = [
+def choices_of_build(build: Build) -> list[str]:
+    pin = shlex.join(pin_flags_for(build))
+    return [
         f"take only the old binaries:   {PROGRAM} sync {pin}",
         f"start a branch at that build: {PROGRAM} checkout -b NAME {pin}",
     ]
+
+
+def refuse_after_users_own_update(workspace: Workspace) -> None:
+    """A hook has brought a newer build, after a merge or a rebase that the user made with git."""
+    receipt = workspace.receipt
+    last = receipt.previous
+    if not receipt.build or not last or not last.by_hook:
+        return
+    if receipt.before_hooks and workspace.head in (receipt.before_hooks.before, receipt.before_hooks.after):
+        return
+    if build_order(last.build.version) < build_order(receipt.build.version):
+        raise Error(
+            f"you came to {receipt.build.version} with git, and rollback undoes only what nightly.py did",
+            "Nothing was changed. You can:" + indented("\n".join(choices_of_build(last.build))),
+        )
+
+
+def later_work_error(workspace: Workspace, previous: Previous) -> Error:
+    after = previous.after
+    choices = choices_of_build(previous.build)
     if workspace.head.branch == after.branch and workspace.tree.git.is_ancestor(after.commit, "HEAD"):
         rebase = f"git rebase --onto {previous.before.commit[:12]} {after.commit[:12]}"
         choices.append(f"move your commits back:       {rebase} && {PROGRAM} sync")
@@ -13058,6 +13573,7 @@ def move_back(workspace: Workspace, previous: Previous, options: Options) -> Mov
 def rollback(invocation: Invocation) -> None:
     tree = invocation.find_tree_and_open_log()
     with changing_tree(tree, invocation.options) as (workspace, sources):
+        refuse_after_users_own_update(workspace)
         previous = workspace.receipt.users_last_change
         if not previous:
             raise Error(
@@ -13118,10 +13634,10 @@ def merge_base_with(git: Git, ref: str) -> str:
     raise Error(f"{ref} and HEAD share no history in this clone", "If it is shallow, run `git fetch --deepen=100`.")
 
 
-def describe_native_changes(paths: Sequence[str], every_file: bool) -> Iterator[Row]:
+def describe_paths(label: str, title: str, paths: Sequence[str], every_file: bool) -> Iterator[Row]:
     if not paths:
         return
-    yield "native", f"{plural(len(paths), 'changed source')} that the binaries do not reflect:"
+    yield label, title
     shown = paths
     if not every_file:
         shown = paths[:NATIVE_CHANGES_SHOWN]
@@ -13129,6 +13645,16 @@ def describe_native_changes(paths: Sequence[str], every_file: bool) -> Iterator[
         yield "", f"  {path}"
     if len(shown) < len(paths):
         yield "", f"  and {len(paths) - len(shown):,} more (-v lists them)"
+
+
+def describe_native_changes(status: Status, every_file: bool) -> Iterator[Row]:
+    own = status.own_changes
+    title = f"{plural(len(own), 'changed source')} of yours that the binaries do not reflect:"
+    yield from describe_paths("native", title, own, every_file)
+    if build := status.workspace.receipt.build:
+        others = status.upstream_changes
+        title = f"others have changed {plural(len(others), 'native source')}; {restack_advice(build)}:"
+        yield from describe_paths("upstream", title, others, every_file)
 
 
 def show_status(invocation: Invocation) -> int:
@@ -13144,7 +13670,7 @@ def show_status(invocation: Invocation) -> int:
         log.json(status_json(status))
     else:
         log.table(describe_status(status))
-        log.table(describe_native_changes(status.native_changes, every_file=options.verbose))
+        log.table(describe_native_changes(status, every_file=options.verbose))
         log.table(describe_problems(status))
     if options.check and (status.problems or status.native_changes):
         return 1
@@ -13215,6 +13741,148 @@ LIST = Command(
 )
 
 # ======================================================================================
+# Following HEAD
+# ======================================================================================
+
+
+def has_intact_version(workspace: Workspace) -> bool:
+    """It is the one placed file that other tools rewrite, and it goes with any `git clean -x`."""
+    path = workspace.project.version_module
+    placed = workspace.receipt.files
+    return path not in placed or bool(inspect_files(workspace.tree.root, {path: placed[path]}).intact)
+
+
+def is_still_in_place(workspace: Workspace, build: Build, committed: NativeChanges) -> bool:
+    """Can git's move have changed nothing that we placed? That is far quicker to see than to plan."""
+    receipt = workspace.receipt
+    tree = workspace.tree
+    if not receipt.build or receipt.build.wheels != build.wheels or not receipt.head:
+        return False
+    if not has_intact_version(workspace) or stale_live_files(tree, committed.own, receipt.files):
+        return False
+    if not tree.git.has_commit(receipt.head):
+        return False
+    return receipt.files.keys().isdisjoint(tree.git.changes(receipt.head, "HEAD"))
+
+
+def was_chosen_over(workspace: Workspace, build: Build) -> bool:
+    """Did the user choose the build in place although that one fitted, and has HEAD only gained commits since?"""
+    receipt = workspace.receipt
+    git = workspace.tree.git
+    if not receipt.build or not receipt.head or receipt.build.wheels == build.wheels:
+        return False
+    if receipt.head == workspace.head.commit:
+        return True
+    return git.is_ancestor(build.commit, receipt.head) and git.is_ancestor(receipt.head, "HEAD")
+
+
+def follow_head(invocation: Invocation, tree: Tree, keep_choice: bool) -> str | None:
+    """Give the tree the cached build that belongs with HEAD. Return what there is to say."""
+    options = invocation.options._replace(offline=True, no_verify=True, no_dev_tools=True, automatic=True)
+    with tree.log.quietly(), changing_tree(tree, options) as (workspace, sources):
+        last = workspace.receipt.build
+        if not last or workspace.has_local_build():  # after `clean`, too, the user may be compiling
+            return None
+        update = Update.start(workspace, sources, options._replace(no_install=not workspace.receipt.venv))
+        cached = publisher_of(tree.project).build_for_head(update.search)
+        if keep_choice and was_chosen_over(workspace, cached.build):
+            cached = sources.fetcher.fetch_build(last)
+        build = cached.build
+        head = workspace.head.commit
+        sources.upstream.fetch(build.commit)
+        committed = NativeChanges.since(tree, build, head, at=head)
+        after = workspace
+        if not is_still_in_place(workspace, build, committed):
+            invocation.open_log(tree.root / OUR_FOLDER)
+            after = update.apply(update.plan(cached))
+    news = [headers_note(workspace, after)]
+    if build.version != last.version:
+        news.insert(0, f"now on {tree.project.name} {build.version}")
+    if compiled_sources(tree.project, build, committed.others):
+        news.append(f"HEAD has others' native changes from after the build: {restack_advice(build)}")
+    return "; ".join(filter(None, news))
+
+
+# ======================================================================================
+# run
+# ======================================================================================
+
+
+class NoSuchCommand(Error):
+    exit_code = 127  # as in a shell
+
+
+def add_run_flags(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [options] -- COMMAND..."
+
+
+def activated(venv: Venv) -> dict[str, str]:
+    """Our variables as they are in that venv. What only the active one has is not found: it may import another tree."""
+    folders = os.environ.get("PATH", os.defpath).split(os.pathsep)
+    if active := variable("VIRTUAL_ENV"):
+        folders = [folder for folder in folders if Path(folder) != Venv(Path(active)).scripts]
+    path = os.pathsep.join([str(venv.scripts), *folders])
+    return {**without_keys(os.environ, ["PYTHONHOME"]), "PATH": path, "VIRTUAL_ENV": str(venv.path)}
+
+
+def prepare_to_run(invocation: Invocation, workspace: Workspace) -> None:
+    tree = workspace.tree
+    has_moved = workspace.receipt.head != workspace.head.commit
+    if not has_moved and has_intact_version(workspace) and not has_open_journal(tree):
+        return
+    try:
+        news = follow_head(invocation, tree, keep_choice=True)
+    except Error as error:
+        cause = f"cannot get the binaries for this commit from the cache: {error}"
+        raise Error(cause, f"To download them, {sync_advice(tree.project)}.") from None
+    if news:
+        tree.log.say("Note", news)
+
+
+def hand_over_to(command: Sequence[str], env: Mapping[str, str], replace_process: bool) -> int:
+    if replace_process and sys.platform != "win32":
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and a program inherits that
+            signal.signal(number, signal.SIG_DFL)
+        os.execve(command[0], list(command), env)
+    with on_signals(ignore_signal):  # a terminal sends them to the command too
+        code = subprocess.call(command, env=env)
+    if code < 0:
+        return 128 - code
+    return code
+
+
+def run_in_venv(invocation: Invocation) -> int:
+    options = invocation.options
+    tree = Tree.around(invocation.log, invocation.start_folder(), offline=True)
+    workspace = Workspace.of(tree)
+    if not workspace.receipt.venv or not workspace.venv.exists:
+        raise Error("this tree has no venv", f"To make one, {sync_advice(tree.project)}.")
+    if fault := workspace.venv_fault():
+        raise Error(f"the venv {workspace.venv.path} {fault}", f"To rebuild it, {repair_advice(workspace, '--fresh')}.")
+    prepare_to_run(invocation, workspace)
+    env = activated(workspace.venv)
+    name, *arguments = options.child_command
+    with contextlib.ExitStack() as stack:
+        stack.callback(os.chdir, os.getcwd())
+        os.chdir(invocation.start_folder())
+        program = shutil.which(name, path=env["PATH"])
+        if program is None:
+            raise NoSuchCommand(
+                f"found no program {name} in the venv or on PATH",
+                "Check its name. A Python file needs `python` before it.",
+            )
+        return hand_over_to([program, *arguments], env, replace_process=invocation.owns_process)
+
+
+RUN = Command(
+    name="run",
+    summary="run a command in this tree's venv, with the binaries for HEAD",
+    example="-- pytest test/test_nn.py",
+    add_flags=add_run_flags,
+    run=run_in_venv,
+)
+
+# ======================================================================================
 # hooks
 # ======================================================================================
 
@@ -13231,6 +13899,7 @@ def add_hooks_flags(parser: argparse.ArgumentParser) -> None:
         metavar="install | remove",
         help="without either, show whether they are installed",
     )
+    add_json_flag(parser)
     parser.add_argument("--event", help=argparse.SUPPRESS)  # the hooks call `hooks run --event NAME`
 
 
@@ -13242,65 +13911,6 @@ def is_in_the_middle_of_a_rebase(tree: Tree, event: str | None) -> bool:
     commands = read_text(state / "done") + read_text(state / "git-rebase-todo")
     verbs = {line.split()[0] for line in content_lines(commands)}
     return not verbs or not verbs.issubset(REBASE_COMMANDS_WITHOUT_A_COMMIT)
-
-
-def is_still_in_place(workspace: Workspace, build: Build) -> bool:
-    """Can git's move have changed nothing that we placed? That is far quicker to see than to plan."""
-    receipt = workspace.receipt
-    if not receipt.build or receipt.build.wheels != build.wheels or not receipt.head:
-        return False
-    tree = workspace.tree
-    if not tree.git.has_commit(receipt.head):
-        return False
-    changed = tree.git.changes(receipt.head, "HEAD")
-    if any(path in receipt.files for path in changed):
-        return False
-    committed = tree.native_changes(build.commit, at="HEAD")
-    return not stale_live_files(tree, committed, receipt.files)
-
-
-def has_outrun_build(tree: Tree, build: Build) -> bool:
-    """Does HEAD have native changes from upstream that a later day's build would reflect?
-
-    Upstream's commits all have one committer, its merge bot. The clone's refs may be far behind.
-    """
-    day = date_of(build.version)
-    if day is None:
-        return False
-    merge_bot = tree.git.run("log", "-1", "--format=%ce", build.commit, "--")
-    by_merge_bot = ("--fixed-strings", f"--committer=<{merge_bot}>")
-    latest = tree.git.run("log", "-1", "--format=%H %ct", *by_merge_bot, f"{build.commit}..HEAD", "--")
-    if not latest:
-        return False
-    commit, seconds = latest.split()
-    committed = datetime.fromtimestamp(int(seconds), timezone.utc)
-    return committed.date() > day and bool(tree.native_changes(build.commit, at=commit))
-
-
-def follow_head(invocation: Invocation, tree: Tree) -> str | None:
-    """Give the tree the cached build that belongs with HEAD. Return what there is to say."""
-    options = invocation.options._replace(no_verify=True, no_dev_tools=True)
-    advice = sync_advice(tree.project)
-    if not (tree.state_dir / RECEIPT_FILE).exists():
-        return f"this tree has no binaries yet: {advice}"
-    if has_open_journal(tree):
-        return f"another run is under way, or was interrupted: {advice}"
-    with changing_tree(tree, options) as (workspace, sources):
-        receipt = workspace.receipt
-        if not receipt.build:  # after `clean`, the user may be compiling
-            return None
-        options = options._replace(no_install=not receipt.venv)
-        update = Update.start(workspace, sources, options)
-        cached = publisher_of(tree.project).build_for_head(update.search)
-        build = cached.build
-        if not is_still_in_place(workspace, build):
-            invocation.open_log(tree.root / OUR_FOLDER)
-            update.apply(update.plan(cached))
-    if has_outrun_build(tree, build):
-        return f"HEAD has native changes from after {tree.project.name} {build.version}: {advice}"
-    if build.version != receipt.build.version:
-        return f"now on {tree.project.name} {build.version}"
-    return None
 
 
 def run_as_hook(invocation: Invocation) -> None:
@@ -13315,12 +13925,18 @@ def run_as_hook(invocation: Invocation) -> None:
         return
     if is_in_the_middle_of_a_rebase(tree, invocation.options.event):
         return
-    try:
-        with log.quietly():
-            news = follow_head(invocation, tree)
-    except (Error, OSError) as error:
-        log.debug(str(error))
-        news = f"the binaries for this commit cannot be had from the cache alone: {sync_advice(tree.project)}"
+    advice = sync_advice(tree.project)
+    news: str | None
+    if not (tree.state_dir / RECEIPT_FILE).exists():
+        news = f"this tree has no binaries yet: {advice}"
+    elif has_open_journal(tree):
+        news = f"another run is under way, or was interrupted: {advice}"
+    else:
+        try:
+            news = follow_head(invocation, tree, keep_choice=False)
+        except (Error, OSError) as error:
+            log.debug(str(error))
+            news = f"the cache lacks the binaries for this commit, or their requirements: {advice}"
     if news:
         log.console.write(printable(f"{PROGRAM}: {news}"))
 
@@ -13336,7 +13952,15 @@ def manage_hooks(invocation: Invocation) -> None:
             hooks.install()
         elif action == "remove":
             hooks.remove()
-    if hooks.are_installed():
+    fault = hooks.fault()
+    if invocation.options.json:
+        folder = str(hooks.active_folder())
+        invocation.log.json(
+            {"schema_version": 1, "installed": hooks.are_installed(), "folder": folder, "problem": fault}
+        )
+    elif fault:
+        invocation.log.result(f"{fault}: run `{PROGRAM} hooks install`.")
+    elif hooks.are_installed():
         invocation.log.result(f"The hooks are installed, in {hooks.active_folder()}. The binaries follow git.")
     else:
         invocation.log.result(f"The hooks are not installed. `{PROGRAM} hooks install` makes the binaries follow git.")
@@ -13359,6 +13983,7 @@ def add_clean_flags(flags: Flags) -> None:
     flags.add_argument("--all", dest="everything", action="store_true", help="the venv and the logs too")
     add_switch(flags, "-y", "--yes", help="even a venv that nightly.py did not make, or that lies in another checkout")
     add_dry_run_flag(flags)
+    add_json_flag(flags)
 
 
 def may_delete_venv(workspace: Workspace, options: Options) -> bool:
@@ -13416,14 +14041,19 @@ def clean(invocation: Invocation) -> None:
         size_limit = cache_size_limit()
         apply_cleaning(workspace, plan)
     prune_to_limit(tree.log, size_limit)
-    if not plan:
-        tree.log.result("Nothing to clean.")
-        return
+    if options.everything:
+        mention_uvs_cache(tree.log)
     removed = [plural(len(plan.files.remove), "file")]
     if plan.venv:
-        removed.append("the registration")
+        removed.append(f"{tree.project.name}'s entry in the venv")
     removed += map(tree.relative, plan.delete)
-    tree.log.result(f"Removed {listed(removed)}.")
+    if options.json:
+        folders = list(map(str, plan.delete))
+        tree.log.json({"schema_version": 1, "changed": bool(plan), "files": len(plan.files.remove), "folders": folders})
+    elif plan:
+        tree.log.result(f"Removed {listed(removed)}.")
+    else:
+        tree.log.result("Nothing to clean.")
 
 
 CLEAN = Command(
@@ -13446,40 +14076,61 @@ def add_cache_flags(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         choices=("dir", "prune"),
         default=None,
-        help="print its folder; drop what no tree uses",
+        help="print its folder; drop what no tree or local branch uses",
     )
     add_dry_run_flag(parser)
+    add_json_flag(parser)
 
 
-def show_entries(log: Log, cache: Cache, entries: Sequence[Entry]) -> str:
+def entries_json(log: Log, entries: Sequence[Entry]) -> list[Json]:
+    users = Cache().users()
+    branches = entries_of_branches(log)
+    return [
+        {
+            "name": entry.wheel.name,
+            "version": entry.wheel.version,
+            "size": entry.record.size,
+            "trees": users.get(entry.key, []),
+            "branches": unique(branches.get(entry.key, [])),
+        }
+        for entry in entries
+    ]
+
+
+def show_entries(log: Log, wheels: Sequence[Json]) -> str:
     """Print a line for each, and return the words for their total."""
-    users = cache.users()
-    titles = {entry.key: f"{entry.wheel.name} {entry.wheel.version}" for entry in entries}
-    width = max(map(len, titles.values()), default=0)
-    for entry in entries:
-        trees = ", ".join(users.get(entry.key, ["unused"]))
-        log.result(f"{titles[entry.key]:{width}}  {human_size(entry.record.size):>8}  {trees}")
-    size = sum(entry.record.size for entry in entries)
-    return f"{plural(len(entries), 'wheel')}, {human_size(size)}"
+    titles = [f"{wheel['name']} {wheel['version']}" for wheel in wheels]
+    width = max(map(len, titles), default=0)
+    for title, wheel in zip(titles, wheels, strict=True):
+        users = wheel["trees"] or [f"branch {name}" for name in wheel["branches"]] or ["unused"]
+        log.result(f"{title:{width}}  {human_size(wheel['size']):>8}  {', '.join(users)}")
+    size = sum(wheel["size"] for wheel in wheels)
+    return f"{plural(len(wheels), 'wheel')}, {human_size(size)}"
 
 
 def manage_cache(invocation: Invocation) -> None:
     log = invocation.log
     options = invocation.options
-    cache = Cache()
-    if options.action == "dir":
+    if options.action == "dir" and not options.json:
         log.result(str(cache_home()))
-    elif options.action == "prune":
+        return
+    cache = Cache()
+    limit = cache_size_limit()
+    if options.action == "prune":
         invocation.open_log(cache_home())
-        total = show_entries(log, cache, cache.prune(size_limit=0, dry_run=options.dry_run))
-        if options.dry_run:
-            log.result(f"Would drop {total}.")
-        else:
-            log.result(f"Dropped {total}.")
+        entries = cache.prune(limit, partial(entries_of_branches, log), everything=True, dry_run=options.dry_run)
     else:
-        limit = human_size(cache_size_limit())
-        total = show_entries(log, cache, cache.entries())
-        log.result(f"{total} (the cap is {limit}) in {cache_home()}")
+        entries = cache.entries()
+    wheels = entries_json(log, entries)
+    if options.json:
+        log.json({"schema_version": 1, "folder": str(cache_home()), "limit": int(limit), "wheels": wheels})
+    elif options.action != "prune":
+        log.result(f"{show_entries(log, wheels)} (the limit is {human_size(limit)}) in {cache_home()}")
+    elif options.dry_run:
+        log.result(f"Would drop {show_entries(log, wheels)}.")
+    else:
+        log.result(f"Dropped {show_entries(log, wheels)}.")
+    mention_uvs_cache(log)
 
 
 CACHE = Command(
@@ -13555,7 +14206,7 @@ class Trials:
         timeout = None
         if self.options.timeout != FOREVER:
             timeout = self.options.timeout
-        question = [os.getcwd(), self.options.test_command, timeout, self.options.extras]
+        question = [os.getcwd(), self.options.child_command, timeout, self.options.extras]
         return short_hash(json.dumps(question))
 
     def _resume(self) -> None:
@@ -13622,7 +14273,7 @@ class Trials:
         env = {"VIRTUAL_ENV": str(self.venv.path)}
         for name, folder in (("PATH", self.venv.scripts), ("PYTHONPATH", self.hook_folder)):
             env[name] = os.pathsep.join(filter(None, [str(folder), os.environ.get(name)]))
-        program, *arguments = self.options.test_command
+        program, *arguments = self.options.child_command
         command = [shutil.which(program, path=env["PATH"]) or program, *arguments]
         output = run_child(self.log, command, env=env, timeout=self.options.timeout, own_group=True)
         verdict: Verdict = "bad"
@@ -13975,20 +14626,6 @@ class RemoteCommit(NamedTuple):
         return row
 
 
-def list_remote_refs(url: str, arguments: Sequence[str], git: Git) -> dict[str, str]:
-    output = git.attempt("ls-remote", *arguments, log_output=False)
-    if not output.ok:
-        raise Error(
-            f"cannot list the refs of {url}:{indented(output.errors)}",
-            "Check your connection and credentials.",
-        )
-    refs = {}
-    for line in output.text.splitlines():
-        commit, _, name = line.partition("\t")
-        refs[name] = commit
-    return refs
-
-
 def read_remote_commit(url: str, ref: str, sha: str, paths: Sequence[str], git: Git) -> RemoteCommit:
     """Fetch a commit's folder listing, and then only the wanted files."""
 
@@ -14034,13 +14671,13 @@ class Remotes:
         return result
 
     def refs(self, url: str) -> dict[str, str]:
-        return self._once(url, "refs", partial(list_remote_refs, url, ["--heads", "--tags", "origin"]))
+        return self._once(url, "refs", lambda git: git.remote_refs(url, "--heads", "--tags", "origin"))
 
     def resolve(self, url: str, ref: str) -> str:
         if re.fullmatch(SHA, ref):
             return ref.lower()
         if PULL_REQUEST_REF.fullmatch(ref):  # there are too many to list them all
-            refs = self._once(url, ref, partial(list_remote_refs, url, ["origin", ref]))
+            refs = self._once(url, ref, lambda git: git.remote_refs(url, "origin", ref))
         else:
             refs = self.refs(url)
         # `^{}` marks the commit behind an annotated tag.
@@ -14150,7 +14787,7 @@ def pin_components(
 
 def is_therock(git: Git, root: Path) -> bool:
     """By its files or, for a sparse checkout, by its remotes."""
-    urls = [url for _, url in git.config(r"^remote\..*\.url$")]
+    urls = remote_urls(git).values()
     return (root / "external-builds/pytorch").is_dir() or any("/therock" in url.lower() for url in urls)
 
 
@@ -14319,7 +14956,21 @@ MANIFEST = Command(
 
 COMMANDS = {
     command.name: command
-    for command in (CHECKOUT, PULL, SYNC, ROLLBACK, STATUS, LIST, BISECT, HOOKS, CLEAN, CACHE, MANIFEST, PREP_EDITABLE)
+    for command in (
+        CHECKOUT,
+        PULL,
+        SYNC,
+        RUN,
+        ROLLBACK,
+        STATUS,
+        LIST,
+        BISECT,
+        HOOKS,
+        CLEAN,
+        CACHE,
+        MANIFEST,
+        PREP_EDITABLE,
+    )
 }
 INVALID_CHOICE = re.compile(r"(?P<message>.*invalid choice: '(?P<word>.*)') \(choose from (?P<choices>.*)\)")
 UNKNOWN_FLAG = re.compile(r"unrecognized arguments: .*?(?P<flag>--[\w-]+)")
@@ -14336,6 +14987,23 @@ class Parser(argparse.ArgumentParser):
             **settings,
         )
 
+    @property
+    def flags(self) -> set[str]:
+        return set(re.findall(r"--[\w-]+", self.format_help()))
+
+    def _hint_for_flag(self, flag: str) -> str:
+        """Only a slip of the fingers is corrected: a flag that merely looks similar has another purpose."""
+        import difflib
+
+        _, parsers = make_parsers(list(COMMANDS))
+        if owners := [name for name, parser in parsers.items() if flag in parser.flags]:
+            return f"{flag} is for {listed(owners, 20)}. "
+        name = flag.removeprefix("--")
+        names = [other.removeprefix("--") for other in self.flags if abs(len(other) - len(flag)) <= 1]
+        if close := difflib.get_close_matches(name, names, n=1, cutoff=0.75):
+            return f"Did you mean --{close[0]}? "
+        return ""
+
     def error(self, message: str) -> NoReturn:
         hint = ""
         if invalid := INVALID_CHOICE.search(message):
@@ -14343,8 +15011,7 @@ class Parser(argparse.ArgumentParser):
             hint = did_you_mean(invalid["word"], choices) or f"Choose from: {listed(choices, 20)}. "
             message = invalid["message"]
         elif unknown := UNKNOWN_FLAG.search(message):
-            known = set(re.findall(r"--[\w-]+", self.format_help()))
-            hint = did_you_mean(unknown["flag"], known - {unknown["flag"]})
+            hint = self._hint_for_flag(unknown["flag"])
         raise UsageError(message, f"{hint}See `{self.prog} --help`.")
 
 
@@ -14373,33 +15040,33 @@ def make_parsers(argv: Sequence[str]) -> tuple[Parser, Mapping[str, Parser]]:
     return parser, subparsers.choices
 
 
+def before_double_dash(argv: Sequence[str]) -> list[str]:
+    return list(itertools.takewhile(lambda word: word != "--", argv))
+
+
 def parse_arguments(argv: Sequence[str]) -> Options:
     """Like argparse, this raises SystemExit once it has printed the help or the version."""
     parser, subparsers = make_parsers(argv)
-    own_arguments = list(itertools.takewhile(lambda word: word != "--", argv))
-    test_command = list(argv[len(own_arguments) + 1 :])
+    own_arguments = before_double_dash(argv)
+    child_command = list(argv[len(own_arguments) + 1 :])
     namespace, unknown = parser.parse_known_args(own_arguments)
     command = namespace.command
     parser = subparsers.get(command, parser)
-    if command != BISECT.name:
-        unknown += test_command
-    elif not test_command:
-        parser.error("bisect needs a command to run, after `--`")
+    if command not in (BISECT.name, RUN.name):
+        unknown += child_command
+    elif not child_command:
+        parser.error(f"{command} needs a command, after `--`")
     if unknown:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     if command is None:
         parser.print_help()
         raise SystemExit(0)
-    return Options(**vars(namespace), test_command=test_command)
+    return Options(**vars(namespace), child_command=child_command)
 
 
 # ======================================================================================
 # main
 # ======================================================================================
-
-EXIT_FAILURE = 1
-EXIT_BUG = 3
-EXIT_INTERRUPTED = 130
 
 
 def remedy_for(error: OSError) -> str:
@@ -14415,27 +15082,45 @@ def remedy_for(error: OSError) -> str:
     return "Check that path, its permissions and what uses it, and run again."
 
 
-def report(log: Log, error: BaseException) -> int:
+class Interrupted(Error):
+    kind = "interrupted"
+    exit_code = 130
+
+
+class Bug(Error):
+    kind = "bug"
+    exit_code = 3
+
+
+def report(log: Log, exception: BaseException) -> int:
     """Say what went wrong, and choose the exit code."""
     import traceback
 
-    trace = "".join(traceback.format_exception(error))
+    trace = "".join(traceback.format_exception(exception))
     log.attach("exception", trace)
-    if isinstance(error, Error):
-        log.error(str(error), error.remedy)
-        return error.exit_code
-    if isinstance(error, KeyboardInterrupt):
-        log.error("interrupted")
-        return EXIT_INTERRUPTED
-    if isinstance(error, BrokenPipeError):
+    if isinstance(exception, BrokenPipeError):
         # As in `list | head`. Python would complain again when it flushes on exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return EXIT_FAILURE
-    if isinstance(error, OSError):
-        log.error(str(error), remedy_for(error))
-        return EXIT_FAILURE
-    log.error(f"this is a bug in nightly.py\n{trace.rstrip()}", "Please report it, with the log.")
-    return EXIT_BUG
+        return Error.exit_code
+    if isinstance(exception, Error):
+        error = exception
+    elif isinstance(exception, KeyboardInterrupt):
+        error = Interrupted("interrupted")
+    elif isinstance(exception, OSError):
+        error = Error(str(exception), remedy_for(exception))
+    else:
+        error = Bug(f"this is a bug in nightly.py\n{trace.rstrip()}", "Please report it, with the log.")
+    log.error(str(error), error.remedy)
+    if log.wants_json:
+        details = {
+            "kind": error.kind,
+            "message": printable(str(error)),
+            "remedy": error.remedy and printable(error.remedy),
+            "paths": list(error.paths),
+        }
+        with contextlib.suppress(OSError):
+            log.json({"schema_version": 1, "error": details})
+    return error.exit_code
 
 
 @contextlib.contextmanager
@@ -14460,7 +15145,7 @@ def set_error_handler(stream: io.TextIOWrapper, errors: str | None) -> None:
         stream.reconfigure(errors=errors)
 
 
-def run_command(log: Log, argv: Sequence[str]) -> int:
+def run_command(log: Log, argv: Sequence[str], owns_process: bool) -> int:
     try:
         options = parse_arguments(argv)
     except SystemExit:
@@ -14469,7 +15154,7 @@ def run_command(log: Log, argv: Sequence[str]) -> int:
         log.verbosity = VERBOSE
     elif options.quiet:
         log.verbosity = QUIET
-    invocation = Invocation(log, options, argv)
+    invocation = Invocation(log, options, argv, owns_process)
     invocation.start_folder()
     try:
         return COMMANDS[options.command].run(invocation) or 0
@@ -14480,14 +15165,16 @@ def run_command(log: Log, argv: Sequence[str]) -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line (default: this process's), and return its exit code."""
+    owns_process = argv is None
     if argv is None:
         argv = sys.argv[1:]
     remember_given_secrets(argv)
     log = Log()
+    log.wants_json = "--json" in before_double_dash(argv)
     with tuned_interpreter():
         try:
             with on_signals(raise_interrupt), borrowing_from_pip():
-                return run_command(log, argv)
+                return run_command(log, argv, owns_process)
         except (Exception, KeyboardInterrupt) as error:
             with uninterrupted():
                 return report(log, error)

@@ -1,5 +1,6 @@
 """The cache: sharing, listing, pruning and restoring."""
 
+import json
 import re
 import shutil
 
@@ -50,6 +51,20 @@ def test_the_cap_prunes_on_its_own(three_builds):
     assert "NIGHTLY_CACHE_MAX_SIZE is 'lots'" in three_builds.refuses(
         "pull", env={"NIGHTLY_CACHE_MAX_SIZE": "lots"}, code=2
     )
+
+
+def test_the_build_of_a_local_branch_stays_within_the_limit(three_builds, upstream):
+    tree = three_builds
+    tree.git("branch", "in-review", upstream.commits[18])
+    assert json.loads(tree.run("cache", "prune", "--json").stdout)["wheels"] == []
+    assert listed(tree)[version(18)] == "branch in-review"
+    dropped = json.loads(tree.run("cache", "prune", "--json", env={"NIGHTLY_CACHE_MAX_SIZE": "1"}).stdout)["wheels"]
+    assert [wheel["version"] for wheel in dropped] == [version(18)]
+
+
+def test_uvs_own_cache_is_mentioned(world, tree):
+    for command in (["cache"], ["clean", "--all"]):
+        assert f"in {world.env['UV_CACHE_DIR']}; `" in tree.run(*command).stderr
 
 
 @pytest.mark.parametrize("kind", ["tar", "zip"])

@@ -38,6 +38,10 @@ def test_each_help_has_an_example_that_parses(capsys, command):
     [
         ("chekout", "Did you mean checkout?"),
         ("pull --cdua", "Did you mean --cuda?"),
+        ("sync --autostash", "help: --autostash is for checkout, pull, rollback. See"),
+        ("pull --gpu", "help: See"),
+        ("pull --no-cuda", "help: See"),
+        ("run pytest", "run needs a command, after `--`"),
         ("cache prun", "Did you mean prune?"),
         ("pull --cuda twelve", "12.6, 126 or cu126"),
         ("pull --cuda --rocm", "not allowed with"),
@@ -62,6 +66,27 @@ def test_a_pipe_gets_plain_lines_and_json_stands_alone(clone):
     assert re.search(r"Downloaded \d+ kB", done.stderr)
     assert "\x1b" not in done.stderr
     assert clone.run("-q", "sync", "--no-dev-tools").stderr == ""
+
+
+def test_with_json_a_failure_is_one_object_too(tree, upstream):
+    def failure(*arguments, code=1):
+        error = json.loads(tree.run(*arguments, "--json", code=code).stdout)["error"]
+        assert error["message"]
+        return error["kind"], error["paths"], error["remedy"]
+
+    upstream.publish(19, {"torch/other.py": "OTHER = 'theirs'\n"})
+    (tree / "torch/other.py").write_text("OTHER = 'mine'\n")
+    assert failure("pull")[:2] == ("uncommitted-work", ["torch/other.py"])
+    kind, paths, remedy = failure("pull", "--autostash")
+    assert (kind, paths, "--keep-conflicts" in remedy) == ("conflict", ["torch/other.py"], True)
+    assert failure("pull", "--nonsense", code=2)[0] == "usage"
+    assert json.loads(tree.run("clean", "--json").stdout)["files"] == 4
+
+
+def test_a_quiet_pull_with_nothing_new_prints_nothing(tree):
+    tree.commit({"torch/csrc/op.cpp": "// Mine\n"})
+    done = tree.run("pull", "-q")
+    assert (done.stdout, done.stderr) == ("", "")
 
 
 def on_a_terminal(repo, *arguments, typed=b"", **options):

@@ -1,5 +1,7 @@
 """hooks: the binaries follow git, and the user's own hooks go on working."""
 
+import json
+import shutil
 import subprocess
 
 import pytest
@@ -96,19 +98,19 @@ def test_where_a_download_is_needed_one_line_names_the_command(hooked, upstream)
     (line,) = said_by_hooks(hooked, "switch", "main")
     assert line.endswith("run `nightly.py sync`")
     upstream.publish(20, {"torch/csrc/op.cpp": "// Later\n"})
-    assert said_by_hooks(hooked, "pull") == [
-        f"HEAD has native changes from after torch {version(19)}: run `nightly.py sync`"
-    ]
+    (line,) = said_by_hooks(hooked, "pull")
+    assert line.startswith("HEAD has others' native changes from after the build: `nightly.py pull --restack`")
 
 
 def test_a_fetched_pull_request_on_a_later_main_is_told_from_the_users_own_change(hooked, upstream):
     hooked.git("switch", "-c", "mine")
     write(hooked.path, {"torch/csrc/op.cpp": "// Mine\n"})
-    hooked.git("-c", "user.email=me@example.invalid", "commit", "--all", "-m", "Mine")
+    hooked.git("config", "user.email", "me@example.invalid")
+    hooked.git("commit", "--all", "-m", "Mine")
     upstream.commit({"torch/csrc/op.cpp": "// Later\n"})
     hooked.git("fetch", "--refmap=", "origin", "main:theirs")
     (line,) = said_by_hooks(hooked, "switch", "theirs")
-    assert line.startswith("HEAD has native changes from after")
+    assert line.startswith("HEAD has others' native changes")
     assert said_by_hooks(hooked, "switch", "mine") == []
 
 
@@ -183,14 +185,64 @@ def test_the_users_hooks_go_on_working_and_remove_leaves_them_as_they_were(world
     assert "are not installed" in tree.run("hooks").stdout
 
 
-def test_remove_leaves_no_trace_and_a_missing_tool_does_not_fail_git(world, tree):
-    before = contents(tree / ".git/hooks")
-    write(world.root, {"nightly.py": TOOL.read_bytes()})
-    tree.run("hooks", "install", launcher=(LAUNCHER[0], world.root / "nightly.py"))
-    (world.root / "nightly.py").unlink()
-    tree.git("switch", "main")
-    tree.run("hooks", "remove")
-    assert contents(tree / ".git/hooks") == before
+def test_they_outlive_the_script_and_the_venv_that_installed_them_and_remove_leaves_no_trace(world, hooked):
+    hooked.run("hooks", "remove")
+    before = contents(hooked / ".git/hooks")
+    write(world.root, {"gone/nightly.py": TOOL.read_bytes()})
+    subprocess.run([LAUNCHER[0], "-m", "venv", "--without-pip", world.root / "gone/venv"], check=True)
+    hooked.run("hooks", "install", launcher=(world.root / "gone/venv/bin/python", world.root / "gone/nightly.py"))
+    shutil.rmtree(world.root / "gone")
+    hooked.git("switch", "old")
+    assert hooked.sees() == OLD
+    hooked.run("hooks", "remove")
+    assert (contents(hooked / ".git/hooks"), (hooked / ".git/nightly/program").exists()) == (before, False)
+
+
+def test_hooks_that_cannot_run_are_reported_and_do_not_fail_git(hooked):
+    shutil.rmtree(hooked / ".git/nightly/program")
+    hooked.git("switch", "old")
+    assert "that the hooks run has gone: run `nightly.py hooks install`" in hooked.status()["problems"][0]
+    assert "has gone" in json.loads(hooked.run("hooks", "--json").stdout)["problem"]
+
+
+def test_they_take_the_release_that_last_changed_the_tree(world, hooked):
+    later = TOOL.read_text(encoding="utf-8").replace("now on {", "today on {")
+    write(world.root, {"nightly.py": later})
+    hooked.run("sync", "--offline", launcher=(LAUNCHER[0], world.root / "nightly.py"))
+    assert said_by_hooks(hooked, "switch", "old") == [f"today on torch {version(18)}"]
+
+
+def test_a_local_build_is_never_replaced(hooked):
+    (hooked / "torch/lib/libtorch.so").unlink()
+    write(hooked.path, {"torch/lib/libtorch.so": "an hour's work", "torch/version.py": "__version__ = '2.15.0a0'\n"})
+    assert said_by_hooks(hooked, "switch", "old") == []
+    assert hooked.sees() == ("source 18", "an hour's work")
+    assert hooked.status()["problems"] == [
+        "A local build has replaced the binaries: run `nightly.py clean` to take the rest of them away."
+    ]
+
+
+@pytest.mark.parametrize("name", ["pre-commit", "post-checkout"])
+def test_a_hook_that_another_tool_has_put_in_our_folder_goes_on_working(world, tree, name):
+    tree.hook_once("post-merge", "true")
+    tree.run("hooks", "install")
+    theirs = tree / tree.git("rev-parse", "--git-path", f"hooks/{name}")
+    theirs.write_text("#!/bin/sh\necho called >> ../calls\n")
+    tree.run("hooks", "install")
+    tree.commit({})
+    tree.git("switch", "--create", "other")
+    assert (world.root / "calls").read_text() == "called\n"
+
+
+def test_rollback_after_a_conflict_that_was_resolved_with_git_offers_the_build_before(tree, upstream):
+    tree.commit({"torch/other.py": "OTHER = 'mine'\n"})
+    upstream.publish(19)
+    tree.run("pull", "--rebase")
+    tree.run("hooks", "install")
+    upstream.publish(20, {"torch/other.py": "OTHER = 'theirs'\n"})
+    tree.refuses("pull", "--rebase")
+    tree.git("rebase", "-Xtheirs", upstream.commits[20])
+    assert f"nightly.py sync --wheel-version {version(19)}" in tree.refuses("rollback")
 
 
 @pytest.mark.parametrize("action", ["install", "remove"])

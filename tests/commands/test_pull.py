@@ -51,7 +51,7 @@ def test_never_downgrades(world, tree, upstream):
 def test_warns_of_native_changes(tree, upstream):
     tree.commit({"torch/csrc/op.cpp": "// mine\n"})
     upstream.publish(19)
-    assert "do not reflect 1 changed native source: torch/csrc/op.cpp" in tree.run("pull").stderr
+    assert "do not reflect 1 changed native source of yours: torch/csrc/op.cpp" in tree.run("pull").stderr
 
 
 @pytest.mark.parametrize("flags", [(), ("--rebase",)])

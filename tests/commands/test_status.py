@@ -31,6 +31,7 @@ def test_a_healthy_tree(world, tree, upstream):
         "python": platform.python_version(),
         "extras": [],
         "native_changes": [],
+        "upstream_changes": [],
         "problems": [],
         "warnings": [],
     }

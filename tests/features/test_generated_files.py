@@ -27,7 +27,7 @@ def dev(clone, upstream):
 @pytest.mark.fast
 def test_a_copy_follows_its_changed_source_and_returns_with_it(world, dev):
     write(dev.path, dict.fromkeys(COPIES, "edited"))
-    assert "The source of 4 placed files has changed" in dev.status()["problems"][0]
+    assert "Python reads an outdated copy of 4 files" in dev.status()["problems"][0]
     dev.run("sync")
     write(dev.path, {SOURCE: "edited again"})
     assert [(dev / copy).read_text() for copy in COPIES.values()] == ["edited again", "edited", "edited", "edited"]
@@ -108,3 +108,33 @@ def test_cpp_that_the_wheel_has_at_the_same_path_is_no_native_change(clone, upst
     clone.run("checkout")
     write(clone.path, {"torch/_inductor/interface.cpp": "// Edited\n", "torch/csrc/op.cpp": "// Edited\n"})
     assert clone.status()["native_changes"] == ["torch/csrc/op.cpp"]
+
+
+def test_a_version_py_from_lint_is_restored_without_a_word(dev):
+    write(dev.path, {"torch/version.py": "__version__ = '2.15.0a0+git1234567'\n"})
+    assert "warning" not in dev.run("sync").stderr
+    assert (dev.status()["problems"], (dev / "nightly/saved").exists()) == ([], False)
+
+
+def test_a_line_says_what_is_stale_when_headers_change(dev, upstream):
+    note = "headers have changed: rebuild your C++ extensions from scratch, and delete Inductor's cache"
+    write(dev.path, {SOURCE: "edited"})
+    assert note in dev.run("sync").stderr
+    (dev / "torch/include/api.h").unlink()
+    assert note not in dev.run("sync").stderr
+    upstream.publish(20, generated=GENERATED | {"torch/include/api.h": "// Another ABI\n"})
+    assert note in dev.run("pull", "--autostash").stderr
+
+
+def test_only_the_users_own_header_edits_go_live(dev, upstream):
+    upstream.commit({SOURCE: "theirs"})
+    dev.commit({"c10/util/half.h": "mine"})
+    dev.git("pull", "--rebase", "origin", "main")
+    dev.run("sync")
+    assert ((dev / HEADER).read_text(), (dev / "torch/include/c10/util/half.h").read_text()) == ("wheel", "mine")
+    assert dev.status()["problems"] == []
+
+
+@pytest.mark.posix
+def test_a_placed_library_is_read_only_and_a_stub_is_not(dev):
+    assert [bool((dev / path).stat().st_mode & 0o222) for path in ("torch/lib/libtorch.so", STUB)] == [False, True]

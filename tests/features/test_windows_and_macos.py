@@ -24,7 +24,8 @@ MARKERS = {
 
 def pretend(clone, platform):
     """A venv of that platform, with every requirement installed."""
-    answer = [sys.executable, [f"{PYTHON}-{PYTHON}-{platform}"], default_environment() | MARKERS[platform], False]
+    markers = default_environment() | MARKERS[platform]
+    answer = [sys.executable, [f"{PYTHON}-{PYTHON}-{platform}"], markers, "lib", False, None]
     names = ("pip", "dep", "filelock", "typing_extensions", "setuptools", "sympy", "networkx", "jinja2", "fsspec")
     write(
         clone / "venv",

@@ -65,6 +65,8 @@ def write(folder, files):
         if content is None:
             path.unlink()
         else:
+            if path.is_file() and not os.access(path, os.W_OK):  # a placed library
+                path.chmod(0o755)
             path.write_bytes(content.encode() if isinstance(content, str) else content)
 
 
