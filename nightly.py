@@ -1147,11 +1147,12 @@ class DownloadMeter:
         return text
 
 
-class InstallMeter:
-    """Shows how long an installer has worked, and what it said last."""
+class ChildMeter:
+    """Shows how long a child has worked, and what it said last."""
 
-    def __init__(self, log: Log) -> None:
+    def __init__(self, log: Log, verb: str) -> None:
         self.log = log
+        self.verb = verb
         self._began = time.monotonic()
         self._last_said = self._began
 
@@ -1166,7 +1167,7 @@ class InstallMeter:
             if now - console.progress_shown_at >= 0.25 and self.log.verbosity != QUIET:
                 console.show_progress(f"{'':{LABEL_WIDTH}} {printable(text)}")
         elif now - self._last_said >= PROGRESS_LINE_EVERY:
-            self.log.say("Installing", text)
+            self.log.say(self.verb, text)
             self._last_said = now
 
 
@@ -1336,7 +1337,7 @@ def run_child(
     inherit: Sequence[Lock] = (),
     own_group: bool = False,
     output_limit: int | None = None,
-    meter: InstallMeter | None = None,
+    meter: ChildMeter | None = None,
 ) -> Output:
     """Run a child, and log it. With `own_group`, whatever it started ends with it."""
     words = [str(word) for word in argv]
@@ -1542,6 +1543,109 @@ class ToolFiles(NamedTuple):
     test_plugins: tuple[str, ...] = ("pytest-xdist", "pytest-rerunfailures", "pytest-flakefinder")
 
 
+class SourceKind(NamedTuple):
+    """Sources that `build` compiles alike."""
+
+    pattern: str
+    libraries: tuple[str, ...]  # those that may hold their code; a build without the first has none of it
+    flags: tuple[str, ...] = ()
+    is_cpu_kernel: bool = False  # compiled once for each CPU capability
+    is_cuda: bool = False
+
+
+class Recipe(NamedTuple):
+    """How `build` compiles single files against a wheel."""
+
+    module: str  # a pattern for the extension module, which loads the libraries
+    probe: str  # Python code that prints the fields of a BuildConfig
+    kinds: tuple[SourceKind, ...]  # the first whose pattern matches counts
+    exclusions: Mapping[str, str]  # patterns for sources that it cannot build, each with the reason
+    flags: tuple[str, ...]  # those that the build does not tell
+    nvcc_flags: tuple[str, ...]
+    capability_flags: Mapping[str, tuple[str, ...]]  # lowest first
+    capability_variable: str
+    wheel_includes: tuple[str, ...]
+    tree_includes: tuple[str, ...]  # globs
+    caller_folders: tuple[str, ...]  # with all the code, and all the generators' input, that can name a function
+    cuda_registrations: str  # a pattern for the symbols that a CUDA source must not use while it is loaded
+
+    def kind_of(self, path: str) -> SourceKind | None:
+        return first(kind for kind in self.kinds if verbose_pattern(kind.pattern).fullmatch(path))
+
+    def exclusion_of(self, path: str) -> str | None:
+        return first(reason for text, reason in self.exclusions.items() if verbose_pattern(text).fullmatch(path))
+
+
+TORCH_PROBE = r"""
+import json, re, sysconfig, torch, torch.distributed.rpc
+config = torch.__config__.show()
+flags = [flag for flag in torch.__config__._cxx_flags().split() if not flag.startswith(("-W", "-fdiagnostics"))]
+flags.append("-std=c++" + re.search(r"C\+\+ Version: 20(\d\d)", config)[1])
+flags.append(f"-D_GLIBCXX_USE_CXX11_ABI={torch._C._GLIBCXX_USE_CXX11_ABI:d}")
+flags.append("-isystem" + sysconfig.get_path("include"))
+if torch.distributed.rpc.is_available():
+    flags += ["-DUSE_DISTRIBUTED", "-DUSE_C10D", "-DUSE_C10D_GLOO", "-DUSE_RPC", "-DUSE_TENSORPIPE"]
+unknown = "BUILD_ONEDNN_GRAPH TORCH_ENABLE_LLVM USE_C10D_MPI USE_C10D_UCC USE_ITT USE_MIMALLOC USE_NUMPY USE_VALGRIND"
+if torch.version.cuda:
+    unknown += " BUILD_LAZY_CUDA_LINALG CUDA_ARCH_FLAGS NVRTC_SHORTHASH PYTORCH_C10_DRIVER_API_SUPPORTED"
+    unknown += " USE_C10D_NCCL USE_CUDA USE_CUDNN USE_CUDSS USE_CUFILE USE_CUSPARSELT USE_NCCL"
+if torch.version.hip or getattr(torch.version, "xpu", None):
+    unknown += " USE_CUDA USE_ROCM USE_XPU"
+capability = torch.backends.cpu.get_cpu_capability().replace("NO AVX", "DEFAULT")
+print(json.dumps({"flags": flags, "unknown_macros": unknown.split(), "capability": capability}))
+"""
+TORCH_RECIPE = Recipe(
+    module=r"torch/_C\.[\w-]+\.so",
+    probe=TORCH_PROBE,
+    kinds=(
+        SourceKind(r"c10/cuda/.*", ("libc10_cuda.so",), is_cuda=True),
+        SourceKind(r"c10/.*", ("libc10.so",)),
+        SourceKind(
+            r"aten/src/ATen/ (.*/)? (cuda|cudnn)/.* | .*\.cu",
+            ("libtorch_cuda.so",),
+            flags=("-DUSE_CUDA", "-DUSE_FLASH_ATTENTION", "-DUSE_MEM_EFF_ATTENTION", "-DTORCH_CUDA_BUILD_MAIN_LIB"),
+            is_cuda=True,
+        ),
+        SourceKind(
+            r"aten/src/ATen/native/ (cpu|quantized/cpu/kernels) / [^/]+",
+            ("libtorch_cpu.so",),
+            flags=("-O3",),
+            is_cpu_kernel=True,
+        ),
+        SourceKind(r"aten/src/ATen/.*", ("libtorch_cpu.so",)),
+        SourceKind(r"torch/csrc/.*", ("libtorch_cpu.so", "libtorch_python.so", "libtorch_cuda.so")),
+    ),
+    exclusions={
+        r".*/(hip|miopen|xpu|mps|metal|vulkan)/.*": "only CPU and CUDA sources can be built",
+        r".*/(test|benchmarks?)/.*": "it is a program of its own, and no part of the libraries",
+        r"aten/src/ATen/native/cuda/linalg/.*": "its library is loaded later, and would replace it",
+    },
+    flags=(
+        *("-fopenmp", "-DAT_PER_OPERATOR_HEADERS", "-DHAVE_AVX2_CPU_DEFINITION", "-DHAVE_AVX512_CPU_DEFINITION"),
+        *("-DHAVE_MMAP=1", "-DHAVE_SHM_OPEN=1", "-DHAVE_SHM_UNLINK=1", "-DHAVE_MALLOC_USABLE_SIZE=1"),
+        *("-D_FILE_OFFSET_BITS=64", "-DFMT_HEADER_ONLY=1", "-DONNX_ML=1", "-DONNX_NAMESPACE=onnx_torch"),
+    ),
+    nvcc_flags=(
+        *("--expt-relaxed-constexpr", "--expt-extended-lambda", "-DCUB_WRAPPED_NAMESPACE=at_cuda_detail"),
+        *("-DCUDA_HAS_FP16=1", "-D__CUDA_NO_HALF_OPERATORS__", "-D__CUDA_NO_HALF_CONVERSIONS__"),
+        *("-D__CUDA_NO_HALF2_OPERATORS__", "-D__CUDA_NO_BFLOAT16_CONVERSIONS__"),
+    ),
+    capability_flags={
+        "DEFAULT": (),
+        "AVX2": ("-mavx2", "-mfma", "-mf16c"),
+        "AVX512": ("-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-mfma"),
+    },
+    capability_variable="ATEN_CPU_CAPABILITY",
+    wheel_includes=("torch/include", "torch/include/torch/csrc/api/include"),
+    tree_includes=(
+        *("aten/src", "torch/csrc/api/include", "third_party/*/include", "third_party/miniz-*"),
+        *("third_party/pocketfft", "third_party/gemmlowp/gemmlowp"),
+    ),
+    caller_folders=("aten", "c10", "caffe2", "tools/autograd", "torch/csrc", "torch/include", "torchgen"),
+    cuda_registrations=r"_ZN5torch7Library.* | .*(Registry|Registerer|RegisterOperators).*",
+)
+
+
 class Project(NamedTuple):
     """A row of the table: all that differs between the projects that we serve."""
 
@@ -1574,6 +1678,7 @@ class Project(NamedTuple):
     # Folders of site-packages that its GPU libraries expect beside the package, through their RPATH.
     library_folders: tuple[str, ...] = ("nvidia", "cusparselt", "_rocm_sdk_*")
     own_libraries: str | None = None  # the folder of its libraries, if their XPU builds need the venv's lib/
+    recipe: Recipe | None = None
 
     def includes(self, distribution: str) -> bool:
         """Is that one of the project's own distributions?"""
@@ -1643,6 +1748,7 @@ PROJECTS = (
         ),
         version_rewriter="`spin lint`",
         own_libraries="torch/lib/",
+        recipe=TORCH_RECIPE,
     ),
     Project(
         name="torchvision",
@@ -2380,6 +2486,21 @@ class Previous(NamedTuple):
         return self._replace(replaced_packages=None, added_packages=())
 
 
+class Overlay(NamedTuple):
+    """The user's own sources, as `build` has linked them in front of the build's libraries."""
+
+    sources: Mapping[str, Fingerprint] = {}  # with the new files that they may include
+    files: Mapping[str, Fingerprint] = {}  # the placed files that it consists of
+    capabilities: tuple[str, ...] = ()  # those that its CPU kernels were compiled for
+    debug: bool = False
+
+    def if_among(self, placed: Mapping[str, PlacedFile]) -> Overlay:
+        """An empty one, if any of its files is not."""
+        if all(path in placed and placed[path].has(fingerprint) for path, fingerprint in self.files.items()):
+            return self
+        return Overlay(debug=self.debug)
+
+
 class Receipt(NamedTuple):
     """What we have done to a tree."""
 
@@ -2396,6 +2517,7 @@ class Receipt(NamedTuple):
     unmarked: Annotated[Mapping[str, str], "installed"] = {}  # the versions that an earlier release installed
     files: Mapping[str, PlacedFile] = {}
     venv_state: str | None = None  # `Venv.state` when it was last seen to meet the requirements
+    overlay: Overlay | None = None  # None until `build` has been used
 
     @property
     def last_build(self) -> Build | None:
@@ -2659,6 +2781,22 @@ class Releases(NamedTuple):
     releases: tuple[Release, ...] = ()
 
 
+class BuildConfig(NamedTuple):
+    """What a build says of how it was compiled, and of this machine."""
+
+    flags: tuple[str, ...]
+    unknown_macros: tuple[str, ...]  # which it may have set for some of its files
+    capability: str  # of the CPU
+    machine: str = ""
+
+
+class Refusals(NamedTuple):
+    """Why `build` last refused some sources, which only their symbols could tell."""
+
+    reasons: Mapping[str, str] = {}
+    sources: Mapping[str, Fingerprint] = {}
+
+
 CACHE_LAYOUT = "v1"
 ENTRY_FORMAT = Format[EntryRecord]("cache entry", 1, EntryRecord)
 MEMBERS_FORMAT = Format[MemberList]("member list", 1, MemberList)
@@ -2667,6 +2805,8 @@ CLAIM_FORMAT = Format[Claim]("claim", 1, Claim)
 BISECTION_FORMAT = Format[Bisection]("bisection", 1, Bisection)
 ANCESTRY_FORMAT = Format[Ancestry]("record of ancestry", 1, Ancestry)
 RELEASES_FORMAT = Format[Releases]("record of releases", 1, Releases)
+BUILD_CONFIG_FORMAT = Format[BuildConfig]("record of compiler flags", 1, BuildConfig)
+REFUSALS_FORMAT = Format[Refusals]("record of refused sources", 1, Refusals)
 HOOKS_FORMAT = Format[HookRecord]("record of hooks", 1, HookRecord)
 
 # ======================================================================================
@@ -5076,6 +5216,7 @@ BRANCH_IN_USE_FILES = ("rebase-merge/head-name", "rebase-merge/update-refs", "re
 AUTOSTASH_FILES = ("rebase-merge/autostash", "rebase-apply/autostash", "MERGE_AUTOSTASH")
 OUR_FOLDER = "nightly"  # in a checkout, for logs and saved files; in its git folder, for our state
 RECEIPT_FILE = "receipt.json"
+COMPILE_COMMANDS = "compile_commands.json"  # at the root; a copy in `Tree.build_dir` shows that it is ours
 CALLED_FROM_OUR_GIT = "NIGHTLY_IS_RUNNING"  # a variable for any nightly.py that a hook starts
 
 
@@ -5099,6 +5240,7 @@ class Tree:
         self.project = project
         self.source = self.root / project.source
         self.state_dir = git_dir / OUR_FOLDER
+        self.build_dir = self.state_dir / "build"
 
     @staticmethod
     def around(log: Log, start: Path, offline: bool = False, settings: Sequence[Setting] = ()) -> Tree:
@@ -5145,6 +5287,10 @@ class Tree:
             return RECEIPT_FORMAT.read(self.state_dir / RECEIPT_FILE) or Receipt()
         except DamagedFile as error:
             raise DamagedFile(str(error), f"Run `{PROGRAM} {self.project.sync_command}` to make a new one.") from None
+
+    def has_our_compile_commands(self) -> bool:
+        copy = read_text(self.build_dir / COMPILE_COMMANDS)
+        return bool(copy) and copy == read_text(self.root / COMPILE_COMMANDS)
 
     def relative(self, path: Path) -> str:
         """A path as it is stored: `root / relative` finds it again after the tree has moved."""
@@ -5420,6 +5566,8 @@ def exclude_patterns(tree: Tree, placed: Collection[str]) -> list[str]:
     top_folders = sorted(set(map(top_folder_of, placed)))
     visible = tree.git.records("ls-files", "--others", "--exclude-per-directory=.gitignore", "--", *top_folders)
     names = [path for path in visible if path in placed]
+    if tree.has_our_compile_commands():
+        names.append(COMPILE_COMMANDS)
     patterns = ["/" + GLOB_CHARACTER.sub(r"\\\g<0>", name) for name in sorted(names)]
     return [*tree.project.by_products, *patterns]
 
@@ -5721,6 +5869,12 @@ class NativeChanges(NamedTuple):
             return NativeChanges(changes)
         others = without_keys(changes, tree.native_changes(base, at))
         return NativeChanges(without_keys(changes, others), others)
+
+    @staticmethod
+    def since_base(tree: Tree, build: Build, base: str) -> NativeChanges:
+        """In the files, given the commit at which the user's own work starts."""
+        own = tree.native_changes(base)
+        return NativeChanges(own, without_keys(tree.native_changes(build.commit, at=base), own))
 
     def with_own(self, changes: Mapping[str, Change]) -> NativeChanges:
         return NativeChanges({**changes, **self.own}, without_keys(self.others, changes))
@@ -7075,7 +7229,7 @@ class Installation:
             env["HOME"] = str(cache_home())  # or uv would keep its files in the current folder
         elif not any(os.access(folder, os.W_OK) for folder in (home, f"{home}/.cache")):
             env["XDG_CACHE_HOME"] = variable("XDG_CACHE_HOME") or str(cache_home())
-        return run_child(self.log, command, env=env, inherit=[self._lock], meter=InstallMeter(self.log))
+        return run_child(self.log, command, env=env, inherit=[self._lock], meter=ChildMeter(self.log, "Installing"))
 
     def change_installer(self) -> bool:
         """Go on with the next one, if there is one."""
@@ -8583,7 +8737,7 @@ class Workspace(NamedTuple):
         return inspect_files(self.tree.root, {path: placed[path] for path in paths if path in placed}).altered
 
     def rewritten_version(self) -> str | None:
-        """What version.py says, if that is no longer the build's. A linter writes it anew, and so does a local build."""
+        """What version.py says, if not the build's version. A linter writes it anew, and so does a local build."""
         path = self.project.version_module
         if not self.receipt.build or not self._altered([path]):
             return None
@@ -10845,6 +10999,18 @@ def keeping_regenerated_stubs(files: FileChanges, placed: Mapping[str, PlacedFil
     )
 
 
+def intact_overlay_files(workspace: Workspace, compare_content: bool) -> dict[str, PlacedFile]:
+    """All of those that `build` has placed, or none."""
+    receipt = workspace.receipt
+    if not receipt.overlay:
+        return {}
+    placed = {path: receipt.files[path] for path in receipt.overlay.files if path in receipt.files}
+    intact = inspect_files(workspace.tree.root, placed, compare_content).intact
+    if intact.keys() != receipt.overlay.files.keys():
+        return {}
+    return intact
+
+
 def plan_files(
     workspace: Workspace,
     cached: CachedBuild,
@@ -10870,7 +11036,13 @@ def plan_files(
     if project.version_file:
         items[project.source + project.version_file] = OwnFile(f"{cached.build.registered_version}\n".encode())
     wanted = {path: item for path, item in items.items() if tree.fold(path) not in tracked}
-    files = compare_files(tree, wanted, receipt.files, tracked_now, effect.added, setup.compare_content)
+    overlay = {}
+    if receipt.build and receipt.build.wheels == cached.as_stored().wheels:
+        overlay = intact_overlay_files(workspace, setup.compare_content)
+    wanted = without_keys(wanted, overlay)
+    placed = without_keys(receipt.files, overlay)
+    files = compare_files(tree, wanted, placed, tracked_now, effect.added, setup.compare_content)
+    files = files._replace(keep={**files.keep, **overlay})
     is_same_build = receipt.build and receipt.build.main_wheel.filename == cached.build.main_wheel.filename
     if is_same_build and files.altered and not setup.force:
         files = keeping_regenerated_stubs(files, receipt.files)
@@ -11369,7 +11541,12 @@ def plan_cleaning(workspace: Workspace, settings: PipSettings, delete: Sequence[
     found = compare_files(tree, {}, workspace.receipt.files, tree.tracked_now())
     if found.altered:  # a local build may have replaced them
         tree.log.warn(f"leaving what was changed after it was placed: {listed(found.altered)}")
-    files = FileChanges(remove=sorted(set(found.remove).difference(found.altered)))
+    going = sorted(set(found.remove).difference(found.altered))
+    if tree.has_our_compile_commands():
+        going.append(COMPILE_COMMANDS)
+    if tree.build_dir.exists():
+        delete = [*delete, tree.build_dir]
+    files = FileChanges(remove=going)
     venv_plan = None
     if workspace.receipt.venv and venv.exists:
         venv_plan = VenvPlan(venv, VenvFiles(venv), unregistration=plan_unregistration(workspace, venv, settings))
@@ -11523,6 +11700,114 @@ def find_what_hides(workspace: Workspace, build: Build) -> list[str]:
         *committed_generated_files(workspace.tree, build),
         *libraries_of_another_cuda(workspace),
     ]
+
+
+# ======================================================================================
+# Native sources: which are live
+# ======================================================================================
+
+COMPILED_SUFFIXES = (".cpp", ".c", ".cu")
+OTHER_SOURCE_SUFFIXES = (".cc", ".cxx", ".hip", ".m", ".mm", ".metal", ".S")
+HEADER_SUFFIXES = (".h", ".hh", ".hpp", ".cuh", ".inl")
+REFUSALS_FILE = "refusals.json"
+
+
+def obstacle_to_building(project: Project) -> str | None:
+    """Why `build` cannot work here at all."""
+    import platform
+
+    if project.recipe is None:
+        return f"`{PROGRAM} build` does not know how to compile {project.title}"
+    if HOST is not LINUX or platform.machine() != "x86_64":
+        return f"`{PROGRAM} build` works only on Linux for x86-64, and this is {HOST.name} for {platform.machine()}"
+    return None
+
+
+def why_not_buildable(workspace: Workspace, path: str, change: Change) -> str | None:
+    """As far as its path tells."""
+    recipe = workspace.project.recipe
+    if obstacle := obstacle_to_building(workspace.project):
+        return obstacle
+    assert recipe, "its lack is an obstacle"
+    if change.is_submodule:
+        return "it is a submodule"
+    if change.new is None:
+        return "it was deleted, and the libraries still have its code"
+    if change.old is None and not path.endswith(COMPILED_SUFFIXES + OTHER_SOURCE_SUFFIXES):
+        return None  # such as a new header, which only changed files can include
+    if path.endswith(HEADER_SUFFIXES):
+        return "it is a header, and the libraries keep the old version of it"
+    kind = recipe.kind_of(path)
+    if reason := recipe.exclusion_of(path):
+        return reason
+    if kind is None or not path.endswith(COMPILED_SUFFIXES):
+        return "it is no .cpp, .c or .cu file of the libraries"
+    if not (workspace.tree.root / (workspace.project.own_libraries or "") / kind.libraries[0]).exists():
+        return f"this build has no {kind.libraries[0]}"
+    return None
+
+
+def fingerprints_of(root: Path, paths: Iterable[str]) -> dict[str, Fingerprint]:
+    """Of those that are files."""
+    return {path: OwnFile((root / path).read_bytes()).fingerprint for path in paths if (root / path).is_file()}
+
+
+def requested_capability(recipe: Recipe) -> str | None:
+    name = (variable(recipe.capability_variable) or "").upper()
+    if name not in recipe.capability_flags:
+        return None
+    return name
+
+
+class SourceStates(NamedTuple):
+    """How the user's native sources stand to the code that an import runs."""
+
+    live: Sequence[str] = ()  # it runs them as they are
+    stale: Sequence[str] = ()  # `build` would change that
+    unbuildable: Mapping[str, str] = {}  # each with the reason
+
+    @staticmethod
+    def of(workspace: Workspace, changes: Mapping[str, Change]) -> SourceStates:
+        """`changes` are those that `changes_to_build` gives."""
+        tree = workspace.tree
+        recipe = tree.project.recipe
+        overlay = workspace.receipt.overlay or Overlay()
+        reasons = {path: why_not_buildable(workspace, path, change) for path, change in changes.items()}
+        unbuildable = {path: reason for path, reason in reasons.items() if reason}
+        paths = {*changes, *overlay.sources} - unbuildable.keys()
+        if not paths or not recipe:
+            return SourceStates(unbuildable=unbuildable)
+        now = fingerprints_of(tree.root, paths)
+        live = {path for path in now if now[path] == overlay.sources.get(path)}
+        if requested_capability(recipe) not in (None, *overlay.capabilities):
+            live -= {path for path in live if (kind := recipe.kind_of(path)) and kind.is_cpu_kernel}
+        refusals = REFUSALS_FORMAT.read_if_intact(objects_folder(workspace) / REFUSALS_FILE) or Refusals()
+        for path in (now.keys() - live) & refusals.reasons.keys():
+            if now[path] == refusals.sources.get(path):
+                unbuildable[path] = refusals.reasons[path]
+        return SourceStates(sorted(live), sorted(paths - live - unbuildable.keys()), unbuildable)
+
+
+def compiled_sources(project: Project, build: Build, changed: Collection[str]) -> list[str]:
+    """Without the C++ that the wheel has at the same path: that is read from the tree at run time."""
+    inside = [path for path in changed if path.startswith(f"{project.source}{project.package}/")]
+    shipped = set()
+    if inside and (entry := Cache().find(build.main_wheel)) and entry.is_readable():
+        shipped = {path for path in inside if path.removeprefix(project.source) in entry.members}
+    return sorted(set(changed) - shipped)
+
+
+def changes_to_build(project: Project, build: Build, changes: NativeChanges) -> dict[str, Change]:
+    """The user's own that the libraries depend on, which the source of a stub is not."""
+    paths = compiled_sources(project, build, changes.own)
+    return {path: changes.own[path] for path in paths if not generator_commands(project, [path])}
+
+
+def objects_folder(workspace: Workspace) -> Path:
+    """Each build has its own, so that no object outlives the headers that it was compiled with."""
+    build = workspace.receipt.build
+    assert build, "only a tree with a build has native changes"
+    return workspace.tree.build_dir / f"v1-{short_hash(build.main_wheel.sha256 or build.version)}"
 
 
 # ======================================================================================
@@ -11703,15 +11988,6 @@ def venv_problems(workspace: Workspace, build: Build, compare_content: bool) -> 
         yield from package_problems(workspace, build, compare_content)
 
 
-def compiled_sources(project: Project, build: Build, changed: Collection[str]) -> list[str]:
-    """Without the C++ that the wheel has at the same path: that is read from the tree at run time."""
-    inside = [path for path in changed if path.startswith(f"{project.source}{project.package}/")]
-    shipped = set()
-    if inside and (entry := Cache().find(build.main_wheel)) and entry.is_readable():
-        shipped = {path for path in inside if path.removeprefix(project.source) in entry.members}
-    return sorted(set(changed) - shipped)
-
-
 class Position(NamedTuple):
     """How HEAD stands to the build."""
 
@@ -11754,11 +12030,17 @@ class Status(NamedTuple):
     native_changes: Sequence[str] = ()
     warnings: Sequence[str] = ()  # as the problems, but the tree may work all the same
     upstream_changes: Sequence[str] = ()  # those of the native changes that are other people's
+    sources: SourceStates = SourceStates()  # the user's own
 
     @property
-    def own_changes(self) -> list[str]:
-        others = set(self.upstream_changes)
+    def needing_full_build(self) -> list[str]:
+        """Of the user's own changes."""
+        others = {*self.upstream_changes, *self.sources.live, *self.sources.stale}
         return [path for path in self.native_changes if path not in others]
+
+    @property
+    def passes_check(self) -> bool:
+        return not (self.problems or self.upstream_changes or self.sources.stale or self.needing_full_build)
 
 
 def read_status(
@@ -11814,7 +12096,8 @@ def read_status(
         changes = NativeChanges(own=tree.native_changes(base))
     own = compiled_sources(tree.project, build, changes.own)
     others = compiled_sources(tree.project, build, changes.others)
-    return Status(workspace, problems, position, sorted([*own, *others]), hiding.result(), others)
+    sources = SourceStates.of(workspace, changes_to_build(tree.project, build, changes))
+    return Status(workspace, problems, position, sorted([*own, *others]), hiding.result(), others, sources)
 
 
 def generator_commands(project: Project, changed: Iterable[str]) -> list[str]:
@@ -11863,6 +12146,9 @@ def status_json(status: Status) -> Json:
         "extras": list(extras),
         "native_changes": list(status.native_changes),
         "upstream_changes": list(status.upstream_changes),
+        "native_live": list(status.sources.live),
+        "native_stale": list(status.sources.stale),
+        "native_unbuildable": status.needing_full_build,
         "problems": [redact(problem) for problem in status.problems],
         "warnings": [redact(warning) for warning in status.warnings],
     }
@@ -11895,7 +12181,8 @@ def describe_status(status: Status) -> Iterator[Row]:
     if build.extras:
         yield "with", listed(build.extras, 20)
     if following := placed_live_links(workspace.project, workspace.receipt.files):
-        yield "live", f"{plural(len(following), 'placed file')} following the source: {listed(sorted(following), 3)}"
+        files = listed(sorted(following), 3)
+        yield "linked", f"{files}: live for what is compiled or generated at run time, but not in the libraries"
     for command in generator_commands(workspace.project, status.native_changes):
         yield "stubs", f"a .pyi.in has changed; `{command}` regenerates the stubs"
 
@@ -12330,6 +12617,7 @@ def next_receipt(
         tools=tools,
         failed_tools=failed_tools,
         files=tree.placed,
+        overlay=old.overlay and old.overlay.if_among(tree.placed),
     )
 
 
@@ -12393,6 +12681,652 @@ def apply_cleaning(workspace: Workspace, plan: Plan) -> None:
     remove_if_empty(tree.root / OUR_FOLDER)
 
 
+# ======================================================================================
+# Native sources: compiling
+# ======================================================================================
+
+# Each changed source is compiled by itself, and the objects make one library. A new extension
+# module loads that library and then the build's own module. The loader takes the first
+# definition of an exported symbol that it finds, so even the build's own calls come to ours.
+
+EDITS_LIBRARY = "_nightly.edits.so"  # these two lie beside the module
+ORIGINAL_MODULE = "_nightly.original.so"
+OWN_FLAGS = (
+    "-g1",  # with which nm tells the file that defines a symbol
+    "-ffunction-sections",  # with which the linker tells what runs at start-up
+    "-fdata-sections",
+)
+NINJAS_OWN_LINE = re.compile(r"^(\[\d+/\d+\] .*|FAILED: .*|ninja: .*|.* # [0-9a-f]{10})(\n|$)", re.MULTILINE)
+DEFAULT_CUDA_HOME = "/usr/local/cuda"
+MODULE_SOURCE = r"""
+#include <dlfcn.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+__attribute__((constructor)) static void start(void) {
+  /* Or an extension that is loaded later would find the build's own definitions. */
+  dlopen(EDITS_LIBRARY, RTLD_NOW | RTLD_NOLOAD | RTLD_GLOBAL);
+  const char *wanted = getenv(CAPABILITY_VARIABLE);
+  if (wanted && *wanted && strstr(MISSING_CAPABILITIES, wanted)) {
+    fprintf(stderr, "warning: your CPU kernels do not run, as they were not compiled for %s=%s; "
+                    "run `nightly.py build` with that variable set\n", CAPABILITY_VARIABLE, wanted);
+  }
+}
+"""
+
+
+class CompileError(Error):
+    kind = "compile"
+
+
+class NeedsFullBuild(Error):
+    kind = "needs-full-build"
+
+    def __init__(self, reasons: Mapping[str, str], notes: Sequence[str]) -> None:
+        lines = "".join(f"\n  {path}: {reason}" for path, reason in sorted(reasons.items()))
+        cause = "\n".join([f"this edit needs a full build, so nothing was changed:{lines}", *notes])
+        remedy = f"Set those changes aside with `git stash`, or run `{PROGRAM} clean` and build the project."
+        super().__init__(cause, remedy, sorted(reasons))
+
+
+def require_program(name: str, remedy: str, folders: Sequence[Path] = ()) -> str:
+    """Its path: in one of those folders, or else on PATH."""
+    path = shutil.which(name, path=os.pathsep.join([*map(str, folders), *os.get_exec_path()]))
+    if path is None:
+        raise Error(f"`{PROGRAM} build` needs {name}, and found none", remedy)
+    return os.path.abspath(path)
+
+
+def tool_output(log: Log, name: str, *arguments: str | Path, stdin: str = "") -> str:
+    """What one of the compiler's companions prints."""
+    program = require_program(name, "Install binutils, as with `apt install binutils`.")
+    output = run_child(log, [program, *arguments], env={"LC_ALL": "C"}, stdin=stdin.encode(), log_output=False)
+    if not output.ok:
+        raise Error(f"{name} failed:{indented(output.errors)}", f"To repair the build's files, run `{PROGRAM} sync`.")
+    return output.text
+
+
+def read_build_config(workspace: Workspace, recipe: Recipe) -> BuildConfig:
+    """It takes an import, and so is kept."""
+    import platform
+
+    path = objects_folder(workspace) / "config.json"
+    config = BUILD_CONFIG_FORMAT.read_if_intact(path)
+    if config and config.machine == platform.node():
+        return config
+    venv = workspace.venv
+    with workspace.log.step("Reading", "the build's compiler flags"):
+        command: list[str | Path] = [venv.python, "-c", recipe.probe]
+        output = run_child(workspace.log, command, cwd=venv.scripts, env={recipe.capability_variable: None})
+    if not output.ok:
+        raise ImportFailure(
+            f"cannot ask {workspace.project.package} for its compiler flags:{output.tail}",
+            f"`{PROGRAM} status --check` tells what is wrong with the tree.",
+        )
+    config = BUILD_CONFIG_FORMAT.decode(json.loads(output.text.splitlines()[-1]))._replace(machine=platform.node())
+    BUILD_CONFIG_FORMAT.write(path, config)
+    return config
+
+
+class Compiler:
+    """Knows the commands that compile a source of the tree against its build."""
+
+    def __init__(self, workspace: Workspace, recipe: Recipe, debug: bool, prefer_tree_headers: bool) -> None:
+        self.workspace = workspace
+        self.root = workspace.tree.root
+        self.recipe = recipe
+        self.debug = debug
+        self._prefer_tree_headers = prefer_tree_headers
+        self.cxx = shlex.split(variable("CXX") or "c++")
+        self.cxx[0] = require_program(self.cxx[0], "Install a C++ compiler, as with `apt install g++`, or set CXX.")
+        self.config = read_build_config(workspace, recipe)
+
+    @cached_property
+    def capabilities(self) -> tuple[str, ...]:
+        """Most kernels have no AVX512 version, and use the one for AVX2 on such a machine."""
+        names = {self.config.capability, requested_capability(self.recipe)}
+        if "AVX512" in names:
+            names.add("AVX2")
+        return tuple(name for name in self.recipe.capability_flags if name in names)
+
+    @cached_property
+    def _include_flags(self) -> list[str]:
+        """The wheel's headers go first, as the tree may have newer ones by other people."""
+        wheels = [self.root / folder for folder in self.recipe.wheel_includes]
+        trees = [
+            self.root,
+            *(path for pattern in self.recipe.tree_includes for path in sorted(self.root.glob(pattern))),
+        ]
+        folders = [*wheels, *trees]
+        if self._prefer_tree_headers:
+            folders = [*trees[:2], *folders]
+        return [f"-isystem{folder}" for folder in unique(folders)]
+
+    @cached_property
+    def _nvcc(self) -> Path:
+        build = self.workspace.receipt.build
+        variant = build and Variant.parse(build.variant)
+        assert variant, "only a build for CUDA has its libraries"
+        major = variant.numbers[0]
+        remedy = f"Install the CUDA {major} toolkit, and set CUDA_HOME to its folder."
+        home = variable("CUDA_HOME") or variable("CUDA_PATH")
+        if not home and not shutil.which("nvcc"):
+            home = DEFAULT_CUDA_HOME
+        nvcc = require_program("nvcc", remedy, [Path(folder, "bin") for folder in [home] if folder])
+        found = first_number_in(run_child(self.workspace.log, [nvcc, "--version"]).text.partition("release")[2])
+        if found != major:
+            raise Error(f"the build is for CUDA {major}, and {nvcc} is for CUDA {found}", remedy)
+        return Path(nvcc).resolve()
+
+    @cached_property
+    def _cuda_include_flags(self) -> list[str]:
+        """NVIDIA's wheels come last: they have the headers of cuDNN and NCCL, which the toolkit lacks."""
+        home = self._nvcc.parent.parent
+        folders = [home / "include", home / "include/cccl", *sorted(self.workspace.venv.site.glob("nvidia/*/include"))]
+        return [f"-isystem{folder}" for folder in folders if folder.is_dir()]
+
+    @cached_property
+    def _architecture_flags(self) -> list[str]:
+        log = self.workspace.log
+        cards = [card.replace(".", "") for card in detect_hardware(log).capabilities]
+        log.warn("building CUDA kernels has not been tried on a GPU yet: check that your edit really runs")
+        if not cards:
+            log.warn("found no NVIDIA card, so the kernels are compiled for nvcc's default one")
+        return [f"-gencode=arch=compute_{card},code=sm_{card}" for card in cards]
+
+    def _nvcc_command(self, flags: Sequence[str]) -> list[str]:
+        command = [str(self._nvcc), f"-ccbin={self.cxx[-1]}", *self._architecture_flags, *self.recipe.nvcc_flags]
+        for flag in flags:
+            if flag.startswith("-isystem"):
+                command.append(f"-isystem={flag.removeprefix('-isystem')}")
+            elif flag.startswith(("-D", "-std")):
+                command.append(flag)
+            else:
+                command.append(f"-Xcompiler={flag}")
+        return command
+
+    def commands_for(self, source: str, kind: SourceKind) -> list[list[str]]:
+        """One for each object that it makes, without the flags that name their files."""
+        flags = [*self._include_flags, *self.config.flags, *self.recipe.flags, *kind.flags, *OWN_FLAGS]
+        if kind.is_cuda:
+            flags += self._cuda_include_flags
+        if self.debug:
+            flags += ["-O0", "-g"]
+        ending = ["-c", str(self.root / source)]
+        if source.endswith(".cu"):
+            return [[*self._nvcc_command(flags), *ending]]
+        if source.endswith(".c"):
+            flags = ["-xc", *(flag for flag in flags if not re.search("-std=|-faligned-new|inlines-hidden", flag))]
+        if not kind.is_cpu_kernel:
+            return [[*self.cxx, *flags, *ending]]
+        commands = []
+        for name in self.capabilities:
+            own_flags = [f"-DCPU_CAPABILITY={name}", f"-DCPU_CAPABILITY_{name}", *self.recipe.capability_flags[name]]
+            commands.append([*self.cxx, *flags, *own_flags, *ending])
+        return commands
+
+
+class Ninja:
+    """The steps that lead from some sources to the new module, in the build's folder of objects."""
+
+    def __init__(self, compiler: Compiler, folder: Path) -> None:
+        venv = compiler.workspace.venv
+        self.log = compiler.workspace.log
+        self.compiler = compiler
+        self.folder = folder
+        self.program = require_program(
+            "ninja", f"Install it with `{PROGRAM} run -- pip install ninja`.", [venv.scripts]
+        )
+        self.objects: dict[str, list[str]] = {}  # of each source
+        self._steps: list[str] = []
+
+    def _add(self, output: str, inputs: Iterable[str], what: str, commands: Iterable[str], content: object) -> None:
+        """ninja goes by times, and would miss a file that was replaced by an older one. So the content counts too."""
+        command = f"{' && '.join(commands)} # {short_hash(str(content))}"
+        self._steps.append(f"build {output}: step {' '.join(inputs)}")
+        self._steps.append(f"  line = {command.replace('$', '$$')}")
+        self._steps.append(f"  what = {what.replace('$', '$$')}")
+
+    def compile(self, source: str, kind: SourceKind, content: object) -> None:
+        """Beside each object go its symbols, and those of the part of it that runs at start-up."""
+        cxx = self.compiler.cxx
+        launcher = []
+        if shutil.which("ccache") and not cxx[0].endswith("ccache"):
+            launcher = ["ccache"]
+        for number, command in enumerate(self.compiler.commands_for(source, kind)):
+            name = f"{short_hash(source)}-{number}.o"
+            commands = [
+                shlex.join([*launcher, *command, "-MD", "-MF", f"{name}.d", "-o", name]),
+                f"nm -P -g -l {name} > {name}.symbols",
+                shlex.join(
+                    [*cxx, "-shared", "-Wl,-S,--gc-sections,--version-script=nothing.map", name, "-o", f"{name}.so"]
+                ),
+                f"nm -P {name}.so > {name}.startup",
+            ]
+            self._add(name, [], source, commands, content)
+            self._steps += [f"  depfile = {name}.d", "  deps = gcc"]
+            self.objects.setdefault(source, []).append(name)
+
+    def link(self, original_module: bytes, capabilities: Collection[str]) -> None:
+        compiler = self.compiler
+        recipe = compiler.recipe
+        objects = [name for names in self.objects.values() for name in names]
+        command = [*compiler.cxx, "-shared", *objects, f"-Wl,-z,now,-soname,{EDITS_LIBRARY}", "-o", EDITS_LIBRARY]
+        self._add(EDITS_LIBRARY, objects, "linking", [shlex.join(command)], content=None)
+        (self.folder / ORIGINAL_MODULE).write_bytes(original_module)
+        write_atomically(self.folder / "module.c", MODULE_SOURCE)
+        missing = []
+        if capabilities:
+            missing = [name.lower() for name in recipe.capability_flags if name not in capabilities]
+        command = [*compiler.cxx, "-shared", "-fPIC", "-xc", "module.c", "-o", "module.so"]
+        command.append(f'-DEDITS_LIBRARY="{EDITS_LIBRARY}"')
+        command.append(f'-DCAPABILITY_VARIABLE="{recipe.capability_variable}"')
+        command.append(f'-DMISSING_CAPABILITIES="{" ".join(missing)}"')
+        command += ["-Wl,--no-as-needed", "-L.", f"-l:{EDITS_LIBRARY}", f"-l:{ORIGINAL_MODULE}", "-ldl"]
+        command.append("-Wl,-rpath,$ORIGIN")  # the original module finds the libraries, by its own search path
+        self._add("module.so", [EDITS_LIBRARY], "linking", [shlex.join(command)], MODULE_SOURCE)
+
+    def run(self) -> str | None:
+        """Return the compiler's errors, if it has failed."""
+        rule = ["rule step", "  command = $line", "  description = $what"]
+        with Lock(self.folder / "lock") as lock:
+            lock.acquire(self.log, self.folder)  # a ninja may have outlived a killed run
+            write_atomically(self.folder / "build.ninja", "\n".join([*rule, *self._steps, ""]))
+            write_atomically(self.folder / "nothing.map", "{ local: *; };\n")  # a library that exports nothing
+            meter = ChildMeter(self.log, "Compiling")
+            env = {"NINJA_STATUS": "[%f/%t] "}
+            output = run_child(self.log, [self.program, "-k0"], cwd=self.folder, env=env, inherit=[lock], meter=meter)
+        said = NINJAS_OWN_LINE.sub("", output.text).strip()
+        if not output.ok:
+            return said or output.tail
+        if said:
+            self.log.warn(f"the compiler says:\n{said}")
+        return None
+
+    def headers_of(self, source: str) -> set[Path]:
+        listing = run_child(
+            self.log, [self.program, "-t", "deps", *self.objects[source]], cwd=self.folder, log_output=False
+        )
+        return {Path(line.strip()) for line in listing.text.splitlines()}
+
+
+# ======================================================================================
+# Native sources: judging by symbols
+# ======================================================================================
+
+# An edit takes effect only if nothing can reach the file's old code any more. The ways to it
+# are a call to a hidden symbol, and whatever that code has registered at start-up.
+
+NM_LINE = re.compile(r"^(?P<name>[^\s@]+)\S* (?P<kind>\w)[^\t\n]*(\t(?P<file>.*):\d+)?$", re.MULTILINE)
+LOCAL_IN_NM = re.compile(r"^(\S+) [tdbr] ", re.MULTILINE)
+LIBRARY_IN_LDD = re.compile(r"(?:=> |\t)(?P<path>/.*) \(0x")
+CALL_TO_OWN_EXPORT = re.compile(r"_JUMP_SLOT +0*[1-9a-f]")  # a relocation whose symbol has an address
+PYTHONS_SYMBOL = re.compile(r"_?Py\w+")
+MACRO_TEST = re.compile(r"^[ \t]*#[ \t]*(?:if|elif)(?:.*\\\n)*.*", re.MULTILINE)
+STRONG_KINDS = "TDBR"  # as nm writes them
+WEAK_FUNCTION_KIND = "W"
+UNDEFINED_KIND = "U"
+
+
+class Libraries:
+    """The symbols of all that the build's module loads. nm takes seconds, so its answers are kept."""
+
+    def __init__(self, log: Log, recipe: Recipe, module: Path, folder: Path) -> None:
+        self.log = log
+        self._folder = folder
+        listing = self._kept("libraries", lambda: LIBRARY_IN_LDD.findall(tool_output(log, "ldd", module)))
+        self._paths = {name_of(path): path for path in listing}
+        own_names = {name for kind in recipe.kinds for name in kind.libraries}
+        self.other_exports = self._exports_of(self._paths.keys() - own_names)
+        self.exports = self._exports_of(self._paths.keys() & own_names) - self.other_exports
+        self._hidden: dict[str, set[str]] = {}
+
+    def _kept(self, name: str, read: Callable[[], Iterable[str]]) -> list[str]:
+        path = self._folder / f"{name}.txt"
+        if not path.exists() or starts_with_zeros(path):
+            write_atomically(path, "\n".join(read()))
+        return decode_exactly(path.read_bytes()).splitlines()
+
+    def _exports_of(self, libraries: Iterable[str]) -> set[str]:
+        def read(library: str) -> Iterator[str]:
+            listing = tool_output(self.log, "nm", "-D", "-P", "-p", "--defined-only", self._paths[library])
+            return (line["name"] for line in NM_LINE.finditer(listing))
+
+        return {name for library in libraries for name in self._kept(f"{library}.exported", partial(read, library))}
+
+    def _read_hidden(self, library: str) -> list[str]:
+        """Nothing, if it is stripped, or linked so that it always calls its own definitions."""
+        path = self._paths[library]
+        if not CALL_TO_OWN_EXPORT.search(tool_output(self.log, "readelf", "--relocs", "--wide", path)):
+            return []
+        return LOCAL_IN_NM.findall(tool_output(self.log, "nm", "-P", "-p", "--defined-only", path))
+
+    def is_hidden(self, symbol: str) -> bool:
+        return any(symbol in hidden for hidden in self._hidden.values())
+
+    def hidden_in(self, kind: SourceKind) -> dict[str, set[str]]:
+        """For each library that may hold such sources."""
+        names = [name for name in kind.libraries if name in self._paths]
+        for name in names:
+            if name not in self._hidden:
+                self._hidden[name] = set(self._kept(f"{name}.hidden", partial(self._read_hidden, name)))
+        return {name: self._hidden[name] for name in names}
+
+
+class Symbols(NamedTuple):
+    """Those of one source's objects."""
+
+    defined: set[str]  # by the source itself, and not by a header
+    undefined: set[str]
+    startup: set[str]  # all that can be reached from what runs while it is loaded
+
+    @staticmethod
+    def read(objects: Iterable[Path], source: Path) -> Symbols:
+        symbols = Symbols(defined=set(), undefined=set(), startup=set())
+        for path in objects:
+            for line in NM_LINE.finditer(read_text(path.with_suffix(".o.symbols"))):
+                is_own_template = line["kind"] == WEAK_FUNCTION_KIND and line["file"] == str(source)
+                if line["kind"] in STRONG_KINDS or is_own_template:
+                    symbols.defined.add(line["name"])
+                elif line["kind"] == UNDEFINED_KIND:
+                    symbols.undefined.add(line["name"])
+            symbols.startup.update(line["name"] for line in NM_LINE.finditer(read_text(path.with_suffix(".o.startup"))))
+        return symbols
+
+
+def plain_name(demangled: str) -> str:
+    """The word by which other code would name it: `foo` of `ns::foo<float>`."""
+    qualified = re.split(r"[<(\[]", demangled.replace("(anonymous namespace)", ""))[0]
+    return first(re.findall(r"\w+", qualified)[-1:]) or demangled
+
+
+class Judge:
+    """Tells whether compiled sources can take effect."""
+
+    def __init__(self, ninja: Ninja, libraries: Libraries, changes: Mapping[str, Change]) -> None:
+        self.ninja = ninja
+        self.log = ninja.log
+        self.tree = ninja.compiler.workspace.tree
+        self.recipe = ninja.compiler.recipe
+        self.libraries = libraries
+        self.changes = changes
+        self._symbols = {
+            source: Symbols.read([ninja.folder / name for name in names], self.tree.root / source)
+            for source, names in ninja.objects.items()
+        }
+        self._defined = {name for symbols in self._symbols.values() for name in symbols.defined}
+        listing = tool_output(self.log, "nm", "-D", "-P", "--undefined-only", ninja.folder / EDITS_LIBRARY)
+        needed = {line["name"] for line in NM_LINE.finditer(listing) if not PYTHONS_SYMBOL.fullmatch(line["name"])}
+        self._unresolved = needed - libraries.exports - libraries.other_exports
+
+    def _demangled(self, symbols: Iterable[str]) -> list[str]:
+        return tool_output(self.log, "c++filt", "--no-params", stdin="\n".join(sorted(symbols))).splitlines()
+
+    def _named(self, symbols: Iterable[str]) -> str:
+        return listed(unique(self._demangled(symbols)), 2)
+
+    def objection_to(self, source: str, kind: SourceKind) -> str | None:
+        return first(self._objections(source, kind))
+
+    def _objections(self, source: str, kind: SourceKind) -> Iterator[str]:
+        symbols = self._symbols[source]
+        for library, hidden in self.libraries.hidden_in(kind).items():
+            if not hidden:
+                yield f"{library} is stripped, or is linked so that its functions cannot be replaced"
+            yield from self._hidden_definitions(symbols.defined & hidden, library)
+        if missing := symbols.undefined & self._unresolved:
+            yield f"it uses {self._named(missing)}, which the libraries do not export"
+        yield from self._changed_signatures(symbols.defined - self.libraries.exports)
+        if self.changes[source].old is not None:
+            yield from self._startup_objections(symbols, kind)
+        tested = set(re.findall(r"\w+", "\n".join(MACRO_TEST.findall(read_text(self.tree.root / source)))))
+        unknown = tested.intersection(self.ninja.compiler.config.unknown_macros)
+        if unknown := {macro for macro in unknown if f"-D{macro}" not in kind.flags}:
+            yield f"it depends on {listed(sorted(unknown))}, and the build does not tell whether that was set"
+
+    def _hidden_definitions(self, hidden: Collection[str], library: str) -> Iterator[str]:
+        """One is harmless if no other file of its library has its name in it."""
+        if not hidden:
+            return
+        names = {plain_name(name): name for name in self._demangled(hidden)}
+        for path, word in search_sources(self.tree, self.recipe, ["--word-regexp", "--fixed-strings"], names):
+            kind = self.recipe.kind_of(path)
+            is_elsewhere = self.recipe.exclusion_of(path) or (kind and library not in kind.libraries)
+            if path not in self.changes and not (
+                path.endswith(COMPILED_SUFFIXES + OTHER_SOURCE_SUFFIXES) and is_elsewhere
+            ):
+                yield f"{names[word]} is hidden in {library}, so its other callers would run the old code (see {path})"
+
+    def _changed_signatures(self, new: Collection[str]) -> Iterator[str]:
+        """A mangled name goes on with `E` and the parameters, so the old function starts as the new one does."""
+        if not new:
+            return
+        for symbol, name in zip(sorted(new), self._demangled(new), strict=True):
+            word = plain_name(name)
+            start, is_function, _ = symbol.partition(f"{len(word)}{word}E")
+            if is_function and not self.libraries.is_hidden(symbol):
+                namesakes = {other for other in self.libraries.exports if other.startswith(start + is_function)}
+                if namesakes - self._defined:
+                    yield f"{name} has other parameters than in the libraries, whose callers would run the old code"
+
+    def _startup_objections(self, symbols: Symbols, kind: SourceKind) -> Iterator[str]:
+        """The old code's start-up runs too. A CUDA kernel may register itself, as the last one to do so wins."""
+        shared = symbols.startup & (self.libraries.exports | symbols.defined) & (symbols.undefined | symbols.defined)
+        if kind.is_cuda and any("_stub" in name for name in shared & symbols.undefined):
+            shared = set(filter(verbose_pattern(self.recipe.cuda_registrations).fullmatch, symbols.startup))
+        elif symbols.defined.isdisjoint(self.libraries.exports) and not shared:
+            yield "it defines nothing that the libraries export, so nothing would call it"
+        if shared:
+            yield f"it registers or constructs something at start-up, which would happen twice: {self._named(shared)}"
+
+
+def search_sources(tree: Tree, recipe: Recipe, flags: Sequence[str], patterns: Iterable[str]) -> list[tuple[str, str]]:
+    """Each path and matching text, in the tree's sources and in the wheel's generated headers."""
+    folders = [folder for folder in recipe.caller_folders if (tree.root / folder).is_dir()]
+    plain = ("--no-index", "-I", "-z", "--only-matching", "--no-color", "--no-line-number", "--no-column")
+    stdin = os.fsencode("\n".join(patterns))
+    output = tree.git.attempt("grep", *plain, *flags, "-f", "-", "--", *folders, stdin=stdin, log_output=False)
+    if output.code not in (0, 1):
+        raise Error(f"`git grep` failed:{indented(output.errors)}")
+    return [line.partition("\0")[::2] for line in output.text.splitlines()]
+
+
+def including_files(tree: Tree, recipe: Recipe, changes: Collection[str]) -> dict[str, str]:
+    """An objection to each source that an unchanged file includes, and so has a copy of."""
+    found = search_sources(tree, recipe, ["--extended-regexp"], [r'^ *# *include *[<"][^>"]*\.(cpp|c|cu)[>"]'])
+    reasons = {}
+    for path, line in found:
+        included = "/" + re.split(r'[<">]', line)[1]
+        for source in changes:
+            if f"/{source}".endswith(included) and path not in changes:
+                reasons[source] = f"{path} includes it, and has the old code inlined"
+    return reasons
+
+
+# ======================================================================================
+# Native sources: building
+# ======================================================================================
+
+
+class NativeBuild:
+    """Makes an import run the user's changed sources, or changes nothing."""
+
+    def __init__(self, workspace: Workspace, debug: bool) -> None:
+        project = workspace.project
+        receipt = workspace.receipt
+        if obstacle := obstacle_to_building(project):
+            raise Error(obstacle, f"For a change to native code, run `{PROGRAM} clean` and build the project.")
+        assert project.recipe, "its lack is an obstacle"
+        if not receipt.build or not receipt.venv or workspace.venv_fault():
+            raise Error("this tree has no working build", f"To get one, {repair_advice(workspace)}.")
+        if workspace.has_local_build():
+            raise Error("a local build has replaced the binaries", "Go on with the project's own build command.")
+        self.workspace = workspace
+        self.tree = workspace.tree
+        self.log = workspace.log
+        self.recipe = project.recipe
+        self.build = receipt.build
+        self.debug = debug
+        self.folder = objects_folder(workspace)
+        self.old = receipt.overlay or Overlay()
+        for folder in set(self.tree.build_dir.glob("v1-*")) - {self.folder}:
+            remove(folder)
+
+    @cached_property
+    def _module(self) -> str:
+        path = first(filter(re.compile(self.recipe.module).fullmatch, self.workspace.receipt.files))
+        if path is None:
+            raise UnusableBuild(f"{self.build.version} has no extension module to link to", "Update nightly.py.")
+        return path
+
+    def _beside_module(self, name: str) -> str:
+        return f"{parent_of(self._module)}/{name}"
+
+    @cached_property
+    def _original(self) -> Path:
+        """Where the wheel's own module is now."""
+        placed = self.workspace.receipt.files
+        found = inspect_files(self.tree.root, {path: placed[path] for path in {self._module, *self.old.files}})
+        if damaged := [*found.missing, *found.altered]:
+            raise Error(
+                f"{listed(damaged)} is missing or was changed", f"To repair it, {repair_advice(self.workspace)}."
+            )
+        if self.old.files:
+            return self.tree.root / self._beside_module(ORIGINAL_MODULE)
+        return self.tree.root / self._module
+
+    def run(self, changes: NativeChanges) -> Workspace:
+        """Return the workspace as it is then."""
+        own = changes_to_build(self.tree.project, self.build, changes)
+        all_reasons = {path: why_not_buildable(self.workspace, path, change) for path, change in own.items()}
+        reasons = {path: reason for path, reason in all_reasons.items() if reason}
+        overlay = Overlay(fingerprints_of(self.tree.root, without_keys(own, reasons)), debug=self.debug)
+        kinds = {
+            path: kind
+            for path in overlay.sources
+            if path.endswith(COMPILED_SUFFIXES) and (kind := self.recipe.kind_of(path))
+        }
+        if not kinds and reasons:
+            raise NeedsFullBuild(reasons, notes=[])
+        if not kinds:
+            return self._put_in_place(overlay, {})
+        has_changed_header = any(path.endswith(HEADER_SUFFIXES) for path in reasons)
+        compiler = Compiler(self.workspace, self.recipe, self.debug, prefer_tree_headers=has_changed_header)
+        if any(kind.is_cpu_kernel for kind in kinds.values()):
+            overlay = overlay._replace(capabilities=compiler.capabilities)
+            if requested := requested_capability(self.recipe):
+                self.log.say(
+                    "Note", f"{self.recipe.capability_variable} is set, so kernels are built for {requested} too"
+                )
+        libraries = Task(partial(self._read_libraries, self._original, kinds.values()))
+        inclusions = Task(partial(including_files, self.tree, self.recipe, own))
+        ninja = self._compile(compiler, kinds, overlay, reasons, changes)
+        files = {
+            self._module: OwnFile((self.folder / "module.so").read_bytes(), 0o555),
+            self._beside_module(EDITS_LIBRARY): OwnFile((self.folder / EDITS_LIBRARY).read_bytes(), 0o555),
+            self._beside_module(ORIGINAL_MODULE): OwnFile(self._original.read_bytes(), 0o555),
+        }
+        overlay = overlay._replace(files={path: file.fingerprint for path, file in files.items()})
+        if overlay == self.old and not reasons:
+            return self.workspace
+        with self.log.step("Checking", "that the new code can take effect"):
+            objections = self._judge(Judge(ninja, libraries.result(), own), kinds, changes) | inclusions.result()
+        REFUSALS_FORMAT.write(self.folder / REFUSALS_FILE, Refusals(objections, overlay.sources))
+        if reasons or objections:
+            raise NeedsFullBuild(reasons | objections, [f"There were no errors in compiling {listed(kinds)}."])
+        return self._put_in_place(overlay, files)
+
+    def _read_libraries(self, module: Path, kinds: Iterable[SourceKind]) -> Libraries:
+        libraries = Libraries(self.log, self.recipe, module, self.folder)
+        for kind in kinds:
+            libraries.hidden_in(kind)  # while the compiler works
+        return libraries
+
+    def _compile(
+        self,
+        compiler: Compiler,
+        kinds: Mapping[str, SourceKind],
+        overlay: Overlay,
+        reasons: Mapping[str, str],
+        changes: NativeChanges,
+    ) -> Ninja:
+        ninja = Ninja(compiler, self.folder)
+        new_headers = without_keys(overlay.sources, kinds)
+        for source, kind in kinds.items():
+            ninja.compile(source, kind, content=(overlay.sources[source], new_headers))
+        ninja.link(self._original.read_bytes(), overlay.capabilities)
+        with self.log.step("Compiling", listed(kinds, 3)):
+            errors = ninja.run()
+        if errors is None:
+            return ninja
+        if reasons:
+            raise NeedsFullBuild(reasons, [f"The other sources do not compile against this build:\n{errors}"])
+        remedy = f"Correct the source, and run `{PROGRAM} build` again."
+        if "No such file" in errors or "file not found" in errors:
+            remedy = (
+                "If that header is a submodule's, run `git submodule update --init --depth=1 third_party/NAME`. "
+                "If it is generated, or another library's, this edit needs a full build."
+            )
+        elif changes.others:
+            remedy += f" If it needs newer headers than the build has, {restack_advice(self.build)}."
+        raise CompileError(f"the compiler failed, so nothing was changed:\n{errors}", remedy)
+
+    def _judge(self, judge: Judge, kinds: Mapping[str, SourceKind], changes: NativeChanges) -> dict[str, str]:
+        others = {self.tree.root / path for path in changes.others if not path.endswith(COMPILED_SUFFIXES)}
+        objections = {}
+        for source, kind in kinds.items():
+            if others and (newer := first(sorted(others & judge.ninja.headers_of(source)))):
+                header = self.tree.relative(newer)
+                objections[source] = f"it includes {header}, which others have changed; {restack_advice(self.build)}"
+            elif objection := judge.objection_to(source, kind):
+                objections[source] = objection
+        return objections
+
+    def _put_in_place(self, overlay: Overlay, files: Mapping[str, OwnFile]) -> Workspace:
+        workspace = self.workspace
+        old = workspace.receipt
+        if overlay == old.overlay:
+            return workspace
+        if self.old.files and not files:
+            files = {self._module: OwnFile(self._original.read_bytes(), 0o555)}
+        with Journal(self.tree, workspace.venv, old) as journal:
+            new = journal.replace_files(self.tree.root, going=self.old.files, coming=files)
+            placed = {**without_keys(old.files, self.old.files), **new}
+            if placed.keys() != old.files.keys():
+                journal.write_excludes(exclude_patterns(self.tree, placed))
+            if overlay.files:
+                self._check_import()
+            receipt = old._replace(files=placed, overlay=overlay)
+            journal.write_receipt(receipt)
+        return workspace._replace(receipt=receipt)
+
+    def _check_import(self) -> None:
+        with self.log.step("Checking", f"import {self.tree.project.package}"):
+            failure = import_failure(self.workspace, self.build)
+        if failure:
+            raise ImportFailure(failure, "Nothing was changed. If your source is right, this edit needs a full build.")
+
+    def write_compile_commands(self) -> int:
+        """For every source that the recipe covers. Return their number."""
+        tree = self.tree
+        if os.path.lexists(tree.root / COMPILE_COMMANDS) and not tree.has_our_compile_commands():
+            raise Error(f"{tree.root / COMPILE_COMMANDS} is yours, or was changed", "Move it away, and run this again.")
+        compiler = Compiler(self.workspace, self.recipe, self.debug, prefer_tree_headers=True)
+        entries = []
+        for source in sorted({*tree.git.records("ls-files"), *tree.new_native_files()}):
+            kind = self.recipe.kind_of(source)
+            if kind and source.endswith((".cpp", ".c")) and not kind.is_cuda:
+                arguments = compiler.commands_for(source, kind)[0]
+                entries.append({"directory": str(tree.root), "file": str(tree.root / source), "arguments": arguments})
+        text = json.dumps(entries, indent=1) + "\n"
+        with Journal(tree, self.workspace.venv, self.workspace.receipt) as journal:
+            for folder in (tree.build_dir, tree.root):
+                journal.replace_files(folder, going=(), coming={COMPILE_COMMANDS: OwnFile(text.encode())})
+            journal.write_excludes(exclude_patterns(tree, self.workspace.receipt.files))
+        return len(entries)
+
+
 # ######################################################################################
 # Part 6: Commands
 # ######################################################################################
@@ -12449,6 +13383,9 @@ class Options(NamedTuple):
     everything: bool = False
     action: str | None = None
     event: str | None = None
+    # build
+    debug: bool = False
+    compile_commands: bool = False
     # prep-editable
     no_install: bool = False
     editable_version: str | None = None
@@ -12621,6 +13558,10 @@ def add_json_flag(flags: Flags) -> None:
     add_switch(flags, "--json", help="print the result as JSON")
 
 
+def add_base_flag(flags: Flags) -> None:
+    flags.add_argument("--base", metavar="REF", help="count only the native changes since the merge base with REF")
+
+
 def add_dry_run_flag(flags: Flags) -> None:
     add_switch(flags, "--dry-run", help="print the plan, and change nothing")
 
@@ -12762,7 +13703,7 @@ class Invocation(NamedTuple):
 
     def open_log(self, home: Path, header: Sequence[str] | None = None) -> None:
         """Keep a log of this run under that folder. A dry run keeps none."""
-        if not self.options.dry_run:
+        if not self.options.dry_run and not self.log.folder:
             header = header or log_header(self.log)
             with contextlib.suppress(PermissionError, NotADirectoryError):  # what needs that folder next says why
                 self.log.open(home / "log", [PROGRAM, *self.argv], header)
@@ -13098,7 +14039,9 @@ def write_step_outputs(log: Log, outputs: Mapping[str, str]) -> None:
 
 def warn_of_source(status: Status, build: Build) -> None:
     log = status.workspace.log
-    if own := status.own_changes:
+    if stale := status.sources.stale:
+        log.warn(f"the binaries do not reflect your changes to {listed(stale)}: run `{PROGRAM} build`")
+    if own := status.needing_full_build:
         log.warn(f"the binaries do not reflect {plural(len(own), 'changed native source')} of yours: {listed(own)}")
     mismatch = status.position and status.position.mismatch
     if mismatch and mismatch.warning:
@@ -13612,8 +14555,12 @@ NATIVE_CHANGES_SHOWN = 20
 
 
 def add_status_flags(flags: Flags) -> None:
-    add_switch(flags, "--check", help="also compare content and import it; exit 1 on any problem or native change")
-    flags.add_argument("--base", metavar="REF", help="count only the native changes since the merge base with REF")
+    add_switch(
+        flags,
+        "--check",
+        help="also compare content and import it; exit 1 on a problem, or a native change that is not live",
+    )
+    add_base_flag(flags)
     add_json_flag(flags)
 
 
@@ -13647,9 +14594,22 @@ def describe_paths(label: str, title: str, paths: Sequence[str], every_file: boo
         yield "", f"  and {len(paths) - len(shown):,} more (-v lists them)"
 
 
+def describe_live_sources(status: Status, every_file: bool) -> Iterator[Row]:
+    live = status.sources.live
+    return describe_paths(
+        "live", f"an import runs your version of {plural(len(live), 'native source')}:", live, every_file
+    )
+
+
 def describe_native_changes(status: Status, every_file: bool) -> Iterator[Row]:
-    own = status.own_changes
-    title = f"{plural(len(own), 'changed source')} of yours that the binaries do not reflect:"
+    sources = status.sources
+    yield from describe_live_sources(status, every_file)
+    title = f"the binaries do not reflect {plural(len(sources.stale), 'changed source')}; run `{PROGRAM} build`:"
+    yield from describe_paths("stale", title, sources.stale, every_file)
+    own = [
+        f"{path}: {sources.unbuildable.get(path, 'it is the source of a stub')}" for path in status.needing_full_build
+    ]
+    title = f"the binaries do not reflect {plural(len(own), 'changed source')}, and only a full build would:"
     yield from describe_paths("native", title, own, every_file)
     if build := status.workspace.receipt.build:
         others = status.upstream_changes
@@ -13672,7 +14632,7 @@ def show_status(invocation: Invocation) -> int:
         log.table(describe_status(status))
         log.table(describe_native_changes(status, every_file=options.verbose))
         log.table(describe_problems(status))
-    if options.check and (status.problems or status.native_changes):
+    if options.check and not status.passes_check:
         return 1
     return 0
 
@@ -13741,6 +14701,67 @@ LIST = Command(
 )
 
 # ======================================================================================
+# build
+# ======================================================================================
+
+
+def add_build_flags(flags: Flags) -> None:
+    add_switch(flags, "--debug", help="compile with -O0 -g, for a debugger")
+    add_switch(flags, "--compile-commands", help=f"only write {COMPILE_COMMANDS}, for clangd and clang-tidy")
+    add_base_flag(flags)
+    add_json_flag(flags)
+
+
+def report_build(status: Status, changed: bool, as_json: bool) -> None:
+    log = status.workspace.log
+    if build := status.workspace.receipt.build:
+        warn_of_source(status, build)
+    if as_json:
+        log.json({**status_json(status), "changed": changed})
+        return
+    if not status.sources.live:
+        log.result("You have changed no native source, so an import runs the build's own code.")
+    elif changed:
+        log.result("Ready.")
+    else:
+        log.result("Already up to date.")
+    log.table(describe_live_sources(status, every_file=False))
+    log.table(describe_problems(status))
+
+
+def build_sources(invocation: Invocation) -> None:
+    options = invocation.options
+    tree = invocation.find_tree_and_open_log()
+    with locked_workspace(tree, None, dry_run=False, wait=options.may_wait) as workspace:
+        native_build = NativeBuild(workspace, options.debug)
+        if options.compile_commands:
+            count = native_build.write_compile_commands()
+            if options.json:
+                tree.log.json({"schema_version": 1, "path": str(tree.root / COMPILE_COMMANDS), "sources": count})
+            else:
+                tree.log.result(f"Wrote {COMPILE_COMMANDS}, for {plural(count, 'source')}.")
+            return
+        if options.base is None:
+            changes = NativeChanges.since(tree, native_build.build, workspace.head.commit)
+        else:
+            changes = NativeChanges.since_base(tree, native_build.build, merge_base_with(tree.git, options.base))
+        after = native_build.run(changes)
+    if options.base is not None:
+        changes = NativeChanges(changes.own)
+    status = read_status(after, check_files=False, known_changes=changes)
+    changed = after.receipt.files != workspace.receipt.files
+    report_build(status, changed, options.json)
+
+
+BUILD = Command(
+    name="build",
+    summary="compile the C++ and CUDA files that you have changed, and make them run",
+    example="--debug",
+    add_flags=add_build_flags,
+    run=build_sources,
+)
+
+# ======================================================================================
 # Following HEAD
 # ======================================================================================
 
@@ -13798,6 +14819,10 @@ def follow_head(invocation: Invocation, tree: Tree, keep_choice: bool) -> str | 
     news = [headers_note(workspace, after)]
     if build.version != last.version:
         news.insert(0, f"now on {tree.project.name} {build.version}")
+    if after.receipt.overlay and not keep_choice:  # `run` builds them itself
+        states = SourceStates.of(after, changes_to_build(tree.project, build, committed))
+        if states.stale:
+            news.append(f"the binaries do not reflect {listed(states.stale, 3)}: run `{PROGRAM} build`")
     if compiled_sources(tree.project, build, committed.others):
         news.append(f"HEAD has others' native changes from after the build: {restack_advice(build)}")
     return "; ".join(filter(None, news))
@@ -13828,15 +14853,37 @@ def activated(venv: Venv) -> dict[str, str]:
 def prepare_to_run(invocation: Invocation, workspace: Workspace) -> None:
     tree = workspace.tree
     has_moved = workspace.receipt.head != workspace.head.commit
-    if not has_moved and has_intact_version(workspace) and not has_open_journal(tree):
+    if has_moved or not has_intact_version(workspace) or has_open_journal(tree):
+        try:
+            news = follow_head(invocation, tree, keep_choice=True)
+        except Error as error:
+            cause = f"cannot get the binaries for this commit from the cache: {error}"
+            raise Error(cause, f"To download them, {sync_advice(tree.project)}.") from None
+        if news:
+            tree.log.say("Note", news)
+        if workspace.receipt.overlay:
+            workspace = Workspace.of(tree)
+    rebuild_if_stale(invocation, workspace)
+
+
+def rebuild_if_stale(invocation: Invocation, workspace: Workspace) -> None:
+    """The command must not run the old code of a user who counts on `build`."""
+    tree = workspace.tree
+    build = workspace.receipt.build
+    overlay = workspace.receipt.overlay
+    if not build or not overlay or workspace.has_local_build():
         return
-    try:
-        news = follow_head(invocation, tree, keep_choice=True)
-    except Error as error:
-        cause = f"cannot get the binaries for this commit from the cache: {error}"
-        raise Error(cause, f"To download them, {sync_advice(tree.project)}.") from None
-    if news:
-        tree.log.say("Note", news)
+    changes = NativeChanges.since(tree, build, workspace.head.commit)
+    states = SourceStates.of(workspace, changes_to_build(tree.project, build, changes))
+    if not states.stale and not states.unbuildable:
+        return
+    invocation.open_log(tree.root / OUR_FOLDER)
+    with locked_workspace(tree, None, dry_run=False, wait=invocation.options.may_wait) as locked:
+        try:
+            NativeBuild(locked, overlay.debug).run(changes)
+        except Error as error:
+            error.remedy = f"{error.remedy}\nTo run with the binaries as they are: {locked.venv.activation_command()}"
+            raise
 
 
 def hand_over_to(command: Sequence[str], env: Mapping[str, str], replace_process: bool) -> int:
@@ -14960,6 +16007,7 @@ COMMANDS = {
         CHECKOUT,
         PULL,
         SYNC,
+        BUILD,
         RUN,
         ROLLBACK,
         STATUS,
