@@ -1617,6 +1617,7 @@ TORCH_RECIPE = Recipe(
     ),
     exclusions={
         r".*/(hip|miopen|xpu|mps|metal|vulkan)/.*": "only CPU and CUDA sources can be built",
+        r"aten/src/ATen/templates/.*": "code is generated from it",
         r".*/(test|benchmarks?)/.*": "it is a program of its own, and no part of the libraries",
         r"aten/src/ATen/native/cuda/linalg/.*": "its library is loaded later, and would replace it",
     },
@@ -2491,6 +2492,7 @@ class Overlay(NamedTuple):
 
     sources: Mapping[str, Fingerprint] = {}  # with the new files that they may include
     files: Mapping[str, Fingerprint] = {}  # the placed files that it consists of
+    objects: str = ""  # a hash of what the compiler made of them
     capabilities: tuple[str, ...] = ()  # those that its CPU kernels were compiled for
     debug: bool = False
 
@@ -10142,7 +10144,7 @@ class Nightlies:
             return None
         changes = NativeChanges.since(workspace.tree, build, head)
         if changes.others:
-            return f"Others have changed {listed(changes.others, 3)} since this build: {restack_advice(build)}."
+            return f"Others have changed native sources ({listed(changes.others, 3)}): {restack_advice(build)}."
         if changes.own:
             return f"The build lacks your changes to {listed(changes.own, 3)}."
         return None
@@ -12685,35 +12687,27 @@ def apply_cleaning(workspace: Workspace, plan: Plan) -> None:
 # Native sources: compiling
 # ======================================================================================
 
-# Each changed source is compiled by itself, and the objects make one library. A new extension
-# module loads that library and then the build's own module. The loader takes the first
-# definition of an exported symbol that it finds, so even the build's own calls come to ours.
-
-EDITS_LIBRARY = "_nightly.edits.so"  # these two lie beside the module
-ORIGINAL_MODULE = "_nightly.original.so"
 OWN_FLAGS = (
     "-g1",  # with which nm tells the file that defines a symbol
     "-ffunction-sections",  # with which the linker tells what runs at start-up
     "-fdata-sections",
 )
-NINJAS_OWN_LINE = re.compile(r"^(\[\d+/\d+\] .*|FAILED: .*|ninja: .*|.* # [0-9a-f]{10})(\n|$)", re.MULTILINE)
-DEFAULT_CUDA_HOME = "/usr/local/cuda"
-MODULE_SOURCE = r"""
-#include <dlfcn.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-
-__attribute__((constructor)) static void start(void) {
-  /* Or an extension that is loaded later would find the build's own definitions. */
-  dlopen(EDITS_LIBRARY, RTLD_NOW | RTLD_NOLOAD | RTLD_GLOBAL);
-  const char *wanted = getenv(CAPABILITY_VARIABLE);
-  if (wanted && *wanted && strstr(MISSING_CAPABILITIES, wanted)) {
-    fprintf(stderr, "warning: your CPU kernels do not run, as they were not compiled for %s=%s; "
-                    "run `nightly.py build` with that variable set\n", CAPABILITY_VARIABLE, wanted);
-  }
-}
+NINJA_RULES = """
+rule new
+  command = $line
+  description = $source
+  depfile = $out.d
+  deps = gcc
+rule old
+  command = ($line) > /dev/null 2>&1 || true
+  description = $source, as it was
 """
+NINJAS_OWN_LINE = re.compile(r"^(\[\d+/\d+\] .*|FAILED: .*|ninja: .*|.* # [0-9a-f]{10})(\n|$)", re.MULTILINE)
+KEEP_ONLY_STARTUP = "-Wl,-S,--gc-sections,--version-script=nothing.map"  # as the library then exports nothing
+DEFAULT_CUDA_HOME = "/usr/local/cuda"
+
+
+CORRECT_THE_SOURCE = f"Correct the source, and run `{PROGRAM} build` again."
 
 
 class CompileError(Error):
@@ -12742,7 +12736,8 @@ def tool_output(log: Log, name: str, *arguments: str | Path, stdin: str = "") ->
     """What one of the compiler's companions prints."""
     program = require_program(name, "Install binutils, as with `apt install binutils`.")
     output = run_child(log, [program, *arguments], env={"LC_ALL": "C"}, stdin=stdin.encode(), log_output=False)
-    if not output.ok:
+    found_nothing = name == "grep" and output.code == 1
+    if not output.ok and not found_nothing:
         raise Error(f"{name} failed:{indented(output.errors)}", f"To repair the build's files, run `{PROGRAM} sync`.")
     return output.text
 
@@ -12798,7 +12793,7 @@ class Compiler:
             self.root,
             *(path for pattern in self.recipe.tree_includes for path in sorted(self.root.glob(pattern))),
         ]
-        folders = [*wheels, *trees]
+        folders = [*wheels, *trees, self.workspace.venv.path / "include"]  # where pip puts MKL's
         if self._prefer_tree_headers:
             folders = [*trees[:2], *folders]
         return [f"-isystem{folder}" for folder in unique(folders)]
@@ -12846,17 +12841,17 @@ class Compiler:
                 command.append(f"-Xcompiler={flag}")
         return command
 
-    def commands_for(self, source: str, kind: SourceKind) -> list[list[str]]:
+    def commands_for(self, source: Path, kind: SourceKind) -> list[list[str]]:
         """One for each object that it makes, without the flags that name their files."""
         flags = [*self._include_flags, *self.config.flags, *self.recipe.flags, *kind.flags, *OWN_FLAGS]
         if kind.is_cuda:
             flags += self._cuda_include_flags
         if self.debug:
             flags += ["-O0", "-g"]
-        ending = ["-c", str(self.root / source)]
-        if source.endswith(".cu"):
+        ending = ["-c", str(source)]
+        if source.suffix == ".cu":
             return [[*self._nvcc_command(flags), *ending]]
-        if source.endswith(".c"):
+        if source.suffix == ".c":
             flags = ["-xc", *(flag for flag in flags if not re.search("-std=|-faligned-new|inlines-hidden", flag))]
         if not kind.is_cpu_kernel:
             return [[*self.cxx, *flags, *ending]]
@@ -12868,7 +12863,7 @@ class Compiler:
 
 
 class Ninja:
-    """The steps that lead from some sources to the new module, in the build's folder of objects."""
+    """Compiles sources into the build's folder of objects."""
 
     def __init__(self, compiler: Compiler, folder: Path) -> None:
         venv = compiler.workspace.venv
@@ -12879,61 +12874,52 @@ class Ninja:
             "ninja", f"Install it with `{PROGRAM} run -- pip install ninja`.", [venv.scripts]
         )
         self.objects: dict[str, list[str]] = {}  # of each source
-        self._steps: list[str] = []
+        self.old_objects: dict[str, str] = {}  # of those that the build's commit has, as they are there
+        self._lines = [NINJA_RULES]
 
-    def _add(self, output: str, inputs: Iterable[str], what: str, commands: Iterable[str], content: object) -> None:
-        """ninja goes by times, and would miss a file that was replaced by an older one. So the content counts too."""
-        command = f"{' && '.join(commands)} # {short_hash(str(content))}"
-        self._steps.append(f"build {output}: step {' '.join(inputs)}")
-        self._steps.append(f"  line = {command.replace('$', '$$')}")
-        self._steps.append(f"  what = {what.replace('$', '$$')}")
-
-    def compile(self, source: str, kind: SourceKind, content: object) -> None:
-        """Beside each object go its symbols, and those of the part of it that runs at start-up."""
+    def _add_step(self, rule: str, name: str, source: str, command: Sequence[str], comment: str = "") -> None:
+        """Beside the object go its symbols, and those of the part of it that runs at start-up."""
         cxx = self.compiler.cxx
-        launcher = []
         if shutil.which("ccache") and not cxx[0].endswith("ccache"):
-            launcher = ["ccache"]
-        for number, command in enumerate(self.compiler.commands_for(source, kind)):
+            command = ["ccache", *command]
+        commands = [
+            shlex.join([*command, "-o", name]),
+            f"nm -P -g -l {name} > {name}.symbols",
+            shlex.join([*cxx, "-shared", KEEP_ONLY_STARTUP, name, "-o", f"{name}.so"]),
+            f"nm -P {name}.so > {name}.startup",
+        ]
+        line = " && ".join(commands) + comment
+        self._lines.append(f"build {name}: {rule}")
+        self._lines.append(f"  line = {line.replace('$', '$$')}")
+        self._lines.append(f"  source = {source.replace('$', '$$')}")
+
+    def add(self, source: str, kind: SourceKind, content: object) -> None:
+        """ninja goes by times, and would miss a file that was replaced by an older one. So the content counts too."""
+        for number, command in enumerate(self.compiler.commands_for(self.compiler.root / source, kind)):
             name = f"{short_hash(source)}-{number}.o"
-            commands = [
-                shlex.join([*launcher, *command, "-MD", "-MF", f"{name}.d", "-o", name]),
-                f"nm -P -g -l {name} > {name}.symbols",
-                shlex.join(
-                    [*cxx, "-shared", "-Wl,-S,--gc-sections,--version-script=nothing.map", name, "-o", f"{name}.so"]
-                ),
-                f"nm -P {name}.so > {name}.startup",
-            ]
-            self._add(name, [], source, commands, content)
-            self._steps += [f"  depfile = {name}.d", "  deps = gcc"]
+            command += ["-MD", "-MF", f"{name}.d"]
+            self._add_step("new", name, source, command, comment=f" # {short_hash(str(content))}")
             self.objects.setdefault(source, []).append(name)
 
-    def link(self, original_module: bytes, capabilities: Collection[str]) -> None:
-        compiler = self.compiler
-        recipe = compiler.recipe
-        objects = [name for names in self.objects.values() for name in names]
-        command = [*compiler.cxx, "-shared", *objects, f"-Wl,-z,now,-soname,{EDITS_LIBRARY}", "-o", EDITS_LIBRARY]
-        self._add(EDITS_LIBRARY, objects, "linking", [shlex.join(command)], content=None)
-        (self.folder / ORIGINAL_MODULE).write_bytes(original_module)
-        write_atomically(self.folder / "module.c", MODULE_SOURCE)
-        missing = []
-        if capabilities:
-            missing = [name.lower() for name in recipe.capability_flags if name not in capabilities]
-        command = [*compiler.cxx, "-shared", "-fPIC", "-xc", "module.c", "-o", "module.so"]
-        command.append(f'-DEDITS_LIBRARY="{EDITS_LIBRARY}"')
-        command.append(f'-DCAPABILITY_VARIABLE="{recipe.capability_variable}"')
-        command.append(f'-DMISSING_CAPABILITIES="{" ".join(missing)}"')
-        command += ["-Wl,--no-as-needed", "-L.", f"-l:{EDITS_LIBRARY}", f"-l:{ORIGINAL_MODULE}", "-ldl"]
-        command.append("-Wl,-rpath,$ORIGIN")  # the original module finds the libraries, by its own search path
-        self._add("module.so", [EDITS_LIBRARY], "linking", [shlex.join(command)], MODULE_SOURCE)
+    def add_old(self, source: str, kind: SourceKind, text: str) -> None:
+        """Only its symbols are wanted, and those come sooner without optimising."""
+        copy = self.folder / "old" / source
+        write_atomically(copy, text)
+        command = self.compiler.commands_for(copy, kind)[0]
+        command += ["-O0", f"-I{(self.compiler.root / source).parent}"]
+        self.old_objects[source] = f"{short_hash(source)}-old.o"
+        self._add_step("old", self.old_objects[source], source, command)
+
+    @property
+    def all_objects(self) -> list[str]:
+        return [name for names in self.objects.values() for name in names]
 
     def run(self) -> str | None:
         """Return the compiler's errors, if it has failed."""
-        rule = ["rule step", "  command = $line", "  description = $what"]
         with Lock(self.folder / "lock") as lock:
             lock.acquire(self.log, self.folder)  # a ninja may have outlived a killed run
-            write_atomically(self.folder / "build.ninja", "\n".join([*rule, *self._steps, ""]))
-            write_atomically(self.folder / "nothing.map", "{ local: *; };\n")  # a library that exports nothing
+            write_atomically(self.folder / "build.ninja", "\n".join([*self._lines, ""]))
+            write_atomically(self.folder / "nothing.map", "{ local: *; };\n")
             meter = ChildMeter(self.log, "Compiling")
             env = {"NINJA_STATUS": "[%f/%t] "}
             output = run_child(self.log, [self.program, "-k0"], cwd=self.folder, env=env, inherit=[lock], meter=meter)
@@ -12952,21 +12938,44 @@ class Ninja:
 
 
 # ======================================================================================
-# Native sources: judging by symbols
+# Native sources: symbols
 # ======================================================================================
 
-# An edit takes effect only if nothing can reach the file's old code any more. The ways to it
-# are a call to a hidden symbol, and whatever that code has registered at start-up.
-
-NM_LINE = re.compile(r"^(?P<name>[^\s@]+)\S* (?P<kind>\w)[^\t\n]*(\t(?P<file>.*):\d+)?$", re.MULTILINE)
-LOCAL_IN_NM = re.compile(r"^(\S+) [tdbr] ", re.MULTILINE)
+NM_LINE = re.compile(  # of `nm -P`
+    r"""
+    ^ (?P<name> [^\s@]+ ) \S*    # a version may follow
+    \  (?P<kind> \w ) \ ? (?P<address> [0-9a-f]* ) [^\t\n]*
+    ( \t (?P<file> .* ) : \d+ )? $
+    """,
+    re.VERBOSE | re.MULTILINE,
+)
 LIBRARY_IN_LDD = re.compile(r"(?:=> |\t)(?P<path>/.*) \(0x")
 CALL_TO_OWN_EXPORT = re.compile(r"_JUMP_SLOT +0*[1-9a-f]")  # a relocation whose symbol has an address
-PYTHONS_SYMBOL = re.compile(r"_?Py\w+")
-MACRO_TEST = re.compile(r"^[ \t]*#[ \t]*(?:if|elif)(?:.*\\\n)*.*", re.MULTILINE)
-STRONG_KINDS = "TDBR"  # as nm writes them
+# The kinds of symbols, as nm writes them.
+STRONG_KINDS = "TDBR"
+FUNCTION_KIND = "T"
 WEAK_FUNCTION_KIND = "W"
+HIDDEN_KINDS = "tdbr"
+HIDDEN_FUNCTION_KIND = "t"
 UNDEFINED_KIND = "U"
+
+
+def demangled(log: Log, symbols: Collection[str]) -> dict[str, str]:
+    """Each symbol's name, without the parameters."""
+    if not symbols:
+        return {}
+    names = tool_output(log, "c++filt", "--no-params", stdin="\n".join(sorted(symbols))).splitlines()
+    return dict(zip(sorted(symbols), names, strict=True))
+
+
+class Symbol(NamedTuple):
+    name: str
+    kind: str
+    address: int
+
+    @staticmethod
+    def parse(line: re.Match[str]) -> Symbol:
+        return Symbol(line["name"], line["kind"], int(line["address"] or "0", 16))
 
 
 class Libraries:
@@ -12975,150 +12984,263 @@ class Libraries:
     def __init__(self, log: Log, recipe: Recipe, module: Path, folder: Path) -> None:
         self.log = log
         self._folder = folder
-        listing = self._kept("libraries", lambda: LIBRARY_IN_LDD.findall(tool_output(log, "ldd", module)))
-        self._paths = {name_of(path): path for path in listing}
+        listing = read_text(self._kept("libraries", partial(tool_output, log, "ldd", module)))
+        self._paths = {name_of(path): path for path in LIBRARY_IN_LDD.findall(listing)}
+        self._exports = {library: self._exports_of(library) for library in self._paths}
         own_names = {name for kind in recipe.kinds for name in kind.libraries}
-        self.other_exports = self._exports_of(self._paths.keys() - own_names)
-        self.exports = self._exports_of(self._paths.keys() & own_names) - self.other_exports
-        self._hidden: dict[str, set[str]] = {}
+        self.other_exports = set().union(*without_keys(self._exports, own_names).values())
+        self.exports = set().union(*self._exports.values()) - self.other_exports  # the project's own
 
-    def _kept(self, name: str, read: Callable[[], Iterable[str]]) -> list[str]:
+    def _kept(self, name: str, read: Callable[[], str]) -> Path:
         path = self._folder / f"{name}.txt"
         if not path.exists() or starts_with_zeros(path):
-            write_atomically(path, "\n".join(read()))
-        return decode_exactly(path.read_bytes()).splitlines()
+            write_atomically(path, read())
+        return path
 
-    def _exports_of(self, libraries: Iterable[str]) -> set[str]:
-        def read(library: str) -> Iterator[str]:
+    def _exports_of(self, library: str) -> set[str]:
+        def read() -> str:
             listing = tool_output(self.log, "nm", "-D", "-P", "-p", "--defined-only", self._paths[library])
-            return (line["name"] for line in NM_LINE.finditer(listing))
+            return "\n".join(line["name"] for line in NM_LINE.finditer(listing))
 
-        return {name for library in libraries for name in self._kept(f"{library}.exported", partial(read, library))}
+        return set(self._kept(f"{library}.exported", read).read_text("utf-8").splitlines())
 
-    def _read_hidden(self, library: str) -> list[str]:
-        """Nothing, if it is stripped, or linked so that it always calls its own definitions."""
+    def _read_table(self, library: str) -> str:
         path = self._paths[library]
         if not CALL_TO_OWN_EXPORT.search(tool_output(self.log, "readelf", "--relocs", "--wide", path)):
-            return []
-        return LOCAL_IN_NM.findall(tool_output(self.log, "nm", "-P", "-p", "--defined-only", path))
+            return ""
+        return tool_output(self.log, "nm", "-P", "-p", "--defined-only", path)
 
-    def is_hidden(self, symbol: str) -> bool:
-        return any(symbol in hidden for hidden in self._hidden.values())
+    def tables_for(self, kind: SourceKind) -> dict[str, Path]:
+        """All the symbols of each library that may hold such sources.
 
-    def hidden_in(self, kind: SourceKind) -> dict[str, set[str]]:
-        """For each library that may hold such sources."""
+        A table is empty if the library is stripped, or is linked so that it always calls its own definitions.
+        """
         names = [name for name in kind.libraries if name in self._paths]
-        for name in names:
-            if name not in self._hidden:
-                self._hidden[name] = set(self._kept(f"{name}.hidden", partial(self._read_hidden, name)))
-        return {name: self._hidden[name] for name in names}
+        return {name: self._kept(f"{name}.symbols", partial(self._read_table, name)) for name in names}
+
+    def hidden_among(self, names: Collection[str], table: Path) -> dict[str, Symbol]:
+        """A table has half a million lines, which grep reads far sooner than we would."""
+        listing = tool_output(self.log, "grep", "-Fw", "-f-", table, stdin="\n".join(names))
+        symbols = map(Symbol.parse, NM_LINE.finditer(listing))
+        return {symbol.name: symbol for symbol in symbols if symbol.kind in HIDDEN_KINDS and symbol.name in names}
+
+    def landmark_in(self, table: Path, replaced: Collection[str]) -> Symbol:
+        """An exported function that the loader can find only in that library."""
+        listing = tool_output(self.log, "grep", "--max-count=1000", f"^_ZN[0-9][^ ]* {FUNCTION_KIND} ", table)
+        for symbol in map(Symbol.parse, NM_LINE.finditer(listing)):
+            if symbol.name not in replaced and sum(symbol.name in names for names in self._exports.values()) == 1:
+                return symbol
+        raise UnusableBuild(f"found no exported function in {table}", "Choose another build.")
 
 
-class Symbols(NamedTuple):
-    """Those of one source's objects."""
+class CompiledSource(NamedTuple):
+    """A source, and the symbols of its objects."""
 
+    path: str
+    kind: SourceKind
     defined: set[str]  # by the source itself, and not by a header
     undefined: set[str]
     startup: set[str]  # all that can be reached from what runs while it is loaded
+    hidden: dict[str, dict[str, Symbol]]  # by library: those of the first two that it hides
 
     @staticmethod
-    def read(objects: Iterable[Path], source: Path) -> Symbols:
-        symbols = Symbols(defined=set(), undefined=set(), startup=set())
-        for path in objects:
-            for line in NM_LINE.finditer(read_text(path.with_suffix(".o.symbols"))):
-                is_own_template = line["kind"] == WEAK_FUNCTION_KIND and line["file"] == str(source)
-                if line["kind"] in STRONG_KINDS or is_own_template:
-                    symbols.defined.add(line["name"])
+    def read(ninja: Ninja, libraries: Libraries, path: str, kind: SourceKind, objects: Sequence[str]) -> CompiledSource:
+        source = CompiledSource(path, kind, defined=set(), undefined=set(), startup=set(), hidden={})
+        weak = set()
+        for name in objects:
+            for line in NM_LINE.finditer(read_text(ninja.folder / f"{name}.symbols")):
+                if line["kind"] in STRONG_KINDS:
+                    source.defined.add(line["name"])
                 elif line["kind"] == UNDEFINED_KIND:
-                    symbols.undefined.add(line["name"])
-            symbols.startup.update(line["name"] for line in NM_LINE.finditer(read_text(path.with_suffix(".o.startup"))))
-        return symbols
+                    source.undefined.add(line["name"])
+                elif line["kind"] == WEAK_FUNCTION_KIND and line["file"] == str(ninja.compiler.root / path):
+                    weak.add(line["name"])
+            source.startup.update(
+                line["name"] for line in NM_LINE.finditer(read_text(ninja.folder / f"{name}.startup"))
+            )
+        # Other files may use the templates that it instantiates. Of an inline function, they have their own copy.
+        for symbol, name in demangled(ninja.log, weak).items():
+            if "<" in name and not name.startswith(("std::", "__gnu_cxx::")):
+                source.defined.add(symbol)
+        for library, table in libraries.tables_for(kind).items():
+            source.hidden[library] = libraries.hidden_among(source.defined | source.undefined, table)
+        return source
 
 
-def plain_name(demangled: str) -> str:
+# ======================================================================================
+# Native sources: linking
+# ======================================================================================
+
+# The objects make one library. A new extension module loads that library, and then the build's
+# own module. The loader takes the first definition that it finds of an exported symbol, so even
+# the calls inside the build's libraries come to ours.
+
+EDITS_LIBRARY = "_nightly.edits.so"  # these two lie beside the module
+ORIGINAL_MODULE = "_nightly.original.so"
+MODULE_SOURCE = r"""
+#include <dlfcn.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+__attribute__((constructor)) static void start(void) {
+  /* Or an extension that is loaded later would find the build's own definitions. */
+  dlopen(EDITS_LIBRARY, RTLD_NOW | RTLD_NOLOAD | RTLD_GLOBAL);
+  const char *wanted = getenv(CAPABILITY_VARIABLE);
+  if (wanted && *wanted && strstr(MISSING_CAPABILITIES, wanted)) {
+    fprintf(stderr, "warning: your CPU kernels do not run, as they were not compiled for %s=%s; "
+                    "run `nightly.py build` with that variable set\n", CAPABILITY_VARIABLE, wanted);
+  }
+}
+"""
+# The loader does not find a hidden function, but it lies at a known distance from an exported one.
+JUMP_TO_HIDDEN_FUNCTION = """
+.text
+.globl {name}
+.hidden {name}
+{name}: jmp *1f(%rip)
+.data
+.balign 8
+1: .quad {landmark}{distance:+d}
+"""
+
+
+def jumps_to_hidden_functions(sources: Sequence[CompiledSource], libraries: Libraries) -> str:
+    """Assembly code that defines those which the sources call."""
+    defined = {name for source in sources for name in source.defined}
+    landmark_in = cache(partial(libraries.landmark_in, replaced=defined))
+    jumps: dict[str, str] = {}
+    for source in sources:
+        for library, table in libraries.tables_for(source.kind).items():
+            for name, symbol in without_keys(source.hidden[library], defined).items():
+                is_exported = name in libraries.exports or name in libraries.other_exports
+                if symbol.kind == HIDDEN_FUNCTION_KIND and not is_exported:
+                    landmark = landmark_in(table)
+                    distance = symbol.address - landmark.address
+                    jumps.setdefault(
+                        name, JUMP_TO_HIDDEN_FUNCTION.format(name=name, landmark=landmark.name, distance=distance)
+                    )
+    return "".join(jumps.values())
+
+
+def link_overlay(ninja: Ninja, jumps: str, original: OwnFile, capabilities: Collection[str]) -> None:
+    """Make the library, and `module.so`, beside the objects."""
+    recipe = ninja.compiler.recipe
+    write_atomically(ninja.folder / "jumps.s", jumps)
+    write_atomically(ninja.folder / "module.c", MODULE_SOURCE)
+    (ninja.folder / ORIGINAL_MODULE).write_bytes(original.data)
+    missing = []
+    if capabilities:
+        missing = [name.lower() for name in recipe.capability_flags if name not in capabilities]
+    library = [*ninja.all_objects, "jumps.s", "-o", EDITS_LIBRARY, f"-Wl,-z,now,-z,noexecstack,-soname,{EDITS_LIBRARY}"]
+    module = ["-fPIC", "-xc", "module.c", "-o", "module.so"]
+    module.append(f'-DEDITS_LIBRARY="{EDITS_LIBRARY}"')
+    module.append(f'-DCAPABILITY_VARIABLE="{recipe.capability_variable}"')
+    module.append(f'-DMISSING_CAPABILITIES="{" ".join(missing)}"')
+    module += ["-Wl,--no-as-needed", "-L.", f"-l:{EDITS_LIBRARY}", f"-l:{ORIGINAL_MODULE}", "-ldl"]
+    module.append("-Wl,-rpath,$ORIGIN")  # the original module finds the libraries, by its own search path
+    for arguments in (library, module):
+        output = run_child(ninja.log, [*ninja.compiler.cxx, "-shared", *arguments], cwd=ninja.folder)
+        if not output.ok:
+            raise CompileError(f"the linker failed, so nothing was changed:{output.tail}", CORRECT_THE_SOURCE)
+
+
+# ======================================================================================
+# Native sources: can an edit take effect?
+# ======================================================================================
+
+# Only if nothing can reach the file's old code any more. The ways to that code are a call to a
+# hidden symbol, and whatever it has registered at start-up.
+
+PYTHONS_SYMBOL = re.compile(r"_?Py\w+")
+MACRO_TEST = re.compile(r"^[ \t]*#[ \t]*(?:if|elif)(?:.*\\\n)*.*", re.MULTILINE)
+
+
+def plain_name(name: str) -> str:
     """The word by which other code would name it: `foo` of `ns::foo<float>`."""
-    qualified = re.split(r"[<(\[]", demangled.replace("(anonymous namespace)", ""))[0]
-    return first(re.findall(r"\w+", qualified)[-1:]) or demangled
+    qualified = re.split(r"[<(\[]", name.replace("(anonymous namespace)", ""))[0]
+    return first(re.findall(r"\w+", qualified)[-1:]) or name
 
 
 class Judge:
-    """Tells whether compiled sources can take effect."""
+    """Finds the reasons why linked sources would not take effect."""
 
-    def __init__(self, ninja: Ninja, libraries: Libraries, changes: Mapping[str, Change]) -> None:
+    def __init__(self, ninja: Ninja, libraries: Libraries, sources: Sequence[CompiledSource]) -> None:
         self.ninja = ninja
         self.log = ninja.log
         self.tree = ninja.compiler.workspace.tree
         self.recipe = ninja.compiler.recipe
+        self.config = ninja.compiler.config
         self.libraries = libraries
-        self.changes = changes
-        self._symbols = {
-            source: Symbols.read([ninja.folder / name for name in names], self.tree.root / source)
-            for source, names in ninja.objects.items()
-        }
-        self._defined = {name for symbols in self._symbols.values() for name in symbols.defined}
+        self._defined = {name for source in sources for name in source.defined}
         listing = tool_output(self.log, "nm", "-D", "-P", "--undefined-only", ninja.folder / EDITS_LIBRARY)
         needed = {line["name"] for line in NM_LINE.finditer(listing) if not PYTHONS_SYMBOL.fullmatch(line["name"])}
         self._unresolved = needed - libraries.exports - libraries.other_exports
 
-    def _demangled(self, symbols: Iterable[str]) -> list[str]:
-        return tool_output(self.log, "c++filt", "--no-params", stdin="\n".join(sorted(symbols))).splitlines()
+    def _named(self, symbols: Collection[str]) -> str:
+        return listed(unique(demangled(self.log, symbols).values()), 2)
 
-    def _named(self, symbols: Iterable[str]) -> str:
-        return listed(unique(self._demangled(symbols)), 2)
-
-    def objection_to(self, source: str, kind: SourceKind) -> str | None:
-        return first(self._objections(source, kind))
-
-    def _objections(self, source: str, kind: SourceKind) -> Iterator[str]:
-        symbols = self._symbols[source]
-        for library, hidden in self.libraries.hidden_in(kind).items():
-            if not hidden:
+    def objections_to(self, source: CompiledSource) -> Iterator[str]:
+        for library, table in self.libraries.tables_for(source.kind).items():
+            if not table.stat().st_size:
                 yield f"{library} is stripped, or is linked so that its functions cannot be replaced"
-            yield from self._hidden_definitions(symbols.defined & hidden, library)
-        if missing := symbols.undefined & self._unresolved:
+        yield from self._unknown_macros(source)
+        if old_object := self.ninja.old_objects.get(source.path):
+            old = CompiledSource.read(self.ninja, self.libraries, source.path, source.kind, [old_object])
+            yield from self._ways_to_old_code(old, source)
+        else:
+            yield from self._hidden_definitions(source, source.defined)
+        if missing := source.undefined & self._unresolved:
             yield f"it uses {self._named(missing)}, which the libraries do not export"
-        yield from self._changed_signatures(symbols.defined - self.libraries.exports)
-        if self.changes[source].old is not None:
-            yield from self._startup_objections(symbols, kind)
-        tested = set(re.findall(r"\w+", "\n".join(MACRO_TEST.findall(read_text(self.tree.root / source)))))
-        unknown = tested.intersection(self.ninja.compiler.config.unknown_macros)
-        if unknown := {macro for macro in unknown if f"-D{macro}" not in kind.flags}:
-            yield f"it depends on {listed(sorted(unknown))}, and the build does not tell whether that was set"
 
-    def _hidden_definitions(self, hidden: Collection[str], library: str) -> Iterator[str]:
-        """One is harmless if no other file of its library has its name in it."""
-        if not hidden:
-            return
-        names = {plain_name(name): name for name in self._demangled(hidden)}
-        for path, word in search_sources(self.tree, self.recipe, ["--word-regexp", "--fixed-strings"], names):
-            kind = self.recipe.kind_of(path)
-            is_elsewhere = self.recipe.exclusion_of(path) or (kind and library not in kind.libraries)
-            if path not in self.changes and not (
-                path.endswith(COMPILED_SUFFIXES + OTHER_SOURCE_SUFFIXES) and is_elsewhere
-            ):
-                yield f"{names[word]} is hidden in {library}, so its other callers would run the old code (see {path})"
-
-    def _changed_signatures(self, new: Collection[str]) -> Iterator[str]:
-        """A mangled name goes on with `E` and the parameters, so the old function starts as the new one does."""
-        if not new:
-            return
-        for symbol, name in zip(sorted(new), self._demangled(new), strict=True):
-            word = plain_name(name)
-            start, is_function, _ = symbol.partition(f"{len(word)}{word}E")
-            if is_function and not self.libraries.is_hidden(symbol):
-                namesakes = {other for other in self.libraries.exports if other.startswith(start + is_function)}
-                if namesakes - self._defined:
-                    yield f"{name} has other parameters than in the libraries, whose callers would run the old code"
-
-    def _startup_objections(self, symbols: Symbols, kind: SourceKind) -> Iterator[str]:
-        """The old code's start-up runs too. A CUDA kernel may register itself, as the last one to do so wins."""
-        shared = symbols.startup & (self.libraries.exports | symbols.defined) & (symbols.undefined | symbols.defined)
-        if kind.is_cuda and any("_stub" in name for name in shared & symbols.undefined):
-            shared = set(filter(verbose_pattern(self.recipe.cuda_registrations).fullmatch, symbols.startup))
-        elif symbols.defined.isdisjoint(self.libraries.exports) and not shared:
+    def _ways_to_old_code(self, old: CompiledSource, new: CompiledSource) -> Iterator[str]:
+        if not old.startup:
+            yield "it does not compile as the build's commit has it, so what it defined there is unknown"
+        yield from self._second_startup(old)
+        yield from self._second_startup(new)
+        if gone := (old.defined & self.libraries.exports) - self._defined:
+            yield f"it no longer defines {self._named(gone)} as the libraries call it, so they would run the old code"
+        yield from self._hidden_definitions(new, new.defined)
+        yield from self._hidden_definitions(old, old.defined - new.defined)
+        if new.defined.isdisjoint(self.libraries.exports) and not self._registers_cuda_kernels(new):
             yield "it defines nothing that the libraries export, so nothing would call it"
+
+    def _registers_cuda_kernels(self, source: CompiledSource) -> bool:
+        return source.kind.is_cuda and any("_stub" in name for name in source.startup & source.undefined)
+
+    def _second_startup(self, source: CompiledSource) -> Iterator[str]:
+        """The old code's start-up runs too. A CUDA kernel may register itself, as the last one to do so wins."""
+        hidden = {name for symbols in source.hidden.values() for name in symbols} - self.libraries.other_exports
+        shared = source.startup & (source.defined | (source.undefined & self.libraries.exports) | hidden)
+        if self._registers_cuda_kernels(source):
+            shared = set(filter(verbose_pattern(self.recipe.cuda_registrations).fullmatch, source.startup))
         if shared:
             yield f"it registers or constructs something at start-up, which would happen twice: {self._named(shared)}"
+
+    def _hidden_definitions(self, source: CompiledSource, defined: set[str]) -> Iterator[str]:
+        """One is harmless if no other file of its library has its name in it."""
+        for library, hidden in source.hidden.items():
+            names = {plain_name(name): name for name in demangled(self.log, defined & hidden.keys()).values()}
+            if not names:
+                continue
+            for path, word in search_sources(self.tree, self.recipe, ["--word-regexp", "--fixed-strings"], names):
+                if self._may_be_part_of(library, path) and path not in self.ninja.objects:
+                    yield f"{names[word]} is hidden in {library}, so other files would call the old code (see {path})"
+
+    def _may_be_part_of(self, library: str, path: str) -> bool:
+        if not path.endswith(COMPILED_SUFFIXES + OTHER_SOURCE_SUFFIXES):
+            return True
+        kind = self.recipe.kind_of(path)
+        return not self.recipe.exclusion_of(path) and (kind is None or library in kind.libraries)
+
+    def _unknown_macros(self, source: CompiledSource) -> Iterator[str]:
+        conditions = MACRO_TEST.findall(read_text(self.tree.root / source.path))
+        tested = set(re.findall(r"\w+", "\n".join(conditions)))
+        unknown = [
+            name for name in self.config.unknown_macros if name in tested and f"-D{name}" not in source.kind.flags
+        ]
+        if unknown:
+            yield f"it depends on {listed(unknown)}, and the build does not tell whether that was set"
 
 
 def search_sources(tree: Tree, recipe: Recipe, flags: Sequence[str], patterns: Iterable[str]) -> list[tuple[str, str]]:
@@ -13147,6 +13269,8 @@ def including_files(tree: Tree, recipe: Recipe, changes: Collection[str]) -> dic
 # ======================================================================================
 # Native sources: building
 # ======================================================================================
+
+READ_ONLY_PROGRAM = 0o555
 
 
 class NativeBuild:
@@ -13222,25 +13346,35 @@ class NativeBuild:
         libraries = Task(partial(self._read_libraries, self._original, kinds.values()))
         inclusions = Task(partial(including_files, self.tree, self.recipe, own))
         ninja = self._compile(compiler, kinds, overlay, reasons, changes)
-        files = {
-            self._module: OwnFile((self.folder / "module.so").read_bytes(), 0o555),
-            self._beside_module(EDITS_LIBRARY): OwnFile((self.folder / EDITS_LIBRARY).read_bytes(), 0o555),
-            self._beside_module(ORIGINAL_MODULE): OwnFile(self._original.read_bytes(), 0o555),
-        }
-        overlay = overlay._replace(files={path: file.fingerprint for path, file in files.items()})
-        if overlay == self.old and not reasons:
+        overlay = overlay._replace(objects=short_hash(str(fingerprints_of(self.folder, ninja.all_objects))))
+        if overlay == self.old._replace(files={}) and not reasons:
             return self.workspace
-        with self.log.step("Checking", "that the new code can take effect"):
-            objections = self._judge(Judge(ninja, libraries.result(), own), kinds, changes) | inclusions.result()
+        with self.log.step("Linking", plural(len(ninja.all_objects), "object")):
+            sources = [
+                CompiledSource.read(ninja, libraries.result(), path, kind, ninja.objects[path])
+                for path, kind in kinds.items()
+            ]
+            original = OwnFile(self._original.read_bytes(), READ_ONLY_PROGRAM)
+            link_overlay(ninja, jumps_to_hidden_functions(sources, libraries.result()), original, overlay.capabilities)
+            judge = Judge(ninja, libraries.result(), sources)
+            objections = {source.path: reason for source in sources if (reason := first(judge.objections_to(source)))}
+            objections |= inclusions.result() | self._newer_headers(ninja, changes)
         REFUSALS_FORMAT.write(self.folder / REFUSALS_FILE, Refusals(objections, overlay.sources))
         if reasons or objections:
             raise NeedsFullBuild(reasons | objections, [f"There were no errors in compiling {listed(kinds)}."])
-        return self._put_in_place(overlay, files)
+        files = {
+            self._module: OwnFile((self.folder / "module.so").read_bytes(), READ_ONLY_PROGRAM),
+            self._beside_module(EDITS_LIBRARY): OwnFile((self.folder / EDITS_LIBRARY).read_bytes(), READ_ONLY_PROGRAM),
+            self._beside_module(ORIGINAL_MODULE): original,
+        }
+        return self._put_in_place(
+            overlay._replace(files={path: file.fingerprint for path, file in files.items()}), files
+        )
 
     def _read_libraries(self, module: Path, kinds: Iterable[SourceKind]) -> Libraries:
         libraries = Libraries(self.log, self.recipe, module, self.folder)
         for kind in kinds:
-            libraries.hidden_in(kind)  # while the compiler works
+            libraries.tables_for(kind)  # while the compiler works
         return libraries
 
     def _compile(
@@ -13254,33 +13388,33 @@ class NativeBuild:
         ninja = Ninja(compiler, self.folder)
         new_headers = without_keys(overlay.sources, kinds)
         for source, kind in kinds.items():
-            ninja.compile(source, kind, content=(overlay.sources[source], new_headers))
-        ninja.link(self._original.read_bytes(), overlay.capabilities)
+            ninja.add(source, kind, content=(overlay.sources[source], new_headers))
+        for source, text in self.tree.git.read_files(self.build.commit, list(kinds)).items():
+            ninja.add_old(source, kinds[source], text)
         with self.log.step("Compiling", listed(kinds, 3)):
             errors = ninja.run()
         if errors is None:
             return ninja
         if reasons:
             raise NeedsFullBuild(reasons, [f"The other sources do not compile against this build:\n{errors}"])
-        remedy = f"Correct the source, and run `{PROGRAM} build` again."
+        remedy = CORRECT_THE_SOURCE
         if "No such file" in errors or "file not found" in errors:
             remedy = (
                 "If that header is a submodule's, run `git submodule update --init --depth=1 third_party/NAME`. "
-                "If it is generated, or another library's, this edit needs a full build."
+                "pip has MKL's as mkl-include. For one that is generated, this edit needs a full build."
             )
         elif changes.others:
             remedy += f" If it needs newer headers than the build has, {restack_advice(self.build)}."
         raise CompileError(f"the compiler failed, so nothing was changed:\n{errors}", remedy)
 
-    def _judge(self, judge: Judge, kinds: Mapping[str, SourceKind], changes: NativeChanges) -> dict[str, str]:
+    def _newer_headers(self, ninja: Ninja, changes: NativeChanges) -> dict[str, str]:
+        """An objection to each source that includes one which the wheel lacks, and which others have changed."""
         others = {self.tree.root / path for path in changes.others if not path.endswith(COMPILED_SUFFIXES)}
         objections = {}
-        for source, kind in kinds.items():
-            if others and (newer := first(sorted(others & judge.ninja.headers_of(source)))):
+        for source in ninja.objects:
+            if others and (newer := first(sorted(others & ninja.headers_of(source)))):
                 header = self.tree.relative(newer)
                 objections[source] = f"it includes {header}, which others have changed; {restack_advice(self.build)}"
-            elif objection := judge.objection_to(source, kind):
-                objections[source] = objection
         return objections
 
     def _put_in_place(self, overlay: Overlay, files: Mapping[str, OwnFile]) -> Workspace:
@@ -13289,7 +13423,7 @@ class NativeBuild:
         if overlay == old.overlay:
             return workspace
         if self.old.files and not files:
-            files = {self._module: OwnFile(self._original.read_bytes(), 0o555)}
+            files = {self._module: OwnFile(self._original.read_bytes(), READ_ONLY_PROGRAM)}
         with Journal(self.tree, workspace.venv, old) as journal:
             new = journal.replace_files(self.tree.root, going=self.old.files, coming=files)
             placed = {**without_keys(old.files, self.old.files), **new}
@@ -13317,7 +13451,7 @@ class NativeBuild:
         for source in sorted({*tree.git.records("ls-files"), *tree.new_native_files()}):
             kind = self.recipe.kind_of(source)
             if kind and source.endswith((".cpp", ".c")) and not kind.is_cuda:
-                arguments = compiler.commands_for(source, kind)[0]
+                arguments = compiler.commands_for(tree.root / source, kind)[0]
                 entries.append({"directory": str(tree.root), "file": str(tree.root / source), "arguments": arguments})
         text = json.dumps(entries, indent=1) + "\n"
         with Journal(tree, self.workspace.venv, self.workspace.receipt) as journal:

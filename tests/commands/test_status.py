@@ -32,6 +32,9 @@ def test_a_healthy_tree(world, tree, upstream):
         "extras": [],
         "native_changes": [],
         "upstream_changes": [],
+        "native_live": [],
+        "native_stale": [],
+        "native_unbuildable": [],
         "problems": [],
         "warnings": [],
     }
