@@ -2393,6 +2393,7 @@ class Build(NamedTuple):
     index_url: str | None = None  # the --index-url that it came from
     editable_version: str | None = None  # what the venv is told, where that is not `version`
     preferred_variant: str | None = None  # the user's choice, which a release may have left no room for
+    in_place_of: str | None = None  # the version that the checkout declared, if the user chose a later one between tags
 
     @property
     def main_wheel(self) -> Wheel:
@@ -7009,6 +7010,9 @@ class Installer(Protocol):
     @property
     def offline(self) -> bool: ...
 
+    @property
+    def settings(self) -> PipSettings: ...
+
     def version(self, log: Log, venv: Venv, python: Python) -> str:
         """For the log."""
 
@@ -10272,6 +10276,16 @@ def declared_release(search: Search) -> Wheel:
     raise next(iter(errors.values()))
 
 
+def overruled_version(workspace: Workspace, chosen: str) -> str | None:
+    """Between two tags, the source may need a later release than it declares."""
+    declared = first(declared_versions(workspace.tree))
+    if declared is None or version_order(chosen) <= version_order(declared):
+        return None
+    if workspace.tree.git.commit_of(f"refs/tags/v{declared}") == workspace.head.commit:
+        return None
+    return declared
+
+
 def flavour_of(distribution: str) -> str | None:
     """The CUDA flavour in a name like `nvidia-cutlass-dsl-libs-cu13`."""
     match = FLAVOUR_SUFFIX.search(distribution)
@@ -10391,6 +10405,7 @@ class CutlassReleases:
             index_url=sources.index_url and public_url(sources.index_url),
             editable_version=search.selection.editable_version or usual_editable_version(main.version),
             preferred_variant=preferred,
+            in_place_of=overruled_version(search.workspace, main.version),
         )
         return sources.fetcher.fetch_build(build)
 
@@ -10399,7 +10414,7 @@ class CutlassReleases:
 
     def mismatch(self, tree: Tree, build: Build, distance: Distance) -> Mismatch | None:
         declared = declared_versions(tree)
-        if not declared or build.version in declared:
+        if not declared or build.version in declared or build.in_place_of == first(declared):
             return None
         return Mismatch(f"The checkout is at {first(declared)}, and the wheels are of {build.version}")
 
@@ -12325,8 +12340,11 @@ def install_tools(installation: Installation, tools: ToolChanges, requirements: 
     """Return those that would not install. Where only a pin is at fault, any version is taken."""
     keeping = [*requirements, *tools.keep]
     failed = installation.install_what_can_be(tools.install, keeping)
-    if len(failed) == len(tools.install) and installation.change_installer():
-        failed = installation.install_what_can_be(tools.install, keeping)
+    # uv looks for a package only on the first index that has it, which may lack the pinned version.
+    may_be_uvs_fault = len(failed) == len(tools.install) or installation.installer.settings.get("extra-index-url")
+    if failed and may_be_uvs_fault and installation.change_installer():
+        installed = [tool for tool in tools.install if tool not in failed]
+        failed = installation.install_what_can_be(failed, [*keeping, *installed])
     pinned = [tool for tool in failed if parse_requirement(tool).specifier]
     if pinned:
         keeping += [tool for tool in tools.install if tool not in failed]
@@ -12951,6 +12969,7 @@ NM_LINE = re.compile(  # of `nm -P`
 )
 LIBRARY_IN_LDD = re.compile(r"(?:=> |\t)(?P<path>/.*) \(0x")
 CALL_TO_OWN_EXPORT = re.compile(r"_JUMP_SLOT +0*[1-9a-f]")  # a relocation whose symbol has an address
+TOOLCHAINS_PREFIXES = ("__", "_GLOBAL_")  # every library has its own of these
 # The kinds of symbols, as nm writes them.
 STRONG_KINDS = "TDBR"
 FUNCTION_KIND = "T"
@@ -13062,8 +13081,9 @@ class CompiledSource(NamedTuple):
         for symbol, name in demangled(ninja.log, weak).items():
             if "<" in name and not name.startswith(("std::", "__gnu_cxx::")):
                 source.defined.add(symbol)
+        names = {name for name in source.defined | source.undefined if not name.startswith(TOOLCHAINS_PREFIXES)}
         for library, table in libraries.tables_for(kind).items():
-            source.hidden[library] = libraries.hidden_among(source.defined | source.undefined, table)
+            source.hidden[library] = libraries.hidden_among(names, table)
         return source
 
 

@@ -1,13 +1,14 @@
 #!/usr/bin/env python3
 """Time nightly.py beside its peers, on real wheels served over loopback. Linux only.
 
-Suites: `cpu` (the CPU wheel), `default` (the default command, with and without uv on PATH), `cuda` (the CUDA
-wheel), `scale` (made-up wheels, up to ten times the size) and `git` (a repository of PyTorch's size).
+Suites: `cpu` (the CPU wheel), `default` (the default command, with and without uv on PATH), `build` (a C++ edit),
+`cuda` (the CUDA wheel), `scale` (made-up wheels, up to ten times the size) and `git` (a repository of PyTorch's size).
 docs/performance.md has the figures.
 """
 
 import argparse
 import contextlib
+import json
 import os
 import platform
 import re
@@ -27,6 +28,12 @@ import environment
 
 BARE = ("--no-dev-tools", "--no-verify")
 LONE_FILE = (sys._base_executable, environment.ROOT / "nightly.py")
+OPERATOR = "aten/src/ATen/native/Distance.cpp"
+OPERATOR_SOURCE = """#include <ATen/ATen.h>
+namespace at::native {
+Tensor pdist(const Tensor&, double) { return at::full({}, 0.0); }
+}
+"""
 
 
 def peak_memory(process, peaks):
@@ -184,10 +191,15 @@ def cpu_suite(bench, rounds):
         one = checkout(f"first checkout, {form}", "one", launcher=launcher)
         checkout(f"second clone, {form}", "two", launcher=launcher)
         bench.nightly(f"next nightly, {form}", one, "pull", *BARE, launcher=launcher)
+        three = bench.clone(upstream, "three", upstream.commits[20])
+        bench.nightly(f"another clone after that pull, {form}", three, "sync", *BARE, launcher=launcher)
         bench.nightly(f"idle pull, {form}", one, "pull", *BARE, launcher=launcher)
         bench.nightly(f"status, {form}", one, "status", launcher=launcher)
-        hook = ("hooks", "run", "--event", "post-checkout")
-        bench.nightly(f"idle hook, {form}", one, *hook, launcher=launcher)
+        bench.nightly(f"run -- true, {form}", one, "run", "--", "true", launcher=launcher)
+        one.run("hooks", "install", launcher=launcher)
+        hook = ["env", "-C", one.path, ".git/hooks/post-checkout", "old", "new", "1"]
+        subprocess.run(hook, env=world.env, check=True)  # the first call writes the bytecode
+        bench.measure(f"idle hook, {form}", hook)
         bench.nightly(f"rollback, {form}", one, "rollback", "--no-verify", launcher=launcher)
 
     for _ in range(rounds):
@@ -255,6 +267,41 @@ def cuda_suite(bench, rounds):
     print(f"disk: {before / 1e6:.0f} MB with the caches, and {added / 1e6:.0f} MB more for the second tree")
 
 
+def build_suite(bench, rounds):
+    """From an edit of one made-up operator to the end of `build`."""
+    from standins.real import RealUpstream, download
+
+    wheel = download("torch==2.13.0")
+    launchers = {"lone file": LONE_FILE, "installed": install(bench.world)}
+    serve_requirements(bench.world, wheel)
+    upstream = RealUpstream(bench.world, wheel)
+    upstream.publish(20, {OPERATOR: OPERATOR_SOURCE})
+    bench.reset()
+    tree = bench.clone(upstream, "one", upstream.first)
+    tree.run("checkout")
+    tree.run("build", "--compile-commands")
+    (entry,) = json.loads((tree / "compile_commands.json").read_text())
+    alone = ([*entry["arguments"], "-o", "alone.o"], [tree / "venv/bin/python", "-c", "import torch"])
+
+    def edit():
+        (tree / OPERATOR).write_text(OPERATOR_SOURCE.replace("0.0", str(time.time())))
+
+    for _ in range(rounds):
+        tree.git("restore", OPERATOR)
+        tree.run("build")
+        shutil.rmtree(tree / ".git/nightly/build")
+        edit()
+        bench.nightly("first build, lone file", tree, "build")
+        for form, launcher in launchers.items():
+            edit()
+            bench.measure("the compiler and an import", *alone)
+            bench.nightly(f"build, {form}", tree, "build", launcher=launcher)
+            bench.nightly(f"idle build, {form}", tree, "build", launcher=launcher)
+            bench.nightly(f"idle sync, {form}", tree, "sync", "--no-dev-tools", launcher=launcher)
+    builds = [(case, "the compiler and an import") for case in bench.times if case.startswith(("build", "first"))]
+    bench.report(*builds, *((f"idle build, {form}", f"idle sync, {form}") for form in launchers))
+
+
 def scale_suite(bench, rounds):
     """Each step adds as much as the CPU wheel has: 440 MB to the one big member, and 10,000 small ones."""
     from standins.real import members, restamp
@@ -319,7 +366,14 @@ def git_suite(bench, rounds):
     bench.report()
 
 
-SUITES = {"cpu": cpu_suite, "default": default_suite, "cuda": cuda_suite, "scale": scale_suite, "git": git_suite}
+SUITES = {
+    "cpu": cpu_suite,
+    "default": default_suite,
+    "build": build_suite,
+    "cuda": cuda_suite,
+    "scale": scale_suite,
+    "git": git_suite,
+}
 
 
 def main():

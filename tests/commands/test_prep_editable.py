@@ -114,6 +114,15 @@ def test_where_both_files_lag_the_versions_to_try_are_named(dsl, cutlass):
     assert "Try --wheel-version with: 4.8.0.dev0, 4.8.0." in dsl.refuses("prep-editable")
 
 
+def test_a_later_release_that_was_chosen_between_tags_is_no_problem(dsl, cutlass):
+    cutlass.release("4.8.0")
+    dsl.commit({"README.md": "After the tag"})
+    dsl.run("prep-editable", "--wheel-version", "4.8.0")
+    assert dsl.status()["problems"] == []
+    dsl.commit(project_files("4.6.0"))
+    assert "The checkout is at 4.6.0" in dsl.status()["problems"][0]
+
+
 def test_overrides(world, dsl, cutlass):
     cutlass.release("4.8.0.dev3")
     assert "warning: the checkout is at 4.7.0" in dsl.run("prep-editable", "--wheel-version", "4.8.0.dev3").stderr

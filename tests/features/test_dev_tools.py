@@ -1,5 +1,6 @@
 """The development tools: which ones, at which versions, and whose choice counts."""
 
+import shutil
 import subprocess
 
 import pytest
@@ -56,6 +57,18 @@ def test_the_linters_pins_in_the_inline_metadata_of_their_scripts(clone, upstrea
     upstream.publish(19, {".lintrunner.toml": f"command = ['uv', 'run', '--script', '{script}']\n", script: metadata})
     clone.run("checkout")
     assert versions(clone, "ruff", "pytest", "parameterized") == ["1", "2", "1"]
+
+
+@pytest.mark.linux
+def test_a_pin_that_pips_extra_index_lacks(world, clone, upstream):
+    world.list_release(world.release("ruff", "2"), "/extra")
+    world.release(
+        "uv", "1", {"uv-1.data/scripts/uv": f'#!/bin/sh\nexec {shutil.which("uv", path=world.env["PATH"])} "$@"\n'}
+    )
+    world.hide_program("uv")
+    upstream.publish(19, {CI_LIST: "ruff==1\n"})
+    said = clone.run("checkout", env={"PIP_EXTRA_INDEX_URL": f"{world.pypi.url}/extra"}).stderr
+    assert ("(with uv)" in said, versions(clone, "ruff")) == (True, ["1"])
 
 
 def test_the_oldest_python_reads_the_group_too(world, clone, upstream, pythons):

@@ -162,3 +162,20 @@ def test_it_refuses_this_ones_tree_and_works_again_as_the_manual_says(tree, firs
     (tree / ".git/nightly/receipt.json").unlink()
     tree.run("sync", **first)
     assert tree.sees() == ("source 18", "cpu 18")
+
+
+@pytest.mark.posix
+@pytest.mark.parametrize("has_own_hook", [False, True])
+def test_the_second_releases_hooks_work_and_then_outlive_it(world, clone, upstream, second, has_own_hook):
+    clone.run("checkout", "-b", "work", **second)
+    clone.git("branch", "old")
+    if has_own_hook:
+        write(clone.path, {".git/hooks/post-checkout": "#!/bin/sh\necho called >> ../calls\n"})
+        (clone / ".git/hooks/post-checkout").chmod(0o755)
+    clone.run("hooks", "install", **second)
+    assert clone.status()["problems"] == []
+    upstream.publish(19)
+    clone.run("pull")
+    second["launcher"][1].unlink()
+    clone.git("switch", "old")
+    assert (clone.sees(), (world.root / "calls").exists()) == (("source 18", "cpu 18"), has_own_hook)

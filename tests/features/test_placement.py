@@ -93,8 +93,7 @@ def test_an_edited_generated_file_is_saved_before_it_is_replaced(tree):
 
 
 def test_a_cache_file_that_was_written_through_is_repaired_offline(world, tree, upstream):
-    with (tree / "torch/lib/libtorch.so").open("r+") as library:
-        library.write("CPU")
+    write(tree.path, {"torch/lib/libtorch.so": "CPU 18"})
     second = world.clone(upstream, "second")
     world.cdn.requests.clear()
     assert "Repairing 1 altered file" in second.run("checkout").stderr
