@@ -827,7 +827,7 @@ def require_space(folder: Path, size: int, purpose: str) -> None:
         )
 
 
-class Survey:
+class FolderScan:
     """Looks at the files below a folder, and never through a symlink. It remembers the folders it has seen."""
 
     class Folder(NamedTuple):
@@ -837,23 +837,23 @@ class Survey:
     def __init__(self, root: Path) -> None:
         self.root = root
         self._root_text = str(root)  # which is quicker to join
-        self._folders = {"": Survey.Folder(is_folder=True)}
+        self._folders = {"": FolderScan.Folder(is_folder=True)}
 
-    def folder(self, path: str) -> Survey.Folder:
+    def folder(self, path: str) -> FolderScan.Folder:
         if path not in self._folders:
             self._folders[path] = self._look_at_folder(path)
         return self._folders[path]
 
-    def _look_at_folder(self, path: str) -> Survey.Folder:
+    def _look_at_folder(self, path: str) -> FolderScan.Folder:
         parent = self.folder(parent_of(path))
         if not parent.is_folder:
             return parent
         status = lstat(join(self.root, path))
         if status is None:
-            return Survey.Folder(is_folder=False)
+            return FolderScan.Folder(is_folder=False)
         if stat.S_ISDIR(status.st_mode):
-            return Survey.Folder(is_folder=True)
-        return Survey.Folder(is_folder=False, blocked_by=path)
+            return FolderScan.Folder(is_folder=True)
+        return FolderScan.Folder(is_folder=False, blocked_by=path)
 
     def status(self, path: str) -> os.stat_result | None:
         if not self.folder(parent_of(path)).is_folder:
@@ -1973,7 +1973,7 @@ def version_order(version: str) -> VersionOrder:
 
 
 def build_order(version: str) -> tuple[date, VersionOrder]:
-    """Sorts nightlies. Their versions can go down, or belong to several lines."""
+    """Sorts nightlies. Their versions can go down, or belong to several series."""
     order = version_order(version)
     return order.built, order
 
@@ -1985,7 +1985,7 @@ def newest_first(versions: Collection[str]) -> list[str]:
     return sorted(versions, key=version_order, reverse=True)
 
 
-def line_of(version: str) -> tuple[int, ...]:
+def series_of(version: str) -> tuple[int, ...]:
     """Its major and minor version."""
     return numbers_in(version)[:2]
 
@@ -2471,7 +2471,7 @@ class BranchMove(NamedTuple):
     new: str
 
 
-class Previous(NamedTuple):
+class PastChange(NamedTuple):
     """What `rollback` needs to know of the last change."""
 
     build: Build
@@ -2484,7 +2484,7 @@ class Previous(NamedTuple):
     were_users: Annotated[tuple[str, ...], "users"] = ()  # from an earlier release, as `Receipt.unmarked` is
     branches: Mapping[str, BranchMove] = {}  # the lower ones of a stack
 
-    def without_packages(self) -> Previous:
+    def without_packages(self) -> PastChange:
         return self._replace(replaced_packages=None, added_packages=())
 
 
@@ -2510,8 +2510,8 @@ class Receipt(NamedTuple):
     root: str | None = None  # where the tree was at the time
     venv: str | None = None  # relative to the tree, if it is inside
     build: Build | None = None
-    previous: Previous | None = None
-    before_hooks: Previous | None = None  # the user's last change, once a hook has made a later one
+    previous: PastChange | None = None
+    before_hooks: PastChange | None = None  # the user's last change, once a hook has made a later one
     cleaned: Build | None = None  # the build that `clean` took away, or that a new worktree takes after
     head: str | None = None  # HEAD's commit at the end of the last run
     verified: bool = False  # the import check has passed
@@ -2549,7 +2549,7 @@ class Receipt(NamedTuple):
         return [build for build in (*self.builds, self.cleaned) if build and build.commit]
 
     @property
-    def users_last_change(self) -> Previous | None:
+    def users_last_change(self) -> PastChange | None:
         """What `rollback` undoes."""
         if self.previous and self.previous.by_hook:
             return self.before_hooks
@@ -2628,7 +2628,7 @@ class HeadStep(NamedTuple):
 
 
 @stored_as_row
-class Work(NamedTuple):
+class TrackedState(NamedTuple):
     """The state of a checkout's tracked files, as two trees in git."""
 
     staged: str
@@ -2639,8 +2639,8 @@ class WorkStep(NamedTuple):
     """An earlier release took uncommitted work out of the tree, or put it in. We only undo such a step."""
 
     head: str
-    before: Work
-    after: Work
+    before: TrackedState
+    after: TrackedState
     stash: str | None  # the commit that holds the work which is taken out
 
 
@@ -2692,7 +2692,7 @@ class StepFormat(Format[Step]):
         return step
 
 
-class Run(NamedTuple):
+class JournalHeader(NamedTuple):
     """What a journal says of the run that keeps it. Version 1 has no such record."""
 
     root: str  # a copy of the tree has a copy of the journal
@@ -2700,7 +2700,7 @@ class Run(NamedTuple):
 
 
 STEP_FORMAT = StepFormat("journal step", 2, Step)
-RUN_FORMAT = Format[Run]("journal", 2, Run)
+JOURNAL_HEADER_FORMAT = Format[JournalHeader]("journal", 2, JournalHeader)
 
 # ======================================================================================
 # Records of the cache and of the clone
@@ -2733,7 +2733,7 @@ class EntryRecord(NamedTuple):
     size: int  # of the archive and its unpacked files
 
 
-class Upload(NamedTuple):
+class RemoteVersion(NamedTuple):
     """What tells one upload of a file from the next. A download resumes only within one."""
 
     size: int | None = None
@@ -2803,7 +2803,7 @@ class Refusals(NamedTuple):
 CACHE_LAYOUT = "v1"
 ENTRY_FORMAT = Format[EntryRecord]("cache entry", 1, EntryRecord)
 MEMBERS_FORMAT = Format[MemberList]("member list", 1, MemberList)
-UPLOAD_FORMAT = Format[Upload]("download note", 1, Upload)
+REMOTE_VERSION_FORMAT = Format[RemoteVersion]("download note", 1, RemoteVersion)
 CLAIM_FORMAT = Format[Claim]("claim", 1, Claim)
 BISECTION_FORMAT = Format[Bisection]("bisection", 1, Bisection)
 ANCESTRY_FORMAT = Format[Ancestry]("record of ancestry", 1, Ancestry)
@@ -3131,7 +3131,7 @@ def own_ca_bundles(settings: PipSettings) -> list[str]:
     return unique(os.path.expanduser(bundle) for bundle in bundles if bundle)
 
 
-class Trust:
+class TlsSettings:
     """Trusts the servers that pip trusts."""
 
     def __init__(self, settings: PipSettings) -> None:
@@ -3202,7 +3202,7 @@ PAGE_LIMIT = 64 * MB
 SLOWEST_RATE = 1000  # bytes a second
 REAL_PROGRESS = 100_000  # bytes that a failed try must bring to be worth more tries
 GZIP_MARK = b"\x1f\x8b"
-GO_ONLINE = "Run once without --offline."
+RUN_ONLINE_ADVICE = "Run once without --offline."
 # S3, behind PyTorch's index, answers 403 with one of these codes for what it does not have.
 S3_MISSING = re.compile(rb"<Code>(AccessDenied|NoSuchKey)<")
 
@@ -3390,7 +3390,7 @@ class Http:
         self.offline = offline
         self.timeout = network_timeout()
         self.credentials = Credentials(log)
-        self.trust = Trust(settings)
+        self.trust = TlsSettings(settings)
         self._hosts_read: set[str] = set()
 
     def _proxy_for(self, url: str) -> str | None:
@@ -3460,7 +3460,7 @@ class Http:
     def open(self, url: str, headers: Mapping[str, str] | None = None) -> HTTPResponse:
         """One try at a GET, following redirects."""
         if self.offline and not is_file_url(url):
-            raise Error(f"{url} is not in the cache", GO_ONLINE)
+            raise Error(f"{url} is not in the cache", RUN_ONLINE_ADVICE)
         for _ in range(REDIRECTS):
             with network_errors(url):
                 url = self.credentials.take_from(url)
@@ -3544,16 +3544,16 @@ def check_page_size(url: str, size: int) -> None:
 # ======================================================================================
 
 WHEEL_LIMIT = 64 * GB
-WORTH_A_PREVIEW = 4 * MB
-UPLOAD_FILE = "download.json"
+SMALLEST_TO_READ_AHEAD = 4 * MB
+REMOTE_VERSION_FILE = "download.json"
 
 
-def upload_of(response: HTTPResponse) -> Upload:
+def remote_version_of(response: HTTPResponse) -> RemoteVersion:
     validator = response.headers.get("ETag")
     # A weak tag does not promise the same bytes.
     if not validator or validator.startswith("W/"):
         validator = response.headers.get("Last-Modified")
-    return Upload(full_size(response), validator or None)
+    return RemoteVersion(full_size(response), validator or None)
 
 
 def urls_for(link: str, index: str | None) -> list[str]:
@@ -3568,19 +3568,19 @@ def urls_for(link: str, index: str | None) -> list[str]:
     if not is_below_index:
         rest = name_of(path)
     under_index = folder_url(index) + rest
-    if is_publishers(link) and not is_publishers(index):
+    if is_pytorch_host(link) and not is_pytorch_host(index):
         return [under_index, link]
     return unique([link, under_index])
 
 
-def is_publishers(url: str) -> bool:
+def is_pytorch_host(url: str) -> bool:
     """Is it on one of the hosts that a mirror stands in for?"""
     return f".{urlsplit(url).hostname}".endswith(f".{MIRRORED_DOMAIN}")
 
 
 def is_worth_another_url(error: HttpError, url: str, other: str) -> bool:
     """A host that says that it has no such file, or wants a login, is believed unless it is a mirror's."""
-    is_mirrors = is_publishers(other) or urlsplit(url).netloc == urlsplit(other).netloc
+    is_mirrors = is_pytorch_host(other) or urlsplit(url).netloc == urlsplit(other).netloc
     return is_mirrors or error.status not in (401, 404, 410)
 
 
@@ -3589,23 +3589,23 @@ class RemoteFile(NamedTuple):
 
     http: Http
     url: str
-    upload: Upload
+    remote_version: RemoteVersion
 
     @property
-    def is_worth_a_preview(self) -> bool:
-        size = self.upload.size or 0
-        return size > WORTH_A_PREVIEW and self.upload.validator is not None and not is_file_url(self.url)
+    def is_worth_reading_ahead(self) -> bool:
+        size = self.remote_version.size or 0
+        return size > SMALLEST_TO_READ_AHEAD and self.remote_version.validator is not None and not is_file_url(self.url)
 
     def open_range(self, start: int, end: int | None = None) -> HTTPResponse:
         wanted = f"bytes={start}-"
         if end is not None:
             wanted += str(end - 1)
-        return self.http.open(self.url, {"Range": wanted, "If-Range": self.upload.validator or ""})
+        return self.http.open(self.url, {"Range": wanted, "If-Range": self.remote_version.validator or ""})
 
     def is_part_from(self, response: HTTPResponse, start: int) -> bool:
         """Is this the same file from that offset? Servers may ignore If-Range."""
         offset = first_number_in(response.headers.get("Content-Range", ""))
-        return response.status == 206 and offset == start and upload_of(response) == self.upload
+        return response.status == 206 and offset == start and remote_version_of(response) == self.remote_version
 
 
 class Download:
@@ -3615,7 +3615,9 @@ class Download:
         self.http = http
         self.url = urls[0]
         self.path = path
-        self.upload = UPLOAD_FORMAT.read_if_intact(path.with_name(UPLOAD_FILE)) or Upload()
+        self.remote_version = (
+            REMOTE_VERSION_FORMAT.read_if_intact(path.with_name(REMOTE_VERSION_FILE)) or RemoteVersion()
+        )
         self.received = 0  # the bytes on disk that are known to belong to this upload
         self._fallback_url = first(urls[1:])
         self._stop = stop
@@ -3625,7 +3627,7 @@ class Download:
 
     @property
     def remote(self) -> RemoteFile:
-        return RemoteFile(self.http, self.url, self.upload)
+        return RemoteFile(self.http, self.url, self.remote_version)
 
     def wait_for(self, size: int) -> None:
         """Block until that many bytes are on disk, or all there are."""
@@ -3670,10 +3672,10 @@ class Download:
             self._changed.notify_all()
 
     def _resumable_size(self) -> int:
-        if not self.upload.size or not self.upload.validator or not self.path.exists():
+        if not self.remote_version.size or not self.remote_version.validator or not self.path.exists():
             return 0
         # One byte is left to ask for even if all are here: the answer confirms the upload.
-        return min(self.path.stat().st_size, self.upload.size - 1)
+        return min(self.path.stat().st_size, self.remote_version.size - 1)
 
     def _connect(self) -> tuple[HTTPResponse, int]:
         """A response, and the offset at which it starts."""
@@ -3697,15 +3699,15 @@ class Download:
     def _start_over(self, response: HTTPResponse) -> None:
         self._set_received(0)
         self.path.write_bytes(b"")
-        self.upload = upload_of(response)
-        UPLOAD_FORMAT.write(self.path.with_name(UPLOAD_FILE), self.upload)
+        self.remote_version = remote_version_of(response)
+        REMOTE_VERSION_FORMAT.write(self.path.with_name(REMOTE_VERSION_FILE), self.remote_version)
 
     def _attempt(self) -> str:
         response, start = self._connect()
         with response:
             if not start:
                 self._start_over(response)
-            size = self.upload.size or 0
+            size = self.remote_version.size or 0
             self._check_size(size)
             require_space(self.path.parent, size - start, f"download {self.path.name}")
             os.truncate(self.path, start)
@@ -3714,7 +3716,7 @@ class Download:
 
     def _receive(self, response: HTTPResponse) -> str:
         hasher = sha256_of(self.path)
-        meter = DownloadMeter(self.http.log, self.upload.size, resumed_at=self.received)
+        meter = DownloadMeter(self.http.log, self.remote_version.size, resumed_at=self.received)
         with self.path.open("ab") as file:
             while chunk := self._read(response):
                 file.write(chunk)
@@ -3728,7 +3730,7 @@ class Download:
     def _read(self, response: HTTPResponse) -> bytes:
         if self._stop.is_set():
             raise Error("the download was stopped")
-        size = self.upload.size
+        size = self.remote_version.size
         with network_errors(self.url):
             chunk = response.read1(CHUNK_SIZE)
             if not chunk and size not in (None, self.received):
@@ -3740,7 +3742,7 @@ class Download:
             raise Error(f"{self.url} is over {human_size(WHEEL_LIMIT)}, the limit for a wheel", "Check the URL.")
 
 
-class Preview:
+class RangeReader:
     """A remote file as a seekable one, whose parts are fetched ahead through Range requests.
 
     A zip's directory is at its end. Reading it early lets unpacking, git and the installer
@@ -3751,7 +3753,7 @@ class Preview:
 
     def __init__(self, remote: RemoteFile) -> None:
         self._remote = remote
-        self._size = remote.upload.size or 0
+        self._size = remote.remote_version.size or 0
         self._position = 0
         self._blocks: dict[int, bytes] = {}  # by their offsets
 
@@ -4073,7 +4075,7 @@ def archive_errors(wheel: Wheel) -> Iterator[None]:
 
 
 class Seekable(Protocol):
-    """A file on disk, or a Preview."""
+    """A file on disk, or a RangeReader."""
 
     def seek(self, offset: int, whence: int = ..., /) -> int: ...
 
@@ -4349,7 +4351,7 @@ def cache_size_limit() -> float:
     return number_variable("NIGHTLY_CACHE_MAX_SIZE", 20 * GB, SIZE_UNITS)
 
 
-class Description(NamedTuple):
+class WheelInfo(NamedTuple):
     """What a wheel says of itself."""
 
     wheel: Wheel
@@ -4364,7 +4366,7 @@ class Description(NamedTuple):
         return version_file_value(self.texts.get(f"{self.wheel.name}/version.py", ""), name)
 
 
-class Arrival:
+class PendingEntry:
     """The end of a download: checking it whole, unpacking some members, and publishing the entry.
 
     It is put off until it is known which members are wanted. The download itself goes on meanwhile.
@@ -4388,7 +4390,7 @@ class Arrival:
 class Entry:
     """One wheel in the cache: the archive and, under `files/`, the members that trees have needed.
 
-    Until its `arrival` has ended, the entry is described but is not in its folder.
+    Until its `pending` download has ended, the entry is described but is not in its folder.
     """
 
     def __init__(self, folder: Path, record: EntryRecord) -> None:
@@ -4396,7 +4398,7 @@ class Entry:
         self.record = record
         self.files = folder / "files"
         self.stamp_ns = record.stamp * 10**9
-        self.arrival: Arrival | None = None
+        self.pending: PendingEntry | None = None
 
     @staticmethod
     def load(folder: Path) -> Entry | None:
@@ -4429,8 +4431,8 @@ class Entry:
         return self.description.metadata
 
     @property
-    def description(self) -> Description:
-        return Description(self.wheel, self.record.texts)
+    def description(self) -> WheelInfo:
+        return WheelInfo(self.wheel, self.record.texts)
 
     @property
     def variant(self) -> Variant:
@@ -4461,8 +4463,8 @@ class Entry:
 
     def wait(self) -> None:
         """Until it has arrived."""
-        if self.arrival:
-            self.arrival.start().result()
+        if self.pending:
+            self.pending.start().result()
 
     def size_of(self, names: Iterable[str]) -> int:
         return sum(self.members[name].size for name in names)
@@ -4604,7 +4606,7 @@ class Cache:
             return folder.parent.name == "wheels" and (folder / ENTRY_FILE).exists()
 
         def is_resumable(folder: Path) -> bool:
-            note = lstat(folder / UPLOAD_FILE)
+            note = lstat(folder / REMOTE_VERSION_FILE)
             return note is not None and time.time() - note.st_mtime < RESUMABLE_FOR.total_seconds()
 
         for pattern in ("wheels/*", "partial/*", "scratch/*"):
@@ -4638,7 +4640,7 @@ class Cache:
                 return
 
 
-class Claimant:
+class TreeClaim:
     """Keeps the cache from pruning what one tree needs."""
 
     def __init__(self, cache: Cache, root: Path, git_dir: Path, builds: Sequence[Build]) -> None:
@@ -4708,13 +4710,13 @@ def verified_sha256(wheel: Wheel, download: Download) -> str:
     return sha256
 
 
-def describe_download(wheel: Wheel, download: Download) -> tuple[WheelContents, Preview | None]:
+def describe_download(wheel: Wheel, download: Download) -> tuple[WheelContents, RangeReader | None]:
     """What the wheel holds: read ahead if that is possible and worth it, else once it has arrived."""
     download.wait_for(1)
-    if download.remote.is_worth_a_preview:
-        preview = Preview(download.remote)
+    if download.remote.is_worth_reading_ahead:
+        reader = RangeReader(download.remote)
         with contextlib.suppress(HttpError, BadWheel):  # the whole file will tell
-            return read_contents(wheel, preview), preview
+            return read_contents(wheel, reader), reader
     download.sha256()
     with download.path.open("rb") as file:
         is_web_page = file.read(512).lstrip().startswith(b"<")
@@ -4739,7 +4741,7 @@ def discarding_on_failure(folder: Path) -> Iterator[None]:
 
 def publish_entry(entry: Entry, partial_folder: Path) -> None:
     MEMBERS_FORMAT.write(partial_folder / MEMBERS_FILE, MemberList(entry.members))
-    remove(partial_folder / UPLOAD_FILE)
+    remove(partial_folder / REMOTE_VERSION_FILE)
     remove(entry.folder)  # one that had lost its entry.json
     entry.folder.parent.mkdir(exist_ok=True)
     shutil.move(partial_folder, entry.folder)  # which copies where a folder cannot be renamed
@@ -4749,13 +4751,13 @@ def publish_entry(entry: Entry, partial_folder: Path) -> None:
 class Fetcher:
     """Brings wheels into the cache. Only code that is given this can start a download."""
 
-    def __init__(self, http: Http, cache: Cache, claimant: Claimant) -> None:
+    def __init__(self, http: Http, cache: Cache, claim: TreeClaim) -> None:
         self.log = http.log
         self.http = http
         self.cache = cache
-        self.claimant = claimant
+        self.claim = claim
         self._entries: dict[Wheel, Entry] = {}
-        self._descriptions: dict[Wheel, Description] = {}
+        self._descriptions: dict[Wheel, WheelInfo] = {}
         self._stop = threading.Event()
 
     def fetch(self, wheel: Wheel) -> Entry:
@@ -4764,27 +4766,27 @@ class Fetcher:
             self._entries[wheel] = self._load_or_download(wheel)
         return self._entries[wheel]
 
-    def describe(self, wheel: Wheel) -> Description:
+    def describe(self, wheel: Wheel) -> WheelInfo:
         """What a wheel says of itself. Of a large one, only the parts that say it are downloaded."""
         if wheel not in self._descriptions:
             self._descriptions[wheel] = self._peek(wheel) or self._describe_whole(wheel)
         return self._descriptions[wheel]
 
-    def _describe_whole(self, wheel: Wheel) -> Description:
+    def _describe_whole(self, wheel: Wheel) -> WheelInfo:
         entry = self.fetch(wheel)
         entry.wait()
         return entry.description
 
-    def _peek(self, wheel: Wheel) -> Description | None:
+    def _peek(self, wheel: Wheel) -> WheelInfo | None:
         if entry := self._entries.get(wheel) or self.cache.find(wheel):
             return entry.description
         for url in urls_for(wheel.url, wheel.listed_on):
             with contextlib.suppress(HttpError, BadWheel):  # downloading it will tell
                 with self.http.open(url, {"Range": "bytes=0-0"}) as response:
-                    remote = RemoteFile(self.http, url, upload_of(response))
-                if not remote.is_worth_a_preview:
+                    remote = RemoteFile(self.http, url, remote_version_of(response))
+                if not remote.is_worth_reading_ahead:
                     return None
-                return Description(wheel, read_contents(wheel, Preview(remote)).texts)
+                return WheelInfo(wheel, read_contents(wheel, RangeReader(remote)).texts)
         return None
 
     def download_file(self, link: str, index: str, folder: Path) -> Path:
@@ -4809,16 +4811,16 @@ class Fetcher:
     def _locked(self, key: str, wheel: Wheel) -> Lock:
         lock = self.cache.lock(key)
         if not lock.try_acquire():
-            self._start_arrivals()  # or two runs could each hold an entry that the other waits for
+            self._start_pending()  # or two runs could each hold an entry that the other waits for
             lock.acquire(self.log, wheel.filename)
         return lock
 
-    def _start_arrivals(self) -> list[Task[None]]:
-        return [entry.arrival.start() for entry in self._entries.values() if entry.arrival]
+    def _start_pending(self) -> list[Task[None]]:
+        return [entry.pending.start() for entry in self._entries.values() if entry.pending]
 
     def _load_or_download(self, wheel: Wheel) -> Entry:
         key = self.cache.key_for(wheel)
-        self.claimant.add(key)
+        self.claim.add(key)
         with contextlib.ExitStack() as held:
             held.enter_context(self._locked(key, wheel))
             entry = Entry.load(self.cache.root / "wheels" / key)
@@ -4828,7 +4830,7 @@ class Fetcher:
             return self._download(wheel, key, held)
 
     def _download(self, wheel: Wheel, key: str, held: contextlib.ExitStack) -> Entry:
-        """Start a download. The lock in `held` passes to the entry's arrival."""
+        """Start a download. The lock in `held` passes to the pending entry."""
         folder = self.cache.root / "partial" / key
         remove(folder / "files")
         folder.mkdir(parents=True, exist_ok=True)
@@ -4837,8 +4839,8 @@ class Fetcher:
         self.log.say("Downloading", urls[0])
         download = Download(self.http, urls, folder / wheel.filename, self._stop)
         with discarding_on_failure(folder):
-            contents, preview = describe_download(wheel, download)
-            size = download.upload.size or download.received
+            contents, reader = describe_download(wheel, download)
+            size = download.remote_version.size or download.received
             require_space(folder, contents.unpacked_size + size - download.received, f"unpack {wheel.filename}")
         stamp = int(time.time()) // 2 * 2  # a whole, even second survives tar and zip
         entry = Entry(self.cache.root / "wheels" / key, EntryRecord(wheel, contents.texts, stamp, size))
@@ -4849,22 +4851,22 @@ class Fetcher:
             with lock, discarding_on_failure(folder):
                 unpack(entry.record, folder, contents.members, wanted, download)
                 sha256 = verified_sha256(wheel, download)
-                if preview and not preview.matches(download.path):
+                if reader and not reader.matches(download.path):
                     raise BadWheel(wheel, "it changed on the server during the download")
                 stored_wheel = wheel._replace(url=public_url(wheel.url), sha256=sha256)
                 entry.record = entry.record._replace(wheel=stored_wheel, size=size + entry.size_of(wanted))
                 publish_entry(entry, folder)
             self.log.debug(f"Downloading and unpacking took {time.monotonic() - began:.2f} s; sha256 {sha256}")
 
-        entry.arrival = Arrival(finish)
-        if size <= WORTH_A_PREVIEW:  # nothing is gained by putting it off
+        entry.pending = PendingEntry(finish)
+        if size <= SMALLEST_TO_READ_AHEAD:  # nothing is gained by putting it off
             entry.wait()
         return entry
 
     def unpack(self, entry: Entry, names: Collection[str], compare_content: bool) -> None:
         """See to it that those members are in `files/`, as the wheel has them, once `Entry.wait` returns."""
-        if entry.arrival and not entry.arrival.has_started:
-            entry.arrival.start(set(names))
+        if entry.pending and not entry.pending.has_started:
+            entry.pending.start(set(names))
         elif names:
             entry.wait()
             with self._locked(entry.key, entry.wheel):
@@ -4894,7 +4896,7 @@ class Fetcher:
     def intact_archive(self, entry: Entry) -> Path:
         """The wheel itself, for an installer."""
         entry.wait()
-        if not entry.arrival:
+        if not entry.pending:
             with self._locked(entry.key, entry.wheel):
                 self._repair_archive(entry)
         return entry.archive
@@ -4909,9 +4911,9 @@ class Fetcher:
     def close(self) -> None:
         """Stop what is still arriving."""
         self._stop.set()
-        for arrival in self._start_arrivals():
-            arrival.wait(2)
-        self.claimant.finish()
+        for task in self._start_pending():
+            task.wait(2)
+        self.claim.finish()
 
 
 # ######################################################################################
@@ -5227,7 +5229,7 @@ class UncommittedWork(Error):
     kind = "uncommitted-work"
 
 
-def interference_error(what: str) -> Error:
+def concurrent_change_error(what: str) -> Error:
     return Error(f"{what} while nightly.py was at work", "Run it again.")
 
 
@@ -5445,9 +5447,9 @@ class Tree:
         saved = self.root / OUR_FOLDER / "saved"
         make_ignored_folder(saved)
         folder = Path(tempfile.mkdtemp(prefix=time.strftime(f"{TIME_IN_NAMES}_"), dir=saved))
-        survey = Survey(base)
+        scan = FolderScan(base)
         for path in paths:
-            for file in survey.occupants(path):
+            for file in scan.occupants(path):
                 link_or_copy(join(base, file), join(folder, file))
         self.log.warn(f"{listed(paths)} {reason}; copies are in {folder}")
 
@@ -5661,7 +5663,7 @@ class Upstream:
 
     def _require_online(self, what: str) -> None:
         if self.offline:
-            raise Error(f"{what} is not in the clone, and --offline forbids fetching it", GO_ONLINE)
+            raise Error(f"{what} is not in the clone, and --offline forbids fetching it", RUN_ONLINE_ADVICE)
 
     def _remotes(self) -> Iterator[Remote]:
         """A private copy's commits, or those of AMD's fork, are only on `origin`."""
@@ -5953,10 +5955,10 @@ class Inspection(NamedTuple):
 
 def inspect_files(root: Path, placed: Mapping[str, PlacedFile], compare_content: bool = False) -> Inspection:
     """Without `compare_content`, a file is read only if its size or time is not the recorded one."""
-    survey = Survey(root)
+    scan = FolderScan(root)
     found = Inspection(intact={}, altered=[], missing=[], zeroed=[])
     for path, record in placed.items():
-        status = survey.status(path)
+        status = scan.status(path)
         if status is None:
             found.missing.append(path)
             continue
@@ -6358,9 +6360,9 @@ class Dist(NamedTuple):
 
     def files(self) -> list[str]:
         """Its files that exist, relative to the venv."""
-        survey = Survey(self.venv_path)
-        paths = self.recorded_paths().union(survey.occupants(self.own_folder))
-        return sorted(filter(survey.has_file, paths))
+        scan = FolderScan(self.venv_path)
+        paths = self.recorded_paths().union(scan.occupants(self.own_folder))
+        return sorted(filter(scan.has_file, paths))
 
     def has_all_files(self) -> bool:
         paths = [path for path in self.recorded_paths() if not path.endswith(".pyc")]
@@ -6504,26 +6506,26 @@ class Venv(NamedTuple):
         return {dist.name: dist for dist in self.dists() if dist.is_checkout}
 
 
-class Rivals(NamedTuple):
+class ShadowingInstalls(NamedTuple):
     """What a venv would import in place of a checkout."""
 
     dists: Sequence[Dist]
     files: Collection[str]
 
 
-def find_rivals(venv: Venv, tree: Tree) -> Rivals:
+def find_rivals(venv: Venv, tree: Tree) -> ShadowingInstalls:
     package = f"{venv.relative_site}/{tree.project.package}"
-    package_files = Survey(venv.path).occupants(package)
+    package_files = FolderScan(venv.path).occupants(package)
     dists = []
     for dist in venv.dists():
         is_another_copy = tree.project.includes(dist.name) and dist.editable_source != tree.source
         if is_another_copy or (package_files and f"{package}/__init__.py" in dist.recorded_paths()):
             dists.append(dist)
-    return Rivals(dists, files_of(dists).union(package_files))
+    return ShadowingInstalls(dists, files_of(dists).union(package_files))
 
 
 def readable_requirements(
-    package: Package | Description, markers: Markers, extras: Collection[str] = ()
+    package: Package | WheelInfo, markers: Markers, extras: Collection[str] = ()
 ) -> list[Requirement]:
     """Of a package that is not ours. Old metadata that only installers understand counts as requiring nothing."""
     try:
@@ -7256,7 +7258,7 @@ class Installation:
         if HOST is WINDOWS and FILE_IN_USE.search(output.errors):
             raise Error(cause, "A program has a file of the venv open. Close any Python or notebook, and run again.")
         if self.installer.offline:
-            raise UnusableBuild(cause, GO_ONLINE)
+            raise UnusableBuild(cause, RUN_ONLINE_ADVICE)
         if settings := self.installer.hindering_settings():
             raise UnusableBuild(cause, f"These settings of yours may have stopped it: {listed(settings)}.")
         raise UnusableBuild(cause, "Check pip's index settings, or choose another build.")
@@ -7327,7 +7329,7 @@ def write_tree(git: Git, versions: Versions, base: str = "--empty") -> str:
         return own.run("write-tree", "--missing-ok")
 
 
-def states_in(git: Git, work: Work, paths: Iterable[str]) -> dict[str, PathState]:
+def states_in(git: Git, work: TrackedState, paths: Iterable[str]) -> dict[str, PathState]:
     """The states that two trees hold for those paths."""
     listings: dict[str, dict[str, str]] = {name: {} for name in work}
     for name, listing in listings.items():
@@ -7352,29 +7354,29 @@ def read_index_entries(git: Git) -> tuple[dict[str, str], set[str]]:
 def present_states(git: Git, paths: Collection[str]) -> dict[str, PathState]:
     """The files are read, so neither --assume-unchanged nor --skip-worktree hides an edit."""
     staged, skipped = read_index_entries(git)
-    survey = Survey(git.folder)
-    present = list(filter(survey.has_file, paths))
+    scan = FolderScan(git.folder)
+    present = list(filter(scan.has_file, paths))
     with git.with_own_index() as own:
         stage(own, {path: staged.get(path) for path in present})  # whose modes count if the file system has none
         own.run("update-index", "--add", "-z", "--stdin", stdin=nul_separated(present))
         files, _ = read_index_entries(own)
     for path in staged.keys() & paths:
-        is_submodule = staged[path].startswith(SUBMODULE_MODE) and survey.folder(path).is_folder
+        is_submodule = staged[path].startswith(SUBMODULE_MODE) and scan.folder(path).is_folder
         if is_submodule or path in skipped:
             files.setdefault(path, staged[path])
     return {path: PathState(staged.get(path), files.get(path)) for path in paths}
 
 
-def exchange(git: Git, present: Mapping[str, PathState], wanted: Mapping[str, PathState]) -> None:
+def check_out_states(git: Git, present: Mapping[str, PathState], wanted: Mapping[str, PathState]) -> None:
     """Have git bring those paths from their present states to the wanted ones."""
     present = {path: present[path] for path in wanted if present[path] != wanted[path]}
     wanted = {path: wanted[path] for path in present}
     if not wanted:
         return
-    survey = Survey(git.folder)
+    scan = FolderScan(git.folder)
     coming = [path for path, state in wanted.items() if state.file and not state.file.startswith(SUBMODULE_MODE)]
     # git would delete ignored files.
-    if in_the_way := {file for path in coming for file in survey.occupants(path)} - present.keys():
+    if in_the_way := {file for path in coming for file in scan.occupants(path)} - present.keys():
         raise Error(f"git has to write where you have {listed(sorted(in_the_way))}", "Move that away, and run again.")
     git = git.but_with([FULL_INDEX])
     stage(git, {path: state.file for path, state in present.items() if state.staged != state.file})
@@ -7384,9 +7386,9 @@ def exchange(git: Git, present: Mapping[str, PathState], wanted: Mapping[str, Pa
     tidy_after(git.folder, [path for path in wanted if path.endswith(".py")])
 
 
-def put_work_in(git: Git, clean: Mapping[str, PathState], work: Mapping[str, PathState]) -> None:
+def check_out_work(git: Git, clean: Mapping[str, PathState], work: Mapping[str, PathState]) -> None:
     """An edit outside a sparse checkout needs its file as well."""
-    exchange(git.but_with([("core.sparseCheckout", "false")]), clean, work)
+    check_out_states(git.but_with([("core.sparseCheckout", "false")]), clean, work)
 
 
 def with_identity(git: Git) -> Git:
@@ -7405,8 +7407,8 @@ def stash_commit(git: Git, head: str, work: Mapping[str, PathState]) -> str:
     return git.run(*commit, "-p", index, write_tree(git, file_versions(work), base=head))
 
 
-def work_in(stash: str) -> Work:
-    return Work(staged=f"{stash}^2", files=stash)
+def work_in(stash: str) -> TrackedState:
+    return TrackedState(staged=f"{stash}^2", files=stash)
 
 
 def stash_entry(git: Git, stash: str) -> str | None:
@@ -7613,7 +7615,7 @@ class Rehearsal:
         git = self.git
         work = present_states(self.tree.git, paths)
         before = work_in(stash_commit(git, self.head.commit, work))
-        after = Work(self._replay(before.staged, onto), self._replay(before.files, onto))
+        after = TrackedState(self._replay(before.staged, onto), self._replay(before.files, onto))
         touched = {
             *git.changes(self.head.commit, onto),
             *git.changes(before.staged, after.staged),
@@ -7694,7 +7696,7 @@ def run_hook(tree: Tree, git: Git, name: str, *arguments: str, text: str = "") -
     return shell.attempt("nightly-hook", path.as_posix(), *arguments, stdin=text.encode())
 
 
-def with_consent_of_hooks(tree: Tree, git: Git, move: Move) -> Move:
+def ask_users_hooks(tree: Tree, git: Git, move: Move) -> Move:
     """The user's hooks may refuse a rebase or a merge commit, and may change that commit's message."""
 
     def ask(name: str, *arguments: str) -> None:
@@ -7716,7 +7718,7 @@ def with_consent_of_hooks(tree: Tree, git: Git, move: Move) -> Move:
         commit = with_identity(git).run("commit-tree", *flags, f"{move.after.commit}^{{tree}}")
         move = move._replace(after=Head(move.after.branch, commit))
     if move.work and present_states(git, move.work.going) != move.work.going:
-        raise interference_error("your uncommitted files changed")
+        raise concurrent_change_error("your uncommitted files changed")
     return move
 
 
@@ -7762,7 +7764,7 @@ def make_move(tree: Tree, git: Git, move: Move, before: Head) -> None:
     work = move.work
     if work and work.stash:
         store_stash(with_identity(quiet_git), work.stash)
-        exchange(quiet_git, work.going, states_in(git, Work(before.commit, before.commit), work.going))
+        check_out_states(quiet_git, work.going, states_in(git, TrackedState(before.commit, before.commit), work.going))
     move_head(git, move, before)
     move_branches(git, movable_branches(tree, move.branches))
     if move.is_rebase:
@@ -7771,7 +7773,9 @@ def make_move(tree: Tree, git: Git, move: Move, before: Head) -> None:
         pairs = "".join(f"{old} {new}\n" for old, new in move.rewritten.items())
         run_hook(tree, git, "post-rewrite", "rebase", text=pairs)
     if work and work.coming:
-        put_work_in(quiet_git, states_in(git, Work(move.after.commit, move.after.commit), work.coming), work.coming)
+        check_out_work(
+            quiet_git, states_in(git, TrackedState(move.after.commit, move.after.commit), work.coming), work.coming
+        )
     tree.remove_stale_bytecode(since=before.commit)
 
 
@@ -7870,7 +7874,7 @@ class MoveUndoing:
         git = self.git
         step = self.step
         present = present_states(git, step.written)
-        clean = states_in(git, Work(step.before.commit, step.before.commit), step.written)
+        clean = states_in(git, TrackedState(step.before.commit, step.before.commit), step.written)
         if self.has_moved and not self._may_move_head_back():
             self._clear_half_done_move(present, clean)
             return False
@@ -7893,9 +7897,9 @@ class MoveUndoing:
         if returning:
             self.tree.log.say("Restoring", listed(returning))
         # Files first: if this is stopped too, HEAD still shows how far the move had come.
-        exchange(git, present, {path: clean[path] for path in returning})
+        check_out_states(git, present, {path: clean[path] for path in returning})
         self._move_refs_back()
-        put_work_in(git, clean, {path: wanted[path] for path in returning})
+        check_out_work(git, clean, {path: wanted[path] for path in returning})
         if step.stash and all(wanted[path] == clean[path] for path in users):
             drop_stash(git, step.stash)
         return True
@@ -7921,7 +7925,7 @@ class MoveUndoing:
         step = self.step
         if git.is_ancestor(step.after.commit, self.now.commit):
             return
-        committed = states_in(git, Work(self.now.commit, self.now.commit), step.written)
+        committed = states_in(git, TrackedState(self.now.commit, self.now.commit), step.written)
         ours = [path for path, state in committed.items() if state.file in step.written[path]]
         if ours and git.is_ancestor(step.before.commit, self.now.commit):
             self.tree.log.warn(f"your commits hold {listed(ours)} as the interrupted move wrote them; see `git show`")
@@ -7932,7 +7936,7 @@ class MoveUndoing:
         # Some of them may be the user's own work, which only the stash would hold then.
         if left_over and (not step.stash or stash_entry(git, step.stash)):
             self.tree.log.say("Restoring", listed(left_over))
-            exchange(git, present, left_over)
+            check_out_states(git, present, left_over)
 
 
 def earlier_releases_move(git: Git, step: MoveStep, *results: str) -> MoveStep:
@@ -8032,9 +8036,9 @@ def undo_files(tree: Tree, step: FilesStep) -> None:
     if base == tree.root:
         tracked = tree.tracked_now()
         paths = {path for path in paths if tree.fold(path) not in tracked}
-    survey = Survey(base)
-    paths = {path for path in paths if not survey.folder(parent_of(path)).blocked_by}
-    present = set(filter(survey.status, paths))
+    scan = FolderScan(base)
+    paths = {path for path in paths if not scan.folder(parent_of(path)).blocked_by}
+    present = set(filter(scan.status, paths))
     ours = {path for path in present & step.placed.keys() if has_fingerprint(join(base, path), step.placed[path])}
     in_the_way = (present - ours) & originals.keys()
     if left := sorted(present - ours - in_the_way):
@@ -8109,7 +8113,7 @@ def undo_packages(tree: Tree, venv: Venv, step: PackagesStep) -> None:
 
 OPEN_JOURNAL = "journal"
 CLOSED_JOURNAL = "journal-done"
-RUN_FILE = "run.json"
+JOURNAL_HEADER_FILE = "run.json"
 CHILDREN_LOCK = "children.lock"
 
 
@@ -8183,7 +8187,7 @@ def changed_folder(tree: Tree, step: Step) -> Path:
 
 def read_steps(tree: Tree, folder: Path, suffixes: Collection[str]) -> dict[Path, Step]:
     """All are read before any is undone, so that one which we cannot undo stops us in time."""
-    run = RUN_FORMAT.read_if_intact(folder / RUN_FILE)
+    run = JOURNAL_HEADER_FORMAT.read_if_intact(folder / JOURNAL_HEADER_FILE)
     is_copy = run and tree.is_copy_of(run.root)
     steps = {}
     for path in folder.glob("[0-9]*"):
@@ -8225,13 +8229,15 @@ def locked_venv(log: Log, venv: Venv, wait: bool) -> Iterator[None]:
 
 def undo_open_journal(tree: Tree, wait: bool) -> None:
     folder = tree.state_dir / OPEN_JOURNAL
-    run = RUN_FORMAT.read_if_intact(folder / RUN_FILE)
+    run = JOURNAL_HEADER_FORMAT.read_if_intact(folder / JOURNAL_HEADER_FILE)
     steps = read_steps(tree, folder, [".json"])
     with contextlib.ExitStack() as stack:
         if run:
             venv = Venv(tree.root / run.venv)
             stack.enter_context(locked_venv(tree.log, venv, wait))
-            if not tree.is_copy_of(run.root) and has_been_joined(venv, tree, (folder / RUN_FILE).stat().st_mtime):
+            if not tree.is_copy_of(run.root) and has_been_joined(
+                venv, tree, (folder / JOURNAL_HEADER_FILE).stat().st_mtime
+            ):
                 tree.log.warn(f"leaving {venv.path} as it is, since another checkout has come to use it")
                 steps = {path: step for path, step in steps.items() if changed_folder(tree, step) != venv.path}
         stack.enter_context(uninterrupted())
@@ -8268,7 +8274,7 @@ class Journal:
         self.tree = tree
         self.log = tree.log
         self.folder = tree.state_dir / OPEN_JOURNAL
-        self._run = Run(str(tree.root), tree.relative(venv.path))
+        self._run = JournalHeader(str(tree.root), tree.relative(venv.path))
         self._old_receipt = receipt
         self._new_receipt = receipt
         self._steps: dict[Path, Step] = {}
@@ -8316,7 +8322,7 @@ class Journal:
 
     def _begin(self, step: Step) -> None:
         if not self._steps:
-            RUN_FORMAT.write(self.folder / RUN_FILE, self._run)
+            JOURNAL_HEADER_FORMAT.write(self.folder / JOURNAL_HEADER_FILE, self._run)
         path = self.folder / f"{len(self._steps) + 1:03}.json"
         STEP_FORMAT.write(path, step)
         self._steps[path] = step
@@ -8337,7 +8343,7 @@ class Journal:
         step = FilesStep(
             base=self.tree.relative(base),
             undo_folder=self._new_undo_folder(),
-            set_aside=tuple(filter(Survey(base).status, unique([*going, *coming]))),
+            set_aside=tuple(filter(FolderScan(base).status, unique([*going, *coming]))),
             placed={path: item.fingerprint for path, item in coming.items()},
         )
         self._begin(step)
@@ -8405,7 +8411,7 @@ class Journal:
         with watching_git(self.tree) as git:
             if move.git_command:
                 return hand_over_to_git(self.tree, git, move, before)
-            move = with_consent_of_hooks(self.tree, git, move)
+            move = ask_users_hooks(self.tree, git, move)
             self._begin(move.journal_step(git, before))
             make_move(self.tree, git, move, before)
         return move
@@ -8422,9 +8428,9 @@ def trim_snapshot(snapshot: Venv, unchanged: set[str]) -> None:
 
 def make_real_folders(base: Path, folders: Iterable[str]) -> None:
     """Make folders, but never through a symlink."""
-    survey = Survey(base)
+    scan = FolderScan(base)
     for folder in sorted(folders):
-        if survey.folder(folder).blocked_by:
+        if scan.folder(folder).blocked_by:
             raise Error(f"{base / folder} should be a folder, and is a file or a symlink", "Move it away.")
         os.makedirs(join(base, folder), exist_ok=True)
 
@@ -8849,8 +8855,8 @@ class Sources:
         self.pip_settings = PipSettings.for_venv(workspace.venv.path)
         self.http = Http(tree.log, self.pip_settings, options.offline)
         self.cache = Cache()
-        self.claimant = Claimant(self.cache, tree.root, tree.git_dir, workspace.receipt.builds)
-        self.fetcher = Fetcher(self.http, self.cache, self.claimant)
+        self.claim = TreeClaim(self.cache, tree.root, tree.git_dir, workspace.receipt.builds)
+        self.fetcher = Fetcher(self.http, self.cache, self.claim)
         self.upstream = Upstream(tree, workspace.head, self.cache, options.remote, options.offline)
         self._links: dict[str, list[str]] = {}
         self._wheels_in_use = [wheel for build in workspace.receipt.builds for wheel in build.all_wheels]
@@ -9137,7 +9143,7 @@ class Selection(NamedTuple):
         return self.variant is not None or self.auto
 
 
-class Search(NamedTuple):
+class BuildSearch(NamedTuple):
     """All that the choice of a build depends on."""
 
     workspace: Workspace
@@ -9242,10 +9248,10 @@ def wheel_at(location: str, project: Project, python: Python, cache: Cache) -> W
         raise Error(f"{sha256!r} is not a sha256", "Give all 64 hexadecimal digits after #sha256=.")
     if not python.takes([wheel]):
         raise python.no_wheel_error(wheel.filename, [wheel])
-    return hashed_if_local(wheel, cache)
+    return with_local_hash(wheel, cache)
 
 
-def hashed_if_local(wheel: Wheel, cache: Cache) -> Wheel:
+def with_local_hash(wheel: Wheel, cache: Cache) -> Wheel:
     """A local file may have been rebuilt under its name, so its content tells which it is."""
     if wheel.sha256 or not is_file_url(wheel.url):
         return wheel
@@ -9284,10 +9290,10 @@ class Publisher(Protocol):
 
     commands: tuple[str, ...]  # those that only its projects have
 
-    def available_wheels(self, search: Search) -> Sequence[Wheel]:
+    def available_wheels(self, search: BuildSearch) -> Sequence[Wheel]:
         """The builds that fit the interpreter, newest first."""
 
-    def build_for_head(self, search: Search) -> CachedBuild:
+    def build_for_head(self, search: BuildSearch) -> CachedBuild:
         """The build that the flags pin, else the one that belongs with the source as it is."""
 
     def requirement_index(self, project: Project, sources: Sources, entry: Entry) -> str | None:
@@ -9296,7 +9302,7 @@ class Publisher(Protocol):
     def mismatch(self, tree: Tree, build: Build, distance: Distance) -> Mismatch | None:
         """Why the build does not belong with the source."""
 
-    def import_advice(self, search: Search, build: Build) -> str | None:
+    def import_advice(self, search: BuildSearch, build: Build) -> str | None:
         """What to try if the source does not import with the build."""
 
     def repair_flags(self, receipt: Receipt, build: Build) -> list[str]:
@@ -9322,7 +9328,7 @@ def pin_flags_for(build: Build) -> list[str]:
 # ======================================================================================
 
 
-class Offer(NamedTuple):
+class Candidates(NamedTuple):
     """The builds of one variant."""
 
     where: str
@@ -9363,7 +9369,7 @@ class Offer(NamedTuple):
         )
 
 
-def wanted_variant(search: Search, available: Availability) -> Variant:
+def wanted_variant(search: BuildSearch, available: Availability) -> Variant:
     """What was asked for, else what the pinned version, a checkout in the venv or the last build implies."""
     selection = search.selection
     if selection.auto:
@@ -9413,7 +9419,7 @@ def highest_variant(log: Log, mirror: Mirror, python: Python, kind: Variant) -> 
     return variant
 
 
-def mirror_offer(search: Search) -> Offer:
+def candidates_on_mirror(search: BuildSearch) -> Candidates:
     mirror = Mirror(search.sources.http, search.sources.mirror, search.project.name)
     variant = wanted_variant(search, lambda kind: fitting_variants(mirror, search.python, kind))
     if variant != CPU:
@@ -9425,14 +9431,14 @@ def mirror_offer(search: Search) -> Offer:
         raise mirror.no_variant_error(variant)
     if mirror.is_stale(variant):
         search.log.warn(f"{variant} is no longer being built: its last wheel is of {last_date(wheels)}")
-    return Offer(mirror.page_url(variant), search.python.best_wheels(wheels), wheels)
+    return Candidates(mirror.page_url(variant), search.python.best_wheels(wheels), wheels)
 
 
 def is_last_wheel(receipt: Receipt, wheel: Wheel) -> bool:
     return receipt.last_build is not None and wheel in receipt.last_build.wheels
 
 
-def cache_offer(search: Search, index_url: str | None) -> Offer:
+def candidates_in_cache(search: BuildSearch, index_url: str | None) -> Candidates:
     """What the cache has of the index that would be read."""
 
     def belongs(wheel: Wheel) -> bool:
@@ -9446,25 +9452,25 @@ def cache_offer(search: Search, index_url: str | None) -> Offer:
     entries = search.sources.cache.entries_of(name)
     variants: dict[Wheel, Variant | None] = {entry.wheel: entry.variant for entry in entries if belongs(entry.wheel)}
     if not variants:
-        raise Error(f"the cache has no wheel of {name}", GO_ONLINE)
-    return offer_of_one_variant(search, "the cache", variants, index_url)
+        raise Error(f"the cache has no wheel of {name}", RUN_ONLINE_ADVICE)
+    return candidates_of_one_variant(search, "the cache", variants, index_url)
 
 
-def index_offer(search: Search, index_url: str) -> Offer:
+def candidates_on_index(search: BuildSearch, index_url: str) -> Candidates:
     name = search.project.name
     where = folder_url(index_url, name)
     wheels = wheels_among(search.sources.links_of(name, index_url), index_url, name)
     if not wheels:
         raise Error(f"{where} has no wheel of {name}", "Check --index-url.")
-    return offer_of_one_variant(search, where, {wheel: wheel.variant for wheel in wheels}, index_url)
+    return candidates_of_one_variant(search, where, {wheel: wheel.variant for wheel in wheels}, index_url)
 
 
-def offer_of_one_variant(
-    search: Search,
+def candidates_of_one_variant(
+    search: BuildSearch,
     where: str,
     variant_of: Mapping[Wheel, Variant | None],
     index_url: str | None,
-) -> Offer:
+) -> Candidates:
     """Out of wheels among which several variants may lie side by side."""
     variants = sorted(set(filter(None, variant_of.values())), reverse=True)
     selection = search.selection
@@ -9487,7 +9493,7 @@ def offer_of_one_variant(
             f"{where} has no {wanted} build of {search.project.name}",
             f"It has: {listed(variants, 20)}.",
         )
-    return Offer(where, search.python.best_wheels(wheels), wheels, index_url and public_url(index_url), is_rolling)
+    return Candidates(where, search.python.best_wheels(wheels), wheels, index_url and public_url(index_url), is_rolling)
 
 
 def leads_to_mirror(selection: Selection, last: Build) -> bool:
@@ -9497,7 +9503,7 @@ def leads_to_mirror(selection: Selection, last: Build) -> bool:
     return selection.auto and not has_dated_local_part(last.version)
 
 
-def remembered_index(search: Search, follows_head: bool) -> str | None:
+def remembered_index(search: BuildSearch, follows_head: bool) -> str | None:
     """The --index-url of an earlier run, or None for the mirror.
 
     As the checkout goes between a release and the main branch, each gets the index that it had.
@@ -9515,34 +9521,34 @@ def remembered_index(search: Search, follows_head: bool) -> str | None:
     for release in releases:
         if release.index_url and search.sources.upstream.is_ancestor(release.commit, workspace.head.commit):
             return release.index_url
-    if is_release(last.version) and (line := line_of_checkout(workspace)) and not line.is_release:
+    if is_release(last.version) and (series := line_of_checkout(workspace)) and not series.is_release:
         # Back on the main branch: the last nightly's index, which may be the mirror.
         return first(build.index_url for build in workspace.receipt.builds if date_of(build.version))
     return last.index_url
 
 
-def find_offer(search: Search, follows_head: bool = False) -> Offer:
+def find_offer(search: BuildSearch, follows_head: bool = False) -> Candidates:
     """From the index that is named, else the one that is remembered, else the mirror."""
     index_url = search.sources.index_url or remembered_index(search, follows_head)
     if search.sources.offline:
-        offer = cache_offer(search, index_url)
+        candidates = candidates_in_cache(search, index_url)
     elif index_url:
-        offer = index_offer(search, index_url)
+        candidates = candidates_on_index(search, index_url)
     else:
-        offer = mirror_offer(search)
-    if not offer.wheels:
-        raise search.python.no_wheel_error(f"{search.project.name} in {offer.where}", offer.all_wheels)
-    return offer
+        candidates = candidates_on_mirror(search)
+    if not candidates.wheels:
+        raise search.python.no_wheel_error(f"{search.project.name} in {candidates.where}", candidates.all_wheels)
+    return candidates
 
 
-def including_cached(search: Search, offer: Offer) -> Offer:
+def including_cached(search: BuildSearch, candidates: Candidates) -> Candidates:
     """Add what the index no longer lists, or never did, but the cache has or the tree has used."""
-    sample = offer.wheels[0]
+    sample = candidates.wheels[0]
     receipt = search.workspace.receipt
     variant = sample.variant or CPU
-    if offer.is_rolling:
+    if candidates.is_rolling:
         variant = Variant(variant.family)
-    wheels = list(offer.wheels)
+    wheels = list(candidates.wheels)
     for entry in search.sources.cache.entries_of(search.project.name):
         belongs = entry.wheel.listed_on == sample.listed_on or is_last_wheel(receipt, entry.wheel)
         if belongs and variant.covers(entry.variant):
@@ -9550,27 +9556,29 @@ def including_cached(search: Search, offer: Offer) -> Offer:
     if not search.sources.offline:
         in_use = search.sources.wheels_in_use(search.project.name, sample.listed_on)
         wheels += [wheel for wheel in in_use if variant.covers(wheel.variant or CPU)]
-    return offer._replace(wheels=search.python.best_wheels(wheels))
+    return candidates._replace(wheels=search.python.best_wheels(wheels))
 
 
 # ======================================================================================
-# Publishers: lines of development
+# Publishers: release series
 # ======================================================================================
 
 RELEASE_TAG = re.compile(r"v(?P<version>[0-9]+\.[0-9]+\.[0-9]+)")
 
 
-class Line(NamedTuple):
-    """The line of development that a checkout is on."""
+class Series(NamedTuple):
+    """The release series, such as 2.13, or the main branch, that a checkout is on."""
 
     version: str  # as `version.txt`, a tag or the branch's name has it
     is_release: bool  # and not upstream's main branch
 
 
-def has_commits_of_release(workspace: Workspace, line: str) -> bool:
-    """Does HEAD share commits with that line's release branch or tags that the main branch lacks?"""
+def has_commits_of_release(workspace: Workspace, series: str) -> bool:
+    """Does HEAD share commits with that series' release branch or tags that the main branch lacks?"""
     git = workspace.tree.git
-    releases = git.commits_at(f"refs/heads/release/{line}", f"refs/remotes/*/release/{line}", f"refs/tags/v{line}.*")
+    releases = git.commits_at(
+        f"refs/heads/release/{series}", f"refs/remotes/*/release/{series}", f"refs/tags/v{series}.*"
+    )
     if not releases:
         return False
     shared = git.ask("merge-base", "HEAD", *releases)
@@ -9584,18 +9592,18 @@ def has_commits_of_release(workspace: Workspace, line: str) -> bool:
     return git.has_commits_beyond([shared], on_main)
 
 
-def last_release_under_head(workspace: Workspace, line: str) -> str | None:
-    """The highest of that line's releases that HEAD contains, by the tags and the builds that the clone has had."""
+def last_release_under_head(workspace: Workspace, series: str) -> str | None:
+    """The highest of that series' releases that HEAD contains, by the tags and the builds that the clone has had."""
     git = workspace.tree.git
-    tags = git.run("tag", "--merged", "HEAD", "--list", f"v{line}.*").split()
+    tags = git.run("tag", "--merged", "HEAD", "--list", f"v{series}.*").split()
     versions = [release["version"] for release in map(RELEASE_TAG.fullmatch, tags) if release]
     for known in workspace.releases():
-        if known.version.startswith(f"{line}.") and git.is_ancestor(known.commit, "HEAD"):
+        if known.version.startswith(f"{series}.") and git.is_ancestor(known.commit, "HEAD"):
             versions.append(public_part(known.version))
     return max(versions, key=numbers_in, default=None)
 
 
-def line_of_checkout(workspace: Workspace) -> Line | None:
+def line_of_checkout(workspace: Workspace) -> Series | None:
     """PyTorch's release branches keep a version.txt like `2.8.0a0`, so tags and names count too."""
     git = workspace.tree.git
     declared = first(content_lines(read_text(workspace.tree.root / "version.txt"))) or ""
@@ -9606,52 +9614,55 @@ def line_of_checkout(workspace: Workspace) -> Line | None:
     if branch is None:
         for tag in git.run("tag", "--points-at", "HEAD").split():
             if release := RELEASE_TAG.fullmatch(tag):
-                return Line(release["version"], is_release=True)
-    line = dotted(line_of(declared))
-    if tagged := last_release_under_head(workspace, line):
-        return Line(max(final, tagged, key=numbers_in), is_release=True)
+                return Series(release["version"], is_release=True)
+    series = dotted(series_of(declared))
+    if tagged := last_release_under_head(workspace, series):
+        return Series(max(final, tagged, key=numbers_in), is_release=True)
     if not is_prerelease(declared):
-        return Line(final, is_release=True)
-    if branch and f"refs/heads/release/{line}" in (f"refs/heads/{branch}", git.ask("config", f"branch.{branch}.merge")):
-        return Line(final, is_release=True)
-    if has_commits_of_release(workspace, line):
-        return Line(final, is_release=True)
-    return Line(declared, is_release=False)
+        return Series(final, is_release=True)
+    if branch and f"refs/heads/release/{series}" in (
+        f"refs/heads/{branch}",
+        git.ask("config", f"branch.{branch}.merge"),
+    ):
+        return Series(final, is_release=True)
+    if has_commits_of_release(workspace, series):
+        return Series(final, is_release=True)
+    return Series(declared, is_release=False)
 
 
-def wheels_of_line(wheels: Sequence[Wheel], line: Line) -> list[Wheel]:
-    """Out of an index that may have several lines side by side, as AMD's has."""
-    own = [wheel for wheel in wheels if line_of(wheel.version) == line_of(line.version)]
-    if line.is_release:
+def wheels_of_line(wheels: Sequence[Wheel], series: Series) -> list[Wheel]:
+    """Out of an index that may have several series side by side, as AMD's has."""
+    own = [wheel for wheel in wheels if series_of(wheel.version) == series_of(series.version)]
+    if series.is_release:
         return [wheel for wheel in own if not is_prerelease(wheel.version)]
     from_main = [wheel for wheel in wheels if is_prerelease(wheel.version)]
     if not from_main:
         return own
-    # The main branch goes on from one line to the next. Two lines that share days are two branches.
+    # The main branch goes on from one series to the next. Two that share days are two branches.
     own = [wheel for wheel in own if is_prerelease(wheel.version)]
-    others = [wheel for wheel in from_main if line_of(wheel.version) != line_of(line.version)]
+    others = [wheel for wheel in from_main if series_of(wheel.version) != series_of(series.version)]
     shared_days = {wheel.date for wheel in own} & {wheel.date for wheel in others}
     if len(shared_days - {None}) < 2:
         return from_main
     return own
 
 
-def keeping_to_line(offer: Offer, line: Line | None) -> Offer:
-    """The offer as it is, if it has nothing of that line."""
-    if line is None or not (wheels := wheels_of_line(offer.wheels, line)):
-        return offer
+def filter_by_series(candidates: Candidates, series: Series | None) -> Candidates:
+    """All the candidates, if none is of that series."""
+    if series is None or not (wheels := wheels_of_line(candidates.wheels, series)):
+        return candidates
     # One wheel of each version is enough to tell which is the newest.
-    samples = {wheel.version: wheel for wheel in offer.all_wheels}
-    return offer._replace(wheels=wheels, all_wheels=wheels_of_line(list(samples.values()), line) or wheels)
+    samples = {wheel.version: wheel for wheel in candidates.all_wheels}
+    return candidates._replace(wheels=wheels, all_wheels=wheels_of_line(list(samples.values()), series) or wheels)
 
 
-def release_advice(sources: Sources, line: Line, variant: Variant | None) -> str:
+def release_advice(sources: Sources, series: Series, variant: Variant | None) -> str:
     """The command that takes a release's own wheel, which lies beside the nightlies."""
     mirror = public_url(sources.mirror).rstrip("/")
     if not mirror.endswith("/nightly"):
         mirror = DEFAULT_MIRROR
     index = f"{mirror.removesuffix('/nightly')}/{variant or CPU}"
-    return f"Take the release's wheel with `{PROGRAM} sync --index-url {index} --wheel-version {line.version}`."
+    return f"Take the release's wheel with `{PROGRAM} sync --index-url {index} --wheel-version {series.version}`."
 
 
 # ======================================================================================
@@ -9668,7 +9679,7 @@ def extras_for(with_packages: Iterable[str], name: str) -> set[str]:
     return {extra for requirement in requirements if required_name(requirement) == name for extra in requirement.extras}
 
 
-def with_device_extras(search: Search, description: Description) -> Search:
+def with_device_extras(search: BuildSearch, description: WheelInfo) -> BuildSearch:
     """With --auto, ask for the kernels of this machine's cards. Warn if a wheel will have none."""
     name = description.wheel.name
     offered = [extra for extra in description.metadata.values("Provides-Extra") if extra.startswith(DEVICE_EXTRA)]
@@ -9701,7 +9712,7 @@ def lies_inside_package(project: Project, entry: Entry) -> bool:
     return any(path.startswith(package) for path in paths)
 
 
-def parts_of_build(search: Search, main: Entry, index: str | None) -> list[Wheel]:
+def parts_of_build(search: BuildSearch, main: Entry, index: str | None) -> list[Wheel]:
     """The wheels that the main one requires at its own version, and whose files lie inside its package."""
     sources = search.sources
     markers = search.python.markers
@@ -9727,11 +9738,11 @@ def is_of_same_release(name: str, version: str, base_version: str) -> bool:
     project = project_named(name)
     if project is None or project.minor_version_lead is None:
         return True
-    minor = line_of(version)[-1]
-    return minor == line_of(base_version)[-1] + project.minor_version_lead
+    minor = series_of(version)[-1]
+    return minor == series_of(base_version)[-1] + project.minor_version_lead
 
 
-def goes_with(wheel: Wheel, requirement: Requirement, base_version: str) -> bool:
+def is_built_for(wheel: Wheel, requirement: Requirement, base_version: str) -> bool:
     """AMD's wheels require any version, although they work only with their own release or with the main branch."""
     if requirement.specifier:
         return accepts(requirement, base_version)
@@ -9739,26 +9750,28 @@ def goes_with(wheel: Wheel, requirement: Requirement, base_version: str) -> bool
     return are_from_main or is_of_same_release(wheel.name, wheel.version, base_version)
 
 
-def nearest_fitting(search: Search, wheels: Iterable[Wheel], name: str, version: str) -> Wheel | None:
+def nearest_fitting(search: BuildSearch, wheels: Iterable[Wheel], name: str, version: str) -> Wheel | None:
     """Of the wheels whose metadata accepts that version of that package, the nearest to it in date."""
     is_dated = date_of(version) is not None
     variants = (Variant.of_version(version), None)
     candidates = [wheel for wheel in wheels if wheel.variant in variants and bool(wheel.date) == is_dated]
     candidates.sort(key=lambda wheel: time_between(wheel.version, version))
-    if has_dated_local_part(version):  # each day has several lines
+    if has_dated_local_part(version):  # each day has several series
         candidates.sort(key=lambda wheel: not is_of_same_release(wheel.name, wheel.version, version))
     if is_dated:
         del candidates[NEAREST_CANDIDATES:]
     for wheel in candidates:
         requirements = search.sources.fetcher.describe(wheel).metadata.requirements(search.python.markers)
         if all(
-            goes_with(wheel, requirement, version) for requirement in requirements if required_name(requirement) == name
+            is_built_for(wheel, requirement, version)
+            for requirement in requirements
+            if required_name(requirement) == name
         ):
             return wheel
     return None
 
 
-def extras_with_indirect_companions(search: Search) -> list[str]:
+def extras_with_indirect_companions(search: BuildSearch) -> list[str]:
     """What --with names, and the companions that those packages need, as far as the venv can tell."""
     extras = search.selection.extras
     if not extras:
@@ -9767,7 +9780,7 @@ def extras_with_indirect_companions(search: Search) -> list[str]:
     return [*extras, *(name for name in search.project.companions if name in needed)]
 
 
-def companion_candidates(search: Search, names: Iterable[str], index: str | None) -> dict[str, list[Wheel]]:
+def companion_candidates(search: BuildSearch, names: Iterable[str], index: str | None) -> dict[str, list[Wheel]]:
     """For each of those packages that follows the build, its wheels. One that has a checkout in the venv needs none."""
     project = search.project
     last = search.workspace.receipt.last_build
@@ -9789,7 +9802,7 @@ def companion_candidates(search: Search, names: Iterable[str], index: str | None
     return candidates
 
 
-def base_version(search: Search, wheel: Wheel, requirement: Requirement, index: str | None) -> str | None:
+def base_version(search: BuildSearch, wheel: Wheel, requirement: Requirement, index: str | None) -> str | None:
     """The build that a wheel is built against: its requirement alone would take any variant, or a release."""
     if not index or not (wheel.date or wheel.variant):
         return None
@@ -9797,13 +9810,13 @@ def base_version(search: Search, wheel: Wheel, requirement: Requirement, index: 
 
     def fits(version: str) -> bool:
         is_same_kind = Variant.of_version(version) == wheel.variant and bool(date_of(version)) == bool(wheel.date)
-        return is_same_kind and goes_with(wheel, requirement, version)
+        return is_same_kind and is_built_for(wheel, requirement, version)
 
     def distance(version: str) -> tuple[bool, timedelta, bool, tuple[int, ...]]:
-        """Out of several lines of one day, it goes with its own, or else with the oldest that it accepts."""
+        """Out of several series of one day, it goes with its own, or else with the oldest that it accepts."""
         is_other_kind = is_prerelease(version) != is_prerelease(wheel.version)
-        is_other_line = not is_of_same_release(wheel.name, wheel.version, version)
-        return is_other_kind, time_between(wheel.version, version), is_other_line, line_of(version)
+        is_other_series = not is_of_same_release(wheel.name, wheel.version, version)
+        return is_other_kind, time_between(wheel.version, version), is_other_series, series_of(version)
 
     at_hand = [*search.workspace.venv.dists(), *search.workspace.spare_dists()]  # so that a rollback needs no index
     versions = [dist.version for dist in at_hand if dist.name == name and fits(dist.version)]
@@ -9815,7 +9828,7 @@ def base_version(search: Search, wheel: Wheel, requirement: Requirement, index: 
     return min(versions, key=distance, default=None)
 
 
-def companions_base(search: Search, main: Wheel, index: str | None) -> tuple[str, str]:
+def companions_base(search: BuildSearch, main: Wheel, index: str | None) -> tuple[str, str]:
     """The name and the version of what the companions have to be built against, as the main wheel may be too."""
     if checkout := search.base_checkout:
         return checkout.name, checkout.version
@@ -9826,7 +9839,7 @@ def companions_base(search: Search, main: Wheel, index: str | None) -> tuple[str
     return main.name, main.version
 
 
-def find_companions(search: Search, entry: Entry, index: str | None) -> list[Wheel]:
+def find_companions(search: BuildSearch, entry: Entry, index: str | None) -> list[Wheel]:
     """The wheels that follow the build. A release never stands in for a nightly."""
     main = entry.wheel
     companions = []
@@ -9849,7 +9862,7 @@ def find_companions(search: Search, entry: Entry, index: str | None) -> list[Whe
     return companions
 
 
-def possible_companions(search: Search, build: Build, index: str | None) -> dict[str, Wheel | None]:
+def possible_companions(search: BuildSearch, build: Build, index: str | None) -> dict[str, Wheel | None]:
     """Only the installer can tell whether a package that is not in the venv yet needs one of these."""
     own_names = {wheel.name for wheel in build.all_wheels}
     others = [text for text in build.extras if required_name(text) not in own_names]
@@ -9866,11 +9879,11 @@ def possible_companions(search: Search, build: Build, index: str | None) -> dict
 # Publishers: choosing a nightly
 # ======================================================================================
 
-WheelRule = Callable[[Search, Offer], Wheel]  # picks a wheel when no flag pins one
+WheelRule = Callable[[BuildSearch, Candidates], Wheel]  # picks a wheel when no flag pins one
 DAYS_TO_GO_BACK = 14  # for a build that has its companions
 
 
-def git_version_of(description: Description) -> str:
+def git_version_of(description: WheelInfo) -> str:
     """The commit that a wheel was built from."""
     wheel = description.wheel
     git_version = description.version_value("git_version")
@@ -9882,7 +9895,7 @@ def git_version_of(description: Description) -> str:
     return git_version.lower()
 
 
-def nightly_build(search: Search, wheel: Wheel, index_url: str | None) -> CachedBuild:
+def nightly_build(search: BuildSearch, wheel: Wheel, index_url: str | None) -> CachedBuild:
     """The build that a wheel stands for, with its commit and its companions."""
     search.log.say("Selected", f"{wheel.name} {wheel.version}")
     entry = search.sources.fetcher.fetch(wheel)
@@ -9917,7 +9930,7 @@ def nightly_build(search: Search, wheel: Wheel, index_url: str | None) -> Cached
     return cached._replace(possible_companions=possible_companions(search, build, index))
 
 
-def choose_nightly(search: Search, rule: WheelRule, follows_head: bool = False) -> CachedBuild:
+def choose_nightly(search: BuildSearch, rule: WheelRule, follows_head: bool = False) -> CachedBuild:
     """The build that the flags pin, else the one that the rule picks."""
     selection = search.selection
     sources = search.sources
@@ -9927,28 +9940,28 @@ def choose_nightly(search: Search, rule: WheelRule, follows_head: bool = False) 
     last = search.workspace.receipt.last_build
     if selection.manifest and not sources.index_url and not (last and last.index_url):
         raise UsageError("a manifest does not say where its build is published", "Add --index-url.")
-    offer = find_offer(search, follows_head)
+    candidates = find_offer(search, follows_head)
     if selection.wheel_version:
-        wheel = including_cached(search, offer).of_version(selection.wheel_version)
+        wheel = including_cached(search, candidates).of_version(selection.wheel_version)
     elif selection.day:
-        wheel = all_for_checkouts_line(search, offer).of_day(selection.day)
+        wheel = builds_in_series(search, candidates).of_day(selection.day)
     else:
-        wheel = rule(search, offer)
-    return nightly_build(search, wheel, offer.index_url)
+        wheel = rule(search, candidates)
+    return nightly_build(search, wheel, candidates.index_url)
 
 
-def listed_for_checkouts_line(search: Search, offer: Offer) -> Offer:
-    """The listed builds of the checkout's line. With only one line on offer, git need not be asked."""
-    if len({(line_of(wheel.version), is_prerelease(wheel.version)) for wheel in offer.wheels}) == 1:
-        return offer
-    return keeping_to_line(offer, line_of_checkout(search.workspace))
+def listed_in_series(search: BuildSearch, candidates: Candidates) -> Candidates:
+    """The listed builds of the checkout's series. If the index has only one, git need not be asked."""
+    if len({(series_of(wheel.version), is_prerelease(wheel.version)) for wheel in candidates.wheels}) == 1:
+        return candidates
+    return filter_by_series(candidates, line_of_checkout(search.workspace))
 
 
-def all_for_checkouts_line(search: Search, offer: Offer) -> Offer:
-    return listed_for_checkouts_line(search, including_cached(search, offer))
+def builds_in_series(search: BuildSearch, candidates: Candidates) -> Candidates:
+    return listed_in_series(search, including_cached(search, candidates))
 
 
-def first_with_companions(search: Search, wheels: Sequence[Wheel]) -> Wheel:
+def first_with_companions(search: BuildSearch, wheels: Sequence[Wheel]) -> Wheel:
     """Of some builds, newest first, the first that has the wheels to go with it."""
     newest = wheels[0]
     if not newest.date or not newest.listed_on:
@@ -9969,32 +9982,32 @@ def first_with_companions(search: Search, wheels: Sequence[Wheel]) -> Wheel:
     return newest
 
 
-def newest_with_companions(search: Search, offer: Offer) -> Wheel:
-    offer.warn_if_newest_does_not_fit(search.log)
-    return first_with_companions(search, offer.wheels)
+def newest_with_companions(search: BuildSearch, candidates: Candidates) -> Wheel:
+    candidates.warn_if_newest_does_not_fit(search.log)
+    return first_with_companions(search, candidates.wheels)
 
 
-def newest_usable(search: Search, offer: Offer) -> Wheel:
+def newest_usable(search: BuildSearch, candidates: Candidates) -> Wheel:
     """The newest build or, beside a checkout of what it is built against, the one that goes with that."""
     base = search.base_checkout
-    if base and offer.wheels[0].date and (day := date_of(base.version)):
+    if base and candidates.wheels[0].date and (day := date_of(base.version)):
         search.log.say("Matching", f"{base} from {base.editable_source}")
-        offer = all_for_checkouts_line(search, offer)
-        return nearest_fitting(search, offer.wheels, base.name, base.version) or offer.of_day(day)
-    return newest_with_companions(search, listed_for_checkouts_line(search, offer))
+        candidates = builds_in_series(search, candidates)
+        return nearest_fitting(search, candidates.wheels, base.name, base.version) or candidates.of_day(day)
+    return newest_with_companions(search, listed_in_series(search, candidates))
 
 
-def ancestor_for_base(search: Search, wheels: Sequence[Wheel], line: Line | None) -> Wheel | None:
+def ancestor_for_base(search: BuildSearch, wheels: Sequence[Wheel], series: Series | None) -> Wheel | None:
     """The build that goes with the checkout that it is built against, if HEAD contains its source."""
     base = search.base_checkout
     if base and (wheel := nearest_fitting(search, wheels, base.name, base.version)):
-        return AncestorFinder(search, [wheel]).find(line)
+        return AncestorFinder(search, [wheel]).find(series)
     return None
 
 
-def newest_without_downgrade(search: Search, offer: Offer) -> Wheel:
+def newest_without_downgrade(search: BuildSearch, candidates: Candidates) -> Wheel:
     """The newest build, unless the tree is ahead of the index."""
-    wheel = newest_usable(search, offer)
+    wheel = newest_usable(search, candidates)
     last = search.workspace.receipt.build
     if not last or last.main_wheel.variant != wheel.variant:
         return wheel
@@ -10009,7 +10022,7 @@ def newest_without_downgrade(search: Search, offer: Offer) -> Wheel:
 class AncestorFinder:
     """Finds the newest build whose source commit is an ancestor of HEAD, and downloads as little as it can."""
 
-    def __init__(self, search: Search, wheels: Sequence[Wheel]) -> None:
+    def __init__(self, search: BuildSearch, wheels: Sequence[Wheel]) -> None:
         self.search = search
         self.sources = search.sources
         self.upstream = search.sources.upstream
@@ -10034,7 +10047,7 @@ class AncestorFinder:
         self.upstream.fetch(self._nightly_commit.source)
         return self.upstream.is_ancestor(commit, self._nightly_commit.source)
 
-    def _fits(self, description: Description) -> bool:
+    def _fits(self, description: WheelInfo) -> bool:
         return self._is_under_head(self.upstream.source_commit(git_version_of(description)))
 
     def _nightly_fits(self, wheel: Wheel) -> bool:
@@ -10063,37 +10076,37 @@ class AncestorFinder:
         position = bisect_left(wheels, True, lo=1, key=self._fits_by_description)
         return first(wheels[position:])
 
-    def find(self, line: Line | None) -> Wheel | None:
+    def find(self, series: Series | None) -> Wheel | None:
         dated = [wheel for wheel in self.wheels if wheel.date and not wheel.is_nightly]
         if found := self._search_by_description(dated):
             return found
-        if line and line.is_release:
+        if series and series.is_release:
             # A patch release may have left version.txt as it was.
-            releases = [wheel for wheel in wheels_of_line(self.wheels, line) if not wheel.date]
+            releases = [wheel for wheel in wheels_of_line(self.wheels, series) if not wheel.date]
             if found := first(filter(self._fits_by_description, releases)):
                 return found
         return first(filter(self._nightly_fits, self.wheels))
 
 
-def newest_ancestor(search: Search, offer: Offer) -> Wheel:
-    line = line_of_checkout(search.workspace)
-    wheels = keeping_to_line(including_cached(search, offer), line).wheels
-    wheel = ancestor_for_base(search, wheels, line) or AncestorFinder(search, wheels).find(line)
-    if line and line.is_release and not wheels_of_line(wheels, line):
-        advice = release_advice(search.sources, line, wheels[0].variant)
+def newest_ancestor(search: BuildSearch, candidates: Candidates) -> Wheel:
+    series = line_of_checkout(search.workspace)
+    wheels = filter_by_series(including_cached(search, candidates), series).wheels
+    wheel = ancestor_for_base(search, wheels, series) or AncestorFinder(search, wheels).find(series)
+    if series and series.is_release and not wheels_of_line(wheels, series):
+        advice = release_advice(search.sources, series, wheels[0].variant)
         if wheel is None:
-            raise Error(f"HEAD is on the release {line.version}, of which {offer.where} has no build", advice)
-        search.log.warn(f"HEAD is on the release {line.version}, and this build is from before it. {advice}")
+            raise Error(f"HEAD is on the release {series.version}, of which {candidates.where} has no build", advice)
+        search.log.warn(f"HEAD is on the release {series.version}, and this build is from before it. {advice}")
     if wheel is None:
-        raise no_ancestor_error(search, offer.where, wheels, line)
+        raise no_ancestor_error(search, candidates.where, wheels, series)
     return first_with_companions(search, wheels[wheels.index(wheel) :])
 
 
-def no_ancestor_error(search: Search, where: str, wheels: Sequence[Wheel], line: Line | None) -> Error:
+def no_ancestor_error(search: BuildSearch, where: str, wheels: Sequence[Wheel], series: Series | None) -> Error:
     cause = f"no build in {where} comes from an ancestor of HEAD"
     if search.sources.offline:
-        return Error(cause, GO_ONLINE)
-    if line and line.is_release:
+        return Error(cause, RUN_ONLINE_ADVICE)
+    if series and series.is_release:
         return Error(cause, f"Name one, as in `{PROGRAM} sync --wheel-version {wheels[0].version}`.")
     if not any(wheel.date for wheel in wheels):
         return Error(
@@ -10116,10 +10129,10 @@ class Nightlies:
 
     commands: tuple[str, ...] = ("checkout", "pull", "sync", "bisect")
 
-    def available_wheels(self, search: Search) -> Sequence[Wheel]:
+    def available_wheels(self, search: BuildSearch) -> Sequence[Wheel]:
         return find_offer(search).wheels
 
-    def build_for_head(self, search: Search) -> CachedBuild:
+    def build_for_head(self, search: BuildSearch) -> CachedBuild:
         return choose_nightly(search, newest_ancestor, follows_head=True)
 
     def requirement_index(self, project: Project, sources: Sources, entry: Entry) -> str | None:
@@ -10141,7 +10154,7 @@ class Nightlies:
             warning=f"the binaries are newer than the source: {distance}",
         )
 
-    def import_advice(self, search: Search, build: Build) -> str | None:
+    def import_advice(self, search: BuildSearch, build: Build) -> str | None:
         workspace = search.workspace
         head = workspace.head.commit
         if not search.sources.upstream.is_ancestor(build.commit, head):
@@ -10209,7 +10222,7 @@ def released_wheel(sources: Sources, python: Python, name: str, version: str) ->
         versions = sorted({wheel.version for wheel in wheels}, key=version_order, reverse=True)
         lack = f"has no {name} {version}. It has: {listed(versions, 40)}"
         if sources.offline:
-            raise NotFound(f"the cache {lack}", GO_ONLINE)
+            raise NotFound(f"the cache {lack}", RUN_ONLINE_ADVICE)
         raise NotFound(f"{release_indexes(sources)[0]} {lack}", "Choose one with --wheel-version.")
     fitting = python.best_wheels(matching)
     if not fitting:
@@ -10217,7 +10230,7 @@ def released_wheel(sources: Sources, python: Python, name: str, version: str) ->
     return fitting[0]
 
 
-def sibling_wheel(search: Search, main: Wheel, name: str, version: str) -> Wheel:
+def sibling_wheel(search: BuildSearch, main: Wheel, name: str, version: str) -> Wheel:
     """Another wheel of a release: from beside a --wheel that is a file, else from the index."""
     beside = []
     if search.selection.wheel and is_file_url(main.url):
@@ -10226,11 +10239,11 @@ def sibling_wheel(search: Search, main: Wheel, name: str, version: str) -> Wheel
             if wheel and wheel.name == name and version_matches(version, wheel.version):
                 beside.append(wheel)
     if local := first(search.python.best_wheels(beside)):
-        return hashed_if_local(local, search.sources.cache)
+        return with_local_hash(local, search.sources.cache)
     return released_wheel(search.sources, search.python, name, version)
 
 
-def pinned_release(search: Search) -> Wheel | None:
+def pinned_release(search: BuildSearch) -> Wheel | None:
     """The wheel that --wheel or --wheel-version names."""
     selection = search.selection
     name = search.project.name
@@ -10247,7 +10260,7 @@ def pinned_release(search: Search) -> Wheel | None:
     return wheel
 
 
-def declared_release(search: Search) -> Wheel:
+def declared_release(search: BuildSearch) -> Wheel:
     """The wheel of the first declared version that has one."""
     name = search.project.name
     declared = declared_versions(search.workspace.tree)
@@ -10319,7 +10332,7 @@ def preferred_flavour(selection: Selection, last: Build | None, flavours: Collec
     return last.preferred_variant
 
 
-def choose_flavour(search: Search, main: Wheel, flavours: Collection[str], preferred: str | None) -> str | None:
+def choose_flavour(search: BuildSearch, main: Wheel, flavours: Collection[str], preferred: str | None) -> str | None:
     """In 4.4 and 4.5 the base wheel is a CUDA 12 build too, but git's source matches only the flavour's wheel."""
     if preferred and preferred in flavours:
         return preferred
@@ -10347,7 +10360,7 @@ def holds_whole_package(project: Project, entry: Entry) -> bool:
     return has_package and project.lacking_file(paths) is None
 
 
-def wheels_of_release(search: Search, main: Wheel, requirements: Sequence[Requirement]) -> list[Wheel]:
+def wheels_of_release(search: BuildSearch, main: Wheel, requirements: Sequence[Requirement]) -> list[Wheel]:
     """The main wheel, and those of the project's that it requires, up to the first that is whole by itself."""
     project = search.project
     wheels = {main.name: main}
@@ -10376,14 +10389,14 @@ class CutlassReleases:
 
     commands: tuple[str, ...] = ("prep-editable",)
 
-    def available_wheels(self, search: Search) -> Sequence[Wheel]:
+    def available_wheels(self, search: BuildSearch) -> Sequence[Wheel]:
         name = search.project.name
         wheels = search.python.best_wheels(released_wheels(search.sources, name))
         if not wheels:
             raise Error(f"found no wheel of {name} for {search.python}", "Check pip's index, or --index-url.")
         return wheels
 
-    def build_for_head(self, search: Search) -> CachedBuild:
+    def build_for_head(self, search: BuildSearch) -> CachedBuild:
         sources = search.sources
         main = pinned_release(search) or declared_release(search)
         metadata = sources.fetcher.fetch(main).metadata
@@ -10418,7 +10431,7 @@ class CutlassReleases:
             return None
         return Mismatch(f"The checkout is at {first(declared)}, and the wheels are of {build.version}")
 
-    def import_advice(self, search: Search, build: Build) -> str | None:
+    def import_advice(self, search: BuildSearch, build: Build) -> str | None:
         versions = newest_first({wheel.version for wheel in released_wheels(search.sources, search.project.name)})
         later = [version for version in versions[::-1] if version_order(version) > version_order(build.version)]
         if not later:
@@ -10605,7 +10618,7 @@ class Target(NamedTuple):
         return ["pip", *self.requirements, *companions, *self.other_extras]
 
 
-def resolve_target(search: Search, cached: CachedBuild) -> Target:
+def resolve_target(search: BuildSearch, cached: CachedBuild) -> Target:
     """Fetch the build's commit, and work out what its wheels require apart from each other."""
     project = search.project
     build = cached.build
@@ -10649,13 +10662,13 @@ def check_editable(log: Log, dist: Dist, wheel: Wheel, requirement: Requirement)
     """A checkout in the venv stands for a requirement, whatever its version."""
     fits = accepts(requirement, dist.version)
     if project_named(dist.name):
-        fits = goes_with(wheel, requirement, dist.version)
+        fits = is_built_for(wheel, requirement, dist.version)
     if variants_differ(wheel.version, dist.version) or not fits:
         where = dist.editable_source or dist.info
         log.warn(f"{wheel.name} {wheel.version} wants {requirement}, but your editable {dist} from {where} stays")
 
 
-def base_requirement(search: Search, build: Build, requirement: Requirement, index: str | None) -> str:
+def base_requirement(search: BuildSearch, build: Build, requirement: Requirement, index: str | None) -> str:
     """The requirement on what the project is built against, pinned to one build."""
     wheel = build.main_wheel
     if version := base_version(search, wheel, requirement, index):
@@ -10681,13 +10694,13 @@ def base_requirement(search: Search, build: Build, requirement: Requirement, ind
 SOURCE_ARCHIVE = re.compile(r"(?P<name>[\w.-]+)-(?P<version>[0-9][\w.+!]*)\.tar\.gz", re.ASCII)
 
 
-class Supplier(NamedTuple):
+class BuildIndex(NamedTuple):
     """Downloads the requirements that only the build's index may supply."""
 
     project: Project
     sources: Sources
     python: Python
-    build_index: str
+    url: str
 
     def is_responsible_for(self, requirement: Requirement) -> bool:
         version = pinned_version(requirement) or ""
@@ -10714,7 +10727,7 @@ class Supplier(NamedTuple):
                 wheel = self._newest_on(self.sources.pip_settings.all_indexes, requirement)
                 if wheel and not is_pinned(requirement):
                     continue
-                if not wheel and (wheel := self._newest_on([self.build_index], requirement)):
+                if not wheel and (wheel := self._newest_on([self.url], requirement)):
                     files.append(str(fetcher.intact_archive(fetcher.fetch(wheel))))
                 if wheel:
                     inner = readable_requirements(fetcher.describe(wheel), self.python.markers, requirement.extras)
@@ -10729,7 +10742,7 @@ class Supplier(NamedTuple):
     def _source_archives(self, name: str) -> dict[str, str]:
         """The link for each version."""
         links = {}
-        for link in self.sources.links_of(name, self.build_index):
+        for link in self.sources.links_of(name, self.url):
             archive = SOURCE_ARCHIVE.fullmatch(unquote(name_of(urlsplit(link).path)))
             if archive and canonical(archive["name"]) == name:
                 links[archive["version"]] = link
@@ -10739,7 +10752,7 @@ class Supplier(NamedTuple):
         """The newest file that meets it. A source archive goes into that folder."""
         sources = self.sources
         name = required_name(requirement)
-        wheels = {wheel.version: wheel for wheel in self.python.best_wheels(sources.wheels_of(name, self.build_index))}
+        wheels = {wheel.version: wheel for wheel in self.python.best_wheels(sources.wheels_of(name, self.url))}
         archives = {}
         if not sources.offline:
             archives = self._source_archives(name)
@@ -10748,13 +10761,13 @@ class Supplier(NamedTuple):
         if version in wheels:
             return sources.fetcher.intact_archive(sources.fetcher.fetch(wheels[version]))
         if version in archives:
-            return sources.fetcher.download_file(archives[version], self.build_index, folder / name)
+            return sources.fetcher.download_file(archives[version], self.url, folder / name)
         if not self._has_no_other_source(requirement):
             return None
         if sources.offline:
-            raise UnusableBuild(f"the cache has no {requirement}", GO_ONLINE)
+            raise UnusableBuild(f"the cache has no {requirement}", RUN_ONLINE_ADVICE)
         raise UnusableBuild(
-            f"{self.build_index} has no {requirement} for this Python, and no other index is trusted for it",
+            f"{self.url} has no {requirement} for this Python, and no other index is trusted for it",
             "Choose another build, or install it in the venv yourself.",
         )
 
@@ -10766,7 +10779,7 @@ class Supplier(NamedTuple):
 UNVERSIONED_MODULE = re.compile(r"(?P<module>[\w/]+)(\.abi3)?\.(?P<suffix>so|pyd)")
 
 
-class Setup(NamedTuple):
+class SetupOptions(NamedTuple):
     """How the user wants a tree set up."""
 
     use_venv: bool = True
@@ -10787,7 +10800,8 @@ class FileChanges(NamedTuple):
     altered: Sequence[str] = ()  # among those to remove: placed by us, and changed since
     obstacles: Sequence[str] = ()  # among those to remove: not ours, and in the way
 
-    def __bool__(self) -> bool:
+    @property
+    def has_changes(self) -> bool:
         return bool(self.place or self.remove)
 
 
@@ -10918,11 +10932,11 @@ def compare_files(
     compare_content: bool = False,
 ) -> FileChanges:
     """What has to go and to come. What git tracks now is git's alone to touch."""
-    survey = Survey(tree.root)
+    scan = FolderScan(tree.root)
     still_ours = {path: record for path, record in placed.items() if tree.fold(path) not in tracked}
     found = inspect_files(tree.root, still_ours, compare_content)
     # A folder where we had a symlink is someone else's doing, often git's.
-    altered = list(filter(survey.has_file, found.altered))
+    altered = list(filter(scan.has_file, found.altered))
     keep = {}
     going = altered + found.zeroed
     for path, record in found.intact.items():
@@ -10934,7 +10948,7 @@ def compare_files(
     place = {path: item for path, item in wanted.items() if path not in keep}
     in_the_way = set(shadowing_files(tree, wanted))
     for path in (*place, *written_by_git):
-        in_the_way.update(survey.occupants(path))
+        in_the_way.update(scan.occupants(path))
     ours = tree.folded([*going, *keep])
     obstacles = sorted(path for path in in_the_way if tree.fold(path) not in ours and tree.fold(path) not in tracked)
     return FileChanges(keep, place, remove=going + obstacles, altered=altered, obstacles=obstacles)
@@ -11005,7 +11019,7 @@ def hide_stubs_from_linters(workspace: Workspace, items: dict[str, Item], tracke
         items[path] = OwnFile("\n".join(lines).encode() + b"\n")
 
 
-def keeping_regenerated_stubs(files: FileChanges, placed: Mapping[str, PlacedFile]) -> FileChanges:
+def keep_regenerated_stubs(files: FileChanges, placed: Mapping[str, PlacedFile]) -> FileChanges:
     """A stub that the user has generated anew is theirs."""
     stubs = set(filter(is_stub, files.altered)) & files.place.keys()
     return files._replace(
@@ -11031,7 +11045,7 @@ def intact_overlay_files(workspace: Workspace, compare_content: bool) -> dict[st
 def plan_files(
     workspace: Workspace,
     cached: CachedBuild,
-    setup: Setup,
+    setup: SetupOptions,
     move: Move | None,
     links: Mapping[str, Item],
     changed_sources: Mapping[str, Change],
@@ -11062,7 +11076,7 @@ def plan_files(
     files = files._replace(keep={**files.keep, **overlay})
     is_same_build = receipt.build and receipt.build.main_wheel.filename == cached.build.main_wheel.filename
     if is_same_build and files.altered and not setup.force:
-        files = keeping_regenerated_stubs(files, receipt.files)
+        files = keep_regenerated_stubs(files, receipt.files)
     if files.place:
         refuse_clashes(workspace, files.place, tracked_after)
     return files
@@ -11072,7 +11086,7 @@ def damaged_originals(tree: Tree, entries: Sequence[Entry], intact: Collection[s
     """The cache's files that are damaged, out of those that the tree has intact copies of."""
     damaged = []
     for entry in entries:
-        if entry.arrival:  # it is checked as it is unpacked
+        if entry.pending:  # it is checked as it is unpacked
             continue
         for name, member in entry.members.items():
             path = tree.project.destination_of(name)
@@ -11109,7 +11123,8 @@ class VenvFiles(NamedTuple):
     remove: Sequence[str] = ()
     write: Mapping[str, OwnFile] = {}
 
-    def __bool__(self) -> bool:
+    @property
+    def has_changes(self) -> bool:
         return bool(self.remove or self.write)
 
 
@@ -11141,7 +11156,8 @@ class PackageChanges(NamedTuple):
     def needs_installer(self) -> bool:
         return bool(self.reinstall or self.to_install)
 
-    def __bool__(self) -> bool:
+    @property
+    def has_changes(self) -> bool:
         return bool(self.empty_folders or self.uninstall or self.restore or self.needs_installer)
 
 
@@ -11158,14 +11174,17 @@ class VenvPlan(NamedTuple):
     create_with: Python | None = None
     replaces_old_venv: bool = False
     lost_checkouts: Sequence[Dist] = ()  # those that were registered in the venv that is replaced
-    rivals: Sequence[Dist] = ()  # removed by the registration
+    shadowing: Sequence[Dist] = ()  # removed by the registration
     irreplaceable: Sequence[str] = ()  # the files among them that no index has, which are saved
     unregistration: VenvFiles | None = None  # from the venv that the tree used before
     packages: PackageChanges = PackageChanges()
     constraints: str = ""  # for the installer
 
-    def __bool__(self) -> bool:
-        return bool(self.create_with or self.registration or self.unregistration or self.packages)
+    @property
+    def has_changes(self) -> bool:
+        if self.unregistration and self.unregistration.has_changes:
+            return True
+        return self.create_with is not None or self.registration.has_changes or self.packages.has_changes
 
 
 def versions_of(dists: Mapping[str, Dist]) -> dict[str, str]:
@@ -11189,10 +11208,10 @@ def compare_venv_files(venv: Venv, wanted: Mapping[str, OwnFile | None], unwante
     return VenvFiles(venv, going, write)
 
 
-def irreplaceable_files(old_copies: Sequence[Dist], rivals: Rivals) -> list[str]:
+def irreplaceable_files(old_copies: Sequence[Dist], shadowing: ShadowingInstalls) -> list[str]:
     """What a local build has put in the venv, and what no distribution accounts for."""
-    dists = unique([*old_copies, *rivals.dists])
-    files = set(rivals.files) - files_of(dists)
+    dists = unique([*old_copies, *shadowing.dists])
+    files = set(shadowing.files) - files_of(dists)
     for dist in dists:
         if dist.was_built_here and not dist.is_checkout:
             own_files = dist.files()
@@ -11214,7 +11233,7 @@ def wanted_in_venv(receipt: Receipt, build: Build, requirements: Iterable[str]) 
     return [*requirements, *build.extras, *receipt.tools]
 
 
-def outgoing_base(target: Target, dists: Mapping[str, Dist]) -> list[Dist]:
+def base_to_be_replaced(target: Target, dists: Mapping[str, Dist]) -> list[Dist]:
     """What the project is built against, if that is about to get another version."""
     for requirement in map(parse_requirement, target.requirements):
         dist = dists.get(required_name(requirement))
@@ -11223,7 +11242,7 @@ def outgoing_base(target: Target, dists: Mapping[str, Dist]) -> list[Dist]:
     return []
 
 
-def outgoing_companions(target: Target, dists: Mapping[str, Dist]) -> list[Dist]:
+def companions_to_be_replaced(target: Target, dists: Mapping[str, Dist]) -> list[Dist]:
     """Those that are about to get another version."""
     wheels = [wheel for wheel in target.build.companions if wheel.name in dists]
     return [dists[wheel.name] for wheel in wheels if not version_matches(wheel.version, dists[wheel.name].version)]
@@ -11272,15 +11291,19 @@ def rolled_back(
     return fill_unmet_from({**earlier, **staying}, wanted, dists, markers)
 
 
-def returning_packages(
-    workspace: Workspace, target: Target, dists: Mapping[str, Dist], marks: Mapping[str, Mark], change: Previous | None
+def packages_after_going_back(
+    workspace: Workspace,
+    target: Target,
+    dists: Mapping[str, Dist],
+    marks: Mapping[str, Mark],
+    change: PastChange | None,
 ) -> dict[str, Dist]:
     """The packages for `rollback`, which names the change to take back, or for a hook. This needs no index."""
     receipt = workspace.receipt
     markers = target.python.markers
     needs = target.needs
 
-    def replaced_by(change: Previous) -> dict[str, Dist]:
+    def replaced_by(change: PastChange) -> dict[str, Dist]:
         if not change.replaced_packages:
             return {}
         return restorable(Venv(workspace.venv.path / change.replaced_packages).dists(), dists)
@@ -11341,8 +11364,8 @@ def plan_packages(
     registrations: Sequence[Registration],
     dists: Mapping[str, Dist],
     marks: Mapping[str, Mark],
-    setup: Setup,
-    rolling_back: Previous | None,
+    setup: SetupOptions,
+    rolling_back: PastChange | None,
 ) -> PackageChanges:
     """What to remove, restore and install, beside the registrations."""
     receipt = workspace.receipt
@@ -11353,7 +11376,7 @@ def plan_packages(
     # What the venv will hold by the time that the installer starts.
     after = dict(dists)
     if rolling_back or setup.by_hook:
-        after = without_keys(returning_packages(workspace, target, dists, marks, rolling_back), own)
+        after = without_keys(packages_after_going_back(workspace, target, dists, marks, rolling_back), own)
     restore = {name: dist for name, dist in after.items() if dist != dists.get(name)}
     if receipt.build != target.cached.as_stored():
         if receipt.build:
@@ -11392,9 +11415,9 @@ def plan_packages(
 def plan_venv(
     workspace: Workspace,
     target: Target,
-    setup: Setup,
+    setup: SetupOptions,
     settings: PipSettings,
-    rolling_back: Previous | None,
+    rolling_back: PastChange | None,
 ) -> VenvPlan:
     """How the venv comes to hold the tree and what the build requires."""
     tree = workspace.tree
@@ -11417,7 +11440,7 @@ def plan_venv(
             if dist.name in pins or tree.project.includes(dist.name) or workspace.is_own_registration(dist)
         ]
         pins.update(versions_of(others))
-        rivals = find_rivals(venv, tree)
+        shadowing = find_rivals(venv, tree)
         wanted = own_files(venv.relative_site, venv.read_pip_config())
         if ".gitignore" in venv.zeroed_settings():
             wanted[".gitignore"] = OwnFile(b"*\n")  # without our mark, as the venv may be the user's
@@ -11426,9 +11449,9 @@ def plan_venv(
             marks |= marks_for_earlier_release(workspace.receipt, venv, dists, tree.project.name, target.python.markers)
         for name, mark in marks.items():
             wanted |= mark_files(dists[name], mark)
-        files = compare_venv_files(venv, wanted, unwanted=files_of(old_copies).union(rivals.files))
-        outgoing = [*old_copies, *outgoing_base(target, dists), *outgoing_companions(target, dists)]
-        plan = VenvPlan(venv, files, rivals=rivals.dists, irreplaceable=irreplaceable_files(outgoing, rivals))
+        files = compare_venv_files(venv, wanted, unwanted=files_of(old_copies).union(shadowing.files))
+        outgoing = [*old_copies, *base_to_be_replaced(target, dists), *companions_to_be_replaced(target, dists)]
+        plan = VenvPlan(venv, files, shadowing=shadowing.dists, irreplaceable=irreplaceable_files(outgoing, shadowing))
     else:
         dists = {}
         marks = {}
@@ -11476,9 +11499,11 @@ class Plan(NamedTuple):
     native_changes: NativeChanges | None = None  # if planning has listed them, and the tree stays as it is
     stays_verified: bool = False  # an earlier import check still holds
 
-    def __bool__(self) -> bool:
-        """Does it change anything?"""
-        return bool(self.files or self.venv or self.move or self.delete)
+    @property
+    def has_changes(self) -> bool:
+        if self.venv and self.venv.has_changes:
+            return True
+        return self.files.has_changes or self.move is not None or bool(self.delete)
 
 
 def native_changes_after(workspace: Workspace, build: Build, move: Move | None) -> NativeChanges:
@@ -11492,10 +11517,10 @@ def native_changes_after(workspace: Workspace, build: Build, move: Move | None) 
 def make_plan(
     workspace: Workspace,
     target: Target,
-    setup: Setup,
+    setup: SetupOptions,
     settings: PipSettings,
     move: Move | None = None,
-    rolling_back: Previous | None = None,
+    rolling_back: PastChange | None = None,
 ) -> Plan:
     """Work out how the workspace gets to the target. This changes nothing, and needs no network."""
     receipt = workspace.receipt
@@ -11509,7 +11534,8 @@ def make_plan(
         venv_plan = plan_venv(workspace, target, setup, settings, rolling_back)
         if not venv_plan.create_with:
             links = library_links(tree.project, workspace.venv, target.build)
-    is_idle = not (move or venv_plan or setup.compare_content) and is_all_in_place(workspace, target.cached, links)
+    changes_venv = venv_plan is not None and venv_plan.has_changes
+    is_idle = not (move or changes_venv or setup.compare_content) and is_all_in_place(workspace, target.cached, links)
     changes = NativeChanges()
     if listing:
         changes = listing.result()
@@ -11520,7 +11546,7 @@ def make_plan(
     else:
         files = plan_files(workspace, target.cached, setup, move, links, changes.own)
     relink = None
-    if venv_plan and venv_plan.packages and needs_library_links(tree.project, target.build):
+    if venv_plan and venv_plan.packages.has_changes and needs_library_links(tree.project, target.build):
         relink = links.keys()
     # Without a receipt, our own files look like obstacles.
     force = setup.force or workspace.receipt_is_damaged
@@ -11544,7 +11570,7 @@ def make_plan(
     if listing and not plan.rewrite_excludes:
         plan = plan._replace(native_changes=changes)
     can_import = setup.use_venv and not (move and move.git_command)  # git may stop at a conflict
-    is_same_build = not plan and receipt.build == target.cached.as_stored()
+    is_same_build = not plan.has_changes and receipt.build == target.cached.as_stored()
     may_need_newer_build = changes.others and receipt.head != workspace.head.commit
     if receipt.verified and is_same_build and not may_need_newer_build:
         return plan._replace(stays_verified=True)
@@ -11574,15 +11600,15 @@ Row = tuple[str, str]  # of a table: a label and a text
 
 
 def describe_venv_plan(plan: VenvPlan, project: Project) -> Iterator[Row]:
-    if plan.unregistration:
+    if plan.unregistration and plan.unregistration.has_changes:
         yield "unregister", f"{project.name} in {plan.unregistration.venv.path}"
     if plan.replaces_old_venv:
         yield "rebuild", f"the venv {plan.venv.path} with {plan.create_with}"
     elif plan.create_with:
         yield "create", f"the venv {plan.venv.path} with {plan.create_with}"
-    if plan.rivals:
-        yield "register", f"{project.name} in {plan.venv.path}, in place of {listed(plan.rivals)}"
-    elif plan.registration:
+    if plan.shadowing:
+        yield "register", f"{project.name} in {plan.venv.path}, in place of {listed(plan.shadowing)}"
+    elif plan.registration.has_changes:
         yield "register", f"{project.name} in {plan.venv.path}"
     if plan.irreplaceable:
         yield "save", f"{plural(len(plan.irreplaceable), 'file')} of the venv: {listed(plan.irreplaceable, 3)}"
@@ -11606,7 +11632,7 @@ def describe_plan(plan: Plan, project: Project, every_file: bool) -> Iterator[Ro
             shown = len(paths)
         return f"{plural(len(paths), 'file')}: {listed(sorted(paths), shown)}"
 
-    if plan.venv:
+    if plan.venv and plan.venv.has_changes:
         yield from describe_venv_plan(plan.venv, project)
     if plan.damaged_in_cache:
         yield "repair", f"in the cache, {files([item.name for item in plan.damaged_in_cache])}"
@@ -11709,7 +11735,7 @@ def libraries_of_another_cuda(workspace: Workspace) -> Iterator[str]:
         )
 
 
-def find_what_hides(workspace: Workspace, build: Build) -> list[str]:
+def find_shadowing_causes(workspace: Workspace, build: Build) -> list[str]:
     """What Python or the loader may find in place of the checkout's files. All of it is the user's to remove."""
     return [
         *stale_egg_infos(workspace, build),
@@ -11840,7 +11866,7 @@ print(json.dumps(modules[0].__file__))
 """
 
 
-LOST_CHOICES = "give any earlier -p, --with or --index-url again"  # which only the receipt had
+LOST_FLAGS_ADVICE = "give any earlier -p, --with or --index-url again"  # which only the receipt had
 
 
 def import_failure(workspace: Workspace, build: Build) -> str | None:
@@ -11910,8 +11936,8 @@ def file_problems(workspace: Workspace, compare_content: bool) -> Iterator[str]:
             yield f"{plural(len(names), 'file')} damaged in the cache ({listed(names, 3)}): {repair_advice(workspace)}."
 
 
-def describe_rivals(rivals: Rivals) -> str:
-    dist = first(rivals.dists)
+def describe_shadowing(shadowing: ShadowingInstalls) -> str:
+    dist = first(shadowing.dists)
     if dist is None:
         return "unregistered"
     if dist.editable_source:
@@ -11982,9 +12008,9 @@ def venv_problems(workspace: Workspace, build: Build, compare_content: bool) -> 
     if fault := workspace.venv_fault():
         yield f"The venv {venv.path} {fault}: {repair_advice(workspace, '--fresh')}."
         return
-    rivals = find_rivals(venv, workspace.tree)
-    if rivals.files:
-        yield f"A second {name} ({describe_rivals(rivals)}) in the venv shadows the checkout: {repair}."
+    shadowing = find_rivals(venv, workspace.tree)
+    if shadowing.files:
+        yield f"A second {name} ({describe_shadowing(shadowing)}) in the venv shadows the checkout: {repair}."
         return
     dists = venv.dists_by_name()
     own = dists.get(name)
@@ -12078,9 +12104,8 @@ def read_status(
     if fault := Hooks(tree).fault():
         problems.append(f"{fault}: run `{PROGRAM} hooks install`.")
     if workspace.receipt_is_damaged:
-        problems.append(
-            f"The receipt {tree.state_dir / RECEIPT_FILE} is damaged: {sync_advice(tree.project)}, and {LOST_CHOICES}."
-        )
+        path = tree.state_dir / RECEIPT_FILE
+        problems.append(f"The receipt {path} is damaged: {sync_advice(tree.project)}, and {LOST_FLAGS_ADVICE}.")
     if not build:
         return Status(workspace, problems or [f"No build is in place: {sync_advice(tree.project)}."])
     if check_files and workspace.has_local_build():
@@ -12089,7 +12114,7 @@ def read_status(
 
     listing = Task(lambda: known_changes or NativeChanges.since(tree, build, workspace.head.commit))
     locating = Task(partial(position_of_head, tree, build))
-    hiding = Task(lambda: [*find_what_hides(workspace, build), *other_active_venv(workspace)])
+    hiding = Task(lambda: [*find_shadowing_causes(workspace, build), *other_active_venv(workspace)])
     if check_files:
         problems += file_problems(workspace, thorough)
     if receipt.venv:
@@ -12248,13 +12273,13 @@ def restore_shared_files(venv: Venv, snapshot: Path) -> None:
         swap_files(venv.path, (), snapshot, lost & listed_paths)
 
 
-def install_from_build_index(installation: Installation, supplier: Supplier, wanted: Sequence[str]) -> None:
+def install_from_build_index(installation: Installation, build_index: BuildIndex, wanted: Sequence[str]) -> None:
     """Install the requirements that only the build's index has. Each round may bring up more of them."""
     tried: set[str] = set()
     while True:
-        unmet = unmet_at_any_depth(wanted, installation.venv.dists_by_name(), supplier.python.markers)
+        unmet = unmet_at_any_depth(wanted, installation.venv.dists_by_name(), build_index.python.markers)
         own: dict[str, Requirement] = {}
-        for requirement in filter(supplier.is_responsible_for, unmet):
+        for requirement in filter(build_index.is_responsible_for, unmet):
             earlier = own.setdefault(required_name(requirement), requirement)
             earlier.specifier &= requirement.specifier
         new = without_keys(own, tried)
@@ -12264,13 +12289,15 @@ def install_from_build_index(installation: Installation, supplier: Supplier, wan
         direct = set(map(required_name, wanted))
         new = {name: requirement for name, requirement in new.items() if name in direct} or new
         tried.update(new)
-        files = [supplier.supply(requirement, installation.constraints.parent) for requirement in new.values()]
+        files = [build_index.supply(requirement, installation.constraints.parent) for requirement in new.values()]
         if any(files):
             with installation.step(listed(new, 5)):
                 installation.install([str(path) for path in files if path], "--no-deps")
 
 
-def sparing_editables(installation: Installation, requirements: Sequence[str], markers: Markers) -> list[str]:
+def requirements_keeping_editables(
+    installation: Installation, requirements: Sequence[str], markers: Markers
+) -> list[str]:
     """An installer would replace the user's editable for a package's pin, so it is told only what else that needs."""
     dists = installation.venv.dists_by_name()
     if not any(dist.is_users_editable for dist in dists.values()):
@@ -12301,28 +12328,28 @@ def install_packages(
     installation: Installation, changes: PackageChanges, target: Target, sources: Sources
 ) -> list[str]:
     """Install what the changes ask for, and return the development tools that would not install."""
-    supplier = None
+    build_index = None
     if target.requirement_index:
-        supplier = Supplier(target.project, sources, target.python, target.requirement_index)
+        build_index = BuildIndex(target.project, sources, target.python, target.requirement_index)
     if changes.reinstall:
         with installation.step(f"{listed(changes.reinstall, 5)} again"):
             versions = [f"{dist.name}=={dist.version}" for dist in changes.reinstall]
-            installation.reinstall([text for text in versions if not is_supplied(supplier, text)])
+            installation.reinstall([text for text in versions if not is_supplied(build_index, text)])
     for entry in changes.companions:
         with installation.step(f"{entry.wheel.name} {entry.wheel.version}"):
             installation.install([str(sources.fetcher.intact_archive(entry))], "--no-deps")
     # One like `rocm[devel]` is met before the change, and no longer once the build has its own version of it.
-    extras = [*changes.extras, *(text for text in target.other_extras if is_supplied(supplier, text))]
-    if supplier:
-        install_from_build_index(installation, supplier, [*target.requirements, *extras])
+    extras = [*changes.extras, *(text for text in target.other_extras if is_supplied(build_index, text))]
+    if build_index:
+        install_from_build_index(installation, build_index, [*target.requirements, *extras])
     # Every call names all the requirements, or the installer might replace one to make room.
     requirements = unique([*changes.requirements, *target.requirements, *extras])
-    requirements = sparing_editables(installation, requirements, target.python.markers)
+    requirements = requirements_keeping_editables(installation, requirements, target.python.markers)
     if requirements and (changes.requirements or changes.extras):
         with installation.step(listed(map(required_name, [*changes.requirements, *changes.extras]), 5)):
-            if supplier:
+            if build_index:
                 installation.install(
-                    requirements, find_gaps=partial(supplier.find_gaps, requirements, installation.venv)
+                    requirements, find_gaps=partial(build_index.find_gaps, requirements, installation.venv)
                 )
             else:
                 installation.install(requirements)
@@ -12332,8 +12359,8 @@ def install_packages(
         return install_tools(installation, changes.tools, [text for text in requirements if text != "pip"])
 
 
-def is_supplied(supplier: Supplier | None, requirement: str) -> bool:
-    return supplier is not None and supplier.is_responsible_for(parse_requirement(requirement))
+def is_supplied(build_index: BuildIndex | None, requirement: str) -> bool:
+    return build_index is not None and build_index.is_responsible_for(parse_requirement(requirement))
 
 
 def install_tools(installation: Installation, tools: ToolChanges, requirements: Sequence[str]) -> list[str]:
@@ -12370,7 +12397,7 @@ def update_registration(journal: Journal, plan: VenvPlan) -> None:
     if plan.create_with:
         with log.step("Creating", f"{journal.tree.relative(plan.venv.path)} with Python {plan.create_with.version}"):
             journal.create_venv(plan.venv, plan.create_with)
-    for dist in plan.rivals:
+    for dist in plan.shadowing:
         log.say("Removing", f"{dist} from the venv, where it would hide the checkout")
     journal.tree.save(plan.venv.path, plan.irreplaceable, "in the venv came from no index, and had to make way")
     journal.replace_files(plan.venv.path, plan.registration.remove, plan.registration.write)
@@ -12399,7 +12426,7 @@ def require_editables(venv: Venv, names: Iterable[str]) -> None:
 
 def venv_state_if_complete(workspace: Workspace, plan: VenvPlan, target: Target) -> str | None:
     """The venv's state after the plan, provided that it meets the requirements."""
-    if plan.packages:
+    if plan.packages.has_changes:
         wanted = [*target.requirements, *target.build.extras]
         whole = {name: dist for name, dist in workspace.venv.dists_by_name().items() if dist.is_whole}
         if unmet_requirements(wanted, whole, target.python.markers):
@@ -12433,7 +12460,7 @@ def update_packages(
     log = journal.log
     venv = plan.venv
     markers = target.python.markers
-    if not plan.packages:
+    if not plan.packages.has_changes:
         return PackageOutcome()
     constraints = journal.folder / CONSTRAINTS_FILE
     write_atomically(constraints, plan.constraints + constraints_on_companions(target, sources.fetcher))
@@ -12468,7 +12495,7 @@ def require_unchanged(workspace: Workspace, move: Move | None) -> None:
     reset = move and move.branches.get(move.after.branch or "")
     branch_has_moved = move and reset and git.branch_tip(move.after.branch or "") != reset.old
     if branch_has_appeared or branch_has_moved or git.head() != workspace.head:
-        raise interference_error("HEAD or the branch changed")
+        raise concurrent_change_error("HEAD or the branch changed")
     if move and (move.work or move.git_command):
         workspace.tree.require_no_operation()
     elif move:
@@ -12513,10 +12540,10 @@ def place_new_files(journal: Journal, files: FileChanges) -> dict[str, PlacedFil
     root = journal.tree.root
     if not files.place:
         return {}
-    survey = Survey(root)
-    appeared = [occupant for path in files.place for occupant in survey.occupants(path)]
+    scan = FolderScan(root)
+    appeared = [occupant for path in files.place for occupant in scan.occupants(path)]
     if appeared:
-        raise interference_error(f"{listed(appeared)} appeared")
+        raise concurrent_change_error(f"{listed(appeared)} appeared")
     with journal.log.step("Placing", plural(len(files.place), "file")):
         return journal.replace_files(root, going=(), coming=files.place)
 
@@ -12584,7 +12611,7 @@ def verify(workspace: Workspace, build: Build, placed: Mapping[str, PlacedFile])
         *file_problems(as_changed, compare_content=True),
         *package_problems(as_changed, build, compare_content=True),
     ]
-    causes = find_what_hides(as_changed, build)
+    causes = find_shadowing_causes(as_changed, build)
     if damage:
         raise UnusableBuild(failure, "\n".join([*damage, *causes]))
     raise ImportFailure(failure, "\n".join([*causes, "To keep this build all the same, add --no-verify."]))
@@ -12595,7 +12622,7 @@ def next_receipt(
 ) -> Receipt:
     old = workspace.receipt
     venv = old.venv
-    if plan.venv is not None:
+    if plan.venv:
         venv = workspace.tree.relative(plan.venv.venv.path)
     is_same_venv = venv == old.venv and not (plan.venv and plan.venv.create_with)
     previous = old.previous
@@ -12606,7 +12633,7 @@ def next_receipt(
         elif previous and not previous.by_hook:
             before_hooks = previous
         move = tree.move or Move(tree.head)
-        previous = Previous(
+        previous = PastChange(
             build=old.build,
             before=workspace.head,
             after=tree.head,
@@ -12652,7 +12679,7 @@ def apply(workspace: Workspace, plan: Plan, sources: Sources, installer_name: st
         installers = get_installers(sources, installer_name)
     with Journal(tree, workspace.venv, workspace.receipt) as journal:
         packages = PackageOutcome()
-        if plan.venv:
+        if plan.venv and plan.venv.has_changes:
             update_registration(journal, plan.venv)
             packages = update_packages(journal, plan.venv, target, sources, installers)
         target.cached.wait()
@@ -12661,16 +12688,16 @@ def apply(workspace: Workspace, plan: Plan, sources: Sources, installer_name: st
         if plan.verify:
             verify(workspace, build, outcome.placed)
         receipt = next_receipt(workspace, plan, build, packages, outcome)
-        if plan.venv is not None:
+        if plan.venv:
             receipt = receipt._replace(venv_state=venv_state_if_complete(workspace, plan.venv, target))
         if workspace.receipt_is_damaged:
-            tree.save(tree.state_dir, [RECEIPT_FILE], f"was damaged, and is made anew; {LOST_CHOICES}")
+            tree.save(tree.state_dir, [RECEIPT_FILE], f"was damaged, and is made anew; {LOST_FLAGS_ADVICE}")
         after = Workspace(tree, workspace.venv, receipt, outcome.head)
         if receipt != workspace.receipt:
             workspace.record_releases()
             after.record_releases()
             journal.write_receipt(receipt)
-    sources.claimant.keep(receipt.builds)
+    sources.claim.keep(receipt.builds)
     if plan.move and plan.move.delete_branch:
         with watching_git(tree) as git:
             delete_branch(tree, git, plan.move.delete_branch, at=workspace.head.commit)
@@ -12682,7 +12709,7 @@ def apply_cleaning(workspace: Workspace, plan: Plan) -> None:
     tree = workspace.tree
     old = workspace.receipt
     with Journal(tree, workspace.venv, old) as journal:
-        if plan.venv:
+        if plan.venv and plan.venv.has_changes:
             update_registration(journal, plan.venv)
         if old.build:
             update_tree(journal, workspace, plan)
@@ -12697,7 +12724,7 @@ def apply_cleaning(workspace: Workspace, plan: Plan) -> None:
                 journal.replace_files(path.parent, going=[path.name], coming={})
     for path in plan.delete:
         remove(path)
-    Claimant(Cache(), tree.root, tree.git_dir, builds=[]).finish()
+    TreeClaim(Cache(), tree.root, tree.git_dir, builds=[]).finish()
     remove_if_empty(tree.root / OUR_FOLDER)
 
 
@@ -13182,7 +13209,7 @@ def plain_name(name: str) -> str:
     return first(re.findall(r"\w+", qualified)[-1:]) or name
 
 
-class Judge:
+class EffectCheck:
     """Finds the reasons why linked sources would not take effect."""
 
     def __init__(self, ninja: Ninja, libraries: Libraries, sources: Sequence[CompiledSource]) -> None:
@@ -13376,8 +13403,8 @@ class NativeBuild:
             ]
             original = OwnFile(self._original.read_bytes(), READ_ONLY_PROGRAM)
             link_overlay(ninja, jumps_to_hidden_functions(sources, libraries.result()), original, overlay.capabilities)
-            judge = Judge(ninja, libraries.result(), sources)
-            objections = {source.path: reason for source in sources if (reason := first(judge.objections_to(source)))}
+            check = EffectCheck(ninja, libraries.result(), sources)
+            objections = {source.path: reason for source in sources if (reason := first(check.objections_to(source)))}
             objections |= inclusions.result() | self._newer_headers(ninja, changes)
         REFUSALS_FORMAT.write(self.folder / REFUSALS_FILE, Refusals(objections, overlay.sources))
         if reasons or objections:
@@ -13624,8 +13651,8 @@ class Options(NamedTuple):
             editable_version=self.editable_version,
         )
 
-    def setup(self) -> Setup:
-        return Setup(
+    def setup(self) -> SetupOptions:
+        return SetupOptions(
             use_venv=not self.no_install,
             fresh=self.fresh,
             force=self.force,
@@ -13960,7 +13987,7 @@ def warn_of_needless_without(workspace: Workspace, without: Sequence[str]) -> No
             workspace.log.warn(f"--without {name} changes nothing, as --with has added only: {listed(added)}")
 
 
-def start_search(workspace: Workspace, sources: Sources, options: Options, uses_venv: bool) -> Search:
+def start_search(workspace: Workspace, sources: Sources, options: Options, uses_venv: bool) -> BuildSearch:
     """Unless the venv will be used, --python may name another interpreter than the venv's."""
     log = workspace.log
     venv = workspace.venv
@@ -13971,7 +13998,7 @@ def start_search(workspace: Workspace, sources: Sources, options: Options, uses_
     editables = {}
     if not options.fresh:
         editables = workspace.other_editables()
-    return Search(workspace, sources, options.selection(workspace), interpreter, editables)
+    return BuildSearch(workspace, sources, options.selection(workspace), interpreter, editables)
 
 
 def entries_of_branches(log: Log) -> dict[str, list[str]]:
@@ -14005,7 +14032,7 @@ def entries_of_branches(log: Log) -> dict[str, list[str]]:
     return branches
 
 
-def mention_uvs_cache(log: Log) -> None:
+def mention_uv_cache(log: Log) -> None:
     program = shutil.which("uv") or first(Cache().root.glob("wheels/uv-*/files/*.data/scripts/uv*"))
     if program is None:
         return
@@ -14046,7 +14073,7 @@ class Update(NamedTuple):
     """A command that gives a tree a build. Commands differ only in the build and the move that they pass."""
 
     options: Options
-    search: Search
+    search: BuildSearch
 
     @staticmethod
     def start(workspace: Workspace, sources: Sources, options: Options) -> Update:
@@ -14058,7 +14085,7 @@ class Update(NamedTuple):
             require_usable_venv(workspace, options)
         return Update(options, search)
 
-    def plan(self, cached: CachedBuild, move: Move | None = None, rolling_back: Previous | None = None) -> Plan:
+    def plan(self, cached: CachedBuild, move: Move | None = None, rolling_back: PastChange | None = None) -> Plan:
         search = self.search
         options = self.options
         target = resolve_target(search, cached)
@@ -14083,11 +14110,11 @@ class Update(NamedTuple):
         except UnusableBuild as error:
             raise Error(str(error), f"git has finished, and stays. To go back, run `{PROGRAM} rollback`.") from None
 
-    def carry_out(self, cached: CachedBuild, move: Move | None = None, rolling_back: Previous | None = None) -> None:
+    def carry_out(self, cached: CachedBuild, move: Move | None = None, rolling_back: PastChange | None = None) -> None:
         """Make the change, or only show it, and say how things stand."""
         before = self.search.workspace
         plan = self.plan(cached, move, rolling_back)
-        if plan.venv is not None and (kept := plan.venv.packages.tools.users_choice):
+        if plan.venv and (kept := plan.venv.packages.tools.users_choice):
             before.log.warn(
                 f"keeping your {listed(kept)}, where the checkout asks for another version; "
                 "uninstall a tool to have it follow the checkout"
@@ -14112,7 +14139,7 @@ class Update(NamedTuple):
             before.log.say("Note", note)
         if move:
             suggest_fetching(before.tree, cached.build)
-        changed = bool(plan) or after.receipt.build != before.receipt.build
+        changed = plan.has_changes or after.receipt.build != before.receipt.build
         status = read_status(after, check_files=False, known_changes=plan.native_changes)
         report_update(status, cached.build, changed, self.options)
 
@@ -14133,7 +14160,7 @@ def warn_of_new_variant(workspace: Workspace, build: Build) -> None:
 
 
 def was_built_for(dist: Dist, name: str, version: str) -> bool:
-    """As far as its pin, or else its line and its date, and its variant tell."""
+    """As far as its pin, or else its series and its date, and its variant tell."""
     if variants_differ(dist.version, version):
         return False
     if pin := pin_of(dist, name):
@@ -14277,7 +14304,7 @@ def pull_request_argument(text: str) -> int:
     return numbers_in(text)[0]
 
 
-def commits_to_leave(upstream: Upstream, tip: str, onto: str) -> str | None:
+def upstream_part_to_drop(upstream: Upstream, tip: str, onto: str) -> str | None:
     """The last commit that a branch has from upstream's main, if a rebase onto that commit has to leave it behind."""
     fork_point = upstream.fork_point(tip)
     if upstream.is_ancestor(fork_point, onto):
@@ -14305,7 +14332,7 @@ class PullRequest(NamedTuple):
 
     def _rebased(self, upstream: Upstream, onto: str) -> str:
         tip = upstream.pull_request(self.number)
-        since = commits_to_leave(upstream, tip, onto)
+        since = upstream_part_to_drop(upstream, tip, onto)
         move = Move(Head(None, onto), ["rebase", *PULL_REQUEST_FLAGS], onto, since)
         committer = {"GIT_COMMITTER_NAME": TOOLS_IDENTITY["NAME"], "GIT_COMMITTER_EMAIL": self.committer}
         try:
@@ -14506,20 +14533,20 @@ def refuse_downgrade(workspace: Workspace, upstream: Upstream, build: Build) -> 
         )
 
 
-def refuse_to_merge_another_line(workspace: Workspace, sources: Sources, wheel: Wheel) -> None:
-    line = line_of_checkout(workspace)
-    if line is None:
+def refuse_to_merge_another_series(workspace: Workspace, sources: Sources, wheel: Wheel) -> None:
+    series = line_of_checkout(workspace)
+    if series is None:
         return
-    if line.is_release and not wheels_of_line([wheel], line):
+    if series.is_release and not wheels_of_line([wheel], series):
         raise Error(
-            f"HEAD is on the release {line.version}, and {wheel.version} would bring another branch into it",
-            release_advice(sources, line, wheel.variant),
+            f"HEAD is on the release {series.version}, and {wheel.version} would bring another branch into it",
+            release_advice(sources, series, wheel.variant),
         )
     # A fork's release branch, which AMD builds every night, can look like the main branch.
-    may_be_own = wheel.date and line_of(wheel.version) == line_of(line.version)
-    if not line.is_release and not is_prerelease(wheel.version) and not may_be_own:
+    may_be_own = wheel.date and series_of(wheel.version) == series_of(series.version)
+    if not series.is_release and not is_prerelease(wheel.version) and not may_be_own:
         raise Error(
-            f"HEAD is at {line.version}, and {wheel.version} would bring a release branch into it",
+            f"HEAD is at {series.version}, and {wheel.version} would bring a release branch into it",
             f"Choose another index or Python, or start a branch at that build with `{PROGRAM} checkout`.",
         )
 
@@ -14536,13 +14563,13 @@ def pull(invocation: Invocation) -> None:
         sources.upstream.fetch(commit)
         since = None
         if options.restack:
-            since = commits_to_leave(sources.upstream, workspace.head.commit, onto=commit)
+            since = upstream_part_to_drop(sources.upstream, workspace.head.commit, onto=commit)
         if not since and sources.upstream.is_ancestor(commit, workspace.head.commit):
             refuse_downgrade(workspace, sources.upstream, cached.build)
             update.carry_out(cached)
             return
         if not options.wheel and not options.wheel_version:
-            refuse_to_merge_another_line(workspace, sources, cached.build.main_wheel)
+            refuse_to_merge_another_series(workspace, sources, cached.build.main_wheel)
         require_shared_history(tree, "HEAD", commit)
         move = Move(Head(workspace.head.branch, commit), settings.method, onto=commit, since=since)
         update.carry_out(cached, work_out_pull(workspace, move, settings, options.keep_conflicts))
@@ -14629,7 +14656,7 @@ def refuse_after_users_own_update(workspace: Workspace) -> None:
         )
 
 
-def later_work_error(workspace: Workspace, previous: Previous) -> Error:
+def later_work_error(workspace: Workspace, previous: PastChange) -> Error:
     after = previous.after
     choices = choices_of_build(previous.build)
     if workspace.head.branch == after.branch and workspace.tree.git.is_ancestor(after.commit, "HEAD"):
@@ -14641,7 +14668,7 @@ def later_work_error(workspace: Workspace, previous: Previous) -> Error:
     )
 
 
-def move_back(workspace: Workspace, previous: Previous, options: Options) -> Move | None:
+def move_back(workspace: Workspace, previous: PastChange, options: Options) -> Move | None:
     """The move that undoes the last change's, provided that it drops nothing."""
     before = previous.before
     after = previous.after
@@ -14940,7 +14967,7 @@ def is_still_in_place(workspace: Workspace, build: Build, committed: NativeChang
     return receipt.files.keys().isdisjoint(tree.git.changes(receipt.head, "HEAD"))
 
 
-def was_chosen_over(workspace: Workspace, build: Build) -> bool:
+def was_passed_over_by_user(workspace: Workspace, build: Build) -> bool:
     """Did the user choose the build in place although that one fitted, and has HEAD only gained commits since?"""
     receipt = workspace.receipt
     git = workspace.tree.git
@@ -14960,7 +14987,7 @@ def follow_head(invocation: Invocation, tree: Tree, keep_choice: bool) -> str | 
             return None
         update = Update.start(workspace, sources, options._replace(no_install=not workspace.receipt.venv))
         cached = publisher_of(tree.project).build_for_head(update.search)
-        if keep_choice and was_chosen_over(workspace, cached.build):
+        if keep_choice and was_passed_over_by_user(workspace, cached.build):
             cached = sources.fetcher.fetch_build(last)
         build = cached.build
         head = workspace.head.commit
@@ -15243,15 +15270,17 @@ def clean(invocation: Invocation) -> None:
         apply_cleaning(workspace, plan)
     prune_to_limit(tree.log, size_limit)
     if options.everything:
-        mention_uvs_cache(tree.log)
+        mention_uv_cache(tree.log)
     removed = [plural(len(plan.files.remove), "file")]
-    if plan.venv:
+    if plan.venv and plan.venv.has_changes:
         removed.append(f"{tree.project.name}'s entry in the venv")
     removed += map(tree.relative, plan.delete)
     if options.json:
         folders = list(map(str, plan.delete))
-        tree.log.json({"schema_version": 1, "changed": bool(plan), "files": len(plan.files.remove), "folders": folders})
-    elif plan:
+        tree.log.json(
+            {"schema_version": 1, "changed": plan.has_changes, "files": len(plan.files.remove), "folders": folders}
+        )
+    elif plan.has_changes:
         tree.log.result(f"Removed {listed(removed)}.")
     else:
         tree.log.result("Nothing to clean.")
@@ -15331,7 +15360,7 @@ def manage_cache(invocation: Invocation) -> None:
         log.result(f"Would drop {show_entries(log, wheels)}.")
     else:
         log.result(f"Dropped {show_entries(log, wheels)}.")
-    mention_uvs_cache(log)
+    mention_uv_cache(log)
 
 
 CACHE = Command(
@@ -15378,10 +15407,10 @@ def scratch_worktree(tree: Tree, cache: Cache, offline: bool) -> Iterator[Tree]:
                     ExcludeBlock(scratch).write([])
 
 
-class Trials:
+class BuildTester:
     """Runs the user's command on builds, in a scratch tree, and remembers the verdicts."""
 
-    def __init__(self, search: Search, options: Options, scratch: Tree, index_url: str | None) -> None:
+    def __init__(self, search: BuildSearch, options: Options, scratch: Tree, index_url: str | None) -> None:
         self.log = search.log
         self.scratch = scratch
         self.index_url = index_url
@@ -15553,7 +15582,7 @@ def narrow(items: Sequence[T], test: Callable[[T, int], Verdict]) -> Sequence[T]
     return items[good : bad + 1]
 
 
-def search_backwards(trials: Trials, wheels: Sequence[Wheel]) -> Sequence[Wheel]:
+def search_backwards(tester: BuildTester, wheels: Sequence[Wheel]) -> Sequence[Wheel]:
     """From a bad last build, in doubling strides, to a stretch that starts with a good one."""
     bad = len(wheels) - 1
     position = bad
@@ -15561,30 +15590,30 @@ def search_backwards(trials: Trials, wheels: Sequence[Wheel]) -> Sequence[Wheel]
     while position > 0:
         position = max(position - stride, 0)
         stride *= 2
-        verdict = trials.test(wheels[position])
+        verdict = tester.test(wheels[position])
         if verdict == "good":
             return wheels[position : bad + 1]
         if verdict == "bad":
             bad = position
-    trials.forget()
+    tester.forget()
     raise Error(
-        f"no build back to {wheels[0].version}, the oldest on offer, is good{trials.last_output}",
+        f"no build back to {wheels[0].version}, the oldest on offer, is good{tester.last_output}",
         "Check the command.",
     )
 
 
-def builds_between(search: Search, offer: Offer, good: date | None, bad: date | None) -> Sequence[Wheel]:
+def builds_between(search: BuildSearch, candidates: Candidates, good: date | None, bad: date | None) -> Sequence[Wheel]:
     """The builds from --good to --bad, oldest first."""
-    dated = [wheel for wheel in offer.wheels if wheel.date]
+    dated = [wheel for wheel in candidates.wheels if wheel.date]
     if not dated:
-        raise Error(f"{offer.where} has no dated builds", "Bisect on an index of nightlies.")
+        raise Error(f"{candidates.where} has no dated builds", "Bisect on an index of nightlies.")
     oldest = dated[-1]
     if good:
-        oldest = offer.of_day(good)
+        oldest = candidates.of_day(good)
     if bad:
-        newest = offer.of_day(bad)
+        newest = candidates.of_day(bad)
     else:
-        newest = newest_with_companions(search, offer._replace(wheels=dated))
+        newest = newest_with_companions(search, candidates._replace(wheels=dated))
     wheels = dated[dated.index(newest) : dated.index(oldest) + 1]
     if len(wheels) < 2:
         raise Error(
@@ -15594,7 +15623,7 @@ def builds_between(search: Search, offer: Offer, good: date | None, bad: date | 
     return wheels[::-1]
 
 
-class Boundary(NamedTuple):
+class BisectRange(NamedTuple):
     """The last good build and the first bad one."""
 
     good: Wheel
@@ -15604,7 +15633,7 @@ class Boundary(NamedTuple):
     skipped: Sequence[Wheel]
 
 
-class Finding(NamedTuple):
+class BisectResult(NamedTuple):
     cause: Literal["python", "native", "unknown"]
     explanation: str
     suspects: Sequence[str] = ()  # commits
@@ -15616,7 +15645,7 @@ class Finding(NamedTuple):
         return None
 
 
-def find_boundary(sources: Sources, trials: Trials, wheels: Sequence[Wheel], first_is_good: bool) -> Boundary:
+def find_boundary(sources: Sources, tester: BuildTester, wheels: Sequence[Wheel], first_is_good: bool) -> BisectRange:
     def commit_of(wheel: Wheel) -> str:
         entry = sources.fetcher.fetch(wheel)
         entry.wait()
@@ -15625,31 +15654,31 @@ def find_boundary(sources: Sources, trials: Trials, wheels: Sequence[Wheel], fir
         return commit
 
     if first_is_good:
-        trials.expect(wheels[0], "good")
-    trials.expect(wheels[-1], "bad")
+        tester.expect(wheels[0], "good")
+    tester.expect(wheels[-1], "bad")
     if not first_is_good:
-        wheels = search_backwards(trials, wheels)
-    good, *skipped, bad = narrow(wheels, trials.test)
-    return Boundary(good, bad, commit_of(good), commit_of(bad), skipped)
+        wheels = search_backwards(tester, wheels)
+    good, *skipped, bad = narrow(wheels, tester.test)
+    return BisectRange(good, bad, commit_of(good), commit_of(bad), skipped)
 
 
-def find_cause(tree: Tree, trials: Trials, boundary: Boundary) -> Finding:
+def find_cause(tree: Tree, tester: BuildTester, boundary: BisectRange) -> BisectResult:
     """Tell a change in Python from one in the binaries, and find the commit if it can be found."""
     git = tree.git
     old = boundary.good_commit
     new = boundary.bad_commit
     if old == new:
-        return Finding(
+        return BisectResult(
             "native", "Both were built from the same commit, so the cause is in the build or its requirements."
         )
     if not git.is_ancestor(old, new):
-        return Finding(
+        return BisectResult(
             "unknown", "The clone lacks the commits between them; if it is shallow, run `git fetch --unshallow`."
         )
     commits = git.run("rev-list", "--reverse", "--first-parent", f"{old}..{new}", "--", log_output=False).split()
-    verdict = trials.test(boundary.bad, source=old)
+    verdict = tester.test(boundary.bad, source=old)
     if verdict == "good":
-        return find_python_commit(trials, boundary.bad, [old, *commits])
+        return find_python_commit(tester, boundary.bad, [old, *commits])
     suspects = [commit for commit in commits if any(map(tree.project.is_native, git.changes(f"{commit}^", commit)))]
     advice = "These commits touch native sources:"
     if not suspects:
@@ -15658,22 +15687,22 @@ def find_cause(tree: Tree, trials: Trials, boundary: Boundary) -> Finding:
         advice = f"{base} changed too: bisect those two days in a clone of it. {advice}"
     if verdict == "skip":
         obstacle = f"The source of {boundary.good.version} cannot be tested on the newer binaries."
-        return Finding("unknown", f"{obstacle} {advice}", suspects)
+        return BisectResult("unknown", f"{obstacle} {advice}", suspects)
     conclusion = "The cause is in the binaries, so no commit can be blamed without compiling."
-    return Finding("native", f"{conclusion} {advice}", suspects)
+    return BisectResult("native", f"{conclusion} {advice}", suspects)
 
 
-def find_python_commit(trials: Trials, wheel: Wheel, commits: Sequence[str]) -> Finding:
+def find_python_commit(tester: BuildTester, wheel: Wheel, commits: Sequence[str]) -> BisectResult:
     """Bisect the source on one build's binaries, from a good first commit to a bad last one."""
-    _, *suspects = narrow(commits, lambda commit, steps_left: trials.test(wheel, steps_left, commit))
+    _, *suspects = narrow(commits, lambda commit, steps_left: tester.test(wheel, steps_left, commit))
     if len(suspects) == 1:
-        return Finding("python", "The cause is in Python, in this commit:", suspects)
-    return Finding(
+        return BisectResult("python", "The cause is in Python, in this commit:", suspects)
+    return BisectResult(
         "python", "The cause is in Python, in one of these commits, which skips did not tell apart:", suspects
     )
 
 
-def report_finding(tree: Tree, boundary: Boundary, finding: Finding, as_json: bool) -> None:
+def report_finding(tree: Tree, boundary: BisectRange, finding: BisectResult, as_json: bool) -> None:
     log = tree.log
     compare_url = f"{GITHUB}{tree.project.upstream}/compare/{boundary.good_commit}...{boundary.bad_commit}"
     if as_json:
@@ -15709,13 +15738,13 @@ def bisect(invocation: Invocation) -> None:
     workspace = Workspace.of(tree)
     with Sources(workspace, options.source_options(workspace.project)) as sources:
         search = start_search(workspace, sources, options, uses_venv=False)
-        offer = all_for_checkouts_line(search, find_offer(search))
-        wheels = builds_between(search, offer, options.good, options.bad)
+        candidates = builds_in_series(search, find_offer(search))
+        wheels = builds_between(search, candidates, options.good, options.bad)
         with scratch_worktree(tree, sources.cache, options.offline) as scratch:
-            trials = Trials(search, options, scratch, offer.index_url)
-            boundary = find_boundary(sources, trials, wheels, first_is_good=options.good is not None)
-            finding = find_cause(tree, trials, boundary)
-    trials.forget()
+            tester = BuildTester(search, options, scratch, candidates.index_url)
+            boundary = find_boundary(sources, tester, wheels, first_is_good=options.good is not None)
+            finding = find_cause(tree, tester, boundary)
+    tester.forget()
     report_finding(tree, boundary, finding, options.json)
 
 
@@ -15793,7 +15822,7 @@ def read_related_commits(text: str, where: str) -> dict[str, RelatedCommit]:
     return rows
 
 
-class RemoteCommit(NamedTuple):
+class RemoteFiles(NamedTuple):
     """The few files that we read of one commit."""
 
     repository: str
@@ -15827,7 +15856,7 @@ class RemoteCommit(NamedTuple):
         return row
 
 
-def read_remote_commit(url: str, ref: str, sha: str, paths: Sequence[str], git: Git) -> RemoteCommit:
+def read_remote_commit(url: str, ref: str, sha: str, paths: Sequence[str], git: Git) -> RemoteFiles:
     """Fetch a commit's folder listing, and then only the wanted files."""
 
     def fetch(objects: Sequence[str], *flags: str) -> None:
@@ -15848,7 +15877,7 @@ def read_remote_commit(url: str, ref: str, sha: str, paths: Sequence[str], git: 
     if blobs:
         fetch(sorted(set(blobs.values())))
     files = {path: decode_text(git.attempt("cat-file", "blob", blob).data) for path, blob in blobs.items()}
-    return RemoteCommit(url, ref, git.commit_of(sha) or sha, files)
+    return RemoteFiles(url, ref, git.commit_of(sha) or sha, files)
 
 
 class Remotes:
@@ -15891,12 +15920,12 @@ class Remotes:
             did_you_mean(ref, short_names) + "A ref is a branch, a tag, refs/pull/N/head or a full SHA.",
         )
 
-    def read(self, url: str, ref: str, paths: Sequence[str] = (VERSION_FILE,)) -> RemoteCommit:
+    def read(self, url: str, ref: str, paths: Sequence[str] = (VERSION_FILE,)) -> RemoteFiles:
         sha = self.resolve(url, ref)
         found = self._once(url, sha, partial(read_remote_commit, url, ref, sha, paths))
         return found._replace(repository=url, ref=ref)
 
-    def read_pytorch(self, ref: str) -> RemoteCommit:
+    def read_pytorch(self, ref: str) -> RemoteFiles:
         url = ROCM_PYTORCH
         if ref == "nightly":
             url = GITHUB + COMPONENTS["pytorch"].repository

@@ -48,7 +48,7 @@ def test_a_journal_of_format_2():
     assert exclude.old_patterns == ("__pycache__/",)
     for path, step in zip(paths, steps, strict=True):
         assert holds(json.loads(nightly.STEP_FORMAT.dump(step)) | {"format": 2}, json.loads(path.read_text()))
-    assert nightly.RUN_FORMAT.read(SAMPLES / "2/journal/run.json") == ("/home/user/pytorch", "venv")
+    assert nightly.JOURNAL_HEADER_FORMAT.read(SAMPLES / "2/journal/run.json") == ("/home/user/pytorch", "venv")
 
 
 def test_a_record_of_hooks_of_format_1():
