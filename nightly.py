@@ -116,6 +116,36 @@ class UsageError(Error):
     exit_code = 2
 
 
+class CannotRenameFolder(Error):
+    """As on some network file systems, and in a container for a folder that came with its image."""
+
+
+class UnusableBuild(Error):
+    """A build that was obtained, but does not work here."""
+
+    kind = "unusable-build"
+
+
+class ImportFailure(UnusableBuild):
+    """The import check has failed, and nothing is wrong with the files."""
+
+    kind = "import"
+
+
+class Conflict(Error):
+    """A move that git cannot make by itself."""
+
+    kind = "conflict"
+
+
+class InUse(Error):
+    """Another run has what we need, and may be waiting for us."""
+
+
+class UncommittedWork(Error):
+    kind = "uncommitted-work"
+
+
 def program_name() -> str:
     """What the user types to run us: `nightly` once installed, else the file's name."""
     if Path(sys.argv[0]).name in ("nightly", "nightly.exe"):
@@ -151,12 +181,6 @@ def decode_exactly(data: bytes) -> str:
 
 def encode_exactly(text: str) -> bytes:
     return text.encode("utf-8", "surrogateescape")
-
-
-def with_final_newline(text: str) -> str:
-    if text and not text.endswith("\n"):
-        return text + "\n"
-    return text
 
 
 def first_line(text: str) -> str:
@@ -363,10 +387,6 @@ def redacted_command(words: Iterable[str]) -> str:
     return shlex.join(map(redact_argument, words))
 
 
-def has_secret(text: str) -> bool:
-    return redact(text) != text
-
-
 def public_url(url: str) -> str:
     """The URL as it may be stored: without credentials, query or fragment."""
     parts = urlsplit(url)
@@ -380,14 +400,6 @@ def public_url(url: str) -> str:
 # Variables
 # ======================================================================================
 
-OUR_VARIABLES = (
-    "NIGHTLY_CACHE_DIR",
-    "NIGHTLY_CACHE_MAX_SIZE",
-    "NIGHTLY_INDEX_URL",
-    "NIGHTLY_MIRROR",
-    "NIGHTLY_REMOTE",
-    "NIGHTLY_TIMEOUT",
-)
 QUANTITY = re.compile(r"(?P<number>[0-9]{1,15}(\.[0-9]+)?) *(?P<unit>\w*)")
 
 
@@ -477,14 +489,6 @@ def borrowing_from_pip() -> Iterator[None]:
                 del sys.modules[name]
 
 
-def parse_toml(text: str) -> dict[str, Any]:
-    name = "tomllib"
-    if sys.version_info < (3, 11):
-        name = "tomli"
-    table: dict[str, Any] = import_or_borrow(name).loads(text)
-    return table
-
-
 # ======================================================================================
 # Operating systems
 # ======================================================================================
@@ -502,6 +506,11 @@ class System(NamedTuple):
     scripts: str = "bin"
     site_packages: str = "lib/*/site-packages"
     exe_suffix: str = ""
+
+    @staticmethod
+    def of(platform: str) -> System:
+        """The system with that `sys.platform`."""
+        return {"win32": WINDOWS, "darwin": MACOS}.get(platform, LINUX)
 
 
 LINUX = System(
@@ -532,12 +541,7 @@ WINDOWS = System(
 XDG_DEFAULTS = {"XDG_CONFIG_DIRS": "/etc/xdg", "XDG_CONFIG_HOME": "~/.config"}
 
 
-def system_of(platform: str) -> System:
-    """The system with that `sys.platform`."""
-    return {"win32": WINDOWS, "darwin": MACOS}.get(platform, LINUX)
-
-
-HOST = system_of(sys.platform)
+HOST = System.of(sys.platform)
 
 
 def expand_folder(template: str) -> list[Path]:
@@ -753,22 +757,6 @@ def remove(path: str | Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
 
 
-class CannotRenameFolder(Error):
-    """As on some network file systems, and in a container for a folder that came with its image."""
-
-
-def rename(source: str | Path, target: str | Path) -> None:
-    try:
-        os.rename(source, target)
-    except OSError as error:
-        if error.errno not in (errno.EXDEV, errno.ENOSYS, errno.ENOTSUP) or not is_real_folder(source):
-            raise
-        raise CannotRenameFolder(
-            f"the file system cannot rename the folder {source} ({error.strerror})",
-            "If that is a venv, delete it yourself. Otherwise, keep the checkout on another file system.",
-        ) from None
-
-
 def make_writable(path: str) -> None:
     with contextlib.suppress(OSError):
         mode = os.lstat(path).st_mode
@@ -917,15 +905,6 @@ def printable(text: str) -> str:
     return redact(mask_known_secrets(CONTROL_CODE.sub("", text)))
 
 
-def confirm(question: str) -> bool:
-    """Ask the user. Without a terminal, the answer is no."""
-    if not is_terminal(sys.stdin) or not is_terminal(sys.stderr):
-        return False
-    print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
-    answer = sys.stdin.readline()
-    return answer.strip().lower() in ("y", "yes")
-
-
 class Console:
     """Standard error, with colour and a progress line where it is a terminal."""
 
@@ -971,6 +950,9 @@ class Console:
                 self._progress_width = 0
 
 
+Row = tuple[str, str]  # of a table: a label and a text
+
+
 class Log:
     """The console and the run's log folder. Whatever leaves the program passes through here."""
 
@@ -984,6 +966,12 @@ class Log:
         self._early_lines: list[str] = []  # from before we know where the log belongs
         self._warnings: set[str] = set()  # each is given once
         self._mutex = threading.RLock()
+
+    def set_verbosity(self, verbose: bool, quiet: bool) -> None:
+        if verbose:
+            self.verbosity = VERBOSE
+        elif quiet:
+            self.verbosity = QUIET
 
     def open(self, parent: Path, argv: Sequence[str], header: Iterable[str]) -> None:
         """Start the log folder, with all that was recorded so far, and delete the oldest ones."""
@@ -1101,6 +1089,18 @@ class Log:
             yield
         finally:
             self.verbosity = before
+
+    def write_step_outputs(self, outputs: Mapping[str, str]) -> None:
+        """For the later steps of a GitHub Actions job."""
+        path = variable("GITHUB_OUTPUT")
+        if not self.on_github or not path:
+            return
+        try:
+            with open(path, "a", encoding="utf-8", errors="surrogateescape") as file:
+                for name, value in outputs.items():
+                    file.write(f"{name}={' '.join(value.splitlines())}\n")
+        except OSError as error:  # the change stands, so this is no failure
+            self.warn(f"cannot write the step's outputs: {error}")
 
 
 PROGRESS_LINE_EVERY = 5  # seconds, where there is no terminal to draw on
@@ -1247,6 +1247,12 @@ class Lock:
 
     def __exit__(self, *exception: object) -> None:
         self.release()
+
+    def acquire_or_refuse(self, log: Log, subject: Path, wait: bool) -> None:
+        if wait:
+            self.acquire(log, subject)
+        elif not self.try_acquire():
+            raise InUse(f"another run is using {subject}")
 
 
 @contextlib.contextmanager
@@ -1575,6 +1581,9 @@ class Recipe(NamedTuple):
     def exclusion_of(self, path: str) -> str | None:
         return first(reason for text, reason in self.exclusions.items() if verbose_pattern(text).fullmatch(path))
 
+    def is_cuda_registration(self, symbol: str) -> bool:
+        return verbose_pattern(self.cuda_registrations).fullmatch(symbol) is not None
+
 
 TORCH_PROBE = r"""
 import json, re, sysconfig, torch, torch.distributed.rpc
@@ -1696,6 +1705,10 @@ class Project(NamedTuple):
             return True
         return distribution in (self.built_against, *self.companions)
 
+    def has_own_requirement(self, distribution: str) -> bool:
+        """May only the build's index supply it?"""
+        return verbose_pattern(self.own_requirements).fullmatch(distribution) is not None
+
     def is_native(self, path: str) -> bool:
         if self.native_sources is None:
             return False
@@ -1717,6 +1730,18 @@ class Project(NamedTuple):
             if not any(map(pattern.fullmatch, paths)):
                 return required
         return None
+
+    def generator_commands(self, changed: Iterable[str]) -> list[str]:
+        """The commands that bring the stubs up to date with those sources."""
+        commands = []
+        for path in changed:
+            matching = (generator for generator in self.stub_generators if re.fullmatch(generator.sources, path))
+            if generator := first(matching):
+                commands.append(generator.command)
+        return unique(commands)
+
+    def sync_advice(self, *flags: str) -> str:
+        return f"run `{shlex.join([PROGRAM, self.sync_command, *flags])}`"
 
 
 PROJECTS = (
@@ -2416,6 +2441,24 @@ class Build(NamedTuple):
 
         return content(self) == content(other)
 
+    def pin_flags(self) -> list[str]:
+        """The flags that ask for this very wheel."""
+        wheel = self.main_wheel
+        if wheel.listed_on:
+            flags = ["--wheel-version", wheel.version]
+        else:
+            flags = ["--wheel", wheel.url]
+        if self.index_url:
+            flags += ["--index-url", self.index_url]
+        elif wheel.listed_on and self.variant == str(CPU):
+            flags.append("--cpu")  # on macOS, the version does not say so
+        return flags
+
+    def restack_advice(self) -> str:
+        if is_prerelease(self.version):
+            return f"`{PROGRAM} pull --restack` puts your commits on the newest build"
+        return f"`git rebase --interactive {self.commit[:12]}` lets you drop their commits"
+
 
 # ======================================================================================
 # Receipts
@@ -2707,116 +2750,20 @@ JOURNAL_HEADER_FORMAT = Format[JournalHeader]("journal", 2, JournalHeader)
 # ======================================================================================
 
 
-@stored_as_row
-class Member(NamedTuple):
-    """A file of a wheel."""
-
-    size: int
-    crc: int
-    executable: bool
-
-    @property
-    def fingerprint(self) -> Fingerprint:
-        return Fingerprint(self.size, self.crc)
-
-
-class MemberList(NamedTuple):
-    members: Mapping[str, Member]
-
-
-class EntryRecord(NamedTuple):
-    """What describes a wheel in the cache."""
-
-    wheel: Wheel
-    texts: Mapping[str, str]  # METADATA and its neighbours by name, and `version.py` by path
-    stamp: int  # the modification time of every unpacked file, so that an altered one stands out
-    size: int  # of the archive and its unpacked files
-
-
-class RemoteVersion(NamedTuple):
-    """What tells one upload of a file from the next. A download resumes only within one."""
-
-    size: int | None = None
-    validator: Annotated[str | None, "edition"] = None  # the ETag, or else the date
-
-
-class Claim(NamedTuple):
-    """The cache entries that a tree uses, or could roll back to."""
-
-    root: str
-    git_dir: str
-    keys: tuple[str, ...]
-
-
-Verdict = Literal["good", "bad", "skip"]
-
-
-class Bisection(NamedTuple):
-    """The results of an unfinished bisection."""
-
-    question: str  # a hash of the command, and of how it is run
-    verdicts: Mapping[str, Verdict]
-
-
-class HookRecord(NamedTuple):
-    """Where our git hooks are, if they stand in front of the user's own."""
-
-    folder: str  # what we have set core.hooksPath to
-    old_setting: str | None  # the clone's own core.hooksPath before that
-
-
-class Ancestry(NamedTuple):
-    """What a remote has told of the history that a shallow clone lacks."""
-
-    ancestors: Mapping[str, tuple[str, ...]] = {}  # some of them, for each commit at which the clone ends
-
-
-class Release(NamedTuple):
-    version: str
-    variant: str
-    commit: str
-    index_url: str | None
-
-
-class Releases(NamedTuple):
-    """The releases that a clone's trees have had. Nothing else may tell a branch of one from the main branch."""
-
-    releases: tuple[Release, ...] = ()
-
-
-class BuildConfig(NamedTuple):
-    """What a build says of how it was compiled, and of this machine."""
-
-    flags: tuple[str, ...]
-    unknown_macros: tuple[str, ...]  # which it may have set for some of its files
-    capability: str  # of the CPU
-    machine: str = ""
-
-
-class Refusals(NamedTuple):
-    """Why `build` last refused some sources, which only their symbols could tell."""
-
-    reasons: Mapping[str, str] = {}
-    sources: Mapping[str, Fingerprint] = {}
-
-
-CACHE_LAYOUT = "v1"
-ENTRY_FORMAT = Format[EntryRecord]("cache entry", 1, EntryRecord)
-MEMBERS_FORMAT = Format[MemberList]("member list", 1, MemberList)
-REMOTE_VERSION_FORMAT = Format[RemoteVersion]("download note", 1, RemoteVersion)
-CLAIM_FORMAT = Format[Claim]("claim", 1, Claim)
-BISECTION_FORMAT = Format[Bisection]("bisection", 1, Bisection)
-ANCESTRY_FORMAT = Format[Ancestry]("record of ancestry", 1, Ancestry)
-RELEASES_FORMAT = Format[Releases]("record of releases", 1, Releases)
-BUILD_CONFIG_FORMAT = Format[BuildConfig]("record of compiler flags", 1, BuildConfig)
-REFUSALS_FORMAT = Format[Refusals]("record of refused sources", 1, Refusals)
-HOOKS_FORMAT = Format[HookRecord]("record of hooks", 1, HookRecord)
-
 # ======================================================================================
 # Manifest files
 # ======================================================================================
 
 MANIFEST_VERSION = 1
+
+
+REPOSITORY_URL = re.compile(
+    r"""
+    (https?:// | ssh://git@) \w[\w.-]* (:\d+)? (/\w[\w.-]*)+ /?
+    | git@ \w[\w.-]* : \w[\w.-]* (/\w[\w.-]*)*    # as scp writes it
+    """,
+    re.VERBOSE | re.ASCII,
+)
 
 
 class PinnedSource(NamedTuple):
@@ -3050,6 +2997,11 @@ class PipSettings(NamedTuple):
     def all_indexes(self) -> list[str]:
         return [self.main_index, *map(as_url, self.words("extra-index-url"))]
 
+    def ca_bundles(self) -> list[str]:
+        """The certificates that the user has given to pip."""
+        bundles = (self.get("cert"), variable("REQUESTS_CA_BUNDLE"), variable("CURL_CA_BUNDLE"))
+        return unique(os.path.expanduser(bundle) for bundle in bundles if bundle)
+
 
 # ======================================================================================
 # Credentials and certificates
@@ -3125,12 +3077,6 @@ class Credentials:
         return f"Basic {encoded}"
 
 
-def own_ca_bundles(settings: PipSettings) -> list[str]:
-    """The certificates that the user has given to pip."""
-    bundles = (settings.get("cert"), variable("REQUESTS_CA_BUNDLE"), variable("CURL_CA_BUNDLE"))
-    return unique(os.path.expanduser(bundle) for bundle in bundles if bundle)
-
-
 class TlsSettings:
     """Trusts the servers that pip trusts."""
 
@@ -3142,7 +3088,7 @@ class TlsSettings:
 
         # From 3.13 on, Python refuses some companies' authorities that pip accepts.
         context.verify_flags &= ~ssl.VERIFY_X509_STRICT
-        for bundle in own_ca_bundles(self.settings):
+        for bundle in self.settings.ca_bundles():
             try:
                 if os.path.isdir(bundle):
                     context.load_verify_locations(capath=bundle)
@@ -3533,6 +3479,15 @@ class Http:
                 url = response.url
             return Page(decode_text(gunzipped(url, bytes(body))), url)
 
+    def links(self, index: str, *folders: str) -> list[str]:
+        """The links on a page below an index. A missing page has none, and some mirrors give a bare 403 for that."""
+        try:
+            return links_in(self.page(folder_url(index, *folders)))
+        except HttpError as error:
+            if isinstance(error, NotFound) or (error.status == 403 and self.has_access_to(index)):
+                return []
+            raise
+
 
 def check_page_size(url: str, size: int) -> None:
     if size > PAGE_LIMIT:
@@ -3546,6 +3501,16 @@ def check_page_size(url: str, size: int) -> None:
 WHEEL_LIMIT = 64 * GB
 SMALLEST_TO_READ_AHEAD = 4 * MB
 REMOTE_VERSION_FILE = "download.json"
+
+
+class RemoteVersion(NamedTuple):
+    """What tells one upload of a file from the next. A download resumes only within one."""
+
+    size: int | None = None
+    validator: Annotated[str | None, "edition"] = None  # the ETag, or else the date
+
+
+REMOTE_VERSION_FORMAT = Format[RemoteVersion]("download note", 1, RemoteVersion)
 
 
 def remote_version_of(response: HTTPResponse) -> RemoteVersion:
@@ -3918,16 +3883,6 @@ def wheels_among(links: Iterable[str], index: str, name: str) -> list[Wheel]:
     return [wheel for wheel in wheels if wheel and wheel.name == name]
 
 
-def read_links(http: Http, index: str, *folders: str) -> list[str]:
-    """The links on a page below an index. A missing page has none, and some mirrors give a bare 403 for that."""
-    try:
-        return links_in(http.page(folder_url(index, *folders)))
-    except HttpError as error:
-        if isinstance(error, NotFound) or (error.status == 403 and http.has_access_to(index)):
-            return []
-        raise
-
-
 def last_date(wheels: Iterable[Wheel]) -> date:
     versions = {wheel.version for wheel in wheels}
     return max(filter(None, map(date_of, versions)), default=date.min)
@@ -3958,7 +3913,7 @@ class Mirror:
         return sorted(found, reverse=True)
 
     def _read(self, variant: Variant) -> list[Wheel]:
-        links = read_links(self.http, self.url, str(variant), self.name)
+        links = self.http.links(self.url, str(variant), self.name)
         return [wheel for wheel in wheels_among(links, folder_url(self.url, str(variant)), self.name) if wheel.date]
 
     def wheels_by_variant(self, variants: Sequence[Variant]) -> dict[Variant, list[Wheel]]:
@@ -4055,6 +4010,32 @@ UNSAFE_CHARACTER = re.compile(
     """,
     re.VERBOSE,
 )
+
+
+@stored_as_row
+class Member(NamedTuple):
+    """A file of a wheel."""
+
+    size: int
+    crc: int
+    executable: bool
+
+    @property
+    def fingerprint(self) -> Fingerprint:
+        return Fingerprint(self.size, self.crc)
+
+
+class MemberList(NamedTuple):
+    members: Mapping[str, Member]
+
+
+class EntryRecord(NamedTuple):
+    """What describes a wheel in the cache."""
+
+    wheel: Wheel
+    texts: Mapping[str, str]  # METADATA and its neighbours by name, and `version.py` by path
+    stamp: int  # the modification time of every unpacked file, so that an altered one stands out
+    size: int  # of the archive and its unpacked files
 
 
 class BadWheel(Error):
@@ -4330,25 +4311,25 @@ SIZE_UNITS = {
 RESUMABLE_FOR = timedelta(days=3)
 
 
-def cache_home() -> Path:
-    if chosen := os.environ.get("NIGHTLY_CACHE_DIR"):
-        return user_path(chosen)
-    homes = [folder for template in HOST.cache_homes for folder in expand_folder(template)]
-    home = first(folder for folder in homes if folder.is_absolute())
-    if home is None:
-        raise Error("there is no home folder for the cache: HOME is not set", "Set HOME or NIGHTLY_CACHE_DIR.")
-    return home / "nightly.py"
+class Claim(NamedTuple):
+    """The cache entries that a tree uses, or could roll back to."""
+
+    root: str
+    git_dir: str
+    keys: tuple[str, ...]
+
+
+CACHE_LAYOUT = "v1"
+ENTRY_FORMAT = Format[EntryRecord]("cache entry", 1, EntryRecord)
+MEMBERS_FORMAT = Format[MemberList]("member list", 1, MemberList)
+CLAIM_FORMAT = Format[Claim]("claim", 1, Claim)
 
 
 def unwritable_cache_error(error: OSError) -> Error:
     return Error(
-        f"cannot write to the cache {cache_home()}: {error.strerror}",
+        f"cannot write to the cache {Cache.home()}: {error.strerror}",
         "Set NIGHTLY_CACHE_DIR to a folder of your own, best on the checkout's file system.",
     )
-
-
-def cache_size_limit() -> float:
-    return number_variable("NIGHTLY_CACHE_MAX_SIZE", 20 * GB, SIZE_UNITS)
 
 
 class WheelInfo(NamedTuple):
@@ -4364,6 +4345,17 @@ class WheelInfo(NamedTuple):
     def version_value(self, name: str) -> str | None:
         """A string that its `version.py` assigns."""
         return version_file_value(self.texts.get(f"{self.wheel.name}/version.py", ""), name)
+
+    def git_version(self) -> str:
+        """The commit that a wheel was built from."""
+        wheel = self.wheel
+        git_version = self.version_value("git_version")
+        if not git_version or not re.fullmatch(SHA, git_version):
+            raise UnusableBuild(
+                f"{wheel.filename} names no commit: {wheel.name}/version.py has no valid git_version",
+                "Choose another build.",
+            )
+        return git_version.lower()
 
 
 class PendingEntry:
@@ -4510,7 +4502,7 @@ class Cache:
     """
 
     def __init__(self) -> None:
-        self.root = cache_home() / CACHE_LAYOUT
+        self.root = Cache.home() / CACHE_LAYOUT
 
     def lock(self, name: str) -> Lock:
         """All writing to the cache starts with a lock."""
@@ -4638,6 +4630,20 @@ class Cache:
                 finally:
                     remove(folder)
                 return
+
+    @staticmethod
+    def home() -> Path:
+        if chosen := os.environ.get("NIGHTLY_CACHE_DIR"):
+            return user_path(chosen)
+        homes = [folder for template in HOST.cache_homes for folder in expand_folder(template)]
+        home = first(folder for folder in homes if folder.is_absolute())
+        if home is None:
+            raise Error("there is no home folder for the cache: HOME is not set", "Set HOME or NIGHTLY_CACHE_DIR.")
+        return home / "nightly.py"
+
+    @staticmethod
+    def size_limit() -> float:
+        return number_variable("NIGHTLY_CACHE_MAX_SIZE", 20 * GB, SIZE_UNITS)
 
 
 class TreeClaim:
@@ -4945,6 +4951,9 @@ OLDEST_GIT = (2, 31)
 FIX_AND_RETRY = "Fix that, and run again."
 
 
+Versions = Mapping[str, str | None]  # None for a path that is not there
+
+
 class Change(NamedTuple):
     """How a path differs between two sides of a diff. Each is a mode and an object's name, or None for no file."""
 
@@ -4966,18 +4975,6 @@ class Change(NamedTuple):
     @property
     def is_submodule(self) -> bool:
         return any(side.startswith(SUBMODULE_MODE) for side in self if side)
-
-
-def checked_git_version(log: Log) -> str:
-    """An older git would silently ignore the settings that we give it."""
-    text = run_child(log, ["git", "--version"]).text
-    found = numbers_in(text)[:3]
-    if found and found < OLDEST_GIT:
-        raise Error(
-            f"nightly.py needs git {dotted(OLDEST_GIT)} or newer, and {shutil.which('git')} is {dotted(found)}",
-            "Install a newer one; conda-forge has one that needs no administrator.",
-        )
-    return text
 
 
 def git_environment(settings: Sequence[Setting]) -> dict[str, str]:
@@ -5189,18 +5186,58 @@ class Git:
         only_objects = ("--no-tags", "--no-recurse-submodules", "--no-write-fetch-head", "--no-prune", "--refmap=")
         return self.attempt("fetch", "--quiet", *only_objects, *flags, "--", remote, *refs)
 
+    @staticmethod
+    def checked_version(log: Log) -> str:
+        """An older git would silently ignore the settings that we give it."""
+        text = run_child(log, ["git", "--version"]).text
+        found = numbers_in(text)[:3]
+        if found and found < OLDEST_GIT:
+            raise Error(
+                f"nightly.py needs git {dotted(OLDEST_GIT)} or newer, and {shutil.which('git')} is {dotted(found)}",
+                "Install a newer one; conda-forge has one that needs no administrator.",
+            )
+        return text
 
-def scratch_repository(log: Log, folder: Path, url: str, settings: Sequence[Setting]) -> Git:
-    """An empty repository whose `origin` is the URL.
+    @staticmethod
+    def in_new_repository(log: Log, folder: Path, url: str, settings: Sequence[Setting]) -> Git:
+        """An empty repository whose `origin` is the URL.
 
-    Shallow and filtered fetches go here: in the user's clone they would change its depth
-    and its config for good.
-    """
-    (folder / "objects").mkdir(parents=True)
-    (folder / "refs").mkdir()
-    (folder / "HEAD").write_bytes(b"ref: refs/heads/scratch\n")
-    (folder / "config").write_bytes(b"[core]\nrepositoryformatversion = 0\nbare = true\n")
-    return Git(log, folder, [*settings, ("remote.origin.url", url)], env={"GIT_DIR": "."})
+        Shallow and filtered fetches go here: in the user's clone they would change its depth
+        and its config for good.
+        """
+        (folder / "objects").mkdir(parents=True)
+        (folder / "refs").mkdir()
+        (folder / "HEAD").write_bytes(b"ref: refs/heads/scratch\n")
+        (folder / "config").write_bytes(b"[core]\nrepositoryformatversion = 0\nbare = true\n")
+        return Git(log, folder, [*settings, ("remote.origin.url", url)], env={"GIT_DIR": "."})
+
+    def remote_urls(self) -> dict[str, str]:
+        return {key.removeprefix("remote.").removesuffix(".url"): url for key, url in self.config(r"^remote\..*\.url$")}
+
+    def stage(self, versions: Versions) -> None:
+        records = [f"{version or f'0 {NO_OBJECT}'}\t{path}" for path, version in versions.items()]
+        if records:
+            self.run("update-index", "-z", "--index-info", stdin=nul_separated(records))
+
+    def branch_tips(self) -> dict[str, str]:
+        lines = self.run("for-each-ref", "--format=%(refname:lstrip=2) %(objectname)", "refs/heads", log_output=False)
+        return dict(line.split(" ") for line in lines.split("\n") if line)
+
+    def merge_base_with(self, ref: str) -> str:
+        commit = None
+        if not ref.startswith("-"):
+            commit = self.commit_of(ref)
+        if commit is None:
+            raise Error(
+                f"--base {ref} is no commit of this clone",
+                "Fetch it. In a pull request's workflow, check out with `fetch-depth: 2` and give `--base HEAD^`.",
+            )
+        if base := self.merge_base(commit, "HEAD"):
+            return base
+        # A shallow clone hides HEAD's parents from merge-base.
+        if f"parent {commit}" in self.run("cat-file", "commit", "HEAD").partition("\n\n")[0].split("\n"):
+            return commit
+        raise Error(f"{ref} and HEAD share no history in this clone", "If it is shallow, run `git fetch --deepen=100`.")
 
 
 # ======================================================================================
@@ -5225,10 +5262,6 @@ COMPILE_COMMANDS = "compile_commands.json"  # at the root; a copy in `Tree.build
 CALLED_FROM_OUR_GIT = "NIGHTLY_IS_RUNNING"  # a variable for any nightly.py that a hook starts
 
 
-class UncommittedWork(Error):
-    kind = "uncommitted-work"
-
-
 def concurrent_change_error(what: str) -> Error:
     return Error(f"{what} while nightly.py was at work", "Run it again.")
 
@@ -5245,6 +5278,7 @@ class Tree:
         self.project = project
         self.source = self.root / project.source
         self.state_dir = git_dir / OUR_FOLDER
+        self.journal_dir = self.state_dir / "journal"  # of a run that is under way
         self.build_dir = self.state_dir / "build"
 
     @staticmethod
@@ -5453,6 +5487,69 @@ class Tree:
                 link_or_copy(join(base, file), join(folder, file))
         self.log.warn(f"{listed(paths)} {reason}; copies are in {folder}")
 
+    def upstream_remotes(self) -> list[str]:
+        """The names of the clone's remotes that are upstream, and no fork."""
+        chosen = variable("NIGHTLY_REMOTE")
+        urls = self.git.remote_urls()
+        return [name for name, url in urls.items() if chosen in (name, url) or is_upstream(self.project, url)]
+
+    def require_shared_history(self, commit: str, other: str) -> None:
+        if self.git.merge_base(commit, other):
+            return
+        cause = f"{commit[:12]} shares no history with upstream's commit {other[:12]}"
+        if self.shallow_ends():
+            raise Error(cause, "The clone is too shallow: run `git fetch --unshallow`.")
+        raise Error(cause, f"Start from the build's commit with `{PROGRAM} checkout`.")
+
+    def suggest_fetching(self, build: Build) -> None:
+        """We move no remote-tracking ref, so `origin/main..HEAD` may show other people's commits."""
+        for remote in self.upstream_remotes():
+            tip = self.git.commit_of(f"refs/remotes/{remote}/{MAIN_BRANCH}")
+            if tip and tip != build.commit and self.git.is_ancestor(tip, build.commit):
+                self.log.say(
+                    "Note", f"{remote}/{MAIN_BRANCH} is older than this build; `git fetch {remote}` updates it"
+                )
+
+    def delete_branch(self, git: Git, branch: str, at: str) -> None:
+        """Provided that it is still at that commit, and that no other worktree is on it."""
+        if branch not in self.branches_of_other_worktrees():
+            git.attempt("update-ref", "-d", f"refs/heads/{branch}", at)
+
+    def require_no_conflicts(self) -> None:
+        """After git's own merge or rebase."""
+        paths = self.git.conflicts()
+        sync = f"`{PROGRAM} {self.project.sync_command} --offline`"
+        if name := self.operation_in_progress():
+            raise Conflict(
+                f"`git {name}` has stopped, with conflicts in {listed(paths, 20)}; the new binaries are in place",
+                f"Resolve them, `git add` the files, and run `git {name} --continue` and {sync}. "
+                f"To give up, run `git {name} --abort` and `{PROGRAM} rollback`.",
+                paths,
+            )
+        if paths:
+            raise Conflict(
+                f"your uncommitted changes have conflicts in {listed(paths, 20)}; git has kept them in `git stash`",
+                f"Resolve them, `git add` the files, and run `git stash drop` and {sync}.",
+                paths,
+            )
+
+    def has_open_journal(self) -> bool:
+        """Is a run under way, or is one not yet undone?"""
+        return (self.journal_dir).exists()
+
+    def require_movable(self, autostash: bool | None) -> None:
+        """Refuse to move git over unfinished work, unless that is to be taken along."""
+        if not autostash:
+            self.require_clean()
+            return
+        self.require_no_operation()
+        if conflicts := self.git.conflicts():
+            raise Conflict(
+                f"there are unresolved conflicts in {listed(conflicts)}",
+                "Resolve them, and `git add` the files.",
+                conflicts,
+            )
+
 
 # ======================================================================================
 # Git's lock files
@@ -5469,54 +5566,57 @@ LOCKS_OF_A_WORKTREE = ("*.lock", "reftable/*.lock", "logs/**/*.lock")
 LOCKS_OF_A_CLONE = ("refs/**/*.lock", "logs/refs/**/*.lock", "reftable/*.lock", "packed-refs.*", "shallow.lock")
 
 
-def remove_git_locks(tree: Tree, since: float, until: float) -> None:
-    """Those that were last written between two times."""
-    paths = [path for pattern in LOCKS_OF_A_WORKTREE for path in tree.git_dir.glob(pattern)]
-    paths += [path for pattern in LOCKS_OF_A_CLONE for path in tree.common_dir.glob(pattern)]
-    for path in paths:
-        status = lstat(path)
-        if status and since <= status.st_mtime <= until:
-            tree.log.debug(f"removing {path}, which our own git left")
-            remove(path)
+class GitLocks(NamedTuple):
+    """The lock files that our own git commands take in a clone."""
 
+    tree: Tree
 
-def remove_dead_gits_locks(tree: Tree) -> None:
-    for folder in tree.state_dir.glob(f"{WATCH_PREFIX}*"):
-        began = lstat(folder / "began")
-        last_seen = lstat(folder / "alive")
-        with Lock(folder / "alive") as lock:
-            # The git may have outlived us.
-            lock.acquire(tree.log, tree.root, give_up_after=ORPHAN_PATIENCE)
-            if not lock.try_acquire():
-                continue
-        if began and last_seen:
-            remove_git_locks(tree, began.st_mtime, last_seen.st_mtime + TIME_SLACK)
-        remove(folder)
+    def remove_between(self, since: float, until: float) -> None:
+        """Those that were last written between two times."""
+        paths = [path for pattern in LOCKS_OF_A_WORKTREE for path in self.tree.git_dir.glob(pattern)]
+        paths += [path for pattern in LOCKS_OF_A_CLONE for path in self.tree.common_dir.glob(pattern)]
+        for path in paths:
+            status = lstat(path)
+            if status and since <= status.st_mtime <= until:
+                self.tree.log.debug(f"removing {path}, which our own git left")
+                remove(path)
 
-
-@contextlib.contextmanager
-def watching_git(tree: Tree) -> Iterator[Git]:
-    """The git for commands that take locks in the clone."""
-    folder = tree.state_dir / f"{WATCH_PREFIX}{os.getpid()}"
-    has_ended = threading.Event()
-
-    def beat() -> None:
-        while not has_ended.wait(HEARTBEAT):
-            os.utime(folder / "alive")
-
-    with Lock(folder / "alive") as lock:
-        lock.try_acquire()
-        (folder / "began").touch()
-        deaths_before = len(killed_children)
-        Task(beat)
-        try:
-            yield tree.git.but_with(inherit=[lock])
-        finally:
-            has_ended.set()
-            if len(killed_children) > deaths_before:
-                remove_git_locks(tree, (folder / "began").stat().st_mtime, FOREVER)
-            lock.release()
+    def remove_left_over(self) -> None:
+        for folder in self.tree.state_dir.glob(f"{WATCH_PREFIX}*"):
+            began = lstat(folder / "began")
+            last_seen = lstat(folder / "alive")
+            with Lock(folder / "alive") as lock:
+                # The git may have outlived us.
+                lock.acquire(self.tree.log, self.tree.root, give_up_after=ORPHAN_PATIENCE)
+                if not lock.try_acquire():
+                    continue
+            if began and last_seen:
+                self.remove_between(began.st_mtime, last_seen.st_mtime + TIME_SLACK)
             remove(folder)
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[Git]:
+        """The git for commands that take locks in the clone."""
+        folder = self.tree.state_dir / f"{WATCH_PREFIX}{os.getpid()}"
+        has_ended = threading.Event()
+
+        def beat() -> None:
+            while not has_ended.wait(HEARTBEAT):
+                os.utime(folder / "alive")
+
+        with Lock(folder / "alive") as lock:
+            lock.try_acquire()
+            (folder / "began").touch()
+            deaths_before = len(killed_children)
+            Task(beat)
+            try:
+                yield self.tree.git.but_with(inherit=[lock])
+            finally:
+                has_ended.set()
+                if len(killed_children) > deaths_before:
+                    self.remove_between((folder / "began").stat().st_mtime, FOREVER)
+                lock.release()
+                remove(folder)
 
 
 # ======================================================================================
@@ -5524,6 +5624,12 @@ def watching_git(tree: Tree) -> Iterator[Git]:
 # ======================================================================================
 
 GLOB_CHARACTER = re.compile(r"[][*?\\ ]")
+
+
+def with_final_newline(text: str) -> str:
+    if text and not text.endswith("\n"):
+        return text + "\n"
+    return text
 
 
 class ExcludeBlock:
@@ -5562,19 +5668,19 @@ class ExcludeBlock:
                 text = with_final_newline(text) + "\n".join(lines) + "\n"
             write_atomically(self.path.resolve(), text)
 
+    @staticmethod
+    def patterns_for(tree: Tree, placed: Collection[str]) -> list[str]:
+        """A pattern for each placed file that the project's .gitignore misses.
 
-def exclude_patterns(tree: Tree, placed: Collection[str]) -> list[str]:
-    """A pattern for each placed file that the project's .gitignore misses.
-
-    One for a whole folder would also hide what the user adds to it later.
-    """
-    top_folders = sorted(set(map(top_folder_of, placed)))
-    visible = tree.git.records("ls-files", "--others", "--exclude-per-directory=.gitignore", "--", *top_folders)
-    names = [path for path in visible if path in placed]
-    if tree.has_our_compile_commands():
-        names.append(COMPILE_COMMANDS)
-    patterns = ["/" + GLOB_CHARACTER.sub(r"\\\g<0>", name) for name in sorted(names)]
-    return [*tree.project.by_products, *patterns]
+        One for a whole folder would also hide what the user adds to it later.
+        """
+        top_folders = sorted(set(map(top_folder_of, placed)))
+        visible = tree.git.records("ls-files", "--others", "--exclude-per-directory=.gitignore", "--", *top_folders)
+        names = [path for path in visible if path in placed]
+        if tree.has_our_compile_commands():
+            names.append(COMPILE_COMMANDS)
+        patterns = ["/" + GLOB_CHARACTER.sub(r"\\\g<0>", name) for name in sorted(names)]
+        return [*tree.project.by_products, *patterns]
 
 
 # ======================================================================================
@@ -5587,20 +5693,29 @@ GHSTACK_MARK = "[ghstack-poisoned]"  # in the message of every commit that ghsta
 HISTORY_DEPTH = 10_000  # commits, without their trees: about half a year of PyTorch
 
 
+class Ancestry(NamedTuple):
+    """What a remote has told of the history that a shallow clone lacks."""
+
+    ancestors: Mapping[str, tuple[str, ...]] = {}  # some of them, for each commit at which the clone ends
+
+
+ANCESTRY_FORMAT = Format[Ancestry]("record of ancestry", 1, Ancestry)
+
+
 class NightlyCommit(NamedTuple):
     commit: str
     source: str  # which has the same files, but is no ancestor of it
 
-
-def nightly_commit_under_head(git: Git) -> NightlyCommit | None:
-    """If HEAD is on upstream's nightly branch, as a checkout from a manifest is, or a few commits beyond."""
-    recent = git.run(
-        "rev-list", "--max-count=200", "--first-parent", "--pretty=oneline", "HEAD", "--", log_output=False
-    )
-    for commit, subject in subjects_in(recent).items():
-        if nightly := NIGHTLY_SUBJECT.match(subject):
-            return NightlyCommit(commit, nightly["source"].lower())
-    return None
+    @staticmethod
+    def under_head(git: Git) -> NightlyCommit | None:
+        """If HEAD is on upstream's nightly branch, as a checkout from a manifest is, or a few commits beyond."""
+        recent = git.run(
+            "rev-list", "--max-count=200", "--first-parent", "--pretty=oneline", "HEAD", "--", log_output=False
+        )
+        for commit, subject in subjects_in(recent).items():
+            if nightly := NIGHTLY_SUBJECT.match(subject):
+                return NightlyCommit(commit, nightly["source"].lower())
+        return None
 
 
 class Remote(NamedTuple):
@@ -5608,24 +5723,13 @@ class Remote(NamedTuple):
     url: str
 
 
-def remote_urls(git: Git) -> dict[str, str]:
-    return {key.removeprefix("remote.").removesuffix(".url"): url for key, url in git.config(r"^remote\..*\.url$")}
-
-
 def is_upstream(project: Project, url: str) -> bool:
     return re.search(rf"(^|[:/]){re.escape(project.upstream)}(\.git)?/?$", url, re.IGNORECASE) is not None
 
 
-def upstream_remotes(tree: Tree) -> list[str]:
-    """The names of the clone's remotes that are upstream, and no fork."""
-    chosen = variable("NIGHTLY_REMOTE")
-    urls = remote_urls(tree.git)
-    return [name for name, url in urls.items() if chosen in (name, url) or is_upstream(tree.project, url)]
-
-
 def find_remote(tree: Tree, chosen: str | None) -> Remote:
     """What --remote names, else the clone's remote that points at upstream, else upstream's URL."""
-    urls = remote_urls(tree.git)
+    urls = tree.git.remote_urls()
     matching = first(name for name, url in urls.items() if is_upstream(tree.project, url))
     name = chosen or matching or f"{GITHUB}{tree.project.upstream}.git"
     if name in urls:
@@ -5692,7 +5796,7 @@ class Upstream:
 
         def read(remote: Remote) -> Output:
             with self.cache.scratch() as folder:
-                git = scratch_repository(self.git.log, folder, remote.url, self.git.transport_settings())
+                git = Git.in_new_repository(self.git.log, folder, remote.url, self.git.transport_settings())
                 output = git.fetch("origin", [f"{ref}:refs/heads/scratch"], [f"--depth={depth}", "--filter=tree:0"])
                 if output.ok:
                     subjects.update(
@@ -5779,7 +5883,10 @@ class Upstream:
             flags.append("--depth=1")
 
         def fetch_from(remote: Remote) -> Output:
-            with self.git.log.step("Fetching", f"{commit[:12]} from {remote.name}"), watching_git(self.tree) as git:
+            with (
+                self.git.log.step("Fetching", f"{commit[:12]} from {remote.name}"),
+                GitLocks(self.tree).watching() as git,
+            ):
                 return git.fetch(remote.name, [commit], flags)
 
         self._fetch_from_any_remote(f"the commit {commit}", fetch_from)
@@ -5806,7 +5913,7 @@ class Upstream:
 
     def fork_point(self, commit: str) -> str:
         """The last commit of the main branch that it contains."""
-        require_shared_history(self.tree, commit, self.main)
+        self.tree.require_shared_history(commit, self.main)
         return self.git.run("merge-base", commit, self.main)
 
     def pull_request(self, number: int) -> str:
@@ -5823,15 +5930,6 @@ class Upstream:
         return self._fetch_ref(f"{parent_of(branch)}/orig")
 
 
-def require_shared_history(tree: Tree, commit: str, other: str) -> None:
-    if tree.git.merge_base(commit, other):
-        return
-    cause = f"{commit[:12]} shares no history with upstream's commit {other[:12]}"
-    if tree.shallow_ends():
-        raise Error(cause, "The clone is too shallow: run `git fetch --unshallow`.")
-    raise Error(cause, f"Start from the build's commit with `{PROGRAM} checkout`.")
-
-
 # ======================================================================================
 # Whose native changes are whose
 # ======================================================================================
@@ -5841,7 +5939,7 @@ def last_upstream_commit(tree: Tree, built: str, head: str) -> str:
     """The commit at which the user's own work starts, as far as the clone can tell without a network."""
     git = tree.git
     tips = [built]
-    if remotes := upstream_remotes(tree):
+    if remotes := tree.upstream_remotes():
         tips += git.commits_at(*(f"refs/remotes/{name}/{MAIN_BRANCH}" for name in remotes))
     base = git.ask("merge-base", head, *tips) or built
     # A pull request that was fetched by itself can be on a later main. All of those commits have one committer.
@@ -5883,12 +5981,6 @@ class NativeChanges(NamedTuple):
 
     def with_own(self, changes: Mapping[str, Change]) -> NativeChanges:
         return NativeChanges({**changes, **self.own}, without_keys(self.others, changes))
-
-
-def restack_advice(build: Build) -> str:
-    if is_prerelease(build.version):
-        return f"`{PROGRAM} pull --restack` puts your commits on the newest build"
-    return f"`git rebase --interactive {build.commit[:12]}` lets you drop their commits"
 
 
 # ======================================================================================
@@ -6082,7 +6174,7 @@ class Python(NamedTuple):
 
     @property
     def system(self) -> System:
-        return system_of(self.markers["sys_platform"])
+        return System.of(self.markers["sys_platform"])
 
     @property
     def site_packages(self) -> str:
@@ -6146,25 +6238,48 @@ class Python(NamedTuple):
             cause += f"\n  {platform}: {listed(sorted(abis), 20)}"
         return Error(cause, "Use one of those Pythons with --python (and --fresh, if the venv exists).")
 
+    @staticmethod
+    def probe(log: Log, executable: str | Path) -> Python:
+        # This is the usual case, and a child costs 80 ms.
+        if os.path.realpath(executable) == os.path.realpath(sys.executable):
+            return Python.running()
+        import packaging
+
+        module = packaging.__name__  # pip's copy has a longer one
+        import_root = Path(packaging.__file__).parents[module.count(".") + 1]
+        command = [executable, "-I", "-S", "-c", PROBE, import_root, module]
+        output = run_child(log, command, timeout=60, log_output=False, own_group=True, output_limit=MB)
+        python = first(filter(None, map(parse_probe_answer, output.text.splitlines())))
+        if python is None and (found := PROBED_VERSION.match(output.text)) and numbers_in(found[0]) < OLDEST_PYTHON:
+            version = dotted(numbers_in(found[0]))
+            raise Error(
+                f"{executable} is Python {version}, and {dotted(OLDEST_PYTHON)} or newer is needed",
+                "Name another with --python.",
+            )
+        if python is None:
+            raise Error(f"{executable} is not a usable Python:{output.tail[:2000]}", "Name another with --python.")
+        log.debug(f"{executable} is {python}")
+        return python
+
+    @staticmethod
+    def running() -> Python:
+        import sysconfig
+
+        from packaging import markers, tags
+
+        return Python(
+            executable=getattr(sys, "_base_executable", sys.executable),
+            tags=corrected_tags(map(str, tags.sys_tags()), sysconfig.get_config_var("Py_GIL_DISABLED")),
+            markers={name: str(value) for name, value in markers.default_environment().items()},
+            pip_wheel=bundled_pip(),
+        )
+
 
 def corrected_tags(tags: Iterable[str], is_free_threaded: bool) -> list[str]:
     """Before 24.0, `packaging` takes a free-threaded Python for an ordinary one."""
     if not is_free_threaded:
         return list(tags)
     return [ORDINARY_ABI.sub(r"-\g<abi>t-", tag) for tag in tags if "-abi3-" not in tag]
-
-
-def running_python() -> Python:
-    import sysconfig
-
-    from packaging import markers, tags
-
-    return Python(
-        executable=getattr(sys, "_base_executable", sys.executable),
-        tags=corrected_tags(map(str, tags.sys_tags()), sysconfig.get_config_var("Py_GIL_DISABLED")),
-        markers={name: str(value) for name, value in markers.default_environment().items()},
-        pip_wheel=bundled_pip(),
-    )
 
 
 def parse_probe_answer(line: str) -> Python | None:
@@ -6185,28 +6300,6 @@ def parse_probe_answer(line: str) -> Python | None:
         return None
     if not python.tags or python.tags[0].count("-") != 2:
         return None
-    return python
-
-
-def probe_python(log: Log, executable: str | Path) -> Python:
-    # This is the usual case, and a child costs 80 ms.
-    if os.path.realpath(executable) == os.path.realpath(sys.executable):
-        return running_python()
-    import packaging
-
-    module = packaging.__name__  # pip's copy has a longer one
-    import_root = Path(packaging.__file__).parents[module.count(".") + 1]
-    command = [executable, "-I", "-S", "-c", PROBE, import_root, module]
-    output = run_child(log, command, timeout=60, log_output=False, own_group=True, output_limit=MB)
-    python = first(filter(None, map(parse_probe_answer, output.text.splitlines())))
-    if python is None and (found := PROBED_VERSION.match(output.text)) and numbers_in(found[0]) < OLDEST_PYTHON:
-        raise Error(
-            f"{executable} is Python {dotted(numbers_in(found[0]))}, and {dotted(OLDEST_PYTHON)} or newer is needed",
-            "Name another with --python.",
-        )
-    if python is None:
-        raise Error(f"{executable} is not a usable Python:{output.tail[:2000]}", "Name another with --python.")
-    log.debug(f"{executable} is {python}")
     return python
 
 
@@ -6379,6 +6472,24 @@ class Dist(NamedTuple):
                     return True
         return False
 
+    def files_for_mark(self, mark: Mark) -> dict[str, OwnFile | None]:
+        """The files, relative to the venv, that give a package that mark. None stands for a file to remove."""
+        if self.mark == mark or self.info.suffix != ".dist-info" or not self.is_whole:
+            return {}
+        installer, requested, record = (f"{self.own_folder}/{name}" for name in ("INSTALLER", "REQUESTED", "RECORD"))
+        files = {installer: OwnFile(f"{INSTALLERS_OF_MARKS[mark]}\n".encode())}
+        if mark != "requirement":
+            files[requested] = OwnFile(b"")
+        rewritten = tuple(f"{self.info.name}/{name_of(path)}," for path in (installer, requested, record))
+        other_rows = [row + "\n" for row in self.read("RECORD").splitlines() if not row.startswith(rewritten)]
+        text = "".join(other_rows) + record_text(parent_of(self.own_folder), record, files)
+        return {requested: None, **files, record: OwnFile(text.encode())}
+
+    def pin_of(self, name: str) -> str | None:
+        """The exact version of another package that it requires."""
+        texts = [text for text in self.metadata.values("Requires-Dist") if leading_name(text) == name]
+        return first(filter(None, map(pinned_version, map(parse_requirement, texts))))
+
 
 def record_hash(hasher: hashlib._Hash) -> str:
     """A hash as RECORD writes it."""
@@ -6505,23 +6616,76 @@ class Venv(NamedTuple):
         """The registrations of the checkouts that use this venv."""
         return {dist.name: dist for dist in self.dists() if dist.is_checkout}
 
+    def shadowing_installs(self, tree: Tree) -> ShadowingInstalls:
+        package = f"{self.relative_site}/{tree.project.package}"
+        package_files = FolderScan(self.path).occupants(package)
+        dists = []
+        for dist in self.dists():
+            is_another_copy = tree.project.includes(dist.name) and dist.editable_source != tree.source
+            if is_another_copy or (package_files and f"{package}/__init__.py" in dist.recorded_paths()):
+                dists.append(dist)
+        return ShadowingInstalls(dists, files_of(dists).union(package_files))
+
+    def choose_python(self, log: Log, requested: str | None, fresh: bool) -> Python:
+        """The venv's interpreter, or the one to make it with."""
+        if not self.is_whole or (fresh and requested):
+            return Python.probe(log, requested or sys.executable)
+        try:
+            python = Python.probe(log, self.python)
+        except Error as error:
+            if fresh:
+                return Python.running()
+            raise Error(str(error), "The venv is broken: add --fresh to rebuild it.") from None
+        if not fresh and (old_version := self.upgraded_from(python)):
+            raise Error(
+                f"the venv {self.path} was made for Python {old_version}, and its interpreter is now {python.version}",
+                "Add --fresh to rebuild it.",
+            )
+        if requested:
+            other = Python.probe(log, requested)
+            if str(other) != str(python):
+                raise Error(
+                    f"the venv {self.path} has {python}, but --python is {other}",
+                    "Add --fresh to rebuild it, or choose another folder with -p.",
+                )
+        # Before 3.11, a venv's interpreter gives itself as its base.
+        if Path(python.executable).is_relative_to(self.path):
+            return python._replace(executable=os.path.realpath(python.executable))
+        return python
+
+    def constraint_files(
+        self, old_config: bytes, pins: Mapping[str, str], settings: PipSettings
+    ) -> dict[str, OwnFile | None]:
+        """The venv's constraints, and its pip.conf if that has to change. None stands for a file to remove."""
+        files: dict[str, OwnFile | None] = {CONSTRAINTS_FILE: None}
+        text = without_our_constraint(decode_exactly(old_config))
+        if pins:
+            files[CONSTRAINTS_FILE] = OwnFile(constraints_text(pins, settings).encode())
+            text = with_our_constraint(text, self.path)
+        config = encode_exactly(text)
+        if config == old_config or b"\0" in old_config:  # pip itself cannot read UTF-16
+            return files
+        if not config:
+            files[self.pip_config.name] = None
+        elif old_config:
+            mode = stat.S_IMODE(self.pip_config.stat().st_mode)  # it may be private, for a password
+            files[self.pip_config.name] = OwnFile(config, mode)
+        else:
+            files[self.pip_config.name] = OwnFile(config)
+        return files
+
+    @contextlib.contextmanager
+    def locked(self, log: Log, wait: bool) -> Iterator[None]:
+        with Cache().lock(f"venv-{short_hash(str(self.path))}") as lock:
+            lock.acquire_or_refuse(log, self.path, wait)
+            yield
+
 
 class ShadowingInstalls(NamedTuple):
     """What a venv would import in place of a checkout."""
 
     dists: Sequence[Dist]
     files: Collection[str]
-
-
-def find_rivals(venv: Venv, tree: Tree) -> ShadowingInstalls:
-    package = f"{venv.relative_site}/{tree.project.package}"
-    package_files = FolderScan(venv.path).occupants(package)
-    dists = []
-    for dist in venv.dists():
-        is_another_copy = tree.project.includes(dist.name) and dist.editable_source != tree.source
-        if is_another_copy or (package_files and f"{package}/__init__.py" in dist.recorded_paths()):
-            dists.append(dist)
-    return ShadowingInstalls(dists, files_of(dists).union(package_files))
 
 
 def readable_requirements(
@@ -6723,44 +6887,67 @@ class Registration(NamedTuple):
     def metadata(self) -> Metadata:
         return Metadata(self.metadata_text)
 
+    @staticmethod
+    def of_build(
+        project: Project,
+        cached: CachedBuild,
+        requirements: Sequence[str],
+        editables: Mapping[str, str],
+    ) -> list[Registration]:
+        """The project's own comes first. Others keep an installer from bringing a part that is in the tree."""
 
-def registrations_for(
-    project: Project,
-    cached: CachedBuild,
-    requirements: Sequence[str],
-    editables: Mapping[str, str],
-) -> list[Registration]:
-    """The project's own comes first. Others keep an installer from bringing a part that is in the tree."""
+        def loosened(text: str) -> list[str]:
+            """Or the next `pip install` would replace an editable install, or fail once that checkout has moved on."""
+            name = leading_name(text)
+            pin, semicolon, marker = text.partition(";")
+            if name not in editables:
+                return [text]
+            loose = f"{editables[name]}{semicolon}{marker}"
+            if project_named(name):  # `status` still has to know which build goes with this one
+                return [loose, f"{pin}; extra == 'exact'"]
+            return [loose]
 
-    def loosened(text: str) -> list[str]:
-        """Or the next `pip install` would replace an editable install, or fail once that checkout has moved on."""
-        name = leading_name(text)
-        pin, semicolon, marker = text.partition(";")
-        if name not in editables:
-            return [text]
-        loose = f"{editables[name]}{semicolon}{marker}"
-        if project_named(name):  # `status` still has to know which build goes with this one
-            return [loose, f"{pin}; extra == 'exact'"]
-        return [loose]
+        main, *parts = cached.entries
+        version = cached.build.registered_version
+        required = [line for text in main.metadata.values("Requires-Dist") for line in loosened(text)]
+        if project.split_into:
+            # Its other wheels belong to it, so what they require is required in their place.
+            required = list(requirements)
+            parts = []
+        texts = main.record.texts
+        own = Registration(
+            name=project.name,
+            version=version,
+            metadata_text=main.metadata.rewritten(
+                {"Name": [project.name], "Version": [version], "Requires-Dist": required}
+            ),
+            entry_points="\n".join(entry.record.texts.get("entry_points.txt", "") for entry in cached.entries),
+            copied_texts={name: texts[name] for name in ("WHEEL", "top_level.txt") if name in texts},
+        )
+        return [
+            own,
+            *(Registration(part.wheel.name, part.wheel.version, part.record.texts["METADATA"]) for part in parts),
+        ]
 
-    main, *parts = cached.entries
-    version = cached.build.registered_version
-    required = [line for text in main.metadata.values("Requires-Dist") for line in loosened(text)]
-    if project.split_into:
-        # Its other wheels belong to it, so what they require is required in their place.
-        required = list(requirements)
-        parts = []
-    texts = main.record.texts
-    own = Registration(
-        name=project.name,
-        version=version,
-        metadata_text=main.metadata.rewritten(
-            {"Name": [project.name], "Version": [version], "Requires-Dist": required}
-        ),
-        entry_points="\n".join(entry.record.texts.get("entry_points.txt", "") for entry in cached.entries),
-        copied_texts={name: texts[name] for name in ("WHEEL", "top_level.txt") if name in texts},
-    )
-    return [own, *(Registration(part.wheel.name, part.wheel.version, part.record.texts["METADATA"]) for part in parts)]
+    def files(self, tree: Tree, venv: Venv, site: str) -> dict[str, OwnFile]:
+        """The files, relative to the venv, that make the tree an installed distribution."""
+        name = self.name.replace("-", "_")
+        info = f"{site}/{name}-{self.version}.dist-info"
+        origin = {"url": tree.source.as_uri(), "dir_info": {"editable": True}}
+        texts = {
+            **self.copied_texts,
+            "METADATA": self.metadata_text,
+            "entry_points.txt": self.entry_points,
+            "direct_url.json": json.dumps(origin),
+            "INSTALLER": f"{INSTALLER_NAME}\n",
+        }
+        files = {f"{info}/{file}": OwnFile(text.encode()) for file, text in texts.items()}
+        if self.name == tree.project.name:
+            files[f"{site}/nightly-{name}.pth"] = OwnFile(path_file_text(tree.source).encode())
+        files.update(script_files(venv, declared_scripts(self.entry_points)))
+        record_path = f"{info}/RECORD"
+        files[record_path] = OwnFile(record_text(site, record_path, files).encode())
+        return files
 
 
 def path_file_text(folder: Path) -> str:
@@ -6783,27 +6970,6 @@ def record_text(site: str, record_path: str, files: Mapping[str, OwnFile]) -> st
         writer.writerow([from_site(path), record_hash(hashlib.sha256(file.data)), len(file.data)])
     writer.writerow([from_site(record_path), "", ""])
     return text.getvalue()
-
-
-def registration_files(registration: Registration, tree: Tree, venv: Venv, site: str) -> dict[str, OwnFile]:
-    """The files, relative to the venv, that make the tree an installed distribution."""
-    name = registration.name.replace("-", "_")
-    info = f"{site}/{name}-{registration.version}.dist-info"
-    origin = {"url": tree.source.as_uri(), "dir_info": {"editable": True}}
-    texts = {
-        **registration.copied_texts,
-        "METADATA": registration.metadata_text,
-        "entry_points.txt": registration.entry_points,
-        "direct_url.json": json.dumps(origin),
-        "INSTALLER": f"{INSTALLER_NAME}\n",
-    }
-    files = {f"{info}/{file}": OwnFile(text.encode()) for file, text in texts.items()}
-    if registration.name == tree.project.name:
-        files[f"{site}/nightly-{name}.pth"] = OwnFile(path_file_text(tree.source).encode())
-    files.update(script_files(venv, declared_scripts(registration.entry_points)))
-    record_path = f"{info}/RECORD"
-    files[record_path] = OwnFile(record_text(site, record_path, files).encode())
-    return files
 
 
 def constraints_in(url: str, depth: int = 5) -> Iterator[str]:
@@ -6829,7 +6995,7 @@ def carried_constraints(url: str, projects: Sequence[Project]) -> list[str]:
     carried = [entry for entry in entries if not is_ours_to_choose(entry)]
     if carried and carried == entries:
         carried = [f"-c {url}"]  # so that later edits to it count
-    return [line for line in carried if not has_secret(line)]
+    return [line for line in carried if redact(line) == line]
 
 
 def constraints_text(pins: Mapping[str, str], settings: PipSettings) -> str:
@@ -6846,28 +7012,6 @@ def constraints_text(pins: Mapping[str, str], settings: PipSettings) -> str:
     return "\n".join(lines) + "\n"
 
 
-def constraint_files(
-    venv: Venv, old_config: bytes, pins: Mapping[str, str], settings: PipSettings
-) -> dict[str, OwnFile | None]:
-    """The venv's constraints, and its pip.conf if that has to change. None stands for a file to remove."""
-    files: dict[str, OwnFile | None] = {CONSTRAINTS_FILE: None}
-    text = without_our_constraint(decode_exactly(old_config))
-    if pins:
-        files[CONSTRAINTS_FILE] = OwnFile(constraints_text(pins, settings).encode())
-        text = with_our_constraint(text, venv.path)
-    config = encode_exactly(text)
-    if config == old_config or b"\0" in old_config:  # pip itself cannot read UTF-16
-        return files
-    if not config:
-        files[venv.pip_config.name] = None
-    elif old_config:
-        mode = stat.S_IMODE(venv.pip_config.stat().st_mode)  # it may be private, for a password
-        files[venv.pip_config.name] = OwnFile(config, mode)
-    else:
-        files[venv.pip_config.name] = OwnFile(config)
-    return files
-
-
 # ======================================================================================
 # Whose package is whose
 # ======================================================================================
@@ -6875,23 +7019,9 @@ def constraint_files(
 VALID_NAME = re.compile(r"[a-z0-9]+(-[a-z0-9]+)*")  # and not what pip leaves as `~orch`
 
 
-def mark_files(dist: Dist, mark: Mark) -> dict[str, OwnFile | None]:
-    """The files, relative to the venv, that give a package that mark. None stands for a file to remove."""
-    if dist.mark == mark or dist.info.suffix != ".dist-info" or not dist.is_whole:
-        return {}
-    installer, requested, record = (f"{dist.own_folder}/{name}" for name in ("INSTALLER", "REQUESTED", "RECORD"))
-    files = {installer: OwnFile(f"{INSTALLERS_OF_MARKS[mark]}\n".encode())}
-    if mark != "requirement":
-        files[requested] = OwnFile(b"")
-    rewritten = tuple(f"{dist.info.name}/{name_of(path)}," for path in (installer, requested, record))
-    other_rows = [row + "\n" for row in dist.read("RECORD").splitlines() if not row.startswith(rewritten)]
-    text = "".join(other_rows) + record_text(parent_of(dist.own_folder), record, files)
-    return {requested: None, **files, record: OwnFile(text.encode())}
-
-
 def write_mark(dist: Dist, mark: Mark) -> None:
     """As new files: the old ones are hard links into uv's cache, and into our snapshot."""
-    for path, file in mark_files(dist, mark).items():
+    for path, file in dist.files_for_mark(mark).items():
         if file:
             write_atomically(dist.venv_path / path, file.data.decode())
         else:
@@ -7132,7 +7262,7 @@ class Uv(NamedTuple):
         """uv trusts one bundle, or the system's store, or its own roots. pip trusts them all."""
         import ssl
 
-        own = own_ca_bundles(self.settings)
+        own = self.settings.ca_bundles()
         if not own:
             has_store = HOST is not LINUX or ssl.get_default_verify_paths().cafile
             if has_store and not (variable("UV_SYSTEM_CERTS") or variable("UV_NATIVE_TLS")):
@@ -7192,18 +7322,6 @@ def settings_only_pip_follows(settings: PipSettings) -> list[str]:
     return [key for key in PIP_ONLY_SETTINGS if (settings.get(key) or "no").lower() not in MEANS_NOT_SET]
 
 
-class UnusableBuild(Error):
-    """A build that was obtained, but does not work here."""
-
-    kind = "unusable-build"
-
-
-class ImportFailure(UnusableBuild):
-    """The import check has failed, and nothing is wrong with the files."""
-
-    kind = "import"
-
-
 def with_bundled_pip(requirement: str, wheel: str | None) -> str:
     """Python's own wheel of pip needs no network, so it stands for any pip, and for its own version."""
     if requirement.partition("==")[0] != "pip" or not wheel:
@@ -7234,9 +7352,9 @@ class Installation:
         env = dict(self.installer.environment(self.constraints))
         home = os.path.expanduser("~")
         if not os.path.isabs(home):
-            env["HOME"] = str(cache_home())  # or uv would keep its files in the current folder
+            env["HOME"] = str(Cache.home())  # or uv would keep its files in the current folder
         elif not any(os.access(folder, os.W_OK) for folder in (home, f"{home}/.cache")):
-            env["XDG_CACHE_HOME"] = variable("XDG_CACHE_HOME") or str(cache_home())
+            env["XDG_CACHE_HOME"] = variable("XDG_CACHE_HOME") or str(Cache.home())
         return run_child(self.log, command, env=env, inherit=[self._lock], meter=ChildMeter(self.log, "Installing"))
 
     def change_installer(self) -> bool:
@@ -7298,8 +7416,6 @@ TOOLS_IDENTITY = {"NAME": "nightly.py", "EMAIL": "nightly.py@localhost"}
 FULL_INDEX = ("index.sparse", "false")
 SKIP_WORKTREE_TAG = "S"
 
-Versions = Mapping[str, str | None]  # None for a path that is not there
-
 
 class PathState(NamedTuple):
     """A path's version in the index, and in the working tree."""
@@ -7316,16 +7432,10 @@ def file_versions(states: Mapping[str, PathState]) -> Versions:
     return {path: state.file for path, state in states.items()}
 
 
-def stage(git: Git, versions: Versions) -> None:
-    records = [f"{version or f'0 {NO_OBJECT}'}\t{path}" for path, version in versions.items()]
-    if records:
-        git.run("update-index", "-z", "--index-info", stdin=nul_separated(records))
-
-
 def write_tree(git: Git, versions: Versions, base: str = "--empty") -> str:
     with git.with_own_index() as own:
         own.run("read-tree", base)
-        stage(own, versions)
+        own.stage(versions)
         return own.run("write-tree", "--missing-ok")
 
 
@@ -7357,7 +7467,7 @@ def present_states(git: Git, paths: Collection[str]) -> dict[str, PathState]:
     scan = FolderScan(git.folder)
     present = list(filter(scan.has_file, paths))
     with git.with_own_index() as own:
-        stage(own, {path: staged.get(path) for path in present})  # whose modes count if the file system has none
+        own.stage({path: staged.get(path) for path in present})  # whose modes count if the file system has none
         own.run("update-index", "--add", "-z", "--stdin", stdin=nul_separated(present))
         files, _ = read_index_entries(own)
     for path in staged.keys() & paths:
@@ -7379,10 +7489,10 @@ def check_out_states(git: Git, present: Mapping[str, PathState], wanted: Mapping
     if in_the_way := {file for path in coming for file in scan.occupants(path)} - present.keys():
         raise Error(f"git has to write where you have {listed(sorted(in_the_way))}", "Move that away, and run again.")
     git = git.but_with([FULL_INDEX])
-    stage(git, {path: state.file for path, state in present.items() if state.staged != state.file})
+    git.stage({path: state.file for path, state in present.items() if state.staged != state.file})
     git.attempt("update-index", "-q", "--ignore-submodules", "--refresh")
     git.run("read-tree", "-m", "-u", write_tree(git, file_versions(present)), write_tree(git, file_versions(wanted)))
-    stage(git, {path: state.staged for path, state in wanted.items() if state.staged != state.file})
+    git.stage({path: state.staged for path, state in wanted.items() if state.staged != state.file})
     tidy_after(git.folder, [path for path in wanted if path.endswith(".py")])
 
 
@@ -7456,12 +7566,6 @@ FILES_THAT_STEER_A_MERGE = ".gitattributes\n/.gitmodules\n"
 RECORDING_HOOK = '#!/bin/sh\ncat > "$0.input"\n'  # keeps git's list of the commits that a rebase rewrote
 
 
-class Conflict(Error):
-    """A move that git cannot make by itself."""
-
-    kind = "conflict"
-
-
 class CarriedWork(NamedTuple):
     """Uncommitted work. It leaves the tree only on the paths that the move changes."""
 
@@ -7527,6 +7631,40 @@ class Move(NamedTuple):
                 written[path] = (*written.get(path, ()), *filter(None, state))
         return MoveStep(before, self.after, self.creates_branch, self.branches, stash, written)
 
+    def make(self, tree: Tree, git: Git, before: Head) -> None:
+        quiet_git = git.without_hooks()
+        work = self.work
+        if work and work.stash:
+            store_stash(with_identity(quiet_git), work.stash)
+            check_out_states(
+                quiet_git, work.going, states_in(git, TrackedState(before.commit, before.commit), work.going)
+            )
+        move_head(git, self, before)
+        move_branches(git, movable_branches(tree, self.branches))
+        if self.is_rebase:
+            git.run("update-ref", "ORIG_HEAD", before.commit)
+        if self.rewritten:
+            pairs = "".join(f"{old} {new}\n" for old, new in self.rewritten.items())
+            run_hook(tree, git, "post-rewrite", "rebase", text=pairs)
+        if work and work.coming:
+            check_out_work(
+                quiet_git, states_in(git, TrackedState(self.after.commit, self.after.commit), work.coming), work.coming
+            )
+        tree.remove_stale_bytecode(since=before.commit)
+
+    def make_in_place(self, tree: Tree, git: Git, before: Head) -> Move:
+        """Run git's own merge or rebase in the user's files. From here on, git's own commands take it back."""
+        old_tips = without_keys(git.branch_tips(), [before.branch or ""])
+        output = with_identity(git).but_with(env=FOR_USERS_HOOKS).attempt(*self.git_command)
+        tree.remove_stale_bytecode(since=before.commit)
+        if tree.operation_in_progress():
+            return self._replace(after=Head(None, self.onto))  # where the user's resolution will end is not known
+        if git.head() == before:
+            raise Error(f"git could not {self}:{output.tail}", FIX_AND_RETRY)
+        tips = git.branch_tips()
+        branches = {name: BranchMove(old, tips[name]) for name, old in old_tips.items() if tips.get(name, old) != old}
+        return self._replace(after=git.head(), branches=branches)
+
 
 def versions_written(git: Git, start: str, results: Iterable[str]) -> dict[str, tuple[str, ...]]:
     """What git writes at each path, on the way from one tree to any of the others."""
@@ -7578,6 +7716,11 @@ class Rehearsal:
             settings.append(("branch.HEAD.mergeOptions", merge_options))
         self.git = with_identity(git).without_hooks().but_with(settings, env, folder)
 
+    @staticmethod
+    def remove_left_over(tree: Tree) -> None:
+        """The worktree of a run that was killed."""
+        remove_worktree(tree, rehearsal_folder(tree))
+
     def _run_at(self, commit: str, command: Sequence[str], subject: str) -> None:
         self.git.run("reset", "--quiet", "--hard", commit, "--")
         output = self.git.attempt(*command)
@@ -7600,7 +7743,7 @@ class Rehearsal:
         rewritten = dict(line.split()[:2] for line in content_lines(read_text(self._hook.with_suffix(".input"))))
         branches = {}
         if self.tree.git.first_setting("rebase.updateRefs") == "true":
-            for branch, tip in branch_tips(self.git).items():
+            for branch, tip in self.git.branch_tips().items():
                 if tip in rewritten and branch != self.head.branch:
                     branches[branch] = BranchMove(tip, rewritten[tip])
         after = Head(self.head.branch, self.git.head().commit)
@@ -7628,24 +7771,19 @@ class Rehearsal:
             stash = stash_commit(git, self.head.commit, going)
         return CarriedWork(before.files, after.files, going, coming, stash)
 
-
-@contextlib.contextmanager
-def rehearsing(tree: Tree, head: Head, env: Mapping[str, str] | None = None) -> Iterator[Rehearsal]:
-    folder = rehearsal_folder(tree)
-    with watching_git(tree) as git, temporary_worktree(tree, git, folder, "--no-checkout", head.commit):
-        yield Rehearsal(tree, git, head, env or {})
-
-
-def branch_tips(git: Git) -> dict[str, str]:
-    lines = git.run("for-each-ref", "--format=%(refname:lstrip=2) %(objectname)", "refs/heads", log_output=False)
-    return dict(line.split(" ") for line in lines.split("\n") if line)
+    @staticmethod
+    @contextlib.contextmanager
+    def start(tree: Tree, head: Head, env: Mapping[str, str] | None = None) -> Iterator[Rehearsal]:
+        folder = rehearsal_folder(tree)
+        with GitLocks(tree).watching() as git, temporary_worktree(tree, git, folder, "--no-checkout", head.commit):
+            yield Rehearsal(tree, git, head, env or {})
 
 
 def movable_branches(tree: Tree, branches: Mapping[str, BranchMove]) -> dict[str, BranchMove]:
     """Without those that have moved on since, or that another worktree is on."""
     if not branches:
         return {}
-    tips = without_keys(branch_tips(tree.git), tree.branches_of_other_worktrees())
+    tips = without_keys(tree.git.branch_tips(), tree.branches_of_other_worktrees())
     movable = {name: move for name, move in branches.items() if tips.get(name) == move.old}
     if staying := [name for name, move in branches.items() if tips.get(name) not in move]:
         tree.log.warn(f"not moving {listed(staying)}: it has changed since, or another worktree is on it")
@@ -7663,7 +7801,7 @@ def rehearse(tree: Tree, head: Head, move: Move, autostash: bool | None) -> Move
     if autostash:
         uncommitted = tree.uncommitted_paths()
     if makes_commits or uncommitted:
-        with rehearsing(tree, head) as rehearsal:
+        with Rehearsal.start(tree, head) as rehearsal:
             if move.is_rebase:
                 move = rehearsal.rebase(move)
             elif makes_commits:
@@ -7686,7 +7824,7 @@ def run_hook(tree: Tree, git: Git, name: str, *arguments: str, text: str = "") -
     """Run the user's hooks of that name, if there are any."""
     git = git.but_with(env={**FOR_USERS_HOOKS, "GIT_EDITOR": ":"})
     if numbers_in(git.run("--version")) >= GIT_WITH_HOOK_RUN:
-        input_file = tree.state_dir / OPEN_JOURNAL / "hook-input"
+        input_file = tree.journal_dir / "hook-input"
         write_atomically(input_file, text)
         return git.attempt("hook", "run", "--ignore-missing", f"--to-stdin={input_file}", name, "--", *arguments)
     path = git.folder / git.run("rev-parse", "--git-path", f"hooks/{name}")
@@ -7707,7 +7845,7 @@ def ask_users_hooks(tree: Tree, git: Git, move: Move) -> Move:
     if move.is_rebase:
         ask("pre-rebase", move.since or move.onto)
     elif move.method and move.after.commit != move.onto:
-        message = tree.state_dir / OPEN_JOURNAL / "MERGE_MSG"
+        message = tree.journal_dir / "MERGE_MSG"
         write_atomically(message, git.run("log", "-1", "--format=%B", move.after.commit, "--") + "\n")
         ask("pre-merge-commit")
         ask("prepare-commit-msg", message.as_posix(), "merge")
@@ -7751,65 +7889,6 @@ def move_branches(git: Git, branches: Mapping[str, BranchMove]) -> None:
 
 def reversed_moves(branches: Mapping[str, BranchMove]) -> dict[str, BranchMove]:
     return {name: BranchMove(move.new, move.old) for name, move in branches.items()}
-
-
-def delete_branch(tree: Tree, git: Git, branch: str, at: str) -> None:
-    """Provided that it is still at that commit, and that no other worktree is on it."""
-    if branch not in tree.branches_of_other_worktrees():
-        git.attempt("update-ref", "-d", f"refs/heads/{branch}", at)
-
-
-def make_move(tree: Tree, git: Git, move: Move, before: Head) -> None:
-    quiet_git = git.without_hooks()
-    work = move.work
-    if work and work.stash:
-        store_stash(with_identity(quiet_git), work.stash)
-        check_out_states(quiet_git, work.going, states_in(git, TrackedState(before.commit, before.commit), work.going))
-    move_head(git, move, before)
-    move_branches(git, movable_branches(tree, move.branches))
-    if move.is_rebase:
-        git.run("update-ref", "ORIG_HEAD", before.commit)
-    if move.rewritten:
-        pairs = "".join(f"{old} {new}\n" for old, new in move.rewritten.items())
-        run_hook(tree, git, "post-rewrite", "rebase", text=pairs)
-    if work and work.coming:
-        check_out_work(
-            quiet_git, states_in(git, TrackedState(move.after.commit, move.after.commit), work.coming), work.coming
-        )
-    tree.remove_stale_bytecode(since=before.commit)
-
-
-def hand_over_to_git(tree: Tree, git: Git, move: Move, before: Head) -> Move:
-    """Run git's own merge or rebase in the user's files. From here on, git's own commands take it back."""
-    old_tips = without_keys(branch_tips(git), [before.branch or ""])
-    output = with_identity(git).but_with(env=FOR_USERS_HOOKS).attempt(*move.git_command)
-    tree.remove_stale_bytecode(since=before.commit)
-    if tree.operation_in_progress():
-        return move._replace(after=Head(None, move.onto))  # where the user's resolution will end is not known
-    if git.head() == before:
-        raise Error(f"git could not {move}:{output.tail}", FIX_AND_RETRY)
-    tips = branch_tips(git)
-    branches = {name: BranchMove(old, tips[name]) for name, old in old_tips.items() if tips.get(name, old) != old}
-    return move._replace(after=git.head(), branches=branches)
-
-
-def require_no_conflicts(tree: Tree) -> None:
-    """After git's own merge or rebase."""
-    paths = tree.git.conflicts()
-    sync = f"`{PROGRAM} {tree.project.sync_command} --offline`"
-    if name := tree.operation_in_progress():
-        raise Conflict(
-            f"`git {name}` has stopped, with conflicts in {listed(paths, 20)}; the new binaries are in place",
-            f"Resolve them, `git add` the files, and run `git {name} --continue` and {sync}. "
-            f"To give up, run `git {name} --abort` and `{PROGRAM} rollback`.",
-            paths,
-        )
-    if paths:
-        raise Conflict(
-            f"your uncommitted changes have conflicts in {listed(paths, 20)}; git has kept them in `git stash`",
-            f"Resolve them, `git add` the files, and run `git stash drop` and {sync}.",
-            paths,
-        )
 
 
 # ======================================================================================
@@ -7917,7 +7996,7 @@ class MoveUndoing:
             git.run("symbolic-ref", *reason, "HEAD", f"refs/heads/{before.branch}")
         move_branches(git, movable_branches(self.tree, reversed_moves(self.step.branches)))
         if self.step.creates_branch and after.branch:
-            delete_branch(self.tree, git, after.branch, at=after.commit)
+            self.tree.delete_branch(git, after.branch, at=after.commit)
 
     def _clear_half_done_move(self, present: Mapping[str, PathState], clean: Mapping[str, PathState]) -> None:
         """git writes the files before it moves HEAD. The user may have gone on with those in the tree."""
@@ -7951,7 +8030,7 @@ def abort_in_place_move(tree: Tree, git: Git, step: InPlaceMoveStep) -> HeadStep
     """Return the move that is then left to undo."""
     move = step.move
     if step.began is not None:
-        remove_git_locks(tree, since=step.began - TIME_SLACK, until=FOREVER)
+        GitLocks(tree).remove_between(since=step.began - TIME_SLACK, until=FOREVER)
     markers = ("MERGE_HEAD", "rebase-merge/onto", "rebase-apply/onto")
     if any(read_text(tree.git_dir / marker).strip() == move.commit for marker in markers):
         tree.save(tree.root, git.changes("HEAD"), "had changes from you or from a half-done git move")
@@ -8001,7 +8080,7 @@ PART_OF_A_BARE_VENV = re.compile(
 def undo_step(tree: Tree, step: Step) -> bool:
     """Return False if it has to stay, as the user has built on it."""
     if isinstance(step, GitStep):
-        with watching_git(tree) as git:
+        with GitLocks(tree).watching() as git:
             return undo_git_step(tree, git.without_hooks(), step)
     if isinstance(step, FilesStep):
         undo_files(tree, step)
@@ -8111,15 +8190,9 @@ def undo_packages(tree: Tree, venv: Venv, step: PackagesStep) -> None:
 # The journal
 # ======================================================================================
 
-OPEN_JOURNAL = "journal"
 CLOSED_JOURNAL = "journal-done"
 JOURNAL_HEADER_FILE = "run.json"
 CHILDREN_LOCK = "children.lock"
-
-
-def has_open_journal(tree: Tree) -> bool:
-    """Is a run under way, or is one not yet undone?"""
-    return (tree.state_dir / OPEN_JOURNAL).exists()
 
 
 def undo_folder_prefix(tree: Tree) -> str:
@@ -8150,13 +8223,13 @@ def undo_steps(tree: Tree, steps: Mapping[Path, Step]) -> None:
         raise Error(
             f"the undoing is unfinished, so the tree may not work: {failure}",
             f"Fix that; `{PROGRAM} {tree.project.sync_command}` then finishes it. "
-            f"To leave things as they are, delete {tree.state_dir / OPEN_JOURNAL} first.",
+            f"To leave things as they are, delete {tree.journal_dir} first.",
         )
 
 
 def close_journal(tree: Tree) -> None:
     """From this rename on, things stand as they are."""
-    os.rename(tree.state_dir / OPEN_JOURNAL, tree.state_dir / CLOSED_JOURNAL)
+    os.rename(tree.journal_dir, tree.state_dir / CLOSED_JOURNAL)
 
 
 def remove_undo_data(tree: Tree, steps: Iterable[Step], keep: Collection[str]) -> None:
@@ -8209,32 +8282,14 @@ def has_been_joined(venv: Venv, tree: Tree, since: float) -> bool:
     return any((dist.info / "RECORD").stat().st_mtime > since for dist in others if dist.is_whole)
 
 
-class InUse(Error):
-    """Another run has what we need, and may be waiting for us."""
-
-
-def acquire(lock: Lock, log: Log, subject: Path, wait: bool) -> None:
-    if wait:
-        lock.acquire(log, subject)
-    elif not lock.try_acquire():
-        raise InUse(f"another run is using {subject}")
-
-
-@contextlib.contextmanager
-def locked_venv(log: Log, venv: Venv, wait: bool) -> Iterator[None]:
-    with Cache().lock(f"venv-{short_hash(str(venv.path))}") as lock:
-        acquire(lock, log, venv.path, wait)
-        yield
-
-
 def undo_open_journal(tree: Tree, wait: bool) -> None:
-    folder = tree.state_dir / OPEN_JOURNAL
+    folder = tree.journal_dir
     run = JOURNAL_HEADER_FORMAT.read_if_intact(folder / JOURNAL_HEADER_FILE)
     steps = read_steps(tree, folder, [".json"])
     with contextlib.ExitStack() as stack:
         if run:
             venv = Venv(tree.root / run.venv)
-            stack.enter_context(locked_venv(tree.log, venv, wait))
+            stack.enter_context(venv.locked(tree.log, wait))
             if not tree.is_copy_of(run.root) and has_been_joined(
                 venv, tree, (folder / JOURNAL_HEADER_FILE).stat().st_mtime
             ):
@@ -8243,23 +8298,6 @@ def undo_open_journal(tree: Tree, wait: bool) -> None:
         stack.enter_context(uninterrupted())
         undo_steps(tree, steps)
         close_journal(tree)
-
-
-def recover(tree: Tree, wait: bool) -> None:
-    """Undo a run that was killed or could not be undone, and finish clearing up after one."""
-    if has_open_journal(tree):
-        with Lock(tree.state_dir / OPEN_JOURNAL / CHILDREN_LOCK) as lock:
-            lock.acquire(tree.log, tree.root, give_up_after=ORPHAN_PATIENCE)
-    remove_dead_gits_locks(tree)
-    remove_worktree(tree, rehearsal_folder(tree))
-    if has_open_journal(tree):
-        with tree.log.step("Recovering", "from an interrupted run"):
-            undo_open_journal(tree, wait)
-    closed = tree.state_dir / CLOSED_JOURNAL
-    if closed.exists():
-        steps = read_steps(tree, closed, [".json", ".undone"])
-        receipt = RECEIPT_FORMAT.read_if_intact(tree.state_dir / RECEIPT_FILE) or Receipt()
-        remove_undo_data(tree, steps.values(), keep=receipt.replaced_packages)
 
 
 class Journal:
@@ -8273,7 +8311,7 @@ class Journal:
     def __init__(self, tree: Tree, venv: Venv, receipt: Receipt) -> None:
         self.tree = tree
         self.log = tree.log
-        self.folder = tree.state_dir / OPEN_JOURNAL
+        self.folder = tree.journal_dir
         self._run = JournalHeader(str(tree.root), tree.relative(venv.path))
         self._old_receipt = receipt
         self._new_receipt = receipt
@@ -8309,7 +8347,7 @@ class Journal:
     def _drop_stashes(self) -> None:
         for step in self._steps.values():
             if isinstance(step, MoveStep) and step.stash:
-                with watching_git(self.tree) as git:
+                with GitLocks(self.tree).watching() as git:
                     drop_stash(git.without_hooks(), step.stash)
 
     def _undo(self, cause: BaseException) -> None:
@@ -8408,13 +8446,30 @@ class Journal:
 
     def move_git(self, move: Move, before: Head) -> Move:
         """Return the move as it was made."""
-        with watching_git(self.tree) as git:
+        with GitLocks(self.tree).watching() as git:
             if move.git_command:
-                return hand_over_to_git(self.tree, git, move, before)
+                return move.make_in_place(self.tree, git, before)
             move = ask_users_hooks(self.tree, git, move)
             self._begin(move.journal_step(git, before))
-            make_move(self.tree, git, move, before)
+            move.make(self.tree, git, before)
         return move
+
+    @staticmethod
+    def recover(tree: Tree, wait: bool) -> None:
+        """Undo a run that was killed or could not be undone, and finish clearing up after one."""
+        if tree.has_open_journal():
+            with Lock(tree.journal_dir / CHILDREN_LOCK) as lock:
+                lock.acquire(tree.log, tree.root, give_up_after=ORPHAN_PATIENCE)
+        GitLocks(tree).remove_left_over()
+        Rehearsal.remove_left_over(tree)
+        if tree.has_open_journal():
+            with tree.log.step("Recovering", "from an interrupted run"):
+                undo_open_journal(tree, wait)
+        closed = tree.state_dir / CLOSED_JOURNAL
+        if closed.exists():
+            steps = read_steps(tree, closed, [".json", ".undone"])
+            receipt = RECEIPT_FORMAT.read_if_intact(tree.state_dir / RECEIPT_FILE) or Receipt()
+            remove_undo_data(tree, steps.values(), keep=receipt.replaced_packages)
 
 
 def trim_snapshot(snapshot: Venv, unchanged: set[str]) -> None:
@@ -8424,6 +8479,18 @@ def trim_snapshot(snapshot: Venv, unchanged: set[str]) -> None:
     for path in needless:
         remove(join(snapshot.path, path))
     tidy_after(snapshot.path, needless)
+
+
+def rename(source: str | Path, target: str | Path) -> None:
+    try:
+        os.rename(source, target)
+    except OSError as error:
+        if error.errno not in (errno.EXDEV, errno.ENOSYS, errno.ENOTSUP) or not is_real_folder(source):
+            raise
+        raise CannotRenameFolder(
+            f"the file system cannot rename the folder {source} ({error.strerror})",
+            "If that is a venv, delete it yourself. Otherwise, keep the checkout on another file system.",
+        ) from None
 
 
 def make_real_folders(base: Path, folders: Iterable[str]) -> None:
@@ -8494,14 +8561,24 @@ PYTHONS_IN_HOOK = re.compile(r"for python in (?P<words>.*); do")
 COMMAND_IN_FIRST_HOOKS = re.compile(r"; then (env ('[^']*'|\S+) )?(?P<words>.*) hooks run")  # version 1
 
 
+class HookRecord(NamedTuple):
+    """Where our git hooks are, if they stand in front of the user's own."""
+
+    folder: str  # what we have set core.hooksPath to
+    old_setting: str | None  # the clone's own core.hooksPath before that
+
+
+HOOKS_FORMAT = Format[HookRecord]("record of hooks", 1, HookRecord)
+
+
 def hook_script(name: str, program: str, users_folder: str | None) -> str:
     """`program` is the folder of our copy, relative to the hook."""
     body = ""
     if name in HOOK_CONDITIONS:
-        pythons = [sys.executable, os.path.realpath(running_python().executable), "python3", "python"]
+        pythons = [sys.executable, os.path.realpath(Python.running().executable), "python3", "python"]
         variables = ""
         if variable("NIGHTLY_CACHE_DIR"):
-            variables = f"NIGHTLY_CACHE_DIR={shlex.quote(str(cache_home()))} "
+            variables = f"NIGHTLY_CACHE_DIR={shlex.quote(str(Cache.home()))} "
         body = HOOK_CALL.format(
             condition=HOOK_CONDITIONS[name],
             pythons=shlex.join(unique(Path(python).as_posix() for python in pythons)),
@@ -8658,6 +8735,29 @@ RELEASES_FILE = "releases.json"
 SCRATCH_WORKTREE_PREFIX = "nightly-bisect-"
 
 
+class Release(NamedTuple):
+    version: str
+    variant: str
+    commit: str
+    index_url: str | None
+
+
+class Releases(NamedTuple):
+    """The releases that a clone's trees have had. Nothing else may tell a branch of one from the main branch."""
+
+    releases: tuple[Release, ...] = ()
+
+
+RELEASES_FORMAT = Format[Releases]("record of releases", 1, Releases)
+# The first name's file is printed on a line of its own, after whatever the imports print.
+IMPORT_CHECK = """
+import json, sys
+modules = [__import__(name) for name in sys.argv[1:]]
+print()
+print(json.dumps(modules[0].__file__))
+"""
+
+
 def salvaged_receipt(tree: Tree) -> Receipt:
     """In place of a damaged one. The cache knows which wheels the tree has used, and so its variant."""
     cache = Cache()
@@ -8796,6 +8896,45 @@ class Workspace(NamedTuple):
             sources.append(Path(self.receipt.root, self.project.source))
         return dist.is_checkout and dist.editable_source in sources
 
+    @staticmethod
+    @contextlib.contextmanager
+    def locked(
+        tree: Tree, venv_path: Path | None, dry_run: bool, wait: bool, salvage: bool = False
+    ) -> Iterator[Workspace]:
+        """A workspace that this run has to itself, with any killed run undone."""
+        require_own_git_dir(tree)
+        with tree.lock() as tree_lock:
+            tree_lock.acquire_or_refuse(tree.log, tree.root, wait)
+            if not dry_run:
+                Journal.recover(tree, wait)
+            elif tree.has_open_journal():
+                raise Error("an earlier run was cut short, and must be undone first", "Run this without --dry-run.")
+            workspace = Workspace.of(tree, venv_path, salvage)
+            with workspace.venv.locked(tree.log, wait):
+                yield workspace
+
+    def import_failure(self, build: Build) -> str | None:
+        """Why the package does not import from the checkout."""
+        package = self.project.package
+        venv = self.venv
+        modules = [wheel.name.replace("-", "_") for wheel in build.companions]
+        names = [package, *(module for module in modules if (venv.site / module).is_dir())]
+        output = run_child(self.log, [venv.python, "-c", IMPORT_CHECK, *names], cwd=venv.scripts, timeout=600)
+        if not output.ok:
+            return printable(f"`import {', '.join(names)}` fails ({output.ending}):{output.tail}")
+        origin: object = "an empty folder"
+        if quoted_paths := re.findall(r'(?m)^".*"', output.text):
+            origin = Path(json.loads(quoted_paths[-1])).resolve().parent
+        if origin != self.tree.source / package:
+            return f"`import {package}` finds {origin}, not this checkout; PYTHONPATH or a .pth file may lead there"
+        return None
+
+    def has_intact_version(self) -> bool:
+        """It is the one placed file that other tools rewrite, and it goes with any `git clean -x`."""
+        path = self.project.version_module
+        placed = self.receipt.files
+        return path not in placed or bool(inspect_files(self.tree.root, {path: placed[path]}).intact)
+
 
 def require_own_git_dir(tree: Tree) -> None:
     """A copy of a linked worktree shares the original's HEAD, index and receipt."""
@@ -8806,23 +8945,6 @@ def require_own_git_dir(tree: Tree) -> None:
             f"{tree.root} is a copy of the worktree {original}, and git takes them for one",
             "Make another worktree with `git worktree add`.",
         )
-
-
-@contextlib.contextmanager
-def locked_workspace(
-    tree: Tree, venv_path: Path | None, dry_run: bool, wait: bool, salvage: bool = False
-) -> Iterator[Workspace]:
-    """A workspace that this run has to itself, with any killed run undone."""
-    require_own_git_dir(tree)
-    with tree.lock() as tree_lock:
-        acquire(tree_lock, tree.log, tree.root, wait)
-        if not dry_run:
-            recover(tree, wait)
-        elif has_open_journal(tree):
-            raise Error("an earlier run was cut short, and must be undone first", "Run this without --dry-run.")
-        workspace = Workspace.of(tree, venv_path, salvage)
-        with locked_venv(tree.log, workspace.venv, wait):
-            yield workspace
 
 
 # ######################################################################################
@@ -8892,7 +9014,7 @@ class Sources:
         """The links on a distribution's page, which is read once."""
         url = folder_url(index, name)
         if url not in self._links:
-            self._links[url] = read_links(self.http, index, name)
+            self._links[url] = self.http.links(index, name)
         return self._links[url]
 
 
@@ -8905,7 +9027,7 @@ UV_PROGRAM = re.compile(r"[^/]+\.data/scripts/uv(\.exe)?")
 
 def uv_wheel(sources: Sources) -> Wheel:
     """The newest release in the cache, else on the first of pip's indexes that has one."""
-    python = running_python()
+    python = Python.running()
     if cached := python.best_wheels(entry.wheel for entry in sources.cache.entries_of("uv")):
         return cached[0]
     if sources.offline or sources.pip_settings.is_on("no-index"):
@@ -9035,6 +9157,51 @@ class Hardware(NamedTuple):
             return f"{variant} does not support compute capability {listed(unserved)}"
         return None
 
+    @staticmethod
+    def detect(log: Log, root: Path = Path("/")) -> Hardware:
+        """With the help of the vendors' programs, which can take seconds."""
+        cards = query_driver(log, "nvidia-smi", "--query-gpu=driver_version,compute_cap", "--format=csv,noheader")
+        return Hardware.from_kernel(root, cards, agents=query_driver(log, "rocm_agent_enumerator"))
+
+    @staticmethod
+    def from_kernel(root: Path = Path("/"), cards: str = "", agents: str = "") -> Hardware:
+        """From the kernel's files, and from what those programs have printed."""
+        import platform
+
+        reports = [
+            cards,
+            read_kernel_file(root / "sys/module/nvidia/version"),
+            read_kernel_file(root / "proc/driver/nvidia/version"),
+        ]
+        amd = set(AMD_TARGET.findall(agents))
+        amd.update(amd_cards_of_kernel(root))
+        devices = sorted(root.glob("sys/bus/pci/devices/*"))
+        return Hardware(
+            driver=first(match[0] for match in DRIVER_VERSION.finditer("\n".join(reports))),
+            capabilities=tuple(sorted(set(CAPABILITY_COLUMN.findall(cards)))),
+            amd=tuple(sorted(amd - {AMD_CPU_TARGET})),
+            intel=tuple(device.name for device in devices if is_discrete_intel_card(device)),
+            is_arm=platform.machine() == "aarch64",
+        )
+
+    def best_variant(
+        self, system: System, available: Callable[[Variant], Sequence[Variant]]
+    ) -> tuple[Variant, list[str]]:
+        """The best variant that the hardware runs, and why better ones were passed over."""
+        reasons = []
+        for family in self.families:
+            if family not in system.families:
+                continue
+            variants = available(Variant(family))
+            if not variants:
+                reasons.append(f"there is no current {family} build for this Python")
+            for variant in variants:
+                objection = self.objection_to(variant)
+                if objection is None:
+                    return variant, reasons
+                reasons.append(objection)
+        return CPU, reasons
+
 
 def query_driver(log: Log, program: str, *arguments: str) -> str:
     """What a vendor's program prints. One that is absent or fails prints nothing."""
@@ -9073,56 +9240,12 @@ def amd_cards_of_kernel(root: Path) -> Iterator[str]:
             yield f"gfx{major}{minor:x}{stepping:x}"
 
 
-def detect_hardware(log: Log, root: Path = Path("/")) -> Hardware:
-    """With the help of the vendors' programs, which can take seconds."""
-    cards = query_driver(log, "nvidia-smi", "--query-gpu=driver_version,compute_cap", "--format=csv,noheader")
-    return hardware_from(root, cards, agents=query_driver(log, "rocm_agent_enumerator"))
-
-
-def hardware_from(root: Path = Path("/"), cards: str = "", agents: str = "") -> Hardware:
-    """From the kernel's files, and from what those programs have printed."""
-    import platform
-
-    reports = [
-        cards,
-        read_kernel_file(root / "sys/module/nvidia/version"),
-        read_kernel_file(root / "proc/driver/nvidia/version"),
-    ]
-    amd = set(AMD_TARGET.findall(agents))
-    amd.update(amd_cards_of_kernel(root))
-    devices = sorted(root.glob("sys/bus/pci/devices/*"))
-    return Hardware(
-        driver=first(match[0] for match in DRIVER_VERSION.finditer("\n".join(reports))),
-        capabilities=tuple(sorted(set(CAPABILITY_COLUMN.findall(cards)))),
-        amd=tuple(sorted(amd - {AMD_CPU_TARGET})),
-        intel=tuple(device.name for device in devices if is_discrete_intel_card(device)),
-        is_arm=platform.machine() == "aarch64",
-    )
-
-
-Availability = Callable[[Variant], Sequence[Variant]]  # the variants of a kind that can be had, highest first
-
-
-def best_variant(hardware: Hardware, system: System, available: Availability) -> tuple[Variant, list[str]]:
-    """The best variant that the hardware runs, and why better ones were passed over."""
-    reasons = []
-    for family in hardware.families:
-        if family not in system.families:
-            continue
-        variants = available(Variant(family))
-        if not variants:
-            reasons.append(f"there is no current {family} build for this Python")
-        for variant in variants:
-            objection = hardware.objection_to(variant)
-            if objection is None:
-                return variant, reasons
-            reasons.append(objection)
-    return CPU, reasons
-
-
 # ======================================================================================
 # Choosing: what is asked for
 # ======================================================================================
+
+
+Availability = Callable[[Variant], Sequence[Variant]]  # the variants of a kind that can be had, highest first
 
 
 class Selection(NamedTuple):
@@ -9134,13 +9257,30 @@ class Selection(NamedTuple):
     wheel_version: str | None = None
     wheel: str | None = None  # a path or a URL
     names_mirror: bool = False
-    extras: tuple[str, ...] = ()  # as `wanted_extras` gives them
+    extras: tuple[str, ...] = ()  # as `Selection.wanted_extras` gives them
     editable_version: str | None = None
     manifest: Mapping[str, PinnedSource] = {}  # by the names of the distributions
 
     @property
     def names_variant(self) -> bool:
         return self.variant is not None or self.auto
+
+    @staticmethod
+    def wanted_extras(
+        project: Project, receipt: Receipt, added: Sequence[str], removed: Sequence[str]
+    ) -> tuple[str, ...]:
+        """What --with has named, now or earlier, and --without has not."""
+        texts = list(added)
+        if receipt.last_build:
+            texts = [*receipt.last_build.extras, *added]
+        by_name = {required_name(text): parse_requirement(text) for text in texts}
+        # A new --with replaces an old one, but those of one command line add up.
+        for requirement in map(parse_requirement, added):
+            by_name[required_name(requirement)].extras |= requirement.extras
+        for requirement in by_name.values():
+            check_extra(project, requirement)
+        kept = by_name.keys() - map(canonical, removed)
+        return tuple(str(by_name[name]) for name in sorted(kept))
 
 
 class BuildSearch(NamedTuple):
@@ -9178,21 +9318,6 @@ class BuildSearch(NamedTuple):
         return self.other_checkouts.get(self.project.built_against)
 
 
-def wanted_extras(project: Project, receipt: Receipt, added: Sequence[str], removed: Sequence[str]) -> tuple[str, ...]:
-    """What --with has named, now or earlier, and --without has not."""
-    texts = list(added)
-    if receipt.last_build:
-        texts = [*receipt.last_build.extras, *added]
-    by_name = {required_name(text): parse_requirement(text) for text in texts}
-    # A new --with replaces an old one, but those of one command line add up.
-    for requirement in map(parse_requirement, added):
-        by_name[required_name(requirement)].extras |= requirement.extras
-    for requirement in by_name.values():
-        check_extra(project, requirement)
-    kept = by_name.keys() - map(canonical, removed)
-    return tuple(str(by_name[name]) for name in sorted(kept))
-
-
 def check_extra(project: Project, requirement: Requirement) -> None:
     name = required_name(requirement)
     is_the_project_itself = name == project.name and not requirement.extras
@@ -9205,34 +9330,6 @@ def check_extra(project: Project, requirement: Requirement) -> None:
         raise Error(f"{name} comes with this build already", f"Leave out --with {name}.")
     if requirement.specifier and project.decides_version_of(name):
         raise Error(f"the version of {name} follows the build", f"Write --with {name}, and pin the build.")
-
-
-def python_for(log: Log, venv: Venv, requested: str | None, fresh: bool) -> Python:
-    """The venv's interpreter, or the one to make it with."""
-    if not venv.is_whole or (fresh and requested):
-        return probe_python(log, requested or sys.executable)
-    try:
-        python = probe_python(log, venv.python)
-    except Error as error:
-        if fresh:
-            return running_python()
-        raise Error(str(error), "The venv is broken: add --fresh to rebuild it.") from None
-    if not fresh and (old_version := venv.upgraded_from(python)):
-        raise Error(
-            f"the venv {venv.path} was made for Python {old_version}, and its interpreter is now {python.version}",
-            "Add --fresh to rebuild it.",
-        )
-    if requested:
-        other = probe_python(log, requested)
-        if str(other) != str(python):
-            raise Error(
-                f"the venv {venv.path} has {python}, but --python is {other}",
-                "Add --fresh to rebuild it, or choose another folder with -p.",
-            )
-    # Before 3.11, a venv's interpreter gives itself as its base.
-    if Path(python.executable).is_relative_to(venv.path):
-        return python._replace(executable=os.path.realpath(python.executable))
-    return python
 
 
 def wheel_at(location: str, project: Project, python: Python, cache: Cache) -> Wheel:
@@ -9309,20 +9406,6 @@ class Publisher(Protocol):
         """The flags with which the project's `sync_command` sets that tree up again."""
 
 
-def pin_flags_for(build: Build) -> list[str]:
-    """The flags that ask for this very wheel."""
-    wheel = build.main_wheel
-    if wheel.listed_on:
-        flags = ["--wheel-version", wheel.version]
-    else:
-        flags = ["--wheel", wheel.url]
-    if build.index_url:
-        flags += ["--index-url", build.index_url]
-    elif wheel.listed_on and build.variant == str(CPU):
-        flags.append("--cpu")  # on macOS, the version does not say so
-    return flags
-
-
 # ======================================================================================
 # Publishers: nightlies on offer
 # ======================================================================================
@@ -9373,8 +9456,8 @@ def wanted_variant(search: BuildSearch, available: Availability) -> Variant:
     """What was asked for, else what the pinned version, a checkout in the venv or the last build implies."""
     selection = search.selection
     if selection.auto:
-        hardware = detect_hardware(search.log)
-        variant, reasons = best_variant(hardware, search.python.system, available)
+        hardware = Hardware.detect(search.log)
+        variant, reasons = hardware.best_variant(search.python.system, available)
         search.log.say("Detected", "; ".join([str(hardware), *reasons, f"using the {variant} build"]))
         return variant
     implied = Variant.of_version(selection.wheel_version or "")
@@ -9476,7 +9559,7 @@ def candidates_of_one_variant(
     selection = search.selection
     versions = {wheel.version for wheel in variant_of}
     has_one_family = index_url is not None and len({variant.family for variant in variants}) == 1
-    if selection.auto and has_one_family and variants[0].family == "rocm" and detect_hardware(search.log).amd:
+    if selection.auto and has_one_family and variants[0].family == "rocm" and Hardware.detect(search.log).amd:
         wanted = Variant("rocm")  # the wheel itself tells which cards it has kernels for
     else:
         wanted = wanted_variant(search, lambda kind: list(filter(kind.covers, variants)))
@@ -9521,13 +9604,13 @@ def remembered_index(search: BuildSearch, follows_head: bool) -> str | None:
     for release in releases:
         if release.index_url and search.sources.upstream.is_ancestor(release.commit, workspace.head.commit):
             return release.index_url
-    if is_release(last.version) and (series := line_of_checkout(workspace)) and not series.is_release:
+    if is_release(last.version) and (series := Series.of_checkout(workspace)) and not series.is_release:
         # Back on the main branch: the last nightly's index, which may be the mirror.
         return first(build.index_url for build in workspace.receipt.builds if date_of(build.version))
     return last.index_url
 
 
-def find_offer(search: BuildSearch, follows_head: bool = False) -> Candidates:
+def find_candidates(search: BuildSearch, follows_head: bool = False) -> Candidates:
     """From the index that is named, else the one that is remembered, else the mirror."""
     index_url = search.sources.index_url or remembered_index(search, follows_head)
     if search.sources.offline:
@@ -9572,6 +9655,57 @@ class Series(NamedTuple):
     version: str  # as `version.txt`, a tag or the branch's name has it
     is_release: bool  # and not upstream's main branch
 
+    @staticmethod
+    def of_checkout(workspace: Workspace) -> Series | None:
+        """PyTorch's release branches keep a version.txt like `2.8.0a0`, so tags and names count too."""
+        git = workspace.tree.git
+        declared = first(content_lines(read_text(workspace.tree.root / "version.txt"))) or ""
+        if not parse_version(declared):
+            return None
+        final = dotted(numbers_in(declared)[:3])
+        branch = workspace.head.branch
+        if branch is None:
+            for tag in git.run("tag", "--points-at", "HEAD").split():
+                if release := RELEASE_TAG.fullmatch(tag):
+                    return Series(release["version"], is_release=True)
+        series = dotted(series_of(declared))
+        if tagged := last_release_under_head(workspace, series):
+            return Series(max(final, tagged, key=numbers_in), is_release=True)
+        if not is_prerelease(declared):
+            return Series(final, is_release=True)
+        if branch and f"refs/heads/release/{series}" in (
+            f"refs/heads/{branch}",
+            git.ask("config", f"branch.{branch}.merge"),
+        ):
+            return Series(final, is_release=True)
+        if has_commits_of_release(workspace, series):
+            return Series(final, is_release=True)
+        return Series(declared, is_release=False)
+
+    def wheels_among(self, wheels: Sequence[Wheel]) -> list[Wheel]:
+        """Out of an index that may have several series side by side, as AMD's has."""
+        own = [wheel for wheel in wheels if series_of(wheel.version) == series_of(self.version)]
+        if self.is_release:
+            return [wheel for wheel in own if not is_prerelease(wheel.version)]
+        from_main = [wheel for wheel in wheels if is_prerelease(wheel.version)]
+        if not from_main:
+            return own
+        # The main branch goes on from one series to the next. Two that share days are two branches.
+        own = [wheel for wheel in own if is_prerelease(wheel.version)]
+        others = [wheel for wheel in from_main if series_of(wheel.version) != series_of(self.version)]
+        shared_days = {wheel.date for wheel in own} & {wheel.date for wheel in others}
+        if len(shared_days - {None}) < 2:
+            return from_main
+        return own
+
+    def release_advice(self, sources: Sources, variant: Variant | None) -> str:
+        """The command that takes a release's own wheel, which lies beside the nightlies."""
+        mirror = public_url(sources.mirror).rstrip("/")
+        if not mirror.endswith("/nightly"):
+            mirror = DEFAULT_MIRROR
+        index = f"{mirror.removesuffix('/nightly')}/{variant or CPU}"
+        return f"Take the release's wheel with `{PROGRAM} sync --index-url {index} --wheel-version {self.version}`."
+
 
 def has_commits_of_release(workspace: Workspace, series: str) -> bool:
     """Does HEAD share commits with that series' release branch or tags that the main branch lacks?"""
@@ -9603,66 +9737,13 @@ def last_release_under_head(workspace: Workspace, series: str) -> str | None:
     return max(versions, key=numbers_in, default=None)
 
 
-def line_of_checkout(workspace: Workspace) -> Series | None:
-    """PyTorch's release branches keep a version.txt like `2.8.0a0`, so tags and names count too."""
-    git = workspace.tree.git
-    declared = first(content_lines(read_text(workspace.tree.root / "version.txt"))) or ""
-    if not parse_version(declared):
-        return None
-    final = dotted(numbers_in(declared)[:3])
-    branch = workspace.head.branch
-    if branch is None:
-        for tag in git.run("tag", "--points-at", "HEAD").split():
-            if release := RELEASE_TAG.fullmatch(tag):
-                return Series(release["version"], is_release=True)
-    series = dotted(series_of(declared))
-    if tagged := last_release_under_head(workspace, series):
-        return Series(max(final, tagged, key=numbers_in), is_release=True)
-    if not is_prerelease(declared):
-        return Series(final, is_release=True)
-    if branch and f"refs/heads/release/{series}" in (
-        f"refs/heads/{branch}",
-        git.ask("config", f"branch.{branch}.merge"),
-    ):
-        return Series(final, is_release=True)
-    if has_commits_of_release(workspace, series):
-        return Series(final, is_release=True)
-    return Series(declared, is_release=False)
-
-
-def wheels_of_line(wheels: Sequence[Wheel], series: Series) -> list[Wheel]:
-    """Out of an index that may have several series side by side, as AMD's has."""
-    own = [wheel for wheel in wheels if series_of(wheel.version) == series_of(series.version)]
-    if series.is_release:
-        return [wheel for wheel in own if not is_prerelease(wheel.version)]
-    from_main = [wheel for wheel in wheels if is_prerelease(wheel.version)]
-    if not from_main:
-        return own
-    # The main branch goes on from one series to the next. Two that share days are two branches.
-    own = [wheel for wheel in own if is_prerelease(wheel.version)]
-    others = [wheel for wheel in from_main if series_of(wheel.version) != series_of(series.version)]
-    shared_days = {wheel.date for wheel in own} & {wheel.date for wheel in others}
-    if len(shared_days - {None}) < 2:
-        return from_main
-    return own
-
-
 def filter_by_series(candidates: Candidates, series: Series | None) -> Candidates:
     """All the candidates, if none is of that series."""
-    if series is None or not (wheels := wheels_of_line(candidates.wheels, series)):
+    if series is None or not (wheels := series.wheels_among(candidates.wheels)):
         return candidates
     # One wheel of each version is enough to tell which is the newest.
     samples = {wheel.version: wheel for wheel in candidates.all_wheels}
-    return candidates._replace(wheels=wheels, all_wheels=wheels_of_line(list(samples.values()), series) or wheels)
-
-
-def release_advice(sources: Sources, series: Series, variant: Variant | None) -> str:
-    """The command that takes a release's own wheel, which lies beside the nightlies."""
-    mirror = public_url(sources.mirror).rstrip("/")
-    if not mirror.endswith("/nightly"):
-        mirror = DEFAULT_MIRROR
-    index = f"{mirror.removesuffix('/nightly')}/{variant or CPU}"
-    return f"Take the release's wheel with `{PROGRAM} sync --index-url {index} --wheel-version {series.version}`."
+    return candidates._replace(wheels=wheels, all_wheels=series.wheels_among(list(samples.values())) or wheels)
 
 
 # ======================================================================================
@@ -9687,7 +9768,7 @@ def with_device_extras(search: BuildSearch, description: WheelInfo) -> BuildSear
         return search
     extras = extras_for(search.selection.extras, name)
     if search.selection.auto:
-        cards = detect_hardware(search.log).amd
+        cards = Hardware.detect(search.log).amd
         extras.update(set(offered) & {DEVICE_EXTRA + card for card in cards})
         if extras.isdisjoint(offered):
             raise Error(
@@ -9883,18 +9964,6 @@ WheelRule = Callable[[BuildSearch, Candidates], Wheel]  # picks a wheel when no 
 DAYS_TO_GO_BACK = 14  # for a build that has its companions
 
 
-def git_version_of(description: WheelInfo) -> str:
-    """The commit that a wheel was built from."""
-    wheel = description.wheel
-    git_version = description.version_value("git_version")
-    if not git_version or not re.fullmatch(SHA, git_version):
-        raise UnusableBuild(
-            f"{wheel.filename} names no commit: {wheel.name}/version.py has no valid git_version",
-            "Choose another build.",
-        )
-    return git_version.lower()
-
-
 def nightly_build(search: BuildSearch, wheel: Wheel, index_url: str | None) -> CachedBuild:
     """The build that a wheel stands for, with its commit and its companions."""
     search.log.say("Selected", f"{wheel.name} {wheel.version}")
@@ -9905,7 +9974,7 @@ def nightly_build(search: BuildSearch, wheel: Wheel, index_url: str | None) -> C
             f"{wheel.filename} is a {entry.variant} build, not {wanted}",
             "Leave out the variant, or choose another wheel.",
         )
-    git_version = git_version_of(entry.description)
+    git_version = entry.description.git_version()
     pinned = search.selection.manifest.get(wheel.name)
     if pinned and pinned.commit != git_version:
         raise Error(
@@ -9940,7 +10009,7 @@ def choose_nightly(search: BuildSearch, rule: WheelRule, follows_head: bool = Fa
     last = search.workspace.receipt.last_build
     if selection.manifest and not sources.index_url and not (last and last.index_url):
         raise UsageError("a manifest does not say where its build is published", "Add --index-url.")
-    candidates = find_offer(search, follows_head)
+    candidates = find_candidates(search, follows_head)
     if selection.wheel_version:
         wheel = including_cached(search, candidates).of_version(selection.wheel_version)
     elif selection.day:
@@ -9954,7 +10023,7 @@ def listed_in_series(search: BuildSearch, candidates: Candidates) -> Candidates:
     """The listed builds of the checkout's series. If the index has only one, git need not be asked."""
     if len({(series_of(wheel.version), is_prerelease(wheel.version)) for wheel in candidates.wheels}) == 1:
         return candidates
-    return filter_by_series(candidates, line_of_checkout(search.workspace))
+    return filter_by_series(candidates, Series.of_checkout(search.workspace))
 
 
 def builds_in_series(search: BuildSearch, candidates: Candidates) -> Candidates:
@@ -10031,7 +10100,7 @@ class AncestorFinder:
 
     @cached_property
     def _nightly_commit(self) -> NightlyCommit | None:
-        return nightly_commit_under_head(self.search.workspace.tree.git)
+        return NightlyCommit.under_head(self.search.workspace.tree.git)
 
     @cached_property
     def _sources_by_day(self) -> dict[str, list[str]]:
@@ -10048,7 +10117,7 @@ class AncestorFinder:
         return self.upstream.is_ancestor(commit, self._nightly_commit.source)
 
     def _fits(self, description: WheelInfo) -> bool:
-        return self._is_under_head(self.upstream.source_commit(git_version_of(description)))
+        return self._is_under_head(self.upstream.source_commit(description.git_version()))
 
     def _nightly_fits(self, wheel: Wheel) -> bool:
         if entry := self.sources.cache.find(wheel):
@@ -10082,18 +10151,18 @@ class AncestorFinder:
             return found
         if series and series.is_release:
             # A patch release may have left version.txt as it was.
-            releases = [wheel for wheel in wheels_of_line(self.wheels, series) if not wheel.date]
+            releases = [wheel for wheel in series.wheels_among(self.wheels) if not wheel.date]
             if found := first(filter(self._fits_by_description, releases)):
                 return found
         return first(filter(self._nightly_fits, self.wheels))
 
 
 def newest_ancestor(search: BuildSearch, candidates: Candidates) -> Wheel:
-    series = line_of_checkout(search.workspace)
+    series = Series.of_checkout(search.workspace)
     wheels = filter_by_series(including_cached(search, candidates), series).wheels
     wheel = ancestor_for_base(search, wheels, series) or AncestorFinder(search, wheels).find(series)
-    if series and series.is_release and not wheels_of_line(wheels, series):
-        advice = release_advice(search.sources, series, wheels[0].variant)
+    if series and series.is_release and not series.wheels_among(wheels):
+        advice = series.release_advice(search.sources, wheels[0].variant)
         if wheel is None:
             raise Error(f"HEAD is on the release {series.version}, of which {candidates.where} has no build", advice)
         search.log.warn(f"HEAD is on the release {series.version}, and this build is from before it. {advice}")
@@ -10130,7 +10199,7 @@ class Nightlies:
     commands: tuple[str, ...] = ("checkout", "pull", "sync", "bisect")
 
     def available_wheels(self, search: BuildSearch) -> Sequence[Wheel]:
-        return find_offer(search).wheels
+        return find_candidates(search).wheels
 
     def build_for_head(self, search: BuildSearch) -> CachedBuild:
         return choose_nightly(search, newest_ancestor, follows_head=True)
@@ -10161,7 +10230,7 @@ class Nightlies:
             return None
         changes = NativeChanges.since(workspace.tree, build, head)
         if changes.others:
-            return f"Others have changed native sources ({listed(changes.others, 3)}): {restack_advice(build)}."
+            return f"Others have changed native sources ({listed(changes.others, 3)}): {build.restack_advice()}."
         if changes.own:
             return f"The build lacks your changes to {listed(changes.own, 3)}."
         return None
@@ -10169,7 +10238,7 @@ class Nightlies:
     def repair_flags(self, receipt: Receipt, build: Build) -> list[str]:
         if build.main_wheel.listed_on:
             return []  # `sync` finds the best one
-        return pin_flags_for(build)
+        return build.pin_flags()
 
 
 # ======================================================================================
@@ -10439,7 +10508,7 @@ class CutlassReleases:
         return f"Between two tags, the source may need a later release. Try --wheel-version with: {listed(later[:3])}."
 
     def repair_flags(self, receipt: Receipt, build: Build) -> list[str]:
-        flags = pin_flags_for(build)
+        flags = build.pin_flags()
         if build.registered_version != usual_editable_version(build.version):
             flags += ["--editable-version", build.registered_version]
         if not receipt.venv:
@@ -10456,6 +10525,15 @@ PUBLISHERS: Mapping[str, Publisher] = {"nightlies": Nightlies(), "releases": Cut
 
 def publisher_of(project: Project) -> Publisher:
     return PUBLISHERS[project.publishing]
+
+
+def repair_advice(workspace: Workspace, *flags: str) -> str:
+    """The words for the command that makes the tree work again."""
+    project = workspace.project
+    receipt = workspace.receipt
+    if not receipt.build:
+        return project.sync_advice(*flags)
+    return project.sync_advice(*publisher_of(project).repair_flags(receipt, receipt.build), *flags)
 
 
 # ======================================================================================
@@ -10500,6 +10578,14 @@ def requirements_file_lines(git: Git, commit: str, path: str, text: str, depth: 
             inner = os.path.normpath(Path(parent_of(path), included["path"])).replace(os.sep, "/")
             inner_text = git.read_files(commit, [inner]).get(inner, "")
             yield from requirements_file_lines(git, commit, inner, inner_text, depth - 1)
+
+
+def parse_toml(text: str) -> dict[str, Any]:
+    name = "tomllib"
+    if sys.version_info < (3, 11):
+        name = "tomli"
+    table: dict[str, Any] = import_or_borrow(name).loads(text)
+    return table
 
 
 def dev_group_lines(pyproject: str) -> list[str] | None:
@@ -10617,38 +10703,40 @@ class Target(NamedTuple):
         companions = [f"{wheel.name}=={wheel.version}" for wheel in self.build.companions]
         return ["pip", *self.requirements, *companions, *self.other_extras]
 
-
-def resolve_target(search: BuildSearch, cached: CachedBuild) -> Target:
-    """Fetch the build's commit, and work out what its wheels require apart from each other."""
-    project = search.project
-    build = cached.build
-    search.sources.upstream.fetch(build.commit)
-    index = publisher_of(project).requirement_index(project, search.sources, cached.entries[0])
-    own_names = {entry.wheel.name for entry in cached.all_entries}
-    requirements = []
-    on_base = None  # what all the wheels require of the project that they are built against
-    editables = {}
-    for entry in cached.all_entries:
-        for requirement in entry.metadata.requirements(
-            search.python.markers, extras_for(build.extras, entry.wheel.name)
-        ):
-            name = required_name(requirement)
-            if requirement.url:
-                raise Error(f"{entry.wheel.filename} requires {name} from a URL of its own", "Choose another build.")
-            if project.includes(name) or name in own_names:
-                continue
-            if checkout := search.editables.get(name) or search.editables.get(SOURCE_NAMES.get(name, name)):
-                check_editable(search.log, checkout, entry.wheel, requirement)
-                editables[name] = checkout.name
-            elif name != project.built_against:
-                requirements.append(str(requirement))
-            elif on_base:
-                on_base.specifier &= requirement.specifier
-            else:
-                on_base = requirement
-    if on_base:
-        requirements.insert(0, base_requirement(search, build, on_base, index))
-    return Target(project, cached, search.python, unique(requirements), index, editables)
+    @staticmethod
+    def resolve(search: BuildSearch, cached: CachedBuild) -> Target:
+        """Fetch the build's commit, and work out what its wheels require apart from each other."""
+        project = search.project
+        build = cached.build
+        search.sources.upstream.fetch(build.commit)
+        index = publisher_of(project).requirement_index(project, search.sources, cached.entries[0])
+        own_names = {entry.wheel.name for entry in cached.all_entries}
+        requirements = []
+        on_base = None  # what all the wheels require of the project that they are built against
+        editables = {}
+        for entry in cached.all_entries:
+            for requirement in entry.metadata.requirements(
+                search.python.markers, extras_for(build.extras, entry.wheel.name)
+            ):
+                name = required_name(requirement)
+                if requirement.url:
+                    raise Error(
+                        f"{entry.wheel.filename} requires {name} from a URL of its own", "Choose another build."
+                    )
+                if project.includes(name) or name in own_names:
+                    continue
+                if checkout := search.editables.get(name) or search.editables.get(SOURCE_NAMES.get(name, name)):
+                    check_editable(search.log, checkout, entry.wheel, requirement)
+                    editables[name] = checkout.name
+                elif name != project.built_against:
+                    requirements.append(str(requirement))
+                elif on_base:
+                    on_base.specifier &= requirement.specifier
+                else:
+                    on_base = requirement
+        if on_base:
+            requirements.insert(0, base_requirement(search, build, on_base, index))
+        return Target(project, cached, search.python, unique(requirements), index, editables)
 
 
 def with_tools(workspace: Workspace, target: Target, commit: str) -> Target:
@@ -10737,7 +10825,7 @@ class BuildIndex(NamedTuple):
     def _has_no_other_source(self, requirement: Requirement) -> bool:
         """Anyone could publish such a name or date on PyPI. A local version cannot be published there."""
         is_dated = date_of(pinned_version(requirement) or "") is not None
-        return is_dated or bool(verbose_pattern(self.project.own_requirements).fullmatch(required_name(requirement)))
+        return is_dated or self.project.has_own_requirement(required_name(requirement))
 
     def _source_archives(self, name: str) -> dict[str, str]:
         """The link for each version."""
@@ -10803,6 +10891,47 @@ class FileChanges(NamedTuple):
     @property
     def has_changes(self) -> bool:
         return bool(self.place or self.remove)
+
+    def refuse_obstacles(self) -> None:
+        if self.obstacles:
+            raise Error(
+                f"{plural(len(self.obstacles), 'untracked file')} that nightly.py did not place, yours or from a local "
+                f"build or another script, would be in the way: {listed(self.obstacles)}",
+                "Move them away, or add --force to replace them.",
+            )
+
+    @staticmethod
+    def between(
+        tree: Tree,
+        wanted: Mapping[str, Item],
+        placed: Mapping[str, PlacedFile],
+        tracked: Collection[str],
+        written_by_git: Collection[str] = (),
+        compare_content: bool = False,
+    ) -> FileChanges:
+        """What has to go and to come. What git tracks now is git's alone to touch."""
+        scan = FolderScan(tree.root)
+        still_ours = {path: record for path, record in placed.items() if tree.fold(path) not in tracked}
+        found = inspect_files(tree.root, still_ours, compare_content)
+        # A folder where we had a symlink is someone else's doing, often git's.
+        altered = list(filter(scan.has_file, found.altered))
+        keep = {}
+        going = altered + found.zeroed
+        for path, record in found.intact.items():
+            is_wanted = path in wanted and record.has(wanted[path].fingerprint)
+            if is_wanted and not is_stub_shared_between_trees(tree.root, path):
+                keep[path] = record
+            else:
+                going.append(path)
+        place = {path: item for path, item in wanted.items() if path not in keep}
+        in_the_way = set(shadowing_files(tree, wanted))
+        for path in (*place, *written_by_git):
+            in_the_way.update(scan.occupants(path))
+        ours = tree.folded([*going, *keep])
+        obstacles = sorted(
+            path for path in in_the_way if tree.fold(path) not in ours and tree.fold(path) not in tracked
+        )
+        return FileChanges(keep, place, remove=going + obstacles, altered=altered, obstacles=obstacles)
 
 
 def wheel_files(project: Project, entries: Sequence[Entry]) -> dict[str, Item]:
@@ -10923,46 +11052,6 @@ def is_stub_shared_between_trees(root: Path, path: str) -> bool:
     return is_stub(path) and os.lstat(join(root, path)).st_nlink > 2
 
 
-def compare_files(
-    tree: Tree,
-    wanted: Mapping[str, Item],
-    placed: Mapping[str, PlacedFile],
-    tracked: Collection[str],
-    written_by_git: Collection[str] = (),
-    compare_content: bool = False,
-) -> FileChanges:
-    """What has to go and to come. What git tracks now is git's alone to touch."""
-    scan = FolderScan(tree.root)
-    still_ours = {path: record for path, record in placed.items() if tree.fold(path) not in tracked}
-    found = inspect_files(tree.root, still_ours, compare_content)
-    # A folder where we had a symlink is someone else's doing, often git's.
-    altered = list(filter(scan.has_file, found.altered))
-    keep = {}
-    going = altered + found.zeroed
-    for path, record in found.intact.items():
-        is_wanted = path in wanted and record.has(wanted[path].fingerprint)
-        if is_wanted and not is_stub_shared_between_trees(tree.root, path):
-            keep[path] = record
-        else:
-            going.append(path)
-    place = {path: item for path, item in wanted.items() if path not in keep}
-    in_the_way = set(shadowing_files(tree, wanted))
-    for path in (*place, *written_by_git):
-        in_the_way.update(scan.occupants(path))
-    ours = tree.folded([*going, *keep])
-    obstacles = sorted(path for path in in_the_way if tree.fold(path) not in ours and tree.fold(path) not in tracked)
-    return FileChanges(keep, place, remove=going + obstacles, altered=altered, obstacles=obstacles)
-
-
-def refuse_obstacles(files: FileChanges) -> None:
-    if files.obstacles:
-        raise Error(
-            f"{plural(len(files.obstacles), 'untracked file')} that nightly.py did not place, yours or from a local "
-            f"build or another script, would be in the way: {listed(files.obstacles)}",
-            "Move them away, or add --force to replace them.",
-        )
-
-
 def refuse_clashes(workspace: Workspace, paths: Collection[str], tracked: set[str]) -> None:
     """A wheel's file must not stand where a tracked or reserved path has a folder, nor the other way round."""
     tree = workspace.tree
@@ -11072,7 +11161,7 @@ def plan_files(
         overlay = intact_overlay_files(workspace, setup.compare_content)
     wanted = without_keys(wanted, overlay)
     placed = without_keys(receipt.files, overlay)
-    files = compare_files(tree, wanted, placed, tracked_now, effect.added, setup.compare_content)
+    files = FileChanges.between(tree, wanted, placed, tracked_now, effect.added, setup.compare_content)
     files = files._replace(keep={**files.keep, **overlay})
     is_same_build = receipt.build and receipt.build.main_wheel.filename == cached.build.main_wheel.filename
     if is_same_build and files.altered and not setup.force:
@@ -11224,7 +11313,7 @@ def plan_unregistration(workspace: Workspace, venv: Venv, settings: PipSettings)
     """Make a venv forget the tree. Other checkouts stay pinned."""
     own = list(filter(workspace.is_own_registration, venv.dists()))
     pins = {name: dist.version for name, dist in venv.checkouts().items() if dist not in own}
-    wanted = constraint_files(venv, venv.read_pip_config(), pins, settings)
+    wanted = venv.constraint_files(venv.read_pip_config(), pins, settings)
     return compare_venv_files(venv, wanted, unwanted=files_of(own))
 
 
@@ -11422,14 +11511,14 @@ def plan_venv(
     """How the venv comes to hold the tree and what the build requires."""
     tree = workspace.tree
     venv = workspace.venv
-    registrations = registrations_for(tree.project, target.cached, target.requirements, target.editables)
+    registrations = Registration.of_build(tree.project, target.cached, target.requirements, target.editables)
     others = {name: dist for name, dist in workspace.other_editables().items() if dist.is_checkout}
     pins = {registration.name: registration.version for registration in registrations}
 
     def own_files(site: str, pip_config: bytes) -> dict[str, OwnFile | None]:
-        files = constraint_files(venv, pip_config, pins, settings)
+        files = venv.constraint_files(pip_config, pins, settings)
         for registration in registrations:
-            files.update(registration_files(registration, tree, venv, site))
+            files.update(registration.files(tree, venv, site))
         return files
 
     if venv.exists and not setup.fresh:
@@ -11440,7 +11529,7 @@ def plan_venv(
             if dist.name in pins or tree.project.includes(dist.name) or workspace.is_own_registration(dist)
         ]
         pins.update(versions_of(others))
-        shadowing = find_rivals(venv, tree)
+        shadowing = venv.shadowing_installs(tree)
         wanted = own_files(venv.relative_site, venv.read_pip_config())
         if ".gitignore" in venv.zeroed_settings():
             wanted[".gitignore"] = OwnFile(b"*\n")  # without our mark, as the venv may be the user's
@@ -11448,7 +11537,7 @@ def plan_venv(
         if not workspace.former_venv:
             marks |= marks_for_earlier_release(workspace.receipt, venv, dists, tree.project.name, target.python.markers)
         for name, mark in marks.items():
-            wanted |= mark_files(dists[name], mark)
+            wanted |= dists[name].files_for_mark(mark)
         files = compare_venv_files(venv, wanted, unwanted=files_of(old_copies).union(shadowing.files))
         outgoing = [*old_copies, *base_to_be_replaced(target, dists), *companions_to_be_replaced(target, dists)]
         plan = VenvPlan(venv, files, shadowing=shadowing.dists, irreplaceable=irreplaceable_files(outgoing, shadowing))
@@ -11505,6 +11594,118 @@ class Plan(NamedTuple):
             return True
         return self.files.has_changes or self.move is not None or bool(self.delete)
 
+    @staticmethod
+    def make(
+        workspace: Workspace,
+        target: Target,
+        setup: SetupOptions,
+        settings: PipSettings,
+        move: Move | None = None,
+        rolling_back: PastChange | None = None,
+    ) -> Plan:
+        """Work out how the workspace gets to the target. This changes nothing, and needs no network."""
+        receipt = workspace.receipt
+        tree = workspace.tree
+        listing = None
+        if setup.follow_sources:
+            listing = Task(partial(native_changes_after, workspace, target.build, move))
+        venv_plan = None
+        links = {}
+        if setup.use_venv:
+            venv_plan = plan_venv(workspace, target, setup, settings, rolling_back)
+            if not venv_plan.create_with:
+                links = library_links(tree.project, workspace.venv, target.build)
+        changes_venv = venv_plan is not None and venv_plan.has_changes
+        is_idle = not (move or changes_venv or setup.compare_content) and is_all_in_place(
+            workspace, target.cached, links
+        )
+        changes = NativeChanges()
+        if listing:
+            changes = listing.result()
+        if is_idle and stale_live_files(tree, changes.own, receipt.files):
+            is_idle = False
+        if is_idle:
+            files = FileChanges(keep=receipt.files)
+        else:
+            files = plan_files(workspace, target.cached, setup, move, links, changes.own)
+        relink = None
+        if venv_plan and venv_plan.packages.has_changes and needs_library_links(tree.project, target.build):
+            relink = links.keys()
+        # Without a receipt, our own files look like obstacles.
+        force = setup.force or workspace.receipt_is_damaged
+        if not force:
+            files.refuse_obstacles()
+        damaged_in_cache = []
+        if setup.compare_content:
+            damaged_in_cache = damaged_originals(workspace.tree, target.cached.entries, files.keep)
+        plan = Plan(
+            target,
+            files,
+            venv_plan,
+            move,
+            links_to_renew=relink,
+            force=force,
+            damaged_in_cache=damaged_in_cache,
+            check_cache_content=setup.compare_content or setup.verify,
+            rewrite_excludes=not is_idle or not ExcludeBlock(workspace.tree).read(),
+            by_hook=setup.by_hook,
+        )
+        if listing and not plan.rewrite_excludes:
+            plan = plan._replace(native_changes=changes)
+        can_import = setup.use_venv and not (move and move.git_command)  # git may stop at a conflict
+        is_same_build = not plan.has_changes and receipt.build == target.cached.as_stored()
+        may_need_newer_build = changes.others and receipt.head != workspace.head.commit
+        if receipt.verified and is_same_build and not may_need_newer_build:
+            return plan._replace(stays_verified=True)
+        return plan._replace(verify=setup.verify and can_import)
+
+    @staticmethod
+    def for_cleaning(workspace: Workspace, settings: PipSettings, delete: Sequence[Path]) -> Plan:
+        """Work out how to take away what we placed and registered."""
+        tree = workspace.tree
+        venv = workspace.venv
+        found = FileChanges.between(tree, {}, workspace.receipt.files, tree.tracked_now())
+        if found.altered:  # a local build may have replaced them
+            tree.log.warn(f"leaving what was changed after it was placed: {listed(found.altered)}")
+        going = sorted(set(found.remove).difference(found.altered))
+        if tree.has_our_compile_commands():
+            going.append(COMPILE_COMMANDS)
+        if tree.build_dir.exists():
+            delete = [*delete, tree.build_dir]
+        files = FileChanges(remove=going)
+        venv_plan = None
+        if workspace.receipt.venv and venv.exists:
+            venv_plan = VenvPlan(venv, VenvFiles(venv), unregistration=plan_unregistration(workspace, venv, settings))
+        return Plan(None, files, venv_plan, delete=delete)
+
+    def describe(self, project: Project, every_file: bool) -> Iterator[Row]:
+        def files(paths: Collection[str]) -> str:
+            shown = 3
+            if every_file:
+                shown = len(paths)
+            return f"{plural(len(paths), 'file')}: {listed(sorted(paths), shown)}"
+
+        if self.venv and self.venv.has_changes:
+            yield from describe_venv_plan(self.venv, project)
+        if self.damaged_in_cache:
+            yield "repair", f"in the cache, {files([item.name for item in self.damaged_in_cache])}"
+        if self.move:
+            yield "git", str(self.move)
+        if self.move and self.move.branches:
+            yield "git", f"move {listed(self.move.branches)} too"
+        if self.move and self.move.work:
+            yield "git", "take the uncommitted work along"
+        if removed := set(self.files.remove).difference(self.files.place):
+            yield "remove", files(removed)
+        if self.files.place:
+            yield "place", files(self.files.place)
+        if self.links_to_renew is not None:
+            yield "link", "the packages' GPU libraries, if they bring any"
+        if self.move and self.move.delete_branch:
+            yield "git", f"delete the branch {self.move.delete_branch}"
+        for path in self.delete:
+            yield "delete", str(path)
+
 
 def native_changes_after(workspace: Workspace, build: Build, move: Move | None) -> NativeChanges:
     """The native sources that will differ from the build's commit."""
@@ -11512,91 +11713,6 @@ def native_changes_after(workspace: Workspace, build: Build, move: Move | None) 
     if move is None:
         return NativeChanges.since(tree, build, workspace.head.commit).with_own(tree.autostashed_changes())
     return NativeChanges.since(tree, build, move.after.commit, move.resulting_tree).with_own(tree.new_native_files())
-
-
-def make_plan(
-    workspace: Workspace,
-    target: Target,
-    setup: SetupOptions,
-    settings: PipSettings,
-    move: Move | None = None,
-    rolling_back: PastChange | None = None,
-) -> Plan:
-    """Work out how the workspace gets to the target. This changes nothing, and needs no network."""
-    receipt = workspace.receipt
-    tree = workspace.tree
-    listing = None
-    if setup.follow_sources:
-        listing = Task(partial(native_changes_after, workspace, target.build, move))
-    venv_plan = None
-    links = {}
-    if setup.use_venv:
-        venv_plan = plan_venv(workspace, target, setup, settings, rolling_back)
-        if not venv_plan.create_with:
-            links = library_links(tree.project, workspace.venv, target.build)
-    changes_venv = venv_plan is not None and venv_plan.has_changes
-    is_idle = not (move or changes_venv or setup.compare_content) and is_all_in_place(workspace, target.cached, links)
-    changes = NativeChanges()
-    if listing:
-        changes = listing.result()
-    if is_idle and stale_live_files(tree, changes.own, receipt.files):
-        is_idle = False
-    if is_idle:
-        files = FileChanges(keep=receipt.files)
-    else:
-        files = plan_files(workspace, target.cached, setup, move, links, changes.own)
-    relink = None
-    if venv_plan and venv_plan.packages.has_changes and needs_library_links(tree.project, target.build):
-        relink = links.keys()
-    # Without a receipt, our own files look like obstacles.
-    force = setup.force or workspace.receipt_is_damaged
-    if not force:
-        refuse_obstacles(files)
-    damaged_in_cache = []
-    if setup.compare_content:
-        damaged_in_cache = damaged_originals(workspace.tree, target.cached.entries, files.keep)
-    plan = Plan(
-        target,
-        files,
-        venv_plan,
-        move,
-        links_to_renew=relink,
-        force=force,
-        damaged_in_cache=damaged_in_cache,
-        check_cache_content=setup.compare_content or setup.verify,
-        rewrite_excludes=not is_idle or not ExcludeBlock(workspace.tree).read(),
-        by_hook=setup.by_hook,
-    )
-    if listing and not plan.rewrite_excludes:
-        plan = plan._replace(native_changes=changes)
-    can_import = setup.use_venv and not (move and move.git_command)  # git may stop at a conflict
-    is_same_build = not plan.has_changes and receipt.build == target.cached.as_stored()
-    may_need_newer_build = changes.others and receipt.head != workspace.head.commit
-    if receipt.verified and is_same_build and not may_need_newer_build:
-        return plan._replace(stays_verified=True)
-    return plan._replace(verify=setup.verify and can_import)
-
-
-def plan_cleaning(workspace: Workspace, settings: PipSettings, delete: Sequence[Path]) -> Plan:
-    """Work out how to take away what we placed and registered."""
-    tree = workspace.tree
-    venv = workspace.venv
-    found = compare_files(tree, {}, workspace.receipt.files, tree.tracked_now())
-    if found.altered:  # a local build may have replaced them
-        tree.log.warn(f"leaving what was changed after it was placed: {listed(found.altered)}")
-    going = sorted(set(found.remove).difference(found.altered))
-    if tree.has_our_compile_commands():
-        going.append(COMPILE_COMMANDS)
-    if tree.build_dir.exists():
-        delete = [*delete, tree.build_dir]
-    files = FileChanges(remove=going)
-    venv_plan = None
-    if workspace.receipt.venv and venv.exists:
-        venv_plan = VenvPlan(venv, VenvFiles(venv), unregistration=plan_unregistration(workspace, venv, settings))
-    return Plan(None, files, venv_plan, delete=delete)
-
-
-Row = tuple[str, str]  # of a table: a label and a text
 
 
 def describe_venv_plan(plan: VenvPlan, project: Project) -> Iterator[Row]:
@@ -11623,35 +11739,6 @@ def describe_venv_plan(plan: VenvPlan, project: Project) -> Iterator[Row]:
         yield "restore", listed(packages.restore, 50)
     if packages.to_install:
         yield "install", listed(packages.to_install, 50)
-
-
-def describe_plan(plan: Plan, project: Project, every_file: bool) -> Iterator[Row]:
-    def files(paths: Collection[str]) -> str:
-        shown = 3
-        if every_file:
-            shown = len(paths)
-        return f"{plural(len(paths), 'file')}: {listed(sorted(paths), shown)}"
-
-    if plan.venv and plan.venv.has_changes:
-        yield from describe_venv_plan(plan.venv, project)
-    if plan.damaged_in_cache:
-        yield "repair", f"in the cache, {files([item.name for item in plan.damaged_in_cache])}"
-    if plan.move:
-        yield "git", str(plan.move)
-    if plan.move and plan.move.branches:
-        yield "git", f"move {listed(plan.move.branches)} too"
-    if plan.move and plan.move.work:
-        yield "git", "take the uncommitted work along"
-    if removed := set(plan.files.remove).difference(plan.files.place):
-        yield "remove", files(removed)
-    if plan.files.place:
-        yield "place", files(plan.files.place)
-    if plan.links_to_renew is not None:
-        yield "link", "the packages' GPU libraries, if they bring any"
-    if plan.move and plan.move.delete_branch:
-        yield "git", f"delete the branch {plan.move.delete_branch}"
-    for path in plan.delete:
-        yield "delete", str(path)
 
 
 # ======================================================================================
@@ -11715,7 +11802,7 @@ def committed_generated_files(tree: Tree, build: Build) -> Iterator[str]:
     if generated := sorted(paths & members):
         yield (
             f"git tracks {listed(generated, 3)}, so the build's own is not placed: "
-            f"run `{shlex.join(['git', 'rm', *generated])}`, and {sync_advice(tree.project)}."
+            f"run `{shlex.join(['git', 'rm', *generated])}`, and {tree.project.sync_advice()}."
         )
 
 
@@ -11726,12 +11813,12 @@ def libraries_of_another_cuda(workspace: Workspace) -> Iterator[str]:
     namesakes = [name for name in dists if stems[CUDA_SUFFIX.sub("", name)] > 1]
     if not namesakes:
         return
-    needed = reachable_names([workspace.project.name], dists, running_python().markers)
+    needed = reachable_names([workspace.project.name], dists, Python.running().markers)
     needed_stems = {CUDA_SUFFIX.sub("", name) for name in needed}
     if rivals := [name for name in namesakes if name not in needed and CUDA_SUFFIX.sub("", name) in needed_stems]:
         yield (
             f"{listed(rivals)} in the venv is for another CUDA, and may be loaded in place of the build's: "
-            f"run `pip uninstall {' '.join(rivals)}`, and {sync_advice(workspace.project)}."
+            f"run `pip uninstall {' '.join(rivals)}`, and {workspace.project.sync_advice()}."
         )
 
 
@@ -11753,6 +11840,16 @@ COMPILED_SUFFIXES = (".cpp", ".c", ".cu")
 OTHER_SOURCE_SUFFIXES = (".cc", ".cxx", ".hip", ".m", ".mm", ".metal", ".S")
 HEADER_SUFFIXES = (".h", ".hh", ".hpp", ".cuh", ".inl")
 REFUSALS_FILE = "refusals.json"
+
+
+class Refusals(NamedTuple):
+    """Why `build` last refused some sources, which only their symbols could tell."""
+
+    reasons: Mapping[str, str] = {}
+    sources: Mapping[str, Fingerprint] = {}
+
+
+REFUSALS_FORMAT = Format[Refusals]("record of refused sources", 1, Refusals)
 
 
 def obstacle_to_building(project: Project) -> str | None:
@@ -11843,7 +11940,7 @@ def compiled_sources(project: Project, build: Build, changed: Collection[str]) -
 def changes_to_build(project: Project, build: Build, changes: NativeChanges) -> dict[str, Change]:
     """The user's own that the libraries depend on, which the source of a stub is not."""
     paths = compiled_sources(project, build, changes.own)
-    return {path: changes.own[path] for path in paths if not generator_commands(project, [path])}
+    return {path: changes.own[path] for path in paths if not project.generator_commands([path])}
 
 
 def objects_folder(workspace: Workspace) -> Path:
@@ -11857,50 +11954,12 @@ def objects_folder(workspace: Workspace) -> Path:
 # Status
 # ======================================================================================
 
-# The first name's file is printed on a line of its own, after whatever the imports print.
-IMPORT_CHECK = """
-import json, sys
-modules = [__import__(name) for name in sys.argv[1:]]
-print()
-print(json.dumps(modules[0].__file__))
-"""
-
 
 LOST_FLAGS_ADVICE = "give any earlier -p, --with or --index-url again"  # which only the receipt had
 
 
-def import_failure(workspace: Workspace, build: Build) -> str | None:
-    """Why the package does not import from the checkout."""
-    package = workspace.project.package
-    venv = workspace.venv
-    modules = [wheel.name.replace("-", "_") for wheel in build.companions]
-    names = [package, *(module for module in modules if (venv.site / module).is_dir())]
-    output = run_child(workspace.log, [venv.python, "-c", IMPORT_CHECK, *names], cwd=venv.scripts, timeout=600)
-    if not output.ok:
-        return printable(f"`import {', '.join(names)}` fails ({output.ending}):{output.tail}")
-    origin: object = "an empty folder"
-    if quoted_paths := re.findall(r'(?m)^".*"', output.text):
-        origin = Path(json.loads(quoted_paths[-1])).resolve().parent
-    if origin != workspace.tree.source / package:
-        return f"`import {package}` finds {origin}, not this checkout; PYTHONPATH or a .pth file may lead there"
-    return None
-
-
-def sync_advice(project: Project, *flags: str) -> str:
-    return f"run `{shlex.join([PROGRAM, project.sync_command, *flags])}`"
-
-
-def repair_advice(workspace: Workspace, *flags: str) -> str:
-    """The words for the command that makes the tree work again."""
-    project = workspace.project
-    receipt = workspace.receipt
-    if not receipt.build:
-        return sync_advice(project, *flags)
-    return sync_advice(project, *publisher_of(project).repair_flags(receipt, receipt.build), *flags)
-
-
 def journal_problems(workspace: Workspace) -> Iterator[str]:
-    if not has_open_journal(workspace.tree):
+    if not workspace.tree.has_open_journal():
         return
     with workspace.tree.lock() as lock:
         is_abandoned = lock.try_acquire()
@@ -11945,17 +12004,11 @@ def describe_shadowing(shadowing: ShadowingInstalls) -> str:
     return dist.version
 
 
-def pin_of(dist: Dist, name: str) -> str | None:
-    """The exact version of another package that it requires."""
-    texts = [text for text in dist.metadata.values("Requires-Dist") if leading_name(text) == name]
-    return first(filter(None, map(pinned_version, map(parse_requirement, texts))))
-
-
 def paired_versions(project: Project, build: Build, own: Dist) -> dict[str, str]:
     """The other projects whose binaries must be of one exact version."""
     versions = {wheel.name: wheel.version for wheel in build.companions}
     base = project.built_against
-    if base and (version := pin_of(own, base)):
+    if base and (version := own.pin_of(base)):
         versions[base] = version
     return versions
 
@@ -11967,7 +12020,7 @@ def package_problems(workspace: Workspace, build: Build, compare_content: bool) 
     repair = repair_advice(workspace)
     rebuild = repair_advice(workspace, "--fresh")
     try:
-        python = probe_python(workspace.log, venv.python)
+        python = Python.probe(workspace.log, venv.python)
     except Error:
         yield f"The interpreter of the venv {venv.path} does not run: {rebuild}."
         return
@@ -12008,7 +12061,7 @@ def venv_problems(workspace: Workspace, build: Build, compare_content: bool) -> 
     if fault := workspace.venv_fault():
         yield f"The venv {venv.path} {fault}: {repair_advice(workspace, '--fresh')}."
         return
-    shadowing = find_rivals(venv, workspace.tree)
+    shadowing = venv.shadowing_installs(workspace.tree)
     if shadowing.files:
         yield f"A second {name} ({describe_shadowing(shadowing)}) in the venv shadows the checkout: {repair}."
         return
@@ -12057,13 +12110,29 @@ def position_of_head(tree: Tree, build: Build) -> Position:
     if not counts:
         return COMMIT_IS_MISSING
     behind, ahead = numbers_in(counts)
-    if behind and (nightly := nightly_commit_under_head(tree.git)) and tree.git.has_commit(nightly.source):
+    if behind and (nightly := NightlyCommit.under_head(tree.git)) and tree.git.has_commit(nightly.source):
         behind = int(tree.git.run("rev-list", "--count", f"{nightly.source}..{build.commit}", "--"))
         ahead = int(tree.git.run("rev-list", "--count", f"{nightly.commit}..HEAD", "--"))
     if behind and tree.shallow_ends() and not tree.git.merge_base(build.commit, "HEAD"):
         return position_in_shallow_clone(tree.git, build)
     distance = Distance(ahead, behind)
     return Position(str(distance), publisher_of(tree.project).mismatch(tree, build, distance))
+
+
+NATIVE_CHANGES_SHOWN = 20
+
+
+def describe_paths(label: str, title: str, paths: Sequence[str], every_file: bool) -> Iterator[Row]:
+    if not paths:
+        return
+    yield label, title
+    shown = paths
+    if not every_file:
+        shown = paths[:NATIVE_CHANGES_SHOWN]
+    for path in shown:
+        yield "", f"  {path}"
+    if len(shown) < len(paths):
+        yield "", f"  and {len(paths) - len(shown):,} more (-v lists them)"
 
 
 class Status(NamedTuple):
@@ -12085,71 +12154,148 @@ class Status(NamedTuple):
     def passes_check(self) -> bool:
         return not (self.problems or self.upstream_changes or self.sources.stale or self.needing_full_build)
 
+    def as_json(self) -> Json:
+        workspace = self.workspace
+        receipt = workspace.receipt
+        venv = None
+        python = None
+        extras: Sequence[str] = ()
+        if receipt.build:
+            extras = receipt.build.extras
+        if receipt.build and receipt.venv:
+            venv = str(workspace.venv.path)
+            python = workspace.venv.python_version
+        return {
+            "schema_version": 1,
+            "project": workspace.project.name,
+            **build_json(receipt.build),
+            "head": workspace.head.commit,
+            "dirty": bool(workspace.tree.uncommitted_paths()),
+            "venv": venv,
+            "python": python,
+            "extras": list(extras),
+            "native_changes": list(self.native_changes),
+            "upstream_changes": list(self.upstream_changes),
+            "native_live": list(self.sources.live),
+            "native_stale": list(self.sources.stale),
+            "native_unbuildable": self.needing_full_build,
+            "problems": [redact(problem) for problem in self.problems],
+            "warnings": [redact(warning) for warning in self.warnings],
+        }
 
-def read_status(
-    workspace: Workspace,
-    check_files: bool = True,
-    thorough: bool = False,
-    base: str | None = None,
-    known_changes: NativeChanges | None = None,
-) -> Status:
-    """What is in place, and what is wrong with it.
+    def describe(self) -> Iterator[Row]:
+        workspace = self.workspace
+        build = workspace.receipt.build
+        if not build or not self.position:
+            return
+        details = [build.variant]
+        if day := date_of(build.version):
+            details.append(describe_age(day))
+        yield "build", f"{workspace.project.name} {build.version} ({', '.join(details)})"
+        yield "commit", f"{build.commit[:12]} ({self.position.words})"
+        if workspace.receipt.venv:
+            yield "venv", str(workspace.venv.path)
+        if build.extras:
+            yield "with", listed(build.extras, 20)
+        if following := placed_live_links(workspace.project, workspace.receipt.files):
+            files = listed(sorted(following), 3)
+            yield "linked", f"{files}: live for what is compiled or generated at run time, but not in the libraries"
+        for command in workspace.project.generator_commands(self.native_changes):
+            yield "stubs", f"a .pyi.in has changed; `{command}` regenerates the stubs"
 
-    To be thorough is to compare content, and to import. Native changes count from `base`, else from the build.
-    """
-    tree = workspace.tree
-    receipt = workspace.receipt
-    build = receipt.build
-    problems = list(journal_problems(workspace))
-    if fault := Hooks(tree).fault():
-        problems.append(f"{fault}: run `{PROGRAM} hooks install`.")
-    if workspace.receipt_is_damaged:
-        path = tree.state_dir / RECEIPT_FILE
-        problems.append(f"The receipt {path} is damaged: {sync_advice(tree.project)}, and {LOST_FLAGS_ADVICE}.")
-    if not build:
-        return Status(workspace, problems or [f"No build is in place: {sync_advice(tree.project)}."])
-    if check_files and workspace.has_local_build():
-        problem = f"A local build has replaced the binaries: run `{PROGRAM} clean` to take the rest of them away."
-        return Status(workspace, [*problems, problem])
+    def describe_problems(self) -> list[Row]:
+        rows = [("warning", warning) for warning in self.warnings]
+        return rows + [("problem", problem) for problem in self.problems]
 
-    listing = Task(lambda: known_changes or NativeChanges.since(tree, build, workspace.head.commit))
-    locating = Task(partial(position_of_head, tree, build))
-    hiding = Task(lambda: [*find_shadowing_causes(workspace, build), *other_active_venv(workspace)])
-    if check_files:
-        problems += file_problems(workspace, thorough)
-    if receipt.venv:
-        problems += venv_problems(workspace, build, thorough)
-    position = locating.result()
-    if position.mismatch:
-        problems.append(f"{position.mismatch.problem}: {sync_advice(tree.project)}.")
-    can_import = receipt.venv and workspace.venv.is_whole
-    if thorough and can_import and (failure := import_failure(workspace, build)):
-        problems.append(failure)
-    if position is COMMIT_IS_MISSING:
-        return Status(workspace, problems, position)
-    changes = listing.result()
-    if stale := stale_live_files(tree, changes.own, receipt.files):
-        copies = plural(len(stale), "file")
-        problems.append(
-            f"Python reads an outdated copy of {copies} ({listed(stale, 3)}): "
-            f"{repair_advice(workspace)} to update the copies. That compiles nothing."
+    def warn_of_source(self, build: Build) -> None:
+        log = self.workspace.log
+        if stale := self.sources.stale:
+            log.warn(f"the binaries do not reflect your changes to {listed(stale)}: run `{PROGRAM} build`")
+        if own := self.needing_full_build:
+            log.warn(f"the binaries do not reflect {plural(len(own), 'changed native source')} of yours: {listed(own)}")
+        mismatch = self.position and self.position.mismatch
+        if mismatch and mismatch.warning:
+            log.warn(mismatch.warning)
+        elif others := self.upstream_changes:
+            sources = plural(len(others), "native source")
+            log.warn(f"others have changed {sources} since the build ({listed(others, 3)}); {build.restack_advice()}")
+
+    def describe_live_sources(self, every_file: bool) -> Iterator[Row]:
+        live = self.sources.live
+        return describe_paths(
+            "live", f"an import runs your version of {plural(len(live), 'native source')}:", live, every_file
         )
-    if base:
-        changes = NativeChanges(own=tree.native_changes(base))
-    own = compiled_sources(tree.project, build, changes.own)
-    others = compiled_sources(tree.project, build, changes.others)
-    sources = SourceStates.of(workspace, changes_to_build(tree.project, build, changes))
-    return Status(workspace, problems, position, sorted([*own, *others]), hiding.result(), others, sources)
 
+    def describe_native_changes(self, every_file: bool) -> Iterator[Row]:
+        sources = self.sources
+        yield from self.describe_live_sources(every_file)
+        title = f"the binaries do not reflect {plural(len(sources.stale), 'changed source')}; run `{PROGRAM} build`:"
+        yield from describe_paths("stale", title, sources.stale, every_file)
+        own = [
+            f"{path}: {sources.unbuildable.get(path, 'it is the source of a stub')}" for path in self.needing_full_build
+        ]
+        title = f"the binaries do not reflect {plural(len(own), 'changed source')}, and only a full build would:"
+        yield from describe_paths("native", title, own, every_file)
+        if build := self.workspace.receipt.build:
+            others = self.upstream_changes
+            title = f"others have changed {plural(len(others), 'native source')}; {build.restack_advice()}:"
+            yield from describe_paths("upstream", title, others, every_file)
 
-def generator_commands(project: Project, changed: Iterable[str]) -> list[str]:
-    """The commands that bring the stubs up to date with those sources."""
-    commands = []
-    for path in changed:
-        matching = (generator for generator in project.stub_generators if re.fullmatch(generator.sources, path))
-        if generator := first(matching):
-            commands.append(generator.command)
-    return unique(commands)
+    @staticmethod
+    def read(
+        workspace: Workspace,
+        check_files: bool = True,
+        thorough: bool = False,
+        base: str | None = None,
+        known_changes: NativeChanges | None = None,
+    ) -> Status:
+        """What is in place, and what is wrong with it.
+
+        To be thorough is to compare content, and to import. Native changes count from `base`, else from the build.
+        """
+        tree = workspace.tree
+        receipt = workspace.receipt
+        build = receipt.build
+        problems = list(journal_problems(workspace))
+        if fault := Hooks(tree).fault():
+            problems.append(f"{fault}: run `{PROGRAM} hooks install`.")
+        if workspace.receipt_is_damaged:
+            path = tree.state_dir / RECEIPT_FILE
+            problems.append(f"The receipt {path} is damaged: {tree.project.sync_advice()}, and {LOST_FLAGS_ADVICE}.")
+        if not build:
+            return Status(workspace, problems or [f"No build is in place: {tree.project.sync_advice()}."])
+        if check_files and workspace.has_local_build():
+            problem = f"A local build has replaced the binaries: run `{PROGRAM} clean` to take the rest of them away."
+            return Status(workspace, [*problems, problem])
+
+        listing = Task(lambda: known_changes or NativeChanges.since(tree, build, workspace.head.commit))
+        locating = Task(partial(position_of_head, tree, build))
+        hiding = Task(lambda: [*find_shadowing_causes(workspace, build), *other_active_venv(workspace)])
+        if check_files:
+            problems += file_problems(workspace, thorough)
+        if receipt.venv:
+            problems += venv_problems(workspace, build, thorough)
+        position = locating.result()
+        if position.mismatch:
+            problems.append(f"{position.mismatch.problem}: {tree.project.sync_advice()}.")
+        can_import = receipt.venv and workspace.venv.is_whole
+        if thorough and can_import and (failure := workspace.import_failure(build)):
+            problems.append(failure)
+        if position is COMMIT_IS_MISSING:
+            return Status(workspace, problems, position)
+        changes = listing.result()
+        if stale := stale_live_files(tree, changes.own, receipt.files):
+            copies = plural(len(stale), "file")
+            problems.append(
+                f"Python reads an outdated copy of {copies} ({listed(stale, 3)}): "
+                f"{repair_advice(workspace)} to update the copies. That compiles nothing."
+            )
+        if base:
+            changes = NativeChanges(own=tree.native_changes(base))
+        own = compiled_sources(tree.project, build, changes.own)
+        others = compiled_sources(tree.project, build, changes.others)
+        sources = SourceStates.of(workspace, changes_to_build(tree.project, build, changes))
+        return Status(workspace, problems, position, sorted([*own, *others]), hiding.result(), others, sources)
 
 
 def build_json(build: Build | None) -> Json:
@@ -12166,67 +12312,11 @@ def build_json(build: Build | None) -> Json:
     }
 
 
-def status_json(status: Status) -> Json:
-    workspace = status.workspace
-    receipt = workspace.receipt
-    venv = None
-    python = None
-    extras: Sequence[str] = ()
-    if receipt.build:
-        extras = receipt.build.extras
-    if receipt.build and receipt.venv:
-        venv = str(workspace.venv.path)
-        python = workspace.venv.python_version
-    return {
-        "schema_version": 1,
-        "project": workspace.project.name,
-        **build_json(receipt.build),
-        "head": workspace.head.commit,
-        "dirty": bool(workspace.tree.uncommitted_paths()),
-        "venv": venv,
-        "python": python,
-        "extras": list(extras),
-        "native_changes": list(status.native_changes),
-        "upstream_changes": list(status.upstream_changes),
-        "native_live": list(status.sources.live),
-        "native_stale": list(status.sources.stale),
-        "native_unbuildable": status.needing_full_build,
-        "problems": [redact(problem) for problem in status.problems],
-        "warnings": [redact(warning) for warning in status.warnings],
-    }
-
-
 def describe_age(day: date) -> str:
     days = (today() - day).days
     if days <= 0:
         return f"built {day}, today"
     return f"built {day}, {plural(days, 'day')} ago"
-
-
-def describe_problems(status: Status) -> list[Row]:
-    rows = [("warning", warning) for warning in status.warnings]
-    return rows + [("problem", problem) for problem in status.problems]
-
-
-def describe_status(status: Status) -> Iterator[Row]:
-    workspace = status.workspace
-    build = workspace.receipt.build
-    if not build or not status.position:
-        return
-    details = [build.variant]
-    if day := date_of(build.version):
-        details.append(describe_age(day))
-    yield "build", f"{workspace.project.name} {build.version} ({', '.join(details)})"
-    yield "commit", f"{build.commit[:12]} ({status.position.words})"
-    if workspace.receipt.venv:
-        yield "venv", str(workspace.venv.path)
-    if build.extras:
-        yield "with", listed(build.extras, 20)
-    if following := placed_live_links(workspace.project, workspace.receipt.files):
-        files = listed(sorted(following), 3)
-        yield "linked", f"{files}: live for what is compiled or generated at run time, but not in the libraries"
-    for command in generator_commands(workspace.project, status.native_changes):
-        yield "stubs", f"a .pyi.in has changed; `{command}` regenerates the stubs"
 
 
 # ======================================================================================
@@ -12563,9 +12653,9 @@ def renew_library_links(
     tracked = tree.tracked_now()
     links = library_links(tree.project, venv, plan.target.build)
     wanted = {path: link for path, link in links.items() if path not in others and tree.fold(path) not in tracked}
-    files = compare_files(tree, wanted, old_links, tracked)
+    files = FileChanges.between(tree, wanted, old_links, tracked)
     if not plan.force:
-        refuse_obstacles(files)
+        files.refuse_obstacles()
     save_obstacles(tree, files)
     return {**others, **files.keep, **journal.replace_files(tree.root, files.remove, files.place)}
 
@@ -12595,17 +12685,17 @@ def update_tree(journal: Journal, workspace: Workspace, plan: Plan) -> TreeOutco
     if not plan.target:
         journal.write_excludes([])
     elif plan.rewrite_excludes:
-        journal.write_excludes(exclude_patterns(tree, placed))
+        journal.write_excludes(ExcludeBlock.patterns_for(tree, placed))
     return TreeOutcome(head, move, placed)
 
 
 def verify(workspace: Workspace, build: Build, placed: Mapping[str, PlacedFile]) -> None:
     """The import check. If it fails, the files' content tells whether the build or this copy is at fault."""
     with workspace.log.step("Checking", f"import {workspace.project.package}"):
-        failure = import_failure(workspace, build)
+        failure = workspace.import_failure(build)
     if failure is None:
         return
-    workspace.log.debug(f"GPU: {detect_hardware(workspace.log)}")
+    workspace.log.debug(f"GPU: {Hardware.detect(workspace.log)}")
     as_changed = workspace._replace(receipt=workspace.receipt._replace(build=build, files=placed))
     damage = [
         *file_problems(as_changed, compare_content=True),
@@ -12699,13 +12789,13 @@ def apply(workspace: Workspace, plan: Plan, sources: Sources, installer_name: st
             journal.write_receipt(receipt)
     sources.claim.keep(receipt.builds)
     if plan.move and plan.move.delete_branch:
-        with watching_git(tree) as git:
-            delete_branch(tree, git, plan.move.delete_branch, at=workspace.head.commit)
+        with GitLocks(tree).watching() as git:
+            tree.delete_branch(git, plan.move.delete_branch, at=workspace.head.commit)
     return after
 
 
 def apply_cleaning(workspace: Workspace, plan: Plan) -> None:
-    """Carry out a plan from `plan_cleaning`."""
+    """Carry out a plan from `Plan.for_cleaning`."""
     tree = workspace.tree
     old = workspace.receipt
     with Journal(tree, workspace.venv, old) as journal:
@@ -12785,6 +12875,18 @@ def tool_output(log: Log, name: str, *arguments: str | Path, stdin: str = "") ->
     if not output.ok and not found_nothing:
         raise Error(f"{name} failed:{indented(output.errors)}", f"To repair the build's files, run `{PROGRAM} sync`.")
     return output.text
+
+
+class BuildConfig(NamedTuple):
+    """What a build says of how it was compiled, and of this machine."""
+
+    flags: tuple[str, ...]
+    unknown_macros: tuple[str, ...]  # which it may have set for some of its files
+    capability: str  # of the CPU
+    machine: str = ""
+
+
+BUILD_CONFIG_FORMAT = Format[BuildConfig]("record of compiler flags", 1, BuildConfig)
 
 
 def read_build_config(workspace: Workspace, recipe: Recipe) -> BuildConfig:
@@ -12869,7 +12971,7 @@ class Compiler:
     @cached_property
     def _architecture_flags(self) -> list[str]:
         log = self.workspace.log
-        cards = [card.replace(".", "") for card in detect_hardware(log).capabilities]
+        cards = [card.replace(".", "") for card in Hardware.detect(log).capabilities]
         log.warn("building CUDA kernels has not been tried on a GPU yet: check that your edit really runs")
         if not cards:
             log.warn("found no NVIDIA card, so the kernels are compiled for nvcc's default one")
@@ -13260,7 +13362,7 @@ class EffectCheck:
         hidden = {name for symbols in source.hidden.values() for name in symbols} - self.libraries.other_exports
         shared = source.startup & (source.defined | (source.undefined & self.libraries.exports) | hidden)
         if self._registers_cuda_kernels(source):
-            shared = set(filter(verbose_pattern(self.recipe.cuda_registrations).fullmatch, source.startup))
+            shared = set(filter(self.recipe.is_cuda_registration, source.startup))
         if shared:
             yield f"it registers or constructs something at start-up, which would happen twice: {self._named(shared)}"
 
@@ -13451,7 +13553,7 @@ class NativeBuild:
                 "pip has MKL's as mkl-include. For one that is generated, this edit needs a full build."
             )
         elif changes.others:
-            remedy += f" If it needs newer headers than the build has, {restack_advice(self.build)}."
+            remedy += f" If it needs newer headers than the build has, {self.build.restack_advice()}."
         raise CompileError(f"the compiler failed, so nothing was changed:\n{errors}", remedy)
 
     def _newer_headers(self, ninja: Ninja, changes: NativeChanges) -> dict[str, str]:
@@ -13461,7 +13563,7 @@ class NativeBuild:
         for source in ninja.objects:
             if others and (newer := first(sorted(others & ninja.headers_of(source)))):
                 header = self.tree.relative(newer)
-                objections[source] = f"it includes {header}, which others have changed; {restack_advice(self.build)}"
+                objections[source] = f"it includes {header}, which others have changed; {self.build.restack_advice()}"
         return objections
 
     def _put_in_place(self, overlay: Overlay, files: Mapping[str, OwnFile]) -> Workspace:
@@ -13475,7 +13577,7 @@ class NativeBuild:
             new = journal.replace_files(self.tree.root, going=self.old.files, coming=files)
             placed = {**without_keys(old.files, self.old.files), **new}
             if placed.keys() != old.files.keys():
-                journal.write_excludes(exclude_patterns(self.tree, placed))
+                journal.write_excludes(ExcludeBlock.patterns_for(self.tree, placed))
             if overlay.files:
                 self._check_import()
             receipt = old._replace(files=placed, overlay=overlay)
@@ -13484,7 +13586,7 @@ class NativeBuild:
 
     def _check_import(self) -> None:
         with self.log.step("Checking", f"import {self.tree.project.package}"):
-            failure = import_failure(self.workspace, self.build)
+            failure = self.workspace.import_failure(self.build)
         if failure:
             raise ImportFailure(failure, "Nothing was changed. If your source is right, this edit needs a full build.")
 
@@ -13504,7 +13606,7 @@ class NativeBuild:
         with Journal(tree, self.workspace.venv, self.workspace.receipt) as journal:
             for folder in (tree.build_dir, tree.root):
                 journal.replace_files(folder, going=(), coming={COMPILE_COMMANDS: OwnFile(text.encode())})
-            journal.write_excludes(exclude_patterns(tree, self.workspace.receipt.files))
+            journal.write_excludes(ExcludeBlock.patterns_for(tree, self.workspace.receipt.files))
         return len(entries)
 
 
@@ -13607,7 +13709,7 @@ class Options(NamedTuple):
             return shutil.which(self.python) or self.python
         if on_path := shutil.which(f"python{self.python}"):
             return on_path
-        if self.python == running_python().short_version:
+        if self.python == Python.running().short_version:
             return sys.executable
         raise Error(f"there is no python{self.python} on PATH", "Give the interpreter's path after --python.")
 
@@ -13647,7 +13749,7 @@ class Options(NamedTuple):
             wheel_version=wheel_version,
             wheel=self.wheel,
             names_mirror=bool(self.mirror),
-            extras=wanted_extras(workspace.project, workspace.receipt, self.extras, self.without),
+            extras=Selection.wanted_extras(workspace.project, workspace.receipt, self.extras, self.without),
             editable_version=self.editable_version,
         )
 
@@ -13662,12 +13764,24 @@ class Options(NamedTuple):
             compare_content=self.repair,
         )
 
+    def start_search(self, workspace: Workspace, sources: Sources, uses_venv: bool) -> BuildSearch:
+        """Unless the venv will be used, --python may name another interpreter than the venv's."""
+        log = workspace.log
+        venv = workspace.venv
+        if self.interpreter and not uses_venv:
+            interpreter = Task(partial(Python.probe, log, self.interpreter))
+        else:
+            interpreter = Task(partial(venv.choose_python, log, self.interpreter, self.fresh))
+        editables = {}
+        if not self.fresh:
+            editables = workspace.other_editables()
+        return BuildSearch(workspace, sources, self.selection(workspace), interpreter, editables)
+
 
 # ======================================================================================
 # Flags that several commands share
 # ======================================================================================
 
-Flags = argparse._ActionsContainer  # a parser, or a group of its flags
 DATE_ARGUMENT = re.compile(r"(?P<year>[0-9]{4})-?(?P<month>[0-9]{2})-?(?P<day>[0-9]{2})")
 
 
@@ -13699,154 +13813,6 @@ def variant_argument(family: str, examples: str, text: str) -> Variant:
     return variant
 
 
-def add_switch(flags: Flags, *names: str, help: str) -> None:
-    flags.add_argument(*names, action="store_true", help=help)
-
-
-def add_negation(flags: Flags, name: str, help: str) -> None:
-    flags.add_argument(f"--no-{name}", dest=name, action="store_false", help=help)
-
-
-def add_plain_variant(flags: Flags, family: str) -> None:
-    flags.add_argument(
-        f"--{family}",
-        dest="variant",
-        action="store_const",
-        const=Variant(family),
-        help=f"the {family.upper()} build",
-    )
-
-
-def add_numbered_variant(flags: Flags, family: str, examples: str, metavar: str, help: str) -> None:
-    flags.add_argument(
-        f"--{family}",
-        dest="variant",
-        nargs="?",
-        const=Variant(family),
-        type=partial(variant_argument, family, examples),
-        metavar=metavar,
-        help=help,
-    )
-
-
-def add_general_flags(flags: Flags) -> None:
-    flags.add_argument("-C", dest="directory", metavar="DIR", help="work on the checkout around DIR")
-    add_switch(flags, "-v", "--verbose", help="show every child command and its output")
-    add_switch(flags, "-q", "--quiet", help="show only results, warnings and errors")
-
-
-def add_json_flag(flags: Flags) -> None:
-    add_switch(flags, "--json", help="print the result as JSON")
-
-
-def add_base_flag(flags: Flags) -> None:
-    flags.add_argument("--base", metavar="REF", help="count only the native changes since the merge base with REF")
-
-
-def add_dry_run_flag(flags: Flags) -> None:
-    add_switch(flags, "--dry-run", help="print the plan, and change nothing")
-
-
-def add_autostash_flag(flags: Flags) -> None:
-    add_switch(flags, "--autostash", help="take uncommitted work along, staged and unstaged as it is")
-
-
-def add_change_flags(flags: Flags) -> None:
-    add_dry_run_flag(flags)
-    add_json_flag(flags)
-    add_switch(flags, "--force", help="replace untracked files that are in the way")
-    add_switch(flags, "--no-verify", help="skip the closing import check")
-
-
-def add_variant_flags(flags: Flags) -> None:
-    title = "variant (default: the one this tree used last, else CPU)"
-    default = "(default: the highest that is still built)"
-    group = flags.add_argument_group(title).add_mutually_exclusive_group()
-    add_plain_variant(group, "cpu")
-    add_numbered_variant(group, "cuda", "12.6, 126 or cu126", metavar="VER", help=f"a CUDA build {default}")
-    add_numbered_variant(group, "rocm", "7.14 or rocm7.14", metavar="VER", help=f"a ROCm build {default}")
-    add_plain_variant(group, "xpu")
-    add_switch(group, "--auto", help="the best that this machine's hardware runs")
-
-
-def add_pin_flags(flags: Flags) -> Flags:
-    """Returns their group."""
-    group = flags.add_argument_group("a particular build").add_mutually_exclusive_group()
-    group.add_argument("--wheel-version", type=version_argument, metavar="V", help="of that version")
-    group.add_argument("--wheel", type=path_argument, metavar="PATH|URL", help="that wheel; may end in #sha256=HASH")
-    return group
-
-
-def add_index_flags(flags: Flags) -> Flags:
-    """Returns their group."""
-    group = flags.add_argument_group("sources")
-    group.add_argument("--index-url", metavar="URL", help="one exact simple index (NIGHTLY_INDEX_URL)")
-    add_switch(group, "--offline", help="use only the cache and the clone")
-    return group
-
-
-def add_source_flags(flags: Flags) -> None:
-    group = add_index_flags(flags)
-    group.add_argument("--mirror", metavar="URL", help=f"in place of {DEFAULT_MIRROR} (NIGHTLY_MIRROR)")
-    group.add_argument("--remote", metavar="NAME|URL", help="where commits come from (NIGHTLY_REMOTE)")
-
-
-def add_python_flag(flags: Flags) -> None:
-    flags.add_argument(
-        "--python",
-        "--base-executable",
-        metavar="EXE",
-        help="its interpreter, or a version like 3.12 (default: its own, else this one)",
-    )
-
-
-def add_prefix_flag(flags: Flags) -> None:
-    flags.add_argument(
-        "-p",
-        "--prefix",
-        type=path_argument,
-        metavar="DIR",
-        help="where it is (default: the last one used, else venv/)",
-    )
-
-
-def add_installer_flags(flags: Flags) -> None:
-    add_switch(flags, "--no-dev-tools", help="do not add pytest, ruff and the other tools")
-    flags.add_argument("--installer", choices=("pip", "uv"), help="default: uv, which is fetched if it is not on PATH")
-
-
-def add_extra_flags(flags: Flags) -> None:
-    flags.add_argument(
-        "--with",
-        dest="extras",
-        action="append",
-        metavar="NAME",
-        help="add a package, now and on later runs",
-    )
-    flags.add_argument("--without", action="append", metavar="NAME", help="stop adding it")
-
-
-def add_venv_flags(flags: Flags) -> None:
-    group = flags.add_argument_group("venv")
-    add_python_flag(group)
-    add_prefix_flag(group)
-    add_switch(group, "--fresh", help="rebuild it")
-    add_switch(group, "-y", "--yes", help="do not ask before rebuilding it")
-    add_installer_flags(group)
-    add_extra_flags(group)
-
-
-def add_nightly_flags(flags: Flags) -> Flags:
-    """All that checkout, pull and sync share. Returns the group of those that pin a build."""
-    add_change_flags(flags)
-    add_variant_flags(flags)
-    pins = add_pin_flags(flags)
-    pins.add_argument("--date", dest="day", type=date_argument, metavar="DATE", help="of that day")
-    add_source_flags(flags)
-    add_venv_flags(flags)
-    return pins
-
-
 def manifest_argument(text: str) -> dict[str, PinnedSource]:
     sources = read_manifest(user_path(path_argument(text)))
     pinned = {project.name: sources[project.manifest_key] for project in PROJECTS if project.manifest_key in sources}
@@ -13855,14 +13821,167 @@ def manifest_argument(text: str) -> dict[str, PinnedSource]:
     return pinned
 
 
-def add_flags_with_manifest(flags: Flags) -> None:
-    pins = add_nightly_flags(flags)
-    pins.add_argument("--manifest", type=manifest_argument, metavar="FILE", help="that a ROCm manifest pins")
+class Flags:
+    """The flags of a command, or a group of them."""
+
+    def __init__(self, container: argparse._ActionsContainer) -> None:
+        self._container = container
+
+    def add(self, *names: str, **settings: Any) -> None:
+        self._container.add_argument(*names, **settings)
+
+    def group(self, title: str) -> Flags:
+        return Flags(self._container.add_argument_group(title))
+
+    def exclusive_group(self, required: bool = False) -> Flags:
+        return Flags(self._container.add_mutually_exclusive_group(required=required))
+
+    def add_switch(self, *names: str, help: str) -> None:
+        self.add(*names, action="store_true", help=help)
+
+    def add_negation(self, name: str, help: str) -> None:
+        self.add(f"--no-{name}", dest=name, action="store_false", help=help)
+
+    def add_plain_variant(self, family: str) -> None:
+        self.add(
+            f"--{family}",
+            dest="variant",
+            action="store_const",
+            const=Variant(family),
+            help=f"the {family.upper()} build",
+        )
+
+    def add_numbered_variant(self, family: str, examples: str, metavar: str, help: str) -> None:
+        self.add(
+            f"--{family}",
+            dest="variant",
+            nargs="?",
+            const=Variant(family),
+            type=partial(variant_argument, family, examples),
+            metavar=metavar,
+            help=help,
+        )
+
+    def add_general_flags(self) -> None:
+        self.add("-C", dest="directory", metavar="DIR", help="work on the checkout around DIR")
+        self.add_switch("-v", "--verbose", help="show every child command and its output")
+        self.add_switch("-q", "--quiet", help="show only results, warnings and errors")
+
+    def add_json_flag(self) -> None:
+        self.add_switch("--json", help="print the result as JSON")
+
+    def add_base_flag(self) -> None:
+        self.add("--base", metavar="REF", help="count only the native changes since the merge base with REF")
+
+    def add_dry_run_flag(self) -> None:
+        self.add_switch("--dry-run", help="print the plan, and change nothing")
+
+    def add_autostash_flag(self) -> None:
+        self.add_switch("--autostash", help="take uncommitted work along, staged and unstaged as it is")
+
+    def add_change_flags(self) -> None:
+        self.add_dry_run_flag()
+        self.add_json_flag()
+        self.add_switch("--force", help="replace untracked files that are in the way")
+        self.add_switch("--no-verify", help="skip the closing import check")
+
+    def add_variant_flags(self) -> None:
+        title = "variant (default: the one this tree used last, else CPU)"
+        default = "(default: the highest that is still built)"
+        group = self.group(title).exclusive_group()
+        group.add_plain_variant("cpu")
+        group.add_numbered_variant("cuda", "12.6, 126 or cu126", metavar="VER", help=f"a CUDA build {default}")
+        group.add_numbered_variant("rocm", "7.14 or rocm7.14", metavar="VER", help=f"a ROCm build {default}")
+        group.add_plain_variant("xpu")
+        group.add_switch("--auto", help="the best that this machine's hardware runs")
+
+    def add_pin_flags(self) -> Flags:
+        """Returns their group."""
+        group = self.group("a particular build").exclusive_group()
+        group.add("--wheel-version", type=version_argument, metavar="V", help="of that version")
+        group.add("--wheel", type=path_argument, metavar="PATH|URL", help="that wheel; may end in #sha256=HASH")
+        return group
+
+    def add_index_flags(self) -> Flags:
+        """Returns their group."""
+        group = self.group("sources")
+        group.add("--index-url", metavar="URL", help="one exact simple index (NIGHTLY_INDEX_URL)")
+        group.add_switch("--offline", help="use only the cache and the clone")
+        return group
+
+    def add_source_flags(self) -> None:
+        group = self.add_index_flags()
+        group.add("--mirror", metavar="URL", help=f"in place of {DEFAULT_MIRROR} (NIGHTLY_MIRROR)")
+        group.add("--remote", metavar="NAME|URL", help="where commits come from (NIGHTLY_REMOTE)")
+
+    def add_python_flag(self) -> None:
+        self.add(
+            "--python",
+            "--base-executable",
+            metavar="EXE",
+            help="its interpreter, or a version like 3.12 (default: its own, else this one)",
+        )
+
+    def add_prefix_flag(self) -> None:
+        self.add(
+            "-p",
+            "--prefix",
+            type=path_argument,
+            metavar="DIR",
+            help="where it is (default: the last one used, else venv/)",
+        )
+
+    def add_installer_flags(self) -> None:
+        self.add_switch("--no-dev-tools", help="do not add pytest, ruff and the other tools")
+        self.add("--installer", choices=("pip", "uv"), help="default: uv, which is fetched if it is not on PATH")
+
+    def add_extra_flags(self) -> None:
+        self.add(
+            "--with",
+            dest="extras",
+            action="append",
+            metavar="NAME",
+            help="add a package, now and on later runs",
+        )
+        self.add("--without", action="append", metavar="NAME", help="stop adding it")
+
+    def add_venv_flags(self) -> None:
+        group = self.group("venv")
+        group.add_python_flag()
+        group.add_prefix_flag()
+        group.add_switch("--fresh", help="rebuild it")
+        group.add_switch("-y", "--yes", help="do not ask before rebuilding it")
+        group.add_installer_flags()
+        group.add_extra_flags()
+
+    def add_nightly_flags(self) -> Flags:
+        """All that checkout, pull and sync share. Returns the group of those that pin a build."""
+        self.add_change_flags()
+        self.add_variant_flags()
+        pins = self.add_pin_flags()
+        pins.add("--date", dest="day", type=date_argument, metavar="DATE", help="of that day")
+        self.add_source_flags()
+        self.add_venv_flags()
+        return pins
+
+    def add_flags_with_manifest(self) -> None:
+        pins = self.add_nightly_flags()
+        pins.add("--manifest", type=manifest_argument, metavar="FILE", help="that a ROCm manifest pins")
 
 
 # ======================================================================================
 # What commands share
 # ======================================================================================
+
+
+OUR_VARIABLES = (
+    "NIGHTLY_CACHE_DIR",
+    "NIGHTLY_CACHE_MAX_SIZE",
+    "NIGHTLY_INDEX_URL",
+    "NIGHTLY_MIRROR",
+    "NIGHTLY_REMOTE",
+    "NIGHTLY_TIMEOUT",
+)
 
 
 class Invocation(NamedTuple):
@@ -13892,10 +14011,10 @@ class Invocation(NamedTuple):
     def find_tree_and_open_log(self) -> Tree:
         """The log goes into the checkout or, if there is none, into the cache."""
         if self.options.dry_run:
-            checked_git_version(self.log)
+            Git.checked_version(self.log)
             return self.find_tree()
         header = Task(partial(log_header, self.log))
-        home = cache_home()
+        home = Cache.home()
         try:
             tree = self.find_tree()
             tree.require_writable()
@@ -13909,8 +14028,15 @@ class Command(NamedTuple):
     name: str
     summary: str
     example: str
-    add_flags: Callable[[argparse.ArgumentParser], None]
+    add_flags: Callable[[Flags], None] | None
     run: Callable[[Invocation], int | None]  # returns the exit code, if that is not 0
+    usage: str = ""  # what follows the options
+
+    def register(self) -> None:
+        COMMANDS[self.name] = self
+
+
+COMMANDS: dict[str, Command] = {}  # in the order of the help
 
 
 def log_header(log: Log) -> list[str]:
@@ -13922,9 +14048,9 @@ def log_header(log: Log) -> list[str]:
         f"OS: {platform.system()} {platform.release()} {platform.machine()} {' '.join(platform.libc_ver())}",
         f"Python: {platform.python_version()} at {sys.executable}",
         f"inflater: {fastest_zlib().__name__}",
-        f"git: {checked_git_version(log)}",
+        f"git: {Git.checked_version(log)}",
         f"uv on PATH: {shutil.which('uv')}",
-        f"GPU, as the kernel has it: {hardware_from()}",
+        f"GPU, as the kernel has it: {Hardware.from_kernel()}",
         f"folder: {Path.cwd()}",
     ]
     for name in OUR_VARIABLES:
@@ -13933,15 +14059,13 @@ def log_header(log: Log) -> list[str]:
     return lines
 
 
-def require_command(tree: Tree, command: str) -> None:
-    """Refuse a command that belongs to another kind of project."""
-    own_commands = publisher_of(tree.project).commands
-    titles = [project.title for project in PROJECTS if command in publisher_of(project).commands]
-    if titles and command not in own_commands:
-        raise Error(
-            f"{command} needs a checkout of {' or '.join(titles)}, and {tree.root} is not one",
-            f"Here, use {' or '.join(own_commands)}.",
-        )
+def confirm(question: str) -> bool:
+    """Ask the user. Without a terminal, the answer is no."""
+    if not is_terminal(sys.stdin) or not is_terminal(sys.stderr):
+        return False
+    print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
+    answer = sys.stdin.readline()
+    return answer.strip().lower() in ("y", "yes")
 
 
 def require_usable_venv(workspace: Workspace, options: Options) -> None:
@@ -13964,20 +14088,6 @@ def require_usable_venv(workspace: Workspace, options: Options) -> None:
         raise Error(f"the venv {venv.path} {fault}", "Add --fresh to rebuild it, or choose another with -p.")
 
 
-def require_movable(tree: Tree, autostash: bool | None) -> None:
-    """Refuse to move git over unfinished work, unless that is to be taken along."""
-    if not autostash:
-        tree.require_clean()
-        return
-    tree.require_no_operation()
-    if conflicts := tree.git.conflicts():
-        raise Conflict(
-            f"there are unresolved conflicts in {listed(conflicts)}",
-            "Resolve them, and `git add` the files.",
-            conflicts,
-        )
-
-
 def warn_of_needless_without(workspace: Workspace, without: Sequence[str]) -> None:
     added = []
     if last := workspace.receipt.last_build:
@@ -13985,20 +14095,6 @@ def warn_of_needless_without(workspace: Workspace, without: Sequence[str]) -> No
     for name in unique(map(canonical, without)):
         if name not in added:
             workspace.log.warn(f"--without {name} changes nothing, as --with has added only: {listed(added)}")
-
-
-def start_search(workspace: Workspace, sources: Sources, options: Options, uses_venv: bool) -> BuildSearch:
-    """Unless the venv will be used, --python may name another interpreter than the venv's."""
-    log = workspace.log
-    venv = workspace.venv
-    if options.interpreter and not uses_venv:
-        interpreter = Task(partial(probe_python, log, options.interpreter))
-    else:
-        interpreter = Task(partial(python_for, log, venv, options.interpreter, options.fresh))
-    editables = {}
-    if not options.fresh:
-        editables = workspace.other_editables()
-    return BuildSearch(workspace, sources, options.selection(workspace), interpreter, editables)
 
 
 def entries_of_branches(log: Log) -> dict[str, list[str]]:
@@ -14059,8 +14155,8 @@ def prune_to_limit(log: Log, size_limit: float) -> None:
 @contextlib.contextmanager
 def changing_tree(tree: Tree, options: Options) -> Iterator[tuple[Workspace, Sources]]:
     """Lock the workspace and open its sources. The cache is pruned afterwards."""
-    size_limit = cache_size_limit()
-    locking = locked_workspace(tree, options.venv_path, options.dry_run, options.may_wait, salvage=options.repair)
+    size_limit = Cache.size_limit()
+    locking = Workspace.locked(tree, options.venv_path, options.dry_run, options.may_wait, salvage=options.repair)
     with locking as workspace, Sources(workspace, options.source_options(workspace.project)) as sources:
         yield workspace, sources
     if not options.dry_run:
@@ -14078,8 +14174,8 @@ class Update(NamedTuple):
     @staticmethod
     def start(workspace: Workspace, sources: Sources, options: Options) -> Update:
         """Refuse what cannot work, before anything is downloaded."""
-        require_command(workspace.tree, options.command)
-        search = start_search(workspace, sources, options, uses_venv=not options.no_install)
+        Update.require_command(workspace.tree, options.command)
+        search = options.start_search(workspace, sources, uses_venv=not options.no_install)
         warn_of_needless_without(workspace, options.without)
         if not options.no_install:
             require_usable_venv(workspace, options)
@@ -14088,13 +14184,13 @@ class Update(NamedTuple):
     def plan(self, cached: CachedBuild, move: Move | None = None, rolling_back: PastChange | None = None) -> Plan:
         search = self.search
         options = self.options
-        target = resolve_target(search, cached)
+        target = Target.resolve(search, cached)
         if not (options.no_dev_tools or options.no_install or rolling_back):
             head = search.workspace.head
             if move:
                 head = move.after
             target = with_tools(search.workspace, target, head.commit)
-        return make_plan(
+        return Plan.make(
             search.workspace, target, self.options.setup(), search.sources.pip_settings, move, rolling_back
         )
 
@@ -14103,7 +14199,7 @@ class Update(NamedTuple):
 
     def _finish_after_git(self, workspace: Workspace, cached: CachedBuild) -> Workspace:
         """git's own merge or rebase is not undone, so what depends on its result is a change of its own."""
-        require_no_conflicts(workspace.tree)
+        workspace.tree.require_no_conflicts()
         update = Update(self.options._replace(fresh=False), self.search._replace(workspace=workspace))
         try:
             return update.apply(update.plan(cached))
@@ -14138,17 +14234,28 @@ class Update(NamedTuple):
         if note := headers_note(before, after):
             before.log.say("Note", note)
         if move:
-            suggest_fetching(before.tree, cached.build)
+            before.tree.suggest_fetching(cached.build)
         changed = plan.has_changes or after.receipt.build != before.receipt.build
-        status = read_status(after, check_files=False, known_changes=plan.native_changes)
+        status = Status.read(after, check_files=False, known_changes=plan.native_changes)
         report_update(status, cached.build, changed, self.options)
+
+    @staticmethod
+    def require_command(tree: Tree, command: str) -> None:
+        """Refuse a command that belongs to another kind of project."""
+        own_commands = publisher_of(tree.project).commands
+        titles = [project.title for project in PROJECTS if command in publisher_of(project).commands]
+        if titles and command not in own_commands:
+            raise Error(
+                f"{command} needs a checkout of {' or '.join(titles)}, and {tree.root} is not one",
+                f"Here, use {' or '.join(own_commands)}.",
+            )
 
 
 def warn_of_hardware(log: Log, build: Build) -> None:
     variant = Variant.parse(build.variant)
     if not variant or variant.family != "cuda" or not variant.is_exact:
         return
-    if objection := detect_hardware(log).objection_to(variant):
+    if objection := Hardware.detect(log).objection_to(variant):
         log.warn(f"{objection}; --auto picks a build that this machine can run")
 
 
@@ -14163,7 +14270,7 @@ def was_built_for(dist: Dist, name: str, version: str) -> bool:
     """As far as its pin, or else its series and its date, and its variant tell."""
     if variants_differ(dist.version, version):
         return False
-    if pin := pin_of(dist, name):
+    if pin := dist.pin_of(name):
         return version_matches(pin, version)
     if has_dated_local_part(version) and not is_of_same_release(dist.name, dist.version, version):
         return False
@@ -14186,14 +14293,14 @@ def warn_of_dependent_checkouts(workspace: Workspace, build: Build) -> None:
 
 def show_plan(workspace: Workspace, plan: Plan, options: Options) -> None:
     log = workspace.log
-    rows = list(describe_plan(plan, workspace.project, every_file=options.verbose))
+    rows = list(plan.describe(workspace.project, every_file=options.verbose))
     build = None
     subject = "cleaning"
     if plan.target:
         build = plan.target.cached.as_stored()
         subject = f"{workspace.project.name} {build.version} ({build.commit[:12]})"
     if options.json:
-        result = status_json(read_status(workspace))
+        result = Status.read(workspace).as_json()
         result["changed"] = False
         result["planned"] = build_json(build)
         result["plan"] = [redact(f"{verb} {text}") for verb, text in rows]
@@ -14203,41 +14310,6 @@ def show_plan(workspace: Workspace, plan: Plan, options: Options) -> None:
         log.table(rows)
     else:
         log.result(f"Dry run for {subject}: nothing to do.")
-
-
-def write_step_outputs(log: Log, outputs: Mapping[str, str]) -> None:
-    """For the later steps of a GitHub Actions job."""
-    path = variable("GITHUB_OUTPUT")
-    if not log.on_github or not path:
-        return
-    try:
-        with open(path, "a", encoding="utf-8", errors="surrogateescape") as file:
-            for name, value in outputs.items():
-                file.write(f"{name}={' '.join(value.splitlines())}\n")
-    except OSError as error:  # the change stands, so this is no failure
-        log.warn(f"cannot write the step's outputs: {error}")
-
-
-def warn_of_source(status: Status, build: Build) -> None:
-    log = status.workspace.log
-    if stale := status.sources.stale:
-        log.warn(f"the binaries do not reflect your changes to {listed(stale)}: run `{PROGRAM} build`")
-    if own := status.needing_full_build:
-        log.warn(f"the binaries do not reflect {plural(len(own), 'changed native source')} of yours: {listed(own)}")
-    mismatch = status.position and status.position.mismatch
-    if mismatch and mismatch.warning:
-        log.warn(mismatch.warning)
-    elif others := status.upstream_changes:
-        sources = plural(len(others), "native source")
-        log.warn(f"others have changed {sources} since the build ({listed(others, 3)}); {restack_advice(build)}")
-
-
-def suggest_fetching(tree: Tree, build: Build) -> None:
-    """We move no remote-tracking ref, so `origin/main..HEAD` may show other people's commits."""
-    for remote in upstream_remotes(tree):
-        tip = tree.git.commit_of(f"refs/remotes/{remote}/{MAIN_BRANCH}")
-        if tip and tip != build.commit and tree.git.is_ancestor(tip, build.commit):
-            tree.log.say("Note", f"{remote}/{MAIN_BRANCH} is older than this build; `git fetch {remote}` updates it")
 
 
 def headers_note(before: Workspace, after: Workspace) -> str | None:
@@ -14259,7 +14331,7 @@ def report_update(status: Status, build: Build, changed: bool, options: Options)
     log = workspace.log
     is_silent = options.quiet and options.command == "pull" and not changed and not status.problems  # for cron
     if not is_silent:
-        warn_of_source(status, build)
+        status.warn_of_source(build)
         warn_of_dependent_checkouts(workspace, build)
     if options.no_install:
         venv = ""
@@ -14274,9 +14346,9 @@ def report_update(status: Status, build: Build, changed: bool, options: Options)
         "changed": json.dumps(changed),
         "native_changes": json.dumps(status.native_changes),
     }
-    write_step_outputs(log, outputs)
+    log.write_step_outputs(outputs)
     if options.json:
-        log.json({**status_json(status), "changed": changed})
+        log.json({**status.as_json(), "changed": changed})
         return
     if is_silent:
         return
@@ -14286,7 +14358,7 @@ def report_update(status: Status, build: Build, changed: bool, options: Options)
         log.result("Ready.")
     else:
         log.result("Already up to date.")
-    log.table([*describe_status(status), *describe_problems(status), next_step])
+    log.table([*status.describe(), *status.describe_problems(), next_step])
 
 
 # ======================================================================================
@@ -14334,9 +14406,9 @@ class PullRequest(NamedTuple):
         tip = upstream.pull_request(self.number)
         since = upstream_part_to_drop(upstream, tip, onto)
         move = Move(Head(None, onto), ["rebase", *PULL_REQUEST_FLAGS], onto, since)
-        committer = {"GIT_COMMITTER_NAME": TOOLS_IDENTITY["NAME"], "GIT_COMMITTER_EMAIL": self.committer}
+        committer = {"GIT_COMMITTER_NAME": "nightly.py", "GIT_COMMITTER_EMAIL": self.committer}
         try:
-            with rehearsing(upstream.tree, Head(None, tip), committer) as rehearsal:
+            with Rehearsal.start(upstream.tree, Head(None, tip), committer) as rehearsal:
                 return rehearsal.rebase(move).after.commit
         except Conflict as conflict:
             raise Conflict(
@@ -14352,7 +14424,7 @@ class PullRequest(NamedTuple):
         if since == tip:
             return onto
         try:
-            with rehearsing(upstream.tree, Head(None, tip)) as rehearsal:
+            with Rehearsal.start(upstream.tree, Head(None, tip)) as rehearsal:
                 return rehearsal.rebase(Move(Head(None, onto), ["rebase"], onto, since)).after.commit
         except Conflict as conflict:
             raise Conflict(
@@ -14382,16 +14454,16 @@ class PullRequest(NamedTuple):
 
 
 def add_checkout_flags(flags: Flags) -> None:
-    flags.add_argument("-b", "--branch", help="create this branch there (default: detach)")
-    flags.add_argument(
+    flags.add("-b", "--branch", help="create this branch there (default: detach)")
+    flags.add(
         "--pr",
         dest="pull_request",
         type=pull_request_argument,
         metavar="N",
         help="put that pull request's commits on top (default branch: pr-N)",
     )
-    add_autostash_flag(flags)
-    add_flags_with_manifest(flags)
+    flags.add_autostash_flag()
+    flags.add_flags_with_manifest()
 
 
 def is_valid_branch_name(git: Git, branch: str) -> bool:
@@ -14436,13 +14508,13 @@ def checkout(invocation: Invocation) -> None:
     options = invocation.options
     tree = invocation.find_tree_and_open_log()
     with changing_tree(tree, options) as (workspace, sources):
-        require_movable(tree, options.autostash)
+        tree.require_movable(options.autostash)
         branch = options.branch
         pull_request = None
         if options.pull_request is not None:
             branch = branch or f"pr-{options.pull_request}"
             pull_request = PullRequest(options.pull_request, branch)
-        if branch is not None and not (pull_request and branch in branch_tips(tree.git)):
+        if branch is not None and not (pull_request and branch in tree.git.branch_tips()):
             require_new_branch(tree.git, branch)
         update = Update.start(workspace, sources, options)
         cached = choose_nightly(update.search, newest_usable)
@@ -14459,13 +14531,13 @@ def checkout(invocation: Invocation) -> None:
             update.carry_out(cached, rehearse(tree, workspace.head, move, options.autostash))
 
 
-CHECKOUT = Command(
+Command(
     name="checkout",
     summary="move to a build's source commit and set the tree up",
     example="-b my-fix --cuda",
     add_flags=add_checkout_flags,
     run=checkout,
-)
+).register()
 
 # ======================================================================================
 # pull
@@ -14473,13 +14545,13 @@ CHECKOUT = Command(
 
 
 def add_pull_flags(flags: Flags) -> None:
-    add_switch(flags, "--rebase", help="rebase instead of merging (default: as `git pull` would)")
-    add_negation(flags, "rebase", help="merge, whatever git's settings say")
-    add_autostash_flag(flags)
-    add_negation(flags, "autostash", help="refuse uncommitted work, whatever git's settings say")
-    add_switch(flags, "--restack", help="rebase only your own commits onto the build, also if that is backwards")
-    add_switch(flags, "--keep-conflicts", help="let git stop at a conflict, for you to resolve")
-    add_nightly_flags(flags)
+    flags.add_switch("--rebase", help="rebase instead of merging (default: as `git pull` would)")
+    flags.add_negation("rebase", help="merge, whatever git's settings say")
+    flags.add_autostash_flag()
+    flags.add_negation("autostash", help="refuse uncommitted work, whatever git's settings say")
+    flags.add_switch("--restack", help="rebase only your own commits onto the build, also if that is backwards")
+    flags.add_switch("--keep-conflicts", help="let git stop at a conflict, for you to resolve")
+    flags.add_nightly_flags()
 
 
 class PullSettings(NamedTuple):
@@ -14534,13 +14606,13 @@ def refuse_downgrade(workspace: Workspace, upstream: Upstream, build: Build) -> 
 
 
 def refuse_to_merge_another_series(workspace: Workspace, sources: Sources, wheel: Wheel) -> None:
-    series = line_of_checkout(workspace)
+    series = Series.of_checkout(workspace)
     if series is None:
         return
-    if series.is_release and not wheels_of_line([wheel], series):
+    if series.is_release and not series.wheels_among([wheel]):
         raise Error(
             f"HEAD is on the release {series.version}, and {wheel.version} would bring another branch into it",
-            release_advice(sources, series, wheel.variant),
+            series.release_advice(sources, wheel.variant),
         )
     # A fork's release branch, which AMD builds every night, can look like the main branch.
     may_be_own = wheel.date and series_of(wheel.version) == series_of(series.version)
@@ -14557,7 +14629,7 @@ def pull(invocation: Invocation) -> None:
     with changing_tree(tree, options) as (workspace, sources):
         update = Update.start(workspace, sources, options)
         settings = PullSettings.of(workspace, options)
-        require_movable(tree, settings.autostash)
+        tree.require_movable(settings.autostash)
         cached = choose_nightly(update.search, newest_without_downgrade)
         commit = cached.build.commit
         sources.upstream.fetch(commit)
@@ -14570,18 +14642,18 @@ def pull(invocation: Invocation) -> None:
             return
         if not options.wheel and not options.wheel_version:
             refuse_to_merge_another_series(workspace, sources, cached.build.main_wheel)
-        require_shared_history(tree, "HEAD", commit)
+        tree.require_shared_history("HEAD", commit)
         move = Move(Head(workspace.head.branch, commit), settings.method, onto=commit, since=since)
         update.carry_out(cached, work_out_pull(workspace, move, settings, options.keep_conflicts))
 
 
-PULL = Command(
+Command(
     name="pull",
     summary="merge the newest build's source commit and update the tree",
     example="--rebase",
     add_flags=add_pull_flags,
     run=pull,
-)
+).register()
 
 # ======================================================================================
 # sync and prep-editable
@@ -14589,13 +14661,13 @@ PULL = Command(
 
 
 def add_prep_editable_flags(flags: Flags) -> None:
-    add_numbered_variant(flags, "cuda", "12 or 13", metavar="12|13", help="the flavour")
-    add_switch(flags, "--no-install", help="only prepare the files, for `pip install -e`")
-    flags.add_argument("--editable-version", type=version_argument, metavar="V", help="what VERSION.EDITABLE says")
-    add_change_flags(flags)
-    add_pin_flags(flags)
-    add_index_flags(flags)
-    add_venv_flags(flags)
+    flags.add_numbered_variant("cuda", "12 or 13", metavar="12|13", help="the flavour")
+    flags.add_switch("--no-install", help="only prepare the files, for `pip install -e`")
+    flags.add("--editable-version", type=version_argument, metavar="V", help="what VERSION.EDITABLE says")
+    flags.add_change_flags()
+    flags.add_pin_flags()
+    flags.add_index_flags()
+    flags.add_venv_flags()
 
 
 def sync(invocation: Invocation) -> None:
@@ -14606,20 +14678,20 @@ def sync(invocation: Invocation) -> None:
         update.carry_out(publisher_of(tree.project).build_for_head(update.search))
 
 
-SYNC = Command(
+Command(
     name="sync",
     summary="get the binaries for the commit you are on; git stays",
     example="--auto",
-    add_flags=add_flags_with_manifest,
+    add_flags=Flags.add_flags_with_manifest,
     run=sync,
-)
-PREP_EDITABLE = Command(
+).register()
+Command(
     name="prep-editable",
     summary="make CUTLASS's CuTeDSL importable from source",
     example="--cuda 13",
     add_flags=add_prep_editable_flags,
     run=sync,
-)
+).register()
 
 # ======================================================================================
 # rollback
@@ -14627,14 +14699,14 @@ PREP_EDITABLE = Command(
 
 
 def add_rollback_flags(flags: Flags) -> None:
-    add_autostash_flag(flags)
-    add_change_flags(flags)
-    add_source_flags(flags)
-    add_installer_flags(flags)
+    flags.add_autostash_flag()
+    flags.add_change_flags()
+    flags.add_source_flags()
+    flags.add_installer_flags()
 
 
 def choices_of_build(build: Build) -> list[str]:
-    pin = shlex.join(pin_flags_for(build))
+    pin = shlex.join(build.pin_flags())
     return [
         f"take only the old binaries:   {PROGRAM} sync {pin}",
         f"start a branch at that build: {PROGRAM} checkout -b NAME {pin}",
@@ -14674,7 +14746,7 @@ def move_back(workspace: Workspace, previous: PastChange, options: Options) -> M
     after = previous.after
     if before in (after, workspace.head):
         return None
-    require_movable(workspace.tree, options.autostash)
+    workspace.tree.require_movable(options.autostash)
     if workspace.head != after:
         raise later_work_error(workspace, previous)
     move = Move(before, branches=reversed_moves(previous.branches))
@@ -14720,82 +14792,26 @@ def rollback(invocation: Invocation) -> None:
         update.carry_out(sources.fetcher.fetch_build(build), move, rolling_back=previous)
 
 
-ROLLBACK = Command(
+Command(
     name="rollback",
     summary="return to the previous build",
     example="--offline",
     add_flags=add_rollback_flags,
     run=rollback,
-)
+).register()
 
 # ======================================================================================
 # status
 # ======================================================================================
 
-NATIVE_CHANGES_SHOWN = 20
-
 
 def add_status_flags(flags: Flags) -> None:
-    add_switch(
-        flags,
+    flags.add_switch(
         "--check",
         help="also compare content and import it; exit 1 on a problem, or a native change that is not live",
     )
-    add_base_flag(flags)
-    add_json_flag(flags)
-
-
-def merge_base_with(git: Git, ref: str) -> str:
-    commit = None
-    if not ref.startswith("-"):
-        commit = git.commit_of(ref)
-    if commit is None:
-        raise Error(
-            f"--base {ref} is no commit of this clone",
-            "Fetch it. In a pull request's workflow, check out with `fetch-depth: 2` and give `--base HEAD^`.",
-        )
-    if base := git.merge_base(commit, "HEAD"):
-        return base
-    # A shallow clone hides HEAD's parents from merge-base.
-    if f"parent {commit}" in git.run("cat-file", "commit", "HEAD").partition("\n\n")[0].split("\n"):
-        return commit
-    raise Error(f"{ref} and HEAD share no history in this clone", "If it is shallow, run `git fetch --deepen=100`.")
-
-
-def describe_paths(label: str, title: str, paths: Sequence[str], every_file: bool) -> Iterator[Row]:
-    if not paths:
-        return
-    yield label, title
-    shown = paths
-    if not every_file:
-        shown = paths[:NATIVE_CHANGES_SHOWN]
-    for path in shown:
-        yield "", f"  {path}"
-    if len(shown) < len(paths):
-        yield "", f"  and {len(paths) - len(shown):,} more (-v lists them)"
-
-
-def describe_live_sources(status: Status, every_file: bool) -> Iterator[Row]:
-    live = status.sources.live
-    return describe_paths(
-        "live", f"an import runs your version of {plural(len(live), 'native source')}:", live, every_file
-    )
-
-
-def describe_native_changes(status: Status, every_file: bool) -> Iterator[Row]:
-    sources = status.sources
-    yield from describe_live_sources(status, every_file)
-    title = f"the binaries do not reflect {plural(len(sources.stale), 'changed source')}; run `{PROGRAM} build`:"
-    yield from describe_paths("stale", title, sources.stale, every_file)
-    own = [
-        f"{path}: {sources.unbuildable.get(path, 'it is the source of a stub')}" for path in status.needing_full_build
-    ]
-    title = f"the binaries do not reflect {plural(len(own), 'changed source')}, and only a full build would:"
-    yield from describe_paths("native", title, own, every_file)
-    if build := status.workspace.receipt.build:
-        others = status.upstream_changes
-        title = f"others have changed {plural(len(others), 'native source')}; {restack_advice(build)}:"
-        yield from describe_paths("upstream", title, others, every_file)
+    flags.add_base_flag()
+    flags.add_json_flag()
 
 
 def show_status(invocation: Invocation) -> int:
@@ -14804,27 +14820,27 @@ def show_status(invocation: Invocation) -> int:
     workspace = Workspace.of(invocation.find_tree(), salvage=True)
     base = None
     if options.base is not None:
-        base = merge_base_with(workspace.tree.git, options.base)
-    status = read_status(workspace, thorough=options.check, base=base)
-    write_step_outputs(log, {"native_changes": json.dumps(status.native_changes)})
+        base = workspace.tree.git.merge_base_with(options.base)
+    status = Status.read(workspace, thorough=options.check, base=base)
+    log.write_step_outputs({"native_changes": json.dumps(status.native_changes)})
     if options.json:
-        log.json(status_json(status))
+        log.json(status.as_json())
     else:
-        log.table(describe_status(status))
-        log.table(describe_native_changes(status, every_file=options.verbose))
-        log.table(describe_problems(status))
+        log.table(status.describe())
+        log.table(status.describe_native_changes(every_file=options.verbose))
+        log.table(status.describe_problems())
     if options.check and not status.passes_check:
         return 1
     return 0
 
 
-STATUS = Command(
+Command(
     name="status",
     summary="show the build in place, and what is wrong",
     example="--check",
     add_flags=add_status_flags,
     run=show_status,
-)
+).register()
 
 # ======================================================================================
 # list
@@ -14832,12 +14848,12 @@ STATUS = Command(
 
 
 def add_list_flags(flags: Flags) -> None:
-    add_json_flag(flags)
-    add_variant_flags(flags)
-    add_source_flags(flags)
-    group = flags.add_argument_group("venv")
-    add_python_flag(group)
-    add_prefix_flag(group)
+    flags.add_json_flag()
+    flags.add_variant_flags()
+    flags.add_source_flags()
+    group = flags.group("venv")
+    group.add_python_flag()
+    group.add_prefix_flag()
 
 
 def wheel_json(wheel: Wheel, entries: Sequence[Entry], in_place: Build | None) -> Json:
@@ -14859,7 +14875,7 @@ def list_builds(invocation: Invocation) -> None:
     options = invocation.options
     workspace = Workspace.of(invocation.find_tree(), options.venv_path)
     sources = Sources(workspace, options.source_options(workspace.project))
-    search = start_search(workspace, sources, options, uses_venv=False)
+    search = options.start_search(workspace, sources, uses_venv=False)
     wheels = publisher_of(workspace.project).available_wheels(search)
     entries = sources.cache.entries_of(workspace.project.name)
     rows = [wheel_json(wheel, entries, workspace.receipt.build) for wheel in wheels]
@@ -14873,13 +14889,13 @@ def list_builds(invocation: Invocation) -> None:
         log.result(line.rstrip())
 
 
-LIST = Command(
+Command(
     name="list",
     summary="show the builds on the index",
     example="--cuda 13.0",
     add_flags=add_list_flags,
     run=list_builds,
-)
+).register()
 
 # ======================================================================================
 # build
@@ -14887,18 +14903,18 @@ LIST = Command(
 
 
 def add_build_flags(flags: Flags) -> None:
-    add_switch(flags, "--debug", help="compile with -O0 -g, for a debugger")
-    add_switch(flags, "--compile-commands", help=f"only write {COMPILE_COMMANDS}, for clangd and clang-tidy")
-    add_base_flag(flags)
-    add_json_flag(flags)
+    flags.add_switch("--debug", help="compile with -O0 -g, for a debugger")
+    flags.add_switch("--compile-commands", help=f"only write {COMPILE_COMMANDS}, for clangd and clang-tidy")
+    flags.add_base_flag()
+    flags.add_json_flag()
 
 
 def report_build(status: Status, changed: bool, as_json: bool) -> None:
     log = status.workspace.log
     if build := status.workspace.receipt.build:
-        warn_of_source(status, build)
+        status.warn_of_source(build)
     if as_json:
-        log.json({**status_json(status), "changed": changed})
+        log.json({**status.as_json(), "changed": changed})
         return
     if not status.sources.live:
         log.result("You have changed no native source, so an import runs the build's own code.")
@@ -14906,14 +14922,14 @@ def report_build(status: Status, changed: bool, as_json: bool) -> None:
         log.result("Ready.")
     else:
         log.result("Already up to date.")
-    log.table(describe_live_sources(status, every_file=False))
-    log.table(describe_problems(status))
+    log.table(status.describe_live_sources(every_file=False))
+    log.table(status.describe_problems())
 
 
 def build_sources(invocation: Invocation) -> None:
     options = invocation.options
     tree = invocation.find_tree_and_open_log()
-    with locked_workspace(tree, None, dry_run=False, wait=options.may_wait) as workspace:
+    with Workspace.locked(tree, None, dry_run=False, wait=options.may_wait) as workspace:
         native_build = NativeBuild(workspace, options.debug)
         if options.compile_commands:
             count = native_build.write_compile_commands()
@@ -14925,33 +14941,26 @@ def build_sources(invocation: Invocation) -> None:
         if options.base is None:
             changes = NativeChanges.since(tree, native_build.build, workspace.head.commit)
         else:
-            changes = NativeChanges.since_base(tree, native_build.build, merge_base_with(tree.git, options.base))
+            changes = NativeChanges.since_base(tree, native_build.build, tree.git.merge_base_with(options.base))
         after = native_build.run(changes)
     if options.base is not None:
         changes = NativeChanges(changes.own)
-    status = read_status(after, check_files=False, known_changes=changes)
+    status = Status.read(after, check_files=False, known_changes=changes)
     changed = after.receipt.files != workspace.receipt.files
     report_build(status, changed, options.json)
 
 
-BUILD = Command(
+Command(
     name="build",
     summary="compile the C++ and CUDA files that you have changed, and make them run",
     example="--debug",
     add_flags=add_build_flags,
     run=build_sources,
-)
+).register()
 
 # ======================================================================================
 # Following HEAD
 # ======================================================================================
-
-
-def has_intact_version(workspace: Workspace) -> bool:
-    """It is the one placed file that other tools rewrite, and it goes with any `git clean -x`."""
-    path = workspace.project.version_module
-    placed = workspace.receipt.files
-    return path not in placed or bool(inspect_files(workspace.tree.root, {path: placed[path]}).intact)
 
 
 def is_still_in_place(workspace: Workspace, build: Build, committed: NativeChanges) -> bool:
@@ -14960,7 +14969,7 @@ def is_still_in_place(workspace: Workspace, build: Build, committed: NativeChang
     tree = workspace.tree
     if not receipt.build or receipt.build.wheels != build.wheels or not receipt.head:
         return False
-    if not has_intact_version(workspace) or stale_live_files(tree, committed.own, receipt.files):
+    if not workspace.has_intact_version() or stale_live_files(tree, committed.own, receipt.files):
         return False
     if not tree.git.has_commit(receipt.head):
         return False
@@ -15005,7 +15014,7 @@ def follow_head(invocation: Invocation, tree: Tree, keep_choice: bool) -> str | 
         if states.stale:
             news.append(f"the binaries do not reflect {listed(states.stale, 3)}: run `{PROGRAM} build`")
     if compiled_sources(tree.project, build, committed.others):
-        news.append(f"HEAD has others' native changes from after the build: {restack_advice(build)}")
+        news.append(f"HEAD has others' native changes from after the build: {build.restack_advice()}")
     return "; ".join(filter(None, news))
 
 
@@ -15016,10 +15025,6 @@ def follow_head(invocation: Invocation, tree: Tree, keep_choice: bool) -> str | 
 
 class NoSuchCommand(Error):
     exit_code = 127  # as in a shell
-
-
-def add_run_flags(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [options] -- COMMAND..."
 
 
 def activated(venv: Venv) -> dict[str, str]:
@@ -15034,12 +15039,12 @@ def activated(venv: Venv) -> dict[str, str]:
 def prepare_to_run(invocation: Invocation, workspace: Workspace) -> None:
     tree = workspace.tree
     has_moved = workspace.receipt.head != workspace.head.commit
-    if has_moved or not has_intact_version(workspace) or has_open_journal(tree):
+    if has_moved or not workspace.has_intact_version() or tree.has_open_journal():
         try:
             news = follow_head(invocation, tree, keep_choice=True)
         except Error as error:
             cause = f"cannot get the binaries for this commit from the cache: {error}"
-            raise Error(cause, f"To download them, {sync_advice(tree.project)}.") from None
+            raise Error(cause, f"To download them, {tree.project.sync_advice()}.") from None
         if news:
             tree.log.say("Note", news)
         if workspace.receipt.overlay:
@@ -15059,7 +15064,7 @@ def rebuild_if_stale(invocation: Invocation, workspace: Workspace) -> None:
     if not states.stale and not states.unbuildable:
         return
     invocation.open_log(tree.root / OUR_FOLDER)
-    with locked_workspace(tree, None, dry_run=False, wait=invocation.options.may_wait) as locked:
+    with Workspace.locked(tree, None, dry_run=False, wait=invocation.options.may_wait) as locked:
         try:
             NativeBuild(locked, overlay.debug).run(changes)
         except Error as error:
@@ -15084,7 +15089,7 @@ def run_in_venv(invocation: Invocation) -> int:
     tree = Tree.around(invocation.log, invocation.start_folder(), offline=True)
     workspace = Workspace.of(tree)
     if not workspace.receipt.venv or not workspace.venv.exists:
-        raise Error("this tree has no venv", f"To make one, {sync_advice(tree.project)}.")
+        raise Error("this tree has no venv", f"To make one, {tree.project.sync_advice()}.")
     if fault := workspace.venv_fault():
         raise Error(f"the venv {workspace.venv.path} {fault}", f"To rebuild it, {repair_advice(workspace, '--fresh')}.")
     prepare_to_run(invocation, workspace)
@@ -15102,13 +15107,14 @@ def run_in_venv(invocation: Invocation) -> int:
         return hand_over_to([program, *arguments], env, replace_process=invocation.owns_process)
 
 
-RUN = Command(
+Command(
     name="run",
+    usage="-- COMMAND...",
     summary="run a command in this tree's venv, with the binaries for HEAD",
     example="-- pytest test/test_nn.py",
-    add_flags=add_run_flags,
+    add_flags=None,
     run=run_in_venv,
-)
+).register()
 
 # ======================================================================================
 # hooks
@@ -15117,9 +15123,8 @@ RUN = Command(
 REBASE_COMMANDS_WITHOUT_A_COMMIT = ("noop", "label", "reset", "update-ref")
 
 
-def add_hooks_flags(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [options] [install | remove]"
-    parser.add_argument(
+def add_hooks_flags(flags: Flags) -> None:
+    flags.add(
         "action",
         nargs="?",
         choices=("install", "remove", "run"),
@@ -15127,8 +15132,8 @@ def add_hooks_flags(parser: argparse.ArgumentParser) -> None:
         metavar="install | remove",
         help="without either, show whether they are installed",
     )
-    add_json_flag(parser)
-    parser.add_argument("--event", help=argparse.SUPPRESS)  # the hooks call `hooks run --event NAME`
+    flags.add_json_flag()
+    flags.add("--event", help=argparse.SUPPRESS)  # the hooks call `hooks run --event NAME`
 
 
 def is_in_the_middle_of_a_rebase(tree: Tree, event: str | None) -> bool:
@@ -15153,11 +15158,11 @@ def run_as_hook(invocation: Invocation) -> None:
         return
     if is_in_the_middle_of_a_rebase(tree, invocation.options.event):
         return
-    advice = sync_advice(tree.project)
+    advice = tree.project.sync_advice()
     news: str | None
     if not (tree.state_dir / RECEIPT_FILE).exists():
         news = f"this tree has no binaries yet: {advice}"
-    elif has_open_journal(tree):
+    elif tree.has_open_journal():
         news = f"another run is under way, or was interrupted: {advice}"
     else:
         try:
@@ -15194,13 +15199,14 @@ def manage_hooks(invocation: Invocation) -> None:
         invocation.log.result(f"The hooks are not installed. `{PROGRAM} hooks install` makes the binaries follow git.")
 
 
-HOOKS = Command(
+Command(
     name="hooks",
+    usage="[install | remove]",
     summary="have the binaries follow a switch, merge or rebase by themselves",
     example="install",
     add_flags=add_hooks_flags,
     run=manage_hooks,
-)
+).register()
 
 # ======================================================================================
 # clean
@@ -15208,10 +15214,10 @@ HOOKS = Command(
 
 
 def add_clean_flags(flags: Flags) -> None:
-    flags.add_argument("--all", dest="everything", action="store_true", help="the venv and the logs too")
-    add_switch(flags, "-y", "--yes", help="even a venv that nightly.py did not make, or that lies in another checkout")
-    add_dry_run_flag(flags)
-    add_json_flag(flags)
+    flags.add("--all", dest="everything", action="store_true", help="the venv and the logs too")
+    flags.add_switch("-y", "--yes", help="even a venv that nightly.py did not make, or that lies in another checkout")
+    flags.add_dry_run_flag()
+    flags.add_json_flag()
 
 
 def may_delete_venv(workspace: Workspace, options: Options) -> bool:
@@ -15256,17 +15262,17 @@ def folders_to_delete(workspace: Workspace, options: Options) -> list[Path]:
 def clean(invocation: Invocation) -> None:
     options = invocation.options
     if options.everything:
-        invocation.open_log(cache_home())  # the checkout's logs are about to go
+        invocation.open_log(Cache.home())  # the checkout's logs are about to go
         tree = invocation.find_tree()
     else:
         tree = invocation.find_tree_and_open_log()
-    with locked_workspace(tree, None, options.dry_run, options.may_wait) as workspace:
+    with Workspace.locked(tree, None, options.dry_run, options.may_wait) as workspace:
         settings = PipSettings.for_venv(workspace.venv.path)
-        plan = plan_cleaning(workspace, settings, delete=folders_to_delete(workspace, options))
+        plan = Plan.for_cleaning(workspace, settings, delete=folders_to_delete(workspace, options))
         if options.dry_run:
             show_plan(workspace, plan, options)
             return
-        size_limit = cache_size_limit()
+        size_limit = Cache.size_limit()
         apply_cleaning(workspace, plan)
     prune_to_limit(tree.log, size_limit)
     if options.everything:
@@ -15286,30 +15292,29 @@ def clean(invocation: Invocation) -> None:
         tree.log.result("Nothing to clean.")
 
 
-CLEAN = Command(
+Command(
     name="clean",
     summary="remove what nightly.py placed and registered",
     example="--all",
     add_flags=add_clean_flags,
     run=clean,
-)
+).register()
 
 # ======================================================================================
 # cache
 # ======================================================================================
 
 
-def add_cache_flags(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [options] [dir | prune]"
-    parser.add_argument(
+def add_cache_flags(flags: Flags) -> None:
+    flags.add(
         "action",
         nargs="?",
         choices=("dir", "prune"),
         default=None,
         help="print its folder; drop what no tree or local branch uses",
     )
-    add_dry_run_flag(parser)
-    add_json_flag(parser)
+    flags.add_dry_run_flag()
+    flags.add_json_flag()
 
 
 def entries_json(log: Log, entries: Sequence[Entry]) -> list[Json]:
@@ -15342,20 +15347,20 @@ def manage_cache(invocation: Invocation) -> None:
     log = invocation.log
     options = invocation.options
     if options.action == "dir" and not options.json:
-        log.result(str(cache_home()))
+        log.result(str(Cache.home()))
         return
     cache = Cache()
-    limit = cache_size_limit()
+    limit = Cache.size_limit()
     if options.action == "prune":
-        invocation.open_log(cache_home())
+        invocation.open_log(Cache.home())
         entries = cache.prune(limit, partial(entries_of_branches, log), everything=True, dry_run=options.dry_run)
     else:
         entries = cache.entries()
     wheels = entries_json(log, entries)
     if options.json:
-        log.json({"schema_version": 1, "folder": str(cache_home()), "limit": int(limit), "wheels": wheels})
+        log.json({"schema_version": 1, "folder": str(Cache.home()), "limit": int(limit), "wheels": wheels})
     elif options.action != "prune":
-        log.result(f"{show_entries(log, wheels)} (the limit is {human_size(limit)}) in {cache_home()}")
+        log.result(f"{show_entries(log, wheels)} (the limit is {human_size(limit)}) in {Cache.home()}")
     elif options.dry_run:
         log.result(f"Would drop {show_entries(log, wheels)}.")
     else:
@@ -15363,13 +15368,14 @@ def manage_cache(invocation: Invocation) -> None:
     mention_uv_cache(log)
 
 
-CACHE = Command(
+Command(
     name="cache",
+    usage="[dir | prune]",
     summary="list the cached builds, or prune them",
     example="prune",
     add_flags=add_cache_flags,
     run=manage_cache,
-)
+).register()
 
 # ======================================================================================
 # bisect: testing one build
@@ -15389,6 +15395,19 @@ class UnderTest:
 
 sys.meta_path.insert(0, UnderTest)
 """
+
+
+Verdict = Literal["good", "bad", "skip"]
+
+
+class Bisection(NamedTuple):
+    """The results of an unfinished bisection."""
+
+    question: str  # a hash of the command, and of how it is run
+    verdicts: Mapping[str, Verdict]
+
+
+BISECTION_FORMAT = Format[Bisection]("bisection", 1, Bisection)
 
 
 @contextlib.contextmanager
@@ -15548,19 +15567,18 @@ def seconds_argument(text: str) -> float:
     return float(text)
 
 
-def add_bisect_flags(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [options] -- COMMAND...\n\nCOMMAND exits 0 for good, 125 to skip, anything else for bad."
-    parser.add_argument("--good", type=date_argument, metavar="DATE", help="a day that works (default: search for one)")
-    parser.add_argument("--bad", type=date_argument, metavar="DATE", help="a day that fails (default: the newest)")
-    parser.add_argument("--timeout", type=seconds_argument, metavar="SECONDS", help="a longer run counts as bad")
-    add_switch(parser, "--restart", help="forget the results of an interrupted run")
-    add_json_flag(parser)
-    group = parser.add_argument_group("venv")
-    add_python_flag(group)
-    add_installer_flags(group)
-    add_extra_flags(group)
-    add_variant_flags(parser)
-    add_source_flags(parser)
+def add_bisect_flags(flags: Flags) -> None:
+    flags.add("--good", type=date_argument, metavar="DATE", help="a day that works (default: search for one)")
+    flags.add("--bad", type=date_argument, metavar="DATE", help="a day that fails (default: the newest)")
+    flags.add("--timeout", type=seconds_argument, metavar="SECONDS", help="a longer run counts as bad")
+    flags.add_switch("--restart", help="forget the results of an interrupted run")
+    flags.add_json_flag()
+    group = flags.group("venv")
+    group.add_python_flag()
+    group.add_installer_flags()
+    group.add_extra_flags()
+    flags.add_variant_flags()
+    flags.add_source_flags()
 
 
 def narrow(items: Sequence[T], test: Callable[[T, int], Verdict]) -> Sequence[T]:
@@ -15649,7 +15667,7 @@ def find_boundary(sources: Sources, tester: BuildTester, wheels: Sequence[Wheel]
     def commit_of(wheel: Wheel) -> str:
         entry = sources.fetcher.fetch(wheel)
         entry.wait()
-        commit = sources.upstream.source_commit(git_version_of(entry.description))
+        commit = sources.upstream.source_commit(entry.description.git_version())
         sources.upstream.fetch(commit)
         return commit
 
@@ -15734,11 +15752,11 @@ def report_finding(tree: Tree, boundary: BisectRange, finding: BisectResult, as_
 def bisect(invocation: Invocation) -> None:
     options = invocation.options
     tree = invocation.find_tree_and_open_log()
-    require_command(tree, options.command)
+    Update.require_command(tree, options.command)
     workspace = Workspace.of(tree)
     with Sources(workspace, options.source_options(workspace.project)) as sources:
-        search = start_search(workspace, sources, options, uses_venv=False)
-        candidates = builds_in_series(search, find_offer(search))
+        search = options.start_search(workspace, sources, uses_venv=False)
+        candidates = builds_in_series(search, find_candidates(search))
         wheels = builds_between(search, candidates, options.good, options.bad)
         with scratch_worktree(tree, sources.cache, options.offline) as scratch:
             tester = BuildTester(search, options, scratch, candidates.index_url)
@@ -15748,13 +15766,14 @@ def bisect(invocation: Invocation) -> None:
     report_finding(tree, boundary, finding, options.json)
 
 
-BISECT = Command(
+Command(
     name="bisect",
+    usage="-- COMMAND...\n\nCOMMAND exits 0 for good, 125 to skip, anything else for bad.",
     summary="find the nightly, then the commit, that broke something",
     example="--good 2026-12-01 -- python repro.py",
     add_flags=add_bisect_flags,
     run=bisect,
-)
+).register()
 
 # ======================================================================================
 # manifest: reading remote repositories
@@ -15769,13 +15788,6 @@ RELATED_COLUMNS = "os|pytorch|project|branch|commit|origin"
 RELEASE_BRANCH = re.compile(r"release/[0-9]+\.[0-9]+")
 PULL_REQUEST_REF = re.compile(r"refs/pull/[0-9]+/(head|merge)")
 DEFAULT_RELEASES = 3
-REPOSITORY_URL = re.compile(
-    r"""
-    (https?:// | ssh://git@) \w[\w.-]* (:\d+)? (/\w[\w.-]*)+ /?
-    | git@ \w[\w.-]* : \w[\w.-]* (/\w[\w.-]*)*    # as scp writes it
-    """,
-    re.VERBOSE | re.ASCII,
-)
 
 
 def bad_line_error(where: str, number: int, fault: str) -> Error:
@@ -15895,7 +15907,7 @@ class Remotes:
         with self._mutex:
             if key not in self._tasks:
                 folder = self._folder / str(len(self._tasks))
-                git = scratch_repository(self._log, folder, url, self._settings)
+                git = Git.in_new_repository(self._log, folder, url, self._settings)
                 self._tasks[key] = Task(partial(work, git))
         result: T = self._tasks[key].result()
         return result
@@ -15962,21 +15974,21 @@ def list_argument(text: str) -> list[str]:
 
 
 def add_manifest_flags(flags: Flags) -> None:
-    flags.add_argument("--rocm-version", required=True, metavar="V", help="such as 7.13.0a20260501")
-    flags.add_argument("--version-suffix", metavar="S", help="default: +rocmV, or +devrocmV")
-    flags.add_argument("--platform", choices=("linux", "windows"), help="default: this system")
-    group = flags.add_mutually_exclusive_group(required=True)
-    group.add_argument("--output", type=path_argument, metavar="FILE", help="write one manifest there; - for stdout")
-    group.add_argument("--manifest-dir", type=path_argument, metavar="DIR", help="write a file for each ref there")
-    flags.add_argument("--projects", type=list_argument, metavar="LIST", help=f"out of {listed(COMPONENTS)}")
-    flags.add_argument(
+    flags.add("--rocm-version", required=True, metavar="V", help="such as 7.13.0a20260501")
+    flags.add("--version-suffix", metavar="S", help="default: +rocmV, or +devrocmV")
+    flags.add("--platform", choices=("linux", "windows"), help="default: this system")
+    group = flags.exclusive_group(required=True)
+    group.add("--output", type=path_argument, metavar="FILE", help="write one manifest there; - for stdout")
+    group.add("--manifest-dir", type=path_argument, metavar="DIR", help="write a file for each ref there")
+    flags.add("--projects", type=list_argument, metavar="LIST", help=f"out of {listed(COMPONENTS)}")
+    flags.add(
         "--pytorch-git-refs",
         type=list_argument,
         metavar="LIST",
         help="default: nightly and the three newest releases",
     )
     for name in ("commit", "repo", "branch"):
-        flags.add_argument(f"--therock-{name}", metavar=name.upper(), help="default: from the current checkout")
+        flags.add(f"--therock-{name}", metavar=name.upper(), help="default: from the current checkout")
 
 
 def pin_component(remotes: Remotes, key: str, ref: str, windows_triton: str | None) -> PinnedSource:
@@ -16017,7 +16029,7 @@ def pin_components(
 
 def is_therock(git: Git, root: Path) -> bool:
     """By its files or, for a sparse checkout, by its remotes."""
-    urls = remote_urls(git).values()
+    urls = git.remote_urls().values()
     return (root / "external-builds/pytorch").is_dir() or any("/therock" in url.lower() for url in urls)
 
 
@@ -16140,7 +16152,7 @@ def write_manifests(invocation: Invocation) -> None:
     log = invocation.log
     options = invocation.options
     git = Git(log, invocation.start_folder())
-    invocation.open_log(cache_home())
+    invocation.open_log(Cache.home())
     check_manifest_output(options)
     platform = options.platform or HOST.name.lower()
     if platform not in ("linux", "windows"):
@@ -16172,37 +16184,18 @@ def write_manifests(invocation: Invocation) -> None:
         log.result("\n".join(map(str, files)))
 
 
-MANIFEST = Command(
+Command(
     name="manifest",
     summary="pin the sources of a ROCm PyTorch build",
     example="--rocm-version 7.10.0 --manifest-dir manifests",
     add_flags=add_manifest_flags,
     run=write_manifests,
-)
+).register()
 
 # ======================================================================================
 # The command line
 # ======================================================================================
 
-COMMANDS = {
-    command.name: command
-    for command in (
-        CHECKOUT,
-        PULL,
-        SYNC,
-        BUILD,
-        RUN,
-        ROLLBACK,
-        STATUS,
-        LIST,
-        BISECT,
-        HOOKS,
-        CLEAN,
-        CACHE,
-        MANIFEST,
-        PREP_EDITABLE,
-    )
-}
 INVALID_CHOICE = re.compile(r"(?P<message>.*invalid choice: '(?P<word>.*)') \(choose from (?P<choices>.*)\)")
 UNKNOWN_FLAG = re.compile(r"unrecognized arguments: .*?(?P<flag>--[\w-]+)")
 
@@ -16251,23 +16244,24 @@ def make_parsers(argv: Sequence[str]) -> tuple[Parser, Mapping[str, Parser]]:
     parser = Parser(
         prog=PROGRAM,
         description="Work on PyTorch without compiling it: link a nightly wheel's binaries into your checkout.",
-        epilog=f"example:\n  {PROGRAM} checkout {CHECKOUT.example}",
+        epilog=f"example:\n  {PROGRAM} checkout {COMMANDS['checkout'].example}",
     )
     parser.add_argument("--version", action="version", version=f"nightly.py {__version__}")
-    add_general_flags(parser)
+    Flags(parser).add_general_flags()
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", title="commands")
     for command in COMMANDS.values():
         summary = command.summary
         subparser = subparsers.add_parser(
             command.name,
             help=summary,
-            usage="%(prog)s [options]",
+            usage=f"%(prog)s [options] {command.usage}".rstrip(),
             description=f"{summary[0].upper()}{summary[1:]}.",
             epilog=f"example:\n  {PROGRAM} {command.name} {command.example}",
         )
         if command.name in argv:
-            command.add_flags(subparser)
-            add_general_flags(subparser)
+            if command.add_flags:
+                command.add_flags(Flags(subparser))
+            Flags(subparser).add_general_flags()
     return parser, subparsers.choices
 
 
@@ -16283,7 +16277,7 @@ def parse_arguments(argv: Sequence[str]) -> Options:
     namespace, unknown = parser.parse_known_args(own_arguments)
     command = namespace.command
     parser = subparsers.get(command, parser)
-    if command not in (BISECT.name, RUN.name):
+    if command not in ("bisect", "run"):
         unknown += child_command
     elif not child_command:
         parser.error(f"{command} needs a command, after `--`")
@@ -16381,10 +16375,7 @@ def run_command(log: Log, argv: Sequence[str], owns_process: bool) -> int:
         options = parse_arguments(argv)
     except SystemExit:
         return 0
-    if options.verbose:
-        log.verbosity = VERBOSE
-    elif options.quiet:
-        log.verbosity = QUIET
+    log.set_verbosity(options.verbose, options.quiet)
     invocation = Invocation(log, options, argv, owns_process)
     invocation.start_folder()
     try:

@@ -51,7 +51,7 @@ def a_share_keeps_its_server():
     (share / "cpu/torch/index.html").write_text('<a href="../torch-1.0-py3-none-any.whl">')
     (share / "cpu/torch-1.0-py3-none-any.whl").write_text("wheel")
     http = nightly.Http(LOG, nightly.PipSettings({}), offline=False)
-    (link,) = nightly.read_links(http, nightly.as_url(str(share)), "cpu", "torch")
+    (link,) = http.links(nightly.as_url(str(share)), "cpu", "torch")
     assert nightly.path_of(link) == share / "cpu/torch-1.0-py3-none-any.whl"
     with http.open(link) as response:
         assert response.read() == b"wheel"

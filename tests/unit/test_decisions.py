@@ -31,7 +31,7 @@ def test_the_best_variant_and_why_not_a_better_one():
     offered = [Variant("cuda", (13, 0)), Variant("cuda", (12, 6)), Variant("rocm", (7, 14))]
 
     def best(hardware, system=nightly.LINUX):
-        variant, reasons = nightly.best_variant(hardware, system, lambda kind: list(filter(kind.covers, offered)))
+        variant, reasons = hardware.best_variant(system, lambda kind: list(filter(kind.covers, offered)))
         return str(variant), reasons
 
     assert best(Hardware("580.1", ("6.1",))) == ("cu126", ["cu130 does not support compute capability 6.1"])
@@ -99,4 +99,4 @@ def test_a_free_threaded_python_gets_its_own_tags_from_any_packaging(abi):
 @pytest.mark.parametrize(("text", "size"), [("20GiB", 20 * 2**30), ("1TB", 10**12), (" 1.5 g", 1.5e9), ("7", 7)])
 def test_sizes(monkeypatch, text, size):
     monkeypatch.setenv("NIGHTLY_CACHE_MAX_SIZE", text)
-    assert nightly.cache_size_limit() == size
+    assert nightly.Cache.size_limit() == size

@@ -11,7 +11,7 @@ import nightly
 from standins.real import record_row
 from standins.world import write
 
-MARKERS = nightly.running_python().markers
+MARKERS = nightly.Python.running().markers
 # What each package requires. A version N of one pins version N of those with `==`.
 INDEX = {
     "toolkit": ["blas==", "dnn=="],
