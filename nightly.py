@@ -154,6 +154,7 @@ def program_name() -> str:
 
 
 PROGRAM = program_name()
+ANOTHER_BUILD_ADVICE = f"Choose another build with --date or --wheel-version; `{PROGRAM} list` shows them."
 
 # ======================================================================================
 # Text
@@ -1080,6 +1081,17 @@ class Log:
                 self.console.write("::endgroup::")
 
     @contextlib.contextmanager
+    def step_if_slow(self, verb: str, text: str) -> Iterator[None]:
+        """For a step that is most often over at once: announce it only when it has taken a second."""
+        timer = threading.Timer(1, self.say, (verb, text))
+        timer.daemon = True
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+
+    @contextlib.contextmanager
     def quietly(self) -> Iterator[None]:
         """Keep the steps off the console, unless the user asked for everything."""
         before = self.verbosity
@@ -1627,7 +1639,7 @@ TORCH_RECIPE = Recipe(
     exclusions={
         r".*/(hip|miopen|xpu|mps|metal|vulkan)/.*": "only CPU and CUDA sources can be built",
         r"aten/src/ATen/templates/.*": "code is generated from it",
-        r".*/(test|benchmarks?)/.*": "it is a program of its own, and no part of the libraries",
+        r".*/(test|benchmarks?)/.*": "it is a program of its own, and not part of the libraries",
         r"aten/src/ATen/native/cuda/linalg/.*": "its library is loaded later, and would replace it",
     },
     flags=(
@@ -2098,7 +2110,7 @@ def applies(requirement: Requirement, markers: Markers) -> bool:
     try:
         return requirement.marker.evaluate(dict(markers))
     except (ValueError, KeyError):
-        raise Error(f"cannot tell whether {str(requirement)!r} applies", "Choose another build.") from None
+        raise Error(f"cannot tell whether {str(requirement)!r} applies", ANOTHER_BUILD_ADVICE) from None
 
 
 @cache
@@ -2787,7 +2799,7 @@ def read_manifest(path: Path) -> dict[str, PinnedSource]:
         raise Error(f"cannot read the manifest {path}: {error.strerror}", "Check the path after --manifest.") from None
     except (KeyError, TypeError, ValueError, RecursionError) as error:
         raise Error(
-            f"{path} is no manifest ({type(error).__name__}: {error})",
+            f"{path} is not a manifest ({type(error).__name__}: {error})",
             f"Give a file that `{PROGRAM} manifest` has written.",
         ) from None
 
@@ -2927,7 +2939,7 @@ def pip_config_files(venv: Path) -> list[Path]:
     folders += [Path(sys.prefix), venv]
     files = [folder / HOST.pip_file for folder in folders]
     files.append(Path(chosen))
-    return [path for path in files if os.path.isfile(path)]  # which passes over a folder that we may not enter
+    return [path for path in files if os.path.isfile(path)]  # which ignores a folder that we may not enter
 
 
 def read_pip_config(path: Path) -> dict[str, dict[str, str]]:
@@ -2943,7 +2955,7 @@ def read_pip_config(path: Path) -> dict[str, dict[str, str]]:
         # The error's text is left out: it quotes lines that may hold passwords.
         raise Error(
             f"pip's settings in {path} are not valid ({type(error).__name__})",
-            "Fix that file.",
+            "Correct that file. `pip config list` names the line that is wrong.",
         ) from None
     sections = {}
     for section in parser.sections():
@@ -3095,12 +3107,18 @@ class TlsSettings:
                 else:
                     context.load_verify_locations(cafile=bundle)
             except OSError as error:
-                raise Error(f"cannot load the CA bundle {bundle}: {error}", "Fix the setting that names it.") from None
+                raise Error(
+                    f"cannot load the CA bundle {bundle}: {error}",
+                    "Correct pip's `cert`, REQUESTS_CA_BUNDLE or CURL_CA_BUNDLE.",
+                ) from None
         if certificate := self.settings.client_certificate:
             try:
                 context.load_cert_chain(certificate)
             except OSError as error:
-                raise Error(f"cannot load the certificate {certificate}: {error}", "Fix pip's `client-cert`.") from None
+                raise Error(
+                    f"cannot load the certificate {certificate}: {error}",
+                    "Correct it with `pip config set global.client-cert PATH`.",
+                ) from None
         return context
 
     @cached_property
@@ -3450,7 +3468,8 @@ class Http:
     def page(self, url: str) -> Page:
         if is_file_url(url):
             url += "index.html"
-        page = self.retrying(partial(self._read_page, url))
+        with self.log.step_if_slow("Reading", url):
+            page = self.retrying(partial(self._read_page, url))
         self._hosts_read.add(urlsplit(url).netloc)
         return page
 
@@ -3624,7 +3643,7 @@ class Download:
         except HttpError as error:
             if fallback is None or not is_worth_another_url(error, self.url, fallback):
                 raise
-            self.http.log.say("Trying", f"{fallback}, as {error}")
+            self.http.log.say("Trying", f"{fallback}, because {error}")
             self.url = fallback
             try:
                 return self.http.retrying(self._attempt, lambda: self.received)
@@ -3782,7 +3801,7 @@ class Tag(NamedTuple):
 
 
 def not_an_index_error(page: Page, reason: str) -> HttpError:
-    return HttpError(f"{page.url} is no index page: {reason}", "Check the URL.")
+    return HttpError(f"{page.url} is not an index page: {reason}", "Check the URL.")
 
 
 def tags_in(page: Page) -> list[Tag]:
@@ -4353,7 +4372,7 @@ class WheelInfo(NamedTuple):
         if not git_version or not re.fullmatch(SHA, git_version):
             raise UnusableBuild(
                 f"{wheel.filename} names no commit: {wheel.name}/version.py has no valid git_version",
-                "Choose another build.",
+                ANOTHER_BUILD_ADVICE,
             )
         return git_version.lower()
 
@@ -4804,7 +4823,10 @@ class Fetcher:
         sha256 = Download(self.http, urls_for(url, public_url(index)), path, self._stop).sha256()
         published = SHA256_IN_FRAGMENT.search(fragment)
         if published and published["hash"].lower() != sha256:
-            raise Error(f"the sha256 of {url} is {sha256}, where {published['hash']} was expected", "Run again.")
+            raise Error(
+                f"the sha256 of {url} is {sha256}, where {published['hash']} was expected",
+                "Run the same command again.",
+            )
         return path
 
     def fetch_build(self, build: Build) -> CachedBuild:
@@ -4948,7 +4970,6 @@ OBJECT_HEADER = re.compile(rb"[0-9a-f]+ (?P<kind>\w+) (?P<size>[0-9]+)\n")
 NO_OBJECT = "0" * 40
 SUBMODULE_MODE = "160000"
 OLDEST_GIT = (2, 31)
-FIX_AND_RETRY = "Fix that, and run again."
 
 
 Versions = Mapping[str, str | None]  # None for a path that is not there
@@ -5074,7 +5095,7 @@ class Git:
         """Run a command that must succeed, and return its output."""
         output = self.attempt(*arguments, stdin=stdin, log_output=log_output)
         if not output.ok:
-            raise Error(f"`git {arguments[0]}` failed in {self.folder}:{output.tail}", FIX_AND_RETRY)
+            raise Error(f"`git {arguments[0]}` failed in {self.folder}:{output.tail}")
         return output.text
 
     def ask(self, *arguments: str) -> str | None:
@@ -5194,7 +5215,7 @@ class Git:
         if found and found < OLDEST_GIT:
             raise Error(
                 f"nightly.py needs git {dotted(OLDEST_GIT)} or newer, and {shutil.which('git')} is {dotted(found)}",
-                "Install a newer one; conda-forge has one that needs no administrator.",
+                "Install a newer one. `conda install -c conda-forge git` needs no administrator.",
             )
         return text
 
@@ -5229,7 +5250,7 @@ class Git:
             commit = self.commit_of(ref)
         if commit is None:
             raise Error(
-                f"--base {ref} is no commit of this clone",
+                f"--base {ref} is not a commit of this clone",
                 "Fetch it. In a pull request's workflow, check out with `fetch-depth: 2` and give `--base HEAD^`.",
             )
         if base := self.merge_base(commit, "HEAD"):
@@ -5263,7 +5284,7 @@ CALLED_FROM_OUR_GIT = "NIGHTLY_IS_RUNNING"  # a variable for any nightly.py that
 
 
 def concurrent_change_error(what: str) -> Error:
-    return Error(f"{what} while nightly.py was at work", "Run it again.")
+    return Error(f"{what} while nightly.py was running", "Run the same command again.")
 
 
 class Tree:
@@ -5401,8 +5422,8 @@ class Tree:
         index_lock = self.git_dir / "index.lock"
         if index_lock.exists():
             raise Error(
-                f"another git is at work here, or has left {index_lock} behind",
-                "Let it finish; if none is running, delete that file.",
+                f"another git process is running here, or has left {index_lock} behind",
+                f"Let it finish. If none is running, run `{shlex.join(['rm', str(index_lock)])}`.",
             )
 
     def uncommitted_paths(self) -> list[str]:
@@ -5535,7 +5556,7 @@ class Tree:
 
     def has_open_journal(self) -> bool:
         """Is a run under way, or is one not yet undone?"""
-        return (self.journal_dir).exists()
+        return self.journal_dir.exists()
 
     def require_movable(self, autostash: bool | None) -> None:
         """Refuse to move git over unfinished work, unless that is to be taken along."""
@@ -5741,7 +5762,7 @@ def find_remote(tree: Tree, chosen: str | None) -> Remote:
         return Remote(folder, folder)
     if ":" not in name or name.startswith("-"):
         raise Error(
-            f"--remote {name} is no remote of this clone, no URL and no folder",
+            f"--remote {name} is not a remote of this clone, a URL or a folder",
             did_you_mean(name, urls) + f"The clone's remotes are: {listed(urls)}.",
         )
     return Remote(name, name)
@@ -5804,7 +5825,8 @@ class Upstream:
                     )
                 return output
 
-        self._fetch_from_any_remote(what, read)
+        with self.git.log.step_if_slow("Looking up", what):
+            self._fetch_from_any_remote(what, read)
         return subjects
 
     def source_commit(self, git_version: str) -> str:
@@ -5893,7 +5915,8 @@ class Upstream:
 
     def _refs(self, pattern: str) -> dict[str, str]:
         self._require_online(pattern)
-        return self.git.remote_refs(self.remote.url, "--", self.remote.name, pattern)
+        with self.git.log.step_if_slow("Looking up", pattern):
+            return self.git.remote_refs(self.remote.url, "--", self.remote.name, pattern)
 
     def _fetch_ref(self, ref: str) -> str:
         commit = self._refs(ref).get(ref)
@@ -6558,7 +6581,7 @@ class Venv(NamedTuple):
         if self.is_running_us:
             raise Error(
                 f"nightly.py is running from {self.path}",
-                "Deactivate that venv, and run this with another Python.",
+                "Run `deactivate`, and then the same command with another Python.",
             )
         if tree.root.is_relative_to(self.path):
             raise Error(f"the venv {self.path} holds the checkout", "Choose another folder with -p.")
@@ -6814,7 +6837,7 @@ def declared_scripts(entry_points: str) -> dict[str, str]:
             if not match or VENVS_OWN_SCRIPT.fullmatch(match["script"]):
                 raise Error(
                     f"the wheel declares a script that cannot be installed: {line!r}",
-                    "Choose another build.",
+                    ANOTHER_BUILD_ADVICE,
                 )
             scripts[match["script"]] = SCRIPT_CODE.format_map(match.groupdict())
     return scripts
@@ -6839,7 +6862,7 @@ def windows_launcher(venv: Venv) -> bytes:
         return (venv.site / name).read_bytes()
     wheel = bundled_pip()
     if not wheel:
-        raise Error("found no pip, whose launcher makes scripts run on Windows", "Install Python with its pip.")
+        raise Error("found no pip, whose launcher makes scripts run on Windows", "Run `python -m ensurepip`.")
     with zipfile.ZipFile(wheel) as archive:
         return archive.read(name)
 
@@ -7183,7 +7206,7 @@ class Pip(NamedTuple):
                 return [str(runner)]
         if wheel := python.pip_wheel or bundled_pip():
             return ["-c", RUN_PIP_FROM_WHEEL, wheel]
-        raise Error("found neither pip nor uv", "Install uv, or on Debian and Ubuntu python3-venv.")
+        raise Error("found neither pip nor uv", "Install uv or, on Debian and Ubuntu, run `apt install python3-venv`.")
 
     def command(self, venv: Venv, python: Python) -> list[str]:
         command = [str(venv.python), "-I", *self._launcher(venv, python), "install"]
@@ -7245,7 +7268,7 @@ class Uv(NamedTuple):
 
     def _translated_settings(self) -> dict[str, str | None]:
         settings = self.settings
-        # pip passes over a folder that is not there, and uv stops.
+        # pip ignores a folder that is not there, and uv stops.
         links = [link for link in settings.words("find-links") if "://" in link or os.path.exists(link)]
         timeout = settings.get("timeout") or settings.get("default-timeout") or ""
         return {
@@ -7288,7 +7311,7 @@ class Uv(NamedTuple):
     def hindering_settings(self) -> list[str]:
         found = [f"pip's `{key}`" for key in ("no-index", "constraint") if self.settings.get(key)]
         if self.settings.get("extra-index-url"):
-            found.append("pip's `extra-index-url` (see uv's `index-strategy`)")
+            found.append("pip's `extra-index-url` (see uv's `index-strategy`, or add --installer pip)")
         files = uv_config_files()
         for key in HINDERING_UV_SETTINGS:
             name = "UV_" + key.upper().replace("-", "_")
@@ -7361,7 +7384,7 @@ class Installation:
         """Go on with the next one, if there is one."""
         if not self._others:
             return False
-        self.log.say("Using", f"{self._others[0].name}, as {self.installer.name} has failed; the log says why")
+        self.log.say("Using", f"{self._others[0].name}, because {self.installer.name} failed; the log says why")
         self.installer = self._others.pop(0)
         return True
 
@@ -7379,7 +7402,9 @@ class Installation:
             raise UnusableBuild(cause, RUN_ONLINE_ADVICE)
         if settings := self.installer.hindering_settings():
             raise UnusableBuild(cause, f"These settings of yours may have stopped it: {listed(settings)}.")
-        raise UnusableBuild(cause, "Check pip's index settings, or choose another build.")
+        raise UnusableBuild(
+            cause, "`pip config list` shows the indexes that were used. Correct them, or choose another --date."
+        )
 
     def reinstall(self, requirements: Sequence[str]) -> None:
         """Bring back the same versions. Should that fail, the build's requirements are still installed afterwards."""
@@ -7599,6 +7624,22 @@ class Move(NamedTuple):
             return f"switch to {self.after}"
         return f"detach at {self.after.commit[:12]}"
 
+    def announcement(self, before: Head) -> tuple[str, str]:
+        """A verb for the log, and what follows it."""
+        name = self.after.branch or "HEAD"
+        commit = self.after.commit[:12]
+        if self.is_rebase:
+            return "Rebasing", f"{name} onto {self.onto[:12]}"
+        if self.method and self.after.commit == self.onto and not self.git_command:
+            return "Fast-forwarding", f"{name} to {commit}"
+        if self.method:
+            return "Merging", f"{self.onto[:12]} into {name}"
+        if self.after.branch is None:
+            return "Detaching", f"HEAD at {commit}"
+        if self.after.branch == before.branch:
+            return "Resetting", f"{name} to {commit}"
+        return "Switching", f"to {name} at {commit}"
+
     @property
     def is_rebase(self) -> bool:
         return "rebase" in self.method
@@ -7660,7 +7701,7 @@ class Move(NamedTuple):
         if tree.operation_in_progress():
             return self._replace(after=Head(None, self.onto))  # where the user's resolution will end is not known
         if git.head() == before:
-            raise Error(f"git could not {self}:{output.tail}", FIX_AND_RETRY)
+            raise Error(f"git could not {self}:{output.tail}")
         tips = git.branch_tips()
         branches = {name: BranchMove(old, tips[name]) for name, old in old_tips.items() if tips.get(name, old) != old}
         return self._replace(after=git.head(), branches=branches)
@@ -7730,7 +7771,7 @@ class Rehearsal:
         if paths := self.git.conflicts():
             cause = f"{subject} would have conflicts in {listed(paths, 20)}, so nothing was changed"
             raise Conflict(cause, remedy, paths)
-        raise Conflict(f"{subject} cannot be worked out, so nothing was changed:{output.tail}", remedy, paths)
+        raise Conflict(f"{subject} would fail, so nothing was changed:{output.tail}", remedy, paths)
 
     def merge(self, move: Move) -> Move:
         """The commit is made again in the user's tree, where the hooks see it and git signs it."""
@@ -7793,7 +7834,7 @@ def movable_branches(tree: Tree, branches: Mapping[str, BranchMove]) -> dict[str
 def rehearse(tree: Tree, head: Head, move: Move, autostash: bool | None) -> Move:
     """Work out the commit that a merge or a rebase ends at, and what becomes of the uncommitted work."""
     if move.after.branch in tree.branches_of_other_worktrees():
-        raise Error(f"another worktree is on {move.after.branch} too", "Switch one of the two to another branch.")
+        raise Error(f"another worktree is on {move.after.branch} too", "Run `git switch --detach` in one of the two.")
     if move.method and tree.git.is_ancestor(head.commit, move.onto):
         move = move._replace(method=["merge"])  # a fast-forward
     makes_commits = move.method and not tree.git.is_ancestor(head.commit, move.onto)
@@ -7801,7 +7842,7 @@ def rehearse(tree: Tree, head: Head, move: Move, autostash: bool | None) -> Move
     if autostash:
         uncommitted = tree.uncommitted_paths()
     if makes_commits or uncommitted:
-        with Rehearsal.start(tree, head) as rehearsal:
+        with tree.log.step_if_slow("Checking", "for conflicts"), Rehearsal.start(tree, head) as rehearsal:
             if move.is_rebase:
                 move = rehearsal.rebase(move)
             elif makes_commits:
@@ -7840,7 +7881,7 @@ def ask_users_hooks(tree: Tree, git: Git, move: Move) -> Move:
     def ask(name: str, *arguments: str) -> None:
         answer = run_hook(tree, git, name, *arguments)
         if answer and not answer.ok:
-            raise Error(f"your {name} hook refuses to {move}:{answer.tail}", FIX_AND_RETRY)
+            raise Error(f"your {name} hook refuses to {move}:{answer.tail}")
 
     if move.is_rebase:
         ask("pre-rebase", move.since or move.onto)
@@ -7877,7 +7918,7 @@ def move_head(git: Git, move: Move, before: Head) -> None:
         return
     # `git checkout` also exits with the code of its post-checkout hook, which decides nothing.
     if git.head() != after or git.changes(before.commit, after.commit).keys() & git.changes("HEAD"):
-        raise Error(f"git could not {move}:{output.tail}", FIX_AND_RETRY)
+        raise Error(f"git could not {move}:{output.tail}")
     git.log.warn(f"your post-checkout hook has failed{output.tail}")
 
 
@@ -7969,7 +8010,7 @@ class MoveUndoing:
         edited = {path for path, state in present.items() if state.file not in known[path]} - users
         if not self.has_moved:  # git may have refused to move because of them
             users.update(path for path in edited if not is_half_written(git, path, known[path]))
-        self.tree.save(self.tree.root, edited - users, "had changes from you or from a half-done git move")
+        self.tree.save(self.tree.root, edited - users, "was changed by you, or by a git command that was interrupted")
         if step.stash:
             store_stash(with_identity(git), step.stash)
         returning = [path for path in present if path not in users and present[path] != wanted[path]]
@@ -8007,7 +8048,7 @@ class MoveUndoing:
         committed = states_in(git, TrackedState(self.now.commit, self.now.commit), step.written)
         ours = [path for path, state in committed.items() if state.file in step.written[path]]
         if ours and git.is_ancestor(step.before.commit, self.now.commit):
-            self.tree.log.warn(f"your commits hold {listed(ours)} as the interrupted move wrote them; see `git show`")
+            self.tree.log.warn(f"your commits hold {listed(ours)} as the interrupted run wrote them; see `git show`")
         left_over = {}
         for path, state in present.items():
             if committed[path] == clean[path] != state and set(state) <= {None, *step.written[path], *clean[path]}:
@@ -8033,7 +8074,7 @@ def abort_in_place_move(tree: Tree, git: Git, step: InPlaceMoveStep) -> HeadStep
         GitLocks(tree).remove_between(since=step.began - TIME_SLACK, until=FOREVER)
     markers = ("MERGE_HEAD", "rebase-merge/onto", "rebase-apply/onto")
     if any(read_text(tree.git_dir / marker).strip() == move.commit for marker in markers):
-        tree.save(tree.root, git.changes("HEAD"), "had changes from you or from a half-done git move")
+        tree.save(tree.root, git.changes("HEAD"), "was changed by you, or by a git command that was interrupted")
         git.but_with(env={"GIT_REFLOG_ACTION": REFLOG_ACTION}).run(move.how, "--abort")
     now = git.head()
     if move.how == "switch":
@@ -8180,7 +8221,7 @@ def undo_packages(tree: Tree, venv: Venv, step: PackagesStep) -> None:
             if returning.isdisjoint(files):
                 going.difference_update(files)
     going -= before.keys() - returning
-    tree.save(venv.path, going - ours, "in the venv came from you or from a half-done install")
+    tree.save(venv.path, going - ours, "in the venv was written by you, or by an install that was interrupted")
     swap_files(venv.path, going, snapshot.path, returning)
     for dist in venv.dists():
         remove_if_empty(dist.info)
@@ -8210,7 +8251,7 @@ def undo_steps(tree: Tree, steps: Mapping[Path, Step]) -> None:
         try:
             if not undo_step(tree, step):
                 tree.log.warn(
-                    f"git stays {tree.git.head()}, as you have worked on from there; "
+                    f"HEAD was not moved back, as you have worked in the tree since ({tree.git.head()}); "
                     f"`{PROGRAM} {tree.project.sync_command}` gets the binaries for it"
                 )
             # A step must not be undone again once the steps before it are.
@@ -8221,8 +8262,8 @@ def undo_steps(tree: Tree, steps: Mapping[Path, Step]) -> None:
                 break
     if failure:
         raise Error(
-            f"the undoing is unfinished, so the tree may not work: {failure}",
-            f"Fix that; `{PROGRAM} {tree.project.sync_command}` then finishes it. "
+            f"could not undo the changes, so the tree may not work: {failure}",
+            f"Once that cause is gone, run `{PROGRAM} {tree.project.sync_command}` to undo the rest. "
             f"To leave things as they are, delete {tree.journal_dir} first.",
         )
 
@@ -8342,7 +8383,8 @@ class Journal:
             else:
                 self._drop_stashes()
             close_journal(self.tree)
-            remove_undo_data(self.tree, self._steps.values(), keep=receipt.replaced_packages)
+            with self.log.step_if_slow("Deleting", "the files that were replaced"):
+                remove_undo_data(self.tree, self._steps.values(), keep=receipt.replaced_packages)
 
     def _drop_stashes(self) -> None:
         for step in self._steps.values():
@@ -8356,7 +8398,7 @@ class Journal:
         try:
             undo_steps(self.tree, self._steps)
         except Error as unfinished:
-            raise Error(f"{str(cause) or 'interrupted'}\nAnd {unfinished}", unfinished.remedy) from cause
+            raise Error(f"{str(cause) or 'interrupted'}\nIt also {unfinished}", unfinished.remedy) from cause
 
     def _begin(self, step: Step) -> None:
         if not self._steps:
@@ -8424,9 +8466,10 @@ class Journal:
         snapshot = venv.path / step.undo_folder
         self._begin(step)
         make_ignored_folder(venv.path / UNDO_FOLDER)
-        before = stamps_below(venv.path)
-        for path in before:
-            link_or_copy(join(venv.path, path), join(snapshot, path))
+        with self.log.step_if_slow("Saving", "a snapshot of the venv"):
+            before = stamps_below(venv.path)
+            for path in before:
+                link_or_copy(join(venv.path, path), join(snapshot, path))
         self._amend(step._replace(state="installing"))
         try:
             yield step.undo_folder
@@ -8435,7 +8478,8 @@ class Journal:
                 after = stamps_below(venv.path)
                 written = {path: stamp for path, stamp in after.items() if before.get(path) != stamp}
                 self._amend(step._replace(state="installed", written=written, dists=dist_folders(venv)))
-        trim_snapshot(Venv(snapshot), unchanged=after.keys() - written.keys())
+        with self.log.step_if_slow("Deleting", "the snapshot of the venv"):
+            trim_snapshot(Venv(snapshot), unchanged=after.keys() - written.keys())
 
     def write_excludes(self, patterns: Sequence[str]) -> None:
         block = ExcludeBlock(self.tree)
@@ -9063,16 +9107,17 @@ def get_installers(sources: Sources, chosen: str | None) -> list[Installer]:
     on_path = shutil.which("uv")
     pip_only = settings_only_pip_follows(settings)
     if pip_only and not on_path and not chosen:
-        sources.log.say("Using", f"pip, as uv would not follow its settings: {listed(pip_only)}")
+        sources.log.say("Using", f"pip, because uv would ignore these settings of pip: {listed(pip_only)}")
         return [pip]
     try:
         uv = Uv(on_path or fetch_uv(sources), settings, sources.offline)
     except Error as error:
         if chosen:
             raise Error(
-                f"uv is not on PATH, and cannot be had: {error}", "Install it, or use --installer pip."
+                f"uv is not on PATH, and could not be downloaded: {error}",
+                "Run `pip install uv`, or add --installer pip.",
             ) from None
-        sources.log.say("Using", f"pip, as uv cannot be had: {error}")
+        sources.log.say("Using", f"pip, because uv could not be downloaded: {error}")
         return [pip]
     if chosen or (on_path and not pip_only):
         return [uv]
@@ -9208,7 +9253,8 @@ def query_driver(log: Log, program: str, *arguments: str) -> str:
     path = shutil.which(program) or shutil.which(program, path=WSL_PROGRAMS)
     if path:
         with contextlib.suppress(Error):
-            output = run_child(log, [path, *arguments], timeout=15)
+            with log.step_if_slow("Running", program):
+                output = run_child(log, [path, *arguments], timeout=15)
             if output.ok:
                 return output.text
     return ""
@@ -9245,7 +9291,7 @@ def amd_cards_of_kernel(root: Path) -> Iterator[str]:
 # ======================================================================================
 
 
-Availability = Callable[[Variant], Sequence[Variant]]  # the variants of a kind that can be had, highest first
+Availability = Callable[[Variant], Sequence[Variant]]  # the variants of a kind that are published, highest first
 
 
 class Selection(NamedTuple):
@@ -10084,7 +10130,9 @@ def newest_without_downgrade(search: BuildSearch, candidates: Candidates) -> Whe
         return wheel
     if not search.workspace.tree.git.is_ancestor(last.commit, "HEAD"):
         return wheel
-    search.log.warn(f"the newest on offer is {wheel.version}; keeping {last.version}, as pull never downgrades")
+    search.log.warn(
+        f"the newest build on the index is {wheel.version}; keeping {last.version}, as pull never downgrades"
+    )
     return last.main_wheel
 
 
@@ -10720,9 +10768,7 @@ class Target(NamedTuple):
             ):
                 name = required_name(requirement)
                 if requirement.url:
-                    raise Error(
-                        f"{entry.wheel.filename} requires {name} from a URL of its own", "Choose another build."
-                    )
+                    raise Error(f"{entry.wheel.filename} requires {name} from a URL of its own", ANOTHER_BUILD_ADVICE)
                 if project.includes(name) or name in own_names:
                     continue
                 if checkout := search.editables.get(name) or search.editables.get(SOURCE_NAMES.get(name, name)):
@@ -10753,7 +10799,7 @@ def check_editable(log: Log, dist: Dist, wheel: Wheel, requirement: Requirement)
         fits = is_built_for(wheel, requirement, dist.version)
     if variants_differ(wheel.version, dist.version) or not fits:
         where = dist.editable_source or dist.info
-        log.warn(f"{wheel.name} {wheel.version} wants {requirement}, but your editable {dist} from {where} stays")
+        log.warn(f"{wheel.name} {wheel.version} wants {requirement}, but your editable {dist} from {where} is kept")
 
 
 def base_requirement(search: BuildSearch, build: Build, requirement: Requirement, index: str | None) -> str:
@@ -10944,7 +10990,7 @@ def wheel_files(project: Project, entries: Sequence[Entry]) -> dict[str, Item]:
                 continue
             item = items.setdefault(path, WheelFile(entry, name, member.fingerprint))
             if item.fingerprint != member.fingerprint:
-                raise Error(f"two wheels of {entry.wheel.version} disagree on {name}", "Choose another version.")
+                raise Error(f"two wheels of {entry.wheel.version} disagree on {name}", ANOTHER_BUILD_ADVICE)
     if lacking := project.lacking_file(items):
         raise Error(
             f"found no {lacking.description} in {listed(entry.wheel.filename for entry in entries)}",
@@ -11584,7 +11630,7 @@ class Plan(NamedTuple):
     rewrite_excludes: bool = True
     verify: bool = False
     delete: Sequence[Path] = ()  # whole folders
-    by_hook: bool = False  # `rollback` passes over such a change
+    by_hook: bool = False  # `rollback` skips such a change
     native_changes: NativeChanges | None = None  # if planning has listed them, and the tree stays as it is
     stays_verified: bool = False  # an earlier import check still holds
 
@@ -11881,7 +11927,7 @@ def why_not_buildable(workspace: Workspace, path: str, change: Change) -> str | 
     if reason := recipe.exclusion_of(path):
         return reason
     if kind is None or not path.endswith(COMPILED_SUFFIXES):
-        return "it is no .cpp, .c or .cu file of the libraries"
+        return "it is not a .cpp, .c or .cu file of the libraries"
     if not (workspace.tree.root / (workspace.project.own_libraries or "") / kind.libraries[0]).exists():
         return f"this build has no {kind.libraries[0]}"
     return None
@@ -11964,7 +12010,7 @@ def journal_problems(workspace: Workspace) -> Iterator[str]:
     with workspace.tree.lock() as lock:
         is_abandoned = lock.try_acquire()
     if is_abandoned:
-        yield f"A run was interrupted, or its undoing is unfinished: {repair_advice(workspace)}, which undoes it."
+        yield f"A run was interrupted, or could not undo its changes: {repair_advice(workspace)} to undo them."
     else:
         yield "Another run is changing this tree: wait for it."
 
@@ -12199,7 +12245,7 @@ class Status(NamedTuple):
             yield "with", listed(build.extras, 20)
         if following := placed_live_links(workspace.project, workspace.receipt.files):
             files = listed(sorted(following), 3)
-            yield "linked", f"{files}: live for what is compiled or generated at run time, but not in the libraries"
+            yield "linked", f"{files}: code that is compiled at run time uses your version; the libraries do not"
         for command in workspace.project.generator_commands(self.native_changes):
             yield "stubs", f"a .pyi.in has changed; `{command}` regenerates the stubs"
 
@@ -12210,9 +12256,9 @@ class Status(NamedTuple):
     def warn_of_source(self, build: Build) -> None:
         log = self.workspace.log
         if stale := self.sources.stale:
-            log.warn(f"the binaries do not reflect your changes to {listed(stale)}: run `{PROGRAM} build`")
+            log.warn(f"your changes to {listed(stale)} are not compiled yet: run `{PROGRAM} build`")
         if own := self.needing_full_build:
-            log.warn(f"the binaries do not reflect {plural(len(own), 'changed native source')} of yours: {listed(own)}")
+            log.warn(f"only a full build would run your changes to {listed(own)}")
         mismatch = self.position and self.position.mismatch
         if mismatch and mismatch.warning:
             log.warn(mismatch.warning)
@@ -12229,12 +12275,12 @@ class Status(NamedTuple):
     def describe_native_changes(self, every_file: bool) -> Iterator[Row]:
         sources = self.sources
         yield from self.describe_live_sources(every_file)
-        title = f"the binaries do not reflect {plural(len(sources.stale), 'changed source')}; run `{PROGRAM} build`:"
+        title = f"your changes to {plural(len(sources.stale), 'source')} are not compiled yet; run `{PROGRAM} build`:"
         yield from describe_paths("stale", title, sources.stale, every_file)
         own = [
             f"{path}: {sources.unbuildable.get(path, 'it is the source of a stub')}" for path in self.needing_full_build
         ]
-        title = f"the binaries do not reflect {plural(len(own), 'changed source')}, and only a full build would:"
+        title = f"only a full build would run your changes to {plural(len(own), 'source')}:"
         yield from describe_paths("native", title, own, every_file)
         if build := self.workspace.receipt.build:
             others = self.upstream_changes
@@ -12407,7 +12453,7 @@ def requirements_keeping_editables(
             inner = readable_requirements(dist, markers, requirement.extras)
         spared = list(filter(would_replace_editable, inner))
         if spared:
-            installation.log.warn(f"{dist} wants {listed(spared)}, but your editable install of that stays")
+            installation.log.warn(f"{dist} wants {listed(spared)}, but your editable install of that is kept")
             texts += [str(other) for other in inner if other not in spared]
         else:
             texts.append(text)
@@ -12489,7 +12535,9 @@ def update_registration(journal: Journal, plan: VenvPlan) -> None:
             journal.create_venv(plan.venv, plan.create_with)
     for dist in plan.shadowing:
         log.say("Removing", f"{dist} from the venv, where it would hide the checkout")
-    journal.tree.save(plan.venv.path, plan.irreplaceable, "in the venv came from no index, and had to make way")
+    journal.tree.save(
+        plan.venv.path, plan.irreplaceable, "in the venv was not installed from an index, and was replaced"
+    )
     journal.replace_files(plan.venv.path, plan.registration.remove, plan.registration.write)
 
 
@@ -12606,7 +12654,7 @@ def save_obstacles(tree: Tree, files: FileChanges) -> None:
             dropped.append(path)
         else:
             kept.append(path)
-    tree.save(tree.root, kept, "had to make way")
+    tree.save(tree.root, kept, "was replaced")
     if dropped:
         limit = human_size(LARGEST_OBSTACLE_KEPT)
         tree.log.warn(f"replacing {plural(len(dropped), 'file')} of over {limit} without a copy: {listed(dropped)}")
@@ -12674,10 +12722,11 @@ def update_tree(journal: Journal, workspace: Workspace, plan: Plan) -> TreeOutco
     if workspace.receipt.head and workspace.receipt.head != head.commit:
         tree.remove_stale_bytecode(since=workspace.receipt.head)
     # Before the move, since git may come to track some of them.
-    remove_old_files(journal, workspace, plan.files)
+    with tree.log.step_if_slow("Removing", plural(len(plan.files.remove), "old file")):
+        remove_old_files(journal, workspace, plan.files)
     move = plan.move
     if move:
-        with tree.log.step("Moving", f"git: {move}"):
+        with tree.log.step(*move.announcement(head)):
             move = journal.move_git(move, before=head)
         head = move.after
     new_files = place_new_files(journal, plan.files)
@@ -12697,10 +12746,11 @@ def verify(workspace: Workspace, build: Build, placed: Mapping[str, PlacedFile])
         return
     workspace.log.debug(f"GPU: {Hardware.detect(workspace.log)}")
     as_changed = workspace._replace(receipt=workspace.receipt._replace(build=build, files=placed))
-    damage = [
-        *file_problems(as_changed, compare_content=True),
-        *package_problems(as_changed, build, compare_content=True),
-    ]
+    with workspace.log.step_if_slow("Checking", "the files, as the import has failed"):
+        damage = [
+            *file_problems(as_changed, compare_content=True),
+            *package_problems(as_changed, build, compare_content=True),
+        ]
     causes = find_shadowing_causes(as_changed, build)
     if damage:
         raise UnusableBuild(failure, "\n".join([*damage, *causes]))
@@ -12763,7 +12813,8 @@ def apply(workspace: Workspace, plan: Plan, sources: Sources, installer_name: st
     tree = workspace.tree
     target = plan.target
     assert target, "a plan without one goes to apply_cleaning"
-    unpack_and_check_ahead(tree, plan, target, sources.fetcher)
+    with tree.log.step_if_slow("Unpacking", "and checking the build's files"):
+        unpack_and_check_ahead(tree, plan, target, sources.fetcher)
     installers = []
     if plan.venv and plan.venv.packages.needs_installer:
         installers = get_installers(sources, installer_name)
@@ -12772,7 +12823,8 @@ def apply(workspace: Workspace, plan: Plan, sources: Sources, installer_name: st
         if plan.venv and plan.venv.has_changes:
             update_registration(journal, plan.venv)
             packages = update_packages(journal, plan.venv, target, sources, installers)
-        target.cached.wait()
+        with tree.log.step_if_slow("Unpacking", "the rest of the build's files"):
+            target.cached.wait()
         build = with_installed_companions(target.cached, workspace.venv, sources.fetcher).as_stored()
         outcome = update_tree(journal, workspace, plan)
         if plan.verify:
@@ -13178,7 +13230,7 @@ class Libraries:
         for symbol in map(Symbol.parse, NM_LINE.finditer(listing)):
             if symbol.name not in replaced and sum(symbol.name in names for names in self._exports.values()) == 1:
                 return symbol
-        raise UnusableBuild(f"found no exported function in {table}", "Choose another build.")
+        raise UnusableBuild(f"found no exported function in {table}", ANOTHER_BUILD_ADVICE)
 
 
 class CompiledSource(NamedTuple):
@@ -13434,7 +13486,10 @@ class NativeBuild:
         if not receipt.build or not receipt.venv or workspace.venv_fault():
             raise Error("this tree has no working build", f"To get one, {repair_advice(workspace)}.")
         if workspace.has_local_build():
-            raise Error("a local build has replaced the binaries", "Go on with the project's own build command.")
+            raise Error(
+                "a local build has replaced the binaries",
+                f"Go on with the project's own build, or run `{PROGRAM} sync --force` to replace it.",
+            )
         self.workspace = workspace
         self.tree = workspace.tree
         self.log = workspace.log
@@ -13715,7 +13770,9 @@ class Options(NamedTuple):
 
     def pinned_source(self, project: Project) -> PinnedSource:
         if project.name not in self.manifest:
-            raise Error(f"the manifest pins no {project.name}", "Write one with all the projects.")
+            raise Error(
+                f"the manifest pins no {project.name}", f"Write one with `{PROGRAM} manifest`, without --projects."
+            )
         return self.manifest[project.name]
 
     def source_options(self, project: Project) -> SourceOptions:
@@ -14144,7 +14201,8 @@ def mention_uv_cache(log: Log) -> None:
 
 def prune_to_limit(log: Log, size_limit: float) -> None:
     try:
-        dropped = Cache().prune(size_limit, partial(entries_of_branches, log), everything=False)
+        with log.step_if_slow("Pruning", "the cache"):
+            dropped = Cache().prune(size_limit, partial(entries_of_branches, log), everything=False)
     except NewerFormat as error:  # we cannot tell what that tree claims
         log.debug(f"not pruning: {error}")
         return
@@ -14190,9 +14248,8 @@ class Update(NamedTuple):
             if move:
                 head = move.after
             target = with_tools(search.workspace, target, head.commit)
-        return Plan.make(
-            search.workspace, target, self.options.setup(), search.sources.pip_settings, move, rolling_back
-        )
+        with search.log.step_if_slow("Checking", "the files in the tree and in the venv"):
+            return Plan.make(search.workspace, target, options.setup(), search.sources.pip_settings, move, rolling_back)
 
     def apply(self, plan: Plan) -> Workspace:
         return apply(self.search.workspace, plan, self.search.sources, self.options.installer)
@@ -14204,7 +14261,9 @@ class Update(NamedTuple):
         try:
             return update.apply(update.plan(cached))
         except UnusableBuild as error:
-            raise Error(str(error), f"git has finished, and stays. To go back, run `{PROGRAM} rollback`.") from None
+            raise Error(
+                str(error), f"git has finished, and its result was kept. To go back, run `{PROGRAM} rollback`."
+            ) from None
 
     def carry_out(self, cached: CachedBuild, move: Move | None = None, rolling_back: PastChange | None = None) -> None:
         """Make the change, or only show it, and say how things stand."""
@@ -14533,7 +14592,7 @@ def checkout(invocation: Invocation) -> None:
 
 Command(
     name="checkout",
-    summary="move to a build's source commit and set the tree up",
+    summary="switch to a build's commit, and get its binaries and a venv",
     example="-b my-fix --cuda",
     add_flags=add_checkout_flags,
     run=checkout,
@@ -14649,7 +14708,7 @@ def pull(invocation: Invocation) -> None:
 
 Command(
     name="pull",
-    summary="merge the newest build's source commit and update the tree",
+    summary="merge or rebase onto the newest build's commit, and get its binaries",
     example="--rebase",
     add_flags=add_pull_flags,
     run=pull,
@@ -14680,7 +14739,7 @@ def sync(invocation: Invocation) -> None:
 
 Command(
     name="sync",
-    summary="get the binaries for the commit you are on; git stays",
+    summary="get the binaries for the commit you are on, without moving HEAD",
     example="--auto",
     add_flags=Flags.add_flags_with_manifest,
     run=sync,
@@ -14821,7 +14880,8 @@ def show_status(invocation: Invocation) -> int:
     base = None
     if options.base is not None:
         base = workspace.tree.git.merge_base_with(options.base)
-    status = Status.read(workspace, thorough=options.check, base=base)
+    with log.step_if_slow("Checking", "the tree and the venv"):
+        status = Status.read(workspace, thorough=options.check, base=base)
     log.write_step_outputs({"native_changes": json.dumps(status.native_changes)})
     if options.json:
         log.json(status.as_json())
@@ -15012,9 +15072,9 @@ def follow_head(invocation: Invocation, tree: Tree, keep_choice: bool) -> str | 
     if after.receipt.overlay and not keep_choice:  # `run` builds them itself
         states = SourceStates.of(after, changes_to_build(tree.project, build, committed))
         if states.stale:
-            news.append(f"the binaries do not reflect {listed(states.stale, 3)}: run `{PROGRAM} build`")
+            news.append(f"your changes to {listed(states.stale, 3)} are not compiled yet: run `{PROGRAM} build`")
     if compiled_sources(tree.project, build, committed.others):
-        news.append(f"HEAD has others' native changes from after the build: {build.restack_advice()}")
+        news.append(f"others have changed native sources since the build: {build.restack_advice()}")
     return "; ".join(filter(None, news))
 
 
@@ -15294,7 +15354,7 @@ def clean(invocation: Invocation) -> None:
 
 Command(
     name="clean",
-    summary="remove what nightly.py placed and registered",
+    summary="remove the binaries from the tree, and the tree from the venv",
     example="--all",
     add_flags=add_clean_flags,
     run=clean,
@@ -15353,7 +15413,8 @@ def manage_cache(invocation: Invocation) -> None:
     limit = Cache.size_limit()
     if options.action == "prune":
         invocation.open_log(Cache.home())
-        entries = cache.prune(limit, partial(entries_of_branches, log), everything=True, dry_run=options.dry_run)
+        with log.step_if_slow("Pruning", "the cache"):
+            entries = cache.prune(limit, partial(entries_of_branches, log), everything=True, dry_run=options.dry_run)
     else:
         entries = cache.entries()
     wheels = entries_json(log, entries)
@@ -15473,7 +15534,7 @@ class BuildTester:
         key = subject = wheel.version
         if source:
             key += f" {source}"
-            subject = f"the source at {source[:12]}"
+            subject = f"the source at {source[:12]}, with the binaries of {wheel.version}"
         if self.import_is_the_test:
             key += " imports"
         if key in self._verdicts:
@@ -15615,8 +15676,8 @@ def search_backwards(tester: BuildTester, wheels: Sequence[Wheel]) -> Sequence[W
             bad = position
     tester.forget()
     raise Error(
-        f"no build back to {wheels[0].version}, the oldest on offer, is good{tester.last_output}",
-        "Check the command.",
+        f"no build back to {wheels[0].version}, the oldest on the index, is good{tester.last_output}",
+        "Check that the command can succeed at all. Add -v to see its output.",
     )
 
 
@@ -15624,7 +15685,10 @@ def builds_between(search: BuildSearch, candidates: Candidates, good: date | Non
     """The builds from --good to --bad, oldest first."""
     dated = [wheel for wheel in candidates.wheels if wheel.date]
     if not dated:
-        raise Error(f"{candidates.where} has no dated builds", "Bisect on an index of nightlies.")
+        raise Error(
+            f"{candidates.where} has no dated builds",
+            "Give --index-url an index of nightlies, or add a variant such as --cpu.",
+        )
     oldest = dated[-1]
     if good:
         oldest = candidates.of_day(good)
@@ -15791,7 +15855,7 @@ DEFAULT_RELEASES = 3
 
 
 def bad_line_error(where: str, number: int, fault: str) -> Error:
-    return Error(f"{where}, line {number}: {fault}", "Fix that file, or choose another ref.")
+    return Error(f"{where}, line {number}: {fault}", "Correct that file, or give --pytorch-git-refs another ref.")
 
 
 def single_value(text: str, where: str, kind: str, is_valid: Callable[[str], object]) -> str:
@@ -16050,7 +16114,7 @@ def pin_therock(git: Git, options: Options) -> PinnedSource:
     records_checkout = not (options.therock_repo and options.therock_commit and options.therock_branch)
     root = git.ask("rev-parse", "--show-toplevel")
     if records_checkout and root and not is_therock(git, Path(root)):
-        git.log.warn(f"{root} is no checkout of TheRock, yet is recorded as one; see --therock-commit")
+        git.log.warn(f"{root} is not a checkout of TheRock, but is recorded as one; see --therock-commit")
     return PinnedSource(
         repository=repository,
         commit=options.therock_commit or from_checkout("commit", ["rev-parse", "--verify", "HEAD"]),
@@ -16070,7 +16134,7 @@ def wanted_components(names: Sequence[str], platform: str) -> list[str]:
     if not names:
         return [key for key, component in COMPONENTS.items() if component.on_windows or platform != "windows"]
     if "pytorch" not in names:
-        raise Error("--projects lacks pytorch, which pins the others", "Add it.")
+        raise Error("--projects lacks pytorch, which pins the others", "Add it, as in --projects pytorch,triton.")
     return [key for key in COMPONENTS if key in names]
 
 
@@ -16381,7 +16445,7 @@ def run_command(log: Log, argv: Sequence[str], owns_process: bool) -> int:
     try:
         return COMMANDS[options.command].run(invocation) or 0
     except InUse as error:  # a failure would make the hook fail, and with it the other run's git
-        log.say("Skipping", f"{options.command}, as {error}")
+        log.say("Skipping", f"{options.command}, because {error}")
         return 0
 
 

@@ -90,7 +90,7 @@ def test_both_ends_are_verified(clone, upstream):
     good = ("bisect", "--good", day(18), "--")
     assert "should be bad, but is good" in clone.refuses(*good, "python", "-c", "")
     assert "No module named 'scipy'" in clone.refuses(*good, "python", "-c", "import scipy")
-    assert "the oldest on offer, is good" in clone.refuses("bisect", "--", "python", "-c", "1/0")
+    assert "the oldest on the index, is good" in clone.refuses("bisect", "--", "python", "-c", "1/0")
     assert "cannot run no-such-program" in clone.refuses(*good, "no-such-program")
     assert "earlier than --bad" in clone.refuses("bisect", "--good", day(19), "--bad", day(18), "--", "python")
     assert "needs a command" in clone.refuses("bisect", "--good", day(18), code=2)

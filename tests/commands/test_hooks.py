@@ -99,7 +99,7 @@ def test_where_a_download_is_needed_one_line_names_the_command(hooked, upstream)
     assert line.endswith("run `nightly.py sync`")
     upstream.publish(20, {"torch/csrc/op.cpp": "// Later\n"})
     (line,) = said_by_hooks(hooked, "pull")
-    assert line.startswith("HEAD has others' native changes from after the build: `nightly.py pull --restack`")
+    assert line.startswith("others have changed native sources since the build: `nightly.py pull --restack`")
 
 
 def test_a_fetched_pull_request_on_a_later_main_is_told_from_the_users_own_change(hooked, upstream):
@@ -110,7 +110,7 @@ def test_a_fetched_pull_request_on_a_later_main_is_told_from_the_users_own_chang
     upstream.commit({"torch/csrc/op.cpp": "// Later\n"})
     hooked.git("fetch", "--refmap=", "origin", "main:theirs")
     (line,) = said_by_hooks(hooked, "switch", "theirs")
-    assert line.startswith("HEAD has others' native changes")
+    assert line.startswith("others have changed native sources")
     assert said_by_hooks(hooked, "switch", "mine") == []
 
 

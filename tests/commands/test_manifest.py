@@ -246,7 +246,7 @@ def test_a_pull_requests_ref(remotes):
 def test_recording_another_checkout_as_therock_gets_a_warning(remotes):
     remotes.here.git("init")
     remotes.here.commit({"README.md": ""})
-    assert "is no checkout of TheRock" in remotes.run().stderr
+    assert "is not a checkout of TheRock" in remotes.run().stderr
     assert "warning" not in remotes.run(*THEROCK).stderr
     remotes.here.commit({"external-builds/pytorch/README.md": ""})
-    assert "is no checkout of TheRock" not in remotes.run().stderr
+    assert "is not a checkout of TheRock" not in remotes.run().stderr

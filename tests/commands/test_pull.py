@@ -51,7 +51,7 @@ def test_never_downgrades(world, tree, upstream):
 def test_warns_of_native_changes(tree, upstream):
     tree.commit({"torch/csrc/op.cpp": "// mine\n"})
     upstream.publish(19)
-    assert "do not reflect 1 changed native source of yours: torch/csrc/op.cpp" in tree.run("pull").stderr
+    assert "only a full build would run your changes to torch/csrc/op.cpp" in tree.run("pull").stderr
 
 
 @pytest.mark.parametrize("flags", [(), ("--rebase",)])
@@ -139,7 +139,7 @@ def test_placed_files_that_git_sees_again_are_no_native_changes(tree, upstream):
     upstream.publish(19, generated={"torch/csrc/generated.h": "// made"})
     tree.run("pull")
     (tree / ".git/info/exclude").write_text("")
-    assert "do not reflect" not in tree.run("pull").stderr
+    assert "your changes to" not in tree.run("pull").stderr
 
 
 @pytest.mark.posix
@@ -187,3 +187,26 @@ def test_a_branch_that_two_worktrees_are_on_is_refused(tree, upstream):
     tree.git("worktree", "add", "--force", "../second", "work")
     upstream.publish(19)
     assert "another worktree is on work too" in tree.refuses("pull")
+
+
+@pytest.mark.parametrize(
+    ("mine", "flags", "words"),
+    [
+        ({}, [], "Fast-forwarding work to"),
+        ({"mine.txt": ""}, [], "Merging"),
+        ({"mine.txt": ""}, ["--rebase"], "Rebasing"),
+    ],
+)
+def test_the_move_is_named_in_gits_words(tree, upstream, mine, flags, words):
+    if mine:
+        tree.commit(mine)
+    upstream.publish(19)
+    assert words in tree.run("pull", *flags).stderr
+    assert "Resetting work to" in tree.run("rollback").stderr
+
+
+@pytest.mark.posix
+def test_a_slow_step_is_announced(tree, upstream, world):
+    upstream.publish(19)
+    world.fake_program("nvidia-smi", "sleep 2; exit 1")
+    assert "Running nvidia-smi" in tree.run("pull", "--auto").stderr

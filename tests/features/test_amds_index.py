@@ -202,7 +202,7 @@ def test_a_manifest_pins_the_build(world, two_lines, upstream, command):
 
     assert "cannot read the manifest" in clone.refuses(command, *flags)
     save(version=None)
-    assert "is no manifest" in clone.refuses(command, *flags)
+    assert "is not a manifest" in clone.refuses(command, *flags)
     save(commit="1" * 40)
     assert f"the manifest pins {'1' * 40}" in clone.refuses(command, *flags)
     save()

@@ -50,8 +50,8 @@ def test_it_is_fetched_once_and_only_when_there_is_something_to_install(world, c
     [
         (None, {}, "no wheel of it for this machine"),
         ("exit 9", {}, "does not run (exit status 9)"),
-        (FAILING, {}, "uv has failed"),
-        (WORKING, {"PIP_KEYRING_PROVIDER": "import"}, "would not follow its settings: keyring-provider"),
+        (FAILING, {}, "uv failed"),
+        (WORKING, {"PIP_KEYRING_PROVIDER": "import"}, "would ignore these settings of pip: keyring-provider"),
     ],
 )
 def test_pip_takes_over_and_says_why(world, clone, script, env, reason):
@@ -82,7 +82,7 @@ def test_a_wheel_with_the_wrong_hash_is_never_run(world, clone):
 
 
 def test_a_chosen_installer_is_kept_to(world, clone):
-    assert "cannot be had" in clone.refuses("checkout", "--installer=uv")
+    assert "could not be downloaded" in clone.refuses("checkout", "--installer=uv")
     release_uv(world, script=FAILING)
     assert "uv could not install" in clone.refuses("checkout", "--installer=uv")
     said = clone.run("checkout", "--installer=pip", "--date", day(18)).stderr

@@ -208,7 +208,7 @@ def test_the_users_editable_requirement_stays(world, clone, upstream, installer,
     world.release("timm", "1.0", requires=["torch"])
     upstream.publish(19, requires=(f"{required}==3.8.0+git1a2b3c4d; python_version > '3'",))
     done = clone.run("checkout", "--with", "timm", "--installer", installer)
-    assert f"your editable triton 3.9.0+gitmine from {world.root / 'triton-source'} stays" in done.stderr
+    assert f"your editable triton 3.9.0+gitmine from {world.root / 'triton-source'} is kept" in done.stderr
     assert (done.stdout[:6], clone.python("import triton; print(triton.VERSION)")) == ("Ready.", "mine")
 
 

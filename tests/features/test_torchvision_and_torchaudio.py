@@ -147,7 +147,7 @@ def test_under_a_checkout_the_users_editable_triton_stays(world, upstream, visio
     world.release(required, "3.8.0+git1a2b3c4d", {"triton/__init__.py": ""}, nightly="cpu")
     upstream.publish(19, requires=("dep", f"{required}==3.8.0+git1a2b3c4d"))
     vision.publish_on_torch(19)
-    assert "your editable install of that stays" in clone.run("checkout", "--installer", installer).stderr
+    assert "your editable install of that is kept" in clone.run("checkout", "--installer", installer).stderr
     assert clone.python("import dep, torch, triton; print(triton.VERSION)") == "mine"
     assert clone.run("pull").stdout.startswith("Already up to date.")
 

@@ -216,7 +216,7 @@ REFUSED_BY_SYMBOLS = {
 }
 REFUSED_BY_PATHS = {
     HEADER: ("// A change\n", "it is a header"),
-    "aten/src/ATen/native/native_functions.yaml": ("# A change\n", "it is no .cpp, .c or .cu file"),
+    "aten/src/ATen/native/native_functions.yaml": ("# A change\n", "it is not a .cpp, .c or .cu file"),
     "aten/src/ATen/native/cuda/Distance.cu": ("// A change\n", "this build has no libtorch_cuda.so"),
     "aten/src/ATen/native/mps/Distance.cpp": ("// A change\n", "only CPU and CUDA sources"),
     FORMULA: (None, "it was deleted"),
@@ -299,7 +299,7 @@ def test_sync_keeps_the_code_and_another_build_and_clean_drop_it(upstream_with_s
     switch = subprocess.run(
         ["git", "switch", "main"], cwd=tree.path, env=tree.world.env, capture_output=True, text=True
     )
-    assert f"do not reflect {INFO}: run `nightly.py build`" in switch.stderr
+    assert f"your changes to {INFO} are not compiled yet: run `nightly.py build`" in switch.stderr
     tree.git("switch", "work")
     upstream.publish(20)
     assert "run `nightly.py build`" in tree.run("pull", "--no-verify").stderr

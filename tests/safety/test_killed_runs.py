@@ -146,7 +146,7 @@ def test_a_half_written_checkout_is_undone(world, tree, upstream):
 def test_a_commit_made_after_a_kill_is_kept(pending):
     kill_in_hook(pending, "post-merge", "pull")
     commit = pending.commit({"later.txt": ""})
-    assert "git stays" in pending.run("sync").stderr
+    assert "HEAD was not moved back" in pending.run("sync").stderr
     assert (pending.head, old_or_new(pending)) == (commit, NEW)
 
 
@@ -217,10 +217,10 @@ def test_an_undoing_that_cannot_finish_does_the_rest_and_is_tried_again(tree, up
         tree.git("config", f"filter.broken.{key}", value)
     said = tree.run("pull", code=1).stderr
     assert "git could not merge" in said
-    assert "the undoing is unfinished" in said
+    assert "could not undo the changes" in said
     assert tree.sees() == ("source 18", "cpu 18")
-    assert "undoing is unfinished" in tree.status()["problems"][0]
-    assert "the undoing is unfinished" in tree.run("sync", code=1).stderr
+    assert "could not undo its changes" in tree.status()["problems"][0]
+    assert "could not undo the changes" in tree.run("sync", code=1).stderr
     (tree / ".git/info/attributes").unlink()
     tree.run("sync")
     assert (tree.state(), leftovers(tree)) == (before, [])
@@ -291,5 +291,5 @@ def test_a_kill_while_git_has_a_branch_of_a_stack_locked(pending, with_any_refs,
 def test_a_branch_that_another_worktree_took_after_a_kill_is_left_to_it(pending):
     kill_in_hook(pending, "post-checkout", "checkout", "-b", "next")
     pending.git("worktree", "add", "../second", "work")
-    assert "git stays next" in pending.run("sync").stderr
+    assert "worked in the tree since (next" in pending.run("sync").stderr
     assert (pending.branch, old_or_new(pending)) == ("next", NEW)

@@ -23,7 +23,7 @@ HOSTILE_PAGES = {
     "one value": ('<a href="', "xxxx", "a tag of over 1 MB"),
     "one comment": ("<!--", "xxxx", "a tag of over 1 MB"),
     "open tags": ("", "<a <", "more than 1,000,000 tags"),
-    "nested JSON": ('{"files": ', "[[[[", "is no index page"),
+    "nested JSON": ('{"files": ', "[[[[", "is not an index page"),
 }
 
 

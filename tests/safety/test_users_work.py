@@ -61,7 +61,7 @@ def test_a_commit_before_the_import_check_fails_stays_and_the_way_on_is_named(tr
     tree.hook_once("post-merge", "git commit --allow-empty -m Mine")
     said = tree.run("pull", code=1).stderr
     assert tree.git("log", "-1", "--format=%s") == "Mine"
-    assert "git stays work at" in said
+    assert "HEAD was not moved back, as you have worked in the tree since (work at" in said
     assert "`nightly.py sync` gets the binaries for it" in said
     assert "undone" not in said
 
