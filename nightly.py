@@ -18,12 +18,15 @@ were built from. Every command that changes a tree goes the same way:
 
 The file has six parts, and none uses a later one:
 
-    1  Foundations          errors, text, files, the log, child processes, locks
-    2  Values and formats   the project table, wheels, builds, and all that is stored
-    3  Getting wheels       HTTP, downloads, indexes, archives, the cache
-    4  The workspace        git, the tree, placement, the venv, installers, the journal
-    5  The pipeline         choosing, planning, applying, status
-    6  Commands             each command beside its flags, and `main`
+    1  Foundations      errors, text, files, the log, child processes, locks
+    2  Values           the project table, versions, wheels, builds, the receipt
+    3  Getting wheels   HTTP, indexes, downloads, archives, the cache
+    4  The workspace    git, placed files, the venv, the journal, git hooks
+    5  The pipeline     choosing a build, installers, planning, compiling, status, applying
+    6  Commands         each command beside its flags, and `main`
+
+Each part opens with a list of its sections: search for "# Part". A section is like a module.
+A name that starts with an underscore is private to it, and the others are its interface.
 
 docs/contributing.md gives the reasons for the design, and says where additions go.
 So that `status` starts quickly, slow imports are made where they are used, and records
@@ -92,9 +95,19 @@ T = TypeVar("T")
 # Part 1: Foundations
 # ######################################################################################
 
+# They know nothing of wheels or git.
+#
+#   Errors and text            `Error` and its kinds, `listed` and `plural` for messages, `variable`
+#   The system                 `HOST`, and all that differs on Windows; `import_or_borrow`
+#   Files                      relative paths, `read_text`, `write_atomically`, `FolderScan`
+#   The log                    `Log`, through which all output goes; `redact`
+#   Threads and processes      `Task`, `Lock`, `uninterrupted`, `run_child`
+
 # ======================================================================================
-# Errors
+# Errors and text
 # ======================================================================================
+
+# ---- Errors --------------------------------------------------------------------------
 
 
 class Error(Exception):
@@ -146,19 +159,18 @@ class UncommittedWork(Error):
     kind = "uncommitted-work"
 
 
-def program_name() -> str:
+def _program_name() -> str:
     """What the user types to run us: `nightly` once installed, else the file's name."""
     if Path(sys.argv[0]).name in ("nightly", "nightly.exe"):
         return "nightly"
     return "nightly.py"
 
 
-PROGRAM = program_name()
+PROGRAM = _program_name()
 ANOTHER_BUILD_ADVICE = f"Choose another build with --date or --wheel-version; `{PROGRAM} list` shows them."
 
-# ======================================================================================
-# Text
-# ======================================================================================
+
+# ---- Text ----------------------------------------------------------------------------
 
 SHA = "[0-9a-fA-F]{40}"
 MB = 1_000_000
@@ -275,133 +287,9 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     return f"Did you mean {close[0]}? "
 
 
-# ======================================================================================
-# Secrets
-# ======================================================================================
+# ---- Environment variables -----------------------------------------------------------
 
-MASK = "****"
-
-# In each pattern, `keep` stays and the rest of the match is masked.
-PASSWORD_WITH_RAW_SLASH = re.compile(
-    r"""
-    (?P<keep> :// [^\s/:@\[]* : )    # the user's name
-    (?! \d+ (?: [/?\#\s] | $ ) )     # not a host's port
-    \S{1,2048} (?=@)
-    """,
-    re.VERBOSE,
-)
-URL_LOGIN = re.compile(
-    r"""
-    (?P<keep> :// )
-    (?! git@ [^@\s/]* (?: [/\s] | $ ) )    # ssh's usual user is no secret
-    [^\s/]* (?=@)                          # the user's name goes too, as it may be a token
-    """,
-    re.VERBOSE,
-)
-QUERY_VALUE = re.compile(
-    r"""
-    (?<=\S) (?P<keep> [?&] [\w.%~;\[\]-]{1,128} = )
-    [^\s&"<>]*
-    [^\s&"<>':,.)]    # the punctuation of the sentence around it stays
-    """,
-    re.VERBOSE,
-)
-AUTHORIZATION_HEADER = re.compile(
-    r"""
-    (?P<keep> (?i: authorization ) ["']? \s{0,8} [:=,] \s{0,8} )
-    (?= ["']? (
-        (?i: basic | bearer | digest | token | negotiate ) \ (?! [a-z]+ (\s|$) )    # a scheme, but no plain word
-        | (?= \S* \d ) \S{16}                                                      # or a bare token
-    ) )
-    [^\r\n]+
-    """,
-    re.VERBOSE,
-)
-LOGIN_IN_ARGUMENT = re.compile(
-    r"""
-    ^ (?P<keep> .*?:// | -[\w-]+= | )    # a scheme, a flag, or nothing
-    [^/:=]* :                            # the user's name
-    (?! [/\\] | \d+/ )                   # not a drive's letter, a scheme or a port
-    .* (?=@)
-    """,
-    re.VERBOSE | re.DOTALL,
-)
-GIVEN_LOGIN = re.compile(r"://(?P<user>[^/:@\s]*)(:(?P<password>\S*))?@")
-SECRET_VARIABLE = re.compile(r"TOKEN|PASSW|SECRET|CREDENTIAL|_KEY$", re.IGNORECASE)
-SECRET_PARAMETER = re.compile(r"[?&][\w-]{0,64}(token|key|secret|sig|signature)=(?P<value>[^\s&#]+)", re.IGNORECASE)
-SHORTEST_TOKEN = 20  # such a long user name is one, as in `TOKEN:x-oauth-basic@`
-SHORTEST_SECRET = 6  # a shorter one would be found in ordinary text
-known_secrets: set[str] = set()
-
-
-def remember_secret(value: str) -> None:
-    """From now on, hide this value wherever it turns up."""
-    for form in (value, unquote(value)):
-        if len(form) >= SHORTEST_SECRET:
-            known_secrets.add(form)
-
-
-def remember_logins_in(text: str) -> None:
-    """In a setting that we were given, all that stands before a URL's `@` is a login, whatever it looks like."""
-    for login in GIVEN_LOGIN.finditer(text):
-        if login["password"]:
-            known_secrets.add(f"{login['user']}:{login['password']}")
-        remember_secret(login["password"] or login["user"])
-        if len(login["user"]) >= SHORTEST_TOKEN:
-            remember_secret(login["user"])
-    for parameter in SECRET_PARAMETER.finditer(text):
-        remember_secret(parameter["value"])
-
-
-def remember_given_secrets(argv: Sequence[str]) -> None:
-    known_secrets.clear()
-    for text in (*argv, *os.environ.values()):
-        remember_logins_in(text)
-    for name, value in os.environ.items():
-        if SECRET_VARIABLE.search(name) and not os.path.exists(value):
-            remember_secret(value)
-
-
-def mask_known_secrets(text: str) -> str:
-    for secret in sorted(known_secrets, key=len, reverse=True):
-        text = text.replace(secret, MASK)
-    return text
-
-
-def mask(pattern: re.Pattern[str], text: str) -> str:
-    return pattern.sub(rf"\g<keep>{MASK}", text)
-
-
-def redact(text: str) -> str:
-    """Hide URL credentials, query values and authorization headers."""
-    for pattern in (PASSWORD_WITH_RAW_SLASH, URL_LOGIN, QUERY_VALUE, AUTHORIZATION_HEADER):
-        text = mask(pattern, text)
-    return text
-
-
-def redact_argument(word: str) -> str:
-    """Redact one argument, in which a password may have spaces, or lack its URL's scheme."""
-    return redact(mask(LOGIN_IN_ARGUMENT, word))
-
-
-def redacted_command(words: Iterable[str]) -> str:
-    return shlex.join(map(redact_argument, words))
-
-
-def public_url(url: str) -> str:
-    """The URL as it may be stored: without credentials, query or fragment."""
-    parts = urlsplit(url)
-    if not parts.netloc:
-        return url.partition("#")[0]
-    host = parts.netloc.rpartition("@")[2]
-    return f"{parts.scheme}://{host}{parts.path}"
-
-
-# ======================================================================================
-# Variables
-# ======================================================================================
-
-QUANTITY = re.compile(r"(?P<number>[0-9]{1,15}(\.[0-9]+)?) *(?P<unit>\w*)")
+_QUANTITY = re.compile(r"(?P<number>[0-9]{1,15}(\.[0-9]+)?) *(?P<unit>\w*)")
 
 
 def variable(name: str) -> str | None:
@@ -415,7 +303,7 @@ def number_variable(name: str, default: float, units: Mapping[str, float]) -> fl
     if text is None:
         return default
     factors = {"": 1, **units}
-    match = QUANTITY.fullmatch(text.lower())
+    match = _QUANTITY.fullmatch(text.lower())
     if not match or match["unit"] not in factors:
         raise UsageError(
             f"{name} is {text!r}",
@@ -433,8 +321,10 @@ def network_timeout() -> float:
 
 
 # ======================================================================================
-# Libraries that pip can lend
+# The system
 # ======================================================================================
+
+# ---- Libraries that pip can lend -----------------------------------------------------
 
 
 def pip_wheel_in(standard_library: str, distributors_folder: str | None) -> str | None:
@@ -449,7 +339,7 @@ def bundled_pip() -> str | None:
     return pip_wheel_in(os.path.dirname(os.__file__), sysconfig.get_config_var("WHEEL_PKG_DIR"))
 
 
-def is_importable(name: str) -> bool:
+def _is_importable(name: str) -> bool:
     if name in sys.modules:
         return True
     spec = importlib.util.find_spec(name)
@@ -459,8 +349,8 @@ def is_importable(name: str) -> bool:
 
 def import_or_borrow(name: str) -> ModuleType:
     """A library that the lone file may have to do without. pip has a copy, which is then imported under that name."""
-    if not is_importable(name):
-        if not is_importable("pip") and (wheel := bundled_pip()):
+    if not _is_importable(name):
+        if not _is_importable("pip") and (wheel := bundled_pip()):
             sys.path.append(wheel)
         try:
             sys.modules[name] = importlib.import_module(f"pip._vendor.{name}")
@@ -490,9 +380,7 @@ def borrowing_from_pip() -> Iterator[None]:
                 del sys.modules[name]
 
 
-# ======================================================================================
-# Operating systems
-# ======================================================================================
+# ---- Operating systems ---------------------------------------------------------------
 
 
 class System(NamedTuple):
@@ -539,7 +427,7 @@ WINDOWS = System(
     site_packages="Lib/site-packages",
     exe_suffix=".exe",
 )
-XDG_DEFAULTS = {"XDG_CONFIG_DIRS": "/etc/xdg", "XDG_CONFIG_HOME": "~/.config"}
+_XDG_DEFAULTS = {"XDG_CONFIG_DIRS": "/etc/xdg", "XDG_CONFIG_HOME": "~/.config"}
 
 
 HOST = System.of(sys.platform)
@@ -550,7 +438,7 @@ def expand_folder(template: str) -> list[Path]:
     if not template.startswith("$"):
         return [Path(os.path.expanduser(template))]
     name, _, rest = template[1:].partition("/")
-    value = os.environ.get(name) or XDG_DEFAULTS.get(name, "")
+    value = os.environ.get(name) or _XDG_DEFAULTS.get(name, "")
     folders = filter(None, value.split(os.pathsep))
     return [Path(os.path.expanduser(folder), rest) for folder in folders]
 
@@ -667,7 +555,7 @@ def walk(base: Path, start: str = "") -> Iterator[str]:
             yield from walk(base, path)
 
 
-def chunks_of(path: str | Path) -> Iterator[bytes]:
+def _chunks_of(path: str | Path) -> Iterator[bytes]:
     with open(path, "rb") as file:
         while chunk := file.read(CHUNK_SIZE):
             yield chunk
@@ -684,14 +572,14 @@ def fastest_zlib() -> ModuleType:
 
 def crc_of(path: str) -> int:
     crc = 0
-    for chunk in chunks_of(path):
+    for chunk in _chunks_of(path):
         crc = fastest_zlib().crc32(chunk, crc)
     return crc
 
 
 def sha256_of(path: str | Path) -> hashlib._Hash:
     hasher = hashlib.sha256()
-    for chunk in chunks_of(path):
+    for chunk in _chunks_of(path):
         hasher.update(chunk)
     return hasher
 
@@ -754,11 +642,11 @@ def remove(path: str | Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     # Windows deletes nothing that is read-only, as git's objects are.
     for left in walk(folder):
-        make_writable(join(folder, left))
+        _make_writable(join(folder, left))
     shutil.rmtree(folder, ignore_errors=True)
 
 
-def make_writable(path: str) -> None:
+def _make_writable(path: str) -> None:
     with contextlib.suppress(OSError):
         mode = os.lstat(path).st_mode
         if stat.S_ISREG(mode) and not mode & stat.S_IWRITE:
@@ -867,18 +755,140 @@ class FolderScan:
 
 
 # ======================================================================================
-# The console and the log
+# The log
 # ======================================================================================
 
-QUIET = -1
-NORMAL = 0
-VERBOSE = 1
+# ---- Secrets -------------------------------------------------------------------------
 
-RED = "1;31"
-GREEN = "1;32"
-YELLOW = "1;33"
-LABEL_WIDTH = 12
-CONTROL_CODE = re.compile(
+_MASK = "****"
+
+# In each pattern, `keep` stays and the rest of the match is masked.
+_PASSWORD_WITH_RAW_SLASH = re.compile(
+    r"""
+    (?P<keep> :// [^\s/:@\[]* : )    # the user's name
+    (?! \d+ (?: [/?\#\s] | $ ) )     # not a host's port
+    \S{1,2048} (?=@)
+    """,
+    re.VERBOSE,
+)
+_URL_LOGIN = re.compile(
+    r"""
+    (?P<keep> :// )
+    (?! git@ [^@\s/]* (?: [/\s] | $ ) )    # ssh's usual user is no secret
+    [^\s/]* (?=@)                          # the user's name goes too, as it may be a token
+    """,
+    re.VERBOSE,
+)
+_QUERY_VALUE = re.compile(
+    r"""
+    (?<=\S) (?P<keep> [?&] [\w.%~;\[\]-]{1,128} = )
+    [^\s&"<>]*
+    [^\s&"<>':,.)]    # the punctuation of the sentence around it stays
+    """,
+    re.VERBOSE,
+)
+_AUTHORIZATION_HEADER = re.compile(
+    r"""
+    (?P<keep> (?i: authorization ) ["']? \s{0,8} [:=,] \s{0,8} )
+    (?= ["']? (
+        (?i: basic | bearer | digest | token | negotiate ) \ (?! [a-z]+ (\s|$) )    # a scheme, but no plain word
+        | (?= \S* \d ) \S{16}                                                      # or a bare token
+    ) )
+    [^\r\n]+
+    """,
+    re.VERBOSE,
+)
+_LOGIN_IN_ARGUMENT = re.compile(
+    r"""
+    ^ (?P<keep> .*?:// | -[\w-]+= | )    # a scheme, a flag, or nothing
+    [^/:=]* :                            # the user's name
+    (?! [/\\] | \d+/ )                   # not a drive's letter, a scheme or a port
+    .* (?=@)
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+_GIVEN_LOGIN = re.compile(r"://(?P<user>[^/:@\s]*)(:(?P<password>\S*))?@")
+_SECRET_VARIABLE = re.compile(r"TOKEN|PASSW|SECRET|CREDENTIAL|_KEY$", re.IGNORECASE)
+_SECRET_PARAMETER = re.compile(r"[?&][\w-]{0,64}(token|key|secret|sig|signature)=(?P<value>[^\s&#]+)", re.IGNORECASE)
+_SHORTEST_TOKEN = 20  # such a long user name is one, as in `TOKEN:x-oauth-basic@`
+_SHORTEST_SECRET = 6  # a shorter one would be found in ordinary text
+_known_secrets: set[str] = set()
+
+
+def remember_secret(value: str) -> None:
+    """From now on, hide this value wherever it turns up."""
+    for form in (value, unquote(value)):
+        if len(form) >= _SHORTEST_SECRET:
+            _known_secrets.add(form)
+
+
+def remember_logins_in(text: str) -> None:
+    """In a setting that we were given, all that stands before a URL's `@` is a login, whatever it looks like."""
+    for login in _GIVEN_LOGIN.finditer(text):
+        if login["password"]:
+            _known_secrets.add(f"{login['user']}:{login['password']}")
+        remember_secret(login["password"] or login["user"])
+        if len(login["user"]) >= _SHORTEST_TOKEN:
+            remember_secret(login["user"])
+    for parameter in _SECRET_PARAMETER.finditer(text):
+        remember_secret(parameter["value"])
+
+
+def remember_given_secrets(argv: Sequence[str]) -> None:
+    _known_secrets.clear()
+    for text in (*argv, *os.environ.values()):
+        remember_logins_in(text)
+    for name, value in os.environ.items():
+        if _SECRET_VARIABLE.search(name) and not os.path.exists(value):
+            remember_secret(value)
+
+
+def _mask_known_secrets(text: str) -> str:
+    for secret in sorted(_known_secrets, key=len, reverse=True):
+        text = text.replace(secret, _MASK)
+    return text
+
+
+def _mask(pattern: re.Pattern[str], text: str) -> str:
+    return pattern.sub(rf"\g<keep>{_MASK}", text)
+
+
+def redact(text: str) -> str:
+    """Hide URL credentials, query values and authorization headers."""
+    for pattern in (_PASSWORD_WITH_RAW_SLASH, _URL_LOGIN, _QUERY_VALUE, _AUTHORIZATION_HEADER):
+        text = _mask(pattern, text)
+    return text
+
+
+def redact_argument(word: str) -> str:
+    """Redact one argument, in which a password may have spaces, or lack its URL's scheme."""
+    return redact(_mask(_LOGIN_IN_ARGUMENT, word))
+
+
+def redacted_command(words: Iterable[str]) -> str:
+    return shlex.join(map(redact_argument, words))
+
+
+def public_url(url: str) -> str:
+    """The URL as it may be stored: without credentials, query or fragment."""
+    parts = urlsplit(url)
+    if not parts.netloc:
+        return url.partition("#")[0]
+    host = parts.netloc.rpartition("@")[2]
+    return f"{parts.scheme}://{host}{parts.path}"
+
+
+# ---- The console and the log ---------------------------------------------------------
+
+_QUIET = -1
+_NORMAL = 0
+_VERBOSE = 1
+
+_RED = "1;31"
+_GREEN = "1;32"
+_YELLOW = "1;33"
+_LABEL_WIDTH = 12
+_CONTROL_CODE = re.compile(
     r"""
     \x1b \[ [0-9;?]* [A-Za-z]    # a terminal's escape sequence
     | [\x00-\x08\x0b-\x1f\x7f]   # any control character but tab and newline
@@ -886,9 +896,9 @@ CONTROL_CODE = re.compile(
     re.VERBOSE,
 )
 
-LOGS_KEPT = 1000
+_LOGS_KEPT = 1000
 TIME_IN_NAMES = "%Y-%m-%d_%Hh%Mm%Ss"
-LOG_FOLDER_NAME = re.compile(
+_LOG_FOLDER_NAME = re.compile(
     r"""
     \d{4}-\d\d-\d\d _ \d\dh\d\dm\d\ds                 # the time
     _ [0-9a-f]{8} (-[0-9a-f]{4}){3} -[0-9a-f]{12}     # a UUID
@@ -903,10 +913,10 @@ def is_terminal(stream: IO[str] | None) -> bool:
 
 def printable(text: str) -> str:
     """Redacted, and free of the control codes that a child or a server may have sent."""
-    return redact(mask_known_secrets(CONTROL_CODE.sub("", text)))
+    return redact(_mask_known_secrets(_CONTROL_CODE.sub("", text)))
 
 
-class Console:
+class _Console:
     """Standard error, with colour and a progress line where it is a terminal."""
 
     def __init__(self) -> None:
@@ -958,9 +968,9 @@ class Log:
     """The console and the run's log folder. Whatever leaves the program passes through here."""
 
     def __init__(self) -> None:
-        self.verbosity = NORMAL
+        self.verbosity = _NORMAL
         self.wants_json = False  # for a failure too
-        self.console = Console()
+        self.console = _Console()
         self.folder: Path | None = None
         self.on_github = os.environ.get("GITHUB_ACTIONS") == "true"
         self._file: IO[str] | None = None
@@ -970,14 +980,14 @@ class Log:
 
     def set_verbosity(self, verbose: bool, quiet: bool) -> None:
         if verbose:
-            self.verbosity = VERBOSE
+            self.verbosity = _VERBOSE
         elif quiet:
-            self.verbosity = QUIET
+            self.verbosity = _QUIET
 
     def open(self, parent: Path, argv: Sequence[str], header: Iterable[str]) -> None:
         """Start the log folder, with all that was recorded so far, and delete the oldest ones."""
         make_ignored_folder(parent)
-        older = sorted(filter(LOG_FOLDER_NAME.fullmatch, os.listdir(parent)))
+        older = sorted(filter(_LOG_FOLDER_NAME.fullmatch, os.listdir(parent)))
         # The uuid module is slow to import.
         uuid = "-".join(os.urandom(size).hex() for size in (4, 2, 2, 2, 6))
         folder = parent / f"{time.strftime(TIME_IN_NAMES)}_{uuid}"
@@ -989,7 +999,7 @@ class Log:
             self._file.writelines(self._early_lines)
             self.folder = folder
         self.attach("argv", redacted_command(argv) + "\n")
-        for name in older[: 1 - LOGS_KEPT]:
+        for name in older[: 1 - _LOGS_KEPT]:
             shutil.rmtree(parent / name, ignore_errors=True)
 
     def attach(self, name: str, text: str) -> None:
@@ -1029,24 +1039,24 @@ class Log:
 
     def debug(self, text: str) -> None:
         self._record(text)
-        if self.verbosity == VERBOSE:
+        if self.verbosity == _VERBOSE:
             self.console.write(printable(text))
 
     def say(self, verb: str, text: str) -> None:
         self._record(f"{verb} {text}")
-        if self.verbosity != QUIET:
-            label = self.console.coloured(f"{verb:>{LABEL_WIDTH}} ", GREEN)
+        if self.verbosity != _QUIET:
+            label = self.console.coloured(f"{verb:>{_LABEL_WIDTH}} ", _GREEN)
             self.console.write(label + printable(text))
 
     def warn(self, text: str) -> None:
         if text not in self._warnings:
             self._warnings.add(text)
-            self._announce("warning", YELLOW, text)
+            self._announce("warning", _YELLOW, text)
 
     def error(self, cause: str, remedy: str | None = None) -> None:
         if remedy:
             cause += f"\nhelp: {remedy}"
-        self._announce("error", RED, cause)
+        self._announce("error", _RED, cause)
         if self.folder:
             self.console.write(printable(f"log: {self.folder / 'nightly.log'}"))
 
@@ -1055,11 +1065,11 @@ class Log:
         self._record(text)
         self.console.clear_progress()
         # Results hold no secret by value, and a password may be spelled like a part of a path.
-        print(redact(CONTROL_CODE.sub("", text)), flush=True)
+        print(redact(_CONTROL_CODE.sub("", text)), flush=True)
 
     def table(self, rows: Iterable[tuple[str, str]]) -> None:
         for label, text in rows:
-            self.result(f"{label:>{LABEL_WIDTH}} {text}")
+            self.result(f"{label:>{_LABEL_WIDTH}} {text}")
 
     def json(self, value: object) -> None:
         """Print a value that holds no secret: redacting the text could break its syntax."""
@@ -1068,7 +1078,7 @@ class Log:
     @contextlib.contextmanager
     def step(self, verb: str, text: str) -> Iterator[None]:
         """Announce and time a step. Under GitHub Actions, its output folds."""
-        folds = self.on_github and self.verbosity != QUIET
+        folds = self.on_github and self.verbosity != _QUIET
         if folds:
             self.console.write(printable(f"::group::{verb} {text}"))
         self.say(verb, text)
@@ -1095,8 +1105,8 @@ class Log:
     def quietly(self) -> Iterator[None]:
         """Keep the steps off the console, unless the user asked for everything."""
         before = self.verbosity
-        if before == NORMAL:
-            self.verbosity = QUIET
+        if before == _NORMAL:
+            self.verbosity = _QUIET
         try:
             yield
         finally:
@@ -1115,7 +1125,7 @@ class Log:
             self.warn(f"cannot write the step's outputs: {error}")
 
 
-PROGRESS_LINE_EVERY = 5  # seconds, where there is no terminal to draw on
+_PROGRESS_LINE_EVERY = 5  # seconds, where there is no terminal to draw on
 
 
 class DownloadMeter:
@@ -1135,9 +1145,9 @@ class DownloadMeter:
         if done == self.total:
             self.log.say("Downloaded", self._describe(done))
         elif self.log.console.is_live:
-            if since_shown >= 0.1 and self.log.verbosity != QUIET:
+            if since_shown >= 0.1 and self.log.verbosity != _QUIET:
                 self._draw_bar(done)
-        elif since_shown >= PROGRESS_LINE_EVERY:
+        elif since_shown >= _PROGRESS_LINE_EVERY:
             self.log.say("Downloaded", self._describe(done))
             self._last_shown = time.monotonic()
 
@@ -1145,7 +1155,7 @@ class DownloadMeter:
         bar = ""
         if self.total:
             bar = "=" * (self.BAR_WIDTH * done // self.total)
-        self.log.console.show_progress(f"{'':{LABEL_WIDTH}} [{bar:{self.BAR_WIDTH}}] {self._describe(done)}")
+        self.log.console.show_progress(f"{'':{_LABEL_WIDTH}} [{bar:{self.BAR_WIDTH}}] {self._describe(done)}")
         self._last_shown = time.monotonic()
 
     def _describe(self, done: int) -> str:
@@ -1176,16 +1186,18 @@ class ChildMeter:
             text += f": {last_line}"
         if console.is_live:
             # A download's bar is drawn more often, and so keeps the line while it lasts.
-            if now - console.progress_shown_at >= 0.25 and self.log.verbosity != QUIET:
-                console.show_progress(f"{'':{LABEL_WIDTH}} {printable(text)}")
-        elif now - self._last_said >= PROGRESS_LINE_EVERY:
+            if now - console.progress_shown_at >= 0.25 and self.log.verbosity != _QUIET:
+                console.show_progress(f"{'':{_LABEL_WIDTH}} {printable(text)}")
+        elif now - self._last_said >= _PROGRESS_LINE_EVERY:
             self.log.say(self.verb, text)
             self._last_said = now
 
 
 # ======================================================================================
-# Threads, locks and signals
+# Threads and processes
 # ======================================================================================
+
+# ---- Threads, locks and signals ------------------------------------------------------
 
 FOREVER = float("inf")
 
@@ -1306,14 +1318,12 @@ def uninterrupted() -> Iterator[None]:
         yield
 
 
-# ======================================================================================
-# Child processes
-# ======================================================================================
+# ---- Child processes -----------------------------------------------------------------
 
 # Git sets these for its hooks. They would point our children at the wrong repository.
-HOOK_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
+_HOOK_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
 ORPHAN_PATIENCE = 60  # seconds to wait for a child that has outlived a killed run
-running_children: set[subprocess.Popen[bytes]] = set()
+_running_children: set[subprocess.Popen[bytes]] = set()
 killed_children: list[int] = []  # those that had no chance to clear up
 
 
@@ -1372,7 +1382,7 @@ def run_child(
             child = subprocess.Popen(
                 words,
                 cwd=cwd,
-                env=child_environment(env or {}),
+                env=_child_environment(env or {}),
                 stdin=input_file,
                 stdout=output_file,
                 stderr=error_file,
@@ -1388,11 +1398,11 @@ def run_child(
 
         def may_go_on() -> bool:
             if meter:
-                meter.update(last_line_of(output_file) or last_line_of(error_file))
+                meter.update(_last_line_of(output_file) or _last_line_of(error_file))
             printed = sum(os.fstat(file.fileno()).st_size for file in (output_file, error_file))
             return printed <= (output_limit or FOREVER) and time.monotonic() <= deadline
 
-        code = wait_for_child(child, may_go_on, own_group)
+        code = _wait_for_child(child, may_go_on, own_group)
         output_file.seek(0)
         error_file.seek(0)
         data = output_file.read(output_limit or -1)
@@ -1400,11 +1410,11 @@ def run_child(
     if code is None and time.monotonic() > deadline:
         errors += f"\ntimed out after {timeout:g} s"
     output = Output(code, data, errors)
-    log_child_output(log, output, log_output)
+    _log_child_output(log, output, log_output)
     return output
 
 
-def last_line_of(file: IO[bytes]) -> str:
+def _last_line_of(file: IO[bytes]) -> str:
     """The last whole line that a child has written: in a part of one, a secret could go unnoticed."""
     if not hasattr(os, "pread"):  # on Windows, reading would move the child's position in the file
         return ""
@@ -1415,15 +1425,15 @@ def last_line_of(file: IO[bytes]) -> str:
     return first(line.strip() for line in reversed(lines) if line.strip()) or ""
 
 
-def child_environment(changes: Mapping[str, str | None]) -> dict[str, str]:
+def _child_environment(changes: Mapping[str, str | None]) -> dict[str, str]:
     """Ours, with those changes. None takes a variable away."""
-    environment = {**os.environ, **dict.fromkeys(HOOK_VARIABLES), **changes}
+    environment = {**os.environ, **dict.fromkeys(_HOOK_VARIABLES), **changes}
     return {name: value for name, value in environment.items() if value is not None}
 
 
-def wait_for_child(child: subprocess.Popen[bytes], may_go_on: Callable[[], bool], own_group: bool) -> int | None:
+def _wait_for_child(child: subprocess.Popen[bytes], may_go_on: Callable[[], bool], own_group: bool) -> int | None:
     """Its exit code, or None if we stopped it. It is never left running, even if we are interrupted."""
-    running_children.add(child)
+    _running_children.add(child)
     # Popen's own timeout polls, which doubles the cost of a quick git call.
     waiting = Task(child.wait)
     try:
@@ -1441,10 +1451,10 @@ def wait_for_child(child: subprocess.Popen[bytes], may_go_on: Callable[[], bool]
             waiting.wait(5)
         if is_running or child.returncode < 0:  # on Windows, the code of a terminated child is positive
             killed_children.append(child.pid)
-        running_children.discard(child)
+        _running_children.discard(child)
 
 
-def log_child_output(log: Log, output: Output, in_full: bool) -> None:
+def _log_child_output(log: Log, output: Output, in_full: bool) -> None:
     if in_full:
         lines = output.text.splitlines()
     else:
@@ -1458,23 +1468,34 @@ def log_child_output(log: Log, output: Output, in_full: bool) -> None:
 
 def stop_children() -> None:
     """End the children that other threads are still waiting for."""
-    for child in list(running_children):
+    for child in list(_running_children):
         child.terminate()
 
 
 # ######################################################################################
-# Part 2: Values and formats
+# Part 2: Values
 # ######################################################################################
+
+# Plain data, which reaches neither git nor the network.
+#
+#   Projects                   `PROJECTS`: a row for each, with its tools and its `Recipe` for the compiler
+#   Versions and requirements  `Variant`, the order of builds, `Metadata`
+#   Stored records             `Format`, which stores any record; `Wheel`, `Build`, `Receipt`, manifests
 
 # ======================================================================================
 # Projects
 # ======================================================================================
 
+# ---- Hosts ---------------------------------------------------------------------------
+
 GITHUB = "https://github.com/"
 DEFAULT_MIRROR = "https://download.pytorch.org/whl/nightly"
 MIRRORED_DOMAIN = "pytorch.org"
 
-DEV_TOOLS = (
+
+# ---- What a row can say --------------------------------------------------------------
+
+_DEV_TOOLS = (
     "numpy",
     "cmake",
     "ninja",
@@ -1495,23 +1516,23 @@ DEV_TOOLS = (
 )
 
 # The patterns of a row are verbose regular expressions that match a whole path.
-NATIVE_SOURCES = r"""
+_NATIVE_SOURCES = r"""
     .* \. (c|cc|cpp|cxx|h|hh|hpp|inl|cu|cuh|hip|m|mm|metal|S|cmake|fbs|proto)
     | .* \. (h|cpp|pyi|cmake) \.in
     | (.*/)? CMakeLists\.txt
     | (cmake|third_party) / .*
     | \.gitmodules
 """
-NEVER_IN_A_WHEEL = r"""
+_NEVER_IN_A_WHEEL = r"""
     (test|docs|benchmarks|examples|android|ios) / .*
     | .* \. (md|rst)
 """
-GPU_STACK = r"rocm | rocm-sdk-.* | amd-torch.* | pytorch-triton.* | triton-(rocm|xpu)"
+_GPU_STACK = r"rocm | rocm-sdk-.* | amd-torch.* | pytorch-triton.* | triton-(rocm|xpu)"
 # Builds that are published under another name than an editable install of their source has.
 SOURCE_NAMES = dict.fromkeys(
     ["triton-rocm", "triton-xpu", "pytorch-triton", "pytorch-triton-rocm", "pytorch-triton-xpu"], "triton"
 )
-IMPORTABLE_MEMBERS = r"""
+_IMPORTABLE_MEMBERS = r"""
     ( [^/]+ \.data / (pure|plat)lib / )?    # installers move these to the top
     (?! [^/]+ \. (dist-info|data) / )
     (?P<path> .+ )
@@ -1519,37 +1540,37 @@ IMPORTABLE_MEMBERS = r"""
 
 
 @cache
-def verbose_pattern(text: str) -> re.Pattern[str]:
+def _verbose_pattern(text: str) -> re.Pattern[str]:
     return re.compile(text, re.VERBOSE)
 
 
-class RequiredFile(NamedTuple):
+class _RequiredFile(NamedTuple):
     description: str
     pattern: str
 
 
-class LiveFolder(NamedTuple):
+class _LiveFolder(NamedTuple):
     """Placed files that are copies of tracked ones, and are read at run time. An edit to them needs no build."""
 
     placed: str
     source: str
 
 
-class Headers(NamedTuple):
+class _Headers(NamedTuple):
     """The placed headers, which other code is compiled against."""
 
     folder: str
     advice: str  # for when they have changed
 
 
-class Generator(NamedTuple):
+class _Generator(NamedTuple):
     """A script that contributors run themselves."""
 
     sources: str  # a pattern for the files that call for it
     command: str
 
 
-class ToolFiles(NamedTuple):
+class _ToolFiles(NamedTuple):
     """Where a checkout says which tools its contributors need."""
 
     pyproject: str = "pyproject.toml"  # its dependency group `dev`
@@ -1588,16 +1609,106 @@ class Recipe(NamedTuple):
     cuda_registrations: str  # a pattern for the symbols that a CUDA source must not use while it is loaded
 
     def kind_of(self, path: str) -> SourceKind | None:
-        return first(kind for kind in self.kinds if verbose_pattern(kind.pattern).fullmatch(path))
+        return first(kind for kind in self.kinds if _verbose_pattern(kind.pattern).fullmatch(path))
 
     def exclusion_of(self, path: str) -> str | None:
-        return first(reason for text, reason in self.exclusions.items() if verbose_pattern(text).fullmatch(path))
+        return first(reason for text, reason in self.exclusions.items() if _verbose_pattern(text).fullmatch(path))
 
     def is_cuda_registration(self, symbol: str) -> bool:
-        return verbose_pattern(self.cuda_registrations).fullmatch(symbol) is not None
+        return _verbose_pattern(self.cuda_registrations).fullmatch(symbol) is not None
 
 
-TORCH_PROBE = r"""
+class Project(NamedTuple):
+    """A row of the table: all that differs between the projects that we serve."""
+
+    name: str  # of its distribution
+    title: str  # of its repository, for messages
+    upstream: str  # on GitHub
+    package: str  # what `import` calls it
+    marker: str  # a path that only its checkouts track
+    publishing: Literal["nightlies", "releases"] = "nightlies"  # a key of PUBLISHERS
+    sync_command: str = "sync"  # the command that gives a tree the right binaries, and leaves git alone
+    source: str = ""  # the folder that goes on sys.path, ending in a slash
+    native_sources: str | None = _NATIVE_SOURCES  # what only a new build can reflect
+    members: str = _IMPORTABLE_MEMBERS  # those to place; the group `path` lands in `source`
+    built_against: str | None = None  # the distribution whose binaries its own are linked to
+    minor_version_lead: int | None = None  # over the release of that distribution which it goes with
+    companions: tuple[str, ...] = ()  # built against it, so that --with takes no version for them
+    own_requirements: str = _GPU_STACK  # a pattern for the names that only the build's index may supply
+    manifest_key: str | None = None  # what a ROCm manifest calls it
+    split_into: str | None = None  # a pattern for its distributions' names, if it has several
+    required_files: tuple[_RequiredFile, ...] = ()  # without these, the wheels' layout is unknown
+    shadowing_files: tuple[str, ...] = ()  # globs for files that would be loaded in place of ours
+    version_file: str | None = None  # where an editable install reads its version
+    by_products: tuple[str, ...] = ("__pycache__/",)  # which its .gitignore may miss
+    dev_tools: tuple[str, ...] = _DEV_TOOLS
+    tool_files: _ToolFiles | None = _ToolFiles()
+    live_folders: tuple[_LiveFolder, ...] = ()
+    headers: _Headers | None = None
+    stub_generators: tuple[_Generator, ...] = ()  # the first whose pattern matches counts
+    version_rewriter: str | None = None  # what writes the package's version.py anew
+    # Folders of site-packages that its GPU libraries expect beside the package, through their RPATH.
+    library_folders: tuple[str, ...] = ("nvidia", "cusparselt", "_rocm_sdk_*")
+    own_libraries: str | None = None  # the folder of its libraries, if their XPU builds need the venv's lib/
+    recipe: Recipe | None = None
+
+    def includes(self, distribution: str) -> bool:
+        """Is that one of the project's own distributions?"""
+        pattern = self.split_into or re.escape(self.name)
+        return re.fullmatch(pattern, distribution) is not None
+
+    @property
+    def version_module(self) -> str:
+        return f"{self.source}{self.package}/version.py"
+
+    def decides_version_of(self, distribution: str) -> bool:
+        """Does the choice of a build settle that distribution's version?"""
+        if self.includes(distribution):
+            return True
+        return distribution in (self.built_against, *self.companions)
+
+    def has_own_requirement(self, distribution: str) -> bool:
+        """May only the build's index supply it?"""
+        return _verbose_pattern(self.own_requirements).fullmatch(distribution) is not None
+
+    def is_native(self, path: str) -> bool:
+        if self.native_sources is None:
+            return False
+        if _verbose_pattern(_NEVER_IN_A_WHEEL).fullmatch(path):
+            return False
+        return _verbose_pattern(self.native_sources).fullmatch(path) is not None
+
+    def destination_of(self, member: str) -> str | None:
+        """Where a wheel's member lands in the tree, if it does."""
+        match = _verbose_pattern(self.members).fullmatch(member)
+        if not match:
+            return None
+        return self.source + match["path"]
+
+    def lacking_file(self, paths: Collection[str]) -> _RequiredFile | None:
+        """The first required file that is not among those paths of the tree."""
+        for required in self.required_files:
+            pattern = _verbose_pattern(re.escape(self.source) + required.pattern)
+            if not any(map(pattern.fullmatch, paths)):
+                return required
+        return None
+
+    def generator_commands(self, changed: Iterable[str]) -> list[str]:
+        """The commands that bring the stubs up to date with those sources."""
+        commands = []
+        for path in changed:
+            matching = (generator for generator in self.stub_generators if re.fullmatch(generator.sources, path))
+            if generator := first(matching):
+                commands.append(generator.command)
+        return unique(commands)
+
+    def sync_advice(self, *flags: str) -> str:
+        return f"run `{shlex.join([PROGRAM, self.sync_command, *flags])}`"
+
+
+# ---- The rows ------------------------------------------------------------------------
+
+_TORCH_PROBE = r"""
 import json, re, sysconfig, torch, torch.distributed.rpc
 config = torch.__config__.show()
 flags = [flag for flag in torch.__config__._cxx_flags().split() if not flag.startswith(("-W", "-fdiagnostics"))]
@@ -1615,9 +1726,9 @@ if torch.version.hip or getattr(torch.version, "xpu", None):
 capability = torch.backends.cpu.get_cpu_capability().replace("NO AVX", "DEFAULT")
 print(json.dumps({"flags": flags, "unknown_macros": unknown.split(), "capability": capability}))
 """
-TORCH_RECIPE = Recipe(
+_TORCH_RECIPE = Recipe(
     module=r"torch/_C\.[\w-]+\.so",
-    probe=TORCH_PROBE,
+    probe=_TORCH_PROBE,
     kinds=(
         SourceKind(r"c10/cuda/.*", ("libc10_cuda.so",), is_cuda=True),
         SourceKind(r"c10/.*", ("libc10.so",)),
@@ -1667,95 +1778,6 @@ TORCH_RECIPE = Recipe(
     cuda_registrations=r"_ZN5torch7Library.* | .*(Registry|Registerer|RegisterOperators).*",
 )
 
-
-class Project(NamedTuple):
-    """A row of the table: all that differs between the projects that we serve."""
-
-    name: str  # of its distribution
-    title: str  # of its repository, for messages
-    upstream: str  # on GitHub
-    package: str  # what `import` calls it
-    marker: str  # a path that only its checkouts track
-    publishing: Literal["nightlies", "releases"] = "nightlies"  # a key of PUBLISHERS
-    sync_command: str = "sync"  # the command that gives a tree the right binaries, and leaves git alone
-    source: str = ""  # the folder that goes on sys.path, ending in a slash
-    native_sources: str | None = NATIVE_SOURCES  # what only a new build can reflect
-    members: str = IMPORTABLE_MEMBERS  # those to place; the group `path` lands in `source`
-    built_against: str | None = None  # the distribution whose binaries its own are linked to
-    minor_version_lead: int | None = None  # over the release of that distribution which it goes with
-    companions: tuple[str, ...] = ()  # built against it, so that --with takes no version for them
-    own_requirements: str = GPU_STACK  # a pattern for the names that only the build's index may supply
-    manifest_key: str | None = None  # what a ROCm manifest calls it
-    split_into: str | None = None  # a pattern for its distributions' names, if it has several
-    required_files: tuple[RequiredFile, ...] = ()  # without these, the wheels' layout is unknown
-    shadowing_files: tuple[str, ...] = ()  # globs for files that would be loaded in place of ours
-    version_file: str | None = None  # where an editable install reads its version
-    by_products: tuple[str, ...] = ("__pycache__/",)  # which its .gitignore may miss
-    dev_tools: tuple[str, ...] = DEV_TOOLS
-    tool_files: ToolFiles | None = ToolFiles()
-    live_folders: tuple[LiveFolder, ...] = ()
-    headers: Headers | None = None
-    stub_generators: tuple[Generator, ...] = ()  # the first whose pattern matches counts
-    version_rewriter: str | None = None  # what writes the package's version.py anew
-    # Folders of site-packages that its GPU libraries expect beside the package, through their RPATH.
-    library_folders: tuple[str, ...] = ("nvidia", "cusparselt", "_rocm_sdk_*")
-    own_libraries: str | None = None  # the folder of its libraries, if their XPU builds need the venv's lib/
-    recipe: Recipe | None = None
-
-    def includes(self, distribution: str) -> bool:
-        """Is that one of the project's own distributions?"""
-        pattern = self.split_into or re.escape(self.name)
-        return re.fullmatch(pattern, distribution) is not None
-
-    @property
-    def version_module(self) -> str:
-        return f"{self.source}{self.package}/version.py"
-
-    def decides_version_of(self, distribution: str) -> bool:
-        """Does the choice of a build settle that distribution's version?"""
-        if self.includes(distribution):
-            return True
-        return distribution in (self.built_against, *self.companions)
-
-    def has_own_requirement(self, distribution: str) -> bool:
-        """May only the build's index supply it?"""
-        return verbose_pattern(self.own_requirements).fullmatch(distribution) is not None
-
-    def is_native(self, path: str) -> bool:
-        if self.native_sources is None:
-            return False
-        if verbose_pattern(NEVER_IN_A_WHEEL).fullmatch(path):
-            return False
-        return verbose_pattern(self.native_sources).fullmatch(path) is not None
-
-    def destination_of(self, member: str) -> str | None:
-        """Where a wheel's member lands in the tree, if it does."""
-        match = verbose_pattern(self.members).fullmatch(member)
-        if not match:
-            return None
-        return self.source + match["path"]
-
-    def lacking_file(self, paths: Collection[str]) -> RequiredFile | None:
-        """The first required file that is not among those paths of the tree."""
-        for required in self.required_files:
-            pattern = verbose_pattern(re.escape(self.source) + required.pattern)
-            if not any(map(pattern.fullmatch, paths)):
-                return required
-        return None
-
-    def generator_commands(self, changed: Iterable[str]) -> list[str]:
-        """The commands that bring the stubs up to date with those sources."""
-        commands = []
-        for path in changed:
-            matching = (generator for generator in self.stub_generators if re.fullmatch(generator.sources, path))
-            if generator := first(matching):
-                commands.append(generator.command)
-        return unique(commands)
-
-    def sync_advice(self, *flags: str) -> str:
-        return f"run `{shlex.join([PROGRAM, self.sync_command, *flags])}`"
-
-
 PROJECTS = (
     Project(
         name="torch",
@@ -1765,28 +1787,28 @@ PROJECTS = (
         marker="torch/__init__.py",
         manifest_key="pytorch",
         native_sources=rf"""
-            {NATIVE_SOURCES}
+            {_NATIVE_SOURCES}
             | (aten|c10|torch/csrc|torchgen|tools/autograd|tools/pyi) / .*
             | build_variables\.bzl
         """,
         companions=("torchvision", "torchaudio"),
         live_folders=(
-            LiveFolder(placed="torch/include/", source="aten/src/"),
-            LiveFolder(placed="torch/include/", source=""),
-            LiveFolder(placed="torchgen/packaged/ATen/", source="aten/src/ATen/"),
-            LiveFolder(placed="torchgen/packaged/autograd/", source="tools/autograd/"),
+            _LiveFolder(placed="torch/include/", source="aten/src/"),
+            _LiveFolder(placed="torch/include/", source=""),
+            _LiveFolder(placed="torchgen/packaged/ATen/", source="aten/src/ATen/"),
+            _LiveFolder(placed="torchgen/packaged/autograd/", source="tools/autograd/"),
         ),
-        headers=Headers(
+        headers=_Headers(
             "torch/include/",
             "rebuild your C++ extensions from scratch, and delete Inductor's cache (/tmp/torchinductor_$USER)",
         ),
         stub_generators=(
-            Generator(r".*/datapipe\.pyi\.in", "python torch/utils/data/datapipes/gen_pyi.py"),
-            Generator(r".*\.pyi\.in", "python -m tools.pyi.gen_pyi"),
+            _Generator(r".*/datapipe\.pyi\.in", "python torch/utils/data/datapipes/gen_pyi.py"),
+            _Generator(r".*\.pyi\.in", "python -m tools.pyi.gen_pyi"),
         ),
         version_rewriter="`spin lint`",
         own_libraries="torch/lib/",
-        recipe=TORCH_RECIPE,
+        recipe=_TORCH_RECIPE,
     ),
     Project(
         name="torchvision",
@@ -1829,8 +1851,8 @@ PROJECTS = (
         """,
         split_into=r"nvidia-cutlass-dsl(-libs-.*)?",
         required_files=(
-            RequiredFile("cutlass/_mlir", r"cutlass/_mlir/.+"),
-            RequiredFile("runtime library", r"(cu\d+/)? (lib|bin) / [^/]+ \. (so|dll)"),
+            _RequiredFile("cutlass/_mlir", r"cutlass/_mlir/.+"),
+            _RequiredFile("runtime library", r"(cu\d+/)? (lib|bin) / [^/]+ \. (so|dll)"),
         ),
         shadowing_files=("lib/*.so", "cu[0-9]*/lib/*.so"),
         version_file="VERSION.EDITABLE",
@@ -1846,7 +1868,7 @@ def project_named(name: str) -> Project | None:
     return first(project for project in PROJECTS if project.name == name)
 
 
-class Component(NamedTuple):
+class _Component(NamedTuple):
     """A project of a ROCm manifest."""
 
     repository: str
@@ -1856,25 +1878,28 @@ class Component(NamedTuple):
 
 
 COMPONENTS = {
-    "pytorch": Component("pytorch/pytorch", "nightly"),
-    "pytorch_audio": Component("pytorch/audio", "nightly", "torchaudio"),
-    "pytorch_vision": Component("pytorch/vision", "nightly", "torchvision"),
-    "triton": Component("ROCm/triton", on_windows=False),
-    "apex": Component("ROCm/apex", "master", "apex", on_windows=False),
+    "pytorch": _Component("pytorch/pytorch", "nightly"),
+    "pytorch_audio": _Component("pytorch/audio", "nightly", "torchaudio"),
+    "pytorch_vision": _Component("pytorch/vision", "nightly", "torchvision"),
+    "triton": _Component("ROCm/triton", on_windows=False),
+    "apex": _Component("ROCm/apex", "master", "apex", on_windows=False),
 }
 
+
 # ======================================================================================
-# Versions and variants
+# Versions and requirements
 # ======================================================================================
 
-VARIANT_NAME = re.compile(
+# ---- Versions and variants -----------------------------------------------------------
+
+_VARIANT_NAME = re.compile(
     r"""
     (?P<plain> cpu | xpu )
     | (?P<family> cuda | cu | rocm ) ( [0-9]{1,4} (\.[0-9]{1,4}){0,2} )?
     """,
     re.VERBOSE,
 )
-VARIANT_IN_VERSION = re.compile(
+_VARIANT_IN_VERSION = re.compile(
     r"""
     \+ ( git [0-9a-f]+ \. )? (dev)?
     (?P<variant>
@@ -1884,7 +1909,7 @@ VARIANT_IN_VERSION = re.compile(
     """,
     re.VERBOSE,
 )
-DATE_IN_VERSION = re.compile(
+_DATE_IN_VERSION = re.compile(
     r"""
     (dev|a|rc)
     (?P<year> 20[0-9]{2} ) (?P<month> [0-9]{2} ) (?P<day> [0-9]{2} )
@@ -1907,7 +1932,7 @@ class Variant(NamedTuple):
 
     @staticmethod
     def parse(text: str) -> Variant | None:
-        match = VARIANT_NAME.fullmatch(text)
+        match = _VARIANT_NAME.fullmatch(text)
         if not match:
             return None
         family = match["plain"] or match["family"]
@@ -1922,7 +1947,7 @@ class Variant(NamedTuple):
     @staticmethod
     def of_version(version: str) -> Variant | None:
         """What a version's local part says: `+cu126`, `+cpu.cxx11.abi`, `+rocm7.14.0a20260617`."""
-        match = VARIANT_IN_VERSION.search(version)
+        match = _VARIANT_IN_VERSION.search(version)
         if not match:
             return None
         return Variant.parse(match["variant"])
@@ -1976,7 +2001,7 @@ def date_from(match: re.Match[str] | None) -> date | None:
 
 def date_of(version: str) -> date | None:
     """The build date in `2.15.0.dev20260820+cpu` or `2.10.0+rocm7.14.0a20260617`."""
-    return date_from(DATE_IN_VERSION.search(version))
+    return date_from(_DATE_IN_VERSION.search(version))
 
 
 def has_dated_local_part(version: str) -> bool:
@@ -1993,7 +2018,7 @@ def time_between(version: str, other: str) -> timedelta:
     return abs(one_day - other_day)
 
 
-class VersionOrder(NamedTuple):
+class _VersionOrder(NamedTuple):
     """Sorts versions by age."""
 
     public: Version | None
@@ -2001,15 +2026,15 @@ class VersionOrder(NamedTuple):
     local: tuple[int, ...]  # as numbers: as text, rocm10 is below rocm7
 
 
-def version_order(version: str) -> VersionOrder:
-    return VersionOrder(
+def version_order(version: str) -> _VersionOrder:
+    return _VersionOrder(
         public=parse_version(public_part(version)),
         built=date_of(version) or date.min,
         local=numbers_in(local_part(version)),
     )
 
 
-def build_order(version: str) -> tuple[date, VersionOrder]:
+def build_order(version: str) -> tuple[date, _VersionOrder]:
     """Sorts nightlies. Their versions can go down, or belong to several series."""
     order = version_order(version)
     return order.built, order
@@ -2045,14 +2070,12 @@ def version_matches(wanted: str, version: str) -> bool:
     return parse_version(wanted) in accepted
 
 
-# ======================================================================================
-# Requirements and metadata
-# ======================================================================================
+# ---- Requirements and metadata -------------------------------------------------------
 
 Markers = Mapping[str, str]  # an interpreter's values for the environment markers
-NAME_AT_START = re.compile(r"[\w.-]*")
-TRAILING_COMMENT = re.compile(r"\s+#.*")
-ONLY_FOR_AN_EXTRA = re.compile(r"""; *extra *== *["'][\w.-]+["']$""")
+_NAME_AT_START = re.compile(r"[\w.-]*")
+_TRAILING_COMMENT = re.compile(r"\s+#.*")
+_ONLY_FOR_AN_EXTRA = re.compile(r"""; *extra *== *["'][\w.-]+["']$""")
 
 
 def canonical(name: str) -> str:
@@ -2080,7 +2103,7 @@ def required_name(requirement: Requirement | str) -> str:
 
 def leading_name(line: str) -> str:
     """As `required_name`, but quick, and for a line that may be no requirement."""
-    return canonical(NAME_AT_START.findall(line)[0])
+    return canonical(_NAME_AT_START.findall(line)[0])
 
 
 def accepts(requirement: Requirement, version: str) -> bool:
@@ -2100,7 +2123,7 @@ def pinned_version(requirement: Requirement) -> str | None:
 
 def requirements_file_entries(text: str) -> list[str]:
     """As pip reads them: without comments, and with continued lines joined."""
-    lines = [TRAILING_COMMENT.sub("", line) for line in content_lines(text)]
+    lines = [_TRAILING_COMMENT.sub("", line) for line in content_lines(text)]
     return content_lines("\n".join(lines).replace("\\\n", " "))
 
 
@@ -2114,7 +2137,7 @@ def applies(requirement: Requirement, markers: Markers) -> bool:
 
 
 @cache
-def parse_headers(text: str) -> Message:
+def _parse_headers(text: str) -> Message:
     from email.parser import HeaderParser
 
     return HeaderParser().parsestr(text)
@@ -2126,7 +2149,7 @@ class Metadata:
     def __init__(self, text: str) -> None:
         # The description is most of the file, and the parser would read it line by line.
         headers, blank_line, self._description = text.partition("\n\n")
-        self._message = parse_headers(headers + blank_line)
+        self._message = _parse_headers(headers + blank_line)
 
     def values(self, name: str) -> list[str]:
         """Every header of that name, each on one line."""
@@ -2138,7 +2161,7 @@ class Metadata:
         found = []
         for text in self.values("Requires-Dist"):
             # Most lines belong to some extra, and parsing them is slow.
-            if not extras and ONLY_FOR_AN_EXTRA.search(text):
+            if not extras and _ONLY_FOR_AN_EXTRA.search(text):
                 continue
             requirement = parse_requirement(text)
             if any(applies(requirement, environment) for environment in environments):
@@ -2176,8 +2199,10 @@ def version_file_value(text: str, name: str) -> str | None:
 
 
 # ======================================================================================
-# Stored files
+# Stored records
 # ======================================================================================
+
+# ---- The codec -----------------------------------------------------------------------
 
 # A record is stored as a JSON object, and is checked against its annotations as it is read.
 # A field's key is its name, or the string in `Annotated`. A missing key stands for the
@@ -2201,36 +2226,36 @@ def checked(value: object, kind: type[T]) -> T:
     return value
 
 
-ROW_RECORDS: set[type] = set()
+_ROW_RECORDS: set[type] = set()
 
 
 def stored_as_row(record: type[T]) -> type[T]:
     """Have a record stored as a list of its values."""
-    ROW_RECORDS.add(record)
+    _ROW_RECORDS.add(record)
     return record
 
 
-class StoredField(NamedTuple):
+class _StoredField(NamedTuple):
     name: str
     key: str
     kind: Any  # its annotation
 
 
 @cache
-def stored_fields(record: type) -> list[StoredField]:
+def _stored_fields(record: type) -> list[_StoredField]:
     fields = []
     for name, kind in typing.get_type_hints(record, globals(), include_extras=True).items():
         key = name
         if typing.get_origin(kind) is Annotated:
             kind, key = typing.get_args(kind)
-        fields.append(StoredField(name, key, kind))
+        fields.append(_StoredField(name, key, kind))
     return fields
 
 
 @cache
-def is_row_of_numbers(record: type) -> bool:
+def _is_row_of_numbers(record: type) -> bool:
     """Tens of thousands of these are stored, so their values are neither converted nor checked."""
-    return record in ROW_RECORDS and all(field.kind in (int, bool) for field in stored_fields(record))
+    return record in _ROW_RECORDS and all(field.kind in (int, bool) for field in _stored_fields(record))
 
 
 def encode(value: Any, kind: Any = None) -> Any:
@@ -2240,12 +2265,12 @@ def encode(value: Any, kind: Any = None) -> Any:
         return ""  # the first release takes no null for a string
     if isinstance(value, dict):
         return {key: encode(item) for key, item in value.items()}
-    if not isinstance(value, tuple | list) or is_row_of_numbers(record):
+    if not isinstance(value, tuple | list) or _is_row_of_numbers(record):
         return value
     if record in (tuple, list):
         return [encode(item) for item in value]
-    values = {field.key: encode(getattr(value, field.name), field.kind) for field in stored_fields(record)}
-    if record in ROW_RECORDS:
+    values = {field.key: encode(getattr(value, field.name), field.kind) for field in _stored_fields(record)}
+    if record in _ROW_RECORDS:
         return list(values.values())
     return values
 
@@ -2263,26 +2288,26 @@ def decode(value: Any, kind: Any) -> Any:
     if origin is tuple:
         return tuple(decode(item, arguments[0]) for item in checked(value, list))
     if origin is Mapping:
-        return decode_mapping(checked(value, dict), arguments[1])
+        return _decode_mapping(checked(value, dict), arguments[1])
     if issubclass(kind, tuple):
-        return decode_record(value, kind)
+        return _decode_record(value, kind)
     return checked(value, kind)
 
 
-def decode_mapping(values: Json, kind: Any) -> dict[str, Any]:
-    if is_row_of_numbers(kind):
+def _decode_mapping(values: Json, kind: Any) -> dict[str, Any]:
+    if _is_row_of_numbers(kind):
         width = len(kind._fields)
         return {key: kind._make(row[:width]) for key, row in values.items()}
     return {key: decode(value, kind) for key, value in values.items()}
 
 
-def decode_record(value: Any, record: Any) -> Any:
-    if record in ROW_RECORDS:
+def _decode_record(value: Any, record: Any) -> Any:
+    if record in _ROW_RECORDS:
         row = checked(value, list)[: len(record._fields)]
         value = dict(zip(record._fields, row, strict=True))
     values = checked(value, dict)
     fields = {}
-    for field in stored_fields(record):
+    for field in _stored_fields(record):
         if field.key in values:
             fields[field.name] = decode(values[field.key], field.kind)
         elif type(None) in typing.get_args(field.kind):
@@ -2334,11 +2359,9 @@ class Format(Generic[T]):
             return None
 
 
-# ======================================================================================
-# Wheels and builds
-# ======================================================================================
+# ---- Wheels and builds ---------------------------------------------------------------
 
-WHEEL_NAME = re.compile(
+_WHEEL_NAME = re.compile(
     r"""
     (?P<name> [\w.]+ )
     - (?P<version> [\w.+!]+ )
@@ -2349,7 +2372,7 @@ WHEEL_NAME = re.compile(
     re.VERBOSE | re.ASCII,
 )
 SHA256_IN_FRAGMENT = re.compile(r"(^|&)sha256=(?P<hash>[^&]*)")
-LONGEST_FILE_NAME = 255
+_LONGEST_FILE_NAME = 255
 
 
 class Wheel(NamedTuple):
@@ -2361,7 +2384,7 @@ class Wheel(NamedTuple):
     listed_on: Annotated[str | None, "index"] = None
 
     def check(self) -> None:
-        if not WHEEL_NAME.fullmatch(self.filename):
+        if not _WHEEL_NAME.fullmatch(self.filename):
             raise ValueError(f"{self.filename} is no wheel's name")
 
     @staticmethod
@@ -2369,9 +2392,9 @@ class Wheel(NamedTuple):
         """The wheel that a link leads to, or None if it leads to something else."""
         parts = urlsplit(link)
         filename = unquote(name_of(parts.path))
-        if len(filename) > LONGEST_FILE_NAME:
+        if len(filename) > _LONGEST_FILE_NAME:
             return None
-        name = WHEEL_NAME.fullmatch(filename)
+        name = _WHEEL_NAME.fullmatch(filename)
         if not name or not parse_version(name["version"]):
             return None
         # The CDN takes a literal `+` for a space.
@@ -2384,7 +2407,7 @@ class Wheel(NamedTuple):
 
     @property
     def _name_parts(self) -> re.Match[str]:
-        match = WHEEL_NAME.fullmatch(self.filename)
+        match = _WHEEL_NAME.fullmatch(self.filename)
         assert match, "`at` and `check` see to the name"
         return match
 
@@ -2472,9 +2495,7 @@ class Build(NamedTuple):
         return f"`git rebase --interactive {self.commit[:12]}` lets you drop their commits"
 
 
-# ======================================================================================
-# Receipts
-# ======================================================================================
+# ---- Receipts ------------------------------------------------------------------------
 
 SYMLINK_SIZE = -1
 
@@ -2613,160 +2634,10 @@ class Receipt(NamedTuple):
 
 RECEIPT_FORMAT = Format[Receipt]("receipt", 2, Receipt)
 
-# ======================================================================================
-# Journal steps
-# ======================================================================================
 
-# A step says what is about to change, and holds all that its undoing needs. Folders are
-# relative to the tree if they are inside it. `Journal` makes the steps; `undo_step` undoes them.
+# ---- Manifest files ------------------------------------------------------------------
 
-
-class FilesStep(NamedTuple):
-    """Files below `base` are renamed into an undo folder, and others are put in place."""
-
-    base: str
-    undo_folder: Annotated[str, "undo"]  # relative to base
-    set_aside: Annotated[tuple[str, ...], "moved"]  # each is named by its position in the undo folder
-    placed: Annotated[Mapping[str, Fingerprint], "new"]
-
-
-class VenvStep(NamedTuple):
-    """A venv is made at `base`."""
-
-    base: str
-
-
-@stored_as_row
-class FileStamp(NamedTuple):
-    """What tells, without reading it, that a file has not been rewritten."""
-
-    size: int
-    mtime_ns: int
-
-
-class PackagesStep(NamedTuple):
-    """An installer works on the venv at `base`, of which the undo folder has a snapshot."""
-
-    base: str
-    undo_folder: Annotated[str, "undo"]
-    state: str  # "copying" the snapshot, "installing" or "installed"
-    # Once it is "installed":
-    written: Mapping[str, FileStamp] = {}
-    added: tuple[str, ...] = ()  # version 1 has these paths in place of `written`
-    dists: tuple[str, ...] = ()  # the names of the venv's .dist-info folders
-
-
-class ExcludeStep(NamedTuple):
-    """Our block in git's `info/exclude` is rewritten."""
-
-    old_patterns: Annotated[tuple[str, ...], "patterns"]
-
-
-class MoveStep(NamedTuple):
-    """Git moves HEAD, and the files with it, to a commit that exists already."""
-
-    before: Head
-    after: Head
-    creates_branch: bool = False
-    branches: Mapping[str, BranchMove] = {}  # the lower ones of a stack
-    stash: str | None = None  # the uncommitted work that has to leave the tree meanwhile
-    # What git may write at each path that it touches. `git gc` may prune those objects, so none is read back.
-    written: Mapping[str, tuple[str, ...]] = {}
-
-
-class HeadStep(NamedTuple):
-    """An earlier release's MoveStep, without the uncommitted work. We only undo such a step."""
-
-    before: Head
-    after: Head
-    creates_branch: bool
-
-
-@stored_as_row
-class TrackedState(NamedTuple):
-    """The state of a checkout's tracked files, as two trees in git."""
-
-    staged: str
-    files: str
-
-
-class WorkStep(NamedTuple):
-    """An earlier release took uncommitted work out of the tree, or put it in. We only undo such a step."""
-
-    head: str
-    before: TrackedState
-    after: TrackedState
-    stash: str | None  # the commit that holds the work which is taken out
-
-
-class InPlaceMove(NamedTuple):
-    how: str  # "switch", "merge" or "rebase"
-    commit: str  # that was switched to, merged or rebased onto
-    branch: str | None
-    creates_branch: Annotated[bool, "new"]
-
-
-class InPlaceMoveStep(NamedTuple):
-    """Version 1 switched, merged and rebased in the user's own files. We only undo such a step."""
-
-    move: InPlaceMove
-    before: Head
-    after: Head | None  # None unless git had finished
-    began: float | None  # None if git had failed by itself, and so left no lock files
-
-
-GitStep = MoveStep | HeadStep | WorkStep | InPlaceMoveStep
-Step = FilesStep | VenvStep | PackagesStep | ExcludeStep | GitStep
-STEP_KINDS: Mapping[str, type[Step]] = {
-    "files": FilesStep,
-    "venv": VenvStep,
-    "packages": PackagesStep,
-    "exclude": ExcludeStep,
-    "move": MoveStep,
-    "head": HeadStep,
-    "work": WorkStep,
-    "git": InPlaceMoveStep,
-}
-
-
-class StepFormat(Format[Step]):
-    """A step's file says which record it holds."""
-
-    def encode(self, value: Step) -> Json:
-        kind = first(name for name, record in STEP_KINDS.items() if isinstance(value, record))
-        return {"kind": kind, **encode(value)}
-
-    def decode(self, content: Json) -> Step:
-        kind = checked(content["kind"], str)
-        if kind not in STEP_KINDS:
-            raise Error(
-                f"an interrupted run left a step of the kind {kind!r}, which this nightly.py cannot undo",
-                "Run the nightly.py that was interrupted, or update this one.",
-            )
-        step: Step = decode(content, STEP_KINDS[kind])
-        return step
-
-
-class JournalHeader(NamedTuple):
-    """What a journal says of the run that keeps it. Version 1 has no such record."""
-
-    root: str  # a copy of the tree has a copy of the journal
-    venv: str
-
-
-STEP_FORMAT = StepFormat("journal step", 2, Step)
-JOURNAL_HEADER_FORMAT = Format[JournalHeader]("journal", 2, JournalHeader)
-
-# ======================================================================================
-# Records of the cache and of the clone
-# ======================================================================================
-
-
-# ======================================================================================
-# Manifest files
-# ======================================================================================
-
-MANIFEST_VERSION = 1
+_MANIFEST_VERSION = 1
 
 
 REPOSITORY_URL = re.compile(
@@ -2792,7 +2663,7 @@ def read_manifest(path: Path) -> dict[str, PinnedSource]:
     """The sources that a manifest pins, by their keys."""
     try:
         content = json.loads(decode_text(path.read_bytes()))
-        if checked(content["schema_version"], int) > MANIFEST_VERSION:
+        if checked(content["schema_version"], int) > _MANIFEST_VERSION:
             raise NewerFormat(path)
         return {key: decode(content[key], PinnedSource).tidied() for key in COMPONENTS if content.get(key)}
     except OSError as error:
@@ -2806,7 +2677,7 @@ def read_manifest(path: Path) -> dict[str, PinnedSource]:
 
 def manifest_text(sources: Mapping[str, PinnedSource]) -> str:
     """A manifest, in the same bytes as TheRock's generator writes."""
-    content: Json = {"schema_version": MANIFEST_VERSION}
+    content: Json = {"schema_version": _MANIFEST_VERSION}
     for key, source in sources.items():
         content[key] = encode(source)
         if not source.branch:
@@ -2818,14 +2689,21 @@ def manifest_text(sources: Mapping[str, PinnedSource]) -> str:
 # Part 3: Getting wheels
 # ######################################################################################
 
+# Only a `Fetcher` downloads one.
+#
+#   The network                `PipSettings`; `Http`, with proxies and logins; index pages, `Mirror`
+#   The cache                  `Fetcher` downloads and unpacks a wheel into an `Entry` of the `Cache`
+
 # ======================================================================================
-# URLs
+# The network
 # ======================================================================================
 
-SLASH_BEFORE_DRIVE = re.compile(r"^/(?=\w:)")
+# ---- URLs ----------------------------------------------------------------------------
+
+_SLASH_BEFORE_DRIVE = re.compile(r"^/(?=\w:)")
 
 
-def path_with_server(file_url: str) -> str:
+def _path_with_server(file_url: str) -> str:
     """The URL's path, still quoted. That of a Windows share starts with `//server`."""
     parts = urlsplit(file_url)
     if HOST is WINDOWS and parts.netloc not in ("", "localhost"):
@@ -2834,15 +2712,15 @@ def path_with_server(file_url: str) -> str:
 
 
 def path_of(file_url: str) -> Path:
-    path = unquote(path_with_server(file_url), errors="surrogateescape")
-    return Path(SLASH_BEFORE_DRIVE.sub("", path))
+    path = unquote(_path_with_server(file_url), errors="surrogateescape")
+    return Path(_SLASH_BEFORE_DRIVE.sub("", path))
 
 
 def is_file_url(url: str) -> bool:
     return url.startswith("file:")
 
 
-def is_usable_url(url: str) -> bool:
+def _is_usable_url(url: str) -> bool:
     try:
         parts = urlsplit(url)
         if parts.scheme == "file":
@@ -2860,7 +2738,7 @@ def as_url(location: str) -> str:
     redacted = redact_argument(location)
     if "://" not in location and redacted == location:
         return user_path(location).as_uri()
-    if not is_usable_url(location):
+    if not _is_usable_url(location):
         raise Error(
             f"{redacted} is not a usable URL",
             "Give an http(s) URL or a path. In a password, write a space, `/`, `?` and `#` as %20, %2F, %3F and %23.",
@@ -2875,19 +2753,17 @@ def folder_url(url: str, *names: str) -> str:
     return parts._replace(path=path).geturl()
 
 
-# ======================================================================================
-# pip's settings
-# ======================================================================================
+# ---- pip's settings ------------------------------------------------------------------
 
-DEFAULT_PIP_INDEX = "https://pypi.org/simple"
+_DEFAULT_PIP_INDEX = "https://pypi.org/simple"
 CONSTRAINTS_FILE = "nightly-constraints.txt"  # in a venv, and named by its pip.conf
 
-OUR_CONSTRAINT = rf"file:\S*/{re.escape(CONSTRAINTS_FILE)}"
+_OUR_CONSTRAINT = rf"file:\S*/{re.escape(CONSTRAINTS_FILE)}"
 # In a section of the user's, our line has no spaces. That tells it from a section of our own.
-OUR_SECTION = re.compile(rf"^\[install\]\r?\nconstraint = {OUR_CONSTRAINT}\r?\n(?=\s*(\[|\Z))", re.MULTILINE)
-OUR_LINE = re.compile(rf"^[ \t]*constraint ?= ?{OUR_CONSTRAINT}\r?\n(?![ \t]+[^\s\[])", re.MULTILINE)
-OUR_WORD = re.compile(rf" {OUR_CONSTRAINT}")
-INSTALL_SECTION = re.compile(
+_OUR_SECTION = re.compile(rf"^\[install\]\r?\nconstraint = {_OUR_CONSTRAINT}\r?\n(?=\s*(\[|\Z))", re.MULTILINE)
+_OUR_LINE = re.compile(rf"^[ \t]*constraint ?= ?{_OUR_CONSTRAINT}\r?\n(?![ \t]+[^\s\[])", re.MULTILINE)
+_OUR_WORD = re.compile(rf" {_OUR_CONSTRAINT}")
+_INSTALL_SECTION = re.compile(
     r"""
     ^ [\ufeff \t]* \[install\] .* \n
     ( (?! [ \t]* \[ ) .* \n )*
@@ -2895,14 +2771,14 @@ INSTALL_SECTION = re.compile(
     """,
     re.VERBOSE | re.MULTILINE,
 )
-CONSTRAINT_KEY = re.compile(r"^[ \t]*constraint[ \t]*[=:]", re.MULTILINE | re.IGNORECASE)
+_CONSTRAINT_KEY = re.compile(r"^[ \t]*constraint[ \t]*[=:]", re.MULTILINE | re.IGNORECASE)
 
 
 def without_our_constraint(config: str) -> str:
     """A pip.conf as it was before `with_our_constraint`."""
     if config and not config.endswith("\n"):
         return without_our_constraint(config + "\n")[:-1]
-    for addition in (OUR_SECTION, OUR_LINE, OUR_WORD):
+    for addition in (_OUR_SECTION, _OUR_LINE, _OUR_WORD):
         config = addition.sub("", config)
     return config
 
@@ -2914,10 +2790,10 @@ def with_our_constraint(config: str, venv: Path) -> str:
     config = without_our_constraint(config)
     # As a URL, since pip splits the value at spaces.
     url = (venv / CONSTRAINTS_FILE).as_uri()
-    section = INSTALL_SECTION.search(config)
+    section = _INSTALL_SECTION.search(config)
     if not section:
         return f"{config}[install]\nconstraint = {url}\n"
-    if key := CONSTRAINT_KEY.search(config, section.start(), section.end()):
+    if key := _CONSTRAINT_KEY.search(config, section.start(), section.end()):
         position = key.end()
         addition = f" {url}"
     else:
@@ -2927,7 +2803,7 @@ def with_our_constraint(config: str, venv: Path) -> str:
     return config[:position] + addition + config[position:]
 
 
-def pip_config_files(venv: Path) -> list[Path]:
+def _pip_config_files(venv: Path) -> list[Path]:
     """The files that pip reads for that venv. Later ones win."""
     chosen = os.environ.get("PIP_CONFIG_FILE", "")
     if chosen == os.devnull:
@@ -2942,7 +2818,7 @@ def pip_config_files(venv: Path) -> list[Path]:
     return [path for path in files if os.path.isfile(path)]  # which ignores a folder that we may not enter
 
 
-def read_pip_config(path: Path) -> dict[str, dict[str, str]]:
+def _read_pip_config(path: Path) -> dict[str, dict[str, str]]:
     """The settings in each section of one file, apart from our own constraint."""
     import configparser
     import locale
@@ -2972,8 +2848,8 @@ class PipSettings(NamedTuple):
     def for_venv(venv: Path) -> PipSettings:
         general: dict[str, str] = {}
         install: dict[str, str] = {}
-        for path in pip_config_files(venv):
-            sections = read_pip_config(path)
+        for path in _pip_config_files(venv):
+            sections = _read_pip_config(path)
             general.update(sections.get("global", {}))
             install.update(sections.get("install", {}))
         variables = {}
@@ -3003,7 +2879,7 @@ class PipSettings(NamedTuple):
 
     @property
     def main_index(self) -> str:
-        return as_url(self.get("index-url") or DEFAULT_PIP_INDEX)
+        return as_url(self.get("index-url") or _DEFAULT_PIP_INDEX)
 
     @property
     def all_indexes(self) -> list[str]:
@@ -3015,22 +2891,20 @@ class PipSettings(NamedTuple):
         return unique(os.path.expanduser(bundle) for bundle in bundles if bundle)
 
 
-# ======================================================================================
-# Credentials and certificates
-# ======================================================================================
+# ---- Credentials and certificates ----------------------------------------------------
 
 
-NETRC_MACRO = re.compile(r"^[ \t]*macdef\b.*(\n.*\S.*)*", re.MULTILINE)  # it ends at a blank line
+_NETRC_MACRO = re.compile(r"^[ \t]*macdef\b.*(\n.*\S.*)*", re.MULTILINE)  # it ends at a blank line
 
 
-def parse_netrc(text: str) -> dict[str, str]:
+def _parse_netrc(text: str) -> dict[str, str]:
     """`user:password` for each host. The `default` entry names no host, so it goes to none."""
     import netrc
 
     # Its constructor takes only a path, and would stumble over a byte-order mark. Some
     # versions also misread a comment that follows a blank line.
     parser = netrc.netrc(os.devnull)
-    clean = "".join(f"{line}\n" for line in content_lines(NETRC_MACRO.sub("", text)))
+    clean = "".join(f"{line}\n" for line in content_lines(_NETRC_MACRO.sub("", text)))
     try:
         parser._parse("netrc", io.StringIO(clean), False)  # type: ignore[attr-defined]
     except netrc.NetrcParseError:
@@ -3043,7 +2917,7 @@ def parse_netrc(text: str) -> dict[str, str]:
     return logins
 
 
-class Credentials:
+class _Credentials:
     """The logins from URLs and from netrc. Each goes only to its own host."""
 
     def __init__(self, log: Log) -> None:
@@ -3058,7 +2932,7 @@ class Credentials:
         logins = {}
         for path in map(user_path, names):
             try:
-                logins.update(parse_netrc(read_text(path)))
+                logins.update(_parse_netrc(read_text(path)))
             except (OSError, ValueError) as error:
                 self.log.warn(f"ignoring {path}: {error}")
         for login in logins.values():
@@ -3089,7 +2963,7 @@ class Credentials:
         return f"Basic {encoded}"
 
 
-class TlsSettings:
+class _TlsSettings:
     """Trusts the servers that pip trusts."""
 
     def __init__(self, settings: PipSettings) -> None:
@@ -3155,20 +3029,18 @@ class TlsSettings:
             self._checking.load_verify_locations(cafile=import_or_borrow("certifi").where())
 
 
-# ======================================================================================
-# HTTP
-# ======================================================================================
+# ---- HTTP ----------------------------------------------------------------------------
 
-RETRIES = 4
-REDIRECTS = 10
-LONGEST_PAUSE = 120  # seconds of Retry-After that we wait for
-PAGE_LIMIT = 64 * MB
-SLOWEST_RATE = 1000  # bytes a second
-REAL_PROGRESS = 100_000  # bytes that a failed try must bring to be worth more tries
-GZIP_MARK = b"\x1f\x8b"
+_RETRIES = 4
+_REDIRECTS = 10
+_LONGEST_PAUSE = 120  # seconds of Retry-After that we wait for
+_PAGE_LIMIT = 64 * MB
+_SLOWEST_RATE = 1000  # bytes a second
+_REAL_PROGRESS = 100_000  # bytes that a failed try must bring to be worth more tries
+_GZIP_MARK = b"\x1f\x8b"
 RUN_ONLINE_ADVICE = "Run once without --offline."
 # S3, behind PyTorch's index, answers 403 with one of these codes for what it does not have.
-S3_MISSING = re.compile(rb"<Code>(AccessDenied|NoSuchKey)<")
+_S3_MISSING = re.compile(rb"<Code>(AccessDenied|NoSuchKey)<")
 
 
 class HttpError(Error):
@@ -3194,7 +3066,7 @@ class NotFound(HttpError):
     """There is no such file."""
 
 
-def requested_pause(response: HTTPResponse) -> float:
+def _requested_pause(response: HTTPResponse) -> float:
     """The seconds in Retry-After, which may also hold a date."""
     from email.utils import mktime_tz, parsedate_tz
 
@@ -3204,11 +3076,11 @@ def requested_pause(response: HTTPResponse) -> float:
     return first_number_in(text) or 0
 
 
-def error_for_status(url: str, response: HTTPResponse) -> HttpError:
+def _error_for_status(url: str, response: HTTPResponse) -> HttpError:
     """Explain a response that is not a success."""
     status = response.status
     cause = f"{url} answered {status} {response.reason}"
-    if status in (404, 410) or (status == 403 and S3_MISSING.search(response.read(4096))):
+    if status in (404, 410) or (status == 403 and _S3_MISSING.search(response.read(4096))):
         remedy = "The file is not there. Check the URL, or choose another build."
         return NotFound(cause, remedy, status=status)
     if status in (401, 403, 407):
@@ -3216,15 +3088,15 @@ def error_for_status(url: str, response: HTTPResponse) -> HttpError:
         return HttpError(cause, remedy, status=status)
     if status < 500 and status not in (408, 429):
         return HttpError(cause, "Check the URL.", status=status)
-    pause = requested_pause(response)
-    if pause > LONGEST_PAUSE:
+    pause = _requested_pause(response)
+    if pause > _LONGEST_PAUSE:
         remedy = f"The server asks for a pause: try again in {pause:.0f} s."
         return HttpError(cause, remedy, status=status)
     remedy = "Try again later, or work from the cache with --offline."
     return HttpError(cause, remedy, status=status, retry_after=pause)
 
 
-def error_for_exception(url: str, error: Exception) -> HttpError:
+def _error_for_exception(url: str, error: Exception) -> HttpError:
     """Explain what the network or urllib raised."""
     import ssl
     from urllib.error import URLError
@@ -3253,7 +3125,7 @@ def network_errors(url: str) -> Iterator[None]:
     try:
         yield
     except (OSError, HTTPException, ValueError, OverflowError) as error:
-        raise error_for_exception(url, error) from None
+        raise _error_for_exception(url, error) from None
 
 
 def full_size(response: HTTPResponse) -> int | None:
@@ -3267,7 +3139,7 @@ def full_size(response: HTTPResponse) -> int | None:
     return numbers_in(text)[-1]
 
 
-class PacedReader(io.RawIOBase):
+class _PacedReader(io.RawIOBase):
     """Reads a socket, and gives up on a server that sends just enough to escape the timeout."""
 
     def __init__(self, socket: io.RawIOBase, timeout: float) -> None:
@@ -3285,7 +3157,7 @@ class PacedReader(io.RawIOBase):
         self._waited += time.monotonic() - began
         self._received += size or 0
         if self._waited > self._timeout:
-            if self._received < SLOWEST_RATE * self._waited:
+            if self._received < _SLOWEST_RATE * self._waited:
                 raise TimeoutError(f"the server sent only {self._received} bytes in {self._waited:.0f} s")
             self._waited = 0
             self._received = 0
@@ -3296,7 +3168,7 @@ class PacedReader(io.RawIOBase):
         super().close()
 
 
-def paced_handler(timeout: float, tls: SSLContext | None) -> BaseHandler:
+def _paced_handler(timeout: float, tls: SSLContext | None) -> BaseHandler:
     """urllib's handler for http and https, with responses that are read through a PacedReader."""
     from http import client
     from urllib import request
@@ -3305,7 +3177,7 @@ def paced_handler(timeout: float, tls: SSLContext | None) -> BaseHandler:
         def __init__(self, *arguments: Any, **keywords: Any) -> None:
             super().__init__(*arguments, **keywords)
             socket: Any = self.fp.detach()
-            self.fp = io.BufferedReader(PacedReader(socket, timeout))
+            self.fp = io.BufferedReader(_PacedReader(socket, timeout))
 
     class Connection(client.HTTPConnection):
         response_class = Response
@@ -3325,22 +3197,22 @@ def paced_handler(timeout: float, tls: SSLContext | None) -> BaseHandler:
     return Handler()
 
 
-def gunzipped(url: str, body: bytes) -> bytes:
+def _gunzipped(url: str, body: bytes) -> bytes:
     """Some proxies compress a page although we do not ask for that."""
-    if not body.startswith(GZIP_MARK):
+    if not body.startswith(_GZIP_MARK):
         return body
     inflater = zlib.decompressobj(zlib.MAX_WBITS + 16)
     try:
-        text = inflater.decompress(body, PAGE_LIMIT + 1)
+        text = inflater.decompress(body, _PAGE_LIMIT + 1)
     except zlib.error as error:
         raise ConnectionError(f"the page is damaged: {error}") from None
-    check_page_size(url, len(text))
+    _check_page_size(url, len(text))
     if not inflater.eof:
         raise ConnectionError("the page was cut short")
     return text
 
 
-class Page(NamedTuple):
+class _Page(NamedTuple):
     text: str
     url: str  # after any redirects
 
@@ -3353,8 +3225,8 @@ class Http:
         self.settings = settings
         self.offline = offline
         self.timeout = network_timeout()
-        self.credentials = Credentials(log)
-        self.trust = TlsSettings(settings)
+        self.credentials = _Credentials(log)
+        self.trust = _TlsSettings(settings)
         self._hosts_read: set[str] = set()
 
     def _proxy_for(self, url: str) -> str | None:
@@ -3392,14 +3264,14 @@ class Http:
         tls = None
         if scheme == "https" or (proxy and proxy.startswith("https:")):  # loading the certificates is slow
             tls = self.trust.context_for(url)
-        opener.add_handler(paced_handler(self.timeout, tls))
+        opener.add_handler(_paced_handler(self.timeout, tls))
         return opener
 
     def _request(self, url: str, headers: Mapping[str, str]) -> HTTPResponse:
         from urllib.request import Request
 
         if is_file_url(url):  # urllib opens a share only in this form
-            url = f"file://{path_with_server(url)}"
+            url = f"file://{_path_with_server(url)}"
         request = Request(url, headers=dict(headers))
         # The CDN is reported to refuse urllib's own name.
         request.add_header("User-Agent", f"nightly.py/{__version__}")
@@ -3425,7 +3297,7 @@ class Http:
         """One try at a GET, following redirects."""
         if self.offline and not is_file_url(url):
             raise Error(f"{url} is not in the cache", RUN_ONLINE_ADVICE)
-        for _ in range(REDIRECTS):
+        for _ in range(_REDIRECTS):
             with network_errors(url):
                 url = self.credentials.take_from(url)
                 response = self._trusting_request(url, headers or {})
@@ -3439,7 +3311,7 @@ class Http:
     def _redirect_target(url: str, response: HTTPResponse) -> str:
         is_redirect = 300 <= response.status < 400 and "Location" in response.headers
         if not is_redirect:
-            raise error_for_status(url, response)
+            raise _error_for_status(url, response)
         target = urljoin(url, response.headers["Location"])
         if urlsplit(target).scheme not in ("https", urlsplit(url).scheme):
             raise HttpError(f"{url} redirects to {target}, which is less secure", "Check the URL.")
@@ -3455,17 +3327,17 @@ class Http:
             try:
                 return attempt()
             except HttpError as error:
-                if progress and progress() > furthest + REAL_PROGRESS:
+                if progress and progress() > furthest + _REAL_PROGRESS:
                     furthest = progress()
                     failures = 0
                 failures += 1
-                if error.retry_after is None or failures > RETRIES or (error.is_unreachable and can_go_elsewhere):
+                if error.retry_after is None or failures > _RETRIES or (error.is_unreachable and can_go_elsewhere):
                     raise
                 pause = max(error.retry_after, 0.125 * 2**failures)
                 self.log.say("Retrying", f"in {pause:.1f} s: {error}")
                 time.sleep(pause)
 
-    def page(self, url: str) -> Page:
+    def page(self, url: str) -> _Page:
         if is_file_url(url):
             url += "index.html"
         with self.log.step_if_slow("Reading", url):
@@ -3480,15 +3352,15 @@ class Http:
                 self.page(folder_url(index))
         return urlsplit(index).netloc in self._hosts_read
 
-    def _read_page(self, url: str) -> Page:
+    def _read_page(self, url: str) -> _Page:
         deadline = time.monotonic() + 10 * self.timeout
         body = bytearray()
         with self.open(url, {"Accept": "text/html"}) as response, network_errors(url):
             expected = full_size(response) or 0
-            check_page_size(url, expected)
+            _check_page_size(url, expected)
             while chunk := response.read1(CHUNK_SIZE):
                 body += chunk
-                check_page_size(url, len(body))
+                _check_page_size(url, len(body))
                 if time.monotonic() > deadline:
                     raise TimeoutError("the page takes too long")
             # Half a page would make an older build look like the newest.
@@ -3496,302 +3368,34 @@ class Http:
                 raise ConnectionError("the page was cut short")
             if not is_file_url(url):  # of which urllib would drop a share's server
                 url = response.url
-            return Page(decode_text(gunzipped(url, bytes(body))), url)
+            return _Page(decode_text(_gunzipped(url, bytes(body))), url)
 
     def links(self, index: str, *folders: str) -> list[str]:
         """The links on a page below an index. A missing page has none, and some mirrors give a bare 403 for that."""
         try:
-            return links_in(self.page(folder_url(index, *folders)))
+            return _links_in(self.page(folder_url(index, *folders)))
         except HttpError as error:
             if isinstance(error, NotFound) or (error.status == 403 and self.has_access_to(index)):
                 return []
             raise
 
 
-def check_page_size(url: str, size: int) -> None:
-    if size > PAGE_LIMIT:
-        raise Error(f"{url} is over {human_size(PAGE_LIMIT)}, the limit for a page", "Check the URL.")
+def _check_page_size(url: str, size: int) -> None:
+    if size > _PAGE_LIMIT:
+        raise Error(f"{url} is over {human_size(_PAGE_LIMIT)}, the limit for a page", "Check the URL.")
 
 
-# ======================================================================================
-# Downloads
-# ======================================================================================
-
-WHEEL_LIMIT = 64 * GB
-SMALLEST_TO_READ_AHEAD = 4 * MB
-REMOTE_VERSION_FILE = "download.json"
-
-
-class RemoteVersion(NamedTuple):
-    """What tells one upload of a file from the next. A download resumes only within one."""
-
-    size: int | None = None
-    validator: Annotated[str | None, "edition"] = None  # the ETag, or else the date
-
-
-REMOTE_VERSION_FORMAT = Format[RemoteVersion]("download note", 1, RemoteVersion)
-
-
-def remote_version_of(response: HTTPResponse) -> RemoteVersion:
-    validator = response.headers.get("ETag")
-    # A weak tag does not promise the same bytes.
-    if not validator or validator.startswith("W/"):
-        validator = response.headers.get("Last-Modified")
-    return RemoteVersion(full_size(response), validator or None)
-
-
-def urls_for(link: str, index: str | None) -> list[str]:
-    """Where to look for a file that an index lists, in order.
-
-    A mirror often copies pages whose links lead to the original's hosts, or to paths from its root.
-    """
-    if index is None or is_file_url(link):
-        return [link]
-    path = urlsplit(link).path
-    _, is_below_index, rest = path.rpartition(f"/{name_of(index.rstrip('/'))}/")
-    if not is_below_index:
-        rest = name_of(path)
-    under_index = folder_url(index) + rest
-    if is_pytorch_host(link) and not is_pytorch_host(index):
-        return [under_index, link]
-    return unique([link, under_index])
-
-
-def is_pytorch_host(url: str) -> bool:
-    """Is it on one of the hosts that a mirror stands in for?"""
-    return f".{urlsplit(url).hostname}".endswith(f".{MIRRORED_DOMAIN}")
-
-
-def is_worth_another_url(error: HttpError, url: str, other: str) -> bool:
-    """A host that says that it has no such file, or wants a login, is believed unless it is a mirror's."""
-    is_mirrors = is_pytorch_host(other) or urlsplit(url).netloc == urlsplit(other).netloc
-    return is_mirrors or error.status not in (401, 404, 410)
-
-
-class RemoteFile(NamedTuple):
-    """One upload of a file on a server, of which parts can be asked for."""
-
-    http: Http
-    url: str
-    remote_version: RemoteVersion
-
-    @property
-    def is_worth_reading_ahead(self) -> bool:
-        size = self.remote_version.size or 0
-        return size > SMALLEST_TO_READ_AHEAD and self.remote_version.validator is not None and not is_file_url(self.url)
-
-    def open_range(self, start: int, end: int | None = None) -> HTTPResponse:
-        wanted = f"bytes={start}-"
-        if end is not None:
-            wanted += str(end - 1)
-        return self.http.open(self.url, {"Range": wanted, "If-Range": self.remote_version.validator or ""})
-
-    def is_part_from(self, response: HTTPResponse, start: int) -> bool:
-        """Is this the same file from that offset? Servers may ignore If-Range."""
-        offset = first_number_in(response.headers.get("Content-Range", ""))
-        return response.status == 206 and offset == start and remote_version_of(response) == self.remote_version
-
-
-class Download:
-    """A file arriving on another thread. It resumes, and may be read while it grows."""
-
-    def __init__(self, http: Http, urls: Sequence[str], path: Path, stop: threading.Event) -> None:
-        self.http = http
-        self.url = urls[0]
-        self.path = path
-        self.remote_version = (
-            REMOTE_VERSION_FORMAT.read_if_intact(path.with_name(REMOTE_VERSION_FILE)) or RemoteVersion()
-        )
-        self.received = 0  # the bytes on disk that are known to belong to this upload
-        self._fallback_url = first(urls[1:])
-        self._stop = stop
-        self._has_ended = False
-        self._changed = threading.Condition()
-        self._task = Task(self._run)
-
-    @property
-    def remote(self) -> RemoteFile:
-        return RemoteFile(self.http, self.url, self.remote_version)
-
-    def wait_for(self, size: int) -> None:
-        """Block until that many bytes are on disk, or all there are."""
-        if self._stop.is_set():
-            raise Error("the download was stopped")
-        if self.received >= size:
-            return
-        with self._changed:
-            while self.received < size and not self._has_ended:
-                self._changed.wait(0.2)
-        if self.received < size:
-            self._task.result()  # raises what ended it
-
-    def sha256(self) -> str:
-        """Wait for the end, and return the whole file's hash."""
-        return self._task.result()
-
-    def _run(self) -> str:
-        try:
-            return self._from_either_url()
-        finally:
-            self._has_ended = True
-            self._set_received(self.received)
-
-    def _from_either_url(self) -> str:
-        fallback = self._fallback_url
-        try:
-            return self.http.retrying(self._attempt, lambda: self.received, can_go_elsewhere=fallback is not None)
-        except HttpError as error:
-            if fallback is None or not is_worth_another_url(error, self.url, fallback):
-                raise
-            self.http.log.say("Trying", f"{fallback}, because {error}")
-            self.url = fallback
-            try:
-                return self.http.retrying(self._attempt, lambda: self.received)
-            except NotFound:
-                raise error from None
-
-    def _set_received(self, size: int) -> None:
-        with self._changed:
-            self.received = size
-            self._changed.notify_all()
-
-    def _resumable_size(self) -> int:
-        if not self.remote_version.size or not self.remote_version.validator or not self.path.exists():
-            return 0
-        # One byte is left to ask for even if all are here: the answer confirms the upload.
-        return min(self.path.stat().st_size, self.remote_version.size - 1)
-
-    def _connect(self) -> tuple[HTTPResponse, int]:
-        """A response, and the offset at which it starts."""
-        start = self._resumable_size()
-        if not start:
-            return self.http.open(self.url), 0
-        try:
-            response = self.remote.open_range(start)
-        except HttpError as error:
-            if error.status != 416:  # the file has become shorter
-                raise
-            return self.http.open(self.url), 0
-        if self.remote.is_part_from(response, start):
-            self.http.log.say("Resuming", f"after {human_size(start)}")
-            return response, start
-        if response.status == 206:  # a part of another upload
-            response.close()
-            return self.http.open(self.url), 0
-        return response, 0
-
-    def _start_over(self, response: HTTPResponse) -> None:
-        self._set_received(0)
-        self.path.write_bytes(b"")
-        self.remote_version = remote_version_of(response)
-        REMOTE_VERSION_FORMAT.write(self.path.with_name(REMOTE_VERSION_FILE), self.remote_version)
-
-    def _attempt(self) -> str:
-        response, start = self._connect()
-        with response:
-            if not start:
-                self._start_over(response)
-            size = self.remote_version.size or 0
-            self._check_size(size)
-            require_space(self.path.parent, size - start, f"download {self.path.name}")
-            os.truncate(self.path, start)
-            self._set_received(start)
-            return self._receive(response)
-
-    def _receive(self, response: HTTPResponse) -> str:
-        hasher = sha256_of(self.path)
-        meter = DownloadMeter(self.http.log, self.remote_version.size, resumed_at=self.received)
-        with self.path.open("ab") as file:
-            while chunk := self._read(response):
-                file.write(chunk)
-                file.flush()
-                hasher.update(chunk)
-                self._set_received(self.received + len(chunk))
-                self._check_size(self.received)
-                meter.update(self.received)
-        return hasher.hexdigest()
-
-    def _read(self, response: HTTPResponse) -> bytes:
-        if self._stop.is_set():
-            raise Error("the download was stopped")
-        size = self.remote_version.size
-        with network_errors(self.url):
-            chunk = response.read1(CHUNK_SIZE)
-            if not chunk and size not in (None, self.received):
-                raise ConnectionError(f"the download was cut after {self.received:,} of {size:,} bytes")
-        return chunk
-
-    def _check_size(self, size: int) -> None:
-        if size > WHEEL_LIMIT:
-            raise Error(f"{self.url} is over {human_size(WHEEL_LIMIT)}, the limit for a wheel", "Check the URL.")
-
-
-class RangeReader:
-    """A remote file as a seekable one, whose parts are fetched ahead through Range requests.
-
-    A zip's directory is at its end. Reading it early lets unpacking, git and the installer
-    all work while the rest arrives.
-    """
-
-    BLOCK_SIZE = 1 << 18
-
-    def __init__(self, remote: RemoteFile) -> None:
-        self._remote = remote
-        self._size = remote.remote_version.size or 0
-        self._position = 0
-        self._blocks: dict[int, bytes] = {}  # by their offsets
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
-        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}
-        self._position = origins[whence] + offset
-        return self._position
-
-    def read(self, size: int = -1, /) -> bytes:
-        start = self._position
-        end = self._size
-        if size >= 0:
-            end = min(start + size, end)
-        self._position = end
-        offset = self._block_with(start, end)
-        return self._blocks[offset][start - offset : end - offset]
-
-    def _block_with(self, start: int, end: int) -> int:
-        """The offset of a block that covers those bytes. It is fetched if need be."""
-        for offset, block in self._blocks.items():
-            if offset <= start and end <= offset + len(block):
-                return offset
-        offset = start - start % self.BLOCK_SIZE
-        block_end = min(end + self.BLOCK_SIZE, self._size)
-        remote = self._remote
-        with remote.open_range(offset, block_end) as response, network_errors(remote.url):
-            if not remote.is_part_from(response, offset):
-                raise ConnectionError("the server does not serve ranges")
-            self._blocks[offset] = response.read(block_end - offset)
-        return offset
-
-    def matches(self, path: Path) -> bool:
-        """Is what was read ahead what arrived in the end? Only then does the hash cover it."""
-        with path.open("rb") as file:
-            for offset, block in self._blocks.items():
-                file.seek(offset)
-                if file.read(len(block)) != block:
-                    return False
-        return True
-
-
-# ======================================================================================
-# Indexes
-# ======================================================================================
+# ---- Indexes -------------------------------------------------------------------------
 
 STALE_AFTER = timedelta(days=7)  # a variant that lags the others by more is no longer being built
-TAG_LIMIT = 1_000_000
-LONGEST_TAG = 1 * MB
-JSON_START = re.compile(r'\s*\{\s*"')
-SIGN_IN_TITLE = re.compile(r"<title>[^<]{0,200}\b(sign|log)[ -]?(in|on)\b", re.IGNORECASE)
-SIGN_IN_PATH = re.compile(r"/(login|sign[_-]?in|sso|saml2?|oauth2?)\b", re.IGNORECASE)
+_TAG_LIMIT = 1_000_000
+_LONGEST_TAG = 1 * MB
+_JSON_START = re.compile(r'\s*\{\s*"')
+_SIGN_IN_TITLE = re.compile(r"<title>[^<]{0,200}\b(sign|log)[ -]?(in|on)\b", re.IGNORECASE)
+_SIGN_IN_PATH = re.compile(r"/(login|sign[_-]?in|sso|saml2?|oauth2?)\b", re.IGNORECASE)
 
 
-class Tag(NamedTuple):
+class _Tag(NamedTuple):
     """Only what we read of it is kept, as a page can have millions of attributes."""
 
     name: str
@@ -3800,11 +3404,11 @@ class Tag(NamedTuple):
     asks_for_password: bool
 
 
-def not_an_index_error(page: Page, reason: str) -> HttpError:
+def _not_an_index_error(page: _Page, reason: str) -> HttpError:
     return HttpError(f"{page.url} is not an index page: {reason}", "Check the URL.")
 
 
-def tags_in(page: Page) -> list[Tag]:
+def _tags_in(page: _Page) -> list[_Tag]:
     """The start tags of a page."""
     from html.parser import HTMLParser
 
@@ -3813,34 +3417,34 @@ def tags_in(page: Page) -> list[Tag]:
     class Collector(HTMLParser):
         def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
             values = dict(attrs)
-            tags.append(Tag(tag, values.get("href"), "data-yanked" in values, values.get("type") == "password"))
+            tags.append(_Tag(tag, values.get("href"), "data-yanked" in values, values.get("type") == "password"))
 
-    if page.text.count("<") > TAG_LIMIT:
-        raise not_an_index_error(page, f"it has more than {TAG_LIMIT:,} tags")
+    if page.text.count("<") > _TAG_LIMIT:
+        raise _not_an_index_error(page, f"it has more than {_TAG_LIMIT:,} tags")
     # The parser raises AssertionError for a `<![` that it does not know. To browsers, that starts a comment.
     html = page.text.replace("<![", "<!_")
     parser = Collector()
     # In pieces, as the parser takes time and memory out of all proportion for one huge tag.
-    for start in range(0, len(html), LONGEST_TAG):
+    for start in range(0, len(html), _LONGEST_TAG):
         try:
-            parser.feed(html[start : start + LONGEST_TAG])
+            parser.feed(html[start : start + _LONGEST_TAG])
         except ValueError:  # a character reference with thousands of digits
-            raise not_an_index_error(page, "it is not valid HTML") from None
-        if len(parser.rawdata) > LONGEST_TAG:
-            raise not_an_index_error(page, f"it has a tag of over {human_size(LONGEST_TAG)}")
+            raise _not_an_index_error(page, "it is not valid HTML") from None
+        if len(parser.rawdata) > _LONGEST_TAG:
+            raise _not_an_index_error(page, f"it has a tag of over {human_size(_LONGEST_TAG)}")
     return tags
 
 
-def is_sign_in_page(page: Page, tags: Sequence[Tag]) -> bool:
+def _is_sign_in_page(page: _Page, tags: Sequence[_Tag]) -> bool:
     if any(tag.name == "input" and tag.asks_for_password for tag in tags):
         return True
     names = {tag.name for tag in tags}
     if "form" in names and "a" not in names:  # single sign-on, which submits itself
         return True
-    return bool(SIGN_IN_TITLE.search(page.text) or SIGN_IN_PATH.search(urlsplit(page.url).path))
+    return bool(_SIGN_IN_TITLE.search(page.text) or _SIGN_IN_PATH.search(urlsplit(page.url).path))
 
 
-def joined_url(base: str, link: str) -> str | None:
+def _joined_url(base: str, link: str) -> str | None:
     try:
         url = urljoin(base, link.strip())
         urlsplit(url)
@@ -3849,9 +3453,9 @@ def joined_url(base: str, link: str) -> str | None:
     return url
 
 
-def html_links(page: Page) -> Iterator[str | None]:
-    tags = tags_in(page)
-    if ".whl" not in page.text and is_sign_in_page(page, tags):
+def _html_links(page: _Page) -> Iterator[str | None]:
+    tags = _tags_in(page)
+    if ".whl" not in page.text and _is_sign_in_page(page, tags):
         raise HttpError(
             f"{page.url} is a sign-in page, not an index",
             "Put a login or a token in the URL or in your netrc. On a guest network, sign in with a browser first.",
@@ -3861,37 +3465,37 @@ def html_links(page: Page) -> Iterator[str | None]:
         if tag.href is None or tag.is_yanked:
             continue
         if tag.name == "base":
-            base = joined_url(base, tag.href) or base
+            base = _joined_url(base, tag.href) or base
         elif tag.name == "a":
-            yield joined_url(base, tag.href)
+            yield _joined_url(base, tag.href)
 
 
-def json_links(page: Page) -> Iterator[str | None]:
+def _json_links(page: _Page) -> Iterator[str | None]:
     """The links of a page in the simple API's JSON form."""
-    if sum(map(page.text.count, "{[,")) > TAG_LIMIT:
-        raise not_an_index_error(page, f"it has more than {TAG_LIMIT:,} values")
+    if sum(map(page.text.count, "{[,")) > _TAG_LIMIT:
+        raise _not_an_index_error(page, f"it has more than {_TAG_LIMIT:,} values")
     try:
         content = json.loads(page.text)
         if "projects" in content:
             for project in content["projects"]:
-                yield joined_url(page.url, f"{project['name']}/")
+                yield _joined_url(page.url, f"{project['name']}/")
             return
         for file in content["files"]:
             link = file["url"]
             if sha256 := file.get("hashes", {}).get("sha256"):
                 link += f"#sha256={sha256}"
             if not file.get("yanked"):
-                yield joined_url(page.url, link)
+                yield _joined_url(page.url, link)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        raise not_an_index_error(page, f"it says {page.text[:200].strip()!r}") from None
+        raise _not_an_index_error(page, f"it says {page.text[:200].strip()!r}") from None
 
 
-def links_in(page: Page) -> list[str]:
+def _links_in(page: _Page) -> list[str]:
     """The absolute links of a simple-index page, without yanked files and foreign schemes."""
-    if JSON_START.match(page.text):
-        links = json_links(page)
+    if _JSON_START.match(page.text):
+        links = _json_links(page)
     else:
-        links = html_links(page)
+        links = _html_links(page)
     schemes = ("http", "https", urlsplit(page.url).scheme)
     return [link for link in links if link and urlsplit(link).scheme in schemes]
 
@@ -3923,7 +3527,7 @@ class Mirror:
     def variants(self) -> list[Variant]:
         """Those that are listed, highest first. The listing mixes them with the names of packages."""
         found = set()
-        for link in links_in(self.http.page(folder_url(self.url))):
+        for link in _links_in(self.http.page(folder_url(self.url))):
             folder = urlsplit(link).path.removesuffix("/index.html").removesuffix("/")
             name = name_of(folder)
             variant = Variant.parse(name)
@@ -3989,29 +3593,297 @@ class Mirror:
 
 
 # ======================================================================================
-# Reading archives
+# The cache
 # ======================================================================================
 
-MEMBER_LIMIT = 500_000
-DIRECTORY_LIMIT = 64 * MB
-UNPACKED_LIMIT = 128 * GB
-TEXT_LIMIT = 16 * MB  # for the members that are read into memory
+# ---- Downloads -----------------------------------------------------------------------
+
+_WHEEL_LIMIT = 64 * GB
+_SMALLEST_TO_READ_AHEAD = 4 * MB
+_REMOTE_VERSION_FILE = "download.json"
+
+
+class _RemoteVersion(NamedTuple):
+    """What tells one upload of a file from the next. A download resumes only within one."""
+
+    size: int | None = None
+    validator: Annotated[str | None, "edition"] = None  # the ETag, or else the date
+
+
+_REMOTE_VERSION_FORMAT = Format[_RemoteVersion]("download note", 1, _RemoteVersion)
+
+
+def _remote_version_of(response: HTTPResponse) -> _RemoteVersion:
+    validator = response.headers.get("ETag")
+    # A weak tag does not promise the same bytes.
+    if not validator or validator.startswith("W/"):
+        validator = response.headers.get("Last-Modified")
+    return _RemoteVersion(full_size(response), validator or None)
+
+
+def _urls_for(link: str, index: str | None) -> list[str]:
+    """Where to look for a file that an index lists, in order.
+
+    A mirror often copies pages whose links lead to the original's hosts, or to paths from its root.
+    """
+    if index is None or is_file_url(link):
+        return [link]
+    path = urlsplit(link).path
+    _, is_below_index, rest = path.rpartition(f"/{name_of(index.rstrip('/'))}/")
+    if not is_below_index:
+        rest = name_of(path)
+    under_index = folder_url(index) + rest
+    if _is_pytorch_host(link) and not _is_pytorch_host(index):
+        return [under_index, link]
+    return unique([link, under_index])
+
+
+def _is_pytorch_host(url: str) -> bool:
+    """Is it on one of the hosts that a mirror stands in for?"""
+    return f".{urlsplit(url).hostname}".endswith(f".{MIRRORED_DOMAIN}")
+
+
+def _is_worth_another_url(error: HttpError, url: str, other: str) -> bool:
+    """A host that says that it has no such file, or wants a login, is believed unless it is a mirror's."""
+    is_mirrors = _is_pytorch_host(other) or urlsplit(url).netloc == urlsplit(other).netloc
+    return is_mirrors or error.status not in (401, 404, 410)
+
+
+class _RemoteFile(NamedTuple):
+    """One upload of a file on a server, of which parts can be asked for."""
+
+    http: Http
+    url: str
+    remote_version: _RemoteVersion
+
+    @property
+    def is_worth_reading_ahead(self) -> bool:
+        size = self.remote_version.size or 0
+        return (
+            size > _SMALLEST_TO_READ_AHEAD and self.remote_version.validator is not None and not is_file_url(self.url)
+        )
+
+    def open_range(self, start: int, end: int | None = None) -> HTTPResponse:
+        wanted = f"bytes={start}-"
+        if end is not None:
+            wanted += str(end - 1)
+        return self.http.open(self.url, {"Range": wanted, "If-Range": self.remote_version.validator or ""})
+
+    def is_part_from(self, response: HTTPResponse, start: int) -> bool:
+        """Is this the same file from that offset? Servers may ignore If-Range."""
+        offset = first_number_in(response.headers.get("Content-Range", ""))
+        return response.status == 206 and offset == start and _remote_version_of(response) == self.remote_version
+
+
+class _Download:
+    """A file arriving on another thread. It resumes, and may be read while it grows."""
+
+    def __init__(self, http: Http, urls: Sequence[str], path: Path, stop: threading.Event) -> None:
+        self.http = http
+        self.url = urls[0]
+        self.path = path
+        self.remote_version = (
+            _REMOTE_VERSION_FORMAT.read_if_intact(path.with_name(_REMOTE_VERSION_FILE)) or _RemoteVersion()
+        )
+        self.received = 0  # the bytes on disk that are known to belong to this upload
+        self._fallback_url = first(urls[1:])
+        self._stop = stop
+        self._has_ended = False
+        self._changed = threading.Condition()
+        self._task = Task(self._run)
+
+    @property
+    def remote(self) -> _RemoteFile:
+        return _RemoteFile(self.http, self.url, self.remote_version)
+
+    def wait_for(self, size: int) -> None:
+        """Block until that many bytes are on disk, or all there are."""
+        if self._stop.is_set():
+            raise Error("the download was stopped")
+        if self.received >= size:
+            return
+        with self._changed:
+            while self.received < size and not self._has_ended:
+                self._changed.wait(0.2)
+        if self.received < size:
+            self._task.result()  # raises what ended it
+
+    def sha256(self) -> str:
+        """Wait for the end, and return the whole file's hash."""
+        return self._task.result()
+
+    def _run(self) -> str:
+        try:
+            return self._from_either_url()
+        finally:
+            self._has_ended = True
+            self._set_received(self.received)
+
+    def _from_either_url(self) -> str:
+        fallback = self._fallback_url
+        try:
+            return self.http.retrying(self._attempt, lambda: self.received, can_go_elsewhere=fallback is not None)
+        except HttpError as error:
+            if fallback is None or not _is_worth_another_url(error, self.url, fallback):
+                raise
+            self.http.log.say("Trying", f"{fallback}, because {error}")
+            self.url = fallback
+            try:
+                return self.http.retrying(self._attempt, lambda: self.received)
+            except NotFound:
+                raise error from None
+
+    def _set_received(self, size: int) -> None:
+        with self._changed:
+            self.received = size
+            self._changed.notify_all()
+
+    def _resumable_size(self) -> int:
+        if not self.remote_version.size or not self.remote_version.validator or not self.path.exists():
+            return 0
+        # One byte is left to ask for even if all are here: the answer confirms the upload.
+        return min(self.path.stat().st_size, self.remote_version.size - 1)
+
+    def _connect(self) -> tuple[HTTPResponse, int]:
+        """A response, and the offset at which it starts."""
+        start = self._resumable_size()
+        if not start:
+            return self.http.open(self.url), 0
+        try:
+            response = self.remote.open_range(start)
+        except HttpError as error:
+            if error.status != 416:  # the file has become shorter
+                raise
+            return self.http.open(self.url), 0
+        if self.remote.is_part_from(response, start):
+            self.http.log.say("Resuming", f"after {human_size(start)}")
+            return response, start
+        if response.status == 206:  # a part of another upload
+            response.close()
+            return self.http.open(self.url), 0
+        return response, 0
+
+    def _start_over(self, response: HTTPResponse) -> None:
+        self._set_received(0)
+        self.path.write_bytes(b"")
+        self.remote_version = _remote_version_of(response)
+        _REMOTE_VERSION_FORMAT.write(self.path.with_name(_REMOTE_VERSION_FILE), self.remote_version)
+
+    def _attempt(self) -> str:
+        response, start = self._connect()
+        with response:
+            if not start:
+                self._start_over(response)
+            size = self.remote_version.size or 0
+            self._check_size(size)
+            require_space(self.path.parent, size - start, f"download {self.path.name}")
+            os.truncate(self.path, start)
+            self._set_received(start)
+            return self._receive(response)
+
+    def _receive(self, response: HTTPResponse) -> str:
+        hasher = sha256_of(self.path)
+        meter = DownloadMeter(self.http.log, self.remote_version.size, resumed_at=self.received)
+        with self.path.open("ab") as file:
+            while chunk := self._read(response):
+                file.write(chunk)
+                file.flush()
+                hasher.update(chunk)
+                self._set_received(self.received + len(chunk))
+                self._check_size(self.received)
+                meter.update(self.received)
+        return hasher.hexdigest()
+
+    def _read(self, response: HTTPResponse) -> bytes:
+        if self._stop.is_set():
+            raise Error("the download was stopped")
+        size = self.remote_version.size
+        with network_errors(self.url):
+            chunk = response.read1(CHUNK_SIZE)
+            if not chunk and size not in (None, self.received):
+                raise ConnectionError(f"the download was cut after {self.received:,} of {size:,} bytes")
+        return chunk
+
+    def _check_size(self, size: int) -> None:
+        if size > _WHEEL_LIMIT:
+            raise Error(f"{self.url} is over {human_size(_WHEEL_LIMIT)}, the limit for a wheel", "Check the URL.")
+
+
+class _RangeReader:
+    """A remote file as a seekable one, whose parts are fetched ahead through Range requests.
+
+    A zip's directory is at its end. Reading it early lets unpacking, git and the installer
+    all work while the rest arrives.
+    """
+
+    BLOCK_SIZE = 1 << 18
+
+    def __init__(self, remote: _RemoteFile) -> None:
+        self._remote = remote
+        self._size = remote.remote_version.size or 0
+        self._position = 0
+        self._blocks: dict[int, bytes] = {}  # by their offsets
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}
+        self._position = origins[whence] + offset
+        return self._position
+
+    def read(self, size: int = -1, /) -> bytes:
+        start = self._position
+        end = self._size
+        if size >= 0:
+            end = min(start + size, end)
+        self._position = end
+        offset = self._block_with(start, end)
+        return self._blocks[offset][start - offset : end - offset]
+
+    def _block_with(self, start: int, end: int) -> int:
+        """The offset of a block that covers those bytes. It is fetched if need be."""
+        for offset, block in self._blocks.items():
+            if offset <= start and end <= offset + len(block):
+                return offset
+        offset = start - start % self.BLOCK_SIZE
+        block_end = min(end + self.BLOCK_SIZE, self._size)
+        remote = self._remote
+        with remote.open_range(offset, block_end) as response, network_errors(remote.url):
+            if not remote.is_part_from(response, offset):
+                raise ConnectionError("the server does not serve ranges")
+            self._blocks[offset] = response.read(block_end - offset)
+        return offset
+
+    def matches(self, path: Path) -> bool:
+        """Is what was read ahead what arrived in the end? Only then does the hash cover it."""
+        with path.open("rb") as file:
+            for offset, block in self._blocks.items():
+                file.seek(offset)
+                if file.read(len(block)) != block:
+                    return False
+        return True
+
+
+# ---- Reading archives ----------------------------------------------------------------
+
+_MEMBER_LIMIT = 500_000
+_DIRECTORY_LIMIT = 64 * MB
+_UNPACKED_LIMIT = 128 * GB
+_TEXT_LIMIT = 16 * MB  # for the members that are read into memory
 
 # The header before each member's data ends in the lengths of its name and its extra field.
-LOCAL_HEADER = struct.Struct("<26xHH")
-ENCRYPTED_FLAG = 0x1
-STORED = 0
-DEFLATED = 8
-READ_SIZE = 1 << 17
+_LOCAL_HEADER = struct.Struct("<26xHH")
+_ENCRYPTED_FLAG = 0x1
+_STORED = 0
+_DEFLATED = 8
+_READ_SIZE = 1 << 17
 
-DESCRIBING_MEMBER = re.compile(
+_DESCRIBING_MEMBER = re.compile(
     r"""
     [^/]+ \.dist-info / (?P<metadata> METADATA | WHEEL | entry_points\.txt | top_level\.txt )
     | [^/]+ / version\.py
     """,
     re.VERBOSE,
 )
-UNSAFE_PATH_PART = re.compile(
+_UNSAFE_PATH_PART = re.compile(
     r"""
     / ( [.\ ]*         # empty, `.` or `..`; Windows drops trailing dots and spaces
       | \.git [.\ ]*
@@ -4020,7 +3892,7 @@ UNSAFE_PATH_PART = re.compile(
     """,
     re.VERBOSE | re.IGNORECASE,
 )
-UNSAFE_CHARACTER = re.compile(
+_UNSAFE_CHARACTER = re.compile(
     r"""
     \\               # a separator on Windows
     | ^ [^/]* :      # a drive
@@ -4032,7 +3904,7 @@ UNSAFE_CHARACTER = re.compile(
 
 
 @stored_as_row
-class Member(NamedTuple):
+class _Member(NamedTuple):
     """A file of a wheel."""
 
     size: int
@@ -4044,11 +3916,11 @@ class Member(NamedTuple):
         return Fingerprint(self.size, self.crc)
 
 
-class MemberList(NamedTuple):
-    members: Mapping[str, Member]
+class _MemberList(NamedTuple):
+    members: Mapping[str, _Member]
 
 
-class EntryRecord(NamedTuple):
+class _EntryRecord(NamedTuple):
     """What describes a wheel in the cache."""
 
     wheel: Wheel
@@ -4066,7 +3938,7 @@ class BadWheel(Error):
 
 
 @contextlib.contextmanager
-def archive_errors(wheel: Wheel) -> Iterator[None]:
+def _archive_errors(wheel: Wheel) -> Iterator[None]:
     """Turn what goes wrong in reading an archive into a BadWheel."""
     try:
         yield
@@ -4074,7 +3946,7 @@ def archive_errors(wheel: Wheel) -> Iterator[None]:
         raise BadWheel(wheel, str(error)) from None
 
 
-class Seekable(Protocol):
+class _Seekable(Protocol):
     """A file on disk, or a RangeReader."""
 
     def seek(self, offset: int, whence: int = ..., /) -> int: ...
@@ -4082,10 +3954,10 @@ class Seekable(Protocol):
     def read(self, size: int = ..., /) -> bytes: ...
 
 
-class LimitedReader:
+class _LimitedReader:
     """Keeps zipfile from reading a directory of any size into memory."""
 
-    def __init__(self, archive: Seekable) -> None:
+    def __init__(self, archive: _Seekable) -> None:
         self._archive = archive
 
     def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
@@ -4095,68 +3967,68 @@ class LimitedReader:
         return self._archive.seek(0, os.SEEK_CUR)
 
     def read(self, size: int = -1, /) -> bytes:
-        if size > DIRECTORY_LIMIT:
-            raise ValueError(f"its directory is over {human_size(DIRECTORY_LIMIT)}, the limit")
+        if size > _DIRECTORY_LIMIT:
+            raise ValueError(f"its directory is over {human_size(_DIRECTORY_LIMIT)}, the limit")
         return self._archive.read(size)
 
 
-class PackedMember(NamedTuple):
+class _PackedMember(NamedTuple):
     """A member as the archive holds it."""
 
     header_offset: int
     packed_size: int
     is_deflated: bool
     name: str
-    member: Member
+    member: _Member
 
 
-def checked_member(info: ZipInfo, data_end: int) -> PackedMember:
+def _checked_member(info: ZipInfo, data_end: int) -> _PackedMember:
     """A record of the zip's directory, provided that it is safe to unpack."""
     name = info.orig_filename  # `filename` has been tidied, which would hide what is wrong with it
     mode = info.external_attr >> 16
     if not 0 <= info.header_offset <= data_end - info.compress_size:
         raise ValueError("its directory is damaged")
     is_stream = HOST is WINDOWS and ":" in name  # elsewhere, AMD's kernels have a colon in their names
-    if UNSAFE_PATH_PART.search(f"/{name.removesuffix('/')}/") or UNSAFE_CHARACTER.search(name) or is_stream:
+    if _UNSAFE_PATH_PART.search(f"/{name.removesuffix('/')}/") or _UNSAFE_CHARACTER.search(name) or is_stream:
         raise ValueError(f"its member {name!r} has an unsafe path")
     if stat.S_ISLNK(mode):
         raise ValueError(f"its member {name!r} is a symlink")
-    if info.compress_type not in (STORED, DEFLATED) or info.flag_bits & ENCRYPTED_FLAG:
+    if info.compress_type not in (_STORED, _DEFLATED) or info.flag_bits & _ENCRYPTED_FLAG:
         raise ValueError(f"its member {name!r} is neither stored nor deflated")
-    return PackedMember(
+    return _PackedMember(
         header_offset=info.header_offset,
         packed_size=info.compress_size,
-        is_deflated=info.compress_type == DEFLATED,
+        is_deflated=info.compress_type == _DEFLATED,
         name=name,
-        member=Member(info.file_size, info.CRC, executable=bool(mode & 0o111)),
+        member=_Member(info.file_size, info.CRC, executable=bool(mode & 0o111)),
     )
 
 
-def list_members(archive: Seekable) -> list[PackedMember]:
+def _list_members(archive: _Seekable) -> list[_PackedMember]:
     """The archive's files in stored order, provided that all of them are safe to unpack."""
     import zipfile
 
     try:
-        directory = zipfile.ZipFile(LimitedReader(archive))
+        directory = zipfile.ZipFile(_LimitedReader(archive))
     except (zipfile.BadZipFile, NotImplementedError) as error:
         raise ValueError(str(error)) from None
     infos = directory.infolist()
-    if len(infos) > MEMBER_LIMIT:
-        raise ValueError(f"it has more than {MEMBER_LIMIT:,} members, the limit")
-    records = (checked_member(info, directory.start_dir) for info in infos)
+    if len(infos) > _MEMBER_LIMIT:
+        raise ValueError(f"it has more than {_MEMBER_LIMIT:,} members, the limit")
+    records = (_checked_member(info, directory.start_dir) for info in infos)
     files = sorted(packed for packed in records if not packed.name.endswith("/"))
-    if sum(packed.member.size for packed in files) > UNPACKED_LIMIT:
-        raise ValueError(f"it unpacks to more than {human_size(UNPACKED_LIMIT)}, the limit")
+    if sum(packed.member.size for packed in files) > _UNPACKED_LIMIT:
+        raise ValueError(f"it unpacks to more than {human_size(_UNPACKED_LIMIT)}, the limit")
     names = {packed.name for packed in files}
     if len(names) < len(files) or not names.isdisjoint(folders_of(names)):
         raise ValueError("two of its members have the same path")
     return files
 
 
-class MemberReader:
+class _MemberReader:
     """Reads members' contents. Unlike zipfile, it can do so while the archive is still arriving."""
 
-    def __init__(self, archive: Seekable, download: Download | None = None) -> None:
+    def __init__(self, archive: _Seekable, download: _Download | None = None) -> None:
         self._archive = archive
         self._download = download
         self._zlib = fastest_zlib()
@@ -4167,15 +4039,15 @@ class MemberReader:
         self._archive.seek(offset)
         return self._archive.read(size)
 
-    def _packed_pieces(self, packed: PackedMember) -> Iterator[bytes]:
-        header = self._read(packed.header_offset, LOCAL_HEADER.size)
-        name_length, extra_length = LOCAL_HEADER.unpack(header)
-        start = packed.header_offset + LOCAL_HEADER.size + name_length + extra_length
+    def _packed_pieces(self, packed: _PackedMember) -> Iterator[bytes]:
+        header = self._read(packed.header_offset, _LOCAL_HEADER.size)
+        name_length, extra_length = _LOCAL_HEADER.unpack(header)
+        start = packed.header_offset + _LOCAL_HEADER.size + name_length + extra_length
         end = start + packed.packed_size
-        for offset in range(start, end, READ_SIZE):
-            yield self._read(offset, min(READ_SIZE, end - offset))
+        for offset in range(start, end, _READ_SIZE):
+            yield self._read(offset, min(_READ_SIZE, end - offset))
 
-    def _pieces(self, packed: PackedMember) -> Iterator[bytes]:
+    def _pieces(self, packed: _PackedMember) -> Iterator[bytes]:
         if not packed.is_deflated:
             yield from self._packed_pieces(packed)
             return
@@ -4185,7 +4057,7 @@ class MemberReader:
                 yield piece
                 data = inflater.unconsumed_tail
 
-    def content(self, packed: PackedMember) -> Iterator[bytes]:
+    def content(self, packed: _PackedMember) -> Iterator[bytes]:
         """A member's content in pieces of bounded size, checked against the directory."""
         size = 0
         crc = 0
@@ -4198,13 +4070,13 @@ class MemberReader:
         if Fingerprint(size, crc) != packed.member.fingerprint:
             raise ValueError(f"its member {packed.name!r} fails the size or CRC check")
 
-    def check(self, packed: PackedMember) -> None:
+    def check(self, packed: _PackedMember) -> None:
         for _ in self.content(packed):
             pass
 
 
-class WheelContents(NamedTuple):
-    members: Sequence[PackedMember]
+class _WheelContents(NamedTuple):
+    members: Sequence[_PackedMember]
     texts: Mapping[str, str]  # as in EntryRecord
 
     @property
@@ -4212,51 +4084,49 @@ class WheelContents(NamedTuple):
         return sum(packed.member.size for packed in self.members)
 
 
-def read_contents(wheel: Wheel, archive: Seekable) -> WheelContents:
+def _read_contents(wheel: Wheel, archive: _Seekable) -> _WheelContents:
     """A wheel's members, and the few texts that describe it."""
-    with archive_errors(wheel):
-        members = list_members(archive)
+    with _archive_errors(wheel):
+        members = _list_members(archive)
         describing = {}
         for packed in members:
-            if match := DESCRIBING_MEMBER.fullmatch(packed.name):
+            if match := _DESCRIBING_MEMBER.fullmatch(packed.name):
                 describing[match["metadata"] or packed.name] = packed
         if "METADATA" not in describing:
             raise ValueError("it has no METADATA")
-        if sum(packed.member.size for packed in describing.values()) > TEXT_LIMIT:
-            raise ValueError(f"its metadata is over {human_size(TEXT_LIMIT)}, the limit")
-        reader = MemberReader(archive)
+        if sum(packed.member.size for packed in describing.values()) > _TEXT_LIMIT:
+            raise ValueError(f"its metadata is over {human_size(_TEXT_LIMIT)}, the limit")
+        reader = _MemberReader(archive)
         texts = {}
         for name, packed in describing.items():
             texts[name] = decode_text(b"".join(reader.content(packed)))
-    return WheelContents(members, texts)
+    return _WheelContents(members, texts)
 
 
-def read_file_contents(wheel: Wheel, path: Path) -> WheelContents:
+def _read_file_contents(wheel: Wheel, path: Path) -> _WheelContents:
     with path.open("rb") as archive:
-        return read_contents(wheel, archive)
+        return _read_contents(wheel, archive)
 
 
-# ======================================================================================
-# Unpacking archives
-# ======================================================================================
+# ---- Unpacking archives --------------------------------------------------------------
 
-SMALL_MEMBER = 100_000  # packed; costs more in Python than in zlib
-BIG_MEMBER = 32 * MB  # packed; can take as long as all the others together
+_SMALL_MEMBER = 100_000  # packed; costs more in Python than in zlib
+_BIG_MEMBER = 32 * MB  # packed; can take as long as all the others together
 
 
-def batches_of(members: Sequence[PackedMember]) -> list[list[PackedMember]]:
+def _batches_of(members: Sequence[_PackedMember]) -> list[list[_PackedMember]]:
     """The work for the unpacking threads, in the order in which to start it.
 
     The small members make one batch: more threads would only compete for the interpreter.
     The big ones follow, and then the others in the order of their arrival.
     """
-    small = [packed for packed in members if packed.packed_size <= SMALL_MEMBER]
-    others = [packed for packed in members if packed.packed_size > SMALL_MEMBER]
-    others.sort(key=lambda packed: packed.packed_size // BIG_MEMBER, reverse=True)
+    small = [packed for packed in members if packed.packed_size <= _SMALL_MEMBER]
+    others = [packed for packed in members if packed.packed_size > _SMALL_MEMBER]
+    others.sort(key=lambda packed: packed.packed_size // _BIG_MEMBER, reverse=True)
     return [small, *([packed] for packed in others)]
 
 
-def write_member(path: str, pieces: Iterable[bytes], executable: bool, stamp: int) -> None:
+def _write_member(path: str, pieces: Iterable[bytes], executable: bool, stamp: int) -> None:
     """Without a file object, which costs as much as a small member's inflating."""
     flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
     mode = 0o666
@@ -4273,35 +4143,35 @@ def write_member(path: str, pieces: Iterable[bytes], executable: bool, stamp: in
     os.utime(path, (stamp, stamp))
 
 
-def unpack(
-    record: EntryRecord,
+def _unpack(
+    record: _EntryRecord,
     folder: Path,
-    members: Sequence[PackedMember],
+    members: Sequence[_PackedMember],
     wanted: Collection[str],
-    download: Download | None = None,
+    download: _Download | None = None,
 ) -> None:
     """Check those members of the archive in that folder, and write the wanted ones into its `files/`."""
     files = folder / "files"
     for name in sorted(folders_of(wanted) | {""}):
         os.makedirs(join(files, name), exist_ok=True)
-    batches = iter(batches_of(members))
+    batches = iter(_batches_of(members))
     failures: list[Exception] = []
 
-    def unpack_batches(reader: MemberReader) -> None:
+    def unpack_batches(reader: _MemberReader) -> None:
         for batch in batches:
             for packed in batch:
                 if failures:
                     return
                 if packed.name in wanted:
                     path = join(files, packed.name)
-                    write_member(path, reader.content(packed), packed.member.executable, record.stamp)
+                    _write_member(path, reader.content(packed), packed.member.executable, record.stamp)
                 else:
                     reader.check(packed)
 
     def work() -> None:
         try:
-            with archive_errors(record.wheel), open(join(folder, record.wheel.filename), "rb") as archive:
-                unpack_batches(MemberReader(archive, download))
+            with _archive_errors(record.wheel), open(join(folder, record.wheel.filename), "rb") as archive:
+                unpack_batches(_MemberReader(archive, download))
         except Exception as error:
             failures.append(error)
 
@@ -4313,13 +4183,11 @@ def unpack(
         raise failures[0]
 
 
-# ======================================================================================
-# The cache
-# ======================================================================================
+# ---- Entries and pruning -------------------------------------------------------------
 
-ENTRY_FILE = "entry.json"
-MEMBERS_FILE = "members.json"
-SIZE_UNITS = {
+_ENTRY_FILE = "entry.json"
+_MEMBERS_FILE = "members.json"
+_SIZE_UNITS = {
     **dict.fromkeys(["m", "mb"], MB),
     **dict.fromkeys(["g", "gb"], GB),
     **dict.fromkeys(["t", "tb"], 1000 * GB),
@@ -4327,10 +4195,10 @@ SIZE_UNITS = {
     **dict.fromkeys(["gi", "gib"], 2**30),
     **dict.fromkeys(["ti", "tib"], 2**40),
 }
-RESUMABLE_FOR = timedelta(days=3)
+_RESUMABLE_FOR = timedelta(days=3)
 
 
-class Claim(NamedTuple):
+class _Claim(NamedTuple):
     """The cache entries that a tree uses, or could roll back to."""
 
     root: str
@@ -4338,17 +4206,10 @@ class Claim(NamedTuple):
     keys: tuple[str, ...]
 
 
-CACHE_LAYOUT = "v1"
-ENTRY_FORMAT = Format[EntryRecord]("cache entry", 1, EntryRecord)
-MEMBERS_FORMAT = Format[MemberList]("member list", 1, MemberList)
-CLAIM_FORMAT = Format[Claim]("claim", 1, Claim)
-
-
-def unwritable_cache_error(error: OSError) -> Error:
-    return Error(
-        f"cannot write to the cache {Cache.home()}: {error.strerror}",
-        "Set NIGHTLY_CACHE_DIR to a folder of your own, best on the checkout's file system.",
-    )
+_CACHE_LAYOUT = "v1"
+_ENTRY_FORMAT = Format[_EntryRecord]("cache entry", 1, _EntryRecord)
+_MEMBERS_FORMAT = Format[_MemberList]("member list", 1, _MemberList)
+_CLAIM_FORMAT = Format[_Claim]("claim", 1, _Claim)
 
 
 class WheelInfo(NamedTuple):
@@ -4377,7 +4238,7 @@ class WheelInfo(NamedTuple):
         return git_version.lower()
 
 
-class PendingEntry:
+class _PendingEntry:
     """The end of a download: checking it whole, unpacking some members, and publishing the entry.
 
     It is put off until it is known which members are wanted. The download itself goes on meanwhile.
@@ -4404,16 +4265,16 @@ class Entry:
     Until its `pending` download has ended, the entry is described but is not in its folder.
     """
 
-    def __init__(self, folder: Path, record: EntryRecord) -> None:
+    def __init__(self, folder: Path, record: _EntryRecord) -> None:
         self.folder = folder
         self.record = record
         self.files = folder / "files"
         self.stamp_ns = record.stamp * 10**9
-        self.pending: PendingEntry | None = None
+        self.pending: _PendingEntry | None = None
 
     @staticmethod
     def load(folder: Path) -> Entry | None:
-        record = ENTRY_FORMAT.read_if_intact(folder / ENTRY_FILE)
+        record = _ENTRY_FORMAT.read_if_intact(folder / _ENTRY_FILE)
         if record is None:
             return None
         return Entry(folder, record)
@@ -4431,10 +4292,10 @@ class Entry:
         return self.folder / self.wheel.filename
 
     @cached_property
-    def members(self) -> Mapping[str, Member]:
-        if stored := MEMBERS_FORMAT.read_if_intact(self.folder / MEMBERS_FILE):
+    def members(self) -> Mapping[str, _Member]:
+        if stored := _MEMBERS_FORMAT.read_if_intact(self.folder / _MEMBERS_FILE):
             return stored.members
-        contents = read_file_contents(self.wheel, self.archive)
+        contents = _read_file_contents(self.wheel, self.archive)
         return {packed.name: packed.member for packed in contents.members}
 
     @cached_property
@@ -4453,14 +4314,14 @@ class Entry:
 
     @property
     def last_used(self) -> float:
-        status = lstat(self.folder / ENTRY_FILE)
+        status = lstat(self.folder / _ENTRY_FILE)
         if status is None:
             return 0
         return status.st_mtime
 
     def mark_used(self) -> None:
         with contextlib.suppress(OSError):
-            os.utime(self.folder / ENTRY_FILE)
+            os.utime(self.folder / _ENTRY_FILE)
 
     def holds(self, wheel: Wheel) -> bool:
         """Is this the file that a link means? The same name on another index may be another file."""
@@ -4486,7 +4347,7 @@ class Entry:
     def is_readable(self) -> bool:
         """Can its members be listed? That takes the list or the archive."""
         with contextlib.suppress(OSError):
-            if not starts_with_zeros(self.folder / MEMBERS_FILE):
+            if not starts_with_zeros(self.folder / _MEMBERS_FILE):
                 return True
         try:
             return bool(self.members)
@@ -4521,14 +4382,17 @@ class Cache:
     """
 
     def __init__(self) -> None:
-        self.root = Cache.home() / CACHE_LAYOUT
+        self.root = Cache.home() / _CACHE_LAYOUT
 
     def lock(self, name: str) -> Lock:
         """All writing to the cache starts with a lock."""
         try:
             return Lock(self.root / "locks" / name)
         except OSError as error:
-            raise unwritable_cache_error(error) from None
+            raise Error(
+                f"cannot write to the cache {Cache.home()}: {error.strerror}",
+                "Set NIGHTLY_CACHE_DIR to a folder of your own, best on the checkout's file system.",
+            ) from None
 
     def _entries_like(self, pattern: str) -> list[Entry]:
         entries = []
@@ -4566,9 +4430,9 @@ class Cache:
     def remember_source_commit(self, git_version: str, commit: str) -> None:
         write_atomically(self.root / "commits" / git_version, commit)
 
-    def write_claim(self, claim: Claim) -> None:
+    def write_claim(self, claim: _Claim) -> None:
         path = self.root / "trees" / f"{short_hash(claim.git_dir)}.json"
-        text = CLAIM_FORMAT.dump(claim)
+        text = _CLAIM_FORMAT.dump(claim)
         if read_text(path) != text:
             write_atomically(path, text)
 
@@ -4576,7 +4440,7 @@ class Cache:
         """The trees that claim each entry."""
         users: dict[str, list[str]] = {}
         for path in sorted(self.root.glob("trees/*.json")):
-            claim = CLAIM_FORMAT.read_if_intact(path)
+            claim = _CLAIM_FORMAT.read_if_intact(path)
             if claim and os.path.isdir(claim.root) and os.path.isdir(f"{claim.git_dir}/nightly"):
                 for key in claim.keys:
                     users.setdefault(key, []).append(claim.root)
@@ -4603,7 +4467,7 @@ class Cache:
                 if not lock.try_acquire() or entry.key in self.users():
                     continue
                 if not dry_run:
-                    remove(entry.folder / ENTRY_FILE)
+                    remove(entry.folder / _ENTRY_FILE)
             total -= entry.record.size
             dropped.append(entry)
         if not dry_run:
@@ -4614,11 +4478,11 @@ class Cache:
         """Remove what is not, or no longer, an entry, unless a run is working on it."""
 
         def is_entry(folder: Path) -> bool:
-            return folder.parent.name == "wheels" and (folder / ENTRY_FILE).exists()
+            return folder.parent.name == "wheels" and (folder / _ENTRY_FILE).exists()
 
         def is_resumable(folder: Path) -> bool:
-            note = lstat(folder / REMOTE_VERSION_FILE)
-            return note is not None and time.time() - note.st_mtime < RESUMABLE_FOR.total_seconds()
+            note = lstat(folder / _REMOTE_VERSION_FILE)
+            return note is not None and time.time() - note.st_mtime < _RESUMABLE_FOR.total_seconds()
 
         for pattern in ("wheels/*", "partial/*", "scratch/*"):
             for folder in list(self.root.glob(pattern)):
@@ -4662,7 +4526,7 @@ class Cache:
 
     @staticmethod
     def size_limit() -> float:
-        return number_variable("NIGHTLY_CACHE_MAX_SIZE", 20 * GB, SIZE_UNITS)
+        return number_variable("NIGHTLY_CACHE_MAX_SIZE", 20 * GB, _SIZE_UNITS)
 
 
 class TreeClaim:
@@ -4695,12 +4559,10 @@ class TreeClaim:
             for wheel in build.all_wheels:
                 if entry := self.cache.find(wheel):
                     keys.add(entry.key)
-        self.cache.write_claim(Claim(str(self.root), str(self.git_dir), tuple(sorted(keys))))
+        self.cache.write_claim(_Claim(str(self.root), str(self.git_dir), tuple(sorted(keys))))
 
 
-# ======================================================================================
-# Fetching wheels into the cache
-# ======================================================================================
+# ---- Fetching wheels into the cache --------------------------------------------------
 
 
 class CachedBuild(NamedTuple):
@@ -4728,31 +4590,31 @@ class CachedBuild(NamedTuple):
         )
 
 
-def verified_sha256(wheel: Wheel, download: Download) -> str:
+def _verified_sha256(wheel: Wheel, download: _Download) -> str:
     sha256 = download.sha256()
     if wheel.sha256 not in (None, sha256):
         raise BadWheel(wheel, f"its sha256 is {sha256}, where {wheel.sha256} was expected")
     return sha256
 
 
-def describe_download(wheel: Wheel, download: Download) -> tuple[WheelContents, RangeReader | None]:
+def _describe_download(wheel: Wheel, download: _Download) -> tuple[_WheelContents, _RangeReader | None]:
     """What the wheel holds: read ahead if that is possible and worth it, else once it has arrived."""
     download.wait_for(1)
     if download.remote.is_worth_reading_ahead:
-        reader = RangeReader(download.remote)
+        reader = _RangeReader(download.remote)
         with contextlib.suppress(HttpError, BadWheel):  # the whole file will tell
-            return read_contents(wheel, reader), reader
+            return _read_contents(wheel, reader), reader
     download.sha256()
     with download.path.open("rb") as file:
         is_web_page = file.read(512).lstrip().startswith(b"<")
     if is_web_page:
         raise BadWheel(wheel, "the server sent a web page, such as one to sign in on")
-    verified_sha256(wheel, download)
-    return read_file_contents(wheel, download.path), None
+    _verified_sha256(wheel, download)
+    return _read_file_contents(wheel, download.path), None
 
 
 @contextlib.contextmanager
-def discarding_on_failure(folder: Path) -> Iterator[None]:
+def _discarding_on_failure(folder: Path) -> Iterator[None]:
     """A download that was cut short is kept, to be resumed. A bad one is not, nor one that filled the disk."""
     try:
         yield
@@ -4764,13 +4626,13 @@ def discarding_on_failure(folder: Path) -> Iterator[None]:
         raise
 
 
-def publish_entry(entry: Entry, partial_folder: Path) -> None:
-    MEMBERS_FORMAT.write(partial_folder / MEMBERS_FILE, MemberList(entry.members))
-    remove(partial_folder / REMOTE_VERSION_FILE)
+def _publish_entry(entry: Entry, partial_folder: Path) -> None:
+    _MEMBERS_FORMAT.write(partial_folder / _MEMBERS_FILE, _MemberList(entry.members))
+    remove(partial_folder / _REMOTE_VERSION_FILE)
     remove(entry.folder)  # one that had lost its entry.json
     entry.folder.parent.mkdir(exist_ok=True)
     shutil.move(partial_folder, entry.folder)  # which copies where a folder cannot be renamed
-    ENTRY_FORMAT.write(entry.folder / ENTRY_FILE, entry.record)
+    _ENTRY_FORMAT.write(entry.folder / _ENTRY_FILE, entry.record)
 
 
 class Fetcher:
@@ -4805,13 +4667,13 @@ class Fetcher:
     def _peek(self, wheel: Wheel) -> WheelInfo | None:
         if entry := self._entries.get(wheel) or self.cache.find(wheel):
             return entry.description
-        for url in urls_for(wheel.url, wheel.listed_on):
+        for url in _urls_for(wheel.url, wheel.listed_on):
             with contextlib.suppress(HttpError, BadWheel):  # downloading it will tell
                 with self.http.open(url, {"Range": "bytes=0-0"}) as response:
-                    remote = RemoteFile(self.http, url, remote_version_of(response))
+                    remote = _RemoteFile(self.http, url, _remote_version_of(response))
                 if not remote.is_worth_reading_ahead:
                     return None
-                return WheelInfo(wheel, read_contents(wheel, RangeReader(remote)).texts)
+                return WheelInfo(wheel, _read_contents(wheel, _RangeReader(remote)).texts)
         return None
 
     def download_file(self, link: str, index: str, folder: Path) -> Path:
@@ -4820,7 +4682,7 @@ class Fetcher:
         url, _, fragment = link.partition("#")
         folder.mkdir(parents=True, exist_ok=True)
         self.log.say("Downloading", url)
-        sha256 = Download(self.http, urls_for(url, public_url(index)), path, self._stop).sha256()
+        sha256 = _Download(self.http, _urls_for(url, public_url(index)), path, self._stop).sha256()
         published = SHA256_IN_FRAGMENT.search(fragment)
         if published and published["hash"].lower() != sha256:
             raise Error(
@@ -4863,31 +4725,31 @@ class Fetcher:
         remove(folder / "files")
         folder.mkdir(parents=True, exist_ok=True)
         began = time.monotonic()
-        urls = urls_for(wheel.url, wheel.listed_on)
+        urls = _urls_for(wheel.url, wheel.listed_on)
         self.log.say("Downloading", urls[0])
-        download = Download(self.http, urls, folder / wheel.filename, self._stop)
-        with discarding_on_failure(folder):
-            contents, reader = describe_download(wheel, download)
+        download = _Download(self.http, urls, folder / wheel.filename, self._stop)
+        with _discarding_on_failure(folder):
+            contents, reader = _describe_download(wheel, download)
             size = download.remote_version.size or download.received
             require_space(folder, contents.unpacked_size + size - download.received, f"unpack {wheel.filename}")
         stamp = int(time.time()) // 2 * 2  # a whole, even second survives tar and zip
-        entry = Entry(self.cache.root / "wheels" / key, EntryRecord(wheel, contents.texts, stamp, size))
+        entry = Entry(self.cache.root / "wheels" / key, _EntryRecord(wheel, contents.texts, stamp, size))
         entry.members = {packed.name: packed.member for packed in contents.members}
         lock = held.pop_all()
 
         def finish(wanted: Collection[str]) -> None:
-            with lock, discarding_on_failure(folder):
-                unpack(entry.record, folder, contents.members, wanted, download)
-                sha256 = verified_sha256(wheel, download)
+            with lock, _discarding_on_failure(folder):
+                _unpack(entry.record, folder, contents.members, wanted, download)
+                sha256 = _verified_sha256(wheel, download)
                 if reader and not reader.matches(download.path):
                     raise BadWheel(wheel, "it changed on the server during the download")
                 stored_wheel = wheel._replace(url=public_url(wheel.url), sha256=sha256)
                 entry.record = entry.record._replace(wheel=stored_wheel, size=size + entry.size_of(wanted))
-                publish_entry(entry, folder)
+                _publish_entry(entry, folder)
             self.log.debug(f"Downloading and unpacking took {time.monotonic() - began:.2f} s; sha256 {sha256}")
 
-        entry.pending = PendingEntry(finish)
-        if size <= SMALLEST_TO_READ_AHEAD:  # nothing is gained by putting it off
+        entry.pending = _PendingEntry(finish)
+        if size <= _SMALLEST_TO_READ_AHEAD:  # nothing is gained by putting it off
             entry.wait()
         return entry
 
@@ -4910,16 +4772,16 @@ class Fetcher:
         # New files, so that what other trees have linked is left alone.
         for name in altered:
             remove(join(entry.files, name))
-        contents = read_file_contents(entry.wheel, entry.archive)
+        contents = _read_file_contents(entry.wheel, entry.archive)
         members = [packed for packed in contents.members if packed.name in names]
         try:
-            unpack(entry.record, entry.folder, members, names)
+            _unpack(entry.record, entry.folder, members, names)
         except (BadWheel, OSError):  # a disk that this has filled gets its space back
             for name in names:
                 remove(join(entry.files, name))
             raise
         size = entry.archive.stat().st_size + entry.size_of(entry.members.keys() & walk(entry.files))
-        ENTRY_FORMAT.write(entry.folder / ENTRY_FILE, entry.record._replace(size=size))
+        _ENTRY_FORMAT.write(entry.folder / _ENTRY_FILE, entry.record._replace(size=size))
 
     def intact_archive(self, entry: Entry) -> Path:
         """The wheel itself, for an installer."""
@@ -4933,8 +4795,8 @@ class Fetcher:
         if entry.archive.exists() and sha256_of(entry.archive).hexdigest() == entry.wheel.sha256:
             return
         remove(entry.archive)
-        download = Download(self.http, urls_for(entry.wheel.url, entry.wheel.listed_on), entry.archive, self._stop)
-        verified_sha256(entry.wheel, download)
+        download = _Download(self.http, _urls_for(entry.wheel.url, entry.wheel.listed_on), entry.archive, self._stop)
+        _verified_sha256(entry.wheel, download)
 
     def close(self) -> None:
         """Stop what is still arriving."""
@@ -4948,13 +4810,25 @@ class Fetcher:
 # Part 4: The workspace
 # ######################################################################################
 
+# A checkout and its venv, and how to change them safely.
+#
+#   Git                        `Git` runs it, `Tree` is a checkout, `Upstream` fetches; `NativeChanges`
+#   Placing files              `Placer` links or copies one `Item`; `inspect_files` finds damage
+#   Venvs                      `Python`, `Venv`, `Dist`; unmet requirements; `Registration`; `Ownership`
+#   Moving git                 `rehearse` works a `Move` out, with stash and hooks; `undo_git_step`
+#   The journal                `Journal` makes every change, and undoes a failed or killed run
+#   Git hooks                  `Hooks` installs and removes their scripts (what they do is in part 6)
+#   Workspaces                 `Workspace`: a tree with its venv and receipt; the import check
+
 # ======================================================================================
 # Git
 # ======================================================================================
 
-Setting = tuple[str, str]  # a key of git's config, and its value
+# ---- Running git ---------------------------------------------------------------------
 
-GIT_SETTINGS = (
+_Setting = tuple[str, str]  # a key of git's config, and its value
+
+_GIT_SETTINGS = (
     # Maintenance would outlive the command that starts it.
     ("gc.auto", "0"),
     ("maintenance.auto", "false"),
@@ -4965,11 +4839,11 @@ GIT_SETTINGS = (
     ("log.showSignature", "false"),
     ("core.longpaths", "true"),
 )
-TRANSPORT_SETTINGS = r"^(http\.|credential\.|url\.|protocol\.|core\.(sshcommand|askpass|gitproxy)$)"
-OBJECT_HEADER = re.compile(rb"[0-9a-f]+ (?P<kind>\w+) (?P<size>[0-9]+)\n")
-NO_OBJECT = "0" * 40
+_TRANSPORT_SETTINGS = r"^(http\.|credential\.|url\.|protocol\.|core\.(sshcommand|askpass|gitproxy)$)"
+_OBJECT_HEADER = re.compile(rb"[0-9a-f]+ (?P<kind>\w+) (?P<size>[0-9]+)\n")
+_NO_OBJECT = "0" * 40
 SUBMODULE_MODE = "160000"
-OLDEST_GIT = (2, 31)
+_OLDEST_GIT = (2, 31)
 
 
 Versions = Mapping[str, str | None]  # None for a path that is not there
@@ -4998,7 +4872,7 @@ class Change(NamedTuple):
         return any(side.startswith(SUBMODULE_MODE) for side in self if side)
 
 
-def git_environment(settings: Sequence[Setting]) -> dict[str, str]:
+def _git_environment(settings: Sequence[_Setting]) -> dict[str, str]:
     """Settings go through the environment, where other users and the log do not see a password."""
     defaults = {
         "GIT_HTTP_LOW_SPEED_LIMIT": "1",
@@ -5011,7 +4885,7 @@ def git_environment(settings: Sequence[Setting]) -> dict[str, str]:
     env["GIT_OPTIONAL_LOCKS"] = "0"
     env["GIT_LITERAL_PATHSPECS"] = "1"
     number = first_number_in(os.environ.get("GIT_CONFIG_COUNT", "")) or 0
-    for key, value in (*GIT_SETTINGS, *settings):
+    for key, value in (*_GIT_SETTINGS, *settings):
         env[f"GIT_CONFIG_KEY_{number}"] = key
         env[f"GIT_CONFIG_VALUE_{number}"] = value
         number += 1
@@ -5019,7 +4893,7 @@ def git_environment(settings: Sequence[Setting]) -> dict[str, str]:
     return env
 
 
-def subjects_in(log_text: str) -> dict[str, str]:
+def _subjects_in(log_text: str) -> dict[str, str]:
     """Each commit's subject, from `--pretty=oneline`."""
     subjects = {}
     for line in filter(None, log_text.split("\n")):
@@ -5039,7 +4913,7 @@ class Git:
         self,
         log: Log,
         folder: Path,
-        settings: Sequence[Setting] = (),
+        settings: Sequence[_Setting] = (),
         env: Mapping[str, str] | None = None,
         inherit: Sequence[Lock] = (),
     ) -> None:
@@ -5049,11 +4923,11 @@ class Git:
         self._timeout = 120 * network_timeout()
         self._settings = settings
         self._own_env = env or {}
-        self._env = {**git_environment(settings), **self._own_env}
+        self._env = {**_git_environment(settings), **self._own_env}
 
     def but_with(
         self,
-        settings: Sequence[Setting] = (),
+        settings: Sequence[_Setting] = (),
         env: Mapping[str, str] | None = None,
         folder: Path | None = None,
         inherit: Sequence[Lock] = (),
@@ -5062,7 +4936,7 @@ class Git:
         env = {**self._own_env, **(env or {})}
         return Git(self.log, folder or self.folder, [*self._settings, *settings], env, [*self._inherit, *inherit])
 
-    def settings_against_hooks(self) -> list[Setting]:
+    def settings_against_hooks(self) -> list[_Setting]:
         """From git 2.54 on, the config can define hooks too."""
         names = [key.removesuffix(".command") for key, _ in self.config(r"^hook\..*\.command$")]
         return [("core.hooksPath", os.devnull), *((f"{name}.enabled", "false") for name in names)]
@@ -5110,7 +4984,7 @@ class Git:
         text = self.run(command, "-z", *arguments, log_output=False)
         return [record for record in text.split("\0") if record]
 
-    def config(self, pattern: str, *flags: str) -> list[Setting]:
+    def config(self, pattern: str, *flags: str) -> list[_Setting]:
         output = self.attempt("config", *flags, "-z", "--get-regexp", pattern, log_output=False)
         settings = []
         for record in filter(None, output.text.split("\0")):
@@ -5124,9 +4998,9 @@ class Git:
         """The value of the first of those keys that is set. A boolean comes as `true` or `false`."""
         return first(filter(None, (self.ask("config", "--type=bool-or-str", key) for key in keys)))
 
-    def transport_settings(self) -> list[Setting]:
+    def transport_settings(self) -> list[_Setting]:
         """This clone's own mirrors and credentials, for a scratch repository to use as well."""
-        return self.config(TRANSPORT_SETTINGS, "--local", "--includes")
+        return self.config(_TRANSPORT_SETTINGS, "--local", "--includes")
 
     def head(self) -> Head:
         commit, ref, *_ = self.run("rev-parse", "HEAD", "--symbolic-full-name", "HEAD", "--").split("\n")
@@ -5150,7 +5024,7 @@ class Git:
     def subjects(self, *commits: str) -> dict[str, str]:
         """Of those commits that are here. Unlike cat-file, this does not make a partial clone fetch."""
         flags = ("--no-walk", "--ignore-missing", "--missing=allow-any", "--pretty=oneline")
-        return subjects_in(self.run("rev-list", *flags, *commits, "--"))
+        return _subjects_in(self.run("rev-list", *flags, *commits, "--"))
 
     def has_commit(self, commit: str) -> bool:
         return bool(self.subjects(commit))
@@ -5178,7 +5052,7 @@ class Git:
         answers = io.BytesIO(self.attempt("cat-file", "--batch", stdin=os.fsencode(requests), log_output=False).data)
         texts = {}
         for path in paths:
-            header = OBJECT_HEADER.fullmatch(answers.readline())
+            header = _OBJECT_HEADER.fullmatch(answers.readline())
             if header:
                 content = answers.read(int(header["size"]) + len("\n"))
                 if header["kind"] == b"blob":
@@ -5212,15 +5086,15 @@ class Git:
         """An older git would silently ignore the settings that we give it."""
         text = run_child(log, ["git", "--version"]).text
         found = numbers_in(text)[:3]
-        if found and found < OLDEST_GIT:
+        if found and found < _OLDEST_GIT:
             raise Error(
-                f"nightly.py needs git {dotted(OLDEST_GIT)} or newer, and {shutil.which('git')} is {dotted(found)}",
+                f"nightly.py needs git {dotted(_OLDEST_GIT)} or newer, and {shutil.which('git')} is {dotted(found)}",
                 "Install a newer one. `conda install -c conda-forge git` needs no administrator.",
             )
         return text
 
     @staticmethod
-    def in_new_repository(log: Log, folder: Path, url: str, settings: Sequence[Setting]) -> Git:
+    def in_new_repository(log: Log, folder: Path, url: str, settings: Sequence[_Setting]) -> Git:
         """An empty repository whose `origin` is the URL.
 
         Shallow and filtered fetches go here: in the user's clone they would change its depth
@@ -5236,7 +5110,7 @@ class Git:
         return {key.removeprefix("remote.").removesuffix(".url"): url for key, url in self.config(r"^remote\..*\.url$")}
 
     def stage(self, versions: Versions) -> None:
-        records = [f"{version or f'0 {NO_OBJECT}'}\t{path}" for path, version in versions.items()]
+        records = [f"{version or f'0 {_NO_OBJECT}'}\t{path}" for path, version in versions.items()]
         if records:
             self.run("update-index", "-z", "--index-info", stdin=nul_separated(records))
 
@@ -5261,12 +5135,10 @@ class Git:
         raise Error(f"{ref} and HEAD share no history in this clone", "If it is shallow, run `git fetch --deepen=100`.")
 
 
-# ======================================================================================
-# Trees
-# ======================================================================================
+# ---- Trees ---------------------------------------------------------------------------
 
 # What git keeps in its folder while an operation waits for the user.
-OPERATION_MARKERS = {
+_OPERATION_MARKERS = {
     "MERGE_HEAD": "merge",
     "rebase-merge": "rebase",
     "rebase-apply/applying": "am",
@@ -5275,8 +5147,8 @@ OPERATION_MARKERS = {
     "REVERT_HEAD": "revert",
     "BISECT_START": "bisect",
 }
-BRANCH_IN_USE_FILES = ("rebase-merge/head-name", "rebase-merge/update-refs", "rebase-apply/head-name", "BISECT_START")
-AUTOSTASH_FILES = ("rebase-merge/autostash", "rebase-apply/autostash", "MERGE_AUTOSTASH")
+_BRANCH_IN_USE_FILES = ("rebase-merge/head-name", "rebase-merge/update-refs", "rebase-apply/head-name", "BISECT_START")
+_AUTOSTASH_FILES = ("rebase-merge/autostash", "rebase-apply/autostash", "MERGE_AUTOSTASH")
 OUR_FOLDER = "nightly"  # in a checkout, for logs and saved files; in its git folder, for our state
 RECEIPT_FILE = "receipt.json"
 COMPILE_COMMANDS = "compile_commands.json"  # at the root; a copy in `Tree.build_dir` shows that it is ours
@@ -5303,7 +5175,7 @@ class Tree:
         self.build_dir = self.state_dir / "build"
 
     @staticmethod
-    def around(log: Log, start: Path, offline: bool = False, settings: Sequence[Setting] = ()) -> Tree:
+    def around(log: Log, start: Path, offline: bool = False, settings: Sequence[_Setting] = ()) -> Tree:
         """The checkout that holds a folder."""
         upstreams = listed(project.upstream for project in PROJECTS)
         remedy = f"Run this in a clone of {upstreams}, or name one with -C."
@@ -5390,7 +5262,7 @@ class Tree:
         return read_text(self.common_dir / "shallow").split()
 
     def operation_in_progress(self) -> str | None:
-        for marker, name in OPERATION_MARKERS.items():
+        for marker, name in _OPERATION_MARKERS.items():
             if (self.git_dir / marker).exists():
                 return name
         return None
@@ -5403,7 +5275,7 @@ class Tree:
             if Path(facts["worktree"]).resolve() not in (self.root, self.git_dir):
                 refs.append(facts.get("branch", ""))
         for git_dir in {self.common_dir, *self.common_dir.glob("worktrees/*")} - {self.git_dir}:
-            for name in BRANCH_IN_USE_FILES:
+            for name in _BRANCH_IN_USE_FILES:
                 refs += read_text(git_dir / name).split()
         return {ref.removeprefix("refs/heads/") for ref in refs}
 
@@ -5464,14 +5336,14 @@ class Tree:
 
     def autostashed_changes(self) -> dict[str, Change]:
         """Native ones. Git runs its hooks before it puts back what its own --autostash has taken away."""
-        for name in AUTOSTASH_FILES:
+        for name in _AUTOSTASH_FILES:
             if stash := read_text(self.git_dir / name).strip():
                 return self.native_changes(f"{stash}^", at=stash)
         return {}
 
     def new_native_files(self) -> dict[str, Change]:
         untracked = self.git.records("ls-files", "--others", "--exclude-standard")
-        addition = Change(None, f"100644 {NO_OBJECT}")
+        addition = Change(None, f"100644 {_NO_OBJECT}")
         return dict.fromkeys(filter(self.project.is_native, untracked), addition)
 
     def _submodule_differs(self, path: str, commit: str) -> bool:
@@ -5512,7 +5384,7 @@ class Tree:
         """The names of the clone's remotes that are upstream, and no fork."""
         chosen = variable("NIGHTLY_REMOTE")
         urls = self.git.remote_urls()
-        return [name for name, url in urls.items() if chosen in (name, url) or is_upstream(self.project, url)]
+        return [name for name, url in urls.items() if chosen in (name, url) or _is_upstream(self.project, url)]
 
     def require_shared_history(self, commit: str, other: str) -> None:
         if self.git.merge_base(commit, other):
@@ -5525,10 +5397,10 @@ class Tree:
     def suggest_fetching(self, build: Build) -> None:
         """We move no remote-tracking ref, so `origin/main..HEAD` may show other people's commits."""
         for remote in self.upstream_remotes():
-            tip = self.git.commit_of(f"refs/remotes/{remote}/{MAIN_BRANCH}")
+            tip = self.git.commit_of(f"refs/remotes/{remote}/{_MAIN_BRANCH}")
             if tip and tip != build.commit and self.git.is_ancestor(tip, build.commit):
                 self.log.say(
-                    "Note", f"{remote}/{MAIN_BRANCH} is older than this build; `git fetch {remote}` updates it"
+                    "Note", f"{remote}/{_MAIN_BRANCH} is older than this build; `git fetch {remote}` updates it"
                 )
 
     def delete_branch(self, git: Git, branch: str, at: str) -> None:
@@ -5572,19 +5444,17 @@ class Tree:
             )
 
 
-# ======================================================================================
-# Git's lock files
-# ======================================================================================
+# ---- Git's lock files ----------------------------------------------------------------
 
 # A git that is killed leaves its lock files, and no git works until they are gone. But they
 # do not name their owner. So while a git of ours runs, a folder shows when it began, and
 # when it was last seen alive: the lock files from that time are its own.
 
-WATCH_PREFIX = "git-"
-HEARTBEAT = 0.2  # seconds
+_WATCH_PREFIX = "git-"
+_HEARTBEAT = 0.2  # seconds
 TIME_SLACK = 1.0  # seconds
-LOCKS_OF_A_WORKTREE = ("*.lock", "reftable/*.lock", "logs/**/*.lock")
-LOCKS_OF_A_CLONE = ("refs/**/*.lock", "logs/refs/**/*.lock", "reftable/*.lock", "packed-refs.*", "shallow.lock")
+_LOCKS_OF_A_WORKTREE = ("*.lock", "reftable/*.lock", "logs/**/*.lock")
+_LOCKS_OF_A_CLONE = ("refs/**/*.lock", "logs/refs/**/*.lock", "reftable/*.lock", "packed-refs.*", "shallow.lock")
 
 
 class GitLocks(NamedTuple):
@@ -5594,8 +5464,8 @@ class GitLocks(NamedTuple):
 
     def remove_between(self, since: float, until: float) -> None:
         """Those that were last written between two times."""
-        paths = [path for pattern in LOCKS_OF_A_WORKTREE for path in self.tree.git_dir.glob(pattern)]
-        paths += [path for pattern in LOCKS_OF_A_CLONE for path in self.tree.common_dir.glob(pattern)]
+        paths = [path for pattern in _LOCKS_OF_A_WORKTREE for path in self.tree.git_dir.glob(pattern)]
+        paths += [path for pattern in _LOCKS_OF_A_CLONE for path in self.tree.common_dir.glob(pattern)]
         for path in paths:
             status = lstat(path)
             if status and since <= status.st_mtime <= until:
@@ -5603,7 +5473,7 @@ class GitLocks(NamedTuple):
                 remove(path)
 
     def remove_left_over(self) -> None:
-        for folder in self.tree.state_dir.glob(f"{WATCH_PREFIX}*"):
+        for folder in self.tree.state_dir.glob(f"{_WATCH_PREFIX}*"):
             began = lstat(folder / "began")
             last_seen = lstat(folder / "alive")
             with Lock(folder / "alive") as lock:
@@ -5618,11 +5488,11 @@ class GitLocks(NamedTuple):
     @contextlib.contextmanager
     def watching(self) -> Iterator[Git]:
         """The git for commands that take locks in the clone."""
-        folder = self.tree.state_dir / f"{WATCH_PREFIX}{os.getpid()}"
+        folder = self.tree.state_dir / f"{_WATCH_PREFIX}{os.getpid()}"
         has_ended = threading.Event()
 
         def beat() -> None:
-            while not has_ended.wait(HEARTBEAT):
+            while not has_ended.wait(_HEARTBEAT):
                 os.utime(folder / "alive")
 
         with Lock(folder / "alive") as lock:
@@ -5640,17 +5510,9 @@ class GitLocks(NamedTuple):
                 remove(folder)
 
 
-# ======================================================================================
-# Hiding placed files from git
-# ======================================================================================
+# ---- Hiding placed files from git ----------------------------------------------------
 
-GLOB_CHARACTER = re.compile(r"[][*?\\ ]")
-
-
-def with_final_newline(text: str) -> str:
-    if text and not text.endswith("\n"):
-        return text + "\n"
-    return text
+_GLOB_CHARACTER = re.compile(r"[][*?\\ ]")
 
 
 class ExcludeBlock:
@@ -5686,7 +5548,9 @@ class ExcludeBlock:
             text = self._block.sub("", self._read_file())
             if patterns:
                 lines = [self._start, *patterns, self._end]
-                text = with_final_newline(text) + "\n".join(lines) + "\n"
+                if text and not text.endswith("\n"):
+                    text += "\n"
+                text += "\n".join(lines) + "\n"
             write_atomically(self.path.resolve(), text)
 
     @staticmethod
@@ -5700,27 +5564,25 @@ class ExcludeBlock:
         names = [path for path in visible if path in placed]
         if tree.has_our_compile_commands():
             names.append(COMPILE_COMMANDS)
-        patterns = ["/" + GLOB_CHARACTER.sub(r"\\\g<0>", name) for name in sorted(names)]
+        patterns = ["/" + _GLOB_CHARACTER.sub(r"\\\g<0>", name) for name in sorted(names)]
         return [*tree.project.by_products, *patterns]
 
 
-# ======================================================================================
-# Upstream
-# ======================================================================================
+# ---- Upstream ------------------------------------------------------------------------
 
-NIGHTLY_SUBJECT = re.compile(rf"(?P<day>\d{{4}}-\d\d-\d\d) nightly release \((?P<source>{SHA})\)")
-MAIN_BRANCH = "main"
-GHSTACK_MARK = "[ghstack-poisoned]"  # in the message of every commit that ghstack makes for GitHub to show
-HISTORY_DEPTH = 10_000  # commits, without their trees: about half a year of PyTorch
+_NIGHTLY_SUBJECT = re.compile(rf"(?P<day>\d{{4}}-\d\d-\d\d) nightly release \((?P<source>{SHA})\)")
+_MAIN_BRANCH = "main"
+_GHSTACK_MARK = "[ghstack-poisoned]"  # in the message of every commit that ghstack makes for GitHub to show
+_HISTORY_DEPTH = 10_000  # commits, without their trees: about half a year of PyTorch
 
 
-class Ancestry(NamedTuple):
+class _Ancestry(NamedTuple):
     """What a remote has told of the history that a shallow clone lacks."""
 
     ancestors: Mapping[str, tuple[str, ...]] = {}  # some of them, for each commit at which the clone ends
 
 
-ANCESTRY_FORMAT = Format[Ancestry]("record of ancestry", 1, Ancestry)
+_ANCESTRY_FORMAT = Format[_Ancestry]("record of ancestry", 1, _Ancestry)
 
 
 class NightlyCommit(NamedTuple):
@@ -5733,39 +5595,39 @@ class NightlyCommit(NamedTuple):
         recent = git.run(
             "rev-list", "--max-count=200", "--first-parent", "--pretty=oneline", "HEAD", "--", log_output=False
         )
-        for commit, subject in subjects_in(recent).items():
-            if nightly := NIGHTLY_SUBJECT.match(subject):
+        for commit, subject in _subjects_in(recent).items():
+            if nightly := _NIGHTLY_SUBJECT.match(subject):
                 return NightlyCommit(commit, nightly["source"].lower())
         return None
 
 
-class Remote(NamedTuple):
+class _Remote(NamedTuple):
     name: str  # what to call it in the clone: a remote's name, or the URL
     url: str
 
 
-def is_upstream(project: Project, url: str) -> bool:
+def _is_upstream(project: Project, url: str) -> bool:
     return re.search(rf"(^|[:/]){re.escape(project.upstream)}(\.git)?/?$", url, re.IGNORECASE) is not None
 
 
-def find_remote(tree: Tree, chosen: str | None) -> Remote:
+def _find_remote(tree: Tree, chosen: str | None) -> _Remote:
     """What --remote names, else the clone's remote that points at upstream, else upstream's URL."""
     urls = tree.git.remote_urls()
-    matching = first(name for name, url in urls.items() if is_upstream(tree.project, url))
+    matching = first(name for name, url in urls.items() if _is_upstream(tree.project, url))
     name = chosen or matching or f"{GITHUB}{tree.project.upstream}.git"
     if name in urls:
         if ":" in urls[name]:
-            return Remote(name, urls[name])
-        return Remote(name, str(tree.root / urls[name]))
+            return _Remote(name, urls[name])
+        return _Remote(name, str(tree.root / urls[name]))
     if os.path.exists(name):
         folder = os.path.abspath(name)
-        return Remote(folder, folder)
+        return _Remote(folder, folder)
     if ":" not in name or name.startswith("-"):
         raise Error(
             f"--remote {name} is not a remote of this clone, a URL or a folder",
             did_you_mean(name, urls) + f"The clone's remotes are: {listed(urls)}.",
         )
-    return Remote(name, name)
+    return _Remote(name, name)
 
 
 class Upstream:
@@ -5783,22 +5645,22 @@ class Upstream:
             tree.log.debug(f"remote: {self.remote.url}")
 
     @cached_property
-    def remote(self) -> Remote:
-        return find_remote(self.tree, self._chosen_remote)
+    def remote(self) -> _Remote:
+        return _find_remote(self.tree, self._chosen_remote)
 
     def _require_online(self, what: str) -> None:
         if self.offline:
             raise Error(f"{what} is not in the clone, and --offline forbids fetching it", RUN_ONLINE_ADVICE)
 
-    def _remotes(self) -> Iterator[Remote]:
+    def _remotes(self) -> Iterator[_Remote]:
         """A private copy's commits, or those of AMD's fork, are only on `origin`."""
         yield self.remote
         with contextlib.suppress(Error):  # there is no such remote
-            origin = find_remote(self.tree, "origin")
+            origin = _find_remote(self.tree, "origin")
             if origin.url != self.remote.url:
                 yield origin
 
-    def _fetch_from_any_remote(self, what: str, fetch: Callable[[Remote], Output]) -> None:
+    def _fetch_from_any_remote(self, what: str, fetch: Callable[[_Remote], Output]) -> None:
         self._require_online(what)
         failures = []
         for remote in self._remotes():
@@ -5815,13 +5677,13 @@ class Upstream:
         """Commits and their subjects, read from a remote without any of their files."""
         subjects = {}
 
-        def read(remote: Remote) -> Output:
+        def read(remote: _Remote) -> Output:
             with self.cache.scratch() as folder:
                 git = Git.in_new_repository(self.git.log, folder, remote.url, self.git.transport_settings())
                 output = git.fetch("origin", [f"{ref}:refs/heads/scratch"], [f"--depth={depth}", "--filter=tree:0"])
                 if output.ok:
                     subjects.update(
-                        subjects_in(git.run("rev-list", "--pretty=oneline", "HEAD", "--", log_output=False))
+                        _subjects_in(git.run("rev-list", "--pretty=oneline", "HEAD", "--", log_output=False))
                     )
                 return output
 
@@ -5837,7 +5699,7 @@ class Upstream:
         if not subjects:
             subjects = self._remote_log(f"the wheel's commit {git_version}", git_version, depth=1)
         commit, subject = subjects.popitem()
-        if nightly := NIGHTLY_SUBJECT.match(subject):
+        if nightly := _NIGHTLY_SUBJECT.match(subject):
             commit = nightly["source"].lower()
         self.cache.remember_source_commit(git_version, commit)
         return commit
@@ -5848,7 +5710,7 @@ class Upstream:
         depth = 2 * days + 400  # a day may have several commits
         sources: dict[str, list[str]] = {}
         for subject in self._remote_log("the nightly branch", "refs/heads/nightly", depth).values():
-            if nightly := NIGHTLY_SUBJECT.match(subject):
+            if nightly := _NIGHTLY_SUBJECT.match(subject):
                 sources.setdefault(nightly["day"], []).append(nightly["source"].lower())
         return sources
 
@@ -5857,7 +5719,7 @@ class Upstream:
         if commit not in self._histories:
             self._histories[commit] = set()
             try:
-                self._histories[commit].update(self._remote_log(f"the history of {commit}", commit, HISTORY_DEPTH))
+                self._histories[commit].update(self._remote_log(f"the history of {commit}", commit, _HISTORY_DEPTH))
             except Error as error:
                 self.git.log.debug(str(error))
         return self._histories[commit]
@@ -5875,13 +5737,13 @@ class Upstream:
     def _lies_beyond(self, end: str, commit: str) -> bool:
         """A yes is written down, for the hooks, which cannot ask."""
         path = self.tree.common_dir / OUR_FOLDER / "ancestry.json"
-        known = (ANCESTRY_FORMAT.read_if_intact(path) or Ancestry()).ancestors
+        known = (_ANCESTRY_FORMAT.read_if_intact(path) or _Ancestry()).ancestors
         ancestors = known.get(end, ())
         if commit in ancestors:
             return True
         if commit not in self._history(end):
             return False
-        ANCESTRY_FORMAT.write(path, Ancestry({**known, end: (*ancestors, commit)}))
+        _ANCESTRY_FORMAT.write(path, _Ancestry({**known, end: (*ancestors, commit)}))
         return True
 
     def _has_whole_commit(self, commit: str) -> bool:
@@ -5904,7 +5766,7 @@ class Upstream:
         if ends and self._history(commit).isdisjoint(ends):
             flags.append("--depth=1")
 
-        def fetch_from(remote: Remote) -> Output:
+        def fetch_from(remote: _Remote) -> Output:
             with (
                 self.git.log.step("Fetching", f"{commit[:12]} from {remote.name}"),
                 GitLocks(self.tree).watching() as git,
@@ -5930,9 +5792,9 @@ class Upstream:
     @cached_property
     def main(self) -> str:
         """The tip of the main branch. Offline, it is the one that git has last seen."""
-        if self.offline and (seen := self.git.commit_of(f"refs/remotes/{self.remote.name}/{MAIN_BRANCH}")):
+        if self.offline and (seen := self.git.commit_of(f"refs/remotes/{self.remote.name}/{_MAIN_BRANCH}")):
             return seen
-        return self._fetch_ref(f"refs/heads/{MAIN_BRANCH}")
+        return self._fetch_ref(f"refs/heads/{_MAIN_BRANCH}")
 
     def fork_point(self, commit: str) -> str:
         """The last commit of the main branch that it contains."""
@@ -5942,7 +5804,7 @@ class Upstream:
     def pull_request(self, number: int) -> str:
         """Its last commit. ghstack keeps the author's own commits on `gh/USER/N/orig`, beside `gh/USER/N/head`."""
         head = self._fetch_ref(f"refs/pull/{number}/head")
-        if GHSTACK_MARK not in self.git.run("log", "-1", "--format=%B", head, "--"):
+        if _GHSTACK_MARK not in self.git.run("log", "-1", "--format=%B", head, "--"):
             return head
         branch = first(ref for ref, commit in self._refs("refs/heads/gh/*/head").items() if commit == head)
         if branch is None:
@@ -5953,17 +5815,15 @@ class Upstream:
         return self._fetch_ref(f"{parent_of(branch)}/orig")
 
 
-# ======================================================================================
-# Whose native changes are whose
-# ======================================================================================
+# ---- Whose native changes are whose --------------------------------------------------
 
 
-def last_upstream_commit(tree: Tree, built: str, head: str) -> str:
+def _last_upstream_commit(tree: Tree, built: str, head: str) -> str:
     """The commit at which the user's own work starts, as far as the clone can tell without a network."""
     git = tree.git
     tips = [built]
     if remotes := tree.upstream_remotes():
-        tips += git.commits_at(*(f"refs/remotes/{name}/{MAIN_BRANCH}" for name in remotes))
+        tips += git.commits_at(*(f"refs/remotes/{name}/{_MAIN_BRANCH}" for name in remotes))
     base = git.ask("merge-base", head, *tips) or built
     # A pull request that was fetched by itself can be on a later main. All of those commits have one committer.
     merge_bot = git.run("log", "-1", "--format=<%ce>", built, "--")
@@ -5990,7 +5850,7 @@ class NativeChanges(NamedTuple):
         changes = tree.native_changes(build.commit, at)
         if not changes or head == build.commit:
             return NativeChanges(changes)
-        base = last_upstream_commit(tree, build.commit, head)
+        base = _last_upstream_commit(tree, build.commit, head)
         if base == build.commit:
             return NativeChanges(changes)
         others = without_keys(changes, tree.native_changes(base, at))
@@ -6059,7 +5919,7 @@ def has_fingerprint(path: str, fingerprint: Fingerprint) -> bool:
     return crc_of(path) == fingerprint.crc
 
 
-class Inspection(NamedTuple):
+class _Inspection(NamedTuple):
     """What has become of the files that we placed."""
 
     intact: dict[str, PlacedFile]
@@ -6068,10 +5928,10 @@ class Inspection(NamedTuple):
     zeroed: list[str]  # with their size and time, but without their content
 
 
-def inspect_files(root: Path, placed: Mapping[str, PlacedFile], compare_content: bool = False) -> Inspection:
+def inspect_files(root: Path, placed: Mapping[str, PlacedFile], compare_content: bool = False) -> _Inspection:
     """Without `compare_content`, a file is read only if its size or time is not the recorded one."""
     scan = FolderScan(root)
-    found = Inspection(intact={}, altered=[], missing=[], zeroed=[])
+    found = _Inspection(intact={}, altered=[], missing=[], zeroed=[])
     for path, record in placed.items():
         status = scan.status(path)
         if status is None:
@@ -6148,11 +6008,13 @@ class Placer:
 
 
 # ======================================================================================
-# Interpreters
+# Venvs
 # ======================================================================================
 
+# ---- Interpreters --------------------------------------------------------------------
+
 # Another interpreter runs this, with our copy of `packaging`.
-PROBE = """
+_PROBE = """
 import importlib, json, os, sys, sysconfig
 print("version", *sys.version_info[:3], flush=True)
 sys.path.append(sys.argv[1])
@@ -6165,11 +6027,11 @@ print(json.dumps([executable, names, markers.default_environment(), os.path.dirn
 """
 
 
-OLDEST_PYTHON = (3, 10)
-PROBED_VERSION = re.compile(r"version \d+ \d+ \d+")
-ORDINARY_ABI = re.compile(r"-(?P<abi>cp[0-9]+)-")
-VERSIONED_PLATFORM = re.compile(r"(?P<kind>manylinux|musllinux|macosx)_(?P<version>[0-9]+_[0-9]+)_(?P<machine>\w+)")
-PLATFORM_NAMES = {"manylinux": "glibc", "musllinux": "musl", "macosx": "macOS"}
+_OLDEST_PYTHON = (3, 10)
+_PROBED_VERSION = re.compile(r"version \d+ \d+ \d+")
+_ORDINARY_ABI = re.compile(r"-(?P<abi>cp[0-9]+)-")
+_VERSIONED_PLATFORM = re.compile(r"(?P<kind>manylinux|musllinux|macosx)_(?P<version>[0-9]+_[0-9]+)_(?P<machine>\w+)")
+_PLATFORM_NAMES = {"manylinux": "glibc", "musllinux": "musl", "macosx": "macOS"}
 
 
 class Python(NamedTuple):
@@ -6231,16 +6093,16 @@ class Python(NamedTuple):
 
     def system_shortfall(self, wheels: Iterable[Wheel]) -> str | None:
         """How the C library or macOS is older than every wheel for this processor needs."""
-        ours = first(filter(None, map(VERSIONED_PLATFORM.search, self.tags)))
+        ours = first(filter(None, map(_VERSIONED_PLATFORM.search, self.tags)))
         if ours is None:
             return None
-        theirs = [match for wheel in wheels for match in VERSIONED_PLATFORM.finditer(wheel.tag)]
+        theirs = [match for wheel in wheels for match in _VERSIONED_PLATFORM.finditer(wheel.tag)]
         comparable = [match for match in theirs if match.group("kind", "machine") == ours.group("kind", "machine")]
         needed = min((numbers_in(match["version"]) for match in comparable), default=())
         found = numbers_in(ours["version"])
         if needed <= found:
             return None
-        name = PLATFORM_NAMES[ours["kind"]]
+        name = _PLATFORM_NAMES[ours["kind"]]
         return f"the wheels need {name} {dotted(needed)} or newer, and it has {dotted(found)}"
 
     def no_wheel_error(self, what: str, wheels: Sequence[Wheel]) -> Error:
@@ -6270,13 +6132,13 @@ class Python(NamedTuple):
 
         module = packaging.__name__  # pip's copy has a longer one
         import_root = Path(packaging.__file__).parents[module.count(".") + 1]
-        command = [executable, "-I", "-S", "-c", PROBE, import_root, module]
+        command = [executable, "-I", "-S", "-c", _PROBE, import_root, module]
         output = run_child(log, command, timeout=60, log_output=False, own_group=True, output_limit=MB)
-        python = first(filter(None, map(parse_probe_answer, output.text.splitlines())))
-        if python is None and (found := PROBED_VERSION.match(output.text)) and numbers_in(found[0]) < OLDEST_PYTHON:
+        python = first(filter(None, map(_parse_probe_answer, output.text.splitlines())))
+        if python is None and (found := _PROBED_VERSION.match(output.text)) and numbers_in(found[0]) < _OLDEST_PYTHON:
             version = dotted(numbers_in(found[0]))
             raise Error(
-                f"{executable} is Python {version}, and {dotted(OLDEST_PYTHON)} or newer is needed",
+                f"{executable} is Python {version}, and {dotted(_OLDEST_PYTHON)} or newer is needed",
                 "Name another with --python.",
             )
         if python is None:
@@ -6292,20 +6154,20 @@ class Python(NamedTuple):
 
         return Python(
             executable=getattr(sys, "_base_executable", sys.executable),
-            tags=corrected_tags(map(str, tags.sys_tags()), sysconfig.get_config_var("Py_GIL_DISABLED")),
+            tags=_corrected_tags(map(str, tags.sys_tags()), sysconfig.get_config_var("Py_GIL_DISABLED")),
             markers={name: str(value) for name, value in markers.default_environment().items()},
             pip_wheel=bundled_pip(),
         )
 
 
-def corrected_tags(tags: Iterable[str], is_free_threaded: bool) -> list[str]:
+def _corrected_tags(tags: Iterable[str], is_free_threaded: bool) -> list[str]:
     """Before 24.0, `packaging` takes a free-threaded Python for an ordinary one."""
     if not is_free_threaded:
         return list(tags)
-    return [ORDINARY_ABI.sub(r"-\g<abi>t-", tag) for tag in tags if "-abi3-" not in tag]
+    return [_ORDINARY_ABI.sub(r"-\g<abi>t-", tag) for tag in tags if "-abi3-" not in tag]
 
 
-def parse_probe_answer(line: str) -> Python | None:
+def _parse_probe_answer(line: str) -> Python | None:
     """None for any other line that the program prints."""
     from packaging.markers import default_environment
 
@@ -6315,7 +6177,7 @@ def parse_probe_answer(line: str) -> Python | None:
         executable, tags, markers, standard_library, is_free_threaded, wheel_folder = json.loads(line)
         python = Python(
             executable=checked(executable, str),
-            tags=corrected_tags((checked(tag, str) for tag in checked(tags, list)), is_free_threaded),
+            tags=_corrected_tags((checked(tag, str) for tag in checked(tags, list)), is_free_threaded),
             markers={name: checked(markers[name], str) for name in default_environment()},
             pip_wheel=pip_wheel_in(standard_library, wheel_folder),
         )
@@ -6326,9 +6188,7 @@ def parse_probe_answer(line: str) -> Python | None:
     return python
 
 
-# ======================================================================================
-# Venvs
-# ======================================================================================
+# ---- Installed packages --------------------------------------------------------------
 
 # A package says whose it is, by INSTALLER and REQUESTED. Any install by the user rewrites those.
 Mark = Literal[
@@ -6338,16 +6198,14 @@ Mark = Literal[
     "requirement",  # ours, for as long as something needs it
 ]
 OUR_MARKS = ("requested", "requirement")
-INSTALLER_NAME = "nightly.py"  # of a checkout's registration
-INSTALLERS_OF_MARKS: Mapping[Mark, str] = {
+_INSTALLER_NAME = "nightly.py"  # of a checkout's registration
+_INSTALLERS_OF_MARKS: Mapping[Mark, str] = {
     "users": "pip",
     "adjusted": "nightly.py (the user's package)",
     "requested": "nightly.py (its own package)",
     "requirement": "nightly.py (its own package)",
 }
-DIST_SUFFIXES = (".dist-info", ".egg-info", ".egg-link")
-VERSION_IN_VENV_CONFIG = re.compile(r"^version(_info)? *= *(?P<version>\d+(\.\d+){1,2})", re.MULTILINE)
-ACTIVATION_SUFFIXES = {"fish": ".fish", "csh": ".csh", "tcsh": ".csh"}
+_DIST_SUFFIXES = (".dist-info", ".egg-info", ".egg-link")
 
 
 class Package(Protocol):
@@ -6423,14 +6281,14 @@ class Dist(NamedTuple):
     @property
     def is_checkout(self) -> bool:
         """Is it the registration of a checkout?"""
-        return self.read("INSTALLER").strip() == INSTALLER_NAME
+        return self.read("INSTALLER").strip() == _INSTALLER_NAME
 
     @property
     def mark(self) -> Mark:
         installer = self.read("INSTALLER").strip()
-        if installer == INSTALLERS_OF_MARKS["adjusted"]:
+        if installer == _INSTALLERS_OF_MARKS["adjusted"]:
             return "adjusted"
-        if installer != INSTALLERS_OF_MARKS["requirement"]:
+        if installer != _INSTALLERS_OF_MARKS["requirement"]:
             return "users"
         if (self.info / "REQUESTED").exists():
             return "requested"
@@ -6491,7 +6349,7 @@ class Dist(NamedTuple):
         for path, recorded_hash in self._record().items():
             location = join(self.venv_path, path)
             with contextlib.suppress(OSError):
-                if starts_with_zeros(location) and recorded_hash not in ("", record_hash(sha256_of(location))):
+                if starts_with_zeros(location) and recorded_hash not in ("", _record_hash(sha256_of(location))):
                     return True
         return False
 
@@ -6500,12 +6358,12 @@ class Dist(NamedTuple):
         if self.mark == mark or self.info.suffix != ".dist-info" or not self.is_whole:
             return {}
         installer, requested, record = (f"{self.own_folder}/{name}" for name in ("INSTALLER", "REQUESTED", "RECORD"))
-        files = {installer: OwnFile(f"{INSTALLERS_OF_MARKS[mark]}\n".encode())}
+        files = {installer: OwnFile(f"{_INSTALLERS_OF_MARKS[mark]}\n".encode())}
         if mark != "requirement":
             files[requested] = OwnFile(b"")
         rewritten = tuple(f"{self.info.name}/{name_of(path)}," for path in (installer, requested, record))
         other_rows = [row + "\n" for row in self.read("RECORD").splitlines() if not row.startswith(rewritten)]
-        text = "".join(other_rows) + record_text(parent_of(self.own_folder), record, files)
+        text = "".join(other_rows) + _record_text(parent_of(self.own_folder), record, files)
         return {requested: None, **files, record: OwnFile(text.encode())}
 
     def pin_of(self, name: str) -> str | None:
@@ -6514,7 +6372,7 @@ class Dist(NamedTuple):
         return first(filter(None, map(pinned_version, map(parse_requirement, texts))))
 
 
-def record_hash(hasher: hashlib._Hash) -> str:
+def _record_hash(hasher: hashlib._Hash) -> str:
     """A hash as RECORD writes it."""
     import base64
 
@@ -6523,6 +6381,12 @@ def record_hash(hasher: hashlib._Hash) -> str:
 
 def files_of(dists: Iterable[Dist]) -> set[str]:
     return {path for dist in dists for path in dist.files()}
+
+
+# ---- The venv ------------------------------------------------------------------------
+
+_VERSION_IN_VENV_CONFIG = re.compile(r"^version(_info)? *= *(?P<version>\d+(\.\d+){1,2})", re.MULTILINE)
+_ACTIVATION_SUFFIXES = {"fish": ".fish", "csh": ".csh", "tcsh": ".csh"}
 
 
 class Venv(NamedTuple):
@@ -6595,7 +6459,7 @@ class Venv(NamedTuple):
     def activation_command(self) -> str:
         """How to activate it in the user's shell. Neither cmd.exe nor PowerShell sets SHELL."""
         shell = Path(variable("SHELL") or "").stem.lower()
-        script = self.scripts / f"activate{ACTIVATION_SUFFIXES.get(shell, '')}"
+        script = self.scripts / f"activate{_ACTIVATION_SUFFIXES.get(shell, '')}"
         quoted = str(self.scripts / "Activate.ps1").replace("'", "''")
         if shell in ("pwsh", "powershell"):
             return f"& '{quoted}'"
@@ -6608,7 +6472,7 @@ class Venv(NamedTuple):
         if not site.is_dir():
             return []
         names = sorted(os.listdir(site))
-        return [Dist(self.path, site / name) for name in names if name.endswith(DIST_SUFFIXES)]
+        return [Dist(self.path, site / name) for name in names if name.endswith(_DIST_SUFFIXES)]
 
     def dists_by_name(self) -> dict[str, Dist]:
         return {dist.name: dist for dist in self.dists() if not dist.is_empty}
@@ -6623,7 +6487,7 @@ class Venv(NamedTuple):
     @property
     def python_version(self) -> str | None:
         """The version of Python that it was made with."""
-        found = VERSION_IN_VENV_CONFIG.search(read_text(self.path / "pyvenv.cfg"))
+        found = _VERSION_IN_VENV_CONFIG.search(read_text(self.path / "pyvenv.cfg"))
         if not found:
             return None
         return found["version"]
@@ -6711,6 +6575,9 @@ class ShadowingInstalls(NamedTuple):
     files: Collection[str]
 
 
+# ---- Checking requirements -----------------------------------------------------------
+
+
 def readable_requirements(
     package: Package | WheelInfo, markers: Markers, extras: Collection[str] = ()
 ) -> list[Requirement]:
@@ -6727,7 +6594,7 @@ def editable_for(name: str, packages: Mapping[str, Package]) -> Package | None:
     return first(package for package in candidates if package and package.is_users_editable)
 
 
-def requirements_to_check(requirement: Requirement, package: Package, markers: Markers) -> list[Requirement]:
+def _requirements_to_check(requirement: Requirement, package: Package, markers: Markers) -> list[Requirement]:
     """What a package needs in turn. Of a checkout, that is only what its extras add: its own runs see to the rest.
 
     Otherwise, torchvision's pin on yesterday's torch would hold PyTorch's checkout back.
@@ -6753,7 +6620,7 @@ def unmet_at_any_depth(wanted: Iterable[str], packages: Mapping[str, Package], m
                 unmet.append(requirement)
         elif (name, frozenset(requirement.extras)) not in visited:
             visited.add((name, frozenset(requirement.extras)))
-            waiting += requirements_to_check(requirement, package, markers)
+            waiting += _requirements_to_check(requirement, package, markers)
     return unmet
 
 
@@ -6796,11 +6663,9 @@ def broken_dists(
     return [dist for name, dist in dists.items() if name in needed and is_broken(dist)]
 
 
-# ======================================================================================
-# Scripts
-# ======================================================================================
+# ---- Scripts -------------------------------------------------------------------------
 
-ENTRY_POINT = re.compile(
+_ENTRY_POINT = re.compile(
     r"""
     (?P<script> \w [\w.+-]* ) \s* = \s*
     (?P<module> [\w.]+ ) \s* : \s*
@@ -6809,23 +6674,23 @@ ENTRY_POINT = re.compile(
     """,
     re.VERBOSE,
 )
-VENVS_OWN_SCRIPT = re.compile(r"pythonw?[0-9.]*|activate(\..*)?", re.IGNORECASE)
-SCRIPT_CODE = """\
+_VENVS_OWN_SCRIPT = re.compile(r"pythonw?[0-9.]*|activate(\..*)?", re.IGNORECASE)
+_SCRIPT_CODE = """\
 import sys
 from {module} import {imported}
 if __name__ == "__main__":
     sys.exit({function}())
 """
 # Both sh and Python can run these lines.
-LONG_SHEBANG = """\
+_LONG_SHEBANG = """\
 #!/bin/sh
 '''exec' '{python}' "$0" "$@"
 ' '''
 """
-LONGEST_SHEBANG = 120
+_LONGEST_SHEBANG = 120
 
 
-def declared_scripts(entry_points: str) -> dict[str, str]:
+def _declared_scripts(entry_points: str) -> dict[str, str]:
     """The name and the code of each script that a wheel declares."""
     scripts = {}
     section = None
@@ -6833,25 +6698,25 @@ def declared_scripts(entry_points: str) -> dict[str, str]:
         if line.startswith("["):
             section = line.strip("[] ")
         elif section in ("console_scripts", "gui_scripts"):
-            match = ENTRY_POINT.fullmatch(line)
-            if not match or VENVS_OWN_SCRIPT.fullmatch(match["script"]):
+            match = _ENTRY_POINT.fullmatch(line)
+            if not match or _VENVS_OWN_SCRIPT.fullmatch(match["script"]):
                 raise Error(
                     f"the wheel declares a script that cannot be installed: {line!r}",
                     ANOTHER_BUILD_ADVICE,
                 )
-            scripts[match["script"]] = SCRIPT_CODE.format_map(match.groupdict())
+            scripts[match["script"]] = _SCRIPT_CODE.format_map(match.groupdict())
     return scripts
 
 
-def shebang(python: str) -> str:
+def _shebang(python: str) -> str:
     """A plain one takes no spaces and few characters."""
-    if len(os.fsencode(python)) < LONGEST_SHEBANG and not re.search(r"\s", python):
+    if len(os.fsencode(python)) < _LONGEST_SHEBANG and not re.search(r"\s", python):
         return f"#!{python}\n"
     escaped = python.replace("'", "'\"'\"'").replace("\\", "'\\\\'")
-    return LONG_SHEBANG.format(python=escaped)
+    return _LONG_SHEBANG.format(python=escaped)
 
 
-def windows_launcher(venv: Venv) -> bytes:
+def _windows_launcher(venv: Venv) -> bytes:
     """The program that pip puts before a script on Windows."""
     import zipfile
 
@@ -6867,32 +6732,30 @@ def windows_launcher(venv: Venv) -> bytes:
         return archive.read(name)
 
 
-def windows_script(venv: Venv, code: str) -> bytes:
+def _windows_script(venv: Venv, code: str) -> bytes:
     import zipfile
 
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         archive.writestr(zipfile.ZipInfo("__main__.py"), code)
-    return windows_launcher(venv) + f'#!"{venv.python}"\n'.encode() + buffer.getvalue()
+    return _windows_launcher(venv) + f'#!"{venv.python}"\n'.encode() + buffer.getvalue()
 
 
-def script_files(venv: Venv, scripts: Mapping[str, str]) -> dict[str, OwnFile]:
+def _script_files(venv: Venv, scripts: Mapping[str, str]) -> dict[str, OwnFile]:
     """A program in the venv for each name and code."""
     files = {}
     for name, code in scripts.items():
         path = f"{venv.system.scripts}/{name}{venv.system.exe_suffix}"
         if venv.system is WINDOWS:
-            files[path] = OwnFile(windows_script(venv, code))
+            files[path] = OwnFile(_windows_script(venv, code))
         else:
-            files[path] = OwnFile(os.fsencode(shebang(str(venv.python)) + code), mode=0o777)
+            files[path] = OwnFile(os.fsencode(_shebang(str(venv.python)) + code), mode=0o777)
     return files
 
 
-# ======================================================================================
-# Registering a checkout in a venv
-# ======================================================================================
+# ---- Registering a checkout in a venv ------------------------------------------------
 
-NESTED_FILE = re.compile(r"(-[cr]|--constraint|--requirement)[ =]*(?P<path>\S+)")
+_NESTED_FILE = re.compile(r"(-[cr]|--constraint|--requirement)[ =]*(?P<path>\S+)")
 
 
 class Registration(NamedTuple):
@@ -6962,25 +6825,25 @@ class Registration(NamedTuple):
             "METADATA": self.metadata_text,
             "entry_points.txt": self.entry_points,
             "direct_url.json": json.dumps(origin),
-            "INSTALLER": f"{INSTALLER_NAME}\n",
+            "INSTALLER": f"{_INSTALLER_NAME}\n",
         }
         files = {f"{info}/{file}": OwnFile(text.encode()) for file, text in texts.items()}
         if self.name == tree.project.name:
-            files[f"{site}/nightly-{name}.pth"] = OwnFile(path_file_text(tree.source).encode())
-        files.update(script_files(venv, declared_scripts(self.entry_points)))
+            files[f"{site}/nightly-{name}.pth"] = OwnFile(_path_file_text(tree.source).encode())
+        files.update(_script_files(venv, _declared_scripts(self.entry_points)))
         record_path = f"{info}/RECORD"
-        files[record_path] = OwnFile(record_text(site, record_path, files).encode())
+        files[record_path] = OwnFile(_record_text(site, record_path, files).encode())
         return files
 
 
-def path_file_text(folder: Path) -> str:
+def _path_file_text(folder: Path) -> str:
     """Python reads a .pth in the locale's encoding, so only ASCII is safe. Type checkers need the plain form."""
     if str(folder).isascii():
         return f"{folder}\n"
     return f"import sys; sys.path.append({str(folder)!a})\n"
 
 
-def record_text(site: str, record_path: str, files: Mapping[str, OwnFile]) -> str:
+def _record_text(site: str, record_path: str, files: Mapping[str, OwnFile]) -> str:
     """A RECORD for those files, whose paths are relative to the venv."""
     import csv
 
@@ -6990,31 +6853,31 @@ def record_text(site: str, record_path: str, files: Mapping[str, OwnFile]) -> st
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     for path, file in files.items():
-        writer.writerow([from_site(path), record_hash(hashlib.sha256(file.data)), len(file.data)])
+        writer.writerow([from_site(path), _record_hash(hashlib.sha256(file.data)), len(file.data)])
     writer.writerow([from_site(record_path), "", ""])
     return text.getvalue()
 
 
-def constraints_in(url: str, depth: int = 5) -> Iterator[str]:
+def _constraints_in(url: str, depth: int = 5) -> Iterator[str]:
     """The entries of a constraints file, with those of the local files that it names."""
     if not is_file_url(url) or not depth:
         yield f"-c {url}"
         return
     for entry in requirements_file_entries(read_text(path_of(url))):
-        if nested := NESTED_FILE.fullmatch(entry):
-            yield from constraints_in(urljoin(url, nested["path"]), depth - 1)
+        if nested := _NESTED_FILE.fullmatch(entry):
+            yield from _constraints_in(urljoin(url, nested["path"]), depth - 1)
         else:
             yield entry
 
 
-def carried_constraints(url: str, projects: Sequence[Project]) -> list[str]:
+def _carried_constraints(url: str, projects: Sequence[Project]) -> list[str]:
     """Lines that keep one of the user's constraints files in force, except on the versions that we choose."""
 
     def is_ours_to_choose(entry: str) -> bool:
         name = leading_name(entry)
         return any(project.decides_version_of(name) for project in projects)
 
-    entries = list(constraints_in(url))
+    entries = list(_constraints_in(url))
     carried = [entry for entry in entries if not is_ours_to_choose(entry)]
     if carried and carried == entries:
         carried = [f"-c {url}"]  # so that later edits to it count
@@ -7031,18 +6894,16 @@ def constraints_text(pins: Mapping[str, str], settings: PipSettings) -> str:
         lines.append(f"{name}=={version}")
     projects = list(filter(None, map(project_named, pins)))
     for location in settings.words("constraint"):
-        lines += carried_constraints(as_url(location), projects)
+        lines += _carried_constraints(as_url(location), projects)
     return "\n".join(lines) + "\n"
 
 
-# ======================================================================================
-# Whose package is whose
-# ======================================================================================
+# ---- Whose package is whose ----------------------------------------------------------
 
 VALID_NAME = re.compile(r"[a-z0-9]+(-[a-z0-9]+)*")  # and not what pip leaves as `~orch`
 
 
-def write_mark(dist: Dist, mark: Mark) -> None:
+def _write_mark(dist: Dist, mark: Mark) -> None:
     """As new files: the old ones are hard links into uv's cache, and into our snapshot."""
     for path, file in dist.files_for_mark(mark).items():
         if file:
@@ -7082,7 +6943,7 @@ class Ownership(NamedTuple):
         asked_for = reachable_names(self.wanted, dists, markers)
         for name, dist in dists.items():
             if (name in asked_for or name in self.restored) and not dist.was_built_here:
-                write_mark(dist, self.mark_after(dist))
+                _write_mark(dist, self.mark_after(dist))
 
 
 def unneeded_packages(
@@ -7121,388 +6982,77 @@ def marks_for_earlier_release(
 
 
 # ======================================================================================
-# Installers
+# Moving git
 # ======================================================================================
 
-# Not as `python pip.whl/pip`: on Windows, a program called pip refuses to install pip.
-RUN_PIP_FROM_WHEEL = """
-import runpy, sys
-sys.path.insert(0, sys.argv.pop(1))
-runpy.run_module("pip", run_name="__main__", alter_sys=True)
-"""
-
-
-# These would send the packages elsewhere, or leave some out, so the installer does not get them.
-DIVERTING_PIP_SETTINGS = ("target", "prefix", "root", "user", "python", "dry-run", "no-deps", "no-dependencies")
-DIVERTING_UV_VARIABLES = ("UV_TORCH_BACKEND", "UV_SYSTEM_PYTHON", "UV_TARGET", "UV_PREFIX")
-DIVERTING_UV_SETTING = re.compile(r"^[ \t]*(pip\.)?(target|prefix|torch-backend|no-deps)[ \t]*=.*", re.MULTILINE)
-UV_SECTION = re.compile(r"^\[tool\.uv\b.*\n((?!\[).*\n?)*", re.MULTILINE)
-# These are policies, so they stay in force. They are named when an install fails.
-HINDERING_PIP_SETTINGS = ("require-hashes", "no-index", "no-binary", "only-binary", "uploaded-prior-to", "constraint")
-HINDERING_UV_SETTINGS = ("require-hashes", "exclude-newer", "required-version", "offline", "no-index", "no-build")
-PIP_ONLY_SETTINGS = (
-    "keyring-provider",
-    "require-hashes",
-    "no-binary",
-    "only-binary",
-    "prefer-binary",
-    "pre",
-    "uploaded-prior-to",
-    "no-build-isolation",
-    "config-settings",
-    "ignore-requires-python",
-)
-FILE_IN_USE = re.compile(r"(os error|WinError) (5|32)\b")  # as uv and pip report it on Windows
-MEANS_NOT_SET = ("0", "n", "no", "f", "false", "off", "disabled", "auto", ":none:")
-
-
-class Installer(Protocol):
-    """pip or uv. Both follow the user's pip settings, and may reach the network."""
-
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def offline(self) -> bool: ...
-
-    @property
-    def settings(self) -> PipSettings: ...
-
-    def version(self, log: Log, venv: Venv, python: Python) -> str:
-        """For the log."""
-
-    def command(self, venv: Venv, python: Python) -> list[str]:
-        """The command that installs, up to its requirements."""
-
-    def environment(self, constraints: Path) -> Mapping[str, str | None]:
-        """Indexes go through the environment, where other users do not see their passwords.
-
-        Other files that it needs may be written beside the constraints.
-        """
-
-    def hindering_settings(self) -> list[str]:
-        """The user's settings that are known to stop an install such as ours."""
-
-
-class Pip(NamedTuple):
-    settings: PipSettings
-    offline: bool
-    name: str = "pip"
-
-    def version(self, log: Log, venv: Venv, python: Python) -> str:
-        """pip is too slow to ask, so the way it is started has to tell."""
-        return str(venv.dists_by_name().get("pip") or self._launcher(venv, python)[-1])
-
-    @staticmethod
-    def _launcher(venv: Venv, python: Python) -> list[str]:
-        """An old pip does not run on a newer Python, so the one of the venv's own Python comes first."""
-        if (venv.site / "pip").is_dir():
-            return ["-m", "pip"]
-        spec = importlib.util.find_spec("pip")
-        if spec and spec.origin and python.pip_wheel in (None, bundled_pip()):
-            # This is what `pip --python` runs. It has its bytecode, which the bundled wheel lacks.
-            runner = Path(spec.origin).with_name("__pip-runner__.py")
-            if runner.is_file():
-                return [str(runner)]
-        if wheel := python.pip_wheel or bundled_pip():
-            return ["-c", RUN_PIP_FROM_WHEEL, wheel]
-        raise Error("found neither pip nor uv", "Install uv or, on Debian and Ubuntu, run `apt install python3-venv`.")
-
-    def command(self, venv: Venv, python: Python) -> list[str]:
-        command = [str(venv.python), "-I", *self._launcher(venv, python), "install"]
-        # Byte-compiling would take three times as long as installing. Python does it on first use.
-        command.append("--no-compile")
-        command += ["--no-input", "--no-user"]
-        command += ["--disable-pip-version-check", "--no-warn-script-location", "--progress-bar=off"]
-        if self.offline:
-            command.append("--no-index")
-        return command
-
-    def environment(self, constraints: Path) -> Mapping[str, str | None]:
-        """pip gets all its settings from us, as no variable can take back what a file sets."""
-        env: dict[str, str | None] = {name: None for name in os.environ if name.startswith("PIP_")}
-        for key, value in without_keys(self.settings.values, DIVERTING_PIP_SETTINGS).items():
-            env["PIP_" + key.upper().replace("-", "_")] = value
-        env["PIP_CONFIG_FILE"] = os.devnull
-        env["PIP_CONSTRAINT"] = constraints.as_uri()
-        return env
-
-    def hindering_settings(self) -> list[str]:
-        return [f"pip's `{key}`" for key in HINDERING_PIP_SETTINGS if self.settings.get(key)]
-
-
-def uv_config_files() -> dict[Path, str]:
-    """The files from which uv takes settings here, best first, each with its part for uv."""
-    if chosen := variable("UV_CONFIG_FILE"):
-        return {Path(chosen): read_text(Path(chosen))}
-    if variable("UV_NO_CONFIG"):
-        return {}
-    here = Path.cwd()
-    paths = [folder / name for folder in (here, *here.parents) for name in ("uv.toml", "pyproject.toml")]
-    templates = ("$XDG_CONFIG_HOME/uv", "$APPDATA/uv", "$XDG_CONFIG_DIRS/uv", "/etc/uv", "$PROGRAMDATA/uv")
-    paths += [folder / "uv.toml" for template in templates for folder in expand_folder(template)]
-    files = {}
-    for path in filter(os.path.isfile, paths):
-        files[path] = read_text(path)
-        if path.name == "pyproject.toml":
-            files[path] = "".join(section[0] for section in UV_SECTION.finditer(files[path]))
-    return files
-
-
-class Uv(NamedTuple):
-    program: str
-    settings: PipSettings
-    offline: bool
-    name: str = "uv"
-
-    def version(self, log: Log, venv: Venv, python: Python) -> str:
-        return run_child(log, [self.program, "--version"]).text
-
-    def command(self, venv: Venv, python: Python) -> list[str]:
-        command = [self.program, "pip", "install", "--python", str(venv.python)]
-        if self.offline:
-            command.append("--offline")
-        if self.settings.is_on("no-index"):
-            command.append("--no-index")
-        return command
-
-    def _translated_settings(self) -> dict[str, str | None]:
-        settings = self.settings
-        # pip ignores a folder that is not there, and uv stops.
-        links = [link for link in settings.words("find-links") if "://" in link or os.path.exists(link)]
-        timeout = settings.get("timeout") or settings.get("default-timeout") or ""
-        return {
-            "UV_INDEX_URL": settings.get("index-url"),
-            "UV_FIND_LINKS": ",".join(links),
-            "UV_INSECURE_HOST": " ".join(settings.words("trusted-host")),
-            "UV_HTTP_TIMEOUT": timeout.partition(".")[0],
-            "SSL_CLIENT_CERT": settings.client_certificate,
-            "HTTP_PROXY": settings.get("proxy"),
-            "HTTPS_PROXY": settings.get("proxy"),
-        }
-
-    def _certificates(self, folder: Path) -> dict[str, str]:
-        """uv trusts one bundle, or the system's store, or its own roots. pip trusts them all."""
-        import ssl
-
-        own = self.settings.ca_bundles()
-        if not own:
-            has_store = HOST is not LINUX or ssl.get_default_verify_paths().cafile
-            if has_store and not (variable("UV_SYSTEM_CERTS") or variable("UV_NATIVE_TLS")):
-                return {"UV_SYSTEM_CERTS": "true", "UV_NATIVE_TLS": "true"}  # its new name, and its old one
-            return {}
-        files = [Path(bundle) for bundle in (*own, ssl.get_default_verify_paths().cafile) if bundle]
-        files += [inner for path in files if path.is_dir() for inner in path.iterdir()]
-        bundle = folder / "certificates.pem"
-        write_atomically(bundle, "\n".join(read_text(path) for path in unique(files) if path.is_file()))
-        return {"SSL_CERT_FILE": str(bundle)}
-
-    @staticmethod
-    def _without_diversions(folder: Path) -> dict[str, str | None]:
-        env: dict[str, str | None] = dict.fromkeys(DIVERTING_UV_VARIABLES)
-        files = uv_config_files()
-        if any(map(DIVERTING_UV_SETTING.search, files.values())):
-            # No flag takes such a setting back, so uv gets a copy of the user's own file without it.
-            own = first(text for path, text in files.items() if path.name != "pyproject.toml") or ""
-            write_atomically(folder / "uv.toml", DIVERTING_UV_SETTING.sub("", own))
-            env["UV_CONFIG_FILE"] = str(folder / "uv.toml")
-        return env
-
-    def hindering_settings(self) -> list[str]:
-        found = [f"pip's `{key}`" for key in ("no-index", "constraint") if self.settings.get(key)]
-        if self.settings.get("extra-index-url"):
-            found.append("pip's `extra-index-url` (see uv's `index-strategy`, or add --installer pip)")
-        files = uv_config_files()
-        for key in HINDERING_UV_SETTINGS:
-            name = "UV_" + key.upper().replace("-", "_")
-            if variable(name):
-                found.append(name)
-            setting = re.compile(rf"^[ \t]*(pip\.)?{key}[ \t]*=", re.MULTILINE)
-            found += [f"`{key}` in {path}" for path, text in files.items() if setting.search(text)]
-        return found
-
-    def environment(self, constraints: Path) -> Mapping[str, str | None]:
-        """uv reads none of pip's settings, so they are translated. Its own variables still win."""
-        env = self._without_diversions(constraints.parent)
-        env.update(self._certificates(constraints.parent))
-        if self.settings.is_on("no-proxy-env"):
-            env.update({name: None for name in os.environ if name.lower().endswith("_proxy")})
-        for name, value in self._translated_settings().items():
-            if value and name not in without_keys(os.environ, env):
-                env[name] = value
-        additions = {
-            "UV_EXTRA_INDEX_URL": self.settings.words("extra-index-url"),
-            "UV_CONSTRAINT": [constraints.as_uri()],
-        }
-        for name, words in additions.items():
-            if words:
-                env[name] = " ".join([*os.environ.get(name, "").split(), *words])
-        return env
-
-
-def settings_only_pip_follows(settings: PipSettings) -> list[str]:
-    """Those of the user's that uv is not given."""
-    return [key for key in PIP_ONLY_SETTINGS if (settings.get(key) or "no").lower() not in MEANS_NOT_SET]
-
-
-def with_bundled_pip(requirement: str, wheel: str | None) -> str:
-    """Python's own wheel of pip needs no network, so it stands for any pip, and for its own version."""
-    if requirement.partition("==")[0] != "pip" or not wheel:
-        return requirement
-    version = Path(wheel).name.split("-")[1]
-    if requirement in ("pip", f"pip=={version}"):
-        return wheel
-    return requirement
-
-
-class Installation:
-    """Installers at work on one venv. They get only the user's own indexes."""
-
-    def __init__(
-        self, log: Log, installers: Sequence[Installer], venv: Venv, python: Python, constraints: Path, lock: Lock
-    ) -> None:
-        self.log = log
-        self.installer, *self._others = installers
-        self.venv = venv
-        self.python = python
-        self.constraints = constraints
-        self._lock = lock
-        log.debug(f"installer: {self.installer.version(log, venv, python)}")
-
-    def attempt(self, requirements: Sequence[str], *flags: str) -> Output:
-        command = [*self.installer.command(self.venv, self.python), *flags, "--"]
-        command += [with_bundled_pip(requirement, self.python.pip_wheel) for requirement in requirements]
-        env = dict(self.installer.environment(self.constraints))
-        home = os.path.expanduser("~")
-        if not os.path.isabs(home):
-            env["HOME"] = str(Cache.home())  # or uv would keep its files in the current folder
-        elif not any(os.access(folder, os.W_OK) for folder in (home, f"{home}/.cache")):
-            env["XDG_CACHE_HOME"] = variable("XDG_CACHE_HOME") or str(Cache.home())
-        return run_child(self.log, command, env=env, inherit=[self._lock], meter=ChildMeter(self.log, "Installing"))
-
-    def change_installer(self) -> bool:
-        """Go on with the next one, if there is one."""
-        if not self._others:
-            return False
-        self.log.say("Using", f"{self._others[0].name}, because {self.installer.name} failed; the log says why")
-        self.installer = self._others.pop(0)
-        return True
-
-    def install(self, requirements: Sequence[str], *flags: str, find_gaps: Callable[[], list[str]] = list) -> None:
-        """A second try gets the files that the user's indexes lack or, if there are none, the next installer."""
-        output = self.attempt(requirements, *flags)
-        if not output.ok and ((files := find_gaps()) or self.change_installer()):
-            output = self.attempt([*files, *requirements], *flags)  # pip looks for a name that no file has come before
-        if output.ok:
-            return
-        cause = f"{self.installer.name} could not install the requirements:{output.tail}"
-        if HOST is WINDOWS and FILE_IN_USE.search(output.errors):
-            raise Error(cause, "A program has a file of the venv open. Close any Python or notebook, and run again.")
-        if self.installer.offline:
-            raise UnusableBuild(cause, RUN_ONLINE_ADVICE)
-        if settings := self.installer.hindering_settings():
-            raise UnusableBuild(cause, f"These settings of yours may have stopped it: {listed(settings)}.")
-        raise UnusableBuild(
-            cause, "`pip config list` shows the indexes that were used. Correct them, or choose another --date."
-        )
-
-    def reinstall(self, requirements: Sequence[str]) -> None:
-        """Bring back the same versions. Should that fail, the build's requirements are still installed afterwards."""
-        flags = ["--no-deps", "--force-reinstall"]
-        if not self.installer.offline:
-            flags.append("--no-cache-dir")  # uv links from its cache, which then has the same damage
-        if requirements:
-            self.attempt(requirements, *flags)
-
-    def install_what_can_be(self, wanted: Sequence[str], keeping: Sequence[str]) -> list[str]:
-        """Install packages without upsetting the requirements in `keeping`. Return those that would not install."""
-        if self.attempt([*wanted, *keeping]).ok:
-            return []
-        if len(wanted) == 1 or self.installer.offline:
-            return list(wanted)
-        half = len(wanted) // 2
-        failed = self.install_what_can_be(wanted[:half], keeping)
-        installed = [text for text in wanted[:half] if text not in failed]
-        return failed + self.install_what_can_be(wanted[half:], [*keeping, *installed])
-
-    def step(self, what: str) -> contextlib.AbstractContextManager[None]:
-        return self.log.step("Installing", f"{what} (with {self.installer.name})")
-
-
-# ======================================================================================
-# Tracked files and the stash
-# ======================================================================================
+# ---- Tracked files and the stash -----------------------------------------------------
 
 # A version of a path is its mode and its object's name, as in a Change. Only git writes or
 # deletes a tracked file, and it refuses if the file is not the version that we expect.
 
-STASH_MESSAGE = "nightly.py autostash"
-TOOLS_IDENTITY = {"NAME": "nightly.py", "EMAIL": "nightly.py@localhost"}
-FULL_INDEX = ("index.sparse", "false")
-SKIP_WORKTREE_TAG = "S"
+_STASH_MESSAGE = "nightly.py autostash"
+_TOOLS_IDENTITY = {"NAME": "nightly.py", "EMAIL": "nightly.py@localhost"}
+_FULL_INDEX = ("index.sparse", "false")
+_SKIP_WORKTREE_TAG = "S"
 
 
-class PathState(NamedTuple):
+class _PathState(NamedTuple):
     """A path's version in the index, and in the working tree."""
 
     staged: str | None
     file: str | None
 
 
-def staged_versions(states: Mapping[str, PathState]) -> Versions:
-    return {path: state.staged for path, state in states.items()}
-
-
-def file_versions(states: Mapping[str, PathState]) -> Versions:
+def _file_versions(states: Mapping[str, _PathState]) -> Versions:
     return {path: state.file for path, state in states.items()}
 
 
-def write_tree(git: Git, versions: Versions, base: str = "--empty") -> str:
+def _write_tree(git: Git, versions: Versions, base: str = "--empty") -> str:
     with git.with_own_index() as own:
         own.run("read-tree", base)
         own.stage(versions)
         return own.run("write-tree", "--missing-ok")
 
 
-def states_in(git: Git, work: TrackedState, paths: Iterable[str]) -> dict[str, PathState]:
+def _states_in(git: Git, work: _TrackedState, paths: Iterable[str]) -> dict[str, _PathState]:
     """The states that two trees hold for those paths."""
     listings: dict[str, dict[str, str]] = {name: {} for name in work}
     for name, listing in listings.items():
         for record in git.records("ls-tree", "-r", name):
             mode, _, blob, path = re.split(r"[ \t]", record, maxsplit=3)
             listing[path] = f"{mode} {blob}"
-    return {path: PathState(listings[work.staged].get(path), listings[work.files].get(path)) for path in paths}
+    return {path: _PathState(listings[work.staged].get(path), listings[work.files].get(path)) for path in paths}
 
 
-def read_index_entries(git: Git) -> tuple[dict[str, str], set[str]]:
+def _read_index_entries(git: Git) -> tuple[dict[str, str], set[str]]:
     """Each path's staged version, and the paths that are marked skip-worktree."""
     versions = {}
     skipped = set()
     for record in git.records("ls-files", "--stage", "-t"):
         tag, mode, blob, _, path = re.split(r"[ \t]", record, maxsplit=4)
         versions[path] = f"{mode} {blob}"
-        if tag == SKIP_WORKTREE_TAG:
+        if tag == _SKIP_WORKTREE_TAG:
             skipped.add(path)
     return versions, skipped
 
 
-def present_states(git: Git, paths: Collection[str]) -> dict[str, PathState]:
+def _present_states(git: Git, paths: Collection[str]) -> dict[str, _PathState]:
     """The files are read, so neither --assume-unchanged nor --skip-worktree hides an edit."""
-    staged, skipped = read_index_entries(git)
+    staged, skipped = _read_index_entries(git)
     scan = FolderScan(git.folder)
     present = list(filter(scan.has_file, paths))
     with git.with_own_index() as own:
         own.stage({path: staged.get(path) for path in present})  # whose modes count if the file system has none
         own.run("update-index", "--add", "-z", "--stdin", stdin=nul_separated(present))
-        files, _ = read_index_entries(own)
+        files, _ = _read_index_entries(own)
     for path in staged.keys() & paths:
         is_submodule = staged[path].startswith(SUBMODULE_MODE) and scan.folder(path).is_folder
         if is_submodule or path in skipped:
             files.setdefault(path, staged[path])
-    return {path: PathState(staged.get(path), files.get(path)) for path in paths}
+    return {path: _PathState(staged.get(path), files.get(path)) for path in paths}
 
 
-def check_out_states(git: Git, present: Mapping[str, PathState], wanted: Mapping[str, PathState]) -> None:
+def _check_out_states(git: Git, present: Mapping[str, _PathState], wanted: Mapping[str, _PathState]) -> None:
     """Have git bring those paths from their present states to the wanted ones."""
     present = {path: present[path] for path in wanted if present[path] != wanted[path]}
     wanted = {path: wanted[path] for path in present}
@@ -7513,40 +7063,43 @@ def check_out_states(git: Git, present: Mapping[str, PathState], wanted: Mapping
     # git would delete ignored files.
     if in_the_way := {file for path in coming for file in scan.occupants(path)} - present.keys():
         raise Error(f"git has to write where you have {listed(sorted(in_the_way))}", "Move that away, and run again.")
-    git = git.but_with([FULL_INDEX])
+    git = git.but_with([_FULL_INDEX])
     git.stage({path: state.file for path, state in present.items() if state.staged != state.file})
     git.attempt("update-index", "-q", "--ignore-submodules", "--refresh")
-    git.run("read-tree", "-m", "-u", write_tree(git, file_versions(present)), write_tree(git, file_versions(wanted)))
+    git.run(
+        "read-tree", "-m", "-u", _write_tree(git, _file_versions(present)), _write_tree(git, _file_versions(wanted))
+    )
     git.stage({path: state.staged for path, state in wanted.items() if state.staged != state.file})
     tidy_after(git.folder, [path for path in wanted if path.endswith(".py")])
 
 
-def check_out_work(git: Git, clean: Mapping[str, PathState], work: Mapping[str, PathState]) -> None:
+def _check_out_work(git: Git, clean: Mapping[str, _PathState], work: Mapping[str, _PathState]) -> None:
     """An edit outside a sparse checkout needs its file as well."""
-    check_out_states(git.but_with([("core.sparseCheckout", "false")]), clean, work)
+    _check_out_states(git.but_with([("core.sparseCheckout", "false")]), clean, work)
 
 
-def with_identity(git: Git) -> Git:
+def _with_identity(git: Git) -> Git:
     """CI runners have no git identity."""
     env = {}
     for role in ("AUTHOR", "COMMITTER"):
         if not git.ask("var", f"GIT_{role}_IDENT"):
-            env.update({f"GIT_{role}_{key}": value for key, value in TOOLS_IDENTITY.items()})
+            env.update({f"GIT_{role}_{key}": value for key, value in _TOOLS_IDENTITY.items()})
     return git.but_with(env=env)
 
 
-def stash_commit(git: Git, head: str, work: Mapping[str, PathState]) -> str:
+def _stash_commit(git: Git, head: str, work: Mapping[str, _PathState]) -> str:
     """A stash of only those paths. `git stash push` would add all that is staged, and drop hidden edits."""
-    commit = ("commit-tree", "-m", STASH_MESSAGE, "-p", head)
-    index = git.run(*commit, write_tree(git, staged_versions(work), base=head))
-    return git.run(*commit, "-p", index, write_tree(git, file_versions(work), base=head))
+    commit = ("commit-tree", "-m", _STASH_MESSAGE, "-p", head)
+    staged = {path: state.staged for path, state in work.items()}
+    index = git.run(*commit, _write_tree(git, staged, base=head))
+    return git.run(*commit, "-p", index, _write_tree(git, _file_versions(work), base=head))
 
 
-def work_in(stash: str) -> TrackedState:
-    return TrackedState(staged=f"{stash}^2", files=stash)
+def _work_in(stash: str) -> _TrackedState:
+    return _TrackedState(staged=f"{stash}^2", files=stash)
 
 
-def stash_entry(git: Git, stash: str) -> str | None:
+def _stash_entry(git: Git, stash: str) -> str | None:
     """Its name in the list, which all worktrees share."""
     commits = git.run("stash", "list", "--format=%H").split()
     if stash not in commits:
@@ -7554,30 +7107,28 @@ def stash_entry(git: Git, stash: str) -> str | None:
     return f"stash@{{{commits.index(stash)}}}"
 
 
-def store_stash(git: Git, stash: str) -> None:
-    if not stash_entry(git, stash):
-        git.run("stash", "store", "-m", STASH_MESSAGE, stash)
+def _store_stash(git: Git, stash: str) -> None:
+    if not _stash_entry(git, stash):
+        git.run("stash", "store", "-m", _STASH_MESSAGE, stash)
 
 
 def drop_stash(git: Git, stash: str) -> None:
-    if entry := stash_entry(git, stash):
+    if entry := _stash_entry(git, stash):
         git.run("stash", "drop", "--quiet", entry)
 
 
-# ======================================================================================
-# Working out a move
-# ======================================================================================
+# ---- Working out a move --------------------------------------------------------------
 
 # The result is worked out in a worktree that has no files. So a conflict is known before
 # anything changes, and all that git does to the user's files is to check out a known commit.
 
 # The flags overrule settings that would make git stop early, or start from another commit.
-FLAGS_OF_METHODS = {
+_FLAGS_OF_METHODS = {
     "merge": ("--ff", "--commit", "--no-squash", "--no-edit"),
     "rebase": ("--merge", "--no-fork-point"),
 }
-REHEARSAL_SETTINGS = (
-    FULL_INDEX,
+_REHEARSAL_SETTINGS = (
+    _FULL_INDEX,
     ("core.sparseCheckout", "true"),
     ("core.sparseCheckoutCone", "false"),
     ("core.fsmonitor", ""),
@@ -7586,18 +7137,18 @@ REHEARSAL_SETTINGS = (
     ("rebase.updateRefs", "false"),
 )
 # `includeIf` may give these to the user's worktree or branch alone.
-SETTINGS_THAT_SHAPE_COMMITS = r"^(user|author|committer|gpg|commit|i18n|merge|rebase|diff|filter)\."
-FILES_THAT_STEER_A_MERGE = ".gitattributes\n/.gitmodules\n"
-RECORDING_HOOK = '#!/bin/sh\ncat > "$0.input"\n'  # keeps git's list of the commits that a rebase rewrote
+_SETTINGS_THAT_SHAPE_COMMITS = r"^(user|author|committer|gpg|commit|i18n|merge|rebase|diff|filter)\."
+_FILES_THAT_STEER_A_MERGE = ".gitattributes\n/.gitmodules\n"
+_RECORDING_HOOK = '#!/bin/sh\ncat > "$0.input"\n'  # keeps git's list of the commits that a rebase rewrote
 
 
-class CarriedWork(NamedTuple):
+class _CarriedWork(NamedTuple):
     """Uncommitted work. It leaves the tree only on the paths that the move changes."""
 
     files_before: str  # trees, with all of the work
     files_after: str
-    going: Mapping[str, PathState]
-    coming: Mapping[str, PathState]
+    going: Mapping[str, _PathState]
+    coming: Mapping[str, _PathState]
     stash: str | None  # of what goes
 
 
@@ -7610,7 +7161,7 @@ class Move(NamedTuple):
     since: str | None = None  # a rebase leaves this commit and its ancestors behind, as `git rebase --onto` does
     rewritten: Mapping[str, str] = {}  # the commits that a rebase has replaced, and their successors
     branches: Mapping[str, BranchMove] = {}  # others that move with it
-    work: CarriedWork | None = None
+    work: _CarriedWork | None = None
     creates_branch: bool = False
     delete_branch: str | None = None  # once the run has succeeded
     git_command: Sequence[str] = ()  # if it is left to git, in the user's files; `after` is then a guess
@@ -7653,7 +7204,7 @@ class Move(NamedTuple):
 
     def command(self, *flags: str) -> list[str]:
         name, *own_flags = self.method
-        command = [name, *FLAGS_OF_METHODS[name], *flags, *own_flags]
+        command = [name, *_FLAGS_OF_METHODS[name], *flags, *own_flags]
         if self.since:
             return [*command, "--onto", self.onto, self.since]
         return [*command, self.onto]
@@ -7664,7 +7215,7 @@ class Move(NamedTuple):
         return self._replace(git_command=self.command("--no-autostash"))
 
     def journal_step(self, git: Git, before: Head) -> MoveStep:
-        written = versions_written(git, before.commit, [self.after.commit])
+        written = _versions_written(git, before.commit, [self.after.commit])
         stash = None
         if self.work:
             stash = self.work.stash
@@ -7676,27 +7227,29 @@ class Move(NamedTuple):
         quiet_git = git.without_hooks()
         work = self.work
         if work and work.stash:
-            store_stash(with_identity(quiet_git), work.stash)
-            check_out_states(
-                quiet_git, work.going, states_in(git, TrackedState(before.commit, before.commit), work.going)
+            _store_stash(_with_identity(quiet_git), work.stash)
+            _check_out_states(
+                quiet_git, work.going, _states_in(git, _TrackedState(before.commit, before.commit), work.going)
             )
-        move_head(git, self, before)
-        move_branches(git, movable_branches(tree, self.branches))
+        _move_head(git, self, before)
+        _move_branches(git, _movable_branches(tree, self.branches))
         if self.is_rebase:
             git.run("update-ref", "ORIG_HEAD", before.commit)
         if self.rewritten:
             pairs = "".join(f"{old} {new}\n" for old, new in self.rewritten.items())
-            run_hook(tree, git, "post-rewrite", "rebase", text=pairs)
+            _run_hook(tree, git, "post-rewrite", "rebase", text=pairs)
         if work and work.coming:
-            check_out_work(
-                quiet_git, states_in(git, TrackedState(self.after.commit, self.after.commit), work.coming), work.coming
+            _check_out_work(
+                quiet_git,
+                _states_in(git, _TrackedState(self.after.commit, self.after.commit), work.coming),
+                work.coming,
             )
         tree.remove_stale_bytecode(since=before.commit)
 
     def make_in_place(self, tree: Tree, git: Git, before: Head) -> Move:
         """Run git's own merge or rebase in the user's files. From here on, git's own commands take it back."""
         old_tips = without_keys(git.branch_tips(), [before.branch or ""])
-        output = with_identity(git).but_with(env=FOR_USERS_HOOKS).attempt(*self.git_command)
+        output = _with_identity(git).but_with(env=_FOR_USERS_HOOKS).attempt(*self.git_command)
         tree.remove_stale_bytecode(since=before.commit)
         if tree.operation_in_progress():
             return self._replace(after=Head(None, self.onto))  # where the user's resolution will end is not known
@@ -7707,7 +7260,7 @@ class Move(NamedTuple):
         return self._replace(after=git.head(), branches=branches)
 
 
-def versions_written(git: Git, start: str, results: Iterable[str]) -> dict[str, tuple[str, ...]]:
+def _versions_written(git: Git, start: str, results: Iterable[str]) -> dict[str, tuple[str, ...]]:
     """What git writes at each path, on the way from one tree to any of the others."""
     written: dict[str, tuple[str, ...]] = {}
     for result in results:
@@ -7716,7 +7269,7 @@ def versions_written(git: Git, start: str, results: Iterable[str]) -> dict[str, 
     return written
 
 
-def remove_worktree(tree: Tree, folder: Path) -> None:
+def _remove_worktree(tree: Tree, folder: Path) -> None:
     """Unlike `git worktree remove`, this also takes away what a killed git has half made."""
     remove(folder)
     remove(tree.common_dir / "worktrees" / folder.name)
@@ -7727,16 +7280,16 @@ def remove_worktree(tree: Tree, folder: Path) -> None:
 def temporary_worktree(tree: Tree, git: Git, folder: Path, *arguments: str) -> Iterator[None]:
     """A worktree of which the clone keeps no trace afterwards."""
     git = git.without_hooks().but_with([("worktree.useRelativePaths", "false")])  # which changes the config for good
-    remove_worktree(tree, folder)
+    _remove_worktree(tree, folder)
     try:
         git.run("worktree", "add", "--quiet", "--detach", str(folder), *arguments)
         yield
     finally:
         with uninterrupted():
-            remove_worktree(tree, folder)
+            _remove_worktree(tree, folder)
 
 
-def rehearsal_folder(tree: Tree) -> Path:
+def _rehearsal_folder(tree: Tree) -> Path:
     return tree.state_dir / f"nightly-rehearsal-{short_hash(tree.git_dir.name)}"
 
 
@@ -7746,21 +7299,21 @@ class Rehearsal:
     def __init__(self, tree: Tree, git: Git, head: Head, env: Mapping[str, str]) -> None:
         self.tree = tree
         self.head = head
-        folder = rehearsal_folder(tree)
+        folder = _rehearsal_folder(tree)
         git_dir = tree.common_dir / "worktrees" / folder.name
         self._hook = git_dir / "post-rewrite"
-        write_atomically(git_dir / "info/sparse-checkout", FILES_THAT_STEER_A_MERGE)
-        write_atomically(self._hook, RECORDING_HOOK)
+        write_atomically(git_dir / "info/sparse-checkout", _FILES_THAT_STEER_A_MERGE)
+        write_atomically(self._hook, _RECORDING_HOOK)
         self._hook.chmod(0o755)
-        settings = [*git.config(SETTINGS_THAT_SHAPE_COMMITS), *REHEARSAL_SETTINGS, ("core.hooksPath", str(git_dir))]
+        settings = [*git.config(_SETTINGS_THAT_SHAPE_COMMITS), *_REHEARSAL_SETTINGS, ("core.hooksPath", str(git_dir))]
         if merge_options := git.first_setting(f"branch.{head.branch}.mergeOptions"):
             settings.append(("branch.HEAD.mergeOptions", merge_options))
-        self.git = with_identity(git).without_hooks().but_with(settings, env, folder)
+        self.git = _with_identity(git).without_hooks().but_with(settings, env, folder)
 
     @staticmethod
     def remove_left_over(tree: Tree) -> None:
         """The worktree of a run that was killed."""
-        remove_worktree(tree, rehearsal_folder(tree))
+        _remove_worktree(tree, _rehearsal_folder(tree))
 
     def _run_at(self, commit: str, command: Sequence[str], subject: str) -> None:
         self.git.run("reset", "--quiet", "--hard", commit, "--")
@@ -7794,33 +7347,33 @@ class Rehearsal:
         self._run_at(onto, ["cherry-pick", "--no-commit", "--mainline=1", commit], "your uncommitted changes")
         return self.git.run("write-tree")
 
-    def carry(self, paths: Sequence[str], onto: str) -> CarriedWork:
+    def carry(self, paths: Sequence[str], onto: str) -> _CarriedWork:
         """How the uncommitted work, staged and unstaged, comes to lie on another commit."""
         git = self.git
-        work = present_states(self.tree.git, paths)
-        before = work_in(stash_commit(git, self.head.commit, work))
-        after = TrackedState(self._replay(before.staged, onto), self._replay(before.files, onto))
+        work = _present_states(self.tree.git, paths)
+        before = _work_in(_stash_commit(git, self.head.commit, work))
+        after = _TrackedState(self._replay(before.staged, onto), self._replay(before.files, onto))
         touched = {
             *git.changes(self.head.commit, onto),
             *git.changes(before.staged, after.staged),
             *git.changes(before.files, after.files),
         }
         going = {path: state for path, state in work.items() if path in touched}
-        coming = states_in(git, after, touched.intersection(versions_written(git, onto, after)))
+        coming = _states_in(git, after, touched.intersection(_versions_written(git, onto, after)))
         stash = None
         if going:
-            stash = stash_commit(git, self.head.commit, going)
-        return CarriedWork(before.files, after.files, going, coming, stash)
+            stash = _stash_commit(git, self.head.commit, going)
+        return _CarriedWork(before.files, after.files, going, coming, stash)
 
     @staticmethod
     @contextlib.contextmanager
     def start(tree: Tree, head: Head, env: Mapping[str, str] | None = None) -> Iterator[Rehearsal]:
-        folder = rehearsal_folder(tree)
+        folder = _rehearsal_folder(tree)
         with GitLocks(tree).watching() as git, temporary_worktree(tree, git, folder, "--no-checkout", head.commit):
             yield Rehearsal(tree, git, head, env or {})
 
 
-def movable_branches(tree: Tree, branches: Mapping[str, BranchMove]) -> dict[str, BranchMove]:
+def _movable_branches(tree: Tree, branches: Mapping[str, BranchMove]) -> dict[str, BranchMove]:
     """Without those that have moved on since, or that another worktree is on."""
     if not branches:
         return {}
@@ -7849,22 +7402,20 @@ def rehearse(tree: Tree, head: Head, move: Move, autostash: bool | None) -> Move
                 move = rehearsal.merge(move)
             if uncommitted:
                 move = move._replace(work=rehearsal.carry(uncommitted, onto=move.after.commit))
-    return move._replace(branches=movable_branches(tree, move.branches))
+    return move._replace(branches=_movable_branches(tree, move.branches))
 
 
-# ======================================================================================
-# Moving git
-# ======================================================================================
+# ---- Making a move -------------------------------------------------------------------
 
-REFLOG_ACTION = "nightly.py pull"
-FOR_USERS_HOOKS = {"GIT_LITERAL_PATHSPECS": "0"}  # they inherit our variables, and may use globs
-GIT_WITH_HOOK_RUN = (2, 40)  # the first whose `git hook run` passes input on
+_REFLOG_ACTION = "nightly.py pull"
+_FOR_USERS_HOOKS = {"GIT_LITERAL_PATHSPECS": "0"}  # they inherit our variables, and may use globs
+_GIT_WITH_HOOK_RUN = (2, 40)  # the first whose `git hook run` passes input on
 
 
-def run_hook(tree: Tree, git: Git, name: str, *arguments: str, text: str = "") -> Output | None:
+def _run_hook(tree: Tree, git: Git, name: str, *arguments: str, text: str = "") -> Output | None:
     """Run the user's hooks of that name, if there are any."""
-    git = git.but_with(env={**FOR_USERS_HOOKS, "GIT_EDITOR": ":"})
-    if numbers_in(git.run("--version")) >= GIT_WITH_HOOK_RUN:
+    git = git.but_with(env={**_FOR_USERS_HOOKS, "GIT_EDITOR": ":"})
+    if numbers_in(git.run("--version")) >= _GIT_WITH_HOOK_RUN:
         input_file = tree.journal_dir / "hook-input"
         write_atomically(input_file, text)
         return git.attempt("hook", "run", "--ignore-missing", f"--to-stdin={input_file}", name, "--", *arguments)
@@ -7879,7 +7430,7 @@ def ask_users_hooks(tree: Tree, git: Git, move: Move) -> Move:
     """The user's hooks may refuse a rebase or a merge commit, and may change that commit's message."""
 
     def ask(name: str, *arguments: str) -> None:
-        answer = run_hook(tree, git, name, *arguments)
+        answer = _run_hook(tree, git, name, *arguments)
         if answer and not answer.ok:
             raise Error(f"your {name} hook refuses to {move}:{answer.tail}")
 
@@ -7894,19 +7445,19 @@ def ask_users_hooks(tree: Tree, git: Git, move: Move) -> Move:
         flags = ["-F", str(message), "-p", f"{move.after.commit}^1", "-p", move.onto]
         if git.first_setting("commit.gpgSign") == "true":
             flags.append("--gpg-sign")
-        commit = with_identity(git).run("commit-tree", *flags, f"{move.after.commit}^{{tree}}")
+        commit = _with_identity(git).run("commit-tree", *flags, f"{move.after.commit}^{{tree}}")
         move = move._replace(after=Head(move.after.branch, commit))
-    if move.work and present_states(git, move.work.going) != move.work.going:
+    if move.work and _present_states(git, move.work.going) != move.work.going:
         raise concurrent_change_error("your uncommitted files changed")
     return move
 
 
-def move_head(git: Git, move: Move, before: Head) -> None:
+def _move_head(git: Git, move: Move, before: Head) -> None:
     """Each of these commands refuses to overwrite an edit, and leaves alone what the move does not change."""
     after = move.after
-    env = dict(FOR_USERS_HOOKS)
+    env = dict(_FOR_USERS_HOOKS)
     if move.method or (after.branch and after.branch == before.branch):
-        env["GIT_REFLOG_ACTION"] = REFLOG_ACTION  # not for a switch: `git switch -` reads git's own words
+        env["GIT_REFLOG_ACTION"] = _REFLOG_ACTION  # not for a switch: `git switch -` reads git's own words
     if move.method and not move.is_rebase:
         command = ["merge", "--quiet", "--ff-only", "--no-squash", "--no-autostash", after.commit]
     elif after.branch:
@@ -7922,22 +7473,76 @@ def move_head(git: Git, move: Move, before: Head) -> None:
     git.log.warn(f"your post-checkout hook has failed{output.tail}")
 
 
-def move_branches(git: Git, branches: Mapping[str, BranchMove]) -> None:
+def _move_branches(git: Git, branches: Mapping[str, BranchMove]) -> None:
     if branches:
         commands = "".join(f"update refs/heads/{name} {move.new} {move.old}\n" for name, move in branches.items())
-        git.run("update-ref", "-m", REFLOG_ACTION, "--stdin", stdin=os.fsencode(commands))
+        git.run("update-ref", "-m", _REFLOG_ACTION, "--stdin", stdin=os.fsencode(commands))
 
 
 def reversed_moves(branches: Mapping[str, BranchMove]) -> dict[str, BranchMove]:
     return {name: BranchMove(move.new, move.old) for name, move in branches.items()}
 
 
-# ======================================================================================
-# Moving git back
-# ======================================================================================
+# ---- Taking a move back --------------------------------------------------------------
 
 
-def is_half_written(git: Git, path: str, versions: Iterable[str | None]) -> bool:
+class MoveStep(NamedTuple):
+    """Git moves HEAD, and the files with it, to a commit that exists already."""
+
+    before: Head
+    after: Head
+    creates_branch: bool = False
+    branches: Mapping[str, BranchMove] = {}  # the lower ones of a stack
+    stash: str | None = None  # the uncommitted work that has to leave the tree meanwhile
+    # What git may write at each path that it touches. `git gc` may prune those objects, so none is read back.
+    written: Mapping[str, tuple[str, ...]] = {}
+
+
+class HeadStep(NamedTuple):
+    """An earlier release's MoveStep, without the uncommitted work. We only undo such a step."""
+
+    before: Head
+    after: Head
+    creates_branch: bool
+
+
+@stored_as_row
+class _TrackedState(NamedTuple):
+    """The state of a checkout's tracked files, as two trees in git."""
+
+    staged: str
+    files: str
+
+
+class WorkStep(NamedTuple):
+    """An earlier release took uncommitted work out of the tree, or put it in. We only undo such a step."""
+
+    head: str
+    before: _TrackedState
+    after: _TrackedState
+    stash: str | None  # the commit that holds the work which is taken out
+
+
+class _InPlaceMove(NamedTuple):
+    how: str  # "switch", "merge" or "rebase"
+    commit: str  # that was switched to, merged or rebased onto
+    branch: str | None
+    creates_branch: Annotated[bool, "new"]
+
+
+class InPlaceMoveStep(NamedTuple):
+    """Version 1 switched, merged and rebased in the user's own files. We only undo such a step."""
+
+    move: _InPlaceMove
+    before: Head
+    after: Head | None  # None unless git had finished
+    began: float | None  # None if git had failed by itself, and so left no lock files
+
+
+GitStep = MoveStep | HeadStep | WorkStep | InPlaceMoveStep
+
+
+def _is_half_written(git: Git, path: str, versions: Iterable[str | None]) -> bool:
     """Is the file the start of a version that git may have been writing?"""
     location = git.folder / path
     if location.is_symlink():
@@ -7950,13 +7555,13 @@ def is_half_written(git: Git, path: str, versions: Iterable[str | None]) -> bool
     return False
 
 
-def was_last_moved_by_us(git: Git) -> bool:
+def _was_last_moved_by_us(git: Git) -> bool:
     """As far as the reflog, which can be turned off, tells."""
-    last_action = git.ask("reflog", "-1", "--format=%gs") or REFLOG_ACTION
-    return last_action.startswith((REFLOG_ACTION, "checkout:"))
+    last_action = git.ask("reflog", "-1", "--format=%gs") or _REFLOG_ACTION
+    return last_action.startswith((_REFLOG_ACTION, "checkout:"))
 
 
-class MoveUndoing:
+class _MoveUndoing:
     """Takes a move back from wherever it was stopped, unless the user has built on it."""
 
     def __init__(self, tree: Tree, git: Git, step: MoveStep) -> None:
@@ -7973,7 +7578,7 @@ class MoveUndoing:
         is_back = False
         if not self.tree.operation_in_progress() and not git.conflicts() and git.has_commit(step.before.commit):
             is_back = self._take_back()
-        if step.stash and (entry := stash_entry(git, step.stash)):
+        if step.stash and (entry := _stash_entry(git, step.stash)):
             self.tree.log.warn(
                 f"your uncommitted work from before that run is kept in `git stash`, as {entry}; "
                 f"`git stash pop {entry}` brings it back"
@@ -7983,7 +7588,7 @@ class MoveUndoing:
     def _may_move_head_back(self) -> bool:
         before = self.step.before
         # The user may have come to the same commit without us.
-        if self.now != self.step.after or not was_last_moved_by_us(self.git):
+        if self.now != self.step.after or not _was_last_moved_by_us(self.git):
             return False
         if not before.branch or before.branch == self.now.branch:
             return True
@@ -7993,8 +7598,8 @@ class MoveUndoing:
     def _take_back(self) -> bool:
         git = self.git
         step = self.step
-        present = present_states(git, step.written)
-        clean = states_in(git, TrackedState(step.before.commit, step.before.commit), step.written)
+        present = _present_states(git, step.written)
+        clean = _states_in(git, _TrackedState(step.before.commit, step.before.commit), step.written)
         if self.has_moved and not self._may_move_head_back():
             self._clear_half_done_move(present, clean)
             return False
@@ -8002,24 +7607,24 @@ class MoveUndoing:
         if step.stash and not git.has_commit(step.stash):  # it was never stored, or the user has dropped it
             return not self.has_moved
         if step.stash:
-            wanted = states_in(git, work_in(step.stash), step.written)
+            wanted = _states_in(git, _work_in(step.stash), step.written)
         known = {path: {None, *versions, *clean[path], *wanted[path]} for path, versions in step.written.items()}
         users = {path for path, state in present.items() if state.staged not in known[path]}
         if users and self.has_moved:
             return False
         edited = {path for path, state in present.items() if state.file not in known[path]} - users
         if not self.has_moved:  # git may have refused to move because of them
-            users.update(path for path in edited if not is_half_written(git, path, known[path]))
+            users.update(path for path in edited if not _is_half_written(git, path, known[path]))
         self.tree.save(self.tree.root, edited - users, "was changed by you, or by a git command that was interrupted")
         if step.stash:
-            store_stash(with_identity(git), step.stash)
+            _store_stash(_with_identity(git), step.stash)
         returning = [path for path in present if path not in users and present[path] != wanted[path]]
         if returning:
             self.tree.log.say("Restoring", listed(returning))
         # Files first: if this is stopped too, HEAD still shows how far the move had come.
-        check_out_states(git, present, {path: clean[path] for path in returning})
+        _check_out_states(git, present, {path: clean[path] for path in returning})
         self._move_refs_back()
-        check_out_work(git, clean, {path: wanted[path] for path in returning})
+        _check_out_work(git, clean, {path: wanted[path] for path in returning})
         if step.stash and all(wanted[path] == clean[path] for path in users):
             drop_stash(git, step.stash)
         return True
@@ -8028,24 +7633,24 @@ class MoveUndoing:
         git = self.git
         before = self.step.before
         after = self.step.after
-        reason = ("-m", f"{REFLOG_ACTION}: undo")
+        reason = ("-m", f"{_REFLOG_ACTION}: undo")
         if self.has_moved and before.branch is None:
             git.run("update-ref", *reason, "--no-deref", "HEAD", before.commit)
         elif self.has_moved and before.branch == after.branch:
             git.run("update-ref", *reason, "HEAD", before.commit, after.commit)
         elif self.has_moved:
             git.run("symbolic-ref", *reason, "HEAD", f"refs/heads/{before.branch}")
-        move_branches(git, movable_branches(self.tree, reversed_moves(self.step.branches)))
+        _move_branches(git, _movable_branches(self.tree, reversed_moves(self.step.branches)))
         if self.step.creates_branch and after.branch:
             self.tree.delete_branch(git, after.branch, at=after.commit)
 
-    def _clear_half_done_move(self, present: Mapping[str, PathState], clean: Mapping[str, PathState]) -> None:
+    def _clear_half_done_move(self, present: Mapping[str, _PathState], clean: Mapping[str, _PathState]) -> None:
         """git writes the files before it moves HEAD. The user may have gone on with those in the tree."""
         git = self.git
         step = self.step
         if git.is_ancestor(step.after.commit, self.now.commit):
             return
-        committed = states_in(git, TrackedState(self.now.commit, self.now.commit), step.written)
+        committed = _states_in(git, _TrackedState(self.now.commit, self.now.commit), step.written)
         ours = [path for path, state in committed.items() if state.file in step.written[path]]
         if ours and git.is_ancestor(step.before.commit, self.now.commit):
             self.tree.log.warn(f"your commits hold {listed(ours)} as the interrupted run wrote them; see `git show`")
@@ -8054,20 +7659,20 @@ class MoveUndoing:
             if committed[path] == clean[path] != state and set(state) <= {None, *step.written[path], *clean[path]}:
                 left_over[path] = clean[path]
         # Some of them may be the user's own work, which only the stash would hold then.
-        if left_over and (not step.stash or stash_entry(git, step.stash)):
+        if left_over and (not step.stash or _stash_entry(git, step.stash)):
             self.tree.log.say("Restoring", listed(left_over))
-            check_out_states(git, present, left_over)
+            _check_out_states(git, present, left_over)
 
 
-def earlier_releases_move(git: Git, step: MoveStep, *results: str) -> MoveStep:
+def _earlier_releases_move(git: Git, step: MoveStep, *results: str) -> MoveStep:
     """They did not record what git would write. What `git gc` has pruned since is not known, and is left."""
     trees = [result for result in (step.before.commit, *results) if git.resolve(f"{result}^{{tree}}")]
     if step.before.commit not in trees:
         return step
-    return step._replace(written=versions_written(git, step.before.commit, trees))
+    return step._replace(written=_versions_written(git, step.before.commit, trees))
 
 
-def abort_in_place_move(tree: Tree, git: Git, step: InPlaceMoveStep) -> HeadStep:
+def _abort_in_place_move(tree: Tree, git: Git, step: InPlaceMoveStep) -> HeadStep:
     """Return the move that is then left to undo."""
     move = step.move
     if step.began is not None:
@@ -8075,7 +7680,7 @@ def abort_in_place_move(tree: Tree, git: Git, step: InPlaceMoveStep) -> HeadStep
     markers = ("MERGE_HEAD", "rebase-merge/onto", "rebase-apply/onto")
     if any(read_text(tree.git_dir / marker).strip() == move.commit for marker in markers):
         tree.save(tree.root, git.changes("HEAD"), "was changed by you, or by a git command that was interrupted")
-        git.but_with(env={"GIT_REFLOG_ACTION": REFLOG_ACTION}).run(move.how, "--abort")
+        git.but_with(env={"GIT_REFLOG_ACTION": _REFLOG_ACTION}).run(move.how, "--abort")
     now = git.head()
     if move.how == "switch":
         after = Head(move.branch, move.commit)
@@ -8089,26 +7694,117 @@ def abort_in_place_move(tree: Tree, git: Git, step: InPlaceMoveStep) -> HeadStep
 def undo_git_step(tree: Tree, git: Git, step: GitStep) -> bool:
     """Return False if git has to stay."""
     if isinstance(step, InPlaceMoveStep):
-        step = abort_in_place_move(tree, git, step)
+        step = _abort_in_place_move(tree, git, step)
     if isinstance(step, HeadStep):
-        step = earlier_releases_move(git, MoveStep(step.before, step.after, step.creates_branch), step.after.commit)
+        step = _earlier_releases_move(git, MoveStep(step.before, step.after, step.creates_branch), step.after.commit)
     if isinstance(step, WorkStep):
         head = Head(git.head().branch, step.head)
         if step.stash:
-            store_stash(with_identity(git), step.stash)
-        step = earlier_releases_move(git, MoveStep(head, head, stash=step.stash), *step.before, *step.after)
-    return MoveUndoing(tree, git, step).run()
+            _store_stash(_with_identity(git), step.stash)
+        step = _earlier_releases_move(git, MoveStep(head, head, stash=step.stash), *step.before, *step.after)
+    return _MoveUndoing(tree, git, step).run()
 
 
 # ======================================================================================
-# Undoing steps
+# The journal
 # ======================================================================================
+
+# ---- Steps ---------------------------------------------------------------------------
+
+# A step says what is about to change, and holds all that its undoing needs. Folders are
+# relative to the tree if they are inside it. `Journal` makes the steps; `_undo_step` undoes them.
+
+
+class _FilesStep(NamedTuple):
+    """Files below `base` are renamed into an undo folder, and others are put in place."""
+
+    base: str
+    undo_folder: Annotated[str, "undo"]  # relative to base
+    set_aside: Annotated[tuple[str, ...], "moved"]  # each is named by its position in the undo folder
+    placed: Annotated[Mapping[str, Fingerprint], "new"]
+
+
+class _VenvStep(NamedTuple):
+    """A venv is made at `base`."""
+
+    base: str
+
+
+@stored_as_row
+class _FileStamp(NamedTuple):
+    """What tells, without reading it, that a file has not been rewritten."""
+
+    size: int
+    mtime_ns: int
+
+
+class _PackagesStep(NamedTuple):
+    """An installer works on the venv at `base`, of which the undo folder has a snapshot."""
+
+    base: str
+    undo_folder: Annotated[str, "undo"]
+    state: str  # "copying" the snapshot, "installing" or "installed"
+    # Once it is "installed":
+    written: Mapping[str, _FileStamp] = {}
+    added: tuple[str, ...] = ()  # version 1 has these paths in place of `written`
+    dists: tuple[str, ...] = ()  # the names of the venv's .dist-info folders
+
+
+class _ExcludeStep(NamedTuple):
+    """Our block in git's `info/exclude` is rewritten."""
+
+    old_patterns: Annotated[tuple[str, ...], "patterns"]
+
+
+_Step = _FilesStep | _VenvStep | _PackagesStep | _ExcludeStep | GitStep
+_STEP_KINDS: Mapping[str, type[_Step]] = {
+    "files": _FilesStep,
+    "venv": _VenvStep,
+    "packages": _PackagesStep,
+    "exclude": _ExcludeStep,
+    "move": MoveStep,
+    "head": HeadStep,
+    "work": WorkStep,
+    "git": InPlaceMoveStep,
+}
+
+
+class _StepFormat(Format[_Step]):
+    """A step's file says which record it holds."""
+
+    def encode(self, value: _Step) -> Json:
+        kind = first(name for name, record in _STEP_KINDS.items() if isinstance(value, record))
+        return {"kind": kind, **encode(value)}
+
+    def decode(self, content: Json) -> _Step:
+        kind = checked(content["kind"], str)
+        if kind not in _STEP_KINDS:
+            raise Error(
+                f"an interrupted run left a step of the kind {kind!r}, which this nightly.py cannot undo",
+                "Run the nightly.py that was interrupted, or update this one.",
+            )
+        step: _Step = decode(content, _STEP_KINDS[kind])
+        return step
+
+
+class _JournalHeader(NamedTuple):
+    """What a journal says of the run that keeps it. Version 1 has no such record."""
+
+    root: str  # a copy of the tree has a copy of the journal
+    venv: str
+
+
+_STEP_FORMAT = _StepFormat("journal step", 2, _Step)
+_JOURNAL_HEADER_FORMAT = Format[_JournalHeader]("journal", 2, _JournalHeader)
+
+
+# ---- Undoing steps -------------------------------------------------------------------
 
 # The user may have worked since a step was made. So an undoing deletes only what it can
 # tell is ours and unchanged. Anything else is left or, if it is in the way, saved.
 # Undoing a step twice is harmless.
 
-PART_OF_A_BARE_VENV = re.compile(
+_PART_OF_A_BARE_VENV = re.compile(
     r"""
     pyvenv\.cfg | lib64 | \.gitignore.* | \.lock
     | (bin|Scripts) / (python|pypy|.thon) [\w.]*    # Python 3.14 has an alias that starts with a pi
@@ -8118,30 +7814,30 @@ PART_OF_A_BARE_VENV = re.compile(
 )
 
 
-def undo_step(tree: Tree, step: Step) -> bool:
+def _undo_step(tree: Tree, step: _Step) -> bool:
     """Return False if it has to stay, as the user has built on it."""
     if isinstance(step, GitStep):
         with GitLocks(tree).watching() as git:
             return undo_git_step(tree, git.without_hooks(), step)
-    if isinstance(step, FilesStep):
-        undo_files(tree, step)
-    elif isinstance(step, VenvStep):
-        undo_venv(tree.log, Venv(tree.root / step.base))
-    elif isinstance(step, PackagesStep):
-        undo_packages(tree, Venv(tree.root / step.base), step)
-    elif isinstance(step, ExcludeStep):
+    if isinstance(step, _FilesStep):
+        _undo_files(tree, step)
+    elif isinstance(step, _VenvStep):
+        _undo_venv(tree.log, Venv(tree.root / step.base))
+    elif isinstance(step, _PackagesStep):
+        _undo_packages(tree, Venv(tree.root / step.base), step)
+    elif isinstance(step, _ExcludeStep):
         ExcludeBlock(tree).write(step.old_patterns)
     else:
-        unhandled(step)
+        _unhandled(step)
     return True
 
 
-def unhandled(value: NoReturn) -> NoReturn:
+def _unhandled(value: NoReturn) -> NoReturn:
     """mypy refuses a call of this that can be reached."""
     raise AssertionError(value)
 
 
-def undo_files(tree: Tree, step: FilesStep) -> None:
+def _undo_files(tree: Tree, step: _FilesStep) -> None:
     """Remove what was placed, and rename back what was set aside."""
     base = tree.root / step.base
     originals = {}
@@ -8172,43 +7868,43 @@ def undo_files(tree: Tree, step: FilesStep) -> None:
         os.replace(originals[path], join(base, path))
 
 
-def undo_venv(log: Log, venv: Venv) -> None:
+def _undo_venv(log: Log, venv: Venv) -> None:
     """Delete the venv, provided that it holds no more than a new one."""
     if not venv.path.is_dir():
         return
-    if venv.is_running_us or not all(map(PART_OF_A_BARE_VENV.fullmatch, walk(venv.path))):
+    if venv.is_running_us or not all(map(_PART_OF_A_BARE_VENV.fullmatch, walk(venv.path))):
         log.warn(f"keeping {venv.path}, which may have been used since the run began")
         return
     remove(venv.path)
 
 
-def stamps_below(folder: Path) -> dict[str, FileStamp]:
+def _stamps_below(folder: Path) -> dict[str, _FileStamp]:
     stamps = {}
     for path in walk(folder):
         if status := lstat(join(folder, path)):
-            stamps[path] = FileStamp(status.st_size, status.st_mtime_ns)
+            stamps[path] = _FileStamp(status.st_size, status.st_mtime_ns)
     return stamps
 
 
-def dist_folders(venv: Venv) -> tuple[str, ...]:
+def _dist_folders(venv: Venv) -> tuple[str, ...]:
     """Of the installers' packages, which a checkout's registration is not."""
     return tuple(dist.info.name for dist in venv.dists() if not dist.is_checkout)
 
 
-def undo_packages(tree: Tree, venv: Venv, step: PackagesStep) -> None:
+def _undo_packages(tree: Tree, venv: Venv, step: _PackagesStep) -> None:
     """Remove what the installer wrote, and link back from the snapshot what it replaced."""
     snapshot = Venv(venv.path / step.undo_folder)
     if step.state == "copying" or not snapshot.path.is_dir():
         return
-    before = stamps_below(snapshot.path)
-    now = stamps_below(venv.path)
+    before = _stamps_below(snapshot.path)
+    now = _stamps_below(venv.path)
     returning = {path for path, stamp in before.items() if now.get(path) != stamp}
     ours = {path for path, stamp in now.items() if step.written.get(path) == stamp}
     ours.update(now.keys() & step.added)
     going = ours | (returning & now.keys())
     if step.state == "installing":  # what it wrote is not known
         going.update(path for path in now.keys() - before if path.startswith(f"{venv.relative_site}/"))
-    may_have_been_used = dist_folders(venv) != step.dists
+    may_have_been_used = _dist_folders(venv) != step.dists
     old_dists = snapshot.dists_by_name()
     for dist in venv.dists():
         old = old_dists.get(dist.name)
@@ -8227,21 +7923,19 @@ def undo_packages(tree: Tree, venv: Venv, step: PackagesStep) -> None:
         remove_if_empty(dist.info)
 
 
-# ======================================================================================
-# The journal
-# ======================================================================================
+# ---- Keeping the journal -------------------------------------------------------------
 
-CLOSED_JOURNAL = "journal-done"
-JOURNAL_HEADER_FILE = "run.json"
-CHILDREN_LOCK = "children.lock"
+_CLOSED_JOURNAL = "journal-done"
+_JOURNAL_HEADER_FILE = "run.json"
+_CHILDREN_LOCK = "children.lock"
 
 
-def undo_folder_prefix(tree: Tree) -> str:
+def _undo_folder_prefix(tree: Tree) -> str:
     """Trees may share a venv, and with it an undo folder."""
     return f"{UNDO_FOLDER}/{short_hash(str(tree.git_dir))}-"
 
 
-def undo_steps(tree: Tree, steps: Mapping[Path, Step]) -> None:
+def _undo_steps(tree: Tree, steps: Mapping[Path, _Step]) -> None:
     """Undo the steps, last first. What fails stays in the journal, for the next run to try again."""
     failure = None
     for path, step in sorted(steps.items(), reverse=True):
@@ -8249,7 +7943,7 @@ def undo_steps(tree: Tree, steps: Mapping[Path, Step]) -> None:
         if failure and isinstance(step, GitStep):
             continue
         try:
-            if not undo_step(tree, step):
+            if not _undo_step(tree, step):
                 tree.log.warn(
                     f"HEAD was not moved back, as you have worked in the tree since ({tree.git.head()}); "
                     f"`{PROGRAM} {tree.project.sync_command}` gets the binaries for it"
@@ -8268,77 +7962,77 @@ def undo_steps(tree: Tree, steps: Mapping[Path, Step]) -> None:
         )
 
 
-def close_journal(tree: Tree) -> None:
+def _close_journal(tree: Tree) -> None:
     """From this rename on, things stand as they are."""
-    os.rename(tree.journal_dir, tree.state_dir / CLOSED_JOURNAL)
+    os.rename(tree.journal_dir, tree.state_dir / _CLOSED_JOURNAL)
 
 
-def remove_undo_data(tree: Tree, steps: Iterable[Step], keep: Collection[str]) -> None:
+def _remove_undo_data(tree: Tree, steps: Iterable[_Step], keep: Collection[str]) -> None:
     """Remove what finished runs have set aside, except the folders of packages that `rollback` needs."""
     for step in steps:
         if isinstance(step, WorkStep) and step.stash:  # that release held it by a ref of its own
             tree.git.attempt("update-ref", "-d", f"refs/nightly/work-{short_hash(tree.git_dir.name)}")
-        if not isinstance(step, FilesStep | PackagesStep):
+        if not isinstance(step, _FilesStep | _PackagesStep):
             continue
         base = tree.root / step.base
-        for folder in {base / step.undo_folder, *base.glob(f"{undo_folder_prefix(tree)}*")}:
+        for folder in {base / step.undo_folder, *base.glob(f"{_undo_folder_prefix(tree)}*")}:
             if folder.relative_to(base).as_posix() not in keep:
                 remove(folder)
         with contextlib.suppress(*NO_SUCH_FILE):
             if all(name.startswith(".gitignore") for name in os.listdir(base / UNDO_FOLDER)):
                 remove(base / UNDO_FOLDER)
-    remove(tree.state_dir / CLOSED_JOURNAL)
+    remove(tree.state_dir / _CLOSED_JOURNAL)
 
 
-def changed_folder(tree: Tree, step: Step) -> Path:
+def _changed_folder(tree: Tree, step: _Step) -> Path:
     """The folder that holds all that a step changes."""
-    if not isinstance(step, FilesStep | VenvStep | PackagesStep):
+    if not isinstance(step, _FilesStep | _VenvStep | _PackagesStep):
         return tree.root
-    if isinstance(step, FilesStep) and not step.placed and len(step.set_aside) == 1:
+    if isinstance(step, _FilesStep) and not step.placed and len(step.set_aside) == 1:
         return tree.root / step.base / step.set_aside[0]  # a whole folder, as the old venv is for --fresh
     return tree.root / step.base
 
 
-def read_steps(tree: Tree, folder: Path, suffixes: Collection[str]) -> dict[Path, Step]:
+def _read_steps(tree: Tree, folder: Path, suffixes: Collection[str]) -> dict[Path, _Step]:
     """All are read before any is undone, so that one which we cannot undo stops us in time."""
-    run = JOURNAL_HEADER_FORMAT.read_if_intact(folder / JOURNAL_HEADER_FILE)
+    run = _JOURNAL_HEADER_FORMAT.read_if_intact(folder / _JOURNAL_HEADER_FILE)
     is_copy = run and tree.is_copy_of(run.root)
     steps = {}
     for path in folder.glob("[0-9]*"):
         if path.suffix not in suffixes:
             continue
-        step = STEP_FORMAT.read_if_intact(path)
+        step = _STEP_FORMAT.read_if_intact(path)
         if step is None:
             tree.log.warn(
                 f"{path} is damaged, and cannot be undone; `{PROGRAM} {tree.project.sync_command}` repairs the tree"
             )
-        elif not is_copy or changed_folder(tree, step).is_relative_to(tree.root):
+        elif not is_copy or _changed_folder(tree, step).is_relative_to(tree.root):
             steps[path] = step
     return steps
 
 
-def has_been_joined(venv: Venv, tree: Tree, since: float) -> bool:
+def _has_been_joined(venv: Venv, tree: Tree, since: float) -> bool:
     """Has another checkout registered in the venv since that time?"""
     others = [dist for dist in venv.checkouts().values() if dist.editable_source != tree.source]
     return any((dist.info / "RECORD").stat().st_mtime > since for dist in others if dist.is_whole)
 
 
-def undo_open_journal(tree: Tree, wait: bool) -> None:
+def _undo_open_journal(tree: Tree, wait: bool) -> None:
     folder = tree.journal_dir
-    run = JOURNAL_HEADER_FORMAT.read_if_intact(folder / JOURNAL_HEADER_FILE)
-    steps = read_steps(tree, folder, [".json"])
+    run = _JOURNAL_HEADER_FORMAT.read_if_intact(folder / _JOURNAL_HEADER_FILE)
+    steps = _read_steps(tree, folder, [".json"])
     with contextlib.ExitStack() as stack:
         if run:
             venv = Venv(tree.root / run.venv)
             stack.enter_context(venv.locked(tree.log, wait))
-            if not tree.is_copy_of(run.root) and has_been_joined(
-                venv, tree, (folder / JOURNAL_HEADER_FILE).stat().st_mtime
+            if not tree.is_copy_of(run.root) and _has_been_joined(
+                venv, tree, (folder / _JOURNAL_HEADER_FILE).stat().st_mtime
             ):
                 tree.log.warn(f"leaving {venv.path} as it is, since another checkout has come to use it")
-                steps = {path: step for path, step in steps.items() if changed_folder(tree, step) != venv.path}
+                steps = {path: step for path, step in steps.items() if _changed_folder(tree, step) != venv.path}
         stack.enter_context(uninterrupted())
-        undo_steps(tree, steps)
-        close_journal(tree)
+        _undo_steps(tree, steps)
+        _close_journal(tree)
 
 
 class Journal:
@@ -8353,19 +8047,19 @@ class Journal:
         self.tree = tree
         self.log = tree.log
         self.folder = tree.journal_dir
-        self._run = JournalHeader(str(tree.root), tree.relative(venv.path))
+        self._run = _JournalHeader(str(tree.root), tree.relative(venv.path))
         self._old_receipt = receipt
         self._new_receipt = receipt
-        self._steps: dict[Path, Step] = {}
+        self._steps: dict[Path, _Step] = {}
 
     def __enter__(self) -> Journal:
-        empty = self.tree.state_dir / CLOSED_JOURNAL
+        empty = self.tree.state_dir / _CLOSED_JOURNAL
         try:
             # Closing it takes a rename. If that cannot work, it has to show now.
             empty.mkdir(exist_ok=True)
-            rename(empty, self.folder)
+            _rename(empty, self.folder)
             # Children that change things hold this lock too, so that recovery can wait for an orphan.
-            self.children_lock = Lock(self.folder / CHILDREN_LOCK)
+            self.children_lock = Lock(self.folder / _CHILDREN_LOCK)
             self.children_lock.acquire(self.log, self.folder)
         except BaseException:
             remove(empty)
@@ -8382,9 +8076,9 @@ class Journal:
                 receipt = self._old_receipt
             else:
                 self._drop_stashes()
-            close_journal(self.tree)
+            _close_journal(self.tree)
             with self.log.step_if_slow("Deleting", "the files that were replaced"):
-                remove_undo_data(self.tree, self._steps.values(), keep=receipt.replaced_packages)
+                _remove_undo_data(self.tree, self._steps.values(), keep=receipt.replaced_packages)
 
     def _drop_stashes(self) -> None:
         for step in self._steps.values():
@@ -8396,31 +8090,31 @@ class Journal:
         if self._steps:
             self.log.say("Undoing", "the changes so far")
         try:
-            undo_steps(self.tree, self._steps)
+            _undo_steps(self.tree, self._steps)
         except Error as unfinished:
             raise Error(f"{str(cause) or 'interrupted'}\nIt also {unfinished}", unfinished.remedy) from cause
 
-    def _begin(self, step: Step) -> None:
+    def _begin(self, step: _Step) -> None:
         if not self._steps:
-            JOURNAL_HEADER_FORMAT.write(self.folder / JOURNAL_HEADER_FILE, self._run)
+            _JOURNAL_HEADER_FORMAT.write(self.folder / _JOURNAL_HEADER_FILE, self._run)
         path = self.folder / f"{len(self._steps) + 1:03}.json"
-        STEP_FORMAT.write(path, step)
+        _STEP_FORMAT.write(path, step)
         self._steps[path] = step
 
-    def _amend(self, step: Step) -> None:
+    def _amend(self, step: _Step) -> None:
         """Rewrite the last step. Should that fail, this run's own undoing still knows it."""
         path = max(self._steps)
         self._steps[path] = step
-        STEP_FORMAT.write(path, step)
+        _STEP_FORMAT.write(path, step)
 
     def _new_undo_folder(self) -> str:
-        return undo_folder_prefix(self.tree) + os.urandom(4).hex()
+        return _undo_folder_prefix(self.tree) + os.urandom(4).hex()
 
     def replace_files(self, base: Path, going: Collection[str], coming: Mapping[str, Item]) -> dict[str, PlacedFile]:
         """Take files or folders away, and put others in place of whatever is there."""
         if not going and not coming:
             return {}
-        step = FilesStep(
+        step = _FilesStep(
             base=self.tree.relative(base),
             undo_folder=self._new_undo_folder(),
             set_aside=tuple(filter(FolderScan(base).status, unique([*going, *coming]))),
@@ -8430,8 +8124,8 @@ class Journal:
         make_ignored_folder(base / UNDO_FOLDER)
         os.mkdir(join(base, step.undo_folder))
         for number, path in enumerate(step.set_aside):
-            rename(join(base, path), join(base, f"{step.undo_folder}/{number}"))
-        make_real_folders(base, folders_of(coming))
+            _rename(join(base, path), join(base, f"{step.undo_folder}/{number}"))
+        _make_real_folders(base, folders_of(coming))
         placer = Placer(self.log, staging=join(base, f"{step.undo_folder}/new"))
         placed = {path: placer.place(item, join(base, path)) for path, item in coming.items()}
         remove_bytecode(base, coming)
@@ -8447,7 +8141,7 @@ class Journal:
         """Make a venv where it will stay, as it cannot be renamed into place."""
         if venv.exists:
             self.replace_files(venv.path.parent, going=[venv.path.name], coming={})
-        self._begin(VenvStep(self.tree.relative(venv.path)))
+        self._begin(_VenvStep(self.tree.relative(venv.path)))
         make_ignored_folder(venv.path)
         command = [python.executable, "-I", "-S", "-m", "venv", "--without-pip"]
         if numbers_in(python.version) >= (3, 13):
@@ -8462,12 +8156,12 @@ class Journal:
 
         Installers unlink before they write, so hard links to every file are a full snapshot.
         """
-        step = PackagesStep(self.tree.relative(venv.path), self._new_undo_folder(), state="copying")
+        step = _PackagesStep(self.tree.relative(venv.path), self._new_undo_folder(), state="copying")
         snapshot = venv.path / step.undo_folder
         self._begin(step)
         make_ignored_folder(venv.path / UNDO_FOLDER)
         with self.log.step_if_slow("Saving", "a snapshot of the venv"):
-            before = stamps_below(venv.path)
+            before = _stamps_below(venv.path)
             for path in before:
                 link_or_copy(join(venv.path, path), join(snapshot, path))
         self._amend(step._replace(state="installing"))
@@ -8475,17 +8169,17 @@ class Journal:
             yield step.undo_folder
         finally:
             with uninterrupted():
-                after = stamps_below(venv.path)
+                after = _stamps_below(venv.path)
                 written = {path: stamp for path, stamp in after.items() if before.get(path) != stamp}
-                self._amend(step._replace(state="installed", written=written, dists=dist_folders(venv)))
+                self._amend(step._replace(state="installed", written=written, dists=_dist_folders(venv)))
         with self.log.step_if_slow("Deleting", "the snapshot of the venv"):
-            trim_snapshot(Venv(snapshot), unchanged=after.keys() - written.keys())
+            _trim_snapshot(Venv(snapshot), unchanged=after.keys() - written.keys())
 
     def write_excludes(self, patterns: Sequence[str]) -> None:
         block = ExcludeBlock(self.tree)
         old_patterns = block.read()
         if old_patterns != list(patterns):
-            self._begin(ExcludeStep(tuple(old_patterns)))
+            self._begin(_ExcludeStep(tuple(old_patterns)))
             block.write(patterns)
 
     def move_git(self, move: Move, before: Head) -> Move:
@@ -8502,21 +8196,21 @@ class Journal:
     def recover(tree: Tree, wait: bool) -> None:
         """Undo a run that was killed or could not be undone, and finish clearing up after one."""
         if tree.has_open_journal():
-            with Lock(tree.journal_dir / CHILDREN_LOCK) as lock:
+            with Lock(tree.journal_dir / _CHILDREN_LOCK) as lock:
                 lock.acquire(tree.log, tree.root, give_up_after=ORPHAN_PATIENCE)
         GitLocks(tree).remove_left_over()
         Rehearsal.remove_left_over(tree)
         if tree.has_open_journal():
             with tree.log.step("Recovering", "from an interrupted run"):
-                undo_open_journal(tree, wait)
-        closed = tree.state_dir / CLOSED_JOURNAL
+                _undo_open_journal(tree, wait)
+        closed = tree.state_dir / _CLOSED_JOURNAL
         if closed.exists():
-            steps = read_steps(tree, closed, [".json", ".undone"])
+            steps = _read_steps(tree, closed, [".json", ".undone"])
             receipt = RECEIPT_FORMAT.read_if_intact(tree.state_dir / RECEIPT_FILE) or Receipt()
-            remove_undo_data(tree, steps.values(), keep=receipt.replaced_packages)
+            _remove_undo_data(tree, steps.values(), keep=receipt.replaced_packages)
 
 
-def trim_snapshot(snapshot: Venv, unchanged: set[str]) -> None:
+def _trim_snapshot(snapshot: Venv, unchanged: set[str]) -> None:
     """Keep only the packages that were replaced, but keep those whole: uv reinstalls a version with the same files."""
     replaced = [dist for dist in snapshot.dists() if f"{dist.own_folder}/RECORD" not in unchanged]
     needless = unchanged - files_of(dist for dist in replaced if dist.info.suffix == ".dist-info")
@@ -8525,7 +8219,7 @@ def trim_snapshot(snapshot: Venv, unchanged: set[str]) -> None:
     tidy_after(snapshot.path, needless)
 
 
-def rename(source: str | Path, target: str | Path) -> None:
+def _rename(source: str | Path, target: str | Path) -> None:
     try:
         os.rename(source, target)
     except OSError as error:
@@ -8537,7 +8231,7 @@ def rename(source: str | Path, target: str | Path) -> None:
         ) from None
 
 
-def make_real_folders(base: Path, folders: Iterable[str]) -> None:
+def _make_real_folders(base: Path, folders: Iterable[str]) -> None:
     """Make folders, but never through a symlink."""
     scan = FolderScan(base)
     for folder in sorted(folders):
@@ -8554,16 +8248,16 @@ def make_real_folders(base: Path, folders: Iterable[str]) -> None:
 # folder of their own, where a script for every hook passes the call on to the user's. So
 # the user's hooks are never moved or edited, and find their own name and folder unchanged.
 
-HOOK_MARK = "# Made by `nightly.py hooks install`."
+_HOOK_MARK = "# Made by `nightly.py hooks install`."
 # When each of our hooks has work to do, as a shell test of the arguments that git gives it.
-HOOK_CONDITIONS = {
+_HOOK_CONDITIONS = {
     "post-checkout": '[ "$3" = 1 ] && [ "$1" != "$2" ]',
     "post-merge": "true",
     "post-commit": "git rev-parse --quiet --verify HEAD^2 >/dev/null",  # a merge that had conflicts
     "post-rewrite": '[ "$1" = rebase ]',
 }
 # The user may add these later. For git's other hooks, it matters whether they exist.
-PASSED_ON_HOOKS = (
+_PASSED_ON_HOOKS = (
     "applypatch-msg",
     "commit-msg",
     "post-applypatch",
@@ -8585,13 +8279,13 @@ PASSED_ON_HOOKS = (
 
 
 # The hooks run a copy of this file that lies in the clone. As a module it has bytecode, and so starts sooner.
-HOOK_LAUNCHER = """\
+_HOOK_LAUNCHER = """\
 import sys
 sys.argv[0] = {program!r}
 import nightly
 nightly.main()
 """
-HOOK_CALL = """\
+_HOOK_CALL = """\
 if {condition}; then
   for python in {pythons}; do
     if command -v "$python" >/dev/null; then
@@ -8601,30 +8295,30 @@ if {condition}; then
   done
 fi
 """
-PYTHONS_IN_HOOK = re.compile(r"for python in (?P<words>.*); do")
-COMMAND_IN_FIRST_HOOKS = re.compile(r"; then (env ('[^']*'|\S+) )?(?P<words>.*) hooks run")  # version 1
+_PYTHONS_IN_HOOK = re.compile(r"for python in (?P<words>.*); do")
+_COMMAND_IN_FIRST_HOOKS = re.compile(r"; then (env ('[^']*'|\S+) )?(?P<words>.*) hooks run")  # version 1
 
 
-class HookRecord(NamedTuple):
+class _HookRecord(NamedTuple):
     """Where our git hooks are, if they stand in front of the user's own."""
 
     folder: str  # what we have set core.hooksPath to
     old_setting: str | None  # the clone's own core.hooksPath before that
 
 
-HOOKS_FORMAT = Format[HookRecord]("record of hooks", 1, HookRecord)
+_HOOKS_FORMAT = Format[_HookRecord]("record of hooks", 1, _HookRecord)
 
 
-def hook_script(name: str, program: str, users_folder: str | None) -> str:
+def _hook_script(name: str, program: str, users_folder: str | None) -> str:
     """`program` is the folder of our copy, relative to the hook."""
     body = ""
-    if name in HOOK_CONDITIONS:
+    if name in _HOOK_CONDITIONS:
         pythons = [sys.executable, os.path.realpath(Python.running().executable), "python3", "python"]
         variables = ""
         if variable("NIGHTLY_CACHE_DIR"):
             variables = f"NIGHTLY_CACHE_DIR={shlex.quote(str(Cache.home()))} "
-        body = HOOK_CALL.format(
-            condition=HOOK_CONDITIONS[name],
+        body = _HOOK_CALL.format(
+            condition=_HOOK_CONDITIONS[name],
             pythons=shlex.join(unique(Path(python).as_posix() for python in pythons)),
             variables=variables,
             program=program,
@@ -8633,18 +8327,18 @@ def hook_script(name: str, program: str, users_folder: str | None) -> str:
     if users_folder:
         users_hook = shlex.quote(f"{users_folder}/{name}")
         body += f'if [ -x {users_hook} ]; then exec {users_hook} "$@"; fi\n'
-    return with_hook_header(body + "exit 0\n")
+    return _with_hook_header(body + "exit 0\n")
 
 
-def with_hook_header(body: str) -> str:
+def _with_hook_header(body: str) -> str:
     """The header has a hash of the rest, so that an edit shows."""
-    return f"#!/bin/sh\n{HOOK_MARK} {short_hash(body)}\n{body}"
+    return f"#!/bin/sh\n{_HOOK_MARK} {short_hash(body)}\n{body}"
 
 
-def is_edited_hook(path: Path) -> bool:
+def _is_edited_hook(path: Path) -> bool:
     text = decode_exactly(path.read_bytes())
     *_, body = text.split("\n", maxsplit=2)
-    return text != with_hook_header(body)
+    return text != _with_hook_header(body)
 
 
 class Hooks:
@@ -8660,34 +8354,34 @@ class Hooks:
 
     @staticmethod
     def _is_ours(path: Path) -> bool:
-        return path.is_file() and HOOK_MARK in read_text(path)
+        return path.is_file() and _HOOK_MARK in read_text(path)
 
     def active_folder(self) -> Path:
         return self.git.folder / self.git.run("rev-parse", "--git-path", "hooks")
 
     def are_installed(self) -> bool:
         folder = self.active_folder()
-        return all(self._is_ours(folder / name) for name in HOOK_CONDITIONS)
+        return all(self._is_ours(folder / name) for name in _HOOK_CONDITIONS)
 
     def _our_scripts(self) -> list[Path]:
-        paths = [folder / name for folder in (self.usual_folder, self.own_folder) for name in HOOK_CONDITIONS]
+        paths = [folder / name for folder in (self.usual_folder, self.own_folder) for name in _HOOK_CONDITIONS]
         return list(filter(self._is_ours, paths))
 
     def fault(self) -> str | None:
         """Why the hooks cannot do their work."""
-        record = HOOKS_FORMAT.read_if_intact(self._record_path)
+        record = _HOOKS_FORMAT.read_if_intact(self._record_path)
         if record and record.folder != self.own_folder.as_posix():
             return "The clone has moved, and git no longer finds any hook"
         scripts = self._our_scripts()
         if not scripts:
             return None
-        if len(scripts) < len(HOOK_CONDITIONS):
+        if len(scripts) < len(_HOOK_CONDITIONS):
             return "Some of the hooks were deleted or replaced"
         text = decode_exactly(scripts[0].read_bytes())
         can_run = True
-        if pythons := PYTHONS_IN_HOOK.search(text):
+        if pythons := _PYTHONS_IN_HOOK.search(text):
             can_run = self._copy.exists() and any(map(shutil.which, shlex.split(pythons["words"])))
-        elif command := COMMAND_IN_FIRST_HOOKS.search(text):
+        elif command := _COMMAND_IN_FIRST_HOOKS.search(text):
             can_run = all(map(os.path.exists, shlex.split(command["words"])))
         if not can_run:
             return "The nightly.py or the Python that the hooks run has gone"
@@ -8695,7 +8389,7 @@ class Hooks:
 
     def _write_copy(self) -> None:
         write_atomically(self._copy, decode_exactly(Path(__file__).read_bytes()))
-        write_atomically(self._copy.with_name("__main__.py"), HOOK_LAUNCHER.format(program=PROGRAM))
+        write_atomically(self._copy.with_name("__main__.py"), _HOOK_LAUNCHER.format(program=PROGRAM))
 
     def update(self) -> None:
         """Have installed hooks run the release that is running now."""
@@ -8706,7 +8400,7 @@ class Hooks:
             if self._copy.read_bytes() != Path(__file__).read_bytes():
                 self._write_copy()
             return
-        are_untouched = all(map(self._is_ours, self.own_folder.glob("*"))) and not any(map(is_edited_hook, scripts))
+        are_untouched = all(map(self._is_ours, self.own_folder.glob("*"))) and not any(map(_is_edited_hook, scripts))
         if are_untouched and self.are_installed():  # by a release that kept no copy
             with uninterrupted():
                 self.install()
@@ -8715,7 +8409,7 @@ class Hooks:
         self._write_copy()
         program = Path(os.path.relpath(self._copy.parent, folder)).as_posix()
         for name in names:
-            write_atomically(folder / name, hook_script(name, program, users_folder))
+            write_atomically(folder / name, _hook_script(name, program, users_folder))
             (folder / name).chmod(0o755)
 
     def install(self) -> None:
@@ -8723,16 +8417,16 @@ class Hooks:
         if self.own_folder.exists():
             raise Error(f"{self.own_folder} holds another tool's hooks", "Move them away, and run this again.")
         setting = self.git.ask("config", "--type=path", "core.hooksPath")
-        are_names_taken = any(os.path.lexists(self.usual_folder / name) for name in HOOK_CONDITIONS)
+        are_names_taken = any(os.path.lexists(self.usual_folder / name) for name in _HOOK_CONDITIONS)
         # A symlink may lead to a folder that git tracks.
         if not setting and not are_names_taken and not self.usual_folder.is_symlink():
-            self._write(self.usual_folder, HOOK_CONDITIONS, users_folder=None)
+            self._write(self.usual_folder, _HOOK_CONDITIONS, users_folder=None)
             return
         existing = [path.name for path in self.active_folder().glob("*") if path.is_file() and not path.suffix]
-        names = {*HOOK_CONDITIONS, *PASSED_ON_HOOKS, *existing}
+        names = {*_HOOK_CONDITIONS, *_PASSED_ON_HOOKS, *existing}
         self._write(self.own_folder, names, users_folder=setting or self.usual_folder.as_posix())
         old_setting = self.git.ask("config", "--local", "core.hooksPath")
-        HOOKS_FORMAT.write(self._record_path, HookRecord(self.own_folder.as_posix(), old_setting))
+        _HOOKS_FORMAT.write(self._record_path, _HookRecord(self.own_folder.as_posix(), old_setting))
         self.git.run("config", "--local", "core.hooksPath", self.own_folder.as_posix())
         if not self.are_installed():
             self.remove()
@@ -8742,7 +8436,7 @@ class Hooks:
             )
 
     def remove(self) -> None:
-        record = HOOKS_FORMAT.read(self._record_path)
+        record = _HOOKS_FORMAT.read(self._record_path)
         if record and self.git.ask("config", "--local", "core.hooksPath") == record.folder:
             if record.old_setting:
                 self.git.run("config", "--local", "core.hooksPath", record.old_setting)
@@ -8752,7 +8446,7 @@ class Hooks:
         for path in [*self.own_folder.glob("*"), *self.usual_folder.glob("*")]:
             if not self._is_ours(path):
                 continue
-            if is_edited_hook(path):
+            if _is_edited_hook(path):
                 self.tree.save(path.parent, [path.name], "is a hook of ours that you had edited")
             remove(path)
         remove(self._copy.parent)
@@ -8774,27 +8468,27 @@ class Hooks:
 # Workspaces
 # ======================================================================================
 
-DEFAULT_VENV = "venv"
-RELEASES_FILE = "releases.json"
+_DEFAULT_VENV = "venv"
+_RELEASES_FILE = "releases.json"
 SCRATCH_WORKTREE_PREFIX = "nightly-bisect-"
 
 
-class Release(NamedTuple):
+class _Release(NamedTuple):
     version: str
     variant: str
     commit: str
     index_url: str | None
 
 
-class Releases(NamedTuple):
+class _Releases(NamedTuple):
     """The releases that a clone's trees have had. Nothing else may tell a branch of one from the main branch."""
 
-    releases: tuple[Release, ...] = ()
+    releases: tuple[_Release, ...] = ()
 
 
-RELEASES_FORMAT = Format[Releases]("record of releases", 1, Releases)
+_RELEASES_FORMAT = Format[_Releases]("record of releases", 1, _Releases)
 # The first name's file is printed on a line of its own, after whatever the imports print.
-IMPORT_CHECK = """
+_IMPORT_CHECK = """
 import json, sys
 modules = [__import__(name) for name in sys.argv[1:]]
 print()
@@ -8802,7 +8496,7 @@ print(json.dumps(modules[0].__file__))
 """
 
 
-def salvaged_receipt(tree: Tree) -> Receipt:
+def _salvaged_receipt(tree: Tree) -> Receipt:
     """In place of a damaged one. The cache knows which wheels the tree has used, and so its variant."""
     cache = Cache()
     users = cache.users()
@@ -8813,7 +8507,7 @@ def salvaged_receipt(tree: Tree) -> Receipt:
     return Receipt(cleaned=Build(last.wheel.version, str(last.variant), commit="", wheels=(last.wheel,)))
 
 
-def main_worktrees_build(tree: Tree) -> Build | None:
+def _main_worktrees_build(tree: Tree) -> Build | None:
     """The build whose variant, index and extras a new worktree starts from."""
     if tree.git_dir == tree.common_dir or tree.git_dir.name.startswith(SCRATCH_WORKTREE_PREFIX):
         return None
@@ -8842,15 +8536,15 @@ class Workspace(NamedTuple):
         except DamagedFile:
             if not salvage:
                 raise
-            receipt = salvaged_receipt(tree)
+            receipt = _salvaged_receipt(tree)
             is_damaged = True
         if not receipt.last_build:
-            receipt = receipt._replace(cleaned=main_worktrees_build(tree))
+            receipt = receipt._replace(cleaned=_main_worktrees_build(tree))
         if tree.is_copy_of(receipt.root) and os.path.isabs(receipt.venv or ""):
             # That venv is the original's.
-            receipt = receipt._replace(root=str(tree.root), venv=DEFAULT_VENV, verified=False)
+            receipt = receipt._replace(root=str(tree.root), venv=_DEFAULT_VENV, verified=False)
         if venv_path is None:
-            venv_path = tree.root / (receipt.venv or DEFAULT_VENV)
+            venv_path = tree.root / (receipt.venv or _DEFAULT_VENV)
         venv = Venv(Path(os.path.realpath(venv_path)))
         return Workspace(tree, venv, receipt, head.result(), is_damaged)
 
@@ -8912,16 +8606,16 @@ class Workspace(NamedTuple):
             return not version_matches(build.registered_version, own.version)
         return bool(self.rewritten_version() and self._altered(filter(COMPILED_FILE.search, self.receipt.files)))
 
-    def releases(self) -> list[Release]:
+    def releases(self) -> list[_Release]:
         """Those that the clone has had, the latest first. An earlier nightly.py left them only in the receipt."""
         builds = [build for build in self.receipt.builds_with_commits if is_release(build.version)]
-        recent = [Release(build.version, build.variant, build.commit, build.index_url) for build in builds]
-        record = RELEASES_FORMAT.read_if_intact(self.tree.common_dir / OUR_FOLDER / RELEASES_FILE) or Releases()
+        recent = [_Release(build.version, build.variant, build.commit, build.index_url) for build in builds]
+        record = _RELEASES_FORMAT.read_if_intact(self.tree.common_dir / OUR_FOLDER / _RELEASES_FILE) or _Releases()
         return unique([*recent, *record.releases])
 
     def record_releases(self) -> None:
         if releases := tuple(self.releases()):
-            RELEASES_FORMAT.write(self.tree.common_dir / OUR_FOLDER / RELEASES_FILE, Releases(releases))
+            _RELEASES_FORMAT.write(self.tree.common_dir / OUR_FOLDER / _RELEASES_FILE, _Releases(releases))
 
     def spare_dists(self) -> list[Dist]:
         """The packages that the last changes replaced."""
@@ -8946,7 +8640,7 @@ class Workspace(NamedTuple):
         tree: Tree, venv_path: Path | None, dry_run: bool, wait: bool, salvage: bool = False
     ) -> Iterator[Workspace]:
         """A workspace that this run has to itself, with any killed run undone."""
-        require_own_git_dir(tree)
+        _require_own_git_dir(tree)
         with tree.lock() as tree_lock:
             tree_lock.acquire_or_refuse(tree.log, tree.root, wait)
             if not dry_run:
@@ -8963,7 +8657,7 @@ class Workspace(NamedTuple):
         venv = self.venv
         modules = [wheel.name.replace("-", "_") for wheel in build.companions]
         names = [package, *(module for module in modules if (venv.site / module).is_dir())]
-        output = run_child(self.log, [venv.python, "-c", IMPORT_CHECK, *names], cwd=venv.scripts, timeout=600)
+        output = run_child(self.log, [venv.python, "-c", _IMPORT_CHECK, *names], cwd=venv.scripts, timeout=600)
         if not output.ok:
             return printable(f"`import {', '.join(names)}` fails ({output.ending}):{output.tail}")
         origin: object = "an empty folder"
@@ -8980,7 +8674,7 @@ class Workspace(NamedTuple):
         return path not in placed or bool(inspect_files(self.tree.root, {path: placed[path]}).intact)
 
 
-def require_own_git_dir(tree: Tree) -> None:
+def _require_own_git_dir(tree: Tree) -> None:
     """A copy of a linked worktree shares the original's HEAD, index and receipt."""
     link = read_text(tree.git_dir / "gitdir").strip()
     original = str((tree.git_dir / link).parent)
@@ -8995,9 +8689,185 @@ def require_own_git_dir(tree: Tree) -> None:
 # Part 5: The pipeline
 # ######################################################################################
 
+# From the flags to a changed tree. Planning changes nothing.
+#
+#   Hardware                   `Hardware`: the GPUs, and the variants that they run (--auto)
+#   Searches                   `Sources` is all that reaches the network; `Selection`; `BuildSearch`
+#   Publishers                 which build to take: `choose_nightly`, its companions, CUTLASS's releases
+#   Targets                    `Target`: a build with its requirements, and the tools that the checkout pins
+#   Installers                 pip and uv with their settings: `get_installers`, `Installation`, `BuildIndex`
+#   Planning                   `Plan`: which files to place and which packages to change (--dry-run)
+#   Native sources             `NativeBuild` compiles and links edits, or refuses them; `SourceStates`
+#   Status                     `Status`: every problem and warning, as text and as JSON
+#   Applying                   `apply` carries a plan out, and writes the receipt
+
 # ======================================================================================
-# Sources
+# Hardware
 # ======================================================================================
+
+_OLDEST_DRIVERS: Mapping[int, Mapping[System, tuple[int, ...]]] = {  # for each major version of CUDA
+    11: {LINUX: (450, 80, 2), WINDOWS: (452, 39)},
+    12: {LINUX: (525, 60, 13), WINDOWS: (528, 33)},
+    13: {LINUX: (580,), WINDOWS: (580,)},
+}
+_DRIVER_VERSION = re.compile(r"(?<![\w.])\d{3,4}\.\d+(\.\d+)?")
+_CAPABILITY_COLUMN = re.compile(r",\s*(\d+\.\d+)")
+_AMD_TARGET = re.compile(r"gfx[0-9a-f]+")
+_AMD_TARGET_NUMBER = re.compile(r"^gfx_target_version (?P<number>[0-9]{1,9})$", re.MULTILINE)
+_AMD_CPU_TARGET = "gfx000"
+# The cards that PyTorch's own ROCm builds have kernels for. AMD's builds list theirs.
+_SERVED_AMD_TARGET = re.compile(r"gfx(900|906|908|90a|942|950|1030|110[0-3]|115[01]|120[01])")
+_WSL_PROGRAMS = "/usr/lib/wsl/lib"  # often not on PATH
+_INTEL_VENDOR = "0x8086"
+_INTEL_DG1_DEVICES = "0x490"  # the first discrete cards, which no build serves
+_DISPLAY_CLASS = "0x03"
+
+
+def _serves_capability(cuda: Variant, capability: str, is_arm: bool) -> bool:
+    """Do PyTorch's builds for that CUDA have kernels for such a card?"""
+    numbers = numbers_in(capability)
+    if is_arm and numbers < (8, 0):
+        return False
+    if is_arm and numbers == (8, 7):
+        return cuda.numbers >= (13, 2)
+    if cuda.numbers <= (12, 6):
+        return (5, 0) <= numbers <= (9, 0)
+    return numbers >= (7, 5)
+
+
+class Hardware(NamedTuple):
+    driver: str | None = None  # NVIDIA's
+    capabilities: tuple[str, ...] = ()  # of NVIDIA's cards
+    amd: tuple[str, ...] = ()
+    intel: tuple[str, ...] = ()  # discrete cards only
+    is_arm: bool = False
+
+    def __str__(self) -> str:
+        found = []
+        if self.driver and self.capabilities:
+            found.append(f"NVIDIA driver {self.driver}, compute capability {listed(self.capabilities)}")
+        elif self.driver:
+            found.append(f"NVIDIA driver {self.driver}, card unknown")
+        if self.amd:
+            found.append(f"AMD {listed(self.amd)}")
+        if self.intel:
+            found.append(f"Intel card at {listed(self.intel)}")
+        return "; ".join(found) or "no supported GPU"
+
+    @property
+    def families(self) -> list[str]:
+        """The kinds of GPU build that it may run, best first."""
+        present = {"cuda": self.driver, "rocm": self.amd, "xpu": self.intel}
+        return [family for family, found in present.items() if found]
+
+    def objection_to(self, variant: Variant) -> str | None:
+        """Why the driver or the cards cannot run that build of PyTorch's. Of AMD's cards, one is enough."""
+        if variant.family == "rocm" and not any(map(_SERVED_AMD_TARGET.fullmatch, self.amd)):
+            return f"{variant} is not known to have kernels for {listed(self.amd)} (--rocm takes it all the same)"
+        if variant.family != "cuda" or not self.driver:
+            return None
+        major = variant.numbers[0]
+        nearest_known = min(_OLDEST_DRIVERS, key=lambda known: abs(known - major))
+        drivers = _OLDEST_DRIVERS[nearest_known]
+        needed = drivers.get(HOST, drivers[LINUX])
+        if numbers_in(self.driver) < needed:
+            return f"{variant} needs driver {dotted(needed)} or newer, and this one is {self.driver}"
+        if major > nearest_known:
+            return f"nightly.py does not know which driver {variant} needs"
+        unserved = [card for card in self.capabilities if not _serves_capability(variant, card, self.is_arm)]
+        if unserved:
+            return f"{variant} does not support compute capability {listed(unserved)}"
+        return None
+
+    @staticmethod
+    def detect(log: Log, root: Path = Path("/")) -> Hardware:
+        """With the help of the vendors' programs, which can take seconds."""
+        cards = _query_driver(log, "nvidia-smi", "--query-gpu=driver_version,compute_cap", "--format=csv,noheader")
+        return Hardware.from_kernel(root, cards, agents=_query_driver(log, "rocm_agent_enumerator"))
+
+    @staticmethod
+    def from_kernel(root: Path = Path("/"), cards: str = "", agents: str = "") -> Hardware:
+        """From the kernel's files, and from what those programs have printed."""
+        import platform
+
+        reports = [
+            cards,
+            _read_kernel_file(root / "sys/module/nvidia/version"),
+            _read_kernel_file(root / "proc/driver/nvidia/version"),
+        ]
+        amd = set(_AMD_TARGET.findall(agents))
+        amd.update(_amd_cards_of_kernel(root))
+        devices = sorted(root.glob("sys/bus/pci/devices/*"))
+        return Hardware(
+            driver=first(match[0] for match in _DRIVER_VERSION.finditer("\n".join(reports))),
+            capabilities=tuple(sorted(set(_CAPABILITY_COLUMN.findall(cards)))),
+            amd=tuple(sorted(amd - {_AMD_CPU_TARGET})),
+            intel=tuple(device.name for device in devices if _is_discrete_intel_card(device)),
+            is_arm=platform.machine() == "aarch64",
+        )
+
+    def best_variant(
+        self, system: System, available: Callable[[Variant], Sequence[Variant]]
+    ) -> tuple[Variant, list[str]]:
+        """The best variant that the hardware runs, and why better ones were passed over."""
+        reasons = []
+        for family in self.families:
+            if family not in system.families:
+                continue
+            variants = available(Variant(family))
+            if not variants:
+                reasons.append(f"there is no current {family} build for this Python")
+            for variant in variants:
+                objection = self.objection_to(variant)
+                if objection is None:
+                    return variant, reasons
+                reasons.append(objection)
+        return CPU, reasons
+
+
+def _query_driver(log: Log, program: str, *arguments: str) -> str:
+    """What a vendor's program prints. One that is absent or fails prints nothing."""
+    path = shutil.which(program) or shutil.which(program, path=_WSL_PROGRAMS)
+    if path:
+        with contextlib.suppress(Error):
+            with log.step_if_slow("Running", program):
+                output = run_child(log, [path, *arguments], timeout=15)
+            if output.ok:
+                return output.text
+    return ""
+
+
+def _read_kernel_file(path: Path) -> str:
+    try:
+        return read_text(path).strip()
+    except OSError:
+        return ""
+
+
+def _is_discrete_intel_card(device: Path) -> bool:
+    if re.match(r"\w+:00:", device.name):  # an integrated GPU sits on the root bus
+        return False
+    if _read_kernel_file(device / "vendor") != _INTEL_VENDOR:
+        return False
+    if _read_kernel_file(device / "device").startswith(_INTEL_DG1_DEVICES):
+        return False
+    return _read_kernel_file(device / "class").startswith(_DISPLAY_CLASS)
+
+
+def _amd_cards_of_kernel(root: Path) -> Iterator[str]:
+    """Where ROCm comes as wheels, only the kernel can tell. It writes gfx1151 as 110501, and gfx90a as 90010."""
+    for path in root.glob("sys/class/kfd/kfd/topology/nodes/*/properties"):
+        if match := _AMD_TARGET_NUMBER.search(_read_kernel_file(path)):
+            major, rest = divmod(int(match["number"]), 10_000)
+            minor, stepping = divmod(rest, 100)
+            yield f"gfx{major}{minor:x}{stepping:x}"
+
+
+# ======================================================================================
+# Searches
+# ======================================================================================
+
+# ---- Sources -------------------------------------------------------------------------
 
 
 class SourceOptions(NamedTuple):
@@ -9062,233 +8932,7 @@ class Sources:
         return self._links[url]
 
 
-# ======================================================================================
-# Getting an installer
-# ======================================================================================
-
-UV_PROGRAM = re.compile(r"[^/]+\.data/scripts/uv(\.exe)?")
-
-
-def uv_wheel(sources: Sources) -> Wheel:
-    """The newest release in the cache, else on the first of pip's indexes that has one."""
-    python = Python.running()
-    if cached := python.best_wheels(entry.wheel for entry in sources.cache.entries_of("uv")):
-        return cached[0]
-    if sources.offline or sources.pip_settings.is_on("no-index"):
-        raise Error("it is not in the cache, and no index may be used")
-    for index in sources.pip_settings.all_indexes:
-        releases = [wheel for wheel in sources.wheels_of("uv", index) if not is_prerelease(wheel.version)]
-        if fitting := python.best_wheels(releases):
-            return fitting[0]
-    raise Error("pip's indexes have no wheel of it for this machine")
-
-
-def fetch_uv(sources: Sources) -> str:
-    """The program in uv's wheel, which is run from the cache."""
-    entry = sources.fetcher.fetch(uv_wheel(sources))
-    name = first(filter(UV_PROGRAM.fullmatch, entry.members))
-    if name is None:
-        raise Error(f"{entry.wheel.filename} holds no program")
-    sources.fetcher.unpack(entry, [name], compare_content=True)
-    entry.wait()
-    program = str(entry.files / name)
-    output = run_child(sources.log, [program, "--version"], timeout=60)
-    if not output.ok:
-        raise Error(f"{program} does not run ({output.ending})")
-    return program
-
-
-def get_installers(sources: Sources, chosen: str | None) -> list[Installer]:
-    """The installer to use and, where pip may succeed although uv has failed, pip after it."""
-    settings = sources.pip_settings
-    pip = Pip(settings, sources.offline)
-    if chosen == "pip":
-        return [pip]
-    on_path = shutil.which("uv")
-    pip_only = settings_only_pip_follows(settings)
-    if pip_only and not on_path and not chosen:
-        sources.log.say("Using", f"pip, because uv would ignore these settings of pip: {listed(pip_only)}")
-        return [pip]
-    try:
-        uv = Uv(on_path or fetch_uv(sources), settings, sources.offline)
-    except Error as error:
-        if chosen:
-            raise Error(
-                f"uv is not on PATH, and could not be downloaded: {error}",
-                "Run `pip install uv`, or add --installer pip.",
-            ) from None
-        sources.log.say("Using", f"pip, because uv could not be downloaded: {error}")
-        return [pip]
-    if chosen or (on_path and not pip_only):
-        return [uv]
-    return [uv, pip]
-
-
-# ======================================================================================
-# Hardware
-# ======================================================================================
-
-OLDEST_DRIVERS: Mapping[int, Mapping[System, tuple[int, ...]]] = {  # for each major version of CUDA
-    11: {LINUX: (450, 80, 2), WINDOWS: (452, 39)},
-    12: {LINUX: (525, 60, 13), WINDOWS: (528, 33)},
-    13: {LINUX: (580,), WINDOWS: (580,)},
-}
-DRIVER_VERSION = re.compile(r"(?<![\w.])\d{3,4}\.\d+(\.\d+)?")
-CAPABILITY_COLUMN = re.compile(r",\s*(\d+\.\d+)")
-AMD_TARGET = re.compile(r"gfx[0-9a-f]+")
-AMD_TARGET_NUMBER = re.compile(r"^gfx_target_version (?P<number>[0-9]{1,9})$", re.MULTILINE)
-AMD_CPU_TARGET = "gfx000"
-# The cards that PyTorch's own ROCm builds have kernels for. AMD's builds list theirs.
-SERVED_AMD_TARGET = re.compile(r"gfx(900|906|908|90a|942|950|1030|110[0-3]|115[01]|120[01])")
-WSL_PROGRAMS = "/usr/lib/wsl/lib"  # often not on PATH
-INTEL_VENDOR = "0x8086"
-INTEL_DG1_DEVICES = "0x490"  # the first discrete cards, which no build serves
-DISPLAY_CLASS = "0x03"
-
-
-def serves_capability(cuda: Variant, capability: str, is_arm: bool) -> bool:
-    """Do PyTorch's builds for that CUDA have kernels for such a card?"""
-    numbers = numbers_in(capability)
-    if is_arm and numbers < (8, 0):
-        return False
-    if is_arm and numbers == (8, 7):
-        return cuda.numbers >= (13, 2)
-    if cuda.numbers <= (12, 6):
-        return (5, 0) <= numbers <= (9, 0)
-    return numbers >= (7, 5)
-
-
-class Hardware(NamedTuple):
-    driver: str | None = None  # NVIDIA's
-    capabilities: tuple[str, ...] = ()  # of NVIDIA's cards
-    amd: tuple[str, ...] = ()
-    intel: tuple[str, ...] = ()  # discrete cards only
-    is_arm: bool = False
-
-    def __str__(self) -> str:
-        found = []
-        if self.driver and self.capabilities:
-            found.append(f"NVIDIA driver {self.driver}, compute capability {listed(self.capabilities)}")
-        elif self.driver:
-            found.append(f"NVIDIA driver {self.driver}, card unknown")
-        if self.amd:
-            found.append(f"AMD {listed(self.amd)}")
-        if self.intel:
-            found.append(f"Intel card at {listed(self.intel)}")
-        return "; ".join(found) or "no supported GPU"
-
-    @property
-    def families(self) -> list[str]:
-        """The kinds of GPU build that it may run, best first."""
-        present = {"cuda": self.driver, "rocm": self.amd, "xpu": self.intel}
-        return [family for family, found in present.items() if found]
-
-    def objection_to(self, variant: Variant) -> str | None:
-        """Why the driver or the cards cannot run that build of PyTorch's. Of AMD's cards, one is enough."""
-        if variant.family == "rocm" and not any(map(SERVED_AMD_TARGET.fullmatch, self.amd)):
-            return f"{variant} is not known to have kernels for {listed(self.amd)} (--rocm takes it all the same)"
-        if variant.family != "cuda" or not self.driver:
-            return None
-        major = variant.numbers[0]
-        nearest_known = min(OLDEST_DRIVERS, key=lambda known: abs(known - major))
-        drivers = OLDEST_DRIVERS[nearest_known]
-        needed = drivers.get(HOST, drivers[LINUX])
-        if numbers_in(self.driver) < needed:
-            return f"{variant} needs driver {dotted(needed)} or newer, and this one is {self.driver}"
-        if major > nearest_known:
-            return f"nightly.py does not know which driver {variant} needs"
-        unserved = [card for card in self.capabilities if not serves_capability(variant, card, self.is_arm)]
-        if unserved:
-            return f"{variant} does not support compute capability {listed(unserved)}"
-        return None
-
-    @staticmethod
-    def detect(log: Log, root: Path = Path("/")) -> Hardware:
-        """With the help of the vendors' programs, which can take seconds."""
-        cards = query_driver(log, "nvidia-smi", "--query-gpu=driver_version,compute_cap", "--format=csv,noheader")
-        return Hardware.from_kernel(root, cards, agents=query_driver(log, "rocm_agent_enumerator"))
-
-    @staticmethod
-    def from_kernel(root: Path = Path("/"), cards: str = "", agents: str = "") -> Hardware:
-        """From the kernel's files, and from what those programs have printed."""
-        import platform
-
-        reports = [
-            cards,
-            read_kernel_file(root / "sys/module/nvidia/version"),
-            read_kernel_file(root / "proc/driver/nvidia/version"),
-        ]
-        amd = set(AMD_TARGET.findall(agents))
-        amd.update(amd_cards_of_kernel(root))
-        devices = sorted(root.glob("sys/bus/pci/devices/*"))
-        return Hardware(
-            driver=first(match[0] for match in DRIVER_VERSION.finditer("\n".join(reports))),
-            capabilities=tuple(sorted(set(CAPABILITY_COLUMN.findall(cards)))),
-            amd=tuple(sorted(amd - {AMD_CPU_TARGET})),
-            intel=tuple(device.name for device in devices if is_discrete_intel_card(device)),
-            is_arm=platform.machine() == "aarch64",
-        )
-
-    def best_variant(
-        self, system: System, available: Callable[[Variant], Sequence[Variant]]
-    ) -> tuple[Variant, list[str]]:
-        """The best variant that the hardware runs, and why better ones were passed over."""
-        reasons = []
-        for family in self.families:
-            if family not in system.families:
-                continue
-            variants = available(Variant(family))
-            if not variants:
-                reasons.append(f"there is no current {family} build for this Python")
-            for variant in variants:
-                objection = self.objection_to(variant)
-                if objection is None:
-                    return variant, reasons
-                reasons.append(objection)
-        return CPU, reasons
-
-
-def query_driver(log: Log, program: str, *arguments: str) -> str:
-    """What a vendor's program prints. One that is absent or fails prints nothing."""
-    path = shutil.which(program) or shutil.which(program, path=WSL_PROGRAMS)
-    if path:
-        with contextlib.suppress(Error):
-            with log.step_if_slow("Running", program):
-                output = run_child(log, [path, *arguments], timeout=15)
-            if output.ok:
-                return output.text
-    return ""
-
-
-def read_kernel_file(path: Path) -> str:
-    try:
-        return read_text(path).strip()
-    except OSError:
-        return ""
-
-
-def is_discrete_intel_card(device: Path) -> bool:
-    if re.match(r"\w+:00:", device.name):  # an integrated GPU sits on the root bus
-        return False
-    if read_kernel_file(device / "vendor") != INTEL_VENDOR:
-        return False
-    if read_kernel_file(device / "device").startswith(INTEL_DG1_DEVICES):
-        return False
-    return read_kernel_file(device / "class").startswith(DISPLAY_CLASS)
-
-
-def amd_cards_of_kernel(root: Path) -> Iterator[str]:
-    """Where ROCm comes as wheels, only the kernel can tell. It writes gfx1151 as 110501, and gfx90a as 90010."""
-    for path in root.glob("sys/class/kfd/kfd/topology/nodes/*/properties"):
-        if match := AMD_TARGET_NUMBER.search(read_kernel_file(path)):
-            major, rest = divmod(int(match["number"]), 10_000)
-            minor, stepping = divmod(rest, 100)
-            yield f"gfx{major}{minor:x}{stepping:x}"
-
-
-# ======================================================================================
-# Choosing: what is asked for
-# ======================================================================================
+# ---- What is asked for ---------------------------------------------------------------
 
 
 Availability = Callable[[Variant], Sequence[Variant]]  # the variants of a kind that are published, highest first
@@ -9324,7 +8968,7 @@ class Selection(NamedTuple):
         for requirement in map(parse_requirement, added):
             by_name[required_name(requirement)].extras |= requirement.extras
         for requirement in by_name.values():
-            check_extra(project, requirement)
+            _check_extra(project, requirement)
         kept = by_name.keys() - map(canonical, removed)
         return tuple(str(by_name[name]) for name in sorted(kept))
 
@@ -9364,7 +9008,7 @@ class BuildSearch(NamedTuple):
         return self.other_checkouts.get(self.project.built_against)
 
 
-def check_extra(project: Project, requirement: Requirement) -> None:
+def _check_extra(project: Project, requirement: Requirement) -> None:
     name = required_name(requirement)
     is_the_project_itself = name == project.name and not requirement.extras
     if requirement.url or requirement.marker or is_the_project_itself:
@@ -9453,8 +9097,10 @@ class Publisher(Protocol):
 
 
 # ======================================================================================
-# Publishers: nightlies on offer
+# Publishers
 # ======================================================================================
+
+# ---- The nightlies on an index -------------------------------------------------------
 
 
 class Candidates(NamedTuple):
@@ -9498,7 +9144,7 @@ class Candidates(NamedTuple):
         )
 
 
-def wanted_variant(search: BuildSearch, available: Availability) -> Variant:
+def _wanted_variant(search: BuildSearch, available: Availability) -> Variant:
     """What was asked for, else what the pinned version, a checkout in the venv or the last build implies."""
     selection = search.selection
     if selection.auto:
@@ -9520,18 +9166,18 @@ def wanted_variant(search: BuildSearch, available: Availability) -> Variant:
     return CPU
 
 
-def require_published_for(system: System, variant: Variant) -> None:
+def _require_published_for(system: System, variant: Variant) -> None:
     if variant.family not in system.families:
         flags = [f"--{family}" for family in system.families]
         raise Error(f"there are no {variant.family} builds for {system.name}", f"It has: {listed(flags)}.")
 
 
-def fitting_variants(mirror: Mirror, python: Python, kind: Variant) -> list[Variant]:
+def _fitting_variants(mirror: Mirror, python: Python, kind: Variant) -> list[Variant]:
     """The variants of a kind that are still built, and have a wheel for the interpreter."""
     return [variant for variant in mirror.current_variants(kind) if python.takes(mirror.wheels(variant))]
 
 
-def highest_variant(log: Log, mirror: Mirror, python: Python, kind: Variant) -> Variant:
+def _highest_variant(log: Log, mirror: Mirror, python: Python, kind: Variant) -> Variant:
     try:
         current = mirror.current_variants(kind)
     except NotFound as error:
@@ -9542,19 +9188,19 @@ def highest_variant(log: Log, mirror: Mirror, python: Python, kind: Variant) -> 
     if not current:
         raise mirror.no_variant_error(kind)
     highest = current[0]
-    variant = first(fitting_variants(mirror, python, kind)) or highest
+    variant = first(_fitting_variants(mirror, python, kind)) or highest
     if variant != highest:
         log.warn(f"{highest} has no wheel for this Python and platform; taking {variant}")
     return variant
 
 
-def candidates_on_mirror(search: BuildSearch) -> Candidates:
+def _candidates_on_mirror(search: BuildSearch) -> Candidates:
     mirror = Mirror(search.sources.http, search.sources.mirror, search.project.name)
-    variant = wanted_variant(search, lambda kind: fitting_variants(mirror, search.python, kind))
+    variant = _wanted_variant(search, lambda kind: _fitting_variants(mirror, search.python, kind))
     if variant != CPU:
-        require_published_for(search.python.system, variant)
+        _require_published_for(search.python.system, variant)
     if not variant.is_exact:
-        variant = highest_variant(search.log, mirror, search.python, variant)
+        variant = _highest_variant(search.log, mirror, search.python, variant)
     wheels = mirror.wheels(variant)
     if not wheels:
         raise mirror.no_variant_error(variant)
@@ -9563,15 +9209,15 @@ def candidates_on_mirror(search: BuildSearch) -> Candidates:
     return Candidates(mirror.page_url(variant), search.python.best_wheels(wheels), wheels)
 
 
-def is_last_wheel(receipt: Receipt, wheel: Wheel) -> bool:
+def _is_last_wheel(receipt: Receipt, wheel: Wheel) -> bool:
     return receipt.last_build is not None and wheel in receipt.last_build.wheels
 
 
-def candidates_in_cache(search: BuildSearch, index_url: str | None) -> Candidates:
+def _candidates_in_cache(search: BuildSearch, index_url: str | None) -> Candidates:
     """What the cache has of the index that would be read."""
 
     def belongs(wheel: Wheel) -> bool:
-        if search.selection.wheel_version or is_last_wheel(search.workspace.receipt, wheel):
+        if search.selection.wheel_version or _is_last_wheel(search.workspace.receipt, wheel):
             return True
         if index_url:
             return wheel.listed_on == public_url(index_url)
@@ -9582,19 +9228,19 @@ def candidates_in_cache(search: BuildSearch, index_url: str | None) -> Candidate
     variants: dict[Wheel, Variant | None] = {entry.wheel: entry.variant for entry in entries if belongs(entry.wheel)}
     if not variants:
         raise Error(f"the cache has no wheel of {name}", RUN_ONLINE_ADVICE)
-    return candidates_of_one_variant(search, "the cache", variants, index_url)
+    return _candidates_of_one_variant(search, "the cache", variants, index_url)
 
 
-def candidates_on_index(search: BuildSearch, index_url: str) -> Candidates:
+def _candidates_on_index(search: BuildSearch, index_url: str) -> Candidates:
     name = search.project.name
     where = folder_url(index_url, name)
     wheels = wheels_among(search.sources.links_of(name, index_url), index_url, name)
     if not wheels:
         raise Error(f"{where} has no wheel of {name}", "Check --index-url.")
-    return candidates_of_one_variant(search, where, {wheel: wheel.variant for wheel in wheels}, index_url)
+    return _candidates_of_one_variant(search, where, {wheel: wheel.variant for wheel in wheels}, index_url)
 
 
-def candidates_of_one_variant(
+def _candidates_of_one_variant(
     search: BuildSearch,
     where: str,
     variant_of: Mapping[Wheel, Variant | None],
@@ -9608,7 +9254,7 @@ def candidates_of_one_variant(
     if selection.auto and has_one_family and variants[0].family == "rocm" and Hardware.detect(search.log).amd:
         wanted = Variant("rocm")  # the wheel itself tells which cards it has kernels for
     else:
-        wanted = wanted_variant(search, lambda kind: list(filter(kind.covers, variants)))
+        wanted = _wanted_variant(search, lambda kind: list(filter(kind.covers, variants)))
     chosen = first(filter(wanted.covers, variants))
     is_implied = has_one_family and not selection.names_variant
     names_version = selection.variant is not None and bool(selection.variant.numbers)
@@ -9625,14 +9271,14 @@ def candidates_of_one_variant(
     return Candidates(where, search.python.best_wheels(wheels), wheels, index_url and public_url(index_url), is_rolling)
 
 
-def leads_to_mirror(selection: Selection, last: Build) -> bool:
+def _leads_to_mirror(selection: Selection, last: Build) -> bool:
     """Do the flags ask to leave the index of the last build? On AMD's, --auto asks for the card's kernels."""
     if selection.variant or selection.names_mirror:
         return True
     return selection.auto and not has_dated_local_part(last.version)
 
 
-def remembered_index(search: BuildSearch, follows_head: bool) -> str | None:
+def _remembered_index(search: BuildSearch, follows_head: bool) -> str | None:
     """The --index-url of an earlier run, or None for the mirror.
 
     As the checkout goes between a release and the main branch, each gets the index that it had.
@@ -9640,7 +9286,7 @@ def remembered_index(search: BuildSearch, follows_head: bool) -> str | None:
     workspace = search.workspace
     selection = search.selection
     last = workspace.receipt.last_build
-    if not last or leads_to_mirror(selection, last):
+    if not last or _leads_to_mirror(selection, last):
         return None
     if selection.wheel_version or has_dated_local_part(last.version):
         return last.index_url
@@ -9658,19 +9304,19 @@ def remembered_index(search: BuildSearch, follows_head: bool) -> str | None:
 
 def find_candidates(search: BuildSearch, follows_head: bool = False) -> Candidates:
     """From the index that is named, else the one that is remembered, else the mirror."""
-    index_url = search.sources.index_url or remembered_index(search, follows_head)
+    index_url = search.sources.index_url or _remembered_index(search, follows_head)
     if search.sources.offline:
-        candidates = candidates_in_cache(search, index_url)
+        candidates = _candidates_in_cache(search, index_url)
     elif index_url:
-        candidates = candidates_on_index(search, index_url)
+        candidates = _candidates_on_index(search, index_url)
     else:
-        candidates = candidates_on_mirror(search)
+        candidates = _candidates_on_mirror(search)
     if not candidates.wheels:
         raise search.python.no_wheel_error(f"{search.project.name} in {candidates.where}", candidates.all_wheels)
     return candidates
 
 
-def including_cached(search: BuildSearch, candidates: Candidates) -> Candidates:
+def _including_cached(search: BuildSearch, candidates: Candidates) -> Candidates:
     """Add what the index no longer lists, or never did, but the cache has or the tree has used."""
     sample = candidates.wheels[0]
     receipt = search.workspace.receipt
@@ -9679,7 +9325,7 @@ def including_cached(search: BuildSearch, candidates: Candidates) -> Candidates:
         variant = Variant(variant.family)
     wheels = list(candidates.wheels)
     for entry in search.sources.cache.entries_of(search.project.name):
-        belongs = entry.wheel.listed_on == sample.listed_on or is_last_wheel(receipt, entry.wheel)
+        belongs = entry.wheel.listed_on == sample.listed_on or _is_last_wheel(receipt, entry.wheel)
         if belongs and variant.covers(entry.variant):
             wheels.append(entry.wheel)
     if not search.sources.offline:
@@ -9688,11 +9334,9 @@ def including_cached(search: BuildSearch, candidates: Candidates) -> Candidates:
     return candidates._replace(wheels=search.python.best_wheels(wheels))
 
 
-# ======================================================================================
-# Publishers: release series
-# ======================================================================================
+# ---- Release series ------------------------------------------------------------------
 
-RELEASE_TAG = re.compile(r"v(?P<version>[0-9]+\.[0-9]+\.[0-9]+)")
+_RELEASE_TAG = re.compile(r"v(?P<version>[0-9]+\.[0-9]+\.[0-9]+)")
 
 
 class Series(NamedTuple):
@@ -9712,10 +9356,10 @@ class Series(NamedTuple):
         branch = workspace.head.branch
         if branch is None:
             for tag in git.run("tag", "--points-at", "HEAD").split():
-                if release := RELEASE_TAG.fullmatch(tag):
+                if release := _RELEASE_TAG.fullmatch(tag):
                     return Series(release["version"], is_release=True)
         series = dotted(series_of(declared))
-        if tagged := last_release_under_head(workspace, series):
+        if tagged := _last_release_under_head(workspace, series):
             return Series(max(final, tagged, key=numbers_in), is_release=True)
         if not is_prerelease(declared):
             return Series(final, is_release=True)
@@ -9724,7 +9368,7 @@ class Series(NamedTuple):
             git.ask("config", f"branch.{branch}.merge"),
         ):
             return Series(final, is_release=True)
-        if has_commits_of_release(workspace, series):
+        if _has_commits_of_release(workspace, series):
             return Series(final, is_release=True)
         return Series(declared, is_release=False)
 
@@ -9753,7 +9397,7 @@ class Series(NamedTuple):
         return f"Take the release's wheel with `{PROGRAM} sync --index-url {index} --wheel-version {self.version}`."
 
 
-def has_commits_of_release(workspace: Workspace, series: str) -> bool:
+def _has_commits_of_release(workspace: Workspace, series: str) -> bool:
     """Does HEAD share commits with that series' release branch or tags that the main branch lacks?"""
     git = workspace.tree.git
     releases = git.commits_at(
@@ -9772,18 +9416,18 @@ def has_commits_of_release(workspace: Workspace, series: str) -> bool:
     return git.has_commits_beyond([shared], on_main)
 
 
-def last_release_under_head(workspace: Workspace, series: str) -> str | None:
+def _last_release_under_head(workspace: Workspace, series: str) -> str | None:
     """The highest of that series' releases that HEAD contains, by the tags and the builds that the clone has had."""
     git = workspace.tree.git
     tags = git.run("tag", "--merged", "HEAD", "--list", f"v{series}.*").split()
-    versions = [release["version"] for release in map(RELEASE_TAG.fullmatch, tags) if release]
+    versions = [release["version"] for release in map(_RELEASE_TAG.fullmatch, tags) if release]
     for known in workspace.releases():
         if known.version.startswith(f"{series}.") and git.is_ancestor(known.commit, "HEAD"):
             versions.append(public_part(known.version))
     return max(versions, key=numbers_in, default=None)
 
 
-def filter_by_series(candidates: Candidates, series: Series | None) -> Candidates:
+def _filter_by_series(candidates: Candidates, series: Series | None) -> Candidates:
     """All the candidates, if none is of that series."""
     if series is None or not (wheels := series.wheels_among(candidates.wheels)):
         return candidates
@@ -9792,11 +9436,9 @@ def filter_by_series(candidates: Candidates, series: Series | None) -> Candidate
     return candidates._replace(wheels=wheels, all_wheels=series.wheels_among(list(samples.values())) or wheels)
 
 
-# ======================================================================================
-# Publishers: the wheels that go with a nightly
-# ======================================================================================
+# ---- The wheels that go with a nightly -----------------------------------------------
 
-NEAREST_CANDIDATES = 5  # of each, at least the metadata has to be downloaded
+_NEAREST_CANDIDATES = 5  # of each, at least the metadata has to be downloaded
 DEVICE_EXTRA = "device-"  # AMD's kernels come with an extra for each kind of card
 
 
@@ -9806,7 +9448,7 @@ def extras_for(with_packages: Iterable[str], name: str) -> set[str]:
     return {extra for requirement in requirements if required_name(requirement) == name for extra in requirement.extras}
 
 
-def with_device_extras(search: BuildSearch, description: WheelInfo) -> BuildSearch:
+def _with_device_extras(search: BuildSearch, description: WheelInfo) -> BuildSearch:
     """With --auto, ask for the kernels of this machine's cards. Warn if a wheel will have none."""
     name = description.wheel.name
     offered = [extra for extra in description.metadata.values("Provides-Extra") if extra.startswith(DEVICE_EXTRA)]
@@ -9833,13 +9475,13 @@ def with_device_extras(search: BuildSearch, description: WheelInfo) -> BuildSear
     return search._replace(selection=selection)
 
 
-def lies_inside_package(project: Project, entry: Entry) -> bool:
+def _lies_inside_package(project: Project, entry: Entry) -> bool:
     package = f"{project.source}{project.package}/"
     paths = filter(None, map(project.destination_of, entry.members))
     return any(path.startswith(package) for path in paths)
 
 
-def parts_of_build(search: BuildSearch, main: Entry, index: str | None) -> list[Wheel]:
+def _parts_of_build(search: BuildSearch, main: Entry, index: str | None) -> list[Wheel]:
     """The wheels that the main one requires at its own version, and whose files lie inside its package."""
     sources = search.sources
     markers = search.python.markers
@@ -9854,7 +9496,7 @@ def parts_of_build(search: BuildSearch, main: Entry, index: str | None) -> list[
             continue
         wheels = search.python.best_wheels(sources.wheels_of(name, index or sources.pip_settings.main_index))
         wheel = first(wheel for wheel in wheels if accepts(requirement, wheel.version))
-        if wheel and lies_inside_package(search.project, sources.fetcher.fetch(wheel)):
+        if wheel and _lies_inside_package(search.project, sources.fetcher.fetch(wheel)):
             parts[name] = wheel
             waiting += sources.fetcher.fetch(wheel).metadata.requirements(markers, requirement.extras)
     return list(parts.values())
@@ -9877,7 +9519,7 @@ def is_built_for(wheel: Wheel, requirement: Requirement, base_version: str) -> b
     return are_from_main or is_of_same_release(wheel.name, wheel.version, base_version)
 
 
-def nearest_fitting(search: BuildSearch, wheels: Iterable[Wheel], name: str, version: str) -> Wheel | None:
+def _nearest_fitting(search: BuildSearch, wheels: Iterable[Wheel], name: str, version: str) -> Wheel | None:
     """Of the wheels whose metadata accepts that version of that package, the nearest to it in date."""
     is_dated = date_of(version) is not None
     variants = (Variant.of_version(version), None)
@@ -9886,7 +9528,7 @@ def nearest_fitting(search: BuildSearch, wheels: Iterable[Wheel], name: str, ver
     if has_dated_local_part(version):  # each day has several series
         candidates.sort(key=lambda wheel: not is_of_same_release(wheel.name, wheel.version, version))
     if is_dated:
-        del candidates[NEAREST_CANDIDATES:]
+        del candidates[_NEAREST_CANDIDATES:]
     for wheel in candidates:
         requirements = search.sources.fetcher.describe(wheel).metadata.requirements(search.python.markers)
         if all(
@@ -9898,7 +9540,7 @@ def nearest_fitting(search: BuildSearch, wheels: Iterable[Wheel], name: str, ver
     return None
 
 
-def extras_with_indirect_companions(search: BuildSearch) -> list[str]:
+def _extras_with_indirect_companions(search: BuildSearch) -> list[str]:
     """What --with names, and the companions that those packages need, as far as the venv can tell."""
     extras = search.selection.extras
     if not extras:
@@ -9907,7 +9549,7 @@ def extras_with_indirect_companions(search: BuildSearch) -> list[str]:
     return [*extras, *(name for name in search.project.companions if name in needed)]
 
 
-def companion_candidates(search: BuildSearch, names: Iterable[str], index: str | None) -> dict[str, list[Wheel]]:
+def _companion_candidates(search: BuildSearch, names: Iterable[str], index: str | None) -> dict[str, list[Wheel]]:
     """For each of those packages that follows the build, its wheels. One that has a checkout in the venv needs none."""
     project = search.project
     last = search.workspace.receipt.last_build
@@ -9955,7 +9597,7 @@ def base_version(search: BuildSearch, wheel: Wheel, requirement: Requirement, in
     return min(versions, key=distance, default=None)
 
 
-def companions_base(search: BuildSearch, main: Wheel, index: str | None) -> tuple[str, str]:
+def _companions_base(search: BuildSearch, main: Wheel, index: str | None) -> tuple[str, str]:
     """The name and the version of what the companions have to be built against, as the main wheel may be too."""
     if checkout := search.base_checkout:
         return checkout.name, checkout.version
@@ -9966,15 +9608,15 @@ def companions_base(search: BuildSearch, main: Wheel, index: str | None) -> tupl
     return main.name, main.version
 
 
-def find_companions(search: BuildSearch, entry: Entry, index: str | None) -> list[Wheel]:
+def _find_companions(search: BuildSearch, entry: Entry, index: str | None) -> list[Wheel]:
     """The wheels that follow the build. A release never stands in for a nightly."""
     main = entry.wheel
     companions = []
-    for name, wheels in companion_candidates(search, extras_with_indirect_companions(search), index).items():
+    for name, wheels in _companion_candidates(search, _extras_with_indirect_companions(search), index).items():
         if not main.date and name not in search.project.companions:
             continue
-        base, version = companions_base(search, main, index)
-        wheel = nearest_fitting(search, wheels, base, version)
+        base, version = _companions_base(search, main, index)
+        wheel = _nearest_fitting(search, wheels, base, version)
         if wheel is None:
             where = index or search.sources.pip_settings.main_index
             if search.sources.offline:
@@ -9989,7 +9631,7 @@ def find_companions(search: BuildSearch, entry: Entry, index: str | None) -> lis
     return companions
 
 
-def possible_companions(search: BuildSearch, build: Build, index: str | None) -> dict[str, Wheel | None]:
+def _possible_companions(search: BuildSearch, build: Build, index: str | None) -> dict[str, Wheel | None]:
     """Only the installer can tell whether a package that is not in the venv yet needs one of these."""
     own_names = {wheel.name for wheel in build.all_wheels}
     others = [text for text in build.extras if required_name(text) not in own_names]
@@ -9997,17 +9639,15 @@ def possible_companions(search: BuildSearch, build: Build, index: str | None) ->
         return {}
     if not unmet_requirements(others, search.workspace.venv.dists_by_name(), search.python.markers):
         return {}
-    base, version = companions_base(search, build.main_wheel, index)
-    candidates = companion_candidates(search, set(search.project.companions) - own_names, index)
-    return {name: nearest_fitting(search, wheels, base, version) for name, wheels in candidates.items()}
+    base, version = _companions_base(search, build.main_wheel, index)
+    candidates = _companion_candidates(search, set(search.project.companions) - own_names, index)
+    return {name: _nearest_fitting(search, wheels, base, version) for name, wheels in candidates.items()}
 
 
-# ======================================================================================
-# Publishers: choosing a nightly
-# ======================================================================================
+# ---- Choosing a nightly --------------------------------------------------------------
 
-WheelRule = Callable[[BuildSearch, Candidates], Wheel]  # picks a wheel when no flag pins one
-DAYS_TO_GO_BACK = 14  # for a build that has its companions
+_WheelRule = Callable[[BuildSearch, Candidates], Wheel]  # picks a wheel when no flag pins one
+_DAYS_TO_GO_BACK = 14  # for a build that has its companions
 
 
 def nightly_build(search: BuildSearch, wheel: Wheel, index_url: str | None) -> CachedBuild:
@@ -10028,24 +9668,24 @@ def nightly_build(search: BuildSearch, wheel: Wheel, index_url: str | None) -> C
             "Give the manifest that this build was made from, or another --index-url.",
         )
     index = publisher_of(search.project).requirement_index(search.project, search.sources, entry)
-    companions = find_companions(search, entry, index)
+    companions = _find_companions(search, entry, index)
     for member in (wheel, *companions):
-        search = with_device_extras(search, search.sources.fetcher.fetch(member).description)
+        search = _with_device_extras(search, search.sources.fetcher.fetch(member).description)
     build = Build(
         version=wheel.version,
         variant=str(entry.variant),
         commit=search.sources.upstream.source_commit(git_version),
-        wheels=(wheel, *parts_of_build(search, entry, index)),
+        wheels=(wheel, *_parts_of_build(search, entry, index)),
         companions=tuple(companions),
         extras=search.selection.extras,
         index_url=index_url,
     )
     search.log.debug(f"build: {wheel.url}, variant {build.variant}, source commit {build.commit}")
     cached = search.sources.fetcher.fetch_build(build)
-    return cached._replace(possible_companions=possible_companions(search, build, index))
+    return cached._replace(possible_companions=_possible_companions(search, build, index))
 
 
-def choose_nightly(search: BuildSearch, rule: WheelRule, follows_head: bool = False) -> CachedBuild:
+def choose_nightly(search: BuildSearch, rule: _WheelRule, follows_head: bool = False) -> CachedBuild:
     """The build that the flags pin, else the one that the rule picks."""
     selection = search.selection
     sources = search.sources
@@ -10057,7 +9697,7 @@ def choose_nightly(search: BuildSearch, rule: WheelRule, follows_head: bool = Fa
         raise UsageError("a manifest does not say where its build is published", "Add --index-url.")
     candidates = find_candidates(search, follows_head)
     if selection.wheel_version:
-        wheel = including_cached(search, candidates).of_version(selection.wheel_version)
+        wheel = _including_cached(search, candidates).of_version(selection.wheel_version)
     elif selection.day:
         wheel = builds_in_series(search, candidates).of_day(selection.day)
     else:
@@ -10065,30 +9705,30 @@ def choose_nightly(search: BuildSearch, rule: WheelRule, follows_head: bool = Fa
     return nightly_build(search, wheel, candidates.index_url)
 
 
-def listed_in_series(search: BuildSearch, candidates: Candidates) -> Candidates:
+def _listed_in_series(search: BuildSearch, candidates: Candidates) -> Candidates:
     """The listed builds of the checkout's series. If the index has only one, git need not be asked."""
     if len({(series_of(wheel.version), is_prerelease(wheel.version)) for wheel in candidates.wheels}) == 1:
         return candidates
-    return filter_by_series(candidates, Series.of_checkout(search.workspace))
+    return _filter_by_series(candidates, Series.of_checkout(search.workspace))
 
 
 def builds_in_series(search: BuildSearch, candidates: Candidates) -> Candidates:
-    return listed_in_series(search, including_cached(search, candidates))
+    return _listed_in_series(search, _including_cached(search, candidates))
 
 
-def first_with_companions(search: BuildSearch, wheels: Sequence[Wheel]) -> Wheel:
+def _first_with_companions(search: BuildSearch, wheels: Sequence[Wheel]) -> Wheel:
     """Of some builds, newest first, the first that has the wheels to go with it."""
     newest = wheels[0]
     if not newest.date or not newest.listed_on:
         return newest
     index = search.sources.with_credentials(newest.listed_on)
-    candidates = companion_candidates(search, extras_with_indirect_companions(search), index)
+    candidates = _companion_candidates(search, _extras_with_indirect_companions(search), index)
     if not candidates:
         return newest
     lacking: list[str] = []
-    for wheel in wheels[:DAYS_TO_GO_BACK]:
-        base, version = companions_base(search, wheel, index)
-        missing = [name for name in candidates if not nearest_fitting(search, candidates[name], base, version)]
+    for wheel in wheels[:_DAYS_TO_GO_BACK]:
+        base, version = _companions_base(search, wheel, index)
+        missing = [name for name in candidates if not _nearest_fitting(search, candidates[name], base, version)]
         if not missing:
             if lacking:
                 search.log.warn(f"there is no {listed(unique(lacking))} for {newest.date} yet; taking {wheel.version}")
@@ -10099,7 +9739,7 @@ def first_with_companions(search: BuildSearch, wheels: Sequence[Wheel]) -> Wheel
 
 def newest_with_companions(search: BuildSearch, candidates: Candidates) -> Wheel:
     candidates.warn_if_newest_does_not_fit(search.log)
-    return first_with_companions(search, candidates.wheels)
+    return _first_with_companions(search, candidates.wheels)
 
 
 def newest_usable(search: BuildSearch, candidates: Candidates) -> Wheel:
@@ -10108,15 +9748,15 @@ def newest_usable(search: BuildSearch, candidates: Candidates) -> Wheel:
     if base and candidates.wheels[0].date and (day := date_of(base.version)):
         search.log.say("Matching", f"{base} from {base.editable_source}")
         candidates = builds_in_series(search, candidates)
-        return nearest_fitting(search, candidates.wheels, base.name, base.version) or candidates.of_day(day)
-    return newest_with_companions(search, listed_in_series(search, candidates))
+        return _nearest_fitting(search, candidates.wheels, base.name, base.version) or candidates.of_day(day)
+    return newest_with_companions(search, _listed_in_series(search, candidates))
 
 
-def ancestor_for_base(search: BuildSearch, wheels: Sequence[Wheel], series: Series | None) -> Wheel | None:
+def _ancestor_for_base(search: BuildSearch, wheels: Sequence[Wheel], series: Series | None) -> Wheel | None:
     """The build that goes with the checkout that it is built against, if HEAD contains its source."""
     base = search.base_checkout
-    if base and (wheel := nearest_fitting(search, wheels, base.name, base.version)):
-        return AncestorFinder(search, [wheel]).find(series)
+    if base and (wheel := _nearest_fitting(search, wheels, base.name, base.version)):
+        return _AncestorFinder(search, [wheel]).find(series)
     return None
 
 
@@ -10136,7 +9776,7 @@ def newest_without_downgrade(search: BuildSearch, candidates: Candidates) -> Whe
     return last.main_wheel
 
 
-class AncestorFinder:
+class _AncestorFinder:
     """Finds the newest build whose source commit is an ancestor of HEAD, and downloads as little as it can."""
 
     def __init__(self, search: BuildSearch, wheels: Sequence[Wheel]) -> None:
@@ -10205,21 +9845,21 @@ class AncestorFinder:
         return first(filter(self._nightly_fits, self.wheels))
 
 
-def newest_ancestor(search: BuildSearch, candidates: Candidates) -> Wheel:
+def _newest_ancestor(search: BuildSearch, candidates: Candidates) -> Wheel:
     series = Series.of_checkout(search.workspace)
-    wheels = filter_by_series(including_cached(search, candidates), series).wheels
-    wheel = ancestor_for_base(search, wheels, series) or AncestorFinder(search, wheels).find(series)
+    wheels = _filter_by_series(_including_cached(search, candidates), series).wheels
+    wheel = _ancestor_for_base(search, wheels, series) or _AncestorFinder(search, wheels).find(series)
     if series and series.is_release and not series.wheels_among(wheels):
         advice = series.release_advice(search.sources, wheels[0].variant)
         if wheel is None:
             raise Error(f"HEAD is on the release {series.version}, of which {candidates.where} has no build", advice)
         search.log.warn(f"HEAD is on the release {series.version}, and this build is from before it. {advice}")
     if wheel is None:
-        raise no_ancestor_error(search, candidates.where, wheels, series)
-    return first_with_companions(search, wheels[wheels.index(wheel) :])
+        raise _no_ancestor_error(search, candidates.where, wheels, series)
+    return _first_with_companions(search, wheels[wheels.index(wheel) :])
 
 
-def no_ancestor_error(search: BuildSearch, where: str, wheels: Sequence[Wheel], series: Series | None) -> Error:
+def _no_ancestor_error(search: BuildSearch, where: str, wheels: Sequence[Wheel], series: Series | None) -> Error:
     cause = f"no build in {where} comes from an ancestor of HEAD"
     if search.sources.offline:
         return Error(cause, RUN_ONLINE_ADVICE)
@@ -10241,7 +9881,7 @@ def no_ancestor_error(search: BuildSearch, where: str, wheels: Sequence[Wheel], 
     )
 
 
-class Nightlies:
+class _Nightlies:
     """Wheels that are built every night from the main branch, and name their commit."""
 
     commands: tuple[str, ...] = ("checkout", "pull", "sync", "bisect")
@@ -10250,7 +9890,7 @@ class Nightlies:
         return find_candidates(search).wheels
 
     def build_for_head(self, search: BuildSearch) -> CachedBuild:
-        return choose_nightly(search, newest_ancestor, follows_head=True)
+        return choose_nightly(search, _newest_ancestor, follows_head=True)
 
     def requirement_index(self, project: Project, sources: Sources, entry: Entry) -> str | None:
         if entry.wheel.listed_on:
@@ -10289,31 +9929,29 @@ class Nightlies:
         return build.pin_flags()
 
 
-# ======================================================================================
-# Publishers: CUTLASS's releases
-# ======================================================================================
+# ---- CUTLASS's releases --------------------------------------------------------------
 
-VERSION_HEADER = "include/cutlass/version.h"
-VERSION_DEFINE = re.compile(r"^\s*#\s*define\s+CUTLASS_(?P<part>\w+)\s+(?P<number>[0-9]+)", re.MULTILINE)
-VERSION_PIN = re.compile(
+_VERSION_HEADER = "include/cutlass/version.h"
+_VERSION_DEFINE = re.compile(r"^\s*#\s*define\s+CUTLASS_(?P<part>\w+)\s+(?P<number>[0-9]+)", re.MULTILINE)
+_VERSION_PIN = re.compile(
     r"""
     ^ \s* nvidia[-_]cutlass[-_]dsl \s* (\[.*\])?
     \s* == \s* (?P<version> [^\s;\#]+ )
     """,
     re.VERBOSE | re.MULTILINE | re.IGNORECASE,
 )
-FLAVOUR_SUFFIX = re.compile(r"-libs-(?P<flavour>cu[0-9]+)$")
+_FLAVOUR_SUFFIX = re.compile(r"-libs-(?P<flavour>cu[0-9]+)$")
 
 
-def declared_versions(tree: Tree) -> dict[str, str]:
+def _declared_versions(tree: Tree) -> dict[str, str]:
     """The versions that a checkout claims, best first, each with the file that says so."""
     versions = {}
-    header = read_text(tree.root / VERSION_HEADER)
-    numbers = {define["part"]: define["number"] for define in VERSION_DEFINE.finditer(header)}
+    header = read_text(tree.root / _VERSION_HEADER)
+    numbers = {define["part"]: define["number"] for define in _VERSION_DEFINE.finditer(header)}
     with contextlib.suppress(KeyError):
-        versions["{MAJOR}.{MINOR}.{PATCH}".format_map(numbers)] = VERSION_HEADER
+        versions["{MAJOR}.{MINOR}.{PATCH}".format_map(numbers)] = _VERSION_HEADER
     requirements = f"{tree.project.source}requirements.txt"
-    pin = VERSION_PIN.search(read_text(tree.root / requirements))
+    pin = _VERSION_PIN.search(read_text(tree.root / requirements))
     if not pin or not parse_version(pin["version"]) or pin["version"] in versions:
         return versions
     # Either file can lag. On the way to a release, the pin names its development build.
@@ -10322,32 +9960,32 @@ def declared_versions(tree: Tree) -> dict[str, str]:
     return {**versions, pin["version"]: requirements}
 
 
-def release_indexes(sources: Sources) -> list[str]:
+def _release_indexes(sources: Sources) -> list[str]:
     if sources.index_url:
         return [sources.index_url]
     return sources.pip_settings.all_indexes
 
 
-def released_wheels(sources: Sources, name: str) -> list[Wheel]:
-    return [wheel for index in release_indexes(sources) for wheel in sources.wheels_of(name, index)]
+def _released_wheels(sources: Sources, name: str) -> list[Wheel]:
+    return [wheel for index in _release_indexes(sources) for wheel in sources.wheels_of(name, index)]
 
 
-def released_wheel(sources: Sources, python: Python, name: str, version: str) -> Wheel:
-    wheels = released_wheels(sources, name)
+def _released_wheel(sources: Sources, python: Python, name: str, version: str) -> Wheel:
+    wheels = _released_wheels(sources, name)
     matching = [wheel for wheel in wheels if version_matches(version, wheel.version)]
     if not matching:
         versions = sorted({wheel.version for wheel in wheels}, key=version_order, reverse=True)
         lack = f"has no {name} {version}. It has: {listed(versions, 40)}"
         if sources.offline:
             raise NotFound(f"the cache {lack}", RUN_ONLINE_ADVICE)
-        raise NotFound(f"{release_indexes(sources)[0]} {lack}", "Choose one with --wheel-version.")
+        raise NotFound(f"{_release_indexes(sources)[0]} {lack}", "Choose one with --wheel-version.")
     fitting = python.best_wheels(matching)
     if not fitting:
         raise python.no_wheel_error(f"{name} {version}", matching)
     return fitting[0]
 
 
-def sibling_wheel(search: BuildSearch, main: Wheel, name: str, version: str) -> Wheel:
+def _sibling_wheel(search: BuildSearch, main: Wheel, name: str, version: str) -> Wheel:
     """Another wheel of a release: from beside a --wheel that is a file, else from the index."""
     beside = []
     if search.selection.wheel and is_file_url(main.url):
@@ -10357,30 +9995,30 @@ def sibling_wheel(search: BuildSearch, main: Wheel, name: str, version: str) -> 
                 beside.append(wheel)
     if local := first(search.python.best_wheels(beside)):
         return with_local_hash(local, search.sources.cache)
-    return released_wheel(search.sources, search.python, name, version)
+    return _released_wheel(search.sources, search.python, name, version)
 
 
-def pinned_release(search: BuildSearch) -> Wheel | None:
+def _pinned_release(search: BuildSearch) -> Wheel | None:
     """The wheel that --wheel or --wheel-version names."""
     selection = search.selection
     name = search.project.name
     if selection.wheel:
         wheel = wheel_at(selection.wheel, search.project, search.python, search.sources.cache)
     elif selection.wheel_version:
-        wheel = released_wheel(search.sources, search.python, name, selection.wheel_version)
+        wheel = _released_wheel(search.sources, search.python, name, selection.wheel_version)
     else:
         return None
     search.log.say("Selected", f"{name} {wheel.version}, as you asked")
-    declared = first(declared_versions(search.workspace.tree))
+    declared = first(_declared_versions(search.workspace.tree))
     if declared and not version_matches(declared, wheel.version):
         search.log.warn(f"the checkout is at {declared}, so {wheel.version} may import, yet fail to compile")
     return wheel
 
 
-def declared_release(search: BuildSearch) -> Wheel:
+def _declared_release(search: BuildSearch) -> Wheel:
     """The wheel of the first declared version that has one."""
     name = search.project.name
-    declared = declared_versions(search.workspace.tree)
+    declared = _declared_versions(search.workspace.tree)
     if not declared:
         raise Error(
             "neither version.h nor requirements.txt gives the checkout's version",
@@ -10392,7 +10030,7 @@ def declared_release(search: BuildSearch) -> Wheel:
     errors: dict[str, Error] = {}
     for version, path in declared.items():
         try:
-            wheel = released_wheel(search.sources, search.python, name, version)
+            wheel = _released_wheel(search.sources, search.python, name, version)
         except NotFound as error:
             if not may_fall_back:
                 raise
@@ -10406,9 +10044,9 @@ def declared_release(search: BuildSearch) -> Wheel:
     raise next(iter(errors.values()))
 
 
-def overruled_version(workspace: Workspace, chosen: str) -> str | None:
+def _overruled_version(workspace: Workspace, chosen: str) -> str | None:
     """Between two tags, the source may need a later release than it declares."""
-    declared = first(declared_versions(workspace.tree))
+    declared = first(_declared_versions(workspace.tree))
     if declared is None or version_order(chosen) <= version_order(declared):
         return None
     if workspace.tree.git.commit_of(f"refs/tags/v{declared}") == workspace.head.commit:
@@ -10416,26 +10054,26 @@ def overruled_version(workspace: Workspace, chosen: str) -> str | None:
     return declared
 
 
-def flavour_of(distribution: str) -> str | None:
+def _flavour_of(distribution: str) -> str | None:
     """The CUDA flavour in a name like `nvidia-cutlass-dsl-libs-cu13`."""
-    match = FLAVOUR_SUFFIX.search(distribution)
+    match = _FLAVOUR_SUFFIX.search(distribution)
     if not match:
         return None
     return match["flavour"]
 
 
-def offered_flavours(metadata: Metadata, markers: Markers) -> dict[str, Requirement]:
+def _offered_flavours(metadata: Metadata, markers: Markers) -> dict[str, Requirement]:
     """The requirement for each CUDA flavour of a release, the default one first."""
     plain = metadata.requirements(markers)
     optional = metadata.requirements(markers, extras=metadata.values("Provides-Extra"))
     flavours = {}
     for requirement in (*plain, *optional):
-        if flavour := flavour_of(required_name(requirement)):
+        if flavour := _flavour_of(required_name(requirement)):
             flavours[flavour] = requirement
     return flavours
 
 
-def preferred_flavour(selection: Selection, last: Build | None, flavours: Collection[str]) -> str | None:
+def _preferred_flavour(selection: Selection, last: Build | None, flavours: Collection[str]) -> str | None:
     """The one that the user asks for, or asked for last."""
     if selection.variant and selection.variant.numbers:
         return f"cu{selection.variant.numbers[0]}"
@@ -10449,7 +10087,7 @@ def preferred_flavour(selection: Selection, last: Build | None, flavours: Collec
     return last.preferred_variant
 
 
-def choose_flavour(search: BuildSearch, main: Wheel, flavours: Collection[str], preferred: str | None) -> str | None:
+def _choose_flavour(search: BuildSearch, main: Wheel, flavours: Collection[str], preferred: str | None) -> str | None:
     """In 4.4 and 4.5 the base wheel is a CUDA 12 build too, but git's source matches only the flavour's wheel."""
     if preferred and preferred in flavours:
         return preferred
@@ -10461,7 +10099,7 @@ def choose_flavour(search: BuildSearch, main: Wheel, flavours: Collection[str], 
     return default
 
 
-def warn_of_placeholder_version(tree: Tree) -> None:
+def _warn_of_placeholder_version(tree: Tree) -> None:
     path = f"{tree.project.source}{tree.project.package}/__init__.py"
     version = version_file_value(read_text(tree.root / path), "__version__")
     if version and not parse_version(version):
@@ -10471,29 +10109,29 @@ def warn_of_placeholder_version(tree: Tree) -> None:
         )
 
 
-def holds_whole_package(project: Project, entry: Entry) -> bool:
+def _holds_whole_package(project: Project, entry: Entry) -> bool:
     paths = set(filter(None, map(project.destination_of, entry.members)))
     has_package = f"{project.source}{project.package}/__init__.py" in paths
     return has_package and project.lacking_file(paths) is None
 
 
-def wheels_of_release(search: BuildSearch, main: Wheel, requirements: Sequence[Requirement]) -> list[Wheel]:
+def _wheels_of_release(search: BuildSearch, main: Wheel, requirements: Sequence[Requirement]) -> list[Wheel]:
     """The main wheel, and those of the project's that it requires, up to the first that is whole by itself."""
     project = search.project
     wheels = {main.name: main}
     entry = search.sources.fetcher.fetch(main)
     waiting = list(requirements)
-    while waiting and not holds_whole_package(project, entry):
+    while waiting and not _holds_whole_package(project, entry):
         requirement = waiting.pop(0)
         name = required_name(requirement)
         if project.includes(name) and name not in wheels:
-            wheels[name] = sibling_wheel(search, main, name, pinned_version(requirement) or main.version)
+            wheels[name] = _sibling_wheel(search, main, name, pinned_version(requirement) or main.version)
             entry = search.sources.fetcher.fetch(wheels[name])
             waiting += entry.metadata.requirements(search.python.markers)
     return list(wheels.values())
 
 
-def usual_editable_version(version: str) -> str:
+def _usual_editable_version(version: str) -> str:
     """As upstream writes it."""
     release, is_dev, number = public_part(version).partition(".dev")
     if is_dev:
@@ -10501,41 +10139,41 @@ def usual_editable_version(version: str) -> str:
     return f"{release}.dev0"
 
 
-class CutlassReleases:
+class _CutlassReleases:
     """Wheels that are released by version, which the checkout declares."""
 
     commands: tuple[str, ...] = ("prep-editable",)
 
     def available_wheels(self, search: BuildSearch) -> Sequence[Wheel]:
         name = search.project.name
-        wheels = search.python.best_wheels(released_wheels(search.sources, name))
+        wheels = search.python.best_wheels(_released_wheels(search.sources, name))
         if not wheels:
             raise Error(f"found no wheel of {name} for {search.python}", "Check pip's index, or --index-url.")
         return wheels
 
     def build_for_head(self, search: BuildSearch) -> CachedBuild:
         sources = search.sources
-        main = pinned_release(search) or declared_release(search)
+        main = _pinned_release(search) or _declared_release(search)
         metadata = sources.fetcher.fetch(main).metadata
         markers = search.python.markers
-        flavours = offered_flavours(metadata, markers)
-        preferred = preferred_flavour(search.selection, search.workspace.receipt.last_build, flavours)
-        flavour = choose_flavour(search, main, flavours, preferred)
-        warn_of_placeholder_version(search.workspace.tree)
-        requirements = [other for other in metadata.requirements(markers) if not flavour_of(required_name(other))]
+        flavours = _offered_flavours(metadata, markers)
+        preferred = _preferred_flavour(search.selection, search.workspace.receipt.last_build, flavours)
+        flavour = _choose_flavour(search, main, flavours, preferred)
+        _warn_of_placeholder_version(search.workspace.tree)
+        requirements = [other for other in metadata.requirements(markers) if not _flavour_of(required_name(other))]
         if flavour:
             requirements.insert(0, flavours[flavour])
         tagged_commit = search.workspace.tree.git.commit_of(f"refs/tags/v{main.version}")
         build = Build(
             version=main.version,
-            variant=flavour or flavour_of(main.name) or "cuda",
+            variant=flavour or _flavour_of(main.name) or "cuda",
             commit=tagged_commit or search.workspace.head.commit,
-            wheels=tuple(wheels_of_release(search, main, requirements)),
+            wheels=tuple(_wheels_of_release(search, main, requirements)),
             extras=search.selection.extras,
             index_url=sources.index_url and public_url(sources.index_url),
-            editable_version=search.selection.editable_version or usual_editable_version(main.version),
+            editable_version=search.selection.editable_version or _usual_editable_version(main.version),
             preferred_variant=preferred,
-            in_place_of=overruled_version(search.workspace, main.version),
+            in_place_of=_overruled_version(search.workspace, main.version),
         )
         return sources.fetcher.fetch_build(build)
 
@@ -10543,13 +10181,13 @@ class CutlassReleases:
         return sources.index_url
 
     def mismatch(self, tree: Tree, build: Build, distance: Distance) -> Mismatch | None:
-        declared = declared_versions(tree)
+        declared = _declared_versions(tree)
         if not declared or build.version in declared or build.in_place_of == first(declared):
             return None
         return Mismatch(f"The checkout is at {first(declared)}, and the wheels are of {build.version}")
 
     def import_advice(self, search: BuildSearch, build: Build) -> str | None:
-        versions = newest_first({wheel.version for wheel in released_wheels(search.sources, search.project.name)})
+        versions = newest_first({wheel.version for wheel in _released_wheels(search.sources, search.project.name)})
         later = [version for version in versions[::-1] if version_order(version) > version_order(build.version)]
         if not later:
             return None
@@ -10557,22 +10195,20 @@ class CutlassReleases:
 
     def repair_flags(self, receipt: Receipt, build: Build) -> list[str]:
         flags = build.pin_flags()
-        if build.registered_version != usual_editable_version(build.version):
+        if build.registered_version != _usual_editable_version(build.version):
             flags += ["--editable-version", build.registered_version]
         if not receipt.venv:
             flags.append("--no-install")
         return flags
 
 
-# ======================================================================================
-# Publishers: the table
-# ======================================================================================
+# ---- The table -----------------------------------------------------------------------
 
-PUBLISHERS: Mapping[str, Publisher] = {"nightlies": Nightlies(), "releases": CutlassReleases()}
+_PUBLISHERS: Mapping[str, Publisher] = {"nightlies": _Nightlies(), "releases": _CutlassReleases()}
 
 
 def publisher_of(project: Project) -> Publisher:
-    return PUBLISHERS[project.publishing]
+    return _PUBLISHERS[project.publishing]
 
 
 def repair_advice(workspace: Workspace, *flags: str) -> str:
@@ -10585,21 +10221,23 @@ def repair_advice(workspace: Workspace, *flags: str) -> str:
 
 
 # ======================================================================================
-# Development tools
+# Targets
 # ======================================================================================
+
+# ---- Development tools ---------------------------------------------------------------
 
 # A checkout's files are read as data. No option, URL or path in them reaches an installer.
 
-PIP_WITH_GROUPS = "pip>=25.1"
-SETUPTOOLS_WITH_PKG_RESOURCES = "setuptools<82"
-INCLUDED_FILE = re.compile(r"(-r|--requirement)[ =]*(?P<path>[\w./-]+)")
-OPTIONS_OF_A_REQUIREMENT = re.compile(r"\s+--.*")
-LINTER_SCRIPT = re.compile(r"tools/linter/[\w/]+\.py\b")
-INLINE_METADATA = re.compile(r"^# /// script$(.*?)^# ///$", re.MULTILINE | re.DOTALL)
-QUOTED_PIN = re.compile(r"""(?P<quote>['"])(?P<text>[\w.-]+==[^\n]*?)(?P=quote)\s*[,\]]""")
+_PIP_WITH_GROUPS = "pip>=25.1"
+_SETUPTOOLS_WITH_PKG_RESOURCES = "setuptools<82"
+_INCLUDED_FILE = re.compile(r"(-r|--requirement)[ =]*(?P<path>[\w./-]+)")
+_OPTIONS_OF_A_REQUIREMENT = re.compile(r"\s+--.*")
+_LINTER_SCRIPT = re.compile(r"tools/linter/[\w/]+\.py\b")
+_INLINE_METADATA = re.compile(r"^# /// script$(.*?)^# ///$", re.MULTILINE | re.DOTALL)
+_QUOTED_PIN = re.compile(r"""(?P<quote>['"])(?P<text>[\w.-]+==[^\n]*?)(?P=quote)\s*[,\]]""")
 
 
-def plain_requirements(texts: Iterable[str], markers: Markers) -> list[Requirement]:
+def _plain_requirements(texts: Iterable[str], markers: Markers) -> list[Requirement]:
     """Those of the texts that name a package for this interpreter, with their markers taken off."""
     found = []
     for text in texts:
@@ -10612,23 +10250,23 @@ def plain_requirements(texts: Iterable[str], markers: Markers) -> list[Requireme
     return found
 
 
-def requirement_lines(text: str) -> list[str]:
-    return [OPTIONS_OF_A_REQUIREMENT.sub("", entry) for entry in requirements_file_entries(text)]
+def _requirement_lines(text: str) -> list[str]:
+    return [_OPTIONS_OF_A_REQUIREMENT.sub("", entry) for entry in requirements_file_entries(text)]
 
 
-def requirements_file_lines(git: Git, commit: str, path: str, text: str, depth: int = 3) -> Iterator[str]:
+def _requirements_file_lines(git: Git, commit: str, path: str, text: str, depth: int = 3) -> Iterator[str]:
     """With those of the files that it includes from the same commit."""
-    for line in requirement_lines(text):
-        included = INCLUDED_FILE.fullmatch(line)
+    for line in _requirement_lines(text):
+        included = _INCLUDED_FILE.fullmatch(line)
         if not included:
             yield line
         elif depth:
             inner = os.path.normpath(Path(parent_of(path), included["path"])).replace(os.sep, "/")
             inner_text = git.read_files(commit, [inner]).get(inner, "")
-            yield from requirements_file_lines(git, commit, inner, inner_text, depth - 1)
+            yield from _requirements_file_lines(git, commit, inner, inner_text, depth - 1)
 
 
-def parse_toml(text: str) -> dict[str, Any]:
+def _parse_toml(text: str) -> dict[str, Any]:
     name = "tomllib"
     if sys.version_info < (3, 11):
         name = "tomli"
@@ -10636,11 +10274,11 @@ def parse_toml(text: str) -> dict[str, Any]:
     return table
 
 
-def dev_group_lines(pyproject: str) -> list[str] | None:
+def _dev_group_lines(pyproject: str) -> list[str] | None:
     """The dependency group `dev`, with the groups that it includes."""
     if "dependency-groups" not in pyproject:
         return None
-    groups = {canonical(name): items for name, items in parse_toml(pyproject).get("dependency-groups", {}).items()}
+    groups = {canonical(name): items for name, items in _parse_toml(pyproject).get("dependency-groups", {}).items()}
     if "dev" not in groups:
         return None
     lines = []
@@ -10654,7 +10292,7 @@ def dev_group_lines(pyproject: str) -> list[str] | None:
     return lines
 
 
-def with_pin(requirement: Requirement, pin: Requirement | None) -> Requirement:
+def _with_pin(requirement: Requirement, pin: Requirement | None) -> Requirement:
     """The requirement, narrowed by a pin that does not contradict it."""
     if pin is None:
         return requirement
@@ -10666,16 +10304,16 @@ def with_pin(requirement: Requirement, pin: Requirement | None) -> Requirement:
     return requirement
 
 
-def linter_pins(git: Git, commit: str, config: str) -> list[str]:
+def _linter_pins(git: Git, commit: str, config: str) -> list[str]:
     config = "\n".join(requirements_file_entries(config))  # its comments are alike
     texts = [config]
-    if scripts := unique(LINTER_SCRIPT.findall(config)):
+    if scripts := unique(_LINTER_SCRIPT.findall(config)):
         for script in git.read_files(commit, scripts).values():
-            texts += INLINE_METADATA.findall(script)
-    return [match["text"] for text in texts for match in QUOTED_PIN.finditer(text)]
+            texts += _INLINE_METADATA.findall(script)
+    return [match["text"] for text in texts for match in _QUOTED_PIN.finditer(text)]
 
 
-def tools_of_checkout(tree: Tree, commit: str, markers: Markers) -> list[str]:
+def _tools_of_checkout(tree: Tree, commit: str, markers: Markers) -> list[str]:
     """The requirements for development at a commit, each at the version that the commit pins."""
     project = tree.project
     files = project.tool_files
@@ -10684,30 +10322,30 @@ def tools_of_checkout(tree: Tree, commit: str, markers: Markers) -> list[str]:
     paths = [files.pyproject, files.requirements, *files.pin_lists, files.linter_config, files.test_runner]
     texts = {**dict.fromkeys(paths, ""), **tree.git.read_files(commit, paths)}
     try:
-        lines = dev_group_lines(texts[files.pyproject])
+        lines = _dev_group_lines(texts[files.pyproject])
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         tree.log.warn(f"cannot read the dependency groups in {files.pyproject}: {error}")
         lines = None
     if lines is None:
-        lines = list(requirements_file_lines(tree.git, commit, files.requirements, texts[files.requirements]))
-    pin_lines = [line for path in files.pin_lists for line in requirement_lines(texts[path])]
-    pin_lines += linter_pins(tree.git, commit, texts[files.linter_config])
+        lines = list(_requirements_file_lines(tree.git, commit, files.requirements, texts[files.requirements]))
+    pin_lines = [line for path in files.pin_lists for line in _requirement_lines(texts[path])]
+    pin_lines += _linter_pins(tree.git, commit, texts[files.linter_config])
     runner = texts[files.test_runner]
     mentions = "\n".join([runner, *pin_lines])
     lines += [plugin for plugin in files.test_plugins if plugin in mentions]
     if "import pkg_resources" in runner:
-        lines.append(SETUPTOOLS_WITH_PKG_RESOURCES)
+        lines.append(_SETUPTOOLS_WITH_PKG_RESOURCES)
     wanted: dict[str, Requirement] = {}
-    for requirement in plain_requirements([*lines, *project.dev_tools, PIP_WITH_GROUPS], markers):
+    for requirement in _plain_requirements([*lines, *project.dev_tools, _PIP_WITH_GROUPS], markers):
         earlier = wanted.setdefault(required_name(requirement), requirement)
         earlier.specifier &= requirement.specifier
     # Parsing all of a long list is slow.
     pin_lines = [line for line in pin_lines if leading_name(line) in wanted]
-    pins = {required_name(pin): pin for pin in reversed(plain_requirements(pin_lines, markers))}
-    return [str(with_pin(requirement, pins.get(name))) for name, requirement in wanted.items()]
+    pins = {required_name(pin): pin for pin in reversed(_plain_requirements(pin_lines, markers))}
+    return [str(_with_pin(requirement, pins.get(name))) for name, requirement in wanted.items()]
 
 
-def tools_beside_build(project: Project, tools: Iterable[str], required: Iterable[str]) -> list[str]:
+def _tools_beside_build(project: Project, tools: Iterable[str], required: Iterable[str]) -> list[str]:
     """What the build requires, and what --with names, wins over a tool's pin."""
     required_names = set(map(required_name, required))
     kept = []
@@ -10719,9 +10357,7 @@ def tools_beside_build(project: Project, tools: Iterable[str], required: Iterabl
     return kept
 
 
-# ======================================================================================
-# Targets
-# ======================================================================================
+# ---- Resolving a target --------------------------------------------------------------
 
 
 class Target(NamedTuple):
@@ -10772,7 +10408,7 @@ class Target(NamedTuple):
                 if project.includes(name) or name in own_names:
                     continue
                 if checkout := search.editables.get(name) or search.editables.get(SOURCE_NAMES.get(name, name)):
-                    check_editable(search.log, checkout, entry.wheel, requirement)
+                    _check_editable(search.log, checkout, entry.wheel, requirement)
                     editables[name] = checkout.name
                 elif name != project.built_against:
                     requirements.append(str(requirement))
@@ -10781,18 +10417,17 @@ class Target(NamedTuple):
                 else:
                     on_base = requirement
         if on_base:
-            requirements.insert(0, base_requirement(search, build, on_base, index))
+            requirements.insert(0, _base_requirement(search, build, on_base, index))
         return Target(project, cached, search.python, unique(requirements), index, editables)
 
+    def with_tools(self, workspace: Workspace, commit: str) -> Target:
+        """Add the development tools of the commit that HEAD will be at."""
+        tools = _tools_of_checkout(workspace.tree, commit, self.python.markers)
+        required = [*self.requirements, *self.build.extras]
+        return self._replace(tools=_tools_beside_build(workspace.project, tools, required))
 
-def with_tools(workspace: Workspace, target: Target, commit: str) -> Target:
-    """Add the development tools of the commit that HEAD will be at."""
-    tools = tools_of_checkout(workspace.tree, commit, target.python.markers)
-    required = [*target.requirements, *target.build.extras]
-    return target._replace(tools=tools_beside_build(workspace.project, tools, required))
 
-
-def check_editable(log: Log, dist: Dist, wheel: Wheel, requirement: Requirement) -> None:
+def _check_editable(log: Log, dist: Dist, wheel: Wheel, requirement: Requirement) -> None:
     """A checkout in the venv stands for a requirement, whatever its version."""
     fits = accepts(requirement, dist.version)
     if project_named(dist.name):
@@ -10802,7 +10437,7 @@ def check_editable(log: Log, dist: Dist, wheel: Wheel, requirement: Requirement)
         log.warn(f"{wheel.name} {wheel.version} wants {requirement}, but your editable {dist} from {where} is kept")
 
 
-def base_requirement(search: BuildSearch, build: Build, requirement: Requirement, index: str | None) -> str:
+def _base_requirement(search: BuildSearch, build: Build, requirement: Requirement, index: str | None) -> str:
     """The requirement on what the project is built against, pinned to one build."""
     wheel = build.main_wheel
     if version := base_version(search, wheel, requirement, index):
@@ -10819,13 +10454,382 @@ def base_requirement(search: BuildSearch, build: Build, requirement: Requirement
 
 
 # ======================================================================================
-# Requirements that only the build's index has
+# Installers
 # ======================================================================================
+
+# ---- pip and uv ----------------------------------------------------------------------
+
+# Not as `python pip.whl/pip`: on Windows, a program called pip refuses to install pip.
+_RUN_PIP_FROM_WHEEL = """
+import runpy, sys
+sys.path.insert(0, sys.argv.pop(1))
+runpy.run_module("pip", run_name="__main__", alter_sys=True)
+"""
+
+
+# These would send the packages elsewhere, or leave some out, so the installer does not get them.
+_DIVERTING_PIP_SETTINGS = ("target", "prefix", "root", "user", "python", "dry-run", "no-deps", "no-dependencies")
+_DIVERTING_UV_VARIABLES = ("UV_TORCH_BACKEND", "UV_SYSTEM_PYTHON", "UV_TARGET", "UV_PREFIX")
+_DIVERTING_UV_SETTING = re.compile(r"^[ \t]*(pip\.)?(target|prefix|torch-backend|no-deps)[ \t]*=.*", re.MULTILINE)
+_UV_SECTION = re.compile(r"^\[tool\.uv\b.*\n((?!\[).*\n?)*", re.MULTILINE)
+# These are policies, so they stay in force. They are named when an install fails.
+_HINDERING_PIP_SETTINGS = ("require-hashes", "no-index", "no-binary", "only-binary", "uploaded-prior-to", "constraint")
+_HINDERING_UV_SETTINGS = ("require-hashes", "exclude-newer", "required-version", "offline", "no-index", "no-build")
+_PIP_ONLY_SETTINGS = (
+    "keyring-provider",
+    "require-hashes",
+    "no-binary",
+    "only-binary",
+    "prefer-binary",
+    "pre",
+    "uploaded-prior-to",
+    "no-build-isolation",
+    "config-settings",
+    "ignore-requires-python",
+)
+_FILE_IN_USE = re.compile(r"(os error|WinError) (5|32)\b")  # as uv and pip report it on Windows
+_MEANS_NOT_SET = ("0", "n", "no", "f", "false", "off", "disabled", "auto", ":none:")
+
+
+class Installer(Protocol):
+    """pip or uv. Both follow the user's pip settings, and may reach the network."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def offline(self) -> bool: ...
+
+    @property
+    def settings(self) -> PipSettings: ...
+
+    def version(self, log: Log, venv: Venv, python: Python) -> str:
+        """For the log."""
+
+    def command(self, venv: Venv, python: Python) -> list[str]:
+        """The command that installs, up to its requirements."""
+
+    def environment(self, constraints: Path) -> Mapping[str, str | None]:
+        """Indexes go through the environment, where other users do not see their passwords.
+
+        Other files that it needs may be written beside the constraints.
+        """
+
+    def hindering_settings(self) -> list[str]:
+        """The user's settings that are known to stop an install such as ours."""
+
+
+class _Pip(NamedTuple):
+    settings: PipSettings
+    offline: bool
+    name: str = "pip"
+
+    def version(self, log: Log, venv: Venv, python: Python) -> str:
+        """pip is too slow to ask, so the way it is started has to tell."""
+        return str(venv.dists_by_name().get("pip") or self._launcher(venv, python)[-1])
+
+    @staticmethod
+    def _launcher(venv: Venv, python: Python) -> list[str]:
+        """An old pip does not run on a newer Python, so the one of the venv's own Python comes first."""
+        if (venv.site / "pip").is_dir():
+            return ["-m", "pip"]
+        spec = importlib.util.find_spec("pip")
+        if spec and spec.origin and python.pip_wheel in (None, bundled_pip()):
+            # This is what `pip --python` runs. It has its bytecode, which the bundled wheel lacks.
+            runner = Path(spec.origin).with_name("__pip-runner__.py")
+            if runner.is_file():
+                return [str(runner)]
+        if wheel := python.pip_wheel or bundled_pip():
+            return ["-c", _RUN_PIP_FROM_WHEEL, wheel]
+        raise Error("found neither pip nor uv", "Install uv or, on Debian and Ubuntu, run `apt install python3-venv`.")
+
+    def command(self, venv: Venv, python: Python) -> list[str]:
+        command = [str(venv.python), "-I", *self._launcher(venv, python), "install"]
+        # Byte-compiling would take three times as long as installing. Python does it on first use.
+        command.append("--no-compile")
+        command += ["--no-input", "--no-user"]
+        command += ["--disable-pip-version-check", "--no-warn-script-location", "--progress-bar=off"]
+        if self.offline:
+            command.append("--no-index")
+        return command
+
+    def environment(self, constraints: Path) -> Mapping[str, str | None]:
+        """pip gets all its settings from us, as no variable can take back what a file sets."""
+        env: dict[str, str | None] = {name: None for name in os.environ if name.startswith("PIP_")}
+        for key, value in without_keys(self.settings.values, _DIVERTING_PIP_SETTINGS).items():
+            env["PIP_" + key.upper().replace("-", "_")] = value
+        env["PIP_CONFIG_FILE"] = os.devnull
+        env["PIP_CONSTRAINT"] = constraints.as_uri()
+        return env
+
+    def hindering_settings(self) -> list[str]:
+        return [f"pip's `{key}`" for key in _HINDERING_PIP_SETTINGS if self.settings.get(key)]
+
+
+def _uv_config_files() -> dict[Path, str]:
+    """The files from which uv takes settings here, best first, each with its part for uv."""
+    if chosen := variable("UV_CONFIG_FILE"):
+        return {Path(chosen): read_text(Path(chosen))}
+    if variable("UV_NO_CONFIG"):
+        return {}
+    here = Path.cwd()
+    paths = [folder / name for folder in (here, *here.parents) for name in ("uv.toml", "pyproject.toml")]
+    templates = ("$XDG_CONFIG_HOME/uv", "$APPDATA/uv", "$XDG_CONFIG_DIRS/uv", "/etc/uv", "$PROGRAMDATA/uv")
+    paths += [folder / "uv.toml" for template in templates for folder in expand_folder(template)]
+    files = {}
+    for path in filter(os.path.isfile, paths):
+        files[path] = read_text(path)
+        if path.name == "pyproject.toml":
+            files[path] = "".join(section[0] for section in _UV_SECTION.finditer(files[path]))
+    return files
+
+
+class _Uv(NamedTuple):
+    program: str
+    settings: PipSettings
+    offline: bool
+    name: str = "uv"
+
+    def version(self, log: Log, venv: Venv, python: Python) -> str:
+        return run_child(log, [self.program, "--version"]).text
+
+    def command(self, venv: Venv, python: Python) -> list[str]:
+        command = [self.program, "pip", "install", "--python", str(venv.python)]
+        if self.offline:
+            command.append("--offline")
+        if self.settings.is_on("no-index"):
+            command.append("--no-index")
+        return command
+
+    def _translated_settings(self) -> dict[str, str | None]:
+        settings = self.settings
+        # pip ignores a folder that is not there, and uv stops.
+        links = [link for link in settings.words("find-links") if "://" in link or os.path.exists(link)]
+        timeout = settings.get("timeout") or settings.get("default-timeout") or ""
+        return {
+            "UV_INDEX_URL": settings.get("index-url"),
+            "UV_FIND_LINKS": ",".join(links),
+            "UV_INSECURE_HOST": " ".join(settings.words("trusted-host")),
+            "UV_HTTP_TIMEOUT": timeout.partition(".")[0],
+            "SSL_CLIENT_CERT": settings.client_certificate,
+            "HTTP_PROXY": settings.get("proxy"),
+            "HTTPS_PROXY": settings.get("proxy"),
+        }
+
+    def _certificates(self, folder: Path) -> dict[str, str]:
+        """uv trusts one bundle, or the system's store, or its own roots. pip trusts them all."""
+        import ssl
+
+        own = self.settings.ca_bundles()
+        if not own:
+            has_store = HOST is not LINUX or ssl.get_default_verify_paths().cafile
+            if has_store and not (variable("UV_SYSTEM_CERTS") or variable("UV_NATIVE_TLS")):
+                return {"UV_SYSTEM_CERTS": "true", "UV_NATIVE_TLS": "true"}  # its new name, and its old one
+            return {}
+        files = [Path(bundle) for bundle in (*own, ssl.get_default_verify_paths().cafile) if bundle]
+        files += [inner for path in files if path.is_dir() for inner in path.iterdir()]
+        bundle = folder / "certificates.pem"
+        write_atomically(bundle, "\n".join(read_text(path) for path in unique(files) if path.is_file()))
+        return {"SSL_CERT_FILE": str(bundle)}
+
+    @staticmethod
+    def _without_diversions(folder: Path) -> dict[str, str | None]:
+        env: dict[str, str | None] = dict.fromkeys(_DIVERTING_UV_VARIABLES)
+        files = _uv_config_files()
+        if any(map(_DIVERTING_UV_SETTING.search, files.values())):
+            # No flag takes such a setting back, so uv gets a copy of the user's own file without it.
+            own = first(text for path, text in files.items() if path.name != "pyproject.toml") or ""
+            write_atomically(folder / "uv.toml", _DIVERTING_UV_SETTING.sub("", own))
+            env["UV_CONFIG_FILE"] = str(folder / "uv.toml")
+        return env
+
+    def hindering_settings(self) -> list[str]:
+        found = [f"pip's `{key}`" for key in ("no-index", "constraint") if self.settings.get(key)]
+        if self.settings.get("extra-index-url"):
+            found.append("pip's `extra-index-url` (see uv's `index-strategy`, or add --installer pip)")
+        files = _uv_config_files()
+        for key in _HINDERING_UV_SETTINGS:
+            name = "UV_" + key.upper().replace("-", "_")
+            if variable(name):
+                found.append(name)
+            setting = re.compile(rf"^[ \t]*(pip\.)?{key}[ \t]*=", re.MULTILINE)
+            found += [f"`{key}` in {path}" for path, text in files.items() if setting.search(text)]
+        return found
+
+    def environment(self, constraints: Path) -> Mapping[str, str | None]:
+        """uv reads none of pip's settings, so they are translated. Its own variables still win."""
+        env = self._without_diversions(constraints.parent)
+        env.update(self._certificates(constraints.parent))
+        if self.settings.is_on("no-proxy-env"):
+            env.update({name: None for name in os.environ if name.lower().endswith("_proxy")})
+        for name, value in self._translated_settings().items():
+            if value and name not in without_keys(os.environ, env):
+                env[name] = value
+        additions = {
+            "UV_EXTRA_INDEX_URL": self.settings.words("extra-index-url"),
+            "UV_CONSTRAINT": [constraints.as_uri()],
+        }
+        for name, words in additions.items():
+            if words:
+                env[name] = " ".join([*os.environ.get(name, "").split(), *words])
+        return env
+
+
+def _settings_only_pip_follows(settings: PipSettings) -> list[str]:
+    """Those of the user's that uv is not given."""
+    return [key for key in _PIP_ONLY_SETTINGS if (settings.get(key) or "no").lower() not in _MEANS_NOT_SET]
+
+
+def _with_bundled_pip(requirement: str, wheel: str | None) -> str:
+    """Python's own wheel of pip needs no network, so it stands for any pip, and for its own version."""
+    if requirement.partition("==")[0] != "pip" or not wheel:
+        return requirement
+    version = Path(wheel).name.split("-")[1]
+    if requirement in ("pip", f"pip=={version}"):
+        return wheel
+    return requirement
+
+
+class Installation:
+    """Installers at work on one venv. They get only the user's own indexes."""
+
+    def __init__(
+        self, log: Log, installers: Sequence[Installer], venv: Venv, python: Python, constraints: Path, lock: Lock
+    ) -> None:
+        self.log = log
+        self.installer, *self._others = installers
+        self.venv = venv
+        self.python = python
+        self.constraints = constraints
+        self._lock = lock
+        log.debug(f"installer: {self.installer.version(log, venv, python)}")
+
+    def attempt(self, requirements: Sequence[str], *flags: str) -> Output:
+        command = [*self.installer.command(self.venv, self.python), *flags, "--"]
+        command += [_with_bundled_pip(requirement, self.python.pip_wheel) for requirement in requirements]
+        env = dict(self.installer.environment(self.constraints))
+        home = os.path.expanduser("~")
+        if not os.path.isabs(home):
+            env["HOME"] = str(Cache.home())  # or uv would keep its files in the current folder
+        elif not any(os.access(folder, os.W_OK) for folder in (home, f"{home}/.cache")):
+            env["XDG_CACHE_HOME"] = variable("XDG_CACHE_HOME") or str(Cache.home())
+        return run_child(self.log, command, env=env, inherit=[self._lock], meter=ChildMeter(self.log, "Installing"))
+
+    def change_installer(self) -> bool:
+        """Go on with the next one, if there is one."""
+        if not self._others:
+            return False
+        self.log.say("Using", f"{self._others[0].name}, because {self.installer.name} failed; the log says why")
+        self.installer = self._others.pop(0)
+        return True
+
+    def install(self, requirements: Sequence[str], *flags: str, find_gaps: Callable[[], list[str]] = list) -> None:
+        """A second try gets the files that the user's indexes lack or, if there are none, the next installer."""
+        output = self.attempt(requirements, *flags)
+        if not output.ok and ((files := find_gaps()) or self.change_installer()):
+            output = self.attempt([*files, *requirements], *flags)  # pip looks for a name that no file has come before
+        if output.ok:
+            return
+        cause = f"{self.installer.name} could not install the requirements:{output.tail}"
+        if HOST is WINDOWS and _FILE_IN_USE.search(output.errors):
+            raise Error(cause, "A program has a file of the venv open. Close any Python or notebook, and run again.")
+        if self.installer.offline:
+            raise UnusableBuild(cause, RUN_ONLINE_ADVICE)
+        if settings := self.installer.hindering_settings():
+            raise UnusableBuild(cause, f"These settings of yours may have stopped it: {listed(settings)}.")
+        raise UnusableBuild(
+            cause, "`pip config list` shows the indexes that were used. Correct them, or choose another --date."
+        )
+
+    def reinstall(self, requirements: Sequence[str]) -> None:
+        """Bring back the same versions. Should that fail, the build's requirements are still installed afterwards."""
+        flags = ["--no-deps", "--force-reinstall"]
+        if not self.installer.offline:
+            flags.append("--no-cache-dir")  # uv links from its cache, which then has the same damage
+        if requirements:
+            self.attempt(requirements, *flags)
+
+    def install_what_can_be(self, wanted: Sequence[str], keeping: Sequence[str]) -> list[str]:
+        """Install packages without upsetting the requirements in `keeping`. Return those that would not install."""
+        if self.attempt([*wanted, *keeping]).ok:
+            return []
+        if len(wanted) == 1 or self.installer.offline:
+            return list(wanted)
+        half = len(wanted) // 2
+        failed = self.install_what_can_be(wanted[:half], keeping)
+        installed = [text for text in wanted[:half] if text not in failed]
+        return failed + self.install_what_can_be(wanted[half:], [*keeping, *installed])
+
+    def step(self, what: str) -> contextlib.AbstractContextManager[None]:
+        return self.log.step("Installing", f"{what} (with {self.installer.name})")
+
+
+# ---- Getting an installer ------------------------------------------------------------
+
+_UV_PROGRAM = re.compile(r"[^/]+\.data/scripts/uv(\.exe)?")
+
+
+def _uv_wheel(sources: Sources) -> Wheel:
+    """The newest release in the cache, else on the first of pip's indexes that has one."""
+    python = Python.running()
+    if cached := python.best_wheels(entry.wheel for entry in sources.cache.entries_of("uv")):
+        return cached[0]
+    if sources.offline or sources.pip_settings.is_on("no-index"):
+        raise Error("it is not in the cache, and no index may be used")
+    for index in sources.pip_settings.all_indexes:
+        releases = [wheel for wheel in sources.wheels_of("uv", index) if not is_prerelease(wheel.version)]
+        if fitting := python.best_wheels(releases):
+            return fitting[0]
+    raise Error("pip's indexes have no wheel of it for this machine")
+
+
+def _fetch_uv(sources: Sources) -> str:
+    """The program in uv's wheel, which is run from the cache."""
+    entry = sources.fetcher.fetch(_uv_wheel(sources))
+    name = first(filter(_UV_PROGRAM.fullmatch, entry.members))
+    if name is None:
+        raise Error(f"{entry.wheel.filename} holds no program")
+    sources.fetcher.unpack(entry, [name], compare_content=True)
+    entry.wait()
+    program = str(entry.files / name)
+    output = run_child(sources.log, [program, "--version"], timeout=60)
+    if not output.ok:
+        raise Error(f"{program} does not run ({output.ending})")
+    return program
+
+
+def get_installers(sources: Sources, chosen: str | None) -> list[Installer]:
+    """The installer to use and, where pip may succeed although uv has failed, pip after it."""
+    settings = sources.pip_settings
+    pip = _Pip(settings, sources.offline)
+    if chosen == "pip":
+        return [pip]
+    on_path = shutil.which("uv")
+    pip_only = _settings_only_pip_follows(settings)
+    if pip_only and not on_path and not chosen:
+        sources.log.say("Using", f"pip, because uv would ignore these settings of pip: {listed(pip_only)}")
+        return [pip]
+    try:
+        uv = _Uv(on_path or _fetch_uv(sources), settings, sources.offline)
+    except Error as error:
+        if chosen:
+            raise Error(
+                f"uv is not on PATH, and could not be downloaded: {error}",
+                "Run `pip install uv`, or add --installer pip.",
+            ) from None
+        sources.log.say("Using", f"pip, because uv could not be downloaded: {error}")
+        return [pip]
+    if chosen or (on_path and not pip_only):
+        return [uv]
+    return [uv, pip]
+
+
+# ---- Requirements that only the build's index has ------------------------------------
 
 # An installer takes the highest version from all its indexes, so a namesake elsewhere
 # would win. These files are therefore chosen and downloaded here, and handed to it.
 
-SOURCE_ARCHIVE = re.compile(r"(?P<name>[\w.-]+)-(?P<version>[0-9][\w.+!]*)\.tar\.gz", re.ASCII)
+_SOURCE_ARCHIVE = re.compile(r"(?P<name>[\w.-]+)-(?P<version>[0-9][\w.+!]*)\.tar\.gz", re.ASCII)
 
 
 class BuildIndex(NamedTuple):
@@ -10877,7 +10881,7 @@ class BuildIndex(NamedTuple):
         """The link for each version."""
         links = {}
         for link in self.sources.links_of(name, self.url):
-            archive = SOURCE_ARCHIVE.fullmatch(unquote(name_of(urlsplit(link).path)))
+            archive = _SOURCE_ARCHIVE.fullmatch(unquote(name_of(urlsplit(link).path)))
             if archive and canonical(archive["name"]) == name:
                 links[archive["version"]] = link
         return links
@@ -10907,10 +10911,12 @@ class BuildIndex(NamedTuple):
 
 
 # ======================================================================================
-# Planning the tree's files
+# Planning
 # ======================================================================================
 
-UNVERSIONED_MODULE = re.compile(r"(?P<module>[\w/]+)(\.abi3)?\.(?P<suffix>so|pyd)")
+# ---- Planning the tree's files -------------------------------------------------------
+
+_UNVERSIONED_MODULE = re.compile(r"(?P<module>[\w/]+)(\.abi3)?\.(?P<suffix>so|pyd)")
 
 
 class SetupOptions(NamedTuple):
@@ -10965,12 +10971,12 @@ class FileChanges(NamedTuple):
         going = altered + found.zeroed
         for path, record in found.intact.items():
             is_wanted = path in wanted and record.has(wanted[path].fingerprint)
-            if is_wanted and not is_stub_shared_between_trees(tree.root, path):
+            if is_wanted and not _is_stub_shared_between_trees(tree.root, path):
                 keep[path] = record
             else:
                 going.append(path)
         place = {path: item for path, item in wanted.items() if path not in keep}
-        in_the_way = set(shadowing_files(tree, wanted))
+        in_the_way = set(_shadowing_files(tree, wanted))
         for path in (*place, *written_by_git):
             in_the_way.update(scan.occupants(path))
         ours = tree.folded([*going, *keep])
@@ -10980,7 +10986,7 @@ class FileChanges(NamedTuple):
         return FileChanges(keep, place, remove=going + obstacles, altered=altered, obstacles=obstacles)
 
 
-def wheel_files(project: Project, entries: Sequence[Entry]) -> dict[str, Item]:
+def _wheel_files(project: Project, entries: Sequence[Entry]) -> dict[str, Item]:
     """Where each member of the wheels would land in the tree."""
     items: dict[str, Item] = {}
     for entry in entries:
@@ -10999,7 +11005,7 @@ def wheel_files(project: Project, entries: Sequence[Entry]) -> dict[str, Item]:
     return items
 
 
-def link_packages_beside(tree: Tree, items: dict[str, Item], tracked: Collection[str]) -> None:
+def _link_packages_beside(tree: Tree, items: dict[str, Item], tracked: Collection[str]) -> None:
     """Turn into symlinks the packages that the wheel has inside the main one, but git keeps beside it.
 
     A copy would silently ignore the contributor's edits.
@@ -11024,7 +11030,7 @@ def library_links(project: Project, venv: Venv, build: Build) -> dict[str, Item]
     Each file has its own symlink. Through one for a folder, `setup.py clean` would delete files in the venv.
     """
     links: dict[str, Item] = {}
-    if not needs_library_links(project, build):
+    if not _needs_library_links(project, build):
         return links
     site = venv.site
     for pattern in project.library_folders:
@@ -11041,11 +11047,11 @@ def library_links(project: Project, venv: Venv, build: Build) -> dict[str, Item]
     return links
 
 
-def needs_library_links(project: Project, build: Build) -> bool:
+def _needs_library_links(project: Project, build: Build) -> bool:
     return HOST is LINUX and build.variant != str(CPU) and bool(project.library_folders)
 
 
-def live_links(project: Project, changes: Mapping[str, Change], placed: Collection[str]) -> dict[str, Symlink]:
+def _live_links(project: Project, changes: Mapping[str, Change], placed: Collection[str]) -> dict[str, Symlink]:
     """A symlink to each changed source that the wheel has a copy of, and to each new one of their kind."""
 
     def kind_of(path: str) -> tuple[str, str]:
@@ -11075,30 +11081,30 @@ def placed_live_links(project: Project, placed: Mapping[str, PlacedFile]) -> set
 
 def stale_live_files(tree: Tree, changes: Mapping[str, Change], placed: Mapping[str, PlacedFile]) -> list[str]:
     """The placed files that should start, or stop, following their sources."""
-    stale = live_links(tree.project, changes, placed).keys() ^ placed_live_links(tree.project, placed)
+    stale = _live_links(tree.project, changes, placed).keys() ^ placed_live_links(tree.project, placed)
     if not stale or not tree.has_symlinks:
         return []
     return sorted(stale)
 
 
-def shadowing_files(tree: Tree, wanted: Collection[str]) -> list[str]:
+def _shadowing_files(tree: Tree, wanted: Collection[str]) -> list[str]:
     """Files under other names that would be loaded in place of the wanted ones."""
     if not wanted:
         return []
     patterns = [tree.project.source + pattern for pattern in tree.project.shadowing_files]
     for path in wanted:
         # Python prefers a module that is named for its version to `x.abi3.so` and `x.so`.
-        if path.endswith((".so", ".pyd")) and (match := UNVERSIONED_MODULE.fullmatch(path)):
+        if path.endswith((".so", ".pyd")) and (match := _UNVERSIONED_MODULE.fullmatch(path)):
             patterns.append(f"{match['module']}.cp*.{match['suffix']}")
     return [tree.relative(path) for pattern in patterns for path in tree.root.glob(pattern)]
 
 
-def is_stub_shared_between_trees(root: Path, path: str) -> bool:
+def _is_stub_shared_between_trees(root: Path, path: str) -> bool:
     """The first release linked stubs into every tree, so that regenerating one changed them all."""
     return is_stub(path) and os.lstat(join(root, path)).st_nlink > 2
 
 
-def refuse_clashes(workspace: Workspace, paths: Collection[str], tracked: set[str]) -> None:
+def _refuse_clashes(workspace: Workspace, paths: Collection[str], tracked: set[str]) -> None:
     """A wheel's file must not stand where a tracked or reserved path has a folder, nor the other way round."""
     tree = workspace.tree
     files = tree.folded(paths)
@@ -11112,35 +11118,35 @@ def refuse_clashes(workspace: Workspace, paths: Collection[str], tracked: set[st
         )
 
 
-class MoveEffect(NamedTuple):
+class _MoveEffect(NamedTuple):
     added: Sequence[str] = ()
     deleted: Sequence[str] = ()
 
 
-def effect_of(git: Git, move: Move | None) -> MoveEffect:
+def _effect_of(git: Git, move: Move | None) -> _MoveEffect:
     """The files that a move makes git create and delete."""
     if move is None:
-        return MoveEffect()
+        return _MoveEffect()
     start = "HEAD"
     if move.work:
         start = move.work.files_before
     changes = git.changes(start, move.resulting_tree)
-    return MoveEffect(
+    return _MoveEffect(
         added=[path for path, change in changes.items() if change.old is None and not change.is_submodule],
         deleted=[path for path, change in changes.items() if change.new is None],
     )
 
 
-def follow_sources(tree: Tree, items: dict[str, Item], changes: Mapping[str, Change]) -> None:
+def _follow_sources(tree: Tree, items: dict[str, Item], changes: Mapping[str, Change]) -> None:
     """Turn into symlinks the wheel's copies of the sources that have changed."""
-    links = live_links(tree.project, changes, items)
+    links = _live_links(tree.project, changes, items)
     if links and not tree.has_symlinks:
         tree.log.warn(f"{listed(links, 3)} cannot follow the source, as this clone has core.symlinks turned off")
     else:
         items.update(links)
 
 
-def hide_stubs_from_linters(workspace: Workspace, items: dict[str, Item], tracked: Collection[str]) -> None:
+def _hide_stubs_from_linters(workspace: Workspace, items: dict[str, Item], tracked: Collection[str]) -> None:
     """Given a folder, the ruff that PyTorch pins overlooks the .gitignore above it. It does read an .ignore inside."""
     tree = workspace.tree
     package = tree.project.source + tree.project.package
@@ -11154,7 +11160,7 @@ def hide_stubs_from_linters(workspace: Workspace, items: dict[str, Item], tracke
         items[path] = OwnFile("\n".join(lines).encode() + b"\n")
 
 
-def keep_regenerated_stubs(files: FileChanges, placed: Mapping[str, PlacedFile]) -> FileChanges:
+def _keep_regenerated_stubs(files: FileChanges, placed: Mapping[str, PlacedFile]) -> FileChanges:
     """A stub that the user has generated anew is theirs."""
     stubs = set(filter(is_stub, files.altered)) & files.place.keys()
     return files._replace(
@@ -11165,7 +11171,7 @@ def keep_regenerated_stubs(files: FileChanges, placed: Mapping[str, PlacedFile])
     )
 
 
-def intact_overlay_files(workspace: Workspace, compare_content: bool) -> dict[str, PlacedFile]:
+def _intact_overlay_files(workspace: Workspace, compare_content: bool) -> dict[str, PlacedFile]:
     """All of those that `build` has placed, or none."""
     receipt = workspace.receipt
     if not receipt.overlay:
@@ -11177,7 +11183,7 @@ def intact_overlay_files(workspace: Workspace, compare_content: bool) -> dict[st
     return intact
 
 
-def plan_files(
+def _plan_files(
     workspace: Workspace,
     cached: CachedBuild,
     setup: SetupOptions,
@@ -11191,29 +11197,29 @@ def plan_files(
     receipt = workspace.receipt
     listing_built = Task(partial(tree.tracked_at, cached.build.commit))
     listing_now = Task(tree.tracked_now)
-    items = {**links, **wheel_files(project, cached.entries)}
-    effect = effect_of(tree.git, move)
+    items = {**links, **_wheel_files(project, cached.entries)}
+    effect = _effect_of(tree.git, move)
     tracked_now = listing_now.result()
     tracked_after = (tracked_now - tree.folded(effect.deleted)) | tree.folded(effect.added)
     tracked = listing_built.result() | tracked_after
-    link_packages_beside(tree, items, tracked)
-    follow_sources(tree, items, changed_sources)
-    hide_stubs_from_linters(workspace, items, tracked)
+    _link_packages_beside(tree, items, tracked)
+    _follow_sources(tree, items, changed_sources)
+    _hide_stubs_from_linters(workspace, items, tracked)
     if project.version_file:
         items[project.source + project.version_file] = OwnFile(f"{cached.build.registered_version}\n".encode())
     wanted = {path: item for path, item in items.items() if tree.fold(path) not in tracked}
     overlay = {}
     if receipt.build and receipt.build.wheels == cached.as_stored().wheels:
-        overlay = intact_overlay_files(workspace, setup.compare_content)
+        overlay = _intact_overlay_files(workspace, setup.compare_content)
     wanted = without_keys(wanted, overlay)
     placed = without_keys(receipt.files, overlay)
     files = FileChanges.between(tree, wanted, placed, tracked_now, effect.added, setup.compare_content)
     files = files._replace(keep={**files.keep, **overlay})
     is_same_build = receipt.build and receipt.build.main_wheel.filename == cached.build.main_wheel.filename
     if is_same_build and files.altered and not setup.force:
-        files = keep_regenerated_stubs(files, receipt.files)
+        files = _keep_regenerated_stubs(files, receipt.files)
     if files.place:
-        refuse_clashes(workspace, files.place, tracked_after)
+        _refuse_clashes(workspace, files.place, tracked_after)
     return files
 
 
@@ -11236,7 +11242,7 @@ def damaged_originals(tree: Tree, entries: Sequence[Entry], intact: Collection[s
     return damaged
 
 
-def is_all_in_place(workspace: Workspace, cached: CachedBuild, links: Collection[str]) -> bool:
+def _is_all_in_place(workspace: Workspace, cached: CachedBuild, links: Collection[str]) -> bool:
     """Is the tree as the last run left it, for this same build? That is far quicker to see than to plan."""
     receipt = workspace.receipt
     if receipt.build != cached.as_stored() or receipt.head != workspace.head.commit:
@@ -11246,12 +11252,10 @@ def is_all_in_place(workspace: Workspace, cached: CachedBuild, links: Collection
     return inspect_files(workspace.tree.root, receipt.files).intact == receipt.files
 
 
-# ======================================================================================
-# Planning the venv
-# ======================================================================================
+# ---- Planning the venv ---------------------------------------------------------------
 
 
-class VenvFiles(NamedTuple):
+class _VenvFiles(NamedTuple):
     """Changes to our own files in a venv: a registration, and the constraints."""
 
     venv: Venv
@@ -11296,22 +11300,15 @@ class PackageChanges(NamedTuple):
         return bool(self.empty_folders or self.uninstall or self.restore or self.needs_installer)
 
 
-class PackageRollback(NamedTuple):
-    """What takes the last change to the packages back."""
-
-    restore: Mapping[str, Dist] = {}
-    uninstall: Sequence[str] = ()
-
-
 class VenvPlan(NamedTuple):
     venv: Venv
-    registration: VenvFiles
+    registration: _VenvFiles
     create_with: Python | None = None
     replaces_old_venv: bool = False
     lost_checkouts: Sequence[Dist] = ()  # those that were registered in the venv that is replaced
     shadowing: Sequence[Dist] = ()  # removed by the registration
     irreplaceable: Sequence[str] = ()  # the files among them that no index has, which are saved
-    unregistration: VenvFiles | None = None  # from the venv that the tree used before
+    unregistration: _VenvFiles | None = None  # from the venv that the tree used before
     packages: PackageChanges = PackageChanges()
     constraints: str = ""  # for the installer
 
@@ -11326,11 +11323,11 @@ def versions_of(dists: Mapping[str, Dist]) -> dict[str, str]:
     return {name: dist.version for name, dist in dists.items()}
 
 
-def marks_of(dists: Mapping[str, Dist]) -> dict[str, Mark]:
+def _marks_of(dists: Mapping[str, Dist]) -> dict[str, Mark]:
     return {name: dist.mark for name, dist in dists.items()}
 
 
-def compare_venv_files(venv: Venv, wanted: Mapping[str, OwnFile | None], unwanted: set[str]) -> VenvFiles:
+def _compare_venv_files(venv: Venv, wanted: Mapping[str, OwnFile | None], unwanted: set[str]) -> _VenvFiles:
     going = sorted(unwanted.difference(wanted))
     write = {}
     for path, file in wanted.items():
@@ -11340,10 +11337,10 @@ def compare_venv_files(venv: Venv, wanted: Mapping[str, OwnFile | None], unwante
                 going.append(path)
         elif not has_fingerprint(location, file.fingerprint):
             write[path] = file
-    return VenvFiles(venv, going, write)
+    return _VenvFiles(venv, going, write)
 
 
-def irreplaceable_files(old_copies: Sequence[Dist], shadowing: ShadowingInstalls) -> list[str]:
+def _irreplaceable_files(old_copies: Sequence[Dist], shadowing: ShadowingInstalls) -> list[str]:
     """What a local build has put in the venv, and what no distribution accounts for."""
     dists = unique([*old_copies, *shadowing.dists])
     files = set(shadowing.files) - files_of(dists)
@@ -11355,12 +11352,12 @@ def irreplaceable_files(old_copies: Sequence[Dist], shadowing: ShadowingInstalls
     return sorted(files)
 
 
-def plan_unregistration(workspace: Workspace, venv: Venv, settings: PipSettings) -> VenvFiles:
+def _plan_unregistration(workspace: Workspace, venv: Venv, settings: PipSettings) -> _VenvFiles:
     """Make a venv forget the tree. Other checkouts stay pinned."""
     own = list(filter(workspace.is_own_registration, venv.dists()))
     pins = {name: dist.version for name, dist in venv.checkouts().items() if dist not in own}
     wanted = venv.constraint_files(venv.read_pip_config(), pins, settings)
-    return compare_venv_files(venv, wanted, unwanted=files_of(own))
+    return _compare_venv_files(venv, wanted, unwanted=files_of(own))
 
 
 def wanted_in_venv(receipt: Receipt, build: Build, requirements: Iterable[str]) -> list[str]:
@@ -11368,7 +11365,7 @@ def wanted_in_venv(receipt: Receipt, build: Build, requirements: Iterable[str]) 
     return [*requirements, *build.extras, *receipt.tools]
 
 
-def base_to_be_replaced(target: Target, dists: Mapping[str, Dist]) -> list[Dist]:
+def _base_to_be_replaced(target: Target, dists: Mapping[str, Dist]) -> list[Dist]:
     """What the project is built against, if that is about to get another version."""
     for requirement in map(parse_requirement, target.requirements):
         dist = dists.get(required_name(requirement))
@@ -11377,13 +11374,13 @@ def base_to_be_replaced(target: Target, dists: Mapping[str, Dist]) -> list[Dist]
     return []
 
 
-def companions_to_be_replaced(target: Target, dists: Mapping[str, Dist]) -> list[Dist]:
+def _companions_to_be_replaced(target: Target, dists: Mapping[str, Dist]) -> list[Dist]:
     """Those that are about to get another version."""
     wheels = [wheel for wheel in target.build.companions if wheel.name in dists]
     return [dists[wheel.name] for wheel in wheels if not version_matches(wheel.version, dists[wheel.name].version)]
 
 
-def fill_unmet_from(
+def _fill_unmet_from(
     dists: Mapping[str, Dist], wanted: Sequence[str], spares: Mapping[str, Dist], markers: Markers
 ) -> dict[str, Dist]:
     """The packages, with a spare one put in wherever that meets a requirement which they do not."""
@@ -11400,14 +11397,14 @@ def fill_unmet_from(
     return chosen
 
 
-def restorable(spares: Iterable[Dist], dists: Mapping[str, Dist]) -> dict[str, Dist]:
+def _restorable(spares: Iterable[Dist], dists: Mapping[str, Dist]) -> dict[str, Dist]:
     """Replaced packages, unless a checkout or a local build stands there by now."""
     taken = {name for name, dist in dists.items() if dist.was_built_here}
     taken.update(name for name in SOURCE_NAMES if editable_for(name, dists))
     return {dist.name: dist for dist in spares if dist.is_whole and dist.name not in taken}
 
 
-def rolled_back(
+def _rolled_back(
     dists: Mapping[str, Dist],
     marks: Mapping[str, Mark],
     earlier: Mapping[str, Dist],
@@ -11421,12 +11418,12 @@ def rolled_back(
     staying = without_keys(dists, going)
     wanted = [*needs, *filter(VALID_NAME.fullmatch, staying)]
     for dist in staying.values():
-        if dist.is_editable:  # whose requirements `fill_unmet_from` would not look at
+        if dist.is_editable:  # whose requirements `_fill_unmet_from` would not look at
             wanted += map(str, readable_requirements(dist, markers))
-    return fill_unmet_from({**earlier, **staying}, wanted, dists, markers)
+    return _fill_unmet_from({**earlier, **staying}, wanted, dists, markers)
 
 
-def packages_after_going_back(
+def _packages_after_going_back(
     workspace: Workspace,
     target: Target,
     dists: Mapping[str, Dist],
@@ -11441,7 +11438,7 @@ def packages_after_going_back(
     def replaced_by(change: PastChange) -> dict[str, Dist]:
         if not change.replaced_packages:
             return {}
-        return restorable(Venv(workspace.venv.path / change.replaced_packages).dists(), dists)
+        return _restorable(Venv(workspace.venv.path / change.replaced_packages).dists(), dists)
 
     last = receipt.previous
     if not change and last and receipt.build and receipt.build.wheels != last.build.wheels == target.build.wheels:
@@ -11452,14 +11449,14 @@ def packages_after_going_back(
             needs = [*receipt.tools, *needs]
     after = dict(dists)
     if change:
-        after = rolled_back(dists, marks, replaced_by(change), change.added_packages, needs, markers)
+        after = _rolled_back(dists, marks, replaced_by(change), change.added_packages, needs, markers)
     # Where the user's packages and the build disagree, the build wins.
     for kept in filter(None, (change, last, receipt.before_hooks)):
-        after = fill_unmet_from(after, target.needs, replaced_by(kept), markers)
+        after = _fill_unmet_from(after, target.needs, replaced_by(kept), markers)
     return after
 
 
-def dists_sharing_libraries(going: Iterable[Dist], staying: Iterable[Dist]) -> list[Dist]:
+def _dists_sharing_libraries(going: Iterable[Dist], staying: Iterable[Dist]) -> list[Dist]:
     """Those whose library may be another package's, as cuDNN's wheels for CUDA 12 and 13 have the same paths."""
     libraries = set(filter(COMPILED_FILE.search, files_of(going)))
     if not libraries:
@@ -11467,7 +11464,7 @@ def dists_sharing_libraries(going: Iterable[Dist], staying: Iterable[Dist]) -> l
     return [dist for dist in staying if not dist.was_built_here and not libraries.isdisjoint(dist.recorded_paths())]
 
 
-def plan_tools(
+def _plan_tools(
     receipt: Receipt, target: Target, dists: Mapping[str, Dist], marks: Mapping[str, Mark], retry_failed: bool
 ) -> ToolChanges:
     """Install the tools that are missing, and change those that we installed if their pins have changed."""
@@ -11493,7 +11490,7 @@ def plan_tools(
     return ToolChanges(install, keep, users_choice)
 
 
-def plan_packages(
+def _plan_packages(
     workspace: Workspace,
     target: Target,
     registrations: Sequence[Registration],
@@ -11511,7 +11508,7 @@ def plan_packages(
     # What the venv will hold by the time that the installer starts.
     after = dict(dists)
     if rolling_back or setup.by_hook:
-        after = without_keys(packages_after_going_back(workspace, target, dists, marks, rolling_back), own)
+        after = without_keys(_packages_after_going_back(workspace, target, dists, marks, rolling_back), own)
     restore = {name: dist for name, dist in after.items() if dist != dists.get(name)}
     if receipt.build != target.cached.as_stored():
         if receipt.build:
@@ -11523,7 +11520,7 @@ def plan_packages(
     unchanged = without_keys(after, restore)
     wanted = wanted_in_venv(receipt, target.build, target.requirements)
     broken = broken_dists(unchanged, wanted, markers, setup.compare_content)
-    sharing = dists_sharing_libraries(going.values(), unchanged.values())
+    sharing = _dists_sharing_libraries(going.values(), unchanged.values())
     if sharing:
         broken += [dist for dist in sharing if dist.name in reachable_names(target.needs, after, markers)]
     after = without_keys(after, [dist.name for dist in broken])
@@ -11542,12 +11539,12 @@ def plan_packages(
         requirements=unmet_requirements(["pip", *target.requirements], packages, markers),
         companions=[entry for entry in target.cached.companion_entries if not is_installed(entry.wheel)],
         extras=unmet_requirements(target.other_extras, packages, markers),
-        tools=plan_tools(receipt, target, after, {**marks_of(restore), **marks}, retry_failed=setup.compare_content),
+        tools=_plan_tools(receipt, target, after, {**_marks_of(restore), **marks}, retry_failed=setup.compare_content),
         ownership=Ownership(marks, versions_of(dists), restore, requested, asked_for),
     )
 
 
-def plan_venv(
+def _plan_venv(
     workspace: Workspace,
     target: Target,
     setup: SetupOptions,
@@ -11579,14 +11576,14 @@ def plan_venv(
         wanted = own_files(venv.relative_site, venv.read_pip_config())
         if ".gitignore" in venv.zeroed_settings():
             wanted[".gitignore"] = OwnFile(b"*\n")  # without our mark, as the venv may be the user's
-        marks = marks_of(dists)
+        marks = _marks_of(dists)
         if not workspace.former_venv:
             marks |= marks_for_earlier_release(workspace.receipt, venv, dists, tree.project.name, target.python.markers)
         for name, mark in marks.items():
             wanted |= dists[name].files_for_mark(mark)
-        files = compare_venv_files(venv, wanted, unwanted=files_of(old_copies).union(shadowing.files))
-        outgoing = [*old_copies, *base_to_be_replaced(target, dists), *companions_to_be_replaced(target, dists)]
-        plan = VenvPlan(venv, files, shadowing=shadowing.dists, irreplaceable=irreplaceable_files(outgoing, shadowing))
+        files = _compare_venv_files(venv, wanted, unwanted=files_of(old_copies).union(shadowing.files))
+        outgoing = [*old_copies, *_base_to_be_replaced(target, dists), *_companions_to_be_replaced(target, dists)]
+        plan = VenvPlan(venv, files, shadowing=shadowing.dists, irreplaceable=_irreplaceable_files(outgoing, shadowing))
     else:
         dists = {}
         marks = {}
@@ -11594,25 +11591,23 @@ def plan_venv(
         wanted = own_files(target.python.site_packages, pip_config=b"")
         plan = VenvPlan(
             venv,
-            VenvFiles(venv, write={path: file for path, file in wanted.items() if file}),
+            _VenvFiles(venv, write={path: file for path, file in wanted.items() if file}),
             create_with=target.python,
             replaces_old_venv=venv.exists,
             lost_checkouts=list(others.values()),
         )
     dists = without_keys(dists, [dist.name for dist in old_copies])
     if former := workspace.former_venv:
-        plan = plan._replace(unregistration=plan_unregistration(workspace, former, settings))
+        plan = plan._replace(unregistration=_plan_unregistration(workspace, former, settings))
     for wheel in target.build.companions:
         pins[wheel.name] = wheel.version
     return plan._replace(
-        packages=plan_packages(workspace, target, registrations, dists, marks, setup, rolling_back),
+        packages=_plan_packages(workspace, target, registrations, dists, marks, setup, rolling_back),
         constraints=constraints_text(pins, settings),
     )
 
 
-# ======================================================================================
-# Plans
-# ======================================================================================
+# ---- The whole plan ------------------------------------------------------------------
 
 
 class Plan(NamedTuple):
@@ -11654,15 +11649,15 @@ class Plan(NamedTuple):
         tree = workspace.tree
         listing = None
         if setup.follow_sources:
-            listing = Task(partial(native_changes_after, workspace, target.build, move))
+            listing = Task(partial(_native_changes_after, workspace, target.build, move))
         venv_plan = None
         links = {}
         if setup.use_venv:
-            venv_plan = plan_venv(workspace, target, setup, settings, rolling_back)
+            venv_plan = _plan_venv(workspace, target, setup, settings, rolling_back)
             if not venv_plan.create_with:
                 links = library_links(tree.project, workspace.venv, target.build)
         changes_venv = venv_plan is not None and venv_plan.has_changes
-        is_idle = not (move or changes_venv or setup.compare_content) and is_all_in_place(
+        is_idle = not (move or changes_venv or setup.compare_content) and _is_all_in_place(
             workspace, target.cached, links
         )
         changes = NativeChanges()
@@ -11673,9 +11668,9 @@ class Plan(NamedTuple):
         if is_idle:
             files = FileChanges(keep=receipt.files)
         else:
-            files = plan_files(workspace, target.cached, setup, move, links, changes.own)
+            files = _plan_files(workspace, target.cached, setup, move, links, changes.own)
         relink = None
-        if venv_plan and venv_plan.packages.has_changes and needs_library_links(tree.project, target.build):
+        if venv_plan and venv_plan.packages.has_changes and _needs_library_links(tree.project, target.build):
             relink = links.keys()
         # Without a receipt, our own files look like obstacles.
         force = setup.force or workspace.receipt_is_damaged
@@ -11721,7 +11716,7 @@ class Plan(NamedTuple):
         files = FileChanges(remove=going)
         venv_plan = None
         if workspace.receipt.venv and venv.exists:
-            venv_plan = VenvPlan(venv, VenvFiles(venv), unregistration=plan_unregistration(workspace, venv, settings))
+            venv_plan = VenvPlan(venv, _VenvFiles(venv), unregistration=_plan_unregistration(workspace, venv, settings))
         return Plan(None, files, venv_plan, delete=delete)
 
     def describe(self, project: Project, every_file: bool) -> Iterator[Row]:
@@ -11732,7 +11727,7 @@ class Plan(NamedTuple):
             return f"{plural(len(paths), 'file')}: {listed(sorted(paths), shown)}"
 
         if self.venv and self.venv.has_changes:
-            yield from describe_venv_plan(self.venv, project)
+            yield from _describe_venv_plan(self.venv, project)
         if self.damaged_in_cache:
             yield "repair", f"in the cache, {files([item.name for item in self.damaged_in_cache])}"
         if self.move:
@@ -11753,7 +11748,7 @@ class Plan(NamedTuple):
             yield "delete", str(path)
 
 
-def native_changes_after(workspace: Workspace, build: Build, move: Move | None) -> NativeChanges:
+def _native_changes_after(workspace: Workspace, build: Build, move: Move | None) -> NativeChanges:
     """The native sources that will differ from the build's commit."""
     tree = workspace.tree
     if move is None:
@@ -11761,7 +11756,7 @@ def native_changes_after(workspace: Workspace, build: Build, move: Move | None) 
     return NativeChanges.since(tree, build, move.after.commit, move.resulting_tree).with_own(tree.new_native_files())
 
 
-def describe_venv_plan(plan: VenvPlan, project: Project) -> Iterator[Row]:
+def _describe_venv_plan(plan: VenvPlan, project: Project) -> Iterator[Row]:
     if plan.unregistration and plan.unregistration.has_changes:
         yield "unregister", f"{project.name} in {plan.unregistration.venv.path}"
     if plan.replaces_old_venv:
@@ -11788,117 +11783,28 @@ def describe_venv_plan(plan: VenvPlan, project: Project) -> Iterator[Row]:
 
 
 # ======================================================================================
-# What hides a checkout
+# Native sources
 # ======================================================================================
 
-LIBRARY_VARIABLES = ("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH")
-CUDA_SUFFIX = re.compile(r"-cu[0-9]+$")
+# ---- Which sources are live ----------------------------------------------------------
+
+_COMPILED_SUFFIXES = (".cpp", ".c", ".cu")
+_OTHER_SOURCE_SUFFIXES = (".cc", ".cxx", ".hip", ".m", ".mm", ".metal", ".S")
+_HEADER_SUFFIXES = (".h", ".hh", ".hpp", ".cuh", ".inl")
+_REFUSALS_FILE = "refusals.json"
 
 
-def stale_egg_infos(workspace: Workspace, build: Build) -> Iterator[str]:
-    folder = workspace.tree.source / f"{workspace.project.name.replace('-', '_')}.egg-info"
-    if not folder.is_dir():
-        return
-    version = first(Metadata(read_text(folder / "PKG-INFO")).values("Version"))
-    if version != build.registered_version:
-        yield f"{folder} is left from {version}, and hides this build's version and entry points: delete it."
-
-
-def diverting_variables(workspace: Workspace) -> Iterator[str]:
-    package = workspace.project.package
-    for folder in (variable("PYTHONPATH") or "").split(os.pathsep):
-        if Path(folder, package, "__init__.py").exists() and Path(folder).resolve() != workspace.tree.source:
-            yield f"PYTHONPATH leads to another {package}: take {folder} out of it."
-    for name in filter(variable, LIBRARY_VARIABLES):
-        libraries = {name_of(path): path for path in workspace.receipt.files if ".so" in path or ".dylib" in path}
-        for folder in filter(os.path.isdir, os.environ[name].split(os.pathsep)):
-            namesakes = [library for library in libraries if os.path.exists(f"{folder}/{library}")]
-            own_paths = {os.path.realpath(workspace.tree.root / libraries[library]) for library in namesakes}
-            if others := [library for library in namesakes if os.path.realpath(f"{folder}/{library}") not in own_paths]:
-                yield f"{name} may load another {listed(others, 3)} than the build's: take {folder} out of it."
-
-
-def other_active_venv(workspace: Workspace) -> Iterator[str]:
-    active = variable("VIRTUAL_ENV")
-    if not active:
-        return
-    name = workspace.project.name
-    other = Venv(Path(active)).checkouts().get(name)
-    if other and other.editable_source != workspace.tree.source:
-        yield (
-            f"The active venv {active} has the {name} of {other.editable_source}: "
-            f"activate this tree's, or use `{PROGRAM} run -- COMMAND`."
-        )
-
-
-def committed_generated_files(tree: Tree, build: Build) -> Iterator[str]:
-    """The wheel's files that git is told to ignore, and yet has come to track since the build's commit."""
-    git = tree.git
-    added = git.attempt("diff", "-z", "--cached", "--name-only", "--no-renames", "--diff-filter=A", build.commit, "--")
-    if not added.data:
-        return
-    ignored = git.but_with(env={"GIT_LITERAL_PATHSPECS": "0"}).attempt(
-        "check-ignore", "-z", "--no-index", "--stdin", stdin=added.data
-    )
-    paths = set(filter(None, ignored.text.split("\0")))
-    if not paths:
-        return
-    entries = [entry for entry in map(Cache().find, build.wheels) if entry and entry.is_readable()]
-    members = {tree.project.destination_of(name) for entry in entries for name in entry.members}
-    if generated := sorted(paths & members):
-        yield (
-            f"git tracks {listed(generated, 3)}, so the build's own is not placed: "
-            f"run `{shlex.join(['git', 'rm', *generated])}`, and {tree.project.sync_advice()}."
-        )
-
-
-def libraries_of_another_cuda(workspace: Workspace) -> Iterator[str]:
-    """As `nvidia-cublas-cu12` beside `nvidia-cublas`. One of ours stays only while a package of the user's needs it."""
-    dists = workspace.venv.dists_by_name()
-    stems = Counter(CUDA_SUFFIX.sub("", name) for name in dists)
-    namesakes = [name for name in dists if stems[CUDA_SUFFIX.sub("", name)] > 1]
-    if not namesakes:
-        return
-    needed = reachable_names([workspace.project.name], dists, Python.running().markers)
-    needed_stems = {CUDA_SUFFIX.sub("", name) for name in needed}
-    if rivals := [name for name in namesakes if name not in needed and CUDA_SUFFIX.sub("", name) in needed_stems]:
-        yield (
-            f"{listed(rivals)} in the venv is for another CUDA, and may be loaded in place of the build's: "
-            f"run `pip uninstall {' '.join(rivals)}`, and {workspace.project.sync_advice()}."
-        )
-
-
-def find_shadowing_causes(workspace: Workspace, build: Build) -> list[str]:
-    """What Python or the loader may find in place of the checkout's files. All of it is the user's to remove."""
-    return [
-        *stale_egg_infos(workspace, build),
-        *diverting_variables(workspace),
-        *committed_generated_files(workspace.tree, build),
-        *libraries_of_another_cuda(workspace),
-    ]
-
-
-# ======================================================================================
-# Native sources: which are live
-# ======================================================================================
-
-COMPILED_SUFFIXES = (".cpp", ".c", ".cu")
-OTHER_SOURCE_SUFFIXES = (".cc", ".cxx", ".hip", ".m", ".mm", ".metal", ".S")
-HEADER_SUFFIXES = (".h", ".hh", ".hpp", ".cuh", ".inl")
-REFUSALS_FILE = "refusals.json"
-
-
-class Refusals(NamedTuple):
+class _Refusals(NamedTuple):
     """Why `build` last refused some sources, which only their symbols could tell."""
 
     reasons: Mapping[str, str] = {}
     sources: Mapping[str, Fingerprint] = {}
 
 
-REFUSALS_FORMAT = Format[Refusals]("record of refused sources", 1, Refusals)
+_REFUSALS_FORMAT = Format[_Refusals]("record of refused sources", 1, _Refusals)
 
 
-def obstacle_to_building(project: Project) -> str | None:
+def _obstacle_to_building(project: Project) -> str | None:
     """Why `build` cannot work here at all."""
     import platform
 
@@ -11909,36 +11815,36 @@ def obstacle_to_building(project: Project) -> str | None:
     return None
 
 
-def why_not_buildable(workspace: Workspace, path: str, change: Change) -> str | None:
+def _why_not_buildable(workspace: Workspace, path: str, change: Change) -> str | None:
     """As far as its path tells."""
     recipe = workspace.project.recipe
-    if obstacle := obstacle_to_building(workspace.project):
+    if obstacle := _obstacle_to_building(workspace.project):
         return obstacle
     assert recipe, "its lack is an obstacle"
     if change.is_submodule:
         return "it is a submodule"
     if change.new is None:
         return "it was deleted, and the libraries still have its code"
-    if change.old is None and not path.endswith(COMPILED_SUFFIXES + OTHER_SOURCE_SUFFIXES):
+    if change.old is None and not path.endswith(_COMPILED_SUFFIXES + _OTHER_SOURCE_SUFFIXES):
         return None  # such as a new header, which only changed files can include
-    if path.endswith(HEADER_SUFFIXES):
+    if path.endswith(_HEADER_SUFFIXES):
         return "it is a header, and the libraries keep the old version of it"
     kind = recipe.kind_of(path)
     if reason := recipe.exclusion_of(path):
         return reason
-    if kind is None or not path.endswith(COMPILED_SUFFIXES):
+    if kind is None or not path.endswith(_COMPILED_SUFFIXES):
         return "it is not a .cpp, .c or .cu file of the libraries"
     if not (workspace.tree.root / (workspace.project.own_libraries or "") / kind.libraries[0]).exists():
         return f"this build has no {kind.libraries[0]}"
     return None
 
 
-def fingerprints_of(root: Path, paths: Iterable[str]) -> dict[str, Fingerprint]:
+def _fingerprints_of(root: Path, paths: Iterable[str]) -> dict[str, Fingerprint]:
     """Of those that are files."""
     return {path: OwnFile((root / path).read_bytes()).fingerprint for path in paths if (root / path).is_file()}
 
 
-def requested_capability(recipe: Recipe) -> str | None:
+def _requested_capability(recipe: Recipe) -> str | None:
     name = (variable(recipe.capability_variable) or "").upper()
     if name not in recipe.capability_flags:
         return None
@@ -11958,16 +11864,16 @@ class SourceStates(NamedTuple):
         tree = workspace.tree
         recipe = tree.project.recipe
         overlay = workspace.receipt.overlay or Overlay()
-        reasons = {path: why_not_buildable(workspace, path, change) for path, change in changes.items()}
+        reasons = {path: _why_not_buildable(workspace, path, change) for path, change in changes.items()}
         unbuildable = {path: reason for path, reason in reasons.items() if reason}
         paths = {*changes, *overlay.sources} - unbuildable.keys()
         if not paths or not recipe:
             return SourceStates(unbuildable=unbuildable)
-        now = fingerprints_of(tree.root, paths)
+        now = _fingerprints_of(tree.root, paths)
         live = {path for path in now if now[path] == overlay.sources.get(path)}
-        if requested_capability(recipe) not in (None, *overlay.capabilities):
+        if _requested_capability(recipe) not in (None, *overlay.capabilities):
             live -= {path for path in live if (kind := recipe.kind_of(path)) and kind.is_cpu_kernel}
-        refusals = REFUSALS_FORMAT.read_if_intact(objects_folder(workspace) / REFUSALS_FILE) or Refusals()
+        refusals = _REFUSALS_FORMAT.read_if_intact(_objects_folder(workspace) / _REFUSALS_FILE) or _Refusals()
         for path in (now.keys() - live) & refusals.reasons.keys():
             if now[path] == refusals.sources.get(path):
                 unbuildable[path] = refusals.reasons[path]
@@ -11989,22 +11895,910 @@ def changes_to_build(project: Project, build: Build, changes: NativeChanges) -> 
     return {path: changes.own[path] for path in paths if not project.generator_commands([path])}
 
 
-def objects_folder(workspace: Workspace) -> Path:
+def _objects_folder(workspace: Workspace) -> Path:
     """Each build has its own, so that no object outlives the headers that it was compiled with."""
     build = workspace.receipt.build
     assert build, "only a tree with a build has native changes"
     return workspace.tree.build_dir / f"v1-{short_hash(build.main_wheel.sha256 or build.version)}"
 
 
+# ---- Compiling -----------------------------------------------------------------------
+
+_OWN_FLAGS = (
+    "-g1",  # with which nm tells the file that defines a symbol
+    "-ffunction-sections",  # with which the linker tells what runs at start-up
+    "-fdata-sections",
+)
+_NINJA_RULES = """
+rule new
+  command = $line
+  description = $source
+  depfile = $out.d
+  deps = gcc
+rule old
+  command = ($line) > /dev/null 2>&1 || true
+  description = $source, as it was
+"""
+_NINJAS_OWN_LINE = re.compile(r"^(\[\d+/\d+\] .*|FAILED: .*|ninja: .*|.* # [0-9a-f]{10})(\n|$)", re.MULTILINE)
+_KEEP_ONLY_STARTUP = "-Wl,-S,--gc-sections,--version-script=nothing.map"  # as the library then exports nothing
+_DEFAULT_CUDA_HOME = "/usr/local/cuda"
+
+
+_CORRECT_THE_SOURCE = f"Correct the source, and run `{PROGRAM} build` again."
+
+
+class _CompileError(Error):
+    kind = "compile"
+
+
+class _NeedsFullBuild(Error):
+    kind = "needs-full-build"
+
+    def __init__(self, reasons: Mapping[str, str], notes: Sequence[str]) -> None:
+        lines = "".join(f"\n  {path}: {reason}" for path, reason in sorted(reasons.items()))
+        cause = "\n".join([f"this edit needs a full build, so nothing was changed:{lines}", *notes])
+        remedy = f"Set those changes aside with `git stash`, or run `{PROGRAM} clean` and build the project."
+        super().__init__(cause, remedy, sorted(reasons))
+
+
+def _require_program(name: str, remedy: str, folders: Sequence[Path] = ()) -> str:
+    """Its path: in one of those folders, or else on PATH."""
+    path = shutil.which(name, path=os.pathsep.join([*map(str, folders), *os.get_exec_path()]))
+    if path is None:
+        raise Error(f"`{PROGRAM} build` needs {name}, and found none", remedy)
+    return os.path.abspath(path)
+
+
+def _tool_output(log: Log, name: str, *arguments: str | Path, stdin: str = "") -> str:
+    """What one of the compiler's companions prints."""
+    program = _require_program(name, "Install binutils, as with `apt install binutils`.")
+    output = run_child(log, [program, *arguments], env={"LC_ALL": "C"}, stdin=stdin.encode(), log_output=False)
+    found_nothing = name == "grep" and output.code == 1
+    if not output.ok and not found_nothing:
+        raise Error(f"{name} failed:{indented(output.errors)}", f"To repair the build's files, run `{PROGRAM} sync`.")
+    return output.text
+
+
+class _BuildConfig(NamedTuple):
+    """What a build says of how it was compiled, and of this machine."""
+
+    flags: tuple[str, ...]
+    unknown_macros: tuple[str, ...]  # which it may have set for some of its files
+    capability: str  # of the CPU
+    machine: str = ""
+
+
+_BUILD_CONFIG_FORMAT = Format[_BuildConfig]("record of compiler flags", 1, _BuildConfig)
+
+
+def _read_build_config(workspace: Workspace, recipe: Recipe) -> _BuildConfig:
+    """It takes an import, and so is kept."""
+    import platform
+
+    path = _objects_folder(workspace) / "config.json"
+    config = _BUILD_CONFIG_FORMAT.read_if_intact(path)
+    if config and config.machine == platform.node():
+        return config
+    venv = workspace.venv
+    with workspace.log.step("Reading", "the build's compiler flags"):
+        command: list[str | Path] = [venv.python, "-c", recipe.probe]
+        output = run_child(workspace.log, command, cwd=venv.scripts, env={recipe.capability_variable: None})
+    if not output.ok:
+        raise ImportFailure(
+            f"cannot ask {workspace.project.package} for its compiler flags:{output.tail}",
+            f"`{PROGRAM} status --check` tells what is wrong with the tree.",
+        )
+    config = _BUILD_CONFIG_FORMAT.decode(json.loads(output.text.splitlines()[-1]))._replace(machine=platform.node())
+    _BUILD_CONFIG_FORMAT.write(path, config)
+    return config
+
+
+class _Compiler:
+    """Knows the commands that compile a source of the tree against its build."""
+
+    def __init__(self, workspace: Workspace, recipe: Recipe, debug: bool, prefer_tree_headers: bool) -> None:
+        self.workspace = workspace
+        self.root = workspace.tree.root
+        self.recipe = recipe
+        self.debug = debug
+        self._prefer_tree_headers = prefer_tree_headers
+        self.cxx = shlex.split(variable("CXX") or "c++")
+        self.cxx[0] = _require_program(self.cxx[0], "Install a C++ compiler, as with `apt install g++`, or set CXX.")
+        self.config = _read_build_config(workspace, recipe)
+
+    @cached_property
+    def capabilities(self) -> tuple[str, ...]:
+        """Most kernels have no AVX512 version, and use the one for AVX2 on such a machine."""
+        names = {self.config.capability, _requested_capability(self.recipe)}
+        if "AVX512" in names:
+            names.add("AVX2")
+        return tuple(name for name in self.recipe.capability_flags if name in names)
+
+    @cached_property
+    def _include_flags(self) -> list[str]:
+        """The wheel's headers go first, as the tree may have newer ones by other people."""
+        wheels = [self.root / folder for folder in self.recipe.wheel_includes]
+        trees = [
+            self.root,
+            *(path for pattern in self.recipe.tree_includes for path in sorted(self.root.glob(pattern))),
+        ]
+        folders = [*wheels, *trees, self.workspace.venv.path / "include"]  # where pip puts MKL's
+        if self._prefer_tree_headers:
+            folders = [*trees[:2], *folders]
+        return [f"-isystem{folder}" for folder in unique(folders)]
+
+    @cached_property
+    def _nvcc(self) -> Path:
+        build = self.workspace.receipt.build
+        variant = build and Variant.parse(build.variant)
+        assert variant, "only a build for CUDA has its libraries"
+        major = variant.numbers[0]
+        remedy = f"Install the CUDA {major} toolkit, and set CUDA_HOME to its folder."
+        home = variable("CUDA_HOME") or variable("CUDA_PATH")
+        if not home and not shutil.which("nvcc"):
+            home = _DEFAULT_CUDA_HOME
+        nvcc = _require_program("nvcc", remedy, [Path(folder, "bin") for folder in [home] if folder])
+        found = first_number_in(run_child(self.workspace.log, [nvcc, "--version"]).text.partition("release")[2])
+        if found != major:
+            raise Error(f"the build is for CUDA {major}, and {nvcc} is for CUDA {found}", remedy)
+        return Path(nvcc).resolve()
+
+    @cached_property
+    def _cuda_include_flags(self) -> list[str]:
+        """NVIDIA's wheels come last: they have the headers of cuDNN and NCCL, which the toolkit lacks."""
+        home = self._nvcc.parent.parent
+        folders = [home / "include", home / "include/cccl", *sorted(self.workspace.venv.site.glob("nvidia/*/include"))]
+        return [f"-isystem{folder}" for folder in folders if folder.is_dir()]
+
+    @cached_property
+    def _architecture_flags(self) -> list[str]:
+        log = self.workspace.log
+        cards = [card.replace(".", "") for card in Hardware.detect(log).capabilities]
+        log.warn("building CUDA kernels has not been tried on a GPU yet: check that your edit really runs")
+        if not cards:
+            log.warn("found no NVIDIA card, so the kernels are compiled for nvcc's default one")
+        return [f"-gencode=arch=compute_{card},code=sm_{card}" for card in cards]
+
+    def _nvcc_command(self, flags: Sequence[str]) -> list[str]:
+        command = [str(self._nvcc), f"-ccbin={self.cxx[-1]}", *self._architecture_flags, *self.recipe.nvcc_flags]
+        for flag in flags:
+            if flag.startswith("-isystem"):
+                command.append(f"-isystem={flag.removeprefix('-isystem')}")
+            elif flag.startswith(("-D", "-std")):
+                command.append(flag)
+            else:
+                command.append(f"-Xcompiler={flag}")
+        return command
+
+    def commands_for(self, source: Path, kind: SourceKind) -> list[list[str]]:
+        """One for each object that it makes, without the flags that name their files."""
+        flags = [*self._include_flags, *self.config.flags, *self.recipe.flags, *kind.flags, *_OWN_FLAGS]
+        if kind.is_cuda:
+            flags += self._cuda_include_flags
+        if self.debug:
+            flags += ["-O0", "-g"]
+        ending = ["-c", str(source)]
+        if source.suffix == ".cu":
+            return [[*self._nvcc_command(flags), *ending]]
+        if source.suffix == ".c":
+            flags = ["-xc", *(flag for flag in flags if not re.search("-std=|-faligned-new|inlines-hidden", flag))]
+        if not kind.is_cpu_kernel:
+            return [[*self.cxx, *flags, *ending]]
+        commands = []
+        for name in self.capabilities:
+            own_flags = [f"-DCPU_CAPABILITY={name}", f"-DCPU_CAPABILITY_{name}", *self.recipe.capability_flags[name]]
+            commands.append([*self.cxx, *flags, *own_flags, *ending])
+        return commands
+
+
+class _Ninja:
+    """Compiles sources into the build's folder of objects."""
+
+    def __init__(self, compiler: _Compiler, folder: Path) -> None:
+        venv = compiler.workspace.venv
+        self.log = compiler.workspace.log
+        self.compiler = compiler
+        self.folder = folder
+        self.program = _require_program(
+            "ninja", f"Install it with `{PROGRAM} run -- pip install ninja`.", [venv.scripts]
+        )
+        self.objects: dict[str, list[str]] = {}  # of each source
+        self.old_objects: dict[str, str] = {}  # of those that the build's commit has, as they are there
+        self._lines = [_NINJA_RULES]
+
+    def _add_step(self, rule: str, name: str, source: str, command: Sequence[str], comment: str = "") -> None:
+        """Beside the object go its symbols, and those of the part of it that runs at start-up."""
+        cxx = self.compiler.cxx
+        if shutil.which("ccache") and not cxx[0].endswith("ccache"):
+            command = ["ccache", *command]
+        commands = [
+            shlex.join([*command, "-o", name]),
+            f"nm -P -g -l {name} > {name}.symbols",
+            shlex.join([*cxx, "-shared", _KEEP_ONLY_STARTUP, name, "-o", f"{name}.so"]),
+            f"nm -P {name}.so > {name}.startup",
+        ]
+        line = " && ".join(commands) + comment
+        self._lines.append(f"build {name}: {rule}")
+        self._lines.append(f"  line = {line.replace('$', '$$')}")
+        self._lines.append(f"  source = {source.replace('$', '$$')}")
+
+    def add(self, source: str, kind: SourceKind, content: object) -> None:
+        """ninja goes by times, and would miss a file that was replaced by an older one. So the content counts too."""
+        for number, command in enumerate(self.compiler.commands_for(self.compiler.root / source, kind)):
+            name = f"{short_hash(source)}-{number}.o"
+            command += ["-MD", "-MF", f"{name}.d"]
+            self._add_step("new", name, source, command, comment=f" # {short_hash(str(content))}")
+            self.objects.setdefault(source, []).append(name)
+
+    def add_old(self, source: str, kind: SourceKind, text: str) -> None:
+        """Only its symbols are wanted, and those come sooner without optimising."""
+        copy = self.folder / "old" / source
+        write_atomically(copy, text)
+        command = self.compiler.commands_for(copy, kind)[0]
+        command += ["-O0", f"-I{(self.compiler.root / source).parent}"]
+        self.old_objects[source] = f"{short_hash(source)}-old.o"
+        self._add_step("old", self.old_objects[source], source, command)
+
+    @property
+    def all_objects(self) -> list[str]:
+        return [name for names in self.objects.values() for name in names]
+
+    def run(self) -> str | None:
+        """Return the compiler's errors, if it has failed."""
+        with Lock(self.folder / "lock") as lock:
+            lock.acquire(self.log, self.folder)  # a ninja may have outlived a killed run
+            write_atomically(self.folder / "build.ninja", "\n".join([*self._lines, ""]))
+            write_atomically(self.folder / "nothing.map", "{ local: *; };\n")
+            meter = ChildMeter(self.log, "Compiling")
+            env = {"NINJA_STATUS": "[%f/%t] "}
+            output = run_child(self.log, [self.program, "-k0"], cwd=self.folder, env=env, inherit=[lock], meter=meter)
+        said = _NINJAS_OWN_LINE.sub("", output.text).strip()
+        if not output.ok:
+            return said or output.tail
+        if said:
+            self.log.warn(f"the compiler says:\n{said}")
+        return None
+
+    def headers_of(self, source: str) -> set[Path]:
+        listing = run_child(
+            self.log, [self.program, "-t", "deps", *self.objects[source]], cwd=self.folder, log_output=False
+        )
+        return {Path(line.strip()) for line in listing.text.splitlines()}
+
+
+# ---- Reading symbols -----------------------------------------------------------------
+
+_NM_LINE = re.compile(  # of `nm -P`
+    r"""
+    ^ (?P<name> [^\s@]+ ) \S*    # a version may follow
+    \  (?P<kind> \w ) \ ? (?P<address> [0-9a-f]* ) [^\t\n]*
+    ( \t (?P<file> .* ) : \d+ )? $
+    """,
+    re.VERBOSE | re.MULTILINE,
+)
+_LIBRARY_IN_LDD = re.compile(r"(?:=> |\t)(?P<path>/.*) \(0x")
+_CALL_TO_OWN_EXPORT = re.compile(r"_JUMP_SLOT +0*[1-9a-f]")  # a relocation whose symbol has an address
+_TOOLCHAINS_PREFIXES = ("__", "_GLOBAL_")  # every library has its own of these
+# The kinds of symbols, as nm writes them.
+_STRONG_KINDS = "TDBR"
+_FUNCTION_KIND = "T"
+_WEAK_FUNCTION_KIND = "W"
+_HIDDEN_KINDS = "tdbr"
+_HIDDEN_FUNCTION_KIND = "t"
+_UNDEFINED_KIND = "U"
+
+
+def _demangled(log: Log, symbols: Collection[str]) -> dict[str, str]:
+    """Each symbol's name, without the parameters."""
+    if not symbols:
+        return {}
+    names = _tool_output(log, "c++filt", "--no-params", stdin="\n".join(sorted(symbols))).splitlines()
+    return dict(zip(sorted(symbols), names, strict=True))
+
+
+class _Symbol(NamedTuple):
+    name: str
+    kind: str
+    address: int
+
+    @staticmethod
+    def parse(line: re.Match[str]) -> _Symbol:
+        return _Symbol(line["name"], line["kind"], int(line["address"] or "0", 16))
+
+
+class _Libraries:
+    """The symbols of all that the build's module loads. nm takes seconds, so its answers are kept."""
+
+    def __init__(self, log: Log, recipe: Recipe, module: Path, folder: Path) -> None:
+        self.log = log
+        self._folder = folder
+        listing = read_text(self._kept("libraries", partial(_tool_output, log, "ldd", module)))
+        self._paths = {name_of(path): path for path in _LIBRARY_IN_LDD.findall(listing)}
+        self._exports = {library: self._exports_of(library) for library in self._paths}
+        own_names = {name for kind in recipe.kinds for name in kind.libraries}
+        self.other_exports = set().union(*without_keys(self._exports, own_names).values())
+        self.exports = set().union(*self._exports.values()) - self.other_exports  # the project's own
+
+    def _kept(self, name: str, read: Callable[[], str]) -> Path:
+        path = self._folder / f"{name}.txt"
+        if not path.exists() or starts_with_zeros(path):
+            write_atomically(path, read())
+        return path
+
+    def _exports_of(self, library: str) -> set[str]:
+        def read() -> str:
+            listing = _tool_output(self.log, "nm", "-D", "-P", "-p", "--defined-only", self._paths[library])
+            return "\n".join(line["name"] for line in _NM_LINE.finditer(listing))
+
+        return set(self._kept(f"{library}.exported", read).read_text("utf-8").splitlines())
+
+    def _read_table(self, library: str) -> str:
+        path = self._paths[library]
+        if not _CALL_TO_OWN_EXPORT.search(_tool_output(self.log, "readelf", "--relocs", "--wide", path)):
+            return ""
+        return _tool_output(self.log, "nm", "-P", "-p", "--defined-only", path)
+
+    def tables_for(self, kind: SourceKind) -> dict[str, Path]:
+        """All the symbols of each library that may hold such sources.
+
+        A table is empty if the library is stripped, or is linked so that it always calls its own definitions.
+        """
+        names = [name for name in kind.libraries if name in self._paths]
+        return {name: self._kept(f"{name}.symbols", partial(self._read_table, name)) for name in names}
+
+    def hidden_among(self, names: Collection[str], table: Path) -> dict[str, _Symbol]:
+        """A table has half a million lines, which grep reads far sooner than we would."""
+        listing = _tool_output(self.log, "grep", "-Fw", "-f-", table, stdin="\n".join(names))
+        symbols = map(_Symbol.parse, _NM_LINE.finditer(listing))
+        return {symbol.name: symbol for symbol in symbols if symbol.kind in _HIDDEN_KINDS and symbol.name in names}
+
+    def landmark_in(self, table: Path, replaced: Collection[str]) -> _Symbol:
+        """An exported function that the loader can find only in that library."""
+        listing = _tool_output(self.log, "grep", "--max-count=1000", f"^_ZN[0-9][^ ]* {_FUNCTION_KIND} ", table)
+        for symbol in map(_Symbol.parse, _NM_LINE.finditer(listing)):
+            if symbol.name not in replaced and sum(symbol.name in names for names in self._exports.values()) == 1:
+                return symbol
+        raise UnusableBuild(f"found no exported function in {table}", ANOTHER_BUILD_ADVICE)
+
+
+class _CompiledSource(NamedTuple):
+    """A source, and the symbols of its objects."""
+
+    path: str
+    kind: SourceKind
+    defined: set[str]  # by the source itself, and not by a header
+    undefined: set[str]
+    startup: set[str]  # all that can be reached from what runs while it is loaded
+    hidden: dict[str, dict[str, _Symbol]]  # by library: those of the first two that it hides
+
+    @staticmethod
+    def read(
+        ninja: _Ninja, libraries: _Libraries, path: str, kind: SourceKind, objects: Sequence[str]
+    ) -> _CompiledSource:
+        source = _CompiledSource(path, kind, defined=set(), undefined=set(), startup=set(), hidden={})
+        weak = set()
+        for name in objects:
+            for line in _NM_LINE.finditer(read_text(ninja.folder / f"{name}.symbols")):
+                if line["kind"] in _STRONG_KINDS:
+                    source.defined.add(line["name"])
+                elif line["kind"] == _UNDEFINED_KIND:
+                    source.undefined.add(line["name"])
+                elif line["kind"] == _WEAK_FUNCTION_KIND and line["file"] == str(ninja.compiler.root / path):
+                    weak.add(line["name"])
+            source.startup.update(
+                line["name"] for line in _NM_LINE.finditer(read_text(ninja.folder / f"{name}.startup"))
+            )
+        # Other files may use the templates that it instantiates. Of an inline function, they have their own copy.
+        for symbol, name in _demangled(ninja.log, weak).items():
+            if "<" in name and not name.startswith(("std::", "__gnu_cxx::")):
+                source.defined.add(symbol)
+        names = {name for name in source.defined | source.undefined if not name.startswith(_TOOLCHAINS_PREFIXES)}
+        for library, table in libraries.tables_for(kind).items():
+            source.hidden[library] = libraries.hidden_among(names, table)
+        return source
+
+
+# ---- Linking -------------------------------------------------------------------------
+
+# The objects make one library. A new extension module loads that library, and then the build's
+# own module. The loader takes the first definition that it finds of an exported symbol, so even
+# the calls inside the build's libraries come to ours.
+
+_EDITS_LIBRARY = "_nightly.edits.so"  # these two lie beside the module
+_ORIGINAL_MODULE = "_nightly.original.so"
+_MODULE_SOURCE = r"""
+#include <dlfcn.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+__attribute__((constructor)) static void start(void) {
+  /* Or an extension that is loaded later would find the build's own definitions. */
+  dlopen(EDITS_LIBRARY, RTLD_NOW | RTLD_NOLOAD | RTLD_GLOBAL);
+  const char *wanted = getenv(CAPABILITY_VARIABLE);
+  if (wanted && *wanted && strstr(MISSING_CAPABILITIES, wanted)) {
+    fprintf(stderr, "warning: your CPU kernels do not run, as they were not compiled for %s=%s; "
+                    "run `nightly.py build` with that variable set\n", CAPABILITY_VARIABLE, wanted);
+  }
+}
+"""
+# The loader does not find a hidden function, but it lies at a known distance from an exported one.
+_JUMP_TO_HIDDEN_FUNCTION = """
+.text
+.globl {name}
+.hidden {name}
+{name}: jmp *1f(%rip)
+.data
+.balign 8
+1: .quad {landmark}{distance:+d}
+"""
+
+
+def _jumps_to_hidden_functions(sources: Sequence[_CompiledSource], libraries: _Libraries) -> str:
+    """Assembly code that defines those which the sources call."""
+    defined = {name for source in sources for name in source.defined}
+    landmark_in = cache(partial(libraries.landmark_in, replaced=defined))
+    jumps: dict[str, str] = {}
+    for source in sources:
+        for library, table in libraries.tables_for(source.kind).items():
+            for name, symbol in without_keys(source.hidden[library], defined).items():
+                is_exported = name in libraries.exports or name in libraries.other_exports
+                if symbol.kind == _HIDDEN_FUNCTION_KIND and not is_exported:
+                    landmark = landmark_in(table)
+                    distance = symbol.address - landmark.address
+                    jumps.setdefault(
+                        name, _JUMP_TO_HIDDEN_FUNCTION.format(name=name, landmark=landmark.name, distance=distance)
+                    )
+    return "".join(jumps.values())
+
+
+def _link_overlay(ninja: _Ninja, jumps: str, original: OwnFile, capabilities: Collection[str]) -> None:
+    """Make the library, and `module.so`, beside the objects."""
+    recipe = ninja.compiler.recipe
+    write_atomically(ninja.folder / "jumps.s", jumps)
+    write_atomically(ninja.folder / "module.c", _MODULE_SOURCE)
+    (ninja.folder / _ORIGINAL_MODULE).write_bytes(original.data)
+    missing = []
+    if capabilities:
+        missing = [name.lower() for name in recipe.capability_flags if name not in capabilities]
+    library = [
+        *ninja.all_objects,
+        "jumps.s",
+        "-o",
+        _EDITS_LIBRARY,
+        f"-Wl,-z,now,-z,noexecstack,-soname,{_EDITS_LIBRARY}",
+    ]
+    module = ["-fPIC", "-xc", "module.c", "-o", "module.so"]
+    module.append(f'-DEDITS_LIBRARY="{_EDITS_LIBRARY}"')
+    module.append(f'-DCAPABILITY_VARIABLE="{recipe.capability_variable}"')
+    module.append(f'-DMISSING_CAPABILITIES="{" ".join(missing)}"')
+    module += ["-Wl,--no-as-needed", "-L.", f"-l:{_EDITS_LIBRARY}", f"-l:{_ORIGINAL_MODULE}", "-ldl"]
+    module.append("-Wl,-rpath,$ORIGIN")  # the original module finds the libraries, by its own search path
+    for arguments in (library, module):
+        output = run_child(ninja.log, [*ninja.compiler.cxx, "-shared", *arguments], cwd=ninja.folder)
+        if not output.ok:
+            raise _CompileError(f"the linker failed, so nothing was changed:{output.tail}", _CORRECT_THE_SOURCE)
+
+
+# ---- Can an edit take effect? --------------------------------------------------------
+
+# Only if nothing can reach the file's old code any more. The ways to that code are a call to a
+# hidden symbol, and whatever it has registered at start-up.
+
+_PYTHONS_SYMBOL = re.compile(r"_?Py\w+")
+_MACRO_TEST = re.compile(r"^[ \t]*#[ \t]*(?:if|elif)(?:.*\\\n)*.*", re.MULTILINE)
+
+
+def _plain_name(name: str) -> str:
+    """The word by which other code would name it: `foo` of `ns::foo<float>`."""
+    qualified = re.split(r"[<(\[]", name.replace("(anonymous namespace)", ""))[0]
+    return first(re.findall(r"\w+", qualified)[-1:]) or name
+
+
+class _EffectCheck:
+    """Finds the reasons why linked sources would not take effect."""
+
+    def __init__(self, ninja: _Ninja, libraries: _Libraries, sources: Sequence[_CompiledSource]) -> None:
+        self.ninja = ninja
+        self.log = ninja.log
+        self.tree = ninja.compiler.workspace.tree
+        self.recipe = ninja.compiler.recipe
+        self.config = ninja.compiler.config
+        self.libraries = libraries
+        self._defined = {name for source in sources for name in source.defined}
+        listing = _tool_output(self.log, "nm", "-D", "-P", "--undefined-only", ninja.folder / _EDITS_LIBRARY)
+        needed = {line["name"] for line in _NM_LINE.finditer(listing) if not _PYTHONS_SYMBOL.fullmatch(line["name"])}
+        self._unresolved = needed - libraries.exports - libraries.other_exports
+
+    def _named(self, symbols: Collection[str]) -> str:
+        return listed(unique(_demangled(self.log, symbols).values()), 2)
+
+    def objections_to(self, source: _CompiledSource) -> Iterator[str]:
+        for library, table in self.libraries.tables_for(source.kind).items():
+            if not table.stat().st_size:
+                yield f"{library} is stripped, or is linked so that its functions cannot be replaced"
+        yield from self._unknown_macros(source)
+        if old_object := self.ninja.old_objects.get(source.path):
+            old = _CompiledSource.read(self.ninja, self.libraries, source.path, source.kind, [old_object])
+            yield from self._ways_to_old_code(old, source)
+        else:
+            yield from self._hidden_definitions(source, source.defined)
+        if missing := source.undefined & self._unresolved:
+            yield f"it uses {self._named(missing)}, which the libraries do not export"
+
+    def _ways_to_old_code(self, old: _CompiledSource, new: _CompiledSource) -> Iterator[str]:
+        if not old.startup:
+            yield "it does not compile as the build's commit has it, so what it defined there is unknown"
+        yield from self._second_startup(old)
+        yield from self._second_startup(new)
+        if gone := (old.defined & self.libraries.exports) - self._defined:
+            yield f"it no longer defines {self._named(gone)} as the libraries call it, so they would run the old code"
+        yield from self._hidden_definitions(new, new.defined)
+        yield from self._hidden_definitions(old, old.defined - new.defined)
+        if new.defined.isdisjoint(self.libraries.exports) and not self._registers_cuda_kernels(new):
+            yield "it defines nothing that the libraries export, so nothing would call it"
+
+    def _registers_cuda_kernels(self, source: _CompiledSource) -> bool:
+        return source.kind.is_cuda and any("_stub" in name for name in source.startup & source.undefined)
+
+    def _second_startup(self, source: _CompiledSource) -> Iterator[str]:
+        """The old code's start-up runs too. A CUDA kernel may register itself, as the last one to do so wins."""
+        hidden = {name for symbols in source.hidden.values() for name in symbols} - self.libraries.other_exports
+        shared = source.startup & (source.defined | (source.undefined & self.libraries.exports) | hidden)
+        if self._registers_cuda_kernels(source):
+            shared = set(filter(self.recipe.is_cuda_registration, source.startup))
+        if shared:
+            yield f"it registers or constructs something at start-up, which would happen twice: {self._named(shared)}"
+
+    def _hidden_definitions(self, source: _CompiledSource, defined: set[str]) -> Iterator[str]:
+        """One is harmless if no other file of its library has its name in it."""
+        for library, hidden in source.hidden.items():
+            names = {_plain_name(name): name for name in _demangled(self.log, defined & hidden.keys()).values()}
+            if not names:
+                continue
+            for path, word in _search_sources(self.tree, self.recipe, ["--word-regexp", "--fixed-strings"], names):
+                if self._may_be_part_of(library, path) and path not in self.ninja.objects:
+                    yield f"{names[word]} is hidden in {library}, so other files would call the old code (see {path})"
+
+    def _may_be_part_of(self, library: str, path: str) -> bool:
+        if not path.endswith(_COMPILED_SUFFIXES + _OTHER_SOURCE_SUFFIXES):
+            return True
+        kind = self.recipe.kind_of(path)
+        return not self.recipe.exclusion_of(path) and (kind is None or library in kind.libraries)
+
+    def _unknown_macros(self, source: _CompiledSource) -> Iterator[str]:
+        conditions = _MACRO_TEST.findall(read_text(self.tree.root / source.path))
+        tested = set(re.findall(r"\w+", "\n".join(conditions)))
+        unknown = [
+            name for name in self.config.unknown_macros if name in tested and f"-D{name}" not in source.kind.flags
+        ]
+        if unknown:
+            yield f"it depends on {listed(unknown)}, and the build does not tell whether that was set"
+
+
+def _search_sources(tree: Tree, recipe: Recipe, flags: Sequence[str], patterns: Iterable[str]) -> list[tuple[str, str]]:
+    """Each path and matching text, in the tree's sources and in the wheel's generated headers."""
+    folders = [folder for folder in recipe.caller_folders if (tree.root / folder).is_dir()]
+    plain = ("--no-index", "-I", "-z", "--only-matching", "--no-color", "--no-line-number", "--no-column")
+    stdin = os.fsencode("\n".join(patterns))
+    output = tree.git.attempt("grep", *plain, *flags, "-f", "-", "--", *folders, stdin=stdin, log_output=False)
+    if output.code not in (0, 1):
+        raise Error(f"`git grep` failed:{indented(output.errors)}")
+    return [line.partition("\0")[::2] for line in output.text.splitlines()]
+
+
+def _including_files(tree: Tree, recipe: Recipe, changes: Collection[str]) -> dict[str, str]:
+    """An objection to each source that an unchanged file includes, and so has a copy of."""
+    found = _search_sources(tree, recipe, ["--extended-regexp"], [r'^ *# *include *[<"][^>"]*\.(cpp|c|cu)[>"]'])
+    reasons = {}
+    for path, line in found:
+        included = "/" + re.split(r'[<">]', line)[1]
+        for source in changes:
+            if f"/{source}".endswith(included) and path not in changes:
+                reasons[source] = f"{path} includes it, and has the old code inlined"
+    return reasons
+
+
+# ---- The whole build -----------------------------------------------------------------
+
+_READ_ONLY_PROGRAM = 0o555
+
+
+class NativeBuild:
+    """Makes an import run the user's changed sources, or changes nothing."""
+
+    def __init__(self, workspace: Workspace, debug: bool) -> None:
+        project = workspace.project
+        receipt = workspace.receipt
+        if obstacle := _obstacle_to_building(project):
+            raise Error(obstacle, f"For a change to native code, run `{PROGRAM} clean` and build the project.")
+        assert project.recipe, "its lack is an obstacle"
+        if not receipt.build or not receipt.venv or workspace.venv_fault():
+            raise Error("this tree has no working build", f"To get one, {repair_advice(workspace)}.")
+        if workspace.has_local_build():
+            raise Error(
+                "a local build has replaced the binaries",
+                f"Go on with the project's own build, or run `{PROGRAM} sync --force` to replace it.",
+            )
+        self.workspace = workspace
+        self.tree = workspace.tree
+        self.log = workspace.log
+        self.recipe = project.recipe
+        self.build = receipt.build
+        self.debug = debug
+        self.folder = _objects_folder(workspace)
+        self.old = receipt.overlay or Overlay()
+        for folder in set(self.tree.build_dir.glob("v1-*")) - {self.folder}:
+            remove(folder)
+
+    @cached_property
+    def _module(self) -> str:
+        path = first(filter(re.compile(self.recipe.module).fullmatch, self.workspace.receipt.files))
+        if path is None:
+            raise UnusableBuild(f"{self.build.version} has no extension module to link to", "Update nightly.py.")
+        return path
+
+    def _beside_module(self, name: str) -> str:
+        return f"{parent_of(self._module)}/{name}"
+
+    @cached_property
+    def _original(self) -> Path:
+        """Where the wheel's own module is now."""
+        placed = self.workspace.receipt.files
+        found = inspect_files(self.tree.root, {path: placed[path] for path in {self._module, *self.old.files}})
+        if damaged := [*found.missing, *found.altered]:
+            raise Error(
+                f"{listed(damaged)} is missing or was changed", f"To repair it, {repair_advice(self.workspace)}."
+            )
+        if self.old.files:
+            return self.tree.root / self._beside_module(_ORIGINAL_MODULE)
+        return self.tree.root / self._module
+
+    def run(self, changes: NativeChanges) -> Workspace:
+        """Return the workspace as it is then."""
+        own = changes_to_build(self.tree.project, self.build, changes)
+        all_reasons = {path: _why_not_buildable(self.workspace, path, change) for path, change in own.items()}
+        reasons = {path: reason for path, reason in all_reasons.items() if reason}
+        overlay = Overlay(_fingerprints_of(self.tree.root, without_keys(own, reasons)), debug=self.debug)
+        kinds = {
+            path: kind
+            for path in overlay.sources
+            if path.endswith(_COMPILED_SUFFIXES) and (kind := self.recipe.kind_of(path))
+        }
+        if not kinds and reasons:
+            raise _NeedsFullBuild(reasons, notes=[])
+        if not kinds:
+            return self._put_in_place(overlay, {})
+        has_changed_header = any(path.endswith(_HEADER_SUFFIXES) for path in reasons)
+        compiler = _Compiler(self.workspace, self.recipe, self.debug, prefer_tree_headers=has_changed_header)
+        if any(kind.is_cpu_kernel for kind in kinds.values()):
+            overlay = overlay._replace(capabilities=compiler.capabilities)
+            if requested := _requested_capability(self.recipe):
+                self.log.say(
+                    "Note", f"{self.recipe.capability_variable} is set, so kernels are built for {requested} too"
+                )
+        libraries = Task(partial(self._read_libraries, self._original, kinds.values()))
+        inclusions = Task(partial(_including_files, self.tree, self.recipe, own))
+        ninja = self._compile(compiler, kinds, overlay, reasons, changes)
+        overlay = overlay._replace(objects=short_hash(str(_fingerprints_of(self.folder, ninja.all_objects))))
+        if overlay == self.old._replace(files={}) and not reasons:
+            return self.workspace
+        with self.log.step("Linking", plural(len(ninja.all_objects), "object")):
+            sources = [
+                _CompiledSource.read(ninja, libraries.result(), path, kind, ninja.objects[path])
+                for path, kind in kinds.items()
+            ]
+            original = OwnFile(self._original.read_bytes(), _READ_ONLY_PROGRAM)
+            _link_overlay(
+                ninja, _jumps_to_hidden_functions(sources, libraries.result()), original, overlay.capabilities
+            )
+            check = _EffectCheck(ninja, libraries.result(), sources)
+            objections = {source.path: reason for source in sources if (reason := first(check.objections_to(source)))}
+            objections |= inclusions.result() | self._newer_headers(ninja, changes)
+        _REFUSALS_FORMAT.write(self.folder / _REFUSALS_FILE, _Refusals(objections, overlay.sources))
+        if reasons or objections:
+            raise _NeedsFullBuild(reasons | objections, [f"There were no errors in compiling {listed(kinds)}."])
+        files = {
+            self._module: OwnFile((self.folder / "module.so").read_bytes(), _READ_ONLY_PROGRAM),
+            self._beside_module(_EDITS_LIBRARY): OwnFile(
+                (self.folder / _EDITS_LIBRARY).read_bytes(), _READ_ONLY_PROGRAM
+            ),
+            self._beside_module(_ORIGINAL_MODULE): original,
+        }
+        return self._put_in_place(
+            overlay._replace(files={path: file.fingerprint for path, file in files.items()}), files
+        )
+
+    def _read_libraries(self, module: Path, kinds: Iterable[SourceKind]) -> _Libraries:
+        libraries = _Libraries(self.log, self.recipe, module, self.folder)
+        for kind in kinds:
+            libraries.tables_for(kind)  # while the compiler works
+        return libraries
+
+    def _compile(
+        self,
+        compiler: _Compiler,
+        kinds: Mapping[str, SourceKind],
+        overlay: Overlay,
+        reasons: Mapping[str, str],
+        changes: NativeChanges,
+    ) -> _Ninja:
+        ninja = _Ninja(compiler, self.folder)
+        new_headers = without_keys(overlay.sources, kinds)
+        for source, kind in kinds.items():
+            ninja.add(source, kind, content=(overlay.sources[source], new_headers))
+        for source, text in self.tree.git.read_files(self.build.commit, list(kinds)).items():
+            ninja.add_old(source, kinds[source], text)
+        with self.log.step("Compiling", listed(kinds, 3)):
+            errors = ninja.run()
+        if errors is None:
+            return ninja
+        if reasons:
+            raise _NeedsFullBuild(reasons, [f"The other sources do not compile against this build:\n{errors}"])
+        remedy = _CORRECT_THE_SOURCE
+        if "No such file" in errors or "file not found" in errors:
+            remedy = (
+                "If that header is a submodule's, run `git submodule update --init --depth=1 third_party/NAME`. "
+                "pip has MKL's as mkl-include. For one that is generated, this edit needs a full build."
+            )
+        elif changes.others:
+            remedy += f" If it needs newer headers than the build has, {self.build.restack_advice()}."
+        raise _CompileError(f"the compiler failed, so nothing was changed:\n{errors}", remedy)
+
+    def _newer_headers(self, ninja: _Ninja, changes: NativeChanges) -> dict[str, str]:
+        """An objection to each source that includes one which the wheel lacks, and which others have changed."""
+        others = {self.tree.root / path for path in changes.others if not path.endswith(_COMPILED_SUFFIXES)}
+        objections = {}
+        for source in ninja.objects:
+            if others and (newer := first(sorted(others & ninja.headers_of(source)))):
+                header = self.tree.relative(newer)
+                objections[source] = f"it includes {header}, which others have changed; {self.build.restack_advice()}"
+        return objections
+
+    def _put_in_place(self, overlay: Overlay, files: Mapping[str, OwnFile]) -> Workspace:
+        workspace = self.workspace
+        old = workspace.receipt
+        if overlay == old.overlay:
+            return workspace
+        if self.old.files and not files:
+            files = {self._module: OwnFile(self._original.read_bytes(), _READ_ONLY_PROGRAM)}
+        with Journal(self.tree, workspace.venv, old) as journal:
+            new = journal.replace_files(self.tree.root, going=self.old.files, coming=files)
+            placed = {**without_keys(old.files, self.old.files), **new}
+            if placed.keys() != old.files.keys():
+                journal.write_excludes(ExcludeBlock.patterns_for(self.tree, placed))
+            if overlay.files:
+                self._check_import()
+            receipt = old._replace(files=placed, overlay=overlay)
+            journal.write_receipt(receipt)
+        return workspace._replace(receipt=receipt)
+
+    def _check_import(self) -> None:
+        with self.log.step("Checking", f"import {self.tree.project.package}"):
+            failure = self.workspace.import_failure(self.build)
+        if failure:
+            raise ImportFailure(failure, "Nothing was changed. If your source is right, this edit needs a full build.")
+
+    def write_compile_commands(self) -> int:
+        """For every source that the recipe covers. Return their number."""
+        tree = self.tree
+        if os.path.lexists(tree.root / COMPILE_COMMANDS) and not tree.has_our_compile_commands():
+            raise Error(f"{tree.root / COMPILE_COMMANDS} is yours, or was changed", "Move it away, and run this again.")
+        compiler = _Compiler(self.workspace, self.recipe, self.debug, prefer_tree_headers=True)
+        entries = []
+        for source in sorted({*tree.git.records("ls-files"), *tree.new_native_files()}):
+            kind = self.recipe.kind_of(source)
+            if kind and source.endswith((".cpp", ".c")) and not kind.is_cuda:
+                arguments = compiler.commands_for(tree.root / source, kind)[0]
+                entries.append({"directory": str(tree.root), "file": str(tree.root / source), "arguments": arguments})
+        text = json.dumps(entries, indent=1) + "\n"
+        with Journal(tree, self.workspace.venv, self.workspace.receipt) as journal:
+            for folder in (tree.build_dir, tree.root):
+                journal.replace_files(folder, going=(), coming={COMPILE_COMMANDS: OwnFile(text.encode())})
+            journal.write_excludes(ExcludeBlock.patterns_for(tree, self.workspace.receipt.files))
+        return len(entries)
+
+
 # ======================================================================================
 # Status
 # ======================================================================================
+
+# ---- What hides a checkout -----------------------------------------------------------
+
+_LIBRARY_VARIABLES = ("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH")
+_CUDA_SUFFIX = re.compile(r"-cu[0-9]+$")
+
+
+def _stale_egg_infos(workspace: Workspace, build: Build) -> Iterator[str]:
+    folder = workspace.tree.source / f"{workspace.project.name.replace('-', '_')}.egg-info"
+    if not folder.is_dir():
+        return
+    version = first(Metadata(read_text(folder / "PKG-INFO")).values("Version"))
+    if version != build.registered_version:
+        yield f"{folder} is left from {version}, and hides this build's version and entry points: delete it."
+
+
+def _diverting_variables(workspace: Workspace) -> Iterator[str]:
+    package = workspace.project.package
+    for folder in (variable("PYTHONPATH") or "").split(os.pathsep):
+        if Path(folder, package, "__init__.py").exists() and Path(folder).resolve() != workspace.tree.source:
+            yield f"PYTHONPATH leads to another {package}: take {folder} out of it."
+    for name in filter(variable, _LIBRARY_VARIABLES):
+        libraries = {name_of(path): path for path in workspace.receipt.files if ".so" in path or ".dylib" in path}
+        for folder in filter(os.path.isdir, os.environ[name].split(os.pathsep)):
+            namesakes = [library for library in libraries if os.path.exists(f"{folder}/{library}")]
+            own_paths = {os.path.realpath(workspace.tree.root / libraries[library]) for library in namesakes}
+            if others := [library for library in namesakes if os.path.realpath(f"{folder}/{library}") not in own_paths]:
+                yield f"{name} may load another {listed(others, 3)} than the build's: take {folder} out of it."
+
+
+def _other_active_venv(workspace: Workspace) -> Iterator[str]:
+    active = variable("VIRTUAL_ENV")
+    if not active:
+        return
+    name = workspace.project.name
+    other = Venv(Path(active)).checkouts().get(name)
+    if other and other.editable_source != workspace.tree.source:
+        yield (
+            f"The active venv {active} has the {name} of {other.editable_source}: "
+            f"activate this tree's, or use `{PROGRAM} run -- COMMAND`."
+        )
+
+
+def _committed_generated_files(tree: Tree, build: Build) -> Iterator[str]:
+    """The wheel's files that git is told to ignore, and yet has come to track since the build's commit."""
+    git = tree.git
+    added = git.attempt("diff", "-z", "--cached", "--name-only", "--no-renames", "--diff-filter=A", build.commit, "--")
+    if not added.data:
+        return
+    ignored = git.but_with(env={"GIT_LITERAL_PATHSPECS": "0"}).attempt(
+        "check-ignore", "-z", "--no-index", "--stdin", stdin=added.data
+    )
+    paths = set(filter(None, ignored.text.split("\0")))
+    if not paths:
+        return
+    entries = [entry for entry in map(Cache().find, build.wheels) if entry and entry.is_readable()]
+    members = {tree.project.destination_of(name) for entry in entries for name in entry.members}
+    if generated := sorted(paths & members):
+        yield (
+            f"git tracks {listed(generated, 3)}, so the build's own is not placed: "
+            f"run `{shlex.join(['git', 'rm', *generated])}`, and {tree.project.sync_advice()}."
+        )
+
+
+def _libraries_of_another_cuda(workspace: Workspace) -> Iterator[str]:
+    """As `nvidia-cublas-cu12` beside `nvidia-cublas`. One of ours stays only while a package of the user's needs it."""
+    dists = workspace.venv.dists_by_name()
+    stems = Counter(_CUDA_SUFFIX.sub("", name) for name in dists)
+    namesakes = [name for name in dists if stems[_CUDA_SUFFIX.sub("", name)] > 1]
+    if not namesakes:
+        return
+    needed = reachable_names([workspace.project.name], dists, Python.running().markers)
+    needed_stems = {_CUDA_SUFFIX.sub("", name) for name in needed}
+    if rivals := [name for name in namesakes if name not in needed and _CUDA_SUFFIX.sub("", name) in needed_stems]:
+        yield (
+            f"{listed(rivals)} in the venv is for another CUDA, and may be loaded in place of the build's: "
+            f"run `pip uninstall {' '.join(rivals)}`, and {workspace.project.sync_advice()}."
+        )
+
+
+def find_shadowing_causes(workspace: Workspace, build: Build) -> list[str]:
+    """What Python or the loader may find in place of the checkout's files. All of it is the user's to remove."""
+    return [
+        *_stale_egg_infos(workspace, build),
+        *_diverting_variables(workspace),
+        *_committed_generated_files(workspace.tree, build),
+        *_libraries_of_another_cuda(workspace),
+    ]
+
+
+# ---- Problems with the files and the venv --------------------------------------------
 
 
 LOST_FLAGS_ADVICE = "give any earlier -p, --with or --index-url again"  # which only the receipt had
 
 
-def journal_problems(workspace: Workspace) -> Iterator[str]:
+def _journal_problems(workspace: Workspace) -> Iterator[str]:
     if not workspace.tree.has_open_journal():
         return
     with workspace.tree.lock() as lock:
@@ -12041,7 +12835,7 @@ def file_problems(workspace: Workspace, compare_content: bool) -> Iterator[str]:
             yield f"{plural(len(names), 'file')} damaged in the cache ({listed(names, 3)}): {repair_advice(workspace)}."
 
 
-def describe_shadowing(shadowing: ShadowingInstalls) -> str:
+def _describe_shadowing(shadowing: ShadowingInstalls) -> str:
     dist = first(shadowing.dists)
     if dist is None:
         return "unregistered"
@@ -12050,7 +12844,7 @@ def describe_shadowing(shadowing: ShadowingInstalls) -> str:
     return dist.version
 
 
-def paired_versions(project: Project, build: Build, own: Dist) -> dict[str, str]:
+def _paired_versions(project: Project, build: Build, own: Dist) -> dict[str, str]:
     """The other projects whose binaries must be of one exact version."""
     versions = {wheel.name: wheel.version for wheel in build.companions}
     base = project.built_against
@@ -12083,13 +12877,13 @@ def package_problems(workspace: Workspace, build: Build, compare_content: bool) 
     wanted = wanted_in_venv(workspace.receipt, build, requirements)
     if broken := broken_dists(dists, wanted, python.markers, compare_content):
         yield f"{listed(broken)} in the venv has lost files or their content: {repair}."
-    paired = paired_versions(project, build, own)
+    paired = _paired_versions(project, build, own)
     unpaired = [text for text in (*requirements, *build.extras) if required_name(text) not in paired]
     if unmet := unmet_requirements(unpaired, dists, python.markers):
         yield f"The venv does not meet the requirement {listed(unmet)}: {repair}."
 
 
-def is_registered(own: Dist, build: Build, compare_content: bool) -> bool:
+def _is_registered(own: Dist, build: Build, compare_content: bool) -> bool:
     if not version_matches(build.registered_version, own.version):
         return False
     if not own.is_checkout:  # the user's `pip install -e`
@@ -12097,7 +12891,7 @@ def is_registered(own: Dist, build: Build, compare_content: bool) -> bool:
     return own.is_whole and own.has_all_files() and not (compare_content and own.has_zeroed_files())
 
 
-def venv_problems(workspace: Workspace, build: Build, compare_content: bool) -> Iterator[str]:
+def _venv_problems(workspace: Workspace, build: Build, compare_content: bool) -> Iterator[str]:
     venv = workspace.venv
     name = workspace.project.name
     repair = repair_advice(workspace)
@@ -12109,17 +12903,17 @@ def venv_problems(workspace: Workspace, build: Build, compare_content: bool) -> 
         return
     shadowing = venv.shadowing_installs(workspace.tree)
     if shadowing.files:
-        yield f"A second {name} ({describe_shadowing(shadowing)}) in the venv shadows the checkout: {repair}."
+        yield f"A second {name} ({_describe_shadowing(shadowing)}) in the venv shadows the checkout: {repair}."
         return
     dists = venv.dists_by_name()
     own = dists.get(name)
-    if not own or not is_registered(own, build, compare_content):
+    if not own or not _is_registered(own, build, compare_content):
         yield f"{name} {build.registered_version} is not fully registered in the venv: {repair}."
         return
     if zeroed := venv.zeroed_settings():
         yield f"{listed(zeroed)} in the venv is full of zeros: {repair}."
     installed = versions_of(dists)
-    for other, version in paired_versions(workspace.project, build, own).items():
+    for other, version in _paired_versions(workspace.project, build, own).items():
         found = installed.get(other, "none")
         if not version_matches(version, found):
             yield f"The build goes with {other} {version}, and the venv has {found}: {repair}, or pull."
@@ -12130,51 +12924,56 @@ def venv_problems(workspace: Workspace, build: Build, compare_content: bool) -> 
         yield from package_problems(workspace, build, compare_content)
 
 
-class Position(NamedTuple):
+# ---- Where HEAD is -------------------------------------------------------------------
+
+
+class _Position(NamedTuple):
     """How HEAD stands to the build."""
 
     words: str
     mismatch: Mismatch | None = None
 
 
-COMMIT_IS_MISSING = Position("not in this clone", Mismatch("The build's commit is not in this clone"))
+_COMMIT_IS_MISSING = _Position("not in this clone", Mismatch("The build's commit is not in this clone"))
 
 
-def position_in_shallow_clone(git: Git, build: Build) -> Position:
+def _position_in_shallow_clone(git: Git, build: Build) -> _Position:
     """Without a shared history, the dates have to tell whether HEAD can contain the build's commit."""
     built_from = int(git.run("log", "-1", "--format=%ct", build.commit, "--"))
     history_ends = numbers_in(git.run("log", "--max-parents=0", "--format=%ct", "HEAD", "--"))
     words = "beyond this shallow clone's history"
     if not date_of(build.version) or built_from <= max(history_ends):
-        return Position(words)
+        return _Position(words)
     problem = "The binaries were built from a later commit than HEAD contains"
-    return Position(words, Mismatch(problem, warning="the binaries are newer than the source"))
+    return _Position(words, Mismatch(problem, warning="the binaries are newer than the source"))
 
 
-def position_of_head(tree: Tree, build: Build) -> Position:
+def _position_of_head(tree: Tree, build: Build) -> _Position:
     counts = tree.git.ask("rev-list", "--count", "--left-right", f"{build.commit}...HEAD", "--")
     if not counts:
-        return COMMIT_IS_MISSING
+        return _COMMIT_IS_MISSING
     behind, ahead = numbers_in(counts)
     if behind and (nightly := NightlyCommit.under_head(tree.git)) and tree.git.has_commit(nightly.source):
         behind = int(tree.git.run("rev-list", "--count", f"{nightly.source}..{build.commit}", "--"))
         ahead = int(tree.git.run("rev-list", "--count", f"{nightly.commit}..HEAD", "--"))
     if behind and tree.shallow_ends() and not tree.git.merge_base(build.commit, "HEAD"):
-        return position_in_shallow_clone(tree.git, build)
+        return _position_in_shallow_clone(tree.git, build)
     distance = Distance(ahead, behind)
-    return Position(str(distance), publisher_of(tree.project).mismatch(tree, build, distance))
+    return _Position(str(distance), publisher_of(tree.project).mismatch(tree, build, distance))
 
 
-NATIVE_CHANGES_SHOWN = 20
+# ---- The whole status ----------------------------------------------------------------
+
+_NATIVE_CHANGES_SHOWN = 20
 
 
-def describe_paths(label: str, title: str, paths: Sequence[str], every_file: bool) -> Iterator[Row]:
+def _describe_paths(label: str, title: str, paths: Sequence[str], every_file: bool) -> Iterator[Row]:
     if not paths:
         return
     yield label, title
     shown = paths
     if not every_file:
-        shown = paths[:NATIVE_CHANGES_SHOWN]
+        shown = paths[:_NATIVE_CHANGES_SHOWN]
     for path in shown:
         yield "", f"  {path}"
     if len(shown) < len(paths):
@@ -12184,7 +12983,7 @@ def describe_paths(label: str, title: str, paths: Sequence[str], every_file: boo
 class Status(NamedTuple):
     workspace: Workspace
     problems: Sequence[str]  # each with the command that fixes it
-    position: Position | None = None
+    position: _Position | None = None
     native_changes: Sequence[str] = ()
     warnings: Sequence[str] = ()  # as the problems, but the tree may work all the same
     upstream_changes: Sequence[str] = ()  # those of the native changes that are other people's
@@ -12236,7 +13035,7 @@ class Status(NamedTuple):
             return
         details = [build.variant]
         if day := date_of(build.version):
-            details.append(describe_age(day))
+            details.append(_describe_age(day))
         yield "build", f"{workspace.project.name} {build.version} ({', '.join(details)})"
         yield "commit", f"{build.commit[:12]} ({self.position.words})"
         if workspace.receipt.venv:
@@ -12268,7 +13067,7 @@ class Status(NamedTuple):
 
     def describe_live_sources(self, every_file: bool) -> Iterator[Row]:
         live = self.sources.live
-        return describe_paths(
+        return _describe_paths(
             "live", f"an import runs your version of {plural(len(live), 'native source')}:", live, every_file
         )
 
@@ -12276,16 +13075,16 @@ class Status(NamedTuple):
         sources = self.sources
         yield from self.describe_live_sources(every_file)
         title = f"your changes to {plural(len(sources.stale), 'source')} are not compiled yet; run `{PROGRAM} build`:"
-        yield from describe_paths("stale", title, sources.stale, every_file)
+        yield from _describe_paths("stale", title, sources.stale, every_file)
         own = [
             f"{path}: {sources.unbuildable.get(path, 'it is the source of a stub')}" for path in self.needing_full_build
         ]
         title = f"only a full build would run your changes to {plural(len(own), 'source')}:"
-        yield from describe_paths("native", title, own, every_file)
+        yield from _describe_paths("native", title, own, every_file)
         if build := self.workspace.receipt.build:
             others = self.upstream_changes
             title = f"others have changed {plural(len(others), 'native source')}; {build.restack_advice()}:"
-            yield from describe_paths("upstream", title, others, every_file)
+            yield from _describe_paths("upstream", title, others, every_file)
 
     @staticmethod
     def read(
@@ -12302,7 +13101,7 @@ class Status(NamedTuple):
         tree = workspace.tree
         receipt = workspace.receipt
         build = receipt.build
-        problems = list(journal_problems(workspace))
+        problems = list(_journal_problems(workspace))
         if fault := Hooks(tree).fault():
             problems.append(f"{fault}: run `{PROGRAM} hooks install`.")
         if workspace.receipt_is_damaged:
@@ -12315,19 +13114,19 @@ class Status(NamedTuple):
             return Status(workspace, [*problems, problem])
 
         listing = Task(lambda: known_changes or NativeChanges.since(tree, build, workspace.head.commit))
-        locating = Task(partial(position_of_head, tree, build))
-        hiding = Task(lambda: [*find_shadowing_causes(workspace, build), *other_active_venv(workspace)])
+        locating = Task(partial(_position_of_head, tree, build))
+        hiding = Task(lambda: [*find_shadowing_causes(workspace, build), *_other_active_venv(workspace)])
         if check_files:
             problems += file_problems(workspace, thorough)
         if receipt.venv:
-            problems += venv_problems(workspace, build, thorough)
+            problems += _venv_problems(workspace, build, thorough)
         position = locating.result()
         if position.mismatch:
             problems.append(f"{position.mismatch.problem}: {tree.project.sync_advice()}.")
         can_import = receipt.venv and workspace.venv.is_whole
         if thorough and can_import and (failure := workspace.import_failure(build)):
             problems.append(failure)
-        if position is COMMIT_IS_MISSING:
+        if position is _COMMIT_IS_MISSING:
             return Status(workspace, problems, position)
         changes = listing.result()
         if stale := stale_live_files(tree, changes.own, receipt.files):
@@ -12358,7 +13157,7 @@ def build_json(build: Build | None) -> Json:
     }
 
 
-def describe_age(day: date) -> str:
+def _describe_age(day: date) -> str:
     days = (today() - day).days
     if days <= 0:
         return f"built {day}, today"
@@ -12369,27 +13168,10 @@ def describe_age(day: date) -> str:
 # Applying
 # ======================================================================================
 
-LARGEST_OBSTACLE_KEPT = 1 * MB
+# ---- Changing the venv ---------------------------------------------------------------
 
 
-def unpack_and_check_ahead(tree: Tree, plan: Plan, target: Target, fetcher: Fetcher) -> None:
-    """Do what can fail before anything changes."""
-    coming = [item for item in plan.files.place.values() if isinstance(item, WheelFile)]
-    for entry in target.cached.all_entries:
-        names = [item.name for item in (*coming, *plan.damaged_in_cache) if item.entry is entry]
-        fetcher.unpack(entry, names, plan.check_cache_content)
-    makes_first_venv = plan.venv and plan.venv.create_with and not plan.venv.replaces_old_venv
-    if not makes_first_venv:  # which can be done while the wheels arrive
-        target.cached.wait()
-    if coming and os.stat(fetcher.cache.root).st_dev != os.stat(tree.root).st_dev:
-        size = sum(item.fingerprint.size for item in coming)
-        require_space(tree.root, size, "copy the build's files")
-    if plan.move and tree.git.config(r"\.promisor$|^extensions\.partialclone$"):
-        # This makes a partial clone fetch the files that the move will write.
-        tree.git.run("diff", "--shortstat", "--no-renames", "HEAD", plan.move.after.commit, "--")
-
-
-def swap_packages(venv: Venv, changes: PackageChanges) -> None:
+def _swap_packages(venv: Venv, changes: PackageChanges) -> None:
     """Uninstall some packages, and put replaced ones back in place of their successors."""
     for dist in changes.empty_folders:
         remove_if_empty(dist.info)
@@ -12400,7 +13182,7 @@ def swap_packages(venv: Venv, changes: PackageChanges) -> None:
         swap_files(venv.path, (), dist.venv_path, dist.files())
 
 
-def restore_shared_files(venv: Venv, snapshot: Path) -> None:
+def _restore_shared_files(venv: Venv, snapshot: Path) -> None:
     """A package that goes takes all its files along, even one that a staying package lists too."""
     lost = set(walk(snapshot)).difference(walk(venv.path))
     if lost:
@@ -12409,7 +13191,7 @@ def restore_shared_files(venv: Venv, snapshot: Path) -> None:
         swap_files(venv.path, (), snapshot, lost & listed_paths)
 
 
-def install_from_build_index(installation: Installation, build_index: BuildIndex, wanted: Sequence[str]) -> None:
+def _install_from_build_index(installation: Installation, build_index: BuildIndex, wanted: Sequence[str]) -> None:
     """Install the requirements that only the build's index has. Each round may bring up more of them."""
     tried: set[str] = set()
     while True:
@@ -12431,7 +13213,7 @@ def install_from_build_index(installation: Installation, build_index: BuildIndex
                 installation.install([str(path) for path in files if path], "--no-deps")
 
 
-def requirements_keeping_editables(
+def _requirements_keeping_editables(
     installation: Installation, requirements: Sequence[str], markers: Markers
 ) -> list[str]:
     """An installer would replace the user's editable for a package's pin, so it is told only what else that needs."""
@@ -12460,7 +13242,7 @@ def requirements_keeping_editables(
     return unique(texts)
 
 
-def install_packages(
+def _install_packages(
     installation: Installation, changes: PackageChanges, target: Target, sources: Sources
 ) -> list[str]:
     """Install what the changes ask for, and return the development tools that would not install."""
@@ -12470,17 +13252,17 @@ def install_packages(
     if changes.reinstall:
         with installation.step(f"{listed(changes.reinstall, 5)} again"):
             versions = [f"{dist.name}=={dist.version}" for dist in changes.reinstall]
-            installation.reinstall([text for text in versions if not is_supplied(build_index, text)])
+            installation.reinstall([text for text in versions if not _is_supplied(build_index, text)])
     for entry in changes.companions:
         with installation.step(f"{entry.wheel.name} {entry.wheel.version}"):
             installation.install([str(sources.fetcher.intact_archive(entry))], "--no-deps")
     # One like `rocm[devel]` is met before the change, and no longer once the build has its own version of it.
-    extras = [*changes.extras, *(text for text in target.other_extras if is_supplied(build_index, text))]
+    extras = [*changes.extras, *(text for text in target.other_extras if _is_supplied(build_index, text))]
     if build_index:
-        install_from_build_index(installation, build_index, [*target.requirements, *extras])
+        _install_from_build_index(installation, build_index, [*target.requirements, *extras])
     # Every call names all the requirements, or the installer might replace one to make room.
     requirements = unique([*changes.requirements, *target.requirements, *extras])
-    requirements = requirements_keeping_editables(installation, requirements, target.python.markers)
+    requirements = _requirements_keeping_editables(installation, requirements, target.python.markers)
     if requirements and (changes.requirements or changes.extras):
         with installation.step(listed(map(required_name, [*changes.requirements, *changes.extras]), 5)):
             if build_index:
@@ -12492,14 +13274,14 @@ def install_packages(
     if not changes.tools.install:
         return []
     with installation.step(plural(len(changes.tools.install), "development tool")):
-        return install_tools(installation, changes.tools, [text for text in requirements if text != "pip"])
+        return _install_tools(installation, changes.tools, [text for text in requirements if text != "pip"])
 
 
-def is_supplied(build_index: BuildIndex | None, requirement: str) -> bool:
+def _is_supplied(build_index: BuildIndex | None, requirement: str) -> bool:
     return build_index is not None and build_index.is_responsible_for(parse_requirement(requirement))
 
 
-def install_tools(installation: Installation, tools: ToolChanges, requirements: Sequence[str]) -> list[str]:
+def _install_tools(installation: Installation, tools: ToolChanges, requirements: Sequence[str]) -> list[str]:
     """Return those that would not install. Where only a pin is at fault, any version is taken."""
     keeping = [*requirements, *tools.keep]
     failed = installation.install_what_can_be(tools.install, keeping)
@@ -12515,7 +13297,7 @@ def install_tools(installation: Installation, tools: ToolChanges, requirements: 
     return failed
 
 
-class PackageOutcome(NamedTuple):
+class _PackageOutcome(NamedTuple):
     """What the receipt has to know of an installer's work."""
 
     replaced_packages: str | None = None
@@ -12523,7 +13305,7 @@ class PackageOutcome(NamedTuple):
     failed_tools: Sequence[str] = ()
 
 
-def update_registration(journal: Journal, plan: VenvPlan) -> None:
+def _update_registration(journal: Journal, plan: VenvPlan) -> None:
     """Leave the former venv, make the new one, and register the tree in it."""
     log = journal.log
     if former := plan.unregistration:
@@ -12541,7 +13323,7 @@ def update_registration(journal: Journal, plan: VenvPlan) -> None:
     journal.replace_files(plan.venv.path, plan.registration.remove, plan.registration.write)
 
 
-def require_installed(venv: Venv, target: Target) -> None:
+def _require_installed(venv: Venv, target: Target) -> None:
     """An installer can succeed without having installed anything here."""
     installed = venv.dists_by_name()
     missing = [text for text in target.requirements if required_name(text) not in installed]
@@ -12552,7 +13334,7 @@ def require_installed(venv: Venv, target: Target) -> None:
         )
 
 
-def require_editables(venv: Venv, names: Iterable[str]) -> None:
+def _require_editables(venv: Venv, names: Iterable[str]) -> None:
     """An installer may have replaced one, for the sake of some package's pin."""
     dists = venv.dists_by_name()
     if lost := [name for name in names if not editable_for(name, dists)]:
@@ -12562,7 +13344,7 @@ def require_editables(venv: Venv, names: Iterable[str]) -> None:
         )
 
 
-def venv_state_if_complete(workspace: Workspace, plan: VenvPlan, target: Target) -> str | None:
+def _venv_state_if_complete(workspace: Workspace, plan: VenvPlan, target: Target) -> str | None:
     """The venv's state after the plan, provided that it meets the requirements."""
     if plan.packages.has_changes:
         wanted = [*target.requirements, *target.build.extras]
@@ -12572,7 +13354,7 @@ def venv_state_if_complete(workspace: Workspace, plan: VenvPlan, target: Target)
     return workspace.venv.state()
 
 
-def constraints_on_companions(target: Target, fetcher: Fetcher) -> str:
+def _constraints_on_companions(target: Target, fetcher: Fetcher) -> str:
     """If a package needs a companion, it gets the build's own or none: a release breaks beside a nightly."""
     lines = []
     for name, wheel in target.cached.possible_companions.items():
@@ -12583,7 +13365,7 @@ def constraints_on_companions(target: Target, fetcher: Fetcher) -> str:
     return "".join(lines)
 
 
-def with_installed_companions(cached: CachedBuild, venv: Venv, fetcher: Fetcher) -> CachedBuild:
+def _with_installed_companions(cached: CachedBuild, venv: Venv, fetcher: Fetcher) -> CachedBuild:
     versions = versions_of(venv.dists_by_name())
     wheels = [
         wheel for wheel in cached.possible_companions.values() if wheel and versions.get(wheel.name) == wheel.version
@@ -12591,29 +13373,29 @@ def with_installed_companions(cached: CachedBuild, venv: Venv, fetcher: Fetcher)
     return cached._replace(companion_entries=[*cached.companion_entries, *map(fetcher.fetch, wheels)])
 
 
-def update_packages(
+def _update_packages(
     journal: Journal, plan: VenvPlan, target: Target, sources: Sources, installers: Sequence[Installer]
-) -> PackageOutcome:
+) -> _PackageOutcome:
     """Run the installer, in such a way that its work can be undone."""
     log = journal.log
     venv = plan.venv
     markers = target.python.markers
     if not plan.packages.has_changes:
-        return PackageOutcome()
+        return _PackageOutcome()
     constraints = journal.folder / CONSTRAINTS_FILE
-    write_atomically(constraints, plan.constraints + constraints_on_companions(target, sources.fetcher))
+    write_atomically(constraints, plan.constraints + _constraints_on_companions(target, sources.fetcher))
     failed = []
     before = venv.dists_by_name()
     editables = [name for name, dist in before.items() if dist.is_users_editable]
     with journal.changing_packages(venv) as replaced:
-        swap_packages(venv, plan.packages)
+        _swap_packages(venv, plan.packages)
         if plan.packages.needs_installer:
             installation = Installation(log, installers, venv, target.python, constraints, journal.children_lock)
-            failed = install_packages(installation, plan.packages, target, sources)
-        restore_shared_files(venv, venv.path / replaced)
+            failed = _install_packages(installation, plan.packages, target, sources)
+        _restore_shared_files(venv, venv.path / replaced)
         plan.packages.ownership.write_marks(venv, markers)
-    require_installed(venv, target)
-    require_editables(venv, editables)
+    _require_installed(venv, target)
+    _require_editables(venv, editables)
     after = venv.dists_by_name()
     if removed := list(without_keys(before, after)):
         log.say("Uninstalled", f"{listed(removed, 50)}, which nothing needs any more")
@@ -12622,11 +13404,16 @@ def update_packages(
     if sources.offline:
         failed = []  # so that they are tried again
     if plan.create_with:  # it has no earlier state for `rollback` to return to
-        return PackageOutcome(failed_tools=failed)
-    return PackageOutcome(replaced, tuple(without_keys(after, before)), failed)
+        return _PackageOutcome(failed_tools=failed)
+    return _PackageOutcome(replaced, tuple(without_keys(after, before)), failed)
 
 
-def require_unchanged(workspace: Workspace, move: Move | None) -> None:
+# ---- Changing the tree ---------------------------------------------------------------
+
+_LARGEST_OBSTACLE_KEPT = 1 * MB
+
+
+def _require_unchanged(workspace: Workspace, move: Move | None) -> None:
     """Downloading and installing can take minutes, in which the user may have worked on."""
     git = workspace.tree.git
     branch_has_appeared = move and move.after.branch and move.creates_branch and git.branch_tip(move.after.branch)
@@ -12640,7 +13427,7 @@ def require_unchanged(workspace: Workspace, move: Move | None) -> None:
         workspace.tree.require_clean()
 
 
-def save_obstacles(tree: Tree, files: FileChanges) -> None:
+def _save_obstacles(tree: Tree, files: FileChanges) -> None:
     """Keep what --force removes, unless it is the same as the file that replaces it, or is large."""
     kept = []
     dropped = []
@@ -12650,17 +13437,17 @@ def save_obstacles(tree: Tree, files: FileChanges) -> None:
         successor = files.place.get(path)
         if status is None or (successor and has_fingerprint(location, successor.fingerprint)):
             continue
-        if successor and status.st_size > LARGEST_OBSTACLE_KEPT:
+        if successor and status.st_size > _LARGEST_OBSTACLE_KEPT:
             dropped.append(path)
         else:
             kept.append(path)
     tree.save(tree.root, kept, "was replaced")
     if dropped:
-        limit = human_size(LARGEST_OBSTACLE_KEPT)
+        limit = human_size(_LARGEST_OBSTACLE_KEPT)
         tree.log.warn(f"replacing {plural(len(dropped), 'file')} of over {limit} without a copy: {listed(dropped)}")
 
 
-def remove_old_files(journal: Journal, workspace: Workspace, files: FileChanges) -> None:
+def _remove_old_files(journal: Journal, workspace: Workspace, files: FileChanges) -> None:
     """Take away what has to go, after saving what may be someone's work."""
     tree = journal.tree
     placed = workspace.receipt.files
@@ -12670,11 +13457,11 @@ def remove_old_files(journal: Journal, workspace: Workspace, files: FileChanges)
     if "+git" in (workspace.rewritten_version() or ""):  # as its generator writes it
         altered.discard(tree.project.version_module)
     tree.save(tree.root, altered, "differed from what nightly.py placed there")
-    save_obstacles(tree, files)
+    _save_obstacles(tree, files)
     journal.replace_files(tree.root, going=files.remove, coming={})
 
 
-def place_new_files(journal: Journal, files: FileChanges) -> dict[str, PlacedFile]:
+def _place_new_files(journal: Journal, files: FileChanges) -> dict[str, PlacedFile]:
     root = journal.tree.root
     if not files.place:
         return {}
@@ -12686,7 +13473,7 @@ def place_new_files(journal: Journal, files: FileChanges) -> dict[str, PlacedFil
         return journal.replace_files(root, going=(), coming=files.place)
 
 
-def renew_library_links(
+def _renew_library_links(
     journal: Journal,
     venv: Venv,
     plan: Plan,
@@ -12704,41 +13491,61 @@ def renew_library_links(
     files = FileChanges.between(tree, wanted, old_links, tracked)
     if not plan.force:
         files.refuse_obstacles()
-    save_obstacles(tree, files)
+    _save_obstacles(tree, files)
     return {**others, **files.keep, **journal.replace_files(tree.root, files.remove, files.place)}
 
 
-class TreeOutcome(NamedTuple):
+class _TreeOutcome(NamedTuple):
     head: Head
     move: Move | None  # as it was made
     placed: Mapping[str, PlacedFile]
 
 
-def update_tree(journal: Journal, workspace: Workspace, plan: Plan) -> TreeOutcome:
+def _update_tree(journal: Journal, workspace: Workspace, plan: Plan) -> _TreeOutcome:
     """Move git, and exchange the files."""
     tree = workspace.tree
     head = workspace.head
-    require_unchanged(workspace, plan.move)
+    _require_unchanged(workspace, plan.move)
     if workspace.receipt.head and workspace.receipt.head != head.commit:
         tree.remove_stale_bytecode(since=workspace.receipt.head)
     # Before the move, since git may come to track some of them.
     with tree.log.step_if_slow("Removing", plural(len(plan.files.remove), "old file")):
-        remove_old_files(journal, workspace, plan.files)
+        _remove_old_files(journal, workspace, plan.files)
     move = plan.move
     if move:
         with tree.log.step(*move.announcement(head)):
             move = journal.move_git(move, before=head)
         head = move.after
-    new_files = place_new_files(journal, plan.files)
-    placed = renew_library_links(journal, workspace.venv, plan, {**plan.files.keep, **new_files})
+    new_files = _place_new_files(journal, plan.files)
+    placed = _renew_library_links(journal, workspace.venv, plan, {**plan.files.keep, **new_files})
     if not plan.target:
         journal.write_excludes([])
     elif plan.rewrite_excludes:
         journal.write_excludes(ExcludeBlock.patterns_for(tree, placed))
-    return TreeOutcome(head, move, placed)
+    return _TreeOutcome(head, move, placed)
 
 
-def verify(workspace: Workspace, build: Build, placed: Mapping[str, PlacedFile]) -> None:
+# ---- The whole run -------------------------------------------------------------------
+
+
+def _unpack_and_check_ahead(tree: Tree, plan: Plan, target: Target, fetcher: Fetcher) -> None:
+    """Do what can fail before anything changes."""
+    coming = [item for item in plan.files.place.values() if isinstance(item, WheelFile)]
+    for entry in target.cached.all_entries:
+        names = [item.name for item in (*coming, *plan.damaged_in_cache) if item.entry is entry]
+        fetcher.unpack(entry, names, plan.check_cache_content)
+    makes_first_venv = plan.venv and plan.venv.create_with and not plan.venv.replaces_old_venv
+    if not makes_first_venv:  # which can be done while the wheels arrive
+        target.cached.wait()
+    if coming and os.stat(fetcher.cache.root).st_dev != os.stat(tree.root).st_dev:
+        size = sum(item.fingerprint.size for item in coming)
+        require_space(tree.root, size, "copy the build's files")
+    if plan.move and tree.git.config(r"\.promisor$|^extensions\.partialclone$"):
+        # This makes a partial clone fetch the files that the move will write.
+        tree.git.run("diff", "--shortstat", "--no-renames", "HEAD", plan.move.after.commit, "--")
+
+
+def _verify(workspace: Workspace, build: Build, placed: Mapping[str, PlacedFile]) -> None:
     """The import check. If it fails, the files' content tells whether the build or this copy is at fault."""
     with workspace.log.step("Checking", f"import {workspace.project.package}"):
         failure = workspace.import_failure(build)
@@ -12757,8 +13564,8 @@ def verify(workspace: Workspace, build: Build, placed: Mapping[str, PlacedFile])
     raise ImportFailure(failure, "\n".join([*causes, "To keep this build all the same, add --no-verify."]))
 
 
-def next_receipt(
-    workspace: Workspace, plan: Plan, build: Build, packages: PackageOutcome, tree: TreeOutcome
+def _next_receipt(
+    workspace: Workspace, plan: Plan, build: Build, packages: _PackageOutcome, tree: _TreeOutcome
 ) -> Receipt:
     old = workspace.receipt
     venv = old.venv
@@ -12814,24 +13621,24 @@ def apply(workspace: Workspace, plan: Plan, sources: Sources, installer_name: st
     target = plan.target
     assert target, "a plan without one goes to apply_cleaning"
     with tree.log.step_if_slow("Unpacking", "and checking the build's files"):
-        unpack_and_check_ahead(tree, plan, target, sources.fetcher)
+        _unpack_and_check_ahead(tree, plan, target, sources.fetcher)
     installers = []
     if plan.venv and plan.venv.packages.needs_installer:
         installers = get_installers(sources, installer_name)
     with Journal(tree, workspace.venv, workspace.receipt) as journal:
-        packages = PackageOutcome()
+        packages = _PackageOutcome()
         if plan.venv and plan.venv.has_changes:
-            update_registration(journal, plan.venv)
-            packages = update_packages(journal, plan.venv, target, sources, installers)
+            _update_registration(journal, plan.venv)
+            packages = _update_packages(journal, plan.venv, target, sources, installers)
         with tree.log.step_if_slow("Unpacking", "the rest of the build's files"):
             target.cached.wait()
-        build = with_installed_companions(target.cached, workspace.venv, sources.fetcher).as_stored()
-        outcome = update_tree(journal, workspace, plan)
+        build = _with_installed_companions(target.cached, workspace.venv, sources.fetcher).as_stored()
+        outcome = _update_tree(journal, workspace, plan)
         if plan.verify:
-            verify(workspace, build, outcome.placed)
-        receipt = next_receipt(workspace, plan, build, packages, outcome)
+            _verify(workspace, build, outcome.placed)
+        receipt = _next_receipt(workspace, plan, build, packages, outcome)
         if plan.venv:
-            receipt = receipt._replace(venv_state=venv_state_if_complete(workspace, plan.venv, target))
+            receipt = receipt._replace(venv_state=_venv_state_if_complete(workspace, plan.venv, target))
         if workspace.receipt_is_damaged:
             tree.save(tree.state_dir, [RECEIPT_FILE], f"was damaged, and is made anew; {LOST_FLAGS_ADVICE}")
         after = Workspace(tree, workspace.venv, receipt, outcome.head)
@@ -12852,9 +13659,9 @@ def apply_cleaning(workspace: Workspace, plan: Plan) -> None:
     old = workspace.receipt
     with Journal(tree, workspace.venv, old) as journal:
         if plan.venv and plan.venv.has_changes:
-            update_registration(journal, plan.venv)
+            _update_registration(journal, plan.venv)
         if old.build:
-            update_tree(journal, workspace, plan)
+            _update_tree(journal, workspace, plan)
         if old.build or workspace.venv.path in plan.delete:
             root = old.root  # with which a venv that has moved is still known as one
             if workspace.venv.path in plan.delete:
@@ -12870,808 +13677,31 @@ def apply_cleaning(workspace: Workspace, plan: Plan) -> None:
     remove_if_empty(tree.root / OUR_FOLDER)
 
 
-# ======================================================================================
-# Native sources: compiling
-# ======================================================================================
-
-OWN_FLAGS = (
-    "-g1",  # with which nm tells the file that defines a symbol
-    "-ffunction-sections",  # with which the linker tells what runs at start-up
-    "-fdata-sections",
-)
-NINJA_RULES = """
-rule new
-  command = $line
-  description = $source
-  depfile = $out.d
-  deps = gcc
-rule old
-  command = ($line) > /dev/null 2>&1 || true
-  description = $source, as it was
-"""
-NINJAS_OWN_LINE = re.compile(r"^(\[\d+/\d+\] .*|FAILED: .*|ninja: .*|.* # [0-9a-f]{10})(\n|$)", re.MULTILINE)
-KEEP_ONLY_STARTUP = "-Wl,-S,--gc-sections,--version-script=nothing.map"  # as the library then exports nothing
-DEFAULT_CUDA_HOME = "/usr/local/cuda"
-
-
-CORRECT_THE_SOURCE = f"Correct the source, and run `{PROGRAM} build` again."
-
-
-class CompileError(Error):
-    kind = "compile"
-
-
-class NeedsFullBuild(Error):
-    kind = "needs-full-build"
-
-    def __init__(self, reasons: Mapping[str, str], notes: Sequence[str]) -> None:
-        lines = "".join(f"\n  {path}: {reason}" for path, reason in sorted(reasons.items()))
-        cause = "\n".join([f"this edit needs a full build, so nothing was changed:{lines}", *notes])
-        remedy = f"Set those changes aside with `git stash`, or run `{PROGRAM} clean` and build the project."
-        super().__init__(cause, remedy, sorted(reasons))
-
-
-def require_program(name: str, remedy: str, folders: Sequence[Path] = ()) -> str:
-    """Its path: in one of those folders, or else on PATH."""
-    path = shutil.which(name, path=os.pathsep.join([*map(str, folders), *os.get_exec_path()]))
-    if path is None:
-        raise Error(f"`{PROGRAM} build` needs {name}, and found none", remedy)
-    return os.path.abspath(path)
-
-
-def tool_output(log: Log, name: str, *arguments: str | Path, stdin: str = "") -> str:
-    """What one of the compiler's companions prints."""
-    program = require_program(name, "Install binutils, as with `apt install binutils`.")
-    output = run_child(log, [program, *arguments], env={"LC_ALL": "C"}, stdin=stdin.encode(), log_output=False)
-    found_nothing = name == "grep" and output.code == 1
-    if not output.ok and not found_nothing:
-        raise Error(f"{name} failed:{indented(output.errors)}", f"To repair the build's files, run `{PROGRAM} sync`.")
-    return output.text
-
-
-class BuildConfig(NamedTuple):
-    """What a build says of how it was compiled, and of this machine."""
-
-    flags: tuple[str, ...]
-    unknown_macros: tuple[str, ...]  # which it may have set for some of its files
-    capability: str  # of the CPU
-    machine: str = ""
-
-
-BUILD_CONFIG_FORMAT = Format[BuildConfig]("record of compiler flags", 1, BuildConfig)
-
-
-def read_build_config(workspace: Workspace, recipe: Recipe) -> BuildConfig:
-    """It takes an import, and so is kept."""
-    import platform
-
-    path = objects_folder(workspace) / "config.json"
-    config = BUILD_CONFIG_FORMAT.read_if_intact(path)
-    if config and config.machine == platform.node():
-        return config
-    venv = workspace.venv
-    with workspace.log.step("Reading", "the build's compiler flags"):
-        command: list[str | Path] = [venv.python, "-c", recipe.probe]
-        output = run_child(workspace.log, command, cwd=venv.scripts, env={recipe.capability_variable: None})
-    if not output.ok:
-        raise ImportFailure(
-            f"cannot ask {workspace.project.package} for its compiler flags:{output.tail}",
-            f"`{PROGRAM} status --check` tells what is wrong with the tree.",
-        )
-    config = BUILD_CONFIG_FORMAT.decode(json.loads(output.text.splitlines()[-1]))._replace(machine=platform.node())
-    BUILD_CONFIG_FORMAT.write(path, config)
-    return config
-
-
-class Compiler:
-    """Knows the commands that compile a source of the tree against its build."""
-
-    def __init__(self, workspace: Workspace, recipe: Recipe, debug: bool, prefer_tree_headers: bool) -> None:
-        self.workspace = workspace
-        self.root = workspace.tree.root
-        self.recipe = recipe
-        self.debug = debug
-        self._prefer_tree_headers = prefer_tree_headers
-        self.cxx = shlex.split(variable("CXX") or "c++")
-        self.cxx[0] = require_program(self.cxx[0], "Install a C++ compiler, as with `apt install g++`, or set CXX.")
-        self.config = read_build_config(workspace, recipe)
-
-    @cached_property
-    def capabilities(self) -> tuple[str, ...]:
-        """Most kernels have no AVX512 version, and use the one for AVX2 on such a machine."""
-        names = {self.config.capability, requested_capability(self.recipe)}
-        if "AVX512" in names:
-            names.add("AVX2")
-        return tuple(name for name in self.recipe.capability_flags if name in names)
-
-    @cached_property
-    def _include_flags(self) -> list[str]:
-        """The wheel's headers go first, as the tree may have newer ones by other people."""
-        wheels = [self.root / folder for folder in self.recipe.wheel_includes]
-        trees = [
-            self.root,
-            *(path for pattern in self.recipe.tree_includes for path in sorted(self.root.glob(pattern))),
-        ]
-        folders = [*wheels, *trees, self.workspace.venv.path / "include"]  # where pip puts MKL's
-        if self._prefer_tree_headers:
-            folders = [*trees[:2], *folders]
-        return [f"-isystem{folder}" for folder in unique(folders)]
-
-    @cached_property
-    def _nvcc(self) -> Path:
-        build = self.workspace.receipt.build
-        variant = build and Variant.parse(build.variant)
-        assert variant, "only a build for CUDA has its libraries"
-        major = variant.numbers[0]
-        remedy = f"Install the CUDA {major} toolkit, and set CUDA_HOME to its folder."
-        home = variable("CUDA_HOME") or variable("CUDA_PATH")
-        if not home and not shutil.which("nvcc"):
-            home = DEFAULT_CUDA_HOME
-        nvcc = require_program("nvcc", remedy, [Path(folder, "bin") for folder in [home] if folder])
-        found = first_number_in(run_child(self.workspace.log, [nvcc, "--version"]).text.partition("release")[2])
-        if found != major:
-            raise Error(f"the build is for CUDA {major}, and {nvcc} is for CUDA {found}", remedy)
-        return Path(nvcc).resolve()
-
-    @cached_property
-    def _cuda_include_flags(self) -> list[str]:
-        """NVIDIA's wheels come last: they have the headers of cuDNN and NCCL, which the toolkit lacks."""
-        home = self._nvcc.parent.parent
-        folders = [home / "include", home / "include/cccl", *sorted(self.workspace.venv.site.glob("nvidia/*/include"))]
-        return [f"-isystem{folder}" for folder in folders if folder.is_dir()]
-
-    @cached_property
-    def _architecture_flags(self) -> list[str]:
-        log = self.workspace.log
-        cards = [card.replace(".", "") for card in Hardware.detect(log).capabilities]
-        log.warn("building CUDA kernels has not been tried on a GPU yet: check that your edit really runs")
-        if not cards:
-            log.warn("found no NVIDIA card, so the kernels are compiled for nvcc's default one")
-        return [f"-gencode=arch=compute_{card},code=sm_{card}" for card in cards]
-
-    def _nvcc_command(self, flags: Sequence[str]) -> list[str]:
-        command = [str(self._nvcc), f"-ccbin={self.cxx[-1]}", *self._architecture_flags, *self.recipe.nvcc_flags]
-        for flag in flags:
-            if flag.startswith("-isystem"):
-                command.append(f"-isystem={flag.removeprefix('-isystem')}")
-            elif flag.startswith(("-D", "-std")):
-                command.append(flag)
-            else:
-                command.append(f"-Xcompiler={flag}")
-        return command
-
-    def commands_for(self, source: Path, kind: SourceKind) -> list[list[str]]:
-        """One for each object that it makes, without the flags that name their files."""
-        flags = [*self._include_flags, *self.config.flags, *self.recipe.flags, *kind.flags, *OWN_FLAGS]
-        if kind.is_cuda:
-            flags += self._cuda_include_flags
-        if self.debug:
-            flags += ["-O0", "-g"]
-        ending = ["-c", str(source)]
-        if source.suffix == ".cu":
-            return [[*self._nvcc_command(flags), *ending]]
-        if source.suffix == ".c":
-            flags = ["-xc", *(flag for flag in flags if not re.search("-std=|-faligned-new|inlines-hidden", flag))]
-        if not kind.is_cpu_kernel:
-            return [[*self.cxx, *flags, *ending]]
-        commands = []
-        for name in self.capabilities:
-            own_flags = [f"-DCPU_CAPABILITY={name}", f"-DCPU_CAPABILITY_{name}", *self.recipe.capability_flags[name]]
-            commands.append([*self.cxx, *flags, *own_flags, *ending])
-        return commands
-
-
-class Ninja:
-    """Compiles sources into the build's folder of objects."""
-
-    def __init__(self, compiler: Compiler, folder: Path) -> None:
-        venv = compiler.workspace.venv
-        self.log = compiler.workspace.log
-        self.compiler = compiler
-        self.folder = folder
-        self.program = require_program(
-            "ninja", f"Install it with `{PROGRAM} run -- pip install ninja`.", [venv.scripts]
-        )
-        self.objects: dict[str, list[str]] = {}  # of each source
-        self.old_objects: dict[str, str] = {}  # of those that the build's commit has, as they are there
-        self._lines = [NINJA_RULES]
-
-    def _add_step(self, rule: str, name: str, source: str, command: Sequence[str], comment: str = "") -> None:
-        """Beside the object go its symbols, and those of the part of it that runs at start-up."""
-        cxx = self.compiler.cxx
-        if shutil.which("ccache") and not cxx[0].endswith("ccache"):
-            command = ["ccache", *command]
-        commands = [
-            shlex.join([*command, "-o", name]),
-            f"nm -P -g -l {name} > {name}.symbols",
-            shlex.join([*cxx, "-shared", KEEP_ONLY_STARTUP, name, "-o", f"{name}.so"]),
-            f"nm -P {name}.so > {name}.startup",
-        ]
-        line = " && ".join(commands) + comment
-        self._lines.append(f"build {name}: {rule}")
-        self._lines.append(f"  line = {line.replace('$', '$$')}")
-        self._lines.append(f"  source = {source.replace('$', '$$')}")
-
-    def add(self, source: str, kind: SourceKind, content: object) -> None:
-        """ninja goes by times, and would miss a file that was replaced by an older one. So the content counts too."""
-        for number, command in enumerate(self.compiler.commands_for(self.compiler.root / source, kind)):
-            name = f"{short_hash(source)}-{number}.o"
-            command += ["-MD", "-MF", f"{name}.d"]
-            self._add_step("new", name, source, command, comment=f" # {short_hash(str(content))}")
-            self.objects.setdefault(source, []).append(name)
-
-    def add_old(self, source: str, kind: SourceKind, text: str) -> None:
-        """Only its symbols are wanted, and those come sooner without optimising."""
-        copy = self.folder / "old" / source
-        write_atomically(copy, text)
-        command = self.compiler.commands_for(copy, kind)[0]
-        command += ["-O0", f"-I{(self.compiler.root / source).parent}"]
-        self.old_objects[source] = f"{short_hash(source)}-old.o"
-        self._add_step("old", self.old_objects[source], source, command)
-
-    @property
-    def all_objects(self) -> list[str]:
-        return [name for names in self.objects.values() for name in names]
-
-    def run(self) -> str | None:
-        """Return the compiler's errors, if it has failed."""
-        with Lock(self.folder / "lock") as lock:
-            lock.acquire(self.log, self.folder)  # a ninja may have outlived a killed run
-            write_atomically(self.folder / "build.ninja", "\n".join([*self._lines, ""]))
-            write_atomically(self.folder / "nothing.map", "{ local: *; };\n")
-            meter = ChildMeter(self.log, "Compiling")
-            env = {"NINJA_STATUS": "[%f/%t] "}
-            output = run_child(self.log, [self.program, "-k0"], cwd=self.folder, env=env, inherit=[lock], meter=meter)
-        said = NINJAS_OWN_LINE.sub("", output.text).strip()
-        if not output.ok:
-            return said or output.tail
-        if said:
-            self.log.warn(f"the compiler says:\n{said}")
-        return None
-
-    def headers_of(self, source: str) -> set[Path]:
-        listing = run_child(
-            self.log, [self.program, "-t", "deps", *self.objects[source]], cwd=self.folder, log_output=False
-        )
-        return {Path(line.strip()) for line in listing.text.splitlines()}
-
-
-# ======================================================================================
-# Native sources: symbols
-# ======================================================================================
-
-NM_LINE = re.compile(  # of `nm -P`
-    r"""
-    ^ (?P<name> [^\s@]+ ) \S*    # a version may follow
-    \  (?P<kind> \w ) \ ? (?P<address> [0-9a-f]* ) [^\t\n]*
-    ( \t (?P<file> .* ) : \d+ )? $
-    """,
-    re.VERBOSE | re.MULTILINE,
-)
-LIBRARY_IN_LDD = re.compile(r"(?:=> |\t)(?P<path>/.*) \(0x")
-CALL_TO_OWN_EXPORT = re.compile(r"_JUMP_SLOT +0*[1-9a-f]")  # a relocation whose symbol has an address
-TOOLCHAINS_PREFIXES = ("__", "_GLOBAL_")  # every library has its own of these
-# The kinds of symbols, as nm writes them.
-STRONG_KINDS = "TDBR"
-FUNCTION_KIND = "T"
-WEAK_FUNCTION_KIND = "W"
-HIDDEN_KINDS = "tdbr"
-HIDDEN_FUNCTION_KIND = "t"
-UNDEFINED_KIND = "U"
-
-
-def demangled(log: Log, symbols: Collection[str]) -> dict[str, str]:
-    """Each symbol's name, without the parameters."""
-    if not symbols:
-        return {}
-    names = tool_output(log, "c++filt", "--no-params", stdin="\n".join(sorted(symbols))).splitlines()
-    return dict(zip(sorted(symbols), names, strict=True))
-
-
-class Symbol(NamedTuple):
-    name: str
-    kind: str
-    address: int
-
-    @staticmethod
-    def parse(line: re.Match[str]) -> Symbol:
-        return Symbol(line["name"], line["kind"], int(line["address"] or "0", 16))
-
-
-class Libraries:
-    """The symbols of all that the build's module loads. nm takes seconds, so its answers are kept."""
-
-    def __init__(self, log: Log, recipe: Recipe, module: Path, folder: Path) -> None:
-        self.log = log
-        self._folder = folder
-        listing = read_text(self._kept("libraries", partial(tool_output, log, "ldd", module)))
-        self._paths = {name_of(path): path for path in LIBRARY_IN_LDD.findall(listing)}
-        self._exports = {library: self._exports_of(library) for library in self._paths}
-        own_names = {name for kind in recipe.kinds for name in kind.libraries}
-        self.other_exports = set().union(*without_keys(self._exports, own_names).values())
-        self.exports = set().union(*self._exports.values()) - self.other_exports  # the project's own
-
-    def _kept(self, name: str, read: Callable[[], str]) -> Path:
-        path = self._folder / f"{name}.txt"
-        if not path.exists() or starts_with_zeros(path):
-            write_atomically(path, read())
-        return path
-
-    def _exports_of(self, library: str) -> set[str]:
-        def read() -> str:
-            listing = tool_output(self.log, "nm", "-D", "-P", "-p", "--defined-only", self._paths[library])
-            return "\n".join(line["name"] for line in NM_LINE.finditer(listing))
-
-        return set(self._kept(f"{library}.exported", read).read_text("utf-8").splitlines())
-
-    def _read_table(self, library: str) -> str:
-        path = self._paths[library]
-        if not CALL_TO_OWN_EXPORT.search(tool_output(self.log, "readelf", "--relocs", "--wide", path)):
-            return ""
-        return tool_output(self.log, "nm", "-P", "-p", "--defined-only", path)
-
-    def tables_for(self, kind: SourceKind) -> dict[str, Path]:
-        """All the symbols of each library that may hold such sources.
-
-        A table is empty if the library is stripped, or is linked so that it always calls its own definitions.
-        """
-        names = [name for name in kind.libraries if name in self._paths]
-        return {name: self._kept(f"{name}.symbols", partial(self._read_table, name)) for name in names}
-
-    def hidden_among(self, names: Collection[str], table: Path) -> dict[str, Symbol]:
-        """A table has half a million lines, which grep reads far sooner than we would."""
-        listing = tool_output(self.log, "grep", "-Fw", "-f-", table, stdin="\n".join(names))
-        symbols = map(Symbol.parse, NM_LINE.finditer(listing))
-        return {symbol.name: symbol for symbol in symbols if symbol.kind in HIDDEN_KINDS and symbol.name in names}
-
-    def landmark_in(self, table: Path, replaced: Collection[str]) -> Symbol:
-        """An exported function that the loader can find only in that library."""
-        listing = tool_output(self.log, "grep", "--max-count=1000", f"^_ZN[0-9][^ ]* {FUNCTION_KIND} ", table)
-        for symbol in map(Symbol.parse, NM_LINE.finditer(listing)):
-            if symbol.name not in replaced and sum(symbol.name in names for names in self._exports.values()) == 1:
-                return symbol
-        raise UnusableBuild(f"found no exported function in {table}", ANOTHER_BUILD_ADVICE)
-
-
-class CompiledSource(NamedTuple):
-    """A source, and the symbols of its objects."""
-
-    path: str
-    kind: SourceKind
-    defined: set[str]  # by the source itself, and not by a header
-    undefined: set[str]
-    startup: set[str]  # all that can be reached from what runs while it is loaded
-    hidden: dict[str, dict[str, Symbol]]  # by library: those of the first two that it hides
-
-    @staticmethod
-    def read(ninja: Ninja, libraries: Libraries, path: str, kind: SourceKind, objects: Sequence[str]) -> CompiledSource:
-        source = CompiledSource(path, kind, defined=set(), undefined=set(), startup=set(), hidden={})
-        weak = set()
-        for name in objects:
-            for line in NM_LINE.finditer(read_text(ninja.folder / f"{name}.symbols")):
-                if line["kind"] in STRONG_KINDS:
-                    source.defined.add(line["name"])
-                elif line["kind"] == UNDEFINED_KIND:
-                    source.undefined.add(line["name"])
-                elif line["kind"] == WEAK_FUNCTION_KIND and line["file"] == str(ninja.compiler.root / path):
-                    weak.add(line["name"])
-            source.startup.update(
-                line["name"] for line in NM_LINE.finditer(read_text(ninja.folder / f"{name}.startup"))
-            )
-        # Other files may use the templates that it instantiates. Of an inline function, they have their own copy.
-        for symbol, name in demangled(ninja.log, weak).items():
-            if "<" in name and not name.startswith(("std::", "__gnu_cxx::")):
-                source.defined.add(symbol)
-        names = {name for name in source.defined | source.undefined if not name.startswith(TOOLCHAINS_PREFIXES)}
-        for library, table in libraries.tables_for(kind).items():
-            source.hidden[library] = libraries.hidden_among(names, table)
-        return source
-
-
-# ======================================================================================
-# Native sources: linking
-# ======================================================================================
-
-# The objects make one library. A new extension module loads that library, and then the build's
-# own module. The loader takes the first definition that it finds of an exported symbol, so even
-# the calls inside the build's libraries come to ours.
-
-EDITS_LIBRARY = "_nightly.edits.so"  # these two lie beside the module
-ORIGINAL_MODULE = "_nightly.original.so"
-MODULE_SOURCE = r"""
-#include <dlfcn.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-
-__attribute__((constructor)) static void start(void) {
-  /* Or an extension that is loaded later would find the build's own definitions. */
-  dlopen(EDITS_LIBRARY, RTLD_NOW | RTLD_NOLOAD | RTLD_GLOBAL);
-  const char *wanted = getenv(CAPABILITY_VARIABLE);
-  if (wanted && *wanted && strstr(MISSING_CAPABILITIES, wanted)) {
-    fprintf(stderr, "warning: your CPU kernels do not run, as they were not compiled for %s=%s; "
-                    "run `nightly.py build` with that variable set\n", CAPABILITY_VARIABLE, wanted);
-  }
-}
-"""
-# The loader does not find a hidden function, but it lies at a known distance from an exported one.
-JUMP_TO_HIDDEN_FUNCTION = """
-.text
-.globl {name}
-.hidden {name}
-{name}: jmp *1f(%rip)
-.data
-.balign 8
-1: .quad {landmark}{distance:+d}
-"""
-
-
-def jumps_to_hidden_functions(sources: Sequence[CompiledSource], libraries: Libraries) -> str:
-    """Assembly code that defines those which the sources call."""
-    defined = {name for source in sources for name in source.defined}
-    landmark_in = cache(partial(libraries.landmark_in, replaced=defined))
-    jumps: dict[str, str] = {}
-    for source in sources:
-        for library, table in libraries.tables_for(source.kind).items():
-            for name, symbol in without_keys(source.hidden[library], defined).items():
-                is_exported = name in libraries.exports or name in libraries.other_exports
-                if symbol.kind == HIDDEN_FUNCTION_KIND and not is_exported:
-                    landmark = landmark_in(table)
-                    distance = symbol.address - landmark.address
-                    jumps.setdefault(
-                        name, JUMP_TO_HIDDEN_FUNCTION.format(name=name, landmark=landmark.name, distance=distance)
-                    )
-    return "".join(jumps.values())
-
-
-def link_overlay(ninja: Ninja, jumps: str, original: OwnFile, capabilities: Collection[str]) -> None:
-    """Make the library, and `module.so`, beside the objects."""
-    recipe = ninja.compiler.recipe
-    write_atomically(ninja.folder / "jumps.s", jumps)
-    write_atomically(ninja.folder / "module.c", MODULE_SOURCE)
-    (ninja.folder / ORIGINAL_MODULE).write_bytes(original.data)
-    missing = []
-    if capabilities:
-        missing = [name.lower() for name in recipe.capability_flags if name not in capabilities]
-    library = [*ninja.all_objects, "jumps.s", "-o", EDITS_LIBRARY, f"-Wl,-z,now,-z,noexecstack,-soname,{EDITS_LIBRARY}"]
-    module = ["-fPIC", "-xc", "module.c", "-o", "module.so"]
-    module.append(f'-DEDITS_LIBRARY="{EDITS_LIBRARY}"')
-    module.append(f'-DCAPABILITY_VARIABLE="{recipe.capability_variable}"')
-    module.append(f'-DMISSING_CAPABILITIES="{" ".join(missing)}"')
-    module += ["-Wl,--no-as-needed", "-L.", f"-l:{EDITS_LIBRARY}", f"-l:{ORIGINAL_MODULE}", "-ldl"]
-    module.append("-Wl,-rpath,$ORIGIN")  # the original module finds the libraries, by its own search path
-    for arguments in (library, module):
-        output = run_child(ninja.log, [*ninja.compiler.cxx, "-shared", *arguments], cwd=ninja.folder)
-        if not output.ok:
-            raise CompileError(f"the linker failed, so nothing was changed:{output.tail}", CORRECT_THE_SOURCE)
-
-
-# ======================================================================================
-# Native sources: can an edit take effect?
-# ======================================================================================
-
-# Only if nothing can reach the file's old code any more. The ways to that code are a call to a
-# hidden symbol, and whatever it has registered at start-up.
-
-PYTHONS_SYMBOL = re.compile(r"_?Py\w+")
-MACRO_TEST = re.compile(r"^[ \t]*#[ \t]*(?:if|elif)(?:.*\\\n)*.*", re.MULTILINE)
-
-
-def plain_name(name: str) -> str:
-    """The word by which other code would name it: `foo` of `ns::foo<float>`."""
-    qualified = re.split(r"[<(\[]", name.replace("(anonymous namespace)", ""))[0]
-    return first(re.findall(r"\w+", qualified)[-1:]) or name
-
-
-class EffectCheck:
-    """Finds the reasons why linked sources would not take effect."""
-
-    def __init__(self, ninja: Ninja, libraries: Libraries, sources: Sequence[CompiledSource]) -> None:
-        self.ninja = ninja
-        self.log = ninja.log
-        self.tree = ninja.compiler.workspace.tree
-        self.recipe = ninja.compiler.recipe
-        self.config = ninja.compiler.config
-        self.libraries = libraries
-        self._defined = {name for source in sources for name in source.defined}
-        listing = tool_output(self.log, "nm", "-D", "-P", "--undefined-only", ninja.folder / EDITS_LIBRARY)
-        needed = {line["name"] for line in NM_LINE.finditer(listing) if not PYTHONS_SYMBOL.fullmatch(line["name"])}
-        self._unresolved = needed - libraries.exports - libraries.other_exports
-
-    def _named(self, symbols: Collection[str]) -> str:
-        return listed(unique(demangled(self.log, symbols).values()), 2)
-
-    def objections_to(self, source: CompiledSource) -> Iterator[str]:
-        for library, table in self.libraries.tables_for(source.kind).items():
-            if not table.stat().st_size:
-                yield f"{library} is stripped, or is linked so that its functions cannot be replaced"
-        yield from self._unknown_macros(source)
-        if old_object := self.ninja.old_objects.get(source.path):
-            old = CompiledSource.read(self.ninja, self.libraries, source.path, source.kind, [old_object])
-            yield from self._ways_to_old_code(old, source)
-        else:
-            yield from self._hidden_definitions(source, source.defined)
-        if missing := source.undefined & self._unresolved:
-            yield f"it uses {self._named(missing)}, which the libraries do not export"
-
-    def _ways_to_old_code(self, old: CompiledSource, new: CompiledSource) -> Iterator[str]:
-        if not old.startup:
-            yield "it does not compile as the build's commit has it, so what it defined there is unknown"
-        yield from self._second_startup(old)
-        yield from self._second_startup(new)
-        if gone := (old.defined & self.libraries.exports) - self._defined:
-            yield f"it no longer defines {self._named(gone)} as the libraries call it, so they would run the old code"
-        yield from self._hidden_definitions(new, new.defined)
-        yield from self._hidden_definitions(old, old.defined - new.defined)
-        if new.defined.isdisjoint(self.libraries.exports) and not self._registers_cuda_kernels(new):
-            yield "it defines nothing that the libraries export, so nothing would call it"
-
-    def _registers_cuda_kernels(self, source: CompiledSource) -> bool:
-        return source.kind.is_cuda and any("_stub" in name for name in source.startup & source.undefined)
-
-    def _second_startup(self, source: CompiledSource) -> Iterator[str]:
-        """The old code's start-up runs too. A CUDA kernel may register itself, as the last one to do so wins."""
-        hidden = {name for symbols in source.hidden.values() for name in symbols} - self.libraries.other_exports
-        shared = source.startup & (source.defined | (source.undefined & self.libraries.exports) | hidden)
-        if self._registers_cuda_kernels(source):
-            shared = set(filter(self.recipe.is_cuda_registration, source.startup))
-        if shared:
-            yield f"it registers or constructs something at start-up, which would happen twice: {self._named(shared)}"
-
-    def _hidden_definitions(self, source: CompiledSource, defined: set[str]) -> Iterator[str]:
-        """One is harmless if no other file of its library has its name in it."""
-        for library, hidden in source.hidden.items():
-            names = {plain_name(name): name for name in demangled(self.log, defined & hidden.keys()).values()}
-            if not names:
-                continue
-            for path, word in search_sources(self.tree, self.recipe, ["--word-regexp", "--fixed-strings"], names):
-                if self._may_be_part_of(library, path) and path not in self.ninja.objects:
-                    yield f"{names[word]} is hidden in {library}, so other files would call the old code (see {path})"
-
-    def _may_be_part_of(self, library: str, path: str) -> bool:
-        if not path.endswith(COMPILED_SUFFIXES + OTHER_SOURCE_SUFFIXES):
-            return True
-        kind = self.recipe.kind_of(path)
-        return not self.recipe.exclusion_of(path) and (kind is None or library in kind.libraries)
-
-    def _unknown_macros(self, source: CompiledSource) -> Iterator[str]:
-        conditions = MACRO_TEST.findall(read_text(self.tree.root / source.path))
-        tested = set(re.findall(r"\w+", "\n".join(conditions)))
-        unknown = [
-            name for name in self.config.unknown_macros if name in tested and f"-D{name}" not in source.kind.flags
-        ]
-        if unknown:
-            yield f"it depends on {listed(unknown)}, and the build does not tell whether that was set"
-
-
-def search_sources(tree: Tree, recipe: Recipe, flags: Sequence[str], patterns: Iterable[str]) -> list[tuple[str, str]]:
-    """Each path and matching text, in the tree's sources and in the wheel's generated headers."""
-    folders = [folder for folder in recipe.caller_folders if (tree.root / folder).is_dir()]
-    plain = ("--no-index", "-I", "-z", "--only-matching", "--no-color", "--no-line-number", "--no-column")
-    stdin = os.fsencode("\n".join(patterns))
-    output = tree.git.attempt("grep", *plain, *flags, "-f", "-", "--", *folders, stdin=stdin, log_output=False)
-    if output.code not in (0, 1):
-        raise Error(f"`git grep` failed:{indented(output.errors)}")
-    return [line.partition("\0")[::2] for line in output.text.splitlines()]
-
-
-def including_files(tree: Tree, recipe: Recipe, changes: Collection[str]) -> dict[str, str]:
-    """An objection to each source that an unchanged file includes, and so has a copy of."""
-    found = search_sources(tree, recipe, ["--extended-regexp"], [r'^ *# *include *[<"][^>"]*\.(cpp|c|cu)[>"]'])
-    reasons = {}
-    for path, line in found:
-        included = "/" + re.split(r'[<">]', line)[1]
-        for source in changes:
-            if f"/{source}".endswith(included) and path not in changes:
-                reasons[source] = f"{path} includes it, and has the old code inlined"
-    return reasons
-
-
-# ======================================================================================
-# Native sources: building
-# ======================================================================================
-
-READ_ONLY_PROGRAM = 0o555
-
-
-class NativeBuild:
-    """Makes an import run the user's changed sources, or changes nothing."""
-
-    def __init__(self, workspace: Workspace, debug: bool) -> None:
-        project = workspace.project
-        receipt = workspace.receipt
-        if obstacle := obstacle_to_building(project):
-            raise Error(obstacle, f"For a change to native code, run `{PROGRAM} clean` and build the project.")
-        assert project.recipe, "its lack is an obstacle"
-        if not receipt.build or not receipt.venv or workspace.venv_fault():
-            raise Error("this tree has no working build", f"To get one, {repair_advice(workspace)}.")
-        if workspace.has_local_build():
-            raise Error(
-                "a local build has replaced the binaries",
-                f"Go on with the project's own build, or run `{PROGRAM} sync --force` to replace it.",
-            )
-        self.workspace = workspace
-        self.tree = workspace.tree
-        self.log = workspace.log
-        self.recipe = project.recipe
-        self.build = receipt.build
-        self.debug = debug
-        self.folder = objects_folder(workspace)
-        self.old = receipt.overlay or Overlay()
-        for folder in set(self.tree.build_dir.glob("v1-*")) - {self.folder}:
-            remove(folder)
-
-    @cached_property
-    def _module(self) -> str:
-        path = first(filter(re.compile(self.recipe.module).fullmatch, self.workspace.receipt.files))
-        if path is None:
-            raise UnusableBuild(f"{self.build.version} has no extension module to link to", "Update nightly.py.")
-        return path
-
-    def _beside_module(self, name: str) -> str:
-        return f"{parent_of(self._module)}/{name}"
-
-    @cached_property
-    def _original(self) -> Path:
-        """Where the wheel's own module is now."""
-        placed = self.workspace.receipt.files
-        found = inspect_files(self.tree.root, {path: placed[path] for path in {self._module, *self.old.files}})
-        if damaged := [*found.missing, *found.altered]:
-            raise Error(
-                f"{listed(damaged)} is missing or was changed", f"To repair it, {repair_advice(self.workspace)}."
-            )
-        if self.old.files:
-            return self.tree.root / self._beside_module(ORIGINAL_MODULE)
-        return self.tree.root / self._module
-
-    def run(self, changes: NativeChanges) -> Workspace:
-        """Return the workspace as it is then."""
-        own = changes_to_build(self.tree.project, self.build, changes)
-        all_reasons = {path: why_not_buildable(self.workspace, path, change) for path, change in own.items()}
-        reasons = {path: reason for path, reason in all_reasons.items() if reason}
-        overlay = Overlay(fingerprints_of(self.tree.root, without_keys(own, reasons)), debug=self.debug)
-        kinds = {
-            path: kind
-            for path in overlay.sources
-            if path.endswith(COMPILED_SUFFIXES) and (kind := self.recipe.kind_of(path))
-        }
-        if not kinds and reasons:
-            raise NeedsFullBuild(reasons, notes=[])
-        if not kinds:
-            return self._put_in_place(overlay, {})
-        has_changed_header = any(path.endswith(HEADER_SUFFIXES) for path in reasons)
-        compiler = Compiler(self.workspace, self.recipe, self.debug, prefer_tree_headers=has_changed_header)
-        if any(kind.is_cpu_kernel for kind in kinds.values()):
-            overlay = overlay._replace(capabilities=compiler.capabilities)
-            if requested := requested_capability(self.recipe):
-                self.log.say(
-                    "Note", f"{self.recipe.capability_variable} is set, so kernels are built for {requested} too"
-                )
-        libraries = Task(partial(self._read_libraries, self._original, kinds.values()))
-        inclusions = Task(partial(including_files, self.tree, self.recipe, own))
-        ninja = self._compile(compiler, kinds, overlay, reasons, changes)
-        overlay = overlay._replace(objects=short_hash(str(fingerprints_of(self.folder, ninja.all_objects))))
-        if overlay == self.old._replace(files={}) and not reasons:
-            return self.workspace
-        with self.log.step("Linking", plural(len(ninja.all_objects), "object")):
-            sources = [
-                CompiledSource.read(ninja, libraries.result(), path, kind, ninja.objects[path])
-                for path, kind in kinds.items()
-            ]
-            original = OwnFile(self._original.read_bytes(), READ_ONLY_PROGRAM)
-            link_overlay(ninja, jumps_to_hidden_functions(sources, libraries.result()), original, overlay.capabilities)
-            check = EffectCheck(ninja, libraries.result(), sources)
-            objections = {source.path: reason for source in sources if (reason := first(check.objections_to(source)))}
-            objections |= inclusions.result() | self._newer_headers(ninja, changes)
-        REFUSALS_FORMAT.write(self.folder / REFUSALS_FILE, Refusals(objections, overlay.sources))
-        if reasons or objections:
-            raise NeedsFullBuild(reasons | objections, [f"There were no errors in compiling {listed(kinds)}."])
-        files = {
-            self._module: OwnFile((self.folder / "module.so").read_bytes(), READ_ONLY_PROGRAM),
-            self._beside_module(EDITS_LIBRARY): OwnFile((self.folder / EDITS_LIBRARY).read_bytes(), READ_ONLY_PROGRAM),
-            self._beside_module(ORIGINAL_MODULE): original,
-        }
-        return self._put_in_place(
-            overlay._replace(files={path: file.fingerprint for path, file in files.items()}), files
-        )
-
-    def _read_libraries(self, module: Path, kinds: Iterable[SourceKind]) -> Libraries:
-        libraries = Libraries(self.log, self.recipe, module, self.folder)
-        for kind in kinds:
-            libraries.tables_for(kind)  # while the compiler works
-        return libraries
-
-    def _compile(
-        self,
-        compiler: Compiler,
-        kinds: Mapping[str, SourceKind],
-        overlay: Overlay,
-        reasons: Mapping[str, str],
-        changes: NativeChanges,
-    ) -> Ninja:
-        ninja = Ninja(compiler, self.folder)
-        new_headers = without_keys(overlay.sources, kinds)
-        for source, kind in kinds.items():
-            ninja.add(source, kind, content=(overlay.sources[source], new_headers))
-        for source, text in self.tree.git.read_files(self.build.commit, list(kinds)).items():
-            ninja.add_old(source, kinds[source], text)
-        with self.log.step("Compiling", listed(kinds, 3)):
-            errors = ninja.run()
-        if errors is None:
-            return ninja
-        if reasons:
-            raise NeedsFullBuild(reasons, [f"The other sources do not compile against this build:\n{errors}"])
-        remedy = CORRECT_THE_SOURCE
-        if "No such file" in errors or "file not found" in errors:
-            remedy = (
-                "If that header is a submodule's, run `git submodule update --init --depth=1 third_party/NAME`. "
-                "pip has MKL's as mkl-include. For one that is generated, this edit needs a full build."
-            )
-        elif changes.others:
-            remedy += f" If it needs newer headers than the build has, {self.build.restack_advice()}."
-        raise CompileError(f"the compiler failed, so nothing was changed:\n{errors}", remedy)
-
-    def _newer_headers(self, ninja: Ninja, changes: NativeChanges) -> dict[str, str]:
-        """An objection to each source that includes one which the wheel lacks, and which others have changed."""
-        others = {self.tree.root / path for path in changes.others if not path.endswith(COMPILED_SUFFIXES)}
-        objections = {}
-        for source in ninja.objects:
-            if others and (newer := first(sorted(others & ninja.headers_of(source)))):
-                header = self.tree.relative(newer)
-                objections[source] = f"it includes {header}, which others have changed; {self.build.restack_advice()}"
-        return objections
-
-    def _put_in_place(self, overlay: Overlay, files: Mapping[str, OwnFile]) -> Workspace:
-        workspace = self.workspace
-        old = workspace.receipt
-        if overlay == old.overlay:
-            return workspace
-        if self.old.files and not files:
-            files = {self._module: OwnFile(self._original.read_bytes(), READ_ONLY_PROGRAM)}
-        with Journal(self.tree, workspace.venv, old) as journal:
-            new = journal.replace_files(self.tree.root, going=self.old.files, coming=files)
-            placed = {**without_keys(old.files, self.old.files), **new}
-            if placed.keys() != old.files.keys():
-                journal.write_excludes(ExcludeBlock.patterns_for(self.tree, placed))
-            if overlay.files:
-                self._check_import()
-            receipt = old._replace(files=placed, overlay=overlay)
-            journal.write_receipt(receipt)
-        return workspace._replace(receipt=receipt)
-
-    def _check_import(self) -> None:
-        with self.log.step("Checking", f"import {self.tree.project.package}"):
-            failure = self.workspace.import_failure(self.build)
-        if failure:
-            raise ImportFailure(failure, "Nothing was changed. If your source is right, this edit needs a full build.")
-
-    def write_compile_commands(self) -> int:
-        """For every source that the recipe covers. Return their number."""
-        tree = self.tree
-        if os.path.lexists(tree.root / COMPILE_COMMANDS) and not tree.has_our_compile_commands():
-            raise Error(f"{tree.root / COMPILE_COMMANDS} is yours, or was changed", "Move it away, and run this again.")
-        compiler = Compiler(self.workspace, self.recipe, self.debug, prefer_tree_headers=True)
-        entries = []
-        for source in sorted({*tree.git.records("ls-files"), *tree.new_native_files()}):
-            kind = self.recipe.kind_of(source)
-            if kind and source.endswith((".cpp", ".c")) and not kind.is_cuda:
-                arguments = compiler.commands_for(tree.root / source, kind)[0]
-                entries.append({"directory": str(tree.root), "file": str(tree.root / source), "arguments": arguments})
-        text = json.dumps(entries, indent=1) + "\n"
-        with Journal(tree, self.workspace.venv, self.workspace.receipt) as journal:
-            for folder in (tree.build_dir, tree.root):
-                journal.replace_files(folder, going=(), coming={COMPILE_COMMANDS: OwnFile(text.encode())})
-            journal.write_excludes(ExcludeBlock.patterns_for(tree, self.workspace.receipt.files))
-        return len(entries)
-
-
 # ######################################################################################
 # Part 6: Commands
 # ######################################################################################
 
+# Each has its own flags, and prints its result. Only this part knows which is running.
+#
+#   Options                    `Options` has a field for every flag; `Flags` has those that commands share
+#   What commands share        `Command`, `Invocation`; `Update` plans, applies and reports a change
+#   checkout                   with --pr
+#   pull                       with --restack, and git's settings
+#   sync and prep-editable     one command, under the name that suits the project
+#   rollback                   and its refusals
+#   status and list            which only read
+#   build                      its flags and its report
+#   run and hooks              which make the binaries follow HEAD without a network
+#   clean and cache            which delete
+#   bisect                     over nightlies, and then over commits
+#   manifest                   pins a ROCm build's sources
+#   main                       parsing the command line, exit codes and failures as JSON; `main`
+
 # ======================================================================================
 # Options
 # ======================================================================================
+
+# ---- The parsed command line ---------------------------------------------------------
 
 
 class Options(NamedTuple):
@@ -13835,15 +13865,13 @@ class Options(NamedTuple):
         return BuildSearch(workspace, sources, self.selection(workspace), interpreter, editables)
 
 
-# ======================================================================================
-# Flags that several commands share
-# ======================================================================================
+# ---- Flags that several commands share -----------------------------------------------
 
-DATE_ARGUMENT = re.compile(r"(?P<year>[0-9]{4})-?(?P<month>[0-9]{2})-?(?P<day>[0-9]{2})")
+_DATE_ARGUMENT = re.compile(r"(?P<year>[0-9]{4})-?(?P<month>[0-9]{2})-?(?P<day>[0-9]{2})")
 
 
 def date_argument(text: str) -> date:
-    day = date_from(DATE_ARGUMENT.fullmatch(text.strip()))
+    day = date_from(_DATE_ARGUMENT.fullmatch(text.strip()))
     if day is None:
         raise argparse.ArgumentTypeError(f"{text!r} is not a date like 2026-12-24 or 20261224")
     return day
@@ -13862,7 +13890,7 @@ def path_argument(text: str) -> str:
     return text
 
 
-def variant_argument(family: str, examples: str, text: str) -> Variant:
+def _variant_argument(family: str, examples: str, text: str) -> Variant:
     text = text.strip().lower()
     variant = Variant.parse(text) or Variant.parse(family + text)
     if not variant or variant.family != family:
@@ -13870,7 +13898,7 @@ def variant_argument(family: str, examples: str, text: str) -> Variant:
     return variant
 
 
-def manifest_argument(text: str) -> dict[str, PinnedSource]:
+def _manifest_argument(text: str) -> dict[str, PinnedSource]:
     sources = read_manifest(user_path(path_argument(text)))
     pinned = {project.name: sources[project.manifest_key] for project in PROJECTS if project.manifest_key in sources}
     if not pinned:
@@ -13914,7 +13942,7 @@ class Flags:
             dest="variant",
             nargs="?",
             const=Variant(family),
-            type=partial(variant_argument, family, examples),
+            type=partial(_variant_argument, family, examples),
             metavar=metavar,
             help=help,
         )
@@ -14023,15 +14051,17 @@ class Flags:
 
     def add_flags_with_manifest(self) -> None:
         pins = self.add_nightly_flags()
-        pins.add("--manifest", type=manifest_argument, metavar="FILE", help="that a ROCm manifest pins")
+        pins.add("--manifest", type=_manifest_argument, metavar="FILE", help="that a ROCm manifest pins")
 
 
 # ======================================================================================
 # What commands share
 # ======================================================================================
 
+# ---- Invocations ---------------------------------------------------------------------
 
-OUR_VARIABLES = (
+
+_OUR_VARIABLES = (
     "NIGHTLY_CACHE_DIR",
     "NIGHTLY_CACHE_MAX_SIZE",
     "NIGHTLY_INDEX_URL",
@@ -14061,7 +14091,7 @@ class Invocation(NamedTuple):
     def open_log(self, home: Path, header: Sequence[str] | None = None) -> None:
         """Keep a log of this run under that folder. A dry run keeps none."""
         if not self.options.dry_run and not self.log.folder:
-            header = header or log_header(self.log)
+            header = header or _log_header(self.log)
             with contextlib.suppress(PermissionError, NotADirectoryError):  # what needs that folder next says why
                 self.log.open(home / "log", [PROGRAM, *self.argv], header)
 
@@ -14070,7 +14100,7 @@ class Invocation(NamedTuple):
         if self.options.dry_run:
             Git.checked_version(self.log)
             return self.find_tree()
-        header = Task(partial(log_header, self.log))
+        header = Task(partial(_log_header, self.log))
         home = Cache.home()
         try:
             tree = self.find_tree()
@@ -14096,7 +14126,7 @@ class Command(NamedTuple):
 COMMANDS: dict[str, Command] = {}  # in the order of the help
 
 
-def log_header(log: Log) -> list[str]:
+def _log_header(log: Log) -> list[str]:
     """What someone else needs to reproduce a run."""
     import platform
 
@@ -14110,7 +14140,7 @@ def log_header(log: Log) -> list[str]:
         f"GPU, as the kernel has it: {Hardware.from_kernel()}",
         f"folder: {Path.cwd()}",
     ]
-    for name in OUR_VARIABLES:
+    for name in _OUR_VARIABLES:
         if value := variable(name):
             lines.append(f"{name}={redact_argument(value)}")
     return lines
@@ -14125,33 +14155,7 @@ def confirm(question: str) -> bool:
     return answer.strip().lower() in ("y", "yes")
 
 
-def require_usable_venv(workspace: Workspace, options: Options) -> None:
-    """Refuse a folder that we can neither use nor replace."""
-    venv = workspace.venv
-    if not venv.exists:
-        if (venv.path / "conda-meta").is_dir():
-            raise Error(
-                f"{venv.path} is a conda environment, and nightly.py needs a venv",
-                f"Leave out -p, and give --python {venv.python} to make one with that interpreter.",
-            )
-        is_empty_folder = venv.path.is_dir() and not os.listdir(venv.path)
-        if os.path.lexists(venv.path) and not is_empty_folder:
-            raise Error(f"{venv.path} exists and is not a venv", "Choose another folder with -p, or move this one.")
-    elif options.fresh:
-        venv.require_deletable(workspace.tree)
-        if not (options.yes or options.dry_run or confirm(f"Delete and rebuild the venv {venv.path}?")):
-            raise Error(f"--fresh would delete the venv {venv.path}", "Add -y to agree to that.")
-    elif fault := workspace.venv_fault():
-        raise Error(f"the venv {venv.path} {fault}", "Add --fresh to rebuild it, or choose another with -p.")
-
-
-def warn_of_needless_without(workspace: Workspace, without: Sequence[str]) -> None:
-    added = []
-    if last := workspace.receipt.last_build:
-        added = [required_name(text) for text in last.extras]
-    for name in unique(map(canonical, without)):
-        if name not in added:
-            workspace.log.warn(f"--without {name} changes nothing, as --with has added only: {listed(added)}")
+# ---- Pruning the cache ---------------------------------------------------------------
 
 
 def entries_of_branches(log: Log) -> dict[str, list[str]]:
@@ -14210,6 +14214,38 @@ def prune_to_limit(log: Log, size_limit: float) -> None:
         log.say("Pruned", f"{plural(len(dropped), 'unused wheel')}, to keep the cache within its size")
 
 
+# ---- Giving a tree a build -----------------------------------------------------------
+
+
+def _require_usable_venv(workspace: Workspace, options: Options) -> None:
+    """Refuse a folder that we can neither use nor replace."""
+    venv = workspace.venv
+    if not venv.exists:
+        if (venv.path / "conda-meta").is_dir():
+            raise Error(
+                f"{venv.path} is a conda environment, and nightly.py needs a venv",
+                f"Leave out -p, and give --python {venv.python} to make one with that interpreter.",
+            )
+        is_empty_folder = venv.path.is_dir() and not os.listdir(venv.path)
+        if os.path.lexists(venv.path) and not is_empty_folder:
+            raise Error(f"{venv.path} exists and is not a venv", "Choose another folder with -p, or move this one.")
+    elif options.fresh:
+        venv.require_deletable(workspace.tree)
+        if not (options.yes or options.dry_run or confirm(f"Delete and rebuild the venv {venv.path}?")):
+            raise Error(f"--fresh would delete the venv {venv.path}", "Add -y to agree to that.")
+    elif fault := workspace.venv_fault():
+        raise Error(f"the venv {venv.path} {fault}", "Add --fresh to rebuild it, or choose another with -p.")
+
+
+def _warn_of_needless_without(workspace: Workspace, without: Sequence[str]) -> None:
+    added = []
+    if last := workspace.receipt.last_build:
+        added = [required_name(text) for text in last.extras]
+    for name in unique(map(canonical, without)):
+        if name not in added:
+            workspace.log.warn(f"--without {name} changes nothing, as --with has added only: {listed(added)}")
+
+
 @contextlib.contextmanager
 def changing_tree(tree: Tree, options: Options) -> Iterator[tuple[Workspace, Sources]]:
     """Lock the workspace and open its sources. The cache is pruned afterwards."""
@@ -14234,9 +14270,9 @@ class Update(NamedTuple):
         """Refuse what cannot work, before anything is downloaded."""
         Update.require_command(workspace.tree, options.command)
         search = options.start_search(workspace, sources, uses_venv=not options.no_install)
-        warn_of_needless_without(workspace, options.without)
+        _warn_of_needless_without(workspace, options.without)
         if not options.no_install:
-            require_usable_venv(workspace, options)
+            _require_usable_venv(workspace, options)
         return Update(options, search)
 
     def plan(self, cached: CachedBuild, move: Move | None = None, rolling_back: PastChange | None = None) -> Plan:
@@ -14247,7 +14283,7 @@ class Update(NamedTuple):
             head = search.workspace.head
             if move:
                 head = move.after
-            target = with_tools(search.workspace, target, head.commit)
+            target = target.with_tools(search.workspace, head.commit)
         with search.log.step_if_slow("Checking", "the files in the tree and in the venv"):
             return Plan.make(search.workspace, target, options.setup(), search.sources.pip_settings, move, rolling_back)
 
@@ -14275,9 +14311,9 @@ class Update(NamedTuple):
                 "uninstall a tool to have it follow the checkout"
             )
         if self.options.variant:
-            warn_of_hardware(before.log, cached.build)
+            _warn_of_hardware(before.log, cached.build)
         elif not self.options.auto and not rolling_back:
-            warn_of_new_variant(before, cached.build)
+            _warn_of_new_variant(before, cached.build)
         if self.options.dry_run:
             cached.wait()
             show_plan(before, plan, self.options)
@@ -14296,7 +14332,7 @@ class Update(NamedTuple):
             before.tree.suggest_fetching(cached.build)
         changed = plan.has_changes or after.receipt.build != before.receipt.build
         status = Status.read(after, check_files=False, known_changes=plan.native_changes)
-        report_update(status, cached.build, changed, self.options)
+        _report_update(status, cached.build, changed, self.options)
 
     @staticmethod
     def require_command(tree: Tree, command: str) -> None:
@@ -14310,7 +14346,10 @@ class Update(NamedTuple):
             )
 
 
-def warn_of_hardware(log: Log, build: Build) -> None:
+# ---- Reporting a change --------------------------------------------------------------
+
+
+def _warn_of_hardware(log: Log, build: Build) -> None:
     variant = Variant.parse(build.variant)
     if not variant or variant.family != "cuda" or not variant.is_exact:
         return
@@ -14318,14 +14357,14 @@ def warn_of_hardware(log: Log, build: Build) -> None:
         log.warn(f"{objection}; --auto picks a build that this machine can run")
 
 
-def warn_of_new_variant(workspace: Workspace, build: Build) -> None:
+def _warn_of_new_variant(workspace: Workspace, build: Build) -> None:
     last = workspace.receipt.last_build
     # A plain `cuda` is a release that has no flavours.
     if last and last.variant != build.variant and "cuda" not in (last.variant, build.variant):
         workspace.log.warn(f"this build is {build.variant}, where the last one was {last.variant}")
 
 
-def was_built_for(dist: Dist, name: str, version: str) -> bool:
+def _was_built_for(dist: Dist, name: str, version: str) -> bool:
     """As far as its pin, or else its series and its date, and its variant tell."""
     if variants_differ(dist.version, version):
         return False
@@ -14336,12 +14375,12 @@ def was_built_for(dist: Dist, name: str, version: str) -> bool:
     return date_of(dist.version) in (date_of(version), None)
 
 
-def warn_of_dependent_checkouts(workspace: Workspace, build: Build) -> None:
+def _warn_of_dependent_checkouts(workspace: Workspace, build: Build) -> None:
     """Checkouts in the same venv that are built against this one have to follow it."""
     name = workspace.project.name
     for dist in workspace.venv.checkouts().values():
         project = project_named(dist.name)
-        if project is None or project.built_against != name or was_built_for(dist, name, build.version):
+        if project is None or project.built_against != name or _was_built_for(dist, name, build.version):
             continue
         command = "sync"  # as `pull` never goes back
         if version_order(dist.version).built < version_order(build.version).built:
@@ -14385,13 +14424,13 @@ def headers_note(before: Workspace, after: Workspace) -> str | None:
     return f"headers have changed: {headers.advice}"
 
 
-def report_update(status: Status, build: Build, changed: bool, options: Options) -> None:
+def _report_update(status: Status, build: Build, changed: bool, options: Options) -> None:
     workspace = status.workspace
     log = workspace.log
     is_silent = options.quiet and options.command == "pull" and not changed and not status.problems  # for cron
     if not is_silent:
         status.warn_of_source(build)
-        warn_of_dependent_checkouts(workspace, build)
+        _warn_of_dependent_checkouts(workspace, build)
     if options.no_install:
         venv = ""
         next_step = ("install", shlex.join(["pip", "install", "-e", str(workspace.tree.source)]))
@@ -14421,15 +14460,17 @@ def report_update(status: Status, build: Build, changed: bool, options: Options)
 
 
 # ======================================================================================
-# Pull requests
+# checkout
 # ======================================================================================
+
+# ---- Pull requests -------------------------------------------------------------------
 
 # A pull request's commits are rebased under a committer of their own, which tells them from
 # the user's later. The dates are the author's, so the same push gives the same commits again.
-PULL_REQUEST_FLAGS = ("--force-rebase", "--committer-date-is-author-date", "--no-gpg-sign")
+_PULL_REQUEST_FLAGS = ("--force-rebase", "--committer-date-is-author-date", "--no-gpg-sign")
 
 
-def pull_request_argument(text: str) -> int:
+def _pull_request_argument(text: str) -> int:
     if not re.fullmatch(r"#?[0-9]{1,9}", text.strip()):
         raise argparse.ArgumentTypeError(f"{text!r} is not the number of a pull request")
     return numbers_in(text)[0]
@@ -14443,7 +14484,7 @@ def upstream_part_to_drop(upstream: Upstream, tip: str, onto: str) -> str | None
     return fork_point
 
 
-class PullRequest(NamedTuple):
+class _PullRequest(NamedTuple):
     number: int
     branch: str  # ours for it
 
@@ -14464,7 +14505,7 @@ class PullRequest(NamedTuple):
     def _rebased(self, upstream: Upstream, onto: str) -> str:
         tip = upstream.pull_request(self.number)
         since = upstream_part_to_drop(upstream, tip, onto)
-        move = Move(Head(None, onto), ["rebase", *PULL_REQUEST_FLAGS], onto, since)
+        move = Move(Head(None, onto), ["rebase", *_PULL_REQUEST_FLAGS], onto, since)
         committer = {"GIT_COMMITTER_NAME": "nightly.py", "GIT_COMMITTER_EMAIL": self.committer}
         try:
             with Rehearsal.start(upstream.tree, Head(None, tip), committer) as rehearsal:
@@ -14507,17 +14548,15 @@ class PullRequest(NamedTuple):
         return Move(Head(self.branch, commit), branches={self.branch: BranchMove(tip, commit)})
 
 
-# ======================================================================================
-# checkout
-# ======================================================================================
+# ---- The command ---------------------------------------------------------------------
 
 
-def add_checkout_flags(flags: Flags) -> None:
+def _add_checkout_flags(flags: Flags) -> None:
     flags.add("-b", "--branch", help="create this branch there (default: detach)")
     flags.add(
         "--pr",
         dest="pull_request",
-        type=pull_request_argument,
+        type=_pull_request_argument,
         metavar="N",
         help="put that pull request's commits on top (default branch: pr-N)",
     )
@@ -14525,7 +14564,7 @@ def add_checkout_flags(flags: Flags) -> None:
     flags.add_flags_with_manifest()
 
 
-def is_valid_branch_name(git: Git, branch: str) -> bool:
+def _is_valid_branch_name(git: Git, branch: str) -> bool:
     # Git would read a leading dash as an option.
     if branch in ("", "@") or branch.startswith("-"):
         return False
@@ -14533,8 +14572,8 @@ def is_valid_branch_name(git: Git, branch: str) -> bool:
     return git.ask("check-ref-format", "--branch", branch) == branch
 
 
-def require_new_branch(git: Git, branch: str) -> None:
-    if not is_valid_branch_name(git, branch):
+def _require_new_branch(git: Git, branch: str) -> None:
+    if not _is_valid_branch_name(git, branch):
         raise Error(f"{branch!r} is not a valid branch name", "Choose another after -b.")
     existing = git.run("for-each-ref", "--format=%(refname:lstrip=2)", "refs/heads", log_output=False)
     for other in existing.split("\n"):
@@ -14550,7 +14589,7 @@ def require_new_branch(git: Git, branch: str) -> None:
             )
 
 
-def refuse_to_leave_commits_behind(workspace: Workspace, destination: str) -> None:
+def _refuse_to_leave_commits_behind(workspace: Workspace, destination: str) -> None:
     """Commits that were made on a detached HEAD would be left on no branch."""
     if workspace.head.branch:
         return
@@ -14563,7 +14602,7 @@ def refuse_to_leave_commits_behind(workspace: Workspace, destination: str) -> No
         )
 
 
-def checkout(invocation: Invocation) -> None:
+def _checkout(invocation: Invocation) -> None:
     options = invocation.options
     tree = invocation.find_tree_and_open_log()
     with changing_tree(tree, options) as (workspace, sources):
@@ -14572,15 +14611,15 @@ def checkout(invocation: Invocation) -> None:
         pull_request = None
         if options.pull_request is not None:
             branch = branch or f"pr-{options.pull_request}"
-            pull_request = PullRequest(options.pull_request, branch)
+            pull_request = _PullRequest(options.pull_request, branch)
         if branch is not None and not (pull_request and branch in tree.git.branch_tips()):
-            require_new_branch(tree.git, branch)
+            _require_new_branch(tree.git, branch)
         update = Update.start(workspace, sources, options)
         cached = choose_nightly(update.search, newest_usable)
         commit = cached.build.commit
         sources.upstream.fetch(commit)
         if not options.force:
-            refuse_to_leave_commits_behind(workspace, commit)
+            _refuse_to_leave_commits_behind(workspace, commit)
         move = Move(Head(branch, commit), creates_branch=branch is not None)
         if pull_request:
             move = pull_request.move(sources.upstream, workspace.head, commit)
@@ -14594,16 +14633,17 @@ Command(
     name="checkout",
     summary="switch to a build's commit, and get its binaries and a venv",
     example="-b my-fix --cuda",
-    add_flags=add_checkout_flags,
-    run=checkout,
+    add_flags=_add_checkout_flags,
+    run=_checkout,
 ).register()
+
 
 # ======================================================================================
 # pull
 # ======================================================================================
 
 
-def add_pull_flags(flags: Flags) -> None:
+def _add_pull_flags(flags: Flags) -> None:
     flags.add_switch("--rebase", help="rebase instead of merging (default: as `git pull` would)")
     flags.add_negation("rebase", help="merge, whatever git's settings say")
     flags.add_autostash_flag()
@@ -14613,14 +14653,14 @@ def add_pull_flags(flags: Flags) -> None:
     flags.add_nightly_flags()
 
 
-class PullSettings(NamedTuple):
+class _PullSettings(NamedTuple):
     """What `git pull` would do, given the flags and the config."""
 
     method: Sequence[str]  # git's command, up to the commit
     autostash: bool
 
     @staticmethod
-    def of(workspace: Workspace, options: Options) -> PullSettings:
+    def of(workspace: Workspace, options: Options) -> _PullSettings:
         git = workspace.tree.git
         method = ["merge"]
         if options.restack and options.rebase is False:
@@ -14636,10 +14676,10 @@ class PullSettings(NamedTuple):
         autostash = options.autostash
         if autostash is None:
             autostash = git.first_setting("pull.autoStash", f"{method[0]}.autoStash") == "true"
-        return PullSettings(method, autostash)
+        return _PullSettings(method, autostash)
 
 
-def work_out_pull(workspace: Workspace, move: Move, settings: PullSettings, keep_conflicts: bool) -> Move:
+def _work_out_pull(workspace: Workspace, move: Move, settings: _PullSettings, keep_conflicts: bool) -> Move:
     try:
         return rehearse(workspace.tree, workspace.head, move, settings.autostash)
     except Conflict as conflict:
@@ -14649,7 +14689,7 @@ def work_out_pull(workspace: Workspace, move: Move, settings: PullSettings, keep
     return move.handed_to_git(settings.autostash)
 
 
-def refuse_downgrade(workspace: Workspace, upstream: Upstream, build: Build) -> None:
+def _refuse_downgrade(workspace: Workspace, upstream: Upstream, build: Build) -> None:
     """Refuse if the branch has source that the present binaries reflect, and the new ones would not."""
     last = workspace.receipt.build
     if not last or last.commit == build.commit:
@@ -14664,7 +14704,7 @@ def refuse_downgrade(workspace: Workspace, upstream: Upstream, build: Build) -> 
         )
 
 
-def refuse_to_merge_another_series(workspace: Workspace, sources: Sources, wheel: Wheel) -> None:
+def _refuse_to_merge_another_series(workspace: Workspace, sources: Sources, wheel: Wheel) -> None:
     series = Series.of_checkout(workspace)
     if series is None:
         return
@@ -14682,12 +14722,12 @@ def refuse_to_merge_another_series(workspace: Workspace, sources: Sources, wheel
         )
 
 
-def pull(invocation: Invocation) -> None:
+def _pull(invocation: Invocation) -> None:
     options = invocation.options
     tree = invocation.find_tree_and_open_log()
     with changing_tree(tree, options) as (workspace, sources):
         update = Update.start(workspace, sources, options)
-        settings = PullSettings.of(workspace, options)
+        settings = _PullSettings.of(workspace, options)
         tree.require_movable(settings.autostash)
         cached = choose_nightly(update.search, newest_without_downgrade)
         commit = cached.build.commit
@@ -14696,30 +14736,31 @@ def pull(invocation: Invocation) -> None:
         if options.restack:
             since = upstream_part_to_drop(sources.upstream, workspace.head.commit, onto=commit)
         if not since and sources.upstream.is_ancestor(commit, workspace.head.commit):
-            refuse_downgrade(workspace, sources.upstream, cached.build)
+            _refuse_downgrade(workspace, sources.upstream, cached.build)
             update.carry_out(cached)
             return
         if not options.wheel and not options.wheel_version:
-            refuse_to_merge_another_series(workspace, sources, cached.build.main_wheel)
+            _refuse_to_merge_another_series(workspace, sources, cached.build.main_wheel)
         tree.require_shared_history("HEAD", commit)
         move = Move(Head(workspace.head.branch, commit), settings.method, onto=commit, since=since)
-        update.carry_out(cached, work_out_pull(workspace, move, settings, options.keep_conflicts))
+        update.carry_out(cached, _work_out_pull(workspace, move, settings, options.keep_conflicts))
 
 
 Command(
     name="pull",
     summary="merge or rebase onto the newest build's commit, and get its binaries",
     example="--rebase",
-    add_flags=add_pull_flags,
-    run=pull,
+    add_flags=_add_pull_flags,
+    run=_pull,
 ).register()
+
 
 # ======================================================================================
 # sync and prep-editable
 # ======================================================================================
 
 
-def add_prep_editable_flags(flags: Flags) -> None:
+def _add_prep_editable_flags(flags: Flags) -> None:
     flags.add_numbered_variant("cuda", "12 or 13", metavar="12|13", help="the flavour")
     flags.add_switch("--no-install", help="only prepare the files, for `pip install -e`")
     flags.add("--editable-version", type=version_argument, metavar="V", help="what VERSION.EDITABLE says")
@@ -14729,7 +14770,7 @@ def add_prep_editable_flags(flags: Flags) -> None:
     flags.add_venv_flags()
 
 
-def sync(invocation: Invocation) -> None:
+def _sync(invocation: Invocation) -> None:
     options = invocation.options._replace(repair=True)
     tree = invocation.find_tree_and_open_log()
     with changing_tree(tree, options) as (workspace, sources):
@@ -14742,29 +14783,30 @@ Command(
     summary="get the binaries for the commit you are on, without moving HEAD",
     example="--auto",
     add_flags=Flags.add_flags_with_manifest,
-    run=sync,
+    run=_sync,
 ).register()
 Command(
     name="prep-editable",
     summary="make CUTLASS's CuTeDSL importable from source",
     example="--cuda 13",
-    add_flags=add_prep_editable_flags,
-    run=sync,
+    add_flags=_add_prep_editable_flags,
+    run=_sync,
 ).register()
+
 
 # ======================================================================================
 # rollback
 # ======================================================================================
 
 
-def add_rollback_flags(flags: Flags) -> None:
+def _add_rollback_flags(flags: Flags) -> None:
     flags.add_autostash_flag()
     flags.add_change_flags()
     flags.add_source_flags()
     flags.add_installer_flags()
 
 
-def choices_of_build(build: Build) -> list[str]:
+def _choices_of_build(build: Build) -> list[str]:
     pin = shlex.join(build.pin_flags())
     return [
         f"take only the old binaries:   {PROGRAM} sync {pin}",
@@ -14772,7 +14814,7 @@ def choices_of_build(build: Build) -> list[str]:
     ]
 
 
-def refuse_after_users_own_update(workspace: Workspace) -> None:
+def _refuse_after_users_own_update(workspace: Workspace) -> None:
     """A hook has brought a newer build, after a merge or a rebase that the user made with git."""
     receipt = workspace.receipt
     last = receipt.previous
@@ -14783,13 +14825,13 @@ def refuse_after_users_own_update(workspace: Workspace) -> None:
     if build_order(last.build.version) < build_order(receipt.build.version):
         raise Error(
             f"you came to {receipt.build.version} with git, and rollback undoes only what nightly.py did",
-            "Nothing was changed. You can:" + indented("\n".join(choices_of_build(last.build))),
+            "Nothing was changed. You can:" + indented("\n".join(_choices_of_build(last.build))),
         )
 
 
-def later_work_error(workspace: Workspace, previous: PastChange) -> Error:
+def _later_work_error(workspace: Workspace, previous: PastChange) -> Error:
     after = previous.after
-    choices = choices_of_build(previous.build)
+    choices = _choices_of_build(previous.build)
     if workspace.head.branch == after.branch and workspace.tree.git.is_ancestor(after.commit, "HEAD"):
         rebase = f"git rebase --onto {previous.before.commit[:12]} {after.commit[:12]}"
         choices.append(f"move your commits back:       {rebase} && {PROGRAM} sync")
@@ -14799,7 +14841,7 @@ def later_work_error(workspace: Workspace, previous: PastChange) -> Error:
     )
 
 
-def move_back(workspace: Workspace, previous: PastChange, options: Options) -> Move | None:
+def _move_back(workspace: Workspace, previous: PastChange, options: Options) -> Move | None:
     """The move that undoes the last change's, provided that it drops nothing."""
     before = previous.before
     after = previous.after
@@ -14807,7 +14849,7 @@ def move_back(workspace: Workspace, previous: PastChange, options: Options) -> M
         return None
     workspace.tree.require_movable(options.autostash)
     if workspace.head != after:
-        raise later_work_error(workspace, previous)
+        raise _later_work_error(workspace, previous)
     move = Move(before, branches=reversed_moves(previous.branches))
     if previous.created_branch:
         move = move._replace(delete_branch=after.branch)
@@ -14825,10 +14867,10 @@ def move_back(workspace: Workspace, previous: PastChange, options: Options) -> M
     return move._replace(after=Head(None, before.commit))
 
 
-def rollback(invocation: Invocation) -> None:
+def _rollback(invocation: Invocation) -> None:
     tree = invocation.find_tree_and_open_log()
     with changing_tree(tree, invocation.options) as (workspace, sources):
-        refuse_after_users_own_update(workspace)
+        _refuse_after_users_own_update(workspace)
         previous = workspace.receipt.users_last_change
         if not previous:
             raise Error(
@@ -14837,7 +14879,7 @@ def rollback(invocation: Invocation) -> None:
             )
         options = invocation.options._replace(no_install=not workspace.receipt.venv)
         update = Update.start(workspace, sources, options)
-        move = move_back(workspace, previous, options)
+        move = _move_back(workspace, previous, options)
         if move:
             move = rehearse(tree, workspace.head, move, options.autostash)
         build = previous.build
@@ -14855,16 +14897,19 @@ Command(
     name="rollback",
     summary="return to the previous build",
     example="--offline",
-    add_flags=add_rollback_flags,
-    run=rollback,
+    add_flags=_add_rollback_flags,
+    run=_rollback,
 ).register()
 
+
 # ======================================================================================
-# status
+# status and list
 # ======================================================================================
 
+# ---- status --------------------------------------------------------------------------
 
-def add_status_flags(flags: Flags) -> None:
+
+def _add_status_flags(flags: Flags) -> None:
     flags.add_switch(
         "--check",
         help="also compare content and import it; exit 1 on a problem, or a native change that is not live",
@@ -14873,7 +14918,7 @@ def add_status_flags(flags: Flags) -> None:
     flags.add_json_flag()
 
 
-def show_status(invocation: Invocation) -> int:
+def _show_status(invocation: Invocation) -> int:
     log = invocation.log
     options = invocation.options
     workspace = Workspace.of(invocation.find_tree(), salvage=True)
@@ -14898,16 +14943,15 @@ Command(
     name="status",
     summary="show the build in place, and what is wrong",
     example="--check",
-    add_flags=add_status_flags,
-    run=show_status,
+    add_flags=_add_status_flags,
+    run=_show_status,
 ).register()
 
-# ======================================================================================
-# list
-# ======================================================================================
+
+# ---- list ----------------------------------------------------------------------------
 
 
-def add_list_flags(flags: Flags) -> None:
+def _add_list_flags(flags: Flags) -> None:
     flags.add_json_flag()
     flags.add_variant_flags()
     flags.add_source_flags()
@@ -14916,7 +14960,7 @@ def add_list_flags(flags: Flags) -> None:
     group.add_prefix_flag()
 
 
-def wheel_json(wheel: Wheel, entries: Sequence[Entry], in_place: Build | None) -> Json:
+def _wheel_json(wheel: Wheel, entries: Sequence[Entry], in_place: Build | None) -> Json:
     variant = None
     if wheel.date or local_part(wheel.version):
         variant = str(wheel.variant or CPU)
@@ -14930,7 +14974,7 @@ def wheel_json(wheel: Wheel, entries: Sequence[Entry], in_place: Build | None) -
     }
 
 
-def list_builds(invocation: Invocation) -> None:
+def _list_builds(invocation: Invocation) -> None:
     log = invocation.log
     options = invocation.options
     workspace = Workspace.of(invocation.find_tree(), options.venv_path)
@@ -14938,7 +14982,7 @@ def list_builds(invocation: Invocation) -> None:
     search = options.start_search(workspace, sources, uses_venv=False)
     wheels = publisher_of(workspace.project).available_wheels(search)
     entries = sources.cache.entries_of(workspace.project.name)
-    rows = [wheel_json(wheel, entries, workspace.receipt.build) for wheel in wheels]
+    rows = [_wheel_json(wheel, entries, workspace.receipt.build) for wheel in wheels]
     if options.json:
         log.json(rows)
         return
@@ -14953,23 +14997,24 @@ Command(
     name="list",
     summary="show the builds on the index",
     example="--cuda 13.0",
-    add_flags=add_list_flags,
-    run=list_builds,
+    add_flags=_add_list_flags,
+    run=_list_builds,
 ).register()
+
 
 # ======================================================================================
 # build
 # ======================================================================================
 
 
-def add_build_flags(flags: Flags) -> None:
+def _add_build_flags(flags: Flags) -> None:
     flags.add_switch("--debug", help="compile with -O0 -g, for a debugger")
     flags.add_switch("--compile-commands", help=f"only write {COMPILE_COMMANDS}, for clangd and clang-tidy")
     flags.add_base_flag()
     flags.add_json_flag()
 
 
-def report_build(status: Status, changed: bool, as_json: bool) -> None:
+def _report_build(status: Status, changed: bool, as_json: bool) -> None:
     log = status.workspace.log
     if build := status.workspace.receipt.build:
         status.warn_of_source(build)
@@ -14986,7 +15031,7 @@ def report_build(status: Status, changed: bool, as_json: bool) -> None:
     log.table(status.describe_problems())
 
 
-def build_sources(invocation: Invocation) -> None:
+def _build_sources(invocation: Invocation) -> None:
     options = invocation.options
     tree = invocation.find_tree_and_open_log()
     with Workspace.locked(tree, None, dry_run=False, wait=options.may_wait) as workspace:
@@ -15007,23 +15052,26 @@ def build_sources(invocation: Invocation) -> None:
         changes = NativeChanges(changes.own)
     status = Status.read(after, check_files=False, known_changes=changes)
     changed = after.receipt.files != workspace.receipt.files
-    report_build(status, changed, options.json)
+    _report_build(status, changed, options.json)
 
 
 Command(
     name="build",
     summary="compile the C++ and CUDA files that you have changed, and make them run",
     example="--debug",
-    add_flags=add_build_flags,
-    run=build_sources,
+    add_flags=_add_build_flags,
+    run=_build_sources,
 ).register()
 
+
 # ======================================================================================
-# Following HEAD
+# run and hooks
 # ======================================================================================
 
+# ---- Following HEAD ------------------------------------------------------------------
 
-def is_still_in_place(workspace: Workspace, build: Build, committed: NativeChanges) -> bool:
+
+def _is_still_in_place(workspace: Workspace, build: Build, committed: NativeChanges) -> bool:
     """Can git's move have changed nothing that we placed? That is far quicker to see than to plan."""
     receipt = workspace.receipt
     tree = workspace.tree
@@ -15036,7 +15084,7 @@ def is_still_in_place(workspace: Workspace, build: Build, committed: NativeChang
     return receipt.files.keys().isdisjoint(tree.git.changes(receipt.head, "HEAD"))
 
 
-def was_passed_over_by_user(workspace: Workspace, build: Build) -> bool:
+def _was_passed_over_by_user(workspace: Workspace, build: Build) -> bool:
     """Did the user choose the build in place although that one fitted, and has HEAD only gained commits since?"""
     receipt = workspace.receipt
     git = workspace.tree.git
@@ -15047,7 +15095,7 @@ def was_passed_over_by_user(workspace: Workspace, build: Build) -> bool:
     return git.is_ancestor(build.commit, receipt.head) and git.is_ancestor(receipt.head, "HEAD")
 
 
-def follow_head(invocation: Invocation, tree: Tree, keep_choice: bool) -> str | None:
+def _follow_head(invocation: Invocation, tree: Tree, keep_choice: bool) -> str | None:
     """Give the tree the cached build that belongs with HEAD. Return what there is to say."""
     options = invocation.options._replace(offline=True, no_verify=True, no_dev_tools=True, automatic=True)
     with tree.log.quietly(), changing_tree(tree, options) as (workspace, sources):
@@ -15056,14 +15104,14 @@ def follow_head(invocation: Invocation, tree: Tree, keep_choice: bool) -> str | 
             return None
         update = Update.start(workspace, sources, options._replace(no_install=not workspace.receipt.venv))
         cached = publisher_of(tree.project).build_for_head(update.search)
-        if keep_choice and was_passed_over_by_user(workspace, cached.build):
+        if keep_choice and _was_passed_over_by_user(workspace, cached.build):
             cached = sources.fetcher.fetch_build(last)
         build = cached.build
         head = workspace.head.commit
         sources.upstream.fetch(build.commit)
         committed = NativeChanges.since(tree, build, head, at=head)
         after = workspace
-        if not is_still_in_place(workspace, build, committed):
+        if not _is_still_in_place(workspace, build, committed):
             invocation.open_log(tree.root / OUR_FOLDER)
             after = update.apply(update.plan(cached))
     news = [headers_note(workspace, after)]
@@ -15078,16 +15126,14 @@ def follow_head(invocation: Invocation, tree: Tree, keep_choice: bool) -> str | 
     return "; ".join(filter(None, news))
 
 
-# ======================================================================================
-# run
-# ======================================================================================
+# ---- run -----------------------------------------------------------------------------
 
 
-class NoSuchCommand(Error):
+class _NoSuchCommand(Error):
     exit_code = 127  # as in a shell
 
 
-def activated(venv: Venv) -> dict[str, str]:
+def _activated(venv: Venv) -> dict[str, str]:
     """Our variables as they are in that venv. What only the active one has is not found: it may import another tree."""
     folders = os.environ.get("PATH", os.defpath).split(os.pathsep)
     if active := variable("VIRTUAL_ENV"):
@@ -15096,23 +15142,7 @@ def activated(venv: Venv) -> dict[str, str]:
     return {**without_keys(os.environ, ["PYTHONHOME"]), "PATH": path, "VIRTUAL_ENV": str(venv.path)}
 
 
-def prepare_to_run(invocation: Invocation, workspace: Workspace) -> None:
-    tree = workspace.tree
-    has_moved = workspace.receipt.head != workspace.head.commit
-    if has_moved or not workspace.has_intact_version() or tree.has_open_journal():
-        try:
-            news = follow_head(invocation, tree, keep_choice=True)
-        except Error as error:
-            cause = f"cannot get the binaries for this commit from the cache: {error}"
-            raise Error(cause, f"To download them, {tree.project.sync_advice()}.") from None
-        if news:
-            tree.log.say("Note", news)
-        if workspace.receipt.overlay:
-            workspace = Workspace.of(tree)
-    rebuild_if_stale(invocation, workspace)
-
-
-def rebuild_if_stale(invocation: Invocation, workspace: Workspace) -> None:
+def _rebuild_if_stale(invocation: Invocation, workspace: Workspace) -> None:
     """The command must not run the old code of a user who counts on `build`."""
     tree = workspace.tree
     build = workspace.receipt.build
@@ -15132,7 +15162,23 @@ def rebuild_if_stale(invocation: Invocation, workspace: Workspace) -> None:
             raise
 
 
-def hand_over_to(command: Sequence[str], env: Mapping[str, str], replace_process: bool) -> int:
+def _prepare_to_run(invocation: Invocation, workspace: Workspace) -> None:
+    tree = workspace.tree
+    has_moved = workspace.receipt.head != workspace.head.commit
+    if has_moved or not workspace.has_intact_version() or tree.has_open_journal():
+        try:
+            news = _follow_head(invocation, tree, keep_choice=True)
+        except Error as error:
+            cause = f"cannot get the binaries for this commit from the cache: {error}"
+            raise Error(cause, f"To download them, {tree.project.sync_advice()}.") from None
+        if news:
+            tree.log.say("Note", news)
+        if workspace.receipt.overlay:
+            workspace = Workspace.of(tree)
+    _rebuild_if_stale(invocation, workspace)
+
+
+def _hand_over_to(command: Sequence[str], env: Mapping[str, str], replace_process: bool) -> int:
     if replace_process and sys.platform != "win32":
         for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and a program inherits that
             signal.signal(number, signal.SIG_DFL)
@@ -15144,7 +15190,7 @@ def hand_over_to(command: Sequence[str], env: Mapping[str, str], replace_process
     return code
 
 
-def run_in_venv(invocation: Invocation) -> int:
+def _run_in_venv(invocation: Invocation) -> int:
     options = invocation.options
     tree = Tree.around(invocation.log, invocation.start_folder(), offline=True)
     workspace = Workspace.of(tree)
@@ -15152,19 +15198,19 @@ def run_in_venv(invocation: Invocation) -> int:
         raise Error("this tree has no venv", f"To make one, {tree.project.sync_advice()}.")
     if fault := workspace.venv_fault():
         raise Error(f"the venv {workspace.venv.path} {fault}", f"To rebuild it, {repair_advice(workspace, '--fresh')}.")
-    prepare_to_run(invocation, workspace)
-    env = activated(workspace.venv)
+    _prepare_to_run(invocation, workspace)
+    env = _activated(workspace.venv)
     name, *arguments = options.child_command
     with contextlib.ExitStack() as stack:
         stack.callback(os.chdir, os.getcwd())
         os.chdir(invocation.start_folder())
         program = shutil.which(name, path=env["PATH"])
         if program is None:
-            raise NoSuchCommand(
+            raise _NoSuchCommand(
                 f"found no program {name} in the venv or on PATH",
                 "Check its name. A Python file needs `python` before it.",
             )
-        return hand_over_to([program, *arguments], env, replace_process=invocation.owns_process)
+        return _hand_over_to([program, *arguments], env, replace_process=invocation.owns_process)
 
 
 Command(
@@ -15173,17 +15219,16 @@ Command(
     summary="run a command in this tree's venv, with the binaries for HEAD",
     example="-- pytest test/test_nn.py",
     add_flags=None,
-    run=run_in_venv,
+    run=_run_in_venv,
 ).register()
 
-# ======================================================================================
-# hooks
-# ======================================================================================
 
-REBASE_COMMANDS_WITHOUT_A_COMMIT = ("noop", "label", "reset", "update-ref")
+# ---- hooks ---------------------------------------------------------------------------
+
+_REBASE_COMMANDS_WITHOUT_A_COMMIT = ("noop", "label", "reset", "update-ref")
 
 
-def add_hooks_flags(flags: Flags) -> None:
+def _add_hooks_flags(flags: Flags) -> None:
     flags.add(
         "action",
         nargs="?",
@@ -15196,17 +15241,17 @@ def add_hooks_flags(flags: Flags) -> None:
     flags.add("--event", help=argparse.SUPPRESS)  # the hooks call `hooks run --event NAME`
 
 
-def is_in_the_middle_of_a_rebase(tree: Tree, event: str | None) -> bool:
+def _is_in_the_middle_of_a_rebase(tree: Tree, event: str | None) -> bool:
     """post-rewrite ends a rebase. One with no commits to replay has only its post-checkout."""
     if tree.operation_in_progress() != "rebase" or event == "post-rewrite":
         return False
     state = tree.git_dir / "rebase-merge"
     commands = read_text(state / "done") + read_text(state / "git-rebase-todo")
     verbs = {line.split()[0] for line in content_lines(commands)}
-    return not verbs or not verbs.issubset(REBASE_COMMANDS_WITHOUT_A_COMMIT)
+    return not verbs or not verbs.issubset(_REBASE_COMMANDS_WITHOUT_A_COMMIT)
 
 
-def run_as_hook(invocation: Invocation) -> None:
+def _run_as_hook(invocation: Invocation) -> None:
     """This uses no network, says one line at most, and never fails."""
     if variable(CALLED_FROM_OUR_GIT):
         return
@@ -15216,7 +15261,7 @@ def run_as_hook(invocation: Invocation) -> None:
         tree = invocation.find_tree()
     except Error:  # a branch with other files
         return
-    if is_in_the_middle_of_a_rebase(tree, invocation.options.event):
+    if _is_in_the_middle_of_a_rebase(tree, invocation.options.event):
         return
     advice = tree.project.sync_advice()
     news: str | None
@@ -15226,7 +15271,7 @@ def run_as_hook(invocation: Invocation) -> None:
         news = f"another run is under way, or was interrupted: {advice}"
     else:
         try:
-            news = follow_head(invocation, tree, keep_choice=False)
+            news = _follow_head(invocation, tree, keep_choice=False)
         except (Error, OSError) as error:
             log.debug(str(error))
             news = f"the cache lacks the binaries for this commit, or their requirements: {advice}"
@@ -15234,10 +15279,10 @@ def run_as_hook(invocation: Invocation) -> None:
         log.console.write(printable(f"{PROGRAM}: {news}"))
 
 
-def manage_hooks(invocation: Invocation) -> None:
+def _manage_hooks(invocation: Invocation) -> None:
     action = invocation.options.action
     if action == "run":
-        run_as_hook(invocation)
+        _run_as_hook(invocation)
         return
     hooks = Hooks(invocation.find_tree())
     with uninterrupted():
@@ -15264,23 +15309,26 @@ Command(
     usage="[install | remove]",
     summary="have the binaries follow a switch, merge or rebase by themselves",
     example="install",
-    add_flags=add_hooks_flags,
-    run=manage_hooks,
+    add_flags=_add_hooks_flags,
+    run=_manage_hooks,
 ).register()
 
+
 # ======================================================================================
-# clean
+# clean and cache
 # ======================================================================================
 
+# ---- clean ---------------------------------------------------------------------------
 
-def add_clean_flags(flags: Flags) -> None:
+
+def _add_clean_flags(flags: Flags) -> None:
     flags.add("--all", dest="everything", action="store_true", help="the venv and the logs too")
     flags.add_switch("-y", "--yes", help="even a venv that nightly.py did not make, or that lies in another checkout")
     flags.add_dry_run_flag()
     flags.add_json_flag()
 
 
-def may_delete_venv(workspace: Workspace, options: Options) -> bool:
+def _may_delete_venv(workspace: Workspace, options: Options) -> bool:
     venv = workspace.venv
     if not venv.exists or not workspace.receipt.venv:
         return False
@@ -15307,19 +15355,19 @@ def may_delete_venv(workspace: Workspace, options: Options) -> bool:
     return False
 
 
-def folders_to_delete(workspace: Workspace, options: Options) -> list[Path]:
+def _folders_to_delete(workspace: Workspace, options: Options) -> list[Path]:
     if not options.everything:
         return []
     folders = []
     logs = workspace.tree.root / OUR_FOLDER / "log"
     if logs.exists():
         folders.append(logs)
-    if may_delete_venv(workspace, options):
+    if _may_delete_venv(workspace, options):
         folders.append(workspace.venv.path)
     return folders
 
 
-def clean(invocation: Invocation) -> None:
+def _clean(invocation: Invocation) -> None:
     options = invocation.options
     if options.everything:
         invocation.open_log(Cache.home())  # the checkout's logs are about to go
@@ -15328,7 +15376,7 @@ def clean(invocation: Invocation) -> None:
         tree = invocation.find_tree_and_open_log()
     with Workspace.locked(tree, None, options.dry_run, options.may_wait) as workspace:
         settings = PipSettings.for_venv(workspace.venv.path)
-        plan = Plan.for_cleaning(workspace, settings, delete=folders_to_delete(workspace, options))
+        plan = Plan.for_cleaning(workspace, settings, delete=_folders_to_delete(workspace, options))
         if options.dry_run:
             show_plan(workspace, plan, options)
             return
@@ -15356,16 +15404,15 @@ Command(
     name="clean",
     summary="remove the binaries from the tree, and the tree from the venv",
     example="--all",
-    add_flags=add_clean_flags,
-    run=clean,
+    add_flags=_add_clean_flags,
+    run=_clean,
 ).register()
 
-# ======================================================================================
-# cache
-# ======================================================================================
+
+# ---- cache ---------------------------------------------------------------------------
 
 
-def add_cache_flags(flags: Flags) -> None:
+def _add_cache_flags(flags: Flags) -> None:
     flags.add(
         "action",
         nargs="?",
@@ -15377,7 +15424,7 @@ def add_cache_flags(flags: Flags) -> None:
     flags.add_json_flag()
 
 
-def entries_json(log: Log, entries: Sequence[Entry]) -> list[Json]:
+def _entries_json(log: Log, entries: Sequence[Entry]) -> list[Json]:
     users = Cache().users()
     branches = entries_of_branches(log)
     return [
@@ -15392,7 +15439,7 @@ def entries_json(log: Log, entries: Sequence[Entry]) -> list[Json]:
     ]
 
 
-def show_entries(log: Log, wheels: Sequence[Json]) -> str:
+def _show_entries(log: Log, wheels: Sequence[Json]) -> str:
     """Print a line for each, and return the words for their total."""
     titles = [f"{wheel['name']} {wheel['version']}" for wheel in wheels]
     width = max(map(len, titles), default=0)
@@ -15403,7 +15450,7 @@ def show_entries(log: Log, wheels: Sequence[Json]) -> str:
     return f"{plural(len(wheels), 'wheel')}, {human_size(size)}"
 
 
-def manage_cache(invocation: Invocation) -> None:
+def _manage_cache(invocation: Invocation) -> None:
     log = invocation.log
     options = invocation.options
     if options.action == "dir" and not options.json:
@@ -15417,15 +15464,15 @@ def manage_cache(invocation: Invocation) -> None:
             entries = cache.prune(limit, partial(entries_of_branches, log), everything=True, dry_run=options.dry_run)
     else:
         entries = cache.entries()
-    wheels = entries_json(log, entries)
+    wheels = _entries_json(log, entries)
     if options.json:
         log.json({"schema_version": 1, "folder": str(Cache.home()), "limit": int(limit), "wheels": wheels})
     elif options.action != "prune":
-        log.result(f"{show_entries(log, wheels)} (the limit is {human_size(limit)}) in {Cache.home()}")
+        log.result(f"{_show_entries(log, wheels)} (the limit is {human_size(limit)}) in {Cache.home()}")
     elif options.dry_run:
-        log.result(f"Would drop {show_entries(log, wheels)}.")
+        log.result(f"Would drop {_show_entries(log, wheels)}.")
     else:
-        log.result(f"Dropped {show_entries(log, wheels)}.")
+        log.result(f"Dropped {_show_entries(log, wheels)}.")
     mention_uv_cache(log)
 
 
@@ -15434,17 +15481,20 @@ Command(
     usage="[dir | prune]",
     summary="list the cached builds, or prune them",
     example="prune",
-    add_flags=add_cache_flags,
-    run=manage_cache,
+    add_flags=_add_cache_flags,
+    run=_manage_cache,
 ).register()
 
+
 # ======================================================================================
-# bisect: testing one build
+# bisect
 # ======================================================================================
 
-SKIP_CODE = 125  # as for `git bisect run`
+# ---- Testing one build ---------------------------------------------------------------
+
+_SKIP_CODE = 125  # as for `git bisect run`
 # At the root of a checkout, Python would import the checkout's own package ahead of the one under test.
-IMPORT_HOOK = """\
+_IMPORT_HOOK = """\
 import sys
 from importlib.machinery import PathFinder
 
@@ -15458,21 +15508,21 @@ sys.meta_path.insert(0, UnderTest)
 """
 
 
-Verdict = Literal["good", "bad", "skip"]
+_Verdict = Literal["good", "bad", "skip"]
 
 
-class Bisection(NamedTuple):
+class _Bisection(NamedTuple):
     """The results of an unfinished bisection."""
 
     question: str  # a hash of the command, and of how it is run
-    verdicts: Mapping[str, Verdict]
+    verdicts: Mapping[str, _Verdict]
 
 
-BISECTION_FORMAT = Format[Bisection]("bisection", 1, Bisection)
+_BISECTION_FORMAT = Format[_Bisection]("bisection", 1, _Bisection)
 
 
 @contextlib.contextmanager
-def scratch_worktree(tree: Tree, cache: Cache, offline: bool) -> Iterator[Tree]:
+def _scratch_worktree(tree: Tree, cache: Cache, offline: bool) -> Iterator[Tree]:
     """A worktree in the cache, of which the clone keeps no trace afterwards."""
     log = tree.log
     name = SCRATCH_WORKTREE_PREFIX + short_hash(str(tree.git_dir))
@@ -15487,7 +15537,7 @@ def scratch_worktree(tree: Tree, cache: Cache, offline: bool) -> Iterator[Tree]:
                     ExcludeBlock(scratch).write([])
 
 
-class BuildTester:
+class _BuildTester:
     """Runs the user's command on builds, in a scratch tree, and remembers the verdicts."""
 
     def __init__(self, search: BuildSearch, options: Options, scratch: Tree, index_url: str | None) -> None:
@@ -15508,7 +15558,7 @@ class BuildTester:
         self.last_skip: Error | None = None
         self._path = search.workspace.tree.state_dir / "bisect.json"
         self._question = self._hash_of_question()
-        self._verdicts: dict[str, Verdict] = {}
+        self._verdicts: dict[str, _Verdict] = {}
         if not options.restart:
             self._resume()
 
@@ -15520,7 +15570,7 @@ class BuildTester:
         return short_hash(json.dumps(question))
 
     def _resume(self) -> None:
-        earlier = BISECTION_FORMAT.read_if_intact(self._path)
+        earlier = _BISECTION_FORMAT.read_if_intact(self._path)
         if earlier and earlier.question == self._question:
             self._verdicts.update(earlier.verdicts)
             results = plural(len(self._verdicts), "earlier result")
@@ -15529,7 +15579,7 @@ class BuildTester:
     def forget(self) -> None:
         remove(self._path)
 
-    def test(self, wheel: Wheel, steps_left: int | None = None, source: str | None = None) -> Verdict:
+    def test(self, wheel: Wheel, steps_left: int | None = None, source: str | None = None) -> _Verdict:
         """The verdict on a build, or on its binaries under the source of another commit."""
         key = subject = wheel.version
         if source:
@@ -15550,10 +15600,10 @@ class BuildTester:
                 self.last_output = indented(str(error))
                 self.log.say("Skipped", first_line(str(error)).rstrip(":"))
                 return "skip"
-        BISECTION_FORMAT.write(self._path, Bisection(self._question, self._verdicts))
+        _BISECTION_FORMAT.write(self._path, _Bisection(self._question, self._verdicts))
         return self._verdicts[key]
 
-    def _try(self, wheel: Wheel, source: str | None) -> Verdict:
+    def _try(self, wheel: Wheel, source: str | None) -> _Verdict:
         try:
             with self.log.quietly():
                 self._set_up(wheel, source)
@@ -15575,27 +15625,27 @@ class BuildTester:
             update.apply(update.plan(cached, Move(Head(None, source or cached.build.commit))))
         members = cached.entries[0].members
         packages = sorted(top_folder_of(name) for name in members if re.fullmatch(r"\w+/__init__\.py", name))
-        hook = IMPORT_HOOK.format(source=str(self.scratch.source), packages=packages)
+        hook = _IMPORT_HOOK.format(source=str(self.scratch.source), packages=packages)
         write_atomically(self.hook_folder / "sitecustomize.py", hook)  # for any Python
         write_atomically(self.venv.site / "sitecustomize.py", hook)  # for `python -E`
 
-    def _run_command(self) -> Verdict:
+    def _run_command(self) -> _Verdict:
         env = {"VIRTUAL_ENV": str(self.venv.path)}
         for name, folder in (("PATH", self.venv.scripts), ("PYTHONPATH", self.hook_folder)):
             env[name] = os.pathsep.join(filter(None, [str(folder), os.environ.get(name)]))
         program, *arguments = self.options.child_command
         command = [shutil.which(program, path=env["PATH"]) or program, *arguments]
         output = run_child(self.log, command, env=env, timeout=self.options.timeout, own_group=True)
-        verdict: Verdict = "bad"
+        verdict: _Verdict = "bad"
         if output.ok:
             verdict = "good"
-        elif output.code == SKIP_CODE:
+        elif output.code == _SKIP_CODE:
             verdict = "skip"
         self.last_output = output.tail
         self.log.say(verdict.capitalize(), output.ending)
         return verdict
 
-    def expect(self, wheel: Wheel, expected: Verdict) -> None:
+    def expect(self, wheel: Wheel, expected: _Verdict) -> None:
         """Verify one end of the search."""
         self.last_skip = None
         verdict = self.test(wheel)
@@ -15617,21 +15667,19 @@ class BuildTester:
         )
 
 
-# ======================================================================================
-# bisect: the search
-# ======================================================================================
+# ---- The search ----------------------------------------------------------------------
 
 
-def seconds_argument(text: str) -> float:
+def _seconds_argument(text: str) -> float:
     if not re.fullmatch(r"[0-9]*\.?[0-9]+", text) or not float(text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
     return float(text)
 
 
-def add_bisect_flags(flags: Flags) -> None:
+def _add_bisect_flags(flags: Flags) -> None:
     flags.add("--good", type=date_argument, metavar="DATE", help="a day that works (default: search for one)")
     flags.add("--bad", type=date_argument, metavar="DATE", help="a day that fails (default: the newest)")
-    flags.add("--timeout", type=seconds_argument, metavar="SECONDS", help="a longer run counts as bad")
+    flags.add("--timeout", type=_seconds_argument, metavar="SECONDS", help="a longer run counts as bad")
     flags.add_switch("--restart", help="forget the results of an interrupted run")
     flags.add_json_flag()
     group = flags.group("venv")
@@ -15642,7 +15690,7 @@ def add_bisect_flags(flags: Flags) -> None:
     flags.add_source_flags()
 
 
-def narrow(items: Sequence[T], test: Callable[[T, int], Verdict]) -> Sequence[T]:
+def _narrow(items: Sequence[T], test: Callable[[T, int], _Verdict]) -> Sequence[T]:
     """From a good first item and a bad last one, to the last good and the first bad.
 
     Any that remain between them were skipped. `test` is also told how many steps are left.
@@ -15661,7 +15709,7 @@ def narrow(items: Sequence[T], test: Callable[[T, int], Verdict]) -> Sequence[T]
     return items[good : bad + 1]
 
 
-def search_backwards(tester: BuildTester, wheels: Sequence[Wheel]) -> Sequence[Wheel]:
+def _search_backwards(tester: _BuildTester, wheels: Sequence[Wheel]) -> Sequence[Wheel]:
     """From a bad last build, in doubling strides, to a stretch that starts with a good one."""
     bad = len(wheels) - 1
     position = bad
@@ -15681,7 +15729,9 @@ def search_backwards(tester: BuildTester, wheels: Sequence[Wheel]) -> Sequence[W
     )
 
 
-def builds_between(search: BuildSearch, candidates: Candidates, good: date | None, bad: date | None) -> Sequence[Wheel]:
+def _builds_between(
+    search: BuildSearch, candidates: Candidates, good: date | None, bad: date | None
+) -> Sequence[Wheel]:
     """The builds from --good to --bad, oldest first."""
     dated = [wheel for wheel in candidates.wheels if wheel.date]
     if not dated:
@@ -15705,7 +15755,7 @@ def builds_between(search: BuildSearch, candidates: Candidates, good: date | Non
     return wheels[::-1]
 
 
-class BisectRange(NamedTuple):
+class _BisectRange(NamedTuple):
     """The last good build and the first bad one."""
 
     good: Wheel
@@ -15715,7 +15765,7 @@ class BisectRange(NamedTuple):
     skipped: Sequence[Wheel]
 
 
-class BisectResult(NamedTuple):
+class _BisectResult(NamedTuple):
     cause: Literal["python", "native", "unknown"]
     explanation: str
     suspects: Sequence[str] = ()  # commits
@@ -15727,7 +15777,9 @@ class BisectResult(NamedTuple):
         return None
 
 
-def find_boundary(sources: Sources, tester: BuildTester, wheels: Sequence[Wheel], first_is_good: bool) -> BisectRange:
+def _find_boundary(
+    sources: Sources, tester: _BuildTester, wheels: Sequence[Wheel], first_is_good: bool
+) -> _BisectRange:
     def commit_of(wheel: Wheel) -> str:
         entry = sources.fetcher.fetch(wheel)
         entry.wait()
@@ -15739,28 +15791,28 @@ def find_boundary(sources: Sources, tester: BuildTester, wheels: Sequence[Wheel]
         tester.expect(wheels[0], "good")
     tester.expect(wheels[-1], "bad")
     if not first_is_good:
-        wheels = search_backwards(tester, wheels)
-    good, *skipped, bad = narrow(wheels, tester.test)
-    return BisectRange(good, bad, commit_of(good), commit_of(bad), skipped)
+        wheels = _search_backwards(tester, wheels)
+    good, *skipped, bad = _narrow(wheels, tester.test)
+    return _BisectRange(good, bad, commit_of(good), commit_of(bad), skipped)
 
 
-def find_cause(tree: Tree, tester: BuildTester, boundary: BisectRange) -> BisectResult:
+def _find_cause(tree: Tree, tester: _BuildTester, boundary: _BisectRange) -> _BisectResult:
     """Tell a change in Python from one in the binaries, and find the commit if it can be found."""
     git = tree.git
     old = boundary.good_commit
     new = boundary.bad_commit
     if old == new:
-        return BisectResult(
+        return _BisectResult(
             "native", "Both were built from the same commit, so the cause is in the build or its requirements."
         )
     if not git.is_ancestor(old, new):
-        return BisectResult(
+        return _BisectResult(
             "unknown", "The clone lacks the commits between them; if it is shallow, run `git fetch --unshallow`."
         )
     commits = git.run("rev-list", "--reverse", "--first-parent", f"{old}..{new}", "--", log_output=False).split()
     verdict = tester.test(boundary.bad, source=old)
     if verdict == "good":
-        return find_python_commit(tester, boundary.bad, [old, *commits])
+        return _find_python_commit(tester, boundary.bad, [old, *commits])
     suspects = [commit for commit in commits if any(map(tree.project.is_native, git.changes(f"{commit}^", commit)))]
     advice = "These commits touch native sources:"
     if not suspects:
@@ -15769,22 +15821,22 @@ def find_cause(tree: Tree, tester: BuildTester, boundary: BisectRange) -> Bisect
         advice = f"{base} changed too: bisect those two days in a clone of it. {advice}"
     if verdict == "skip":
         obstacle = f"The source of {boundary.good.version} cannot be tested on the newer binaries."
-        return BisectResult("unknown", f"{obstacle} {advice}", suspects)
+        return _BisectResult("unknown", f"{obstacle} {advice}", suspects)
     conclusion = "The cause is in the binaries, so no commit can be blamed without compiling."
-    return BisectResult("native", f"{conclusion} {advice}", suspects)
+    return _BisectResult("native", f"{conclusion} {advice}", suspects)
 
 
-def find_python_commit(tester: BuildTester, wheel: Wheel, commits: Sequence[str]) -> BisectResult:
+def _find_python_commit(tester: _BuildTester, wheel: Wheel, commits: Sequence[str]) -> _BisectResult:
     """Bisect the source on one build's binaries, from a good first commit to a bad last one."""
-    _, *suspects = narrow(commits, lambda commit, steps_left: tester.test(wheel, steps_left, commit))
+    _, *suspects = _narrow(commits, lambda commit, steps_left: tester.test(wheel, steps_left, commit))
     if len(suspects) == 1:
-        return BisectResult("python", "The cause is in Python, in this commit:", suspects)
-    return BisectResult(
+        return _BisectResult("python", "The cause is in Python, in this commit:", suspects)
+    return _BisectResult(
         "python", "The cause is in Python, in one of these commits, which skips did not tell apart:", suspects
     )
 
 
-def report_finding(tree: Tree, boundary: BisectRange, finding: BisectResult, as_json: bool) -> None:
+def _report_finding(tree: Tree, boundary: _BisectRange, finding: _BisectResult, as_json: bool) -> None:
     log = tree.log
     compare_url = f"{GITHUB}{tree.project.upstream}/compare/{boundary.good_commit}...{boundary.bad_commit}"
     if as_json:
@@ -15813,7 +15865,7 @@ def report_finding(tree: Tree, boundary: BisectRange, finding: BisectResult, as_
             log.result(f"  {commit} {subjects[commit]}")
 
 
-def bisect(invocation: Invocation) -> None:
+def _bisect(invocation: Invocation) -> None:
     options = invocation.options
     tree = invocation.find_tree_and_open_log()
     Update.require_command(tree, options.command)
@@ -15821,13 +15873,13 @@ def bisect(invocation: Invocation) -> None:
     with Sources(workspace, options.source_options(workspace.project)) as sources:
         search = options.start_search(workspace, sources, uses_venv=False)
         candidates = builds_in_series(search, find_candidates(search))
-        wheels = builds_between(search, candidates, options.good, options.bad)
-        with scratch_worktree(tree, sources.cache, options.offline) as scratch:
-            tester = BuildTester(search, options, scratch, candidates.index_url)
-            boundary = find_boundary(sources, tester, wheels, first_is_good=options.good is not None)
-            finding = find_cause(tree, tester, boundary)
+        wheels = _builds_between(search, candidates, options.good, options.bad)
+        with _scratch_worktree(tree, sources.cache, options.offline) as scratch:
+            tester = _BuildTester(search, options, scratch, candidates.index_url)
+            boundary = _find_boundary(sources, tester, wheels, first_is_good=options.good is not None)
+            finding = _find_cause(tree, tester, boundary)
     tester.forget()
-    report_finding(tree, boundary, finding, options.json)
+    _report_finding(tree, boundary, finding, options.json)
 
 
 Command(
@@ -15835,48 +15887,51 @@ Command(
     usage="-- COMMAND...\n\nCOMMAND exits 0 for good, 125 to skip, anything else for bad.",
     summary="find the nightly, then the commit, that broke something",
     example="--good 2026-12-01 -- python repro.py",
-    add_flags=add_bisect_flags,
-    run=bisect,
+    add_flags=_add_bisect_flags,
+    run=_bisect,
 ).register()
 
+
 # ======================================================================================
-# manifest: reading remote repositories
+# manifest
 # ======================================================================================
 
-ROCM_PYTORCH = f"{GITHUB}ROCm/pytorch"
-VERSION_FILE = "version.txt"
-RELATED_COMMITS_FILE = "related_commits"
-TRITON_PIN_FILE = ".ci/docker/ci_commit_pins/triton.txt"
-TRITON_VERSION_FILE = ".ci/docker/triton_version.txt"
-RELATED_COLUMNS = "os|pytorch|project|branch|commit|origin"
-RELEASE_BRANCH = re.compile(r"release/[0-9]+\.[0-9]+")
-PULL_REQUEST_REF = re.compile(r"refs/pull/[0-9]+/(head|merge)")
-DEFAULT_RELEASES = 3
+# ---- Reading remote repositories -----------------------------------------------------
+
+_ROCM_PYTORCH = f"{GITHUB}ROCm/pytorch"
+_VERSION_FILE = "version.txt"
+_RELATED_COMMITS_FILE = "related_commits"
+_TRITON_PIN_FILE = ".ci/docker/ci_commit_pins/triton.txt"
+_TRITON_VERSION_FILE = ".ci/docker/triton_version.txt"
+_RELATED_COLUMNS = "os|pytorch|project|branch|commit|origin"
+_RELEASE_BRANCH = re.compile(r"release/[0-9]+\.[0-9]+")
+_PULL_REQUEST_REF = re.compile(r"refs/pull/[0-9]+/(head|merge)")
+_DEFAULT_RELEASES = 3
 
 
-def bad_line_error(where: str, number: int, fault: str) -> Error:
+def _bad_line_error(where: str, number: int, fault: str) -> Error:
     return Error(f"{where}, line {number}: {fault}", "Correct that file, or give --pytorch-git-refs another ref.")
 
 
-def single_value(text: str, where: str, kind: str, is_valid: Callable[[str], object]) -> str:
+def _single_value(text: str, where: str, kind: str, is_valid: Callable[[str], object]) -> str:
     """The one line of a pin file or a version file."""
     value = None
     for number, line in numbered_lines(text):
         if not is_valid(line):
-            raise bad_line_error(where, number, f"{line[:80]!r} is not {kind}")
+            raise _bad_line_error(where, number, f"{line[:80]!r} is not {kind}")
         if value is not None:
-            raise bad_line_error(where, number, f"{line[:80]!r} follows the first value")
+            raise _bad_line_error(where, number, f"{line[:80]!r} follows the first value")
         value = line
     if value is None:
-        raise bad_line_error(where, 1, f"it is empty, and should hold {kind}")
+        raise _bad_line_error(where, 1, f"it is empty, and should hold {kind}")
     return value
 
 
-def read_commit_pin(text: str, where: str) -> str:
-    return single_value(text, where, "a full commit SHA", partial(re.fullmatch, SHA))
+def _read_commit_pin(text: str, where: str) -> str:
+    return _single_value(text, where, "a full commit SHA", partial(re.fullmatch, SHA))
 
 
-class RelatedCommit(NamedTuple):
+class _RelatedCommit(NamedTuple):
     """A row of `related_commits`."""
 
     line_number: int
@@ -15884,21 +15939,21 @@ class RelatedCommit(NamedTuple):
     commit: str
 
 
-def read_related_commits(text: str, where: str) -> dict[str, RelatedCommit]:
+def _read_related_commits(text: str, where: str) -> dict[str, _RelatedCommit]:
     """The row of each project. There is usually one for each Linux distribution, and they must agree."""
-    rows: dict[str, RelatedCommit] = {}
+    rows: dict[str, _RelatedCommit] = {}
     for number, line in numbered_lines(text):
         cells = [cell.strip() for cell in line.split("|")]
         if len(cells) != 6:
-            raise bad_line_error(where, number, f"{plural(len(cells), 'field')}, not the six of {RELATED_COLUMNS}")
+            raise _bad_line_error(where, number, f"{plural(len(cells), 'field')}, not the six of {_RELATED_COLUMNS}")
         _, _, project, _, commit, origin = cells
-        earlier = rows.setdefault(project, RelatedCommit(number, origin, commit))
+        earlier = rows.setdefault(project, _RelatedCommit(number, origin, commit))
         if earlier.origin != origin or earlier.commit != commit:
-            raise bad_line_error(where, number, f"this row for {project} disagrees with line {earlier.line_number}")
+            raise _bad_line_error(where, number, f"this row for {project} disagrees with line {earlier.line_number}")
     return rows
 
 
-class RemoteFiles(NamedTuple):
+class _RemoteFiles(NamedTuple):
     """The few files that we read of one commit."""
 
     repository: str
@@ -15914,25 +15969,25 @@ class RemoteFiles(NamedTuple):
             raise Error(f"{self.where(path)}: there is no such file", "Choose another ref, or narrow --projects.")
         return self.files[path]
 
-    def version(self, path: str = VERSION_FILE) -> str:
-        return single_value(self.text(path), self.where(path), "a version", parse_version)
+    def version(self, path: str = _VERSION_FILE) -> str:
+        return _single_value(self.text(path), self.where(path), "a version", parse_version)
 
-    def related_commit(self, project: str) -> RelatedCommit:
+    def related_commit(self, project: str) -> _RelatedCommit:
         """Only the row that is used has to be valid: real files have held `TODO` in others."""
-        where = self.where(RELATED_COMMITS_FILE)
-        row = read_related_commits(self.text(RELATED_COMMITS_FILE), where).get(project)
+        where = self.where(_RELATED_COMMITS_FILE)
+        row = _read_related_commits(self.text(_RELATED_COMMITS_FILE), where).get(project)
         if row is None:
             raise Error(f"{where}: it has no row for {project}", "Add one, or narrow --projects.")
         if not re.fullmatch(SHA, row.commit):
             fault = f"the commit of {project}, {row.commit!r}, is not a full SHA"
-            raise bad_line_error(where, row.line_number, fault)
+            raise _bad_line_error(where, row.line_number, fault)
         if not REPOSITORY_URL.fullmatch(row.origin):
             fault = f"the origin of {project}, {row.origin!r}, is not a repository URL"
-            raise bad_line_error(where, row.line_number, fault)
+            raise _bad_line_error(where, row.line_number, fault)
         return row
 
 
-def read_remote_commit(url: str, ref: str, sha: str, paths: Sequence[str], git: Git) -> RemoteFiles:
+def _read_remote_commit(url: str, ref: str, sha: str, paths: Sequence[str], git: Git) -> _RemoteFiles:
     """Fetch a commit's folder listing, and then only the wanted files."""
 
     def fetch(objects: Sequence[str], *flags: str) -> None:
@@ -15953,10 +16008,10 @@ def read_remote_commit(url: str, ref: str, sha: str, paths: Sequence[str], git: 
     if blobs:
         fetch(sorted(set(blobs.values())))
     files = {path: decode_text(git.attempt("cat-file", "blob", blob).data) for path, blob in blobs.items()}
-    return RemoteFiles(url, ref, git.commit_of(sha) or sha, files)
+    return _RemoteFiles(url, ref, git.commit_of(sha) or sha, files)
 
 
-class Remotes:
+class _Remotes:
     """Reads refs and files from remote repositories: in parallel, and each thing once."""
 
     def __init__(self, here: Git, folder: Path) -> None:
@@ -15982,7 +16037,7 @@ class Remotes:
     def resolve(self, url: str, ref: str) -> str:
         if re.fullmatch(SHA, ref):
             return ref.lower()
-        if PULL_REQUEST_REF.fullmatch(ref):  # there are too many to list them all
+        if _PULL_REQUEST_REF.fullmatch(ref):  # there are too many to list them all
             refs = self._once(url, ref, lambda git: git.remote_refs(url, "origin", ref))
         else:
             refs = self.refs(url)
@@ -15996,58 +16051,56 @@ class Remotes:
             did_you_mean(ref, short_names) + "A ref is a branch, a tag, refs/pull/N/head or a full SHA.",
         )
 
-    def read(self, url: str, ref: str, paths: Sequence[str] = (VERSION_FILE,)) -> RemoteFiles:
+    def read(self, url: str, ref: str, paths: Sequence[str] = (_VERSION_FILE,)) -> _RemoteFiles:
         sha = self.resolve(url, ref)
-        found = self._once(url, sha, partial(read_remote_commit, url, ref, sha, paths))
+        found = self._once(url, sha, partial(_read_remote_commit, url, ref, sha, paths))
         return found._replace(repository=url, ref=ref)
 
-    def read_pytorch(self, ref: str) -> RemoteFiles:
-        url = ROCM_PYTORCH
+    def read_pytorch(self, ref: str) -> _RemoteFiles:
+        url = _ROCM_PYTORCH
         if ref == "nightly":
             url = GITHUB + COMPONENTS["pytorch"].repository
-        return self.read(url, ref, (VERSION_FILE, RELATED_COMMITS_FILE, TRITON_PIN_FILE, TRITON_VERSION_FILE))
+        return self.read(url, ref, (_VERSION_FILE, _RELATED_COMMITS_FILE, _TRITON_PIN_FILE, _TRITON_VERSION_FILE))
 
     def default_refs(self) -> list[str]:
         """The newest release branches that pin their companions, oldest first, and `nightly`."""
-        branches = [name.removeprefix("refs/heads/") for name in self.refs(ROCM_PYTORCH)]
-        waiting = sorted(filter(RELEASE_BRANCH.fullmatch, branches), key=numbers_in, reverse=True)
+        branches = [name.removeprefix("refs/heads/") for name in self.refs(_ROCM_PYTORCH)]
+        waiting = sorted(filter(_RELEASE_BRANCH.fullmatch, branches), key=numbers_in, reverse=True)
         found: list[str] = []
-        while waiting and len(found) < DEFAULT_RELEASES:
-            lacking = DEFAULT_RELEASES - len(found)
+        while waiting and len(found) < _DEFAULT_RELEASES:
+            lacking = _DEFAULT_RELEASES - len(found)
             tasks = [Task(partial(self.read_pytorch, branch)) for branch in waiting[:lacking]]
             del waiting[:lacking]
             for task in tasks:
                 release = task.result()
-                if RELATED_COMMITS_FILE in release.files:
+                if _RELATED_COMMITS_FILE in release.files:
                     found.append(release.ref)
         return [*reversed(found), "nightly"]
 
 
-# ======================================================================================
-# manifest: pinning and writing
-# ======================================================================================
+# ---- Pinning and writing -------------------------------------------------------------
 
-THEROCK = f"{GITHUB}ROCm/TheRock"
-WINDOWS_TRITON = f"{GITHUB}triton-lang/triton-windows"
-WINDOWS_TRITON_PIN_FILE = "external-builds/pytorch/ci_commit_pins/triton-windows.txt"
-LOGIN_OR_QUERY = re.compile(r"(?<=://)(?!git@)\S*@|[?#].*")
+_THEROCK = f"{GITHUB}ROCm/TheRock"
+_WINDOWS_TRITON = f"{GITHUB}triton-lang/triton-windows"
+_WINDOWS_TRITON_PIN_FILE = "external-builds/pytorch/ci_commit_pins/triton-windows.txt"
+_LOGIN_OR_QUERY = re.compile(r"(?<=://)(?!git@)\S*@|[?#].*")
 
 
-def list_argument(text: str) -> list[str]:
+def _list_argument(text: str) -> list[str]:
     return unique(re.findall(r"[^;,\s]+", text))
 
 
-def add_manifest_flags(flags: Flags) -> None:
+def _add_manifest_flags(flags: Flags) -> None:
     flags.add("--rocm-version", required=True, metavar="V", help="such as 7.13.0a20260501")
     flags.add("--version-suffix", metavar="S", help="default: +rocmV, or +devrocmV")
     flags.add("--platform", choices=("linux", "windows"), help="default: this system")
     group = flags.exclusive_group(required=True)
     group.add("--output", type=path_argument, metavar="FILE", help="write one manifest there; - for stdout")
     group.add("--manifest-dir", type=path_argument, metavar="DIR", help="write a file for each ref there")
-    flags.add("--projects", type=list_argument, metavar="LIST", help=f"out of {listed(COMPONENTS)}")
+    flags.add("--projects", type=_list_argument, metavar="LIST", help=f"out of {listed(COMPONENTS)}")
     flags.add(
         "--pytorch-git-refs",
-        type=list_argument,
+        type=_list_argument,
         metavar="LIST",
         help="default: nightly and the three newest releases",
     )
@@ -16055,7 +16108,7 @@ def add_manifest_flags(flags: Flags) -> None:
         flags.add(f"--therock-{name}", metavar=name.upper(), help="default: from the current checkout")
 
 
-def pin_component(remotes: Remotes, key: str, ref: str, windows_triton: str | None) -> PinnedSource:
+def _pin_component(remotes: _Remotes, key: str, ref: str, windows_triton: str | None) -> PinnedSource:
     """Where one project comes from, for a ref of PyTorch. The version lacks its suffix."""
     component = COMPONENTS[key]
     repository = GITHUB + component.repository
@@ -16070,13 +16123,13 @@ def pin_component(remotes: Remotes, key: str, ref: str, windows_triton: str | No
         row = pytorch.related_commit(component.related_row)
         return PinnedSource(row.origin, row.commit, None, remotes.read(row.origin, row.commit).version())
     if windows_triton:
-        return PinnedSource(WINDOWS_TRITON, windows_triton, None, pytorch.version(TRITON_VERSION_FILE))
-    commit = read_commit_pin(pytorch.text(TRITON_PIN_FILE), pytorch.where(TRITON_PIN_FILE))
-    return PinnedSource(repository, commit, None, pytorch.version(TRITON_VERSION_FILE))
+        return PinnedSource(_WINDOWS_TRITON, windows_triton, None, pytorch.version(_TRITON_VERSION_FILE))
+    commit = _read_commit_pin(pytorch.text(_TRITON_PIN_FILE), pytorch.where(_TRITON_PIN_FILE))
+    return PinnedSource(repository, commit, None, pytorch.version(_TRITON_VERSION_FILE))
 
 
-def pin_components(
-    remotes: Remotes,
+def _pin_components(
+    remotes: _Remotes,
     keys: Sequence[str],
     refs: Sequence[str],
     windows_triton: str | None,
@@ -16084,20 +16137,20 @@ def pin_components(
     """For each ref, where each project comes from."""
     tasks = {}
     for ref, key in itertools.product(refs, keys):
-        tasks[ref, key] = Task(partial(pin_component, remotes, key, ref, windows_triton))
+        tasks[ref, key] = Task(partial(_pin_component, remotes, key, ref, windows_triton))
     # All end before an error takes their folder away.
     for task in tasks.values():
         task.wait()
     return {ref: {key: tasks[ref, key].result() for key in keys} for ref in refs}
 
 
-def is_therock(git: Git, root: Path) -> bool:
+def _is_therock(git: Git, root: Path) -> bool:
     """By its files or, for a sparse checkout, by its remotes."""
     urls = git.remote_urls().values()
     return (root / "external-builds/pytorch").is_dir() or any("/therock" in url.lower() for url in urls)
 
 
-def pin_therock(git: Git, options: Options) -> PinnedSource:
+def _pin_therock(git: Git, options: Options) -> PinnedSource:
     """From the flags, else from the checkout that we run in."""
 
     def from_checkout(what: str, question: Sequence[str], fallback: str = "unknown") -> str:
@@ -16107,13 +16160,13 @@ def pin_therock(git: Git, options: Options) -> PinnedSource:
         return answer or fallback
 
     if options.therock_repo:
-        repository = LOGIN_OR_QUERY.sub("", options.therock_repo)
+        repository = _LOGIN_OR_QUERY.sub("", options.therock_repo)
     else:
-        origin = from_checkout("repo", ["config", "--get", "remote.origin.url"], THEROCK)
-        repository = LOGIN_OR_QUERY.sub("", origin).removesuffix(".git")
+        origin = from_checkout("repo", ["config", "--get", "remote.origin.url"], _THEROCK)
+        repository = _LOGIN_OR_QUERY.sub("", origin).removesuffix(".git")
     records_checkout = not (options.therock_repo and options.therock_commit and options.therock_branch)
     root = git.ask("rev-parse", "--show-toplevel")
-    if records_checkout and root and not is_therock(git, Path(root)):
+    if records_checkout and root and not _is_therock(git, Path(root)):
         git.log.warn(f"{root} is not a checkout of TheRock, but is recorded as one; see --therock-commit")
     return PinnedSource(
         repository=repository,
@@ -16123,7 +16176,7 @@ def pin_therock(git: Git, options: Options) -> PinnedSource:
     )
 
 
-def wanted_components(names: Sequence[str], platform: str) -> list[str]:
+def _wanted_components(names: Sequence[str], platform: str) -> list[str]:
     """In the order of the table."""
     for name in names:
         if name not in COMPONENTS:
@@ -16138,23 +16191,23 @@ def wanted_components(names: Sequence[str], platform: str) -> list[str]:
     return [key for key in COMPONENTS if key in names]
 
 
-def windows_triton_commit(git: Git, refs: Sequence[str]) -> str:
+def _windows_triton_commit(git: Git, refs: Sequence[str]) -> str:
     if list(refs) != ["nightly"]:
         raise Error(
             "triton on Windows can be pinned only for the ref nightly",
             "Add --pytorch-git-refs nightly, or leave it out.",
         )
     root = git.ask("rev-parse", "--show-toplevel") or git.folder
-    path = Path(root, WINDOWS_TRITON_PIN_FILE)
+    path = Path(root, _WINDOWS_TRITON_PIN_FILE)
     if not path.is_file():
         raise Error(
             f"triton on Windows is pinned by {path}, which is not there",
             "Run this in a checkout of TheRock.",
         )
-    return read_commit_pin(read_text(path), str(path))
+    return _read_commit_pin(read_text(path), str(path))
 
 
-def version_suffix(options: Options) -> str:
+def _version_suffix(options: Options) -> str:
     rocm = parse_version(options.rocm_version)
     if rocm is None:
         raise Error(
@@ -16170,7 +16223,7 @@ def version_suffix(options: Options) -> str:
     return suffix
 
 
-def check_manifest_output(options: Options) -> None:
+def _check_manifest_output(options: Options) -> None:
     output = options.output
     if output is None:
         return
@@ -16183,14 +16236,14 @@ def check_manifest_output(options: Options) -> None:
         raise Error(f"{output} is a folder", "Name a file after --output, or use --manifest-dir.")
 
 
-def manifest_path(options: Options, platform: str, ref: str) -> Path:
+def _manifest_path(options: Options, platform: str, ref: str) -> Path:
     if options.output:
         return Path(options.output)
     name = f"therock-manifest_torch_{platform}_{ref.replace('/', '-')}.json"
     return Path(options.manifest_dir, name)
 
 
-def write_all_or_none(files: Mapping[Path, str]) -> None:
+def _write_all_or_none(files: Mapping[Path, str]) -> None:
     staged = {path: path.with_name(f".{path.name}.{os.getpid()}.tmp") for path in files}
     with uninterrupted(), contextlib.ExitStack() as undo:
         try:
@@ -16212,12 +16265,12 @@ def write_all_or_none(files: Mapping[Path, str]) -> None:
         undo.pop_all()
 
 
-def write_manifests(invocation: Invocation) -> None:
+def _write_manifests(invocation: Invocation) -> None:
     log = invocation.log
     options = invocation.options
     git = Git(log, invocation.start_folder())
     invocation.open_log(Cache.home())
-    check_manifest_output(options)
+    _check_manifest_output(options)
     platform = options.platform or HOST.name.lower()
     if platform not in ("linux", "windows"):
         raise UsageError(
@@ -16225,18 +16278,18 @@ def write_manifests(invocation: Invocation) -> None:
             "Choose --platform linux or --platform windows.",
         )
     refs = options.pytorch_git_refs
-    suffix = version_suffix(options)
-    keys = wanted_components(options.projects, platform)
+    suffix = _version_suffix(options)
+    keys = _wanted_components(options.projects, platform)
     windows_triton = None
     if platform == "windows" and "triton" in keys:
-        windows_triton = windows_triton_commit(git, refs)
-    therock = pin_therock(git, options)
+        windows_triton = _windows_triton_commit(git, refs)
+    therock = _pin_therock(git, options)
     with Cache().scratch() as folder, log.step("Resolving", listed(refs or ["the default refs"])):
-        remotes = Remotes(git, folder)
-        pins = pin_components(remotes, keys, refs or remotes.default_refs(), windows_triton)
+        remotes = _Remotes(git, folder)
+        pins = _pin_components(remotes, keys, refs or remotes.default_refs(), windows_triton)
     files: dict[Path, str] = {}
     for ref, sources in pins.items():
-        path = manifest_path(options, platform, ref)
+        path = _manifest_path(options, platform, ref)
         if path in files:
             raise Error(f"two of the refs would both be written to {path}", "Ask for them in separate runs.")
         suffixed = {key: source._replace(version=source.version + suffix) for key, source in sources.items()}
@@ -16244,7 +16297,7 @@ def write_manifests(invocation: Invocation) -> None:
     if options.output == "-":
         sys.stdout.writelines(files.values())
     else:
-        write_all_or_none(files)
+        _write_all_or_none(files)
         log.result("\n".join(map(str, files)))
 
 
@@ -16252,19 +16305,22 @@ Command(
     name="manifest",
     summary="pin the sources of a ROCm PyTorch build",
     example="--rocm-version 7.10.0 --manifest-dir manifests",
-    add_flags=add_manifest_flags,
-    run=write_manifests,
+    add_flags=_add_manifest_flags,
+    run=_write_manifests,
 ).register()
 
+
 # ======================================================================================
-# The command line
+# main
 # ======================================================================================
 
-INVALID_CHOICE = re.compile(r"(?P<message>.*invalid choice: '(?P<word>.*)') \(choose from (?P<choices>.*)\)")
-UNKNOWN_FLAG = re.compile(r"unrecognized arguments: .*?(?P<flag>--[\w-]+)")
+# ---- The command line ----------------------------------------------------------------
+
+_INVALID_CHOICE = re.compile(r"(?P<message>.*invalid choice: '(?P<word>.*)') \(choose from (?P<choices>.*)\)")
+_UNKNOWN_FLAG = re.compile(r"unrecognized arguments: .*?(?P<flag>--[\w-]+)")
 
 
-class Parser(argparse.ArgumentParser):
+class _Parser(argparse.ArgumentParser):
     """Suggests what a mistyped word meant, and raises its errors so that they are redacted."""
 
     def __init__(self, **settings: Any) -> None:
@@ -16283,7 +16339,7 @@ class Parser(argparse.ArgumentParser):
         """Only a slip of the fingers is corrected: a flag that merely looks similar has another purpose."""
         import difflib
 
-        _, parsers = make_parsers(list(COMMANDS))
+        _, parsers = _make_parsers(list(COMMANDS))
         if owners := [name for name, parser in parsers.items() if flag in parser.flags]:
             return f"{flag} is for {listed(owners, 20)}. "
         name = flag.removeprefix("--")
@@ -16294,18 +16350,18 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         hint = ""
-        if invalid := INVALID_CHOICE.search(message):
+        if invalid := _INVALID_CHOICE.search(message):
             choices = re.findall(r"[\w-]+", invalid["choices"])
             hint = did_you_mean(invalid["word"], choices) or f"Choose from: {listed(choices, 20)}. "
             message = invalid["message"]
-        elif unknown := UNKNOWN_FLAG.search(message):
+        elif unknown := _UNKNOWN_FLAG.search(message):
             hint = self._hint_for_flag(unknown["flag"])
         raise UsageError(message, f"{hint}See `{self.prog} --help`.")
 
 
-def make_parsers(argv: Sequence[str]) -> tuple[Parser, Mapping[str, Parser]]:
+def _make_parsers(argv: Sequence[str]) -> tuple[_Parser, Mapping[str, _Parser]]:
     """The main parser, and each command's. Only the commands that are named get their flags, to save time."""
-    parser = Parser(
+    parser = _Parser(
         prog=PROGRAM,
         description="Work on PyTorch without compiling it: link a nightly wheel's binaries into your checkout.",
         epilog=f"example:\n  {PROGRAM} checkout {COMMANDS['checkout'].example}",
@@ -16329,14 +16385,14 @@ def make_parsers(argv: Sequence[str]) -> tuple[Parser, Mapping[str, Parser]]:
     return parser, subparsers.choices
 
 
-def before_double_dash(argv: Sequence[str]) -> list[str]:
+def _before_double_dash(argv: Sequence[str]) -> list[str]:
     return list(itertools.takewhile(lambda word: word != "--", argv))
 
 
-def parse_arguments(argv: Sequence[str]) -> Options:
+def _parse_arguments(argv: Sequence[str]) -> Options:
     """Like argparse, this raises SystemExit once it has printed the help or the version."""
-    parser, subparsers = make_parsers(argv)
-    own_arguments = before_double_dash(argv)
+    parser, subparsers = _make_parsers(argv)
+    own_arguments = _before_double_dash(argv)
     child_command = list(argv[len(own_arguments) + 1 :])
     namespace, unknown = parser.parse_known_args(own_arguments)
     command = namespace.command
@@ -16353,12 +16409,10 @@ def parse_arguments(argv: Sequence[str]) -> Options:
     return Options(**vars(namespace), child_command=child_command)
 
 
-# ======================================================================================
-# main
-# ======================================================================================
+# ---- Running a command ---------------------------------------------------------------
 
 
-def remedy_for(error: OSError) -> str:
+def _remedy_for(error: OSError) -> str:
     if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return f"Free some disk space (`{PROGRAM} cache prune`), and run again."
     if isinstance(error, PermissionError) and isinstance(error.filename, str) and user_id():
@@ -16371,17 +16425,17 @@ def remedy_for(error: OSError) -> str:
     return "Check that path, its permissions and what uses it, and run again."
 
 
-class Interrupted(Error):
+class _Interrupted(Error):
     kind = "interrupted"
     exit_code = 130
 
 
-class Bug(Error):
+class _Bug(Error):
     kind = "bug"
     exit_code = 3
 
 
-def report(log: Log, exception: BaseException) -> int:
+def _report(log: Log, exception: BaseException) -> int:
     """Say what went wrong, and choose the exit code."""
     import traceback
 
@@ -16394,11 +16448,11 @@ def report(log: Log, exception: BaseException) -> int:
     if isinstance(exception, Error):
         error = exception
     elif isinstance(exception, KeyboardInterrupt):
-        error = Interrupted("interrupted")
+        error = _Interrupted("interrupted")
     elif isinstance(exception, OSError):
-        error = Error(str(exception), remedy_for(exception))
+        error = Error(str(exception), _remedy_for(exception))
     else:
-        error = Bug(f"this is a bug in nightly.py\n{trace.rstrip()}", "Please report it, with the log.")
+        error = _Bug(f"this is a bug in nightly.py\n{trace.rstrip()}", "Please report it, with the log.")
     log.error(str(error), error.remedy)
     if log.wants_json:
         details = {
@@ -16413,13 +16467,13 @@ def report(log: Log, exception: BaseException) -> int:
 
 
 @contextlib.contextmanager
-def tuned_interpreter() -> Iterator[None]:
+def _tuned_interpreter() -> Iterator[None]:
     """Set the interpreter up for a run, and put it back as it was for a caller of `main`."""
     with contextlib.ExitStack() as restore:
         for stream in (sys.stdout, sys.stderr):
             if isinstance(stream, io.TextIOWrapper):
-                restore.callback(set_error_handler, stream, stream.errors)
-                set_error_handler(stream, "backslashreplace")
+                restore.callback(_set_error_handler, stream, stream.errors)
+                _set_error_handler(stream, "backslashreplace")
         # Tens of thousands of records are made, and none is garbage.
         restore.callback(gc.set_threshold, *gc.get_threshold())
         gc.set_threshold(100_000)
@@ -16429,14 +16483,14 @@ def tuned_interpreter() -> Iterator[None]:
         yield
 
 
-def set_error_handler(stream: io.TextIOWrapper, errors: str | None) -> None:
+def _set_error_handler(stream: io.TextIOWrapper, errors: str | None) -> None:
     with contextlib.suppress(OSError):  # it flushes, and the reader may have gone
         stream.reconfigure(errors=errors)
 
 
-def run_command(log: Log, argv: Sequence[str], owns_process: bool) -> int:
+def _run_command(log: Log, argv: Sequence[str], owns_process: bool) -> int:
     try:
-        options = parse_arguments(argv)
+        options = _parse_arguments(argv)
     except SystemExit:
         return 0
     log.set_verbosity(options.verbose, options.quiet)
@@ -16456,14 +16510,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         argv = sys.argv[1:]
     remember_given_secrets(argv)
     log = Log()
-    log.wants_json = "--json" in before_double_dash(argv)
-    with tuned_interpreter():
+    log.wants_json = "--json" in _before_double_dash(argv)
+    with _tuned_interpreter():
         try:
             with on_signals(raise_interrupt), borrowing_from_pip():
-                return run_command(log, argv, owns_process)
+                return _run_command(log, argv, owns_process)
         except (Exception, KeyboardInterrupt) as error:
             with uninterrupted():
-                return report(log, error)
+                return _report(log, error)
         finally:
             stop_children()
             log.close()

@@ -223,11 +223,11 @@ def cpu_suite(bench, rounds):
 
 def default_suite(bench, rounds):
     """With the development tools and the import check."""
-    from nightly import DEV_TOOLS
+    from nightly import project_named
     from standins.real import RealUpstream, download
 
     wheel = download("torch==2.13.0")
-    serve_requirements(bench.world, wheel, [*DEV_TOOLS, "pip", "uv"])
+    serve_requirements(bench.world, wheel, [*project_named("torch").dev_tools, "pip", "uv"])
     upstream = RealUpstream(bench.world, wheel)
     upstream.publish(20)
 

@@ -51,7 +51,7 @@ def test_bad_input_is_refused_before_any_download(world, clone):
     assert "both taken/more and" in clone.refuses("checkout", "-b", "taken/more")
     for name in ("two words", "a..b", "--orphan", "@{-1}", "", "HEAD", "@"):
         assert "not a valid branch name" in clone.refuses("checkout", f"--branch={name}")
-    assert "no remote of this clone" in clone.refuses("checkout", "--remote=--upload-pack=x")
+    assert "not a remote of this clone" in clone.refuses("checkout", "--remote=--upload-pack=x")
     write(clone.path, {"README.md": "Changed\n"})
     assert "uncommitted changes to README.md" in clone.refuses("checkout")
     assert "uncommitted changes to README.md" in clone.refuses("pull")

@@ -30,7 +30,7 @@ def test_no_command_prints_the_help(capsys):
 def test_each_help_has_an_example_that_parses(capsys, command):
     assert nightly.main([command, "--help"]) == 0
     example = shlex.split(capsys.readouterr().out.partition("example:")[2])
-    assert nightly.parse_arguments(example[1:]).command == command
+    assert nightly._parse_arguments(example[1:]).command == command
 
 
 @pytest.mark.parametrize(
@@ -55,7 +55,7 @@ def test_a_mistake_is_a_usage_error_with_a_hint(capsys, line, words):
 
 @pytest.mark.fast
 def test_a_bug_has_its_own_exit_code_and_a_redacted_traceback(capsys):
-    assert nightly.report(nightly.Log(), KeyError("https://me:hunter2@host/")) == 3
+    assert nightly._report(nightly.Log(), KeyError("https://me:hunter2@host/")) == 3
     assert "KeyError: 'https://****@host/'" in capsys.readouterr().err
 
 

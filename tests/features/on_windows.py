@@ -42,7 +42,7 @@ def a_terminated_child_is_known_to_have_left_its_locks():
 
 def pips_config_is_in_the_code_page():
     (HERE / "pip.ini").write_text("[global]\nfind-links = C:\\Jürgen\n")
-    assert nightly.read_pip_config(HERE / "pip.ini")["global"]["find-links"] == "C:\\Jürgen"
+    assert nightly._read_pip_config(HERE / "pip.ini")["global"]["find-links"] == "C:\\Jürgen"
 
 
 def a_share_keeps_its_server():
@@ -58,7 +58,7 @@ def a_share_keeps_its_server():
 
 
 def the_running_python_is_found_by_its_version():
-    options = nightly.parse_arguments(["sync", "--python", f"3.{sys.version_info.minor}"])
+    options = nightly._parse_arguments(["sync", "--python", f"3.{sys.version_info.minor}"])
     assert options.interpreter == sys.executable
 
 

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from nightly import DEV_TOOLS
+from nightly import _DEV_TOOLS
 from standins.cutlass import Cutlass
 from standins.wheels import PURE
 from standins.world import SCRIPTS, TOOL, write
@@ -25,7 +25,7 @@ dev = [
 @pytest.fixture(autouse=True)
 def tools(world):
     world.dev_tools = True
-    for name in (*DEV_TOOLS, "spin", "lintrunner", "pytest-xdist", "librosa"):
+    for name in (*_DEV_TOOLS, "spin", "lintrunner", "pytest-xdist", "librosa"):
         for number in ("1", "2") if name in ("pytest", "ruff", "spin", "setuptools") else ("1",):
             world.release(name, number)
     world.release("pip", "25.1", {"pip_standin.py": ""})
@@ -48,7 +48,7 @@ def test_the_dev_group_with_the_checkouts_pins(clone, upstream, installer):
     assert "warning" not in clone.run("checkout", "--installer", installer).stderr
     names = ("spin", "lintrunner", "pytest", "pytest-xdist", "ruff", "pip", "librosa")
     assert versions(clone, *names) == ["1", "1", "1", "1", "1", "25.1", None]
-    assert set(DEV_TOOLS) <= set(clone.installed())
+    assert set(_DEV_TOOLS) <= set(clone.installed())
 
 
 def test_the_linters_pins_in_the_inline_metadata_of_their_scripts(clone, upstream):
@@ -107,7 +107,7 @@ def test_the_build_wins_over_a_pin_and_a_pin_that_fails_is_a_warning(clone, upst
 def test_a_tool_that_will_not_install_is_a_warning(world, clone):
     page = world.pypi.files.pop("/simple/clang-tidy/")
     assert "could not install these development tools: clang-tidy;" in clone.run("checkout").stderr
-    assert set(DEV_TOOLS) - set(clone.installed()) == {"clang-tidy"}
+    assert set(_DEV_TOOLS) - set(clone.installed()) == {"clang-tidy"}
     assert "Installing" not in clone.run("pull").stderr
     world.pypi.files["/simple/clang-tidy/"] = page
     clone.run("sync")

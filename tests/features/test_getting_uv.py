@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from nightly import DEV_TOOLS
+from nightly import _DEV_TOOLS
 from standins.world import day
 
 pytestmark = pytest.mark.posix
@@ -66,10 +66,10 @@ def test_pip_takes_over_when_only_tools_are_to_be_installed(world, tree):
     release_uv(world, script=FAILING)
     world.dev_tools = True
     world.release("pip", "25.1", {"pip_standin.py": ""})
-    for name in DEV_TOOLS:
+    for name in _DEV_TOOLS:
         world.release(name, "1.0", {})
     assert "warning" not in tree.run("sync").stderr
-    assert set(DEV_TOOLS) <= set(tree.installed())
+    assert set(_DEV_TOOLS) <= set(tree.installed())
 
 
 def test_a_wheel_with_the_wrong_hash_is_never_run(world, clone):

@@ -81,7 +81,7 @@ def test_wsl_keeps_nvidia_smi_off_the_path(tmp_path, monkeypatch):
     write(tmp_path, {"wsl/nvidia-smi": "#!/bin/sh\necho '591.86, 8.9'\n"})
     (tmp_path / "wsl/nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr("nightly.WSL_PROGRAMS", str(tmp_path / "wsl"))
+    monkeypatch.setattr("nightly._WSL_PROGRAMS", str(tmp_path / "wsl"))
     assert Hardware.detect(Log(), tmp_path)[:2] == ("591.86", ("8.9",))
 
 

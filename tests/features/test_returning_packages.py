@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from nightly import DEV_TOOLS
+from nightly import _DEV_TOOLS
 from standins.world import day, version
 
 WITHOUT_A_CACHE = ("--offline", "--installer", "pip")
@@ -119,7 +119,7 @@ def test_what_both_builds_need_stays_in_a_venv_that_the_pull_moved_to(tree, upst
 @pytest.fixture
 def tools(world):
     world.dev_tools = True
-    for name in DEV_TOOLS:
+    for name in _DEV_TOOLS:
         world.release(name, "1")
     world.release("ruff", "2")
     world.release("pip", "25.1", {"pip_standin.py": ""})

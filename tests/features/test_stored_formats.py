@@ -42,26 +42,26 @@ def test_a_receipt_of_format_2():
 
 def test_a_journal_of_format_2():
     paths = sorted(SAMPLES.glob("2/journal/0*.json"))
-    venv, packages, files, work, head, exclude = steps = list(map(nightly.STEP_FORMAT.read, paths))
+    venv, packages, files, work, head, exclude = steps = list(map(nightly._STEP_FORMAT.read, paths))
     assert (venv.base, packages.dists, files.set_aside) == ("venv", ("dep-3.0.dist-info",), ("torch/version.py",))
     assert (work.before.files, work.stash, head.after) == ("d" * 40, "e" * 40, (None, "b" * 40))
     assert exclude.old_patterns == ("__pycache__/",)
     for path, step in zip(paths, steps, strict=True):
-        assert holds(json.loads(nightly.STEP_FORMAT.dump(step)) | {"format": 2}, json.loads(path.read_text()))
-    assert nightly.JOURNAL_HEADER_FORMAT.read(SAMPLES / "2/journal/run.json") == ("/home/user/pytorch", "venv")
+        assert holds(json.loads(nightly._STEP_FORMAT.dump(step)) | {"format": 2}, json.loads(path.read_text()))
+    assert nightly._JOURNAL_HEADER_FORMAT.read(SAMPLES / "2/journal/run.json") == ("/home/user/pytorch", "venv")
 
 
 def test_a_record_of_hooks_of_format_1():
-    record = nightly.HOOKS_FORMAT.read(SAMPLES / "1/hooks.json")
+    record = nightly._HOOKS_FORMAT.read(SAMPLES / "1/hooks.json")
     assert (record.folder, record.old_setting) == ("/home/user/pytorch/.git/nightly/hooks", ".githooks")
 
 
 def test_a_record_of_ancestry_of_format_1():
-    assert nightly.ANCESTRY_FORMAT.read(SAMPLES / "1/ancestry.json").ancestors == {"b" * 40: ("a" * 40,)}
+    assert nightly._ANCESTRY_FORMAT.read(SAMPLES / "1/ancestry.json").ancestors == {"b" * 40: ("a" * 40,)}
 
 
 def test_a_record_of_releases_of_format_1():
-    (release,) = nightly.RELEASES_FORMAT.read(SAMPLES / "1/releases.json").releases
+    (release,) = nightly._RELEASES_FORMAT.read(SAMPLES / "1/releases.json").releases
     assert release == ("2.14.0+cpu", "cpu", "a" * 40, "https://index.example/whl/cpu")
 
 

@@ -75,7 +75,7 @@ def test_windows_has_no_rocm(clone):
 
 def test_a_windows_script_is_a_launcher_a_shebang_and_a_zip(tmp_path):
     venv = nightly.Venv(tmp_path / "my venv", nightly.WINDOWS)
-    ((path, item),) = nightly.script_files(venv, {"torchrun": "print(42)"}).items()
+    ((path, item),) = nightly._script_files(venv, {"torchrun": "print(42)"}).items()
     write(tmp_path, {"torchrun.exe": item.data})
     assert (path, item.data[:2]) == ("Scripts/torchrun.exe", b"MZ")
     assert f'#!"{tmp_path}/my venv/Scripts/python.exe"\nPK'.encode() in item.data

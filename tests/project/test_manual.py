@@ -16,7 +16,7 @@ def test_every_command_in_the_manual_parses(tmp_path, monkeypatch):
     text = "".join(page.read_text(encoding="utf-8") for page in PAGES)
     lines = re.findall(r"(?m)^(?:\$ )?(?:\./)?nightly\.py ([^>\n]+)", text)
     lines += re.findall(r"`nightly\.py ([a-z][^`]*)`", text)
-    commands = {nightly.parse_arguments(shlex.split(line, comments=True)).command for line in lines}
+    commands = {nightly._parse_arguments(shlex.split(line, comments=True)).command for line in lines}
     assert {"checkout", "pull", "sync", "bisect", "manifest", "prep-editable"} <= commands
 
 

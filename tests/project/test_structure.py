@@ -51,6 +51,38 @@ def strings_in(node):
     return [constant.value for constant in constants if isinstance(constant.value, str)]
 
 
+@pytest.fixture(scope="module")
+def homes():
+    """The section of each top-level name."""
+    return {name: section_of(node) for node in MODULE.body if part_of(node) for name in globals_defined(node)}
+
+
+@pytest.fixture(scope="module")
+def used_elsewhere(homes):
+    """The names that a section other than their own uses."""
+    uses = {(name, section_of(node)) for node in MODULE.body for name in globals_used(scope_of(node))}
+    return {name for name, section in uses if homes.get(name, section) != section}
+
+
+def test_no_section_uses_anothers_private_name(used_elsewhere):
+    assert "Journal" in used_elsewhere
+    assert sorted(name for name in used_elsewhere if name.startswith("_")) == []
+
+
+def test_what_only_its_section_uses_is_private(homes, used_elsewhere):
+    public = {name for name in homes if not name.startswith("_")}
+    assert public - used_elsewhere == {"main", "exit_code"}
+    assert len(public) <= 350
+
+
+def test_each_part_opens_with_its_sections_and_names_from_them(homes):
+    offers = dict(re.findall(r"(?m)^#   (\w.{25}) (.*)", SOURCE))
+    offers = {title.strip(): text for title, text in offers.items()}
+    assert list(offers) == list(dict.fromkeys(homes.values()))
+    for title, text in offers.items():
+        assert {homes.get(name) for name in re.findall(r"`(\w+)`", text)} <= {title}, text
+
+
 def test_no_part_uses_a_later_one():
     parts = {name: part_of(node) for node in MODULE.body for name in globals_defined(node)}
     assert set(parts.values()) >= {1, 2, 3, 4, 5, 6}
@@ -67,10 +99,10 @@ def test_no_project_is_named_outside_the_table_and_the_publishers():
     names = {name for project in nightly.PROJECTS for name in (project.name, project.package)}
     naming = re.compile(rf"\b({'|'.join(names)})\b(?!-backend)")  # which is a setting of uv
     sections = {section_of(node) for node in MODULE.body if any(map(naming.search, strings_in(node)))}
-    assert {section.partition(":")[0] for section in sections} == {"Projects", "Publishers"}
+    assert sections == {"Projects", "Publishers"}
 
 
-@pytest.mark.parametrize(("attribute", "place"), [("publishing", "Publishers: the table"), ("command", "Part 6")])
+@pytest.mark.parametrize(("attribute", "place"), [("publishing", "Publishers"), ("command", "Part 6")])
 def test_what_only_one_place_may_ask(attribute, place):
     """How a project is published, and which command is running."""
     asking = re.compile(rf"(project|options)\.{attribute}\b")

@@ -84,14 +84,14 @@ def test_a_member_that_inflates_beyond_its_declared_size(clone, upstream):
 def test_the_limit_on_unpacked_size(clone, upstream):
     with zipfile.ZipFile(upstream.publish(19), "a") as archive:
         archive.writestr("torch/bomb", "x")
-        archive.filelist[-1].file_size = nightly.UNPACKED_LIMIT
+        archive.filelist[-1].file_size = nightly._UNPACKED_LIMIT
     assert "unpacks to more than 128.0 GB" in clone.refuses("checkout")
 
 
 def test_the_limit_on_members(clone, upstream):
     with zipfile.ZipFile(upstream.publish(19), "a") as archive:
         archive.writestr("x", "")
-        archive.filelist += archive.filelist[-1:] * nightly.MEMBER_LIMIT
+        archive.filelist += archive.filelist[-1:] * nightly._MEMBER_LIMIT
     assert "more than 500,000 members" in clone.refuses("checkout")
 
 
@@ -103,7 +103,7 @@ def test_the_limit_on_the_directory(clone, upstream):
 
 
 def test_the_limit_on_a_page(world, clone):
-    world.index.files["/whl/nightly/cpu/torch/"] = bytes(nightly.PAGE_LIMIT + 1)
+    world.index.files["/whl/nightly/cpu/torch/"] = bytes(nightly._PAGE_LIMIT + 1)
     assert "the limit for a page" in clone.refuses("checkout")
 
 

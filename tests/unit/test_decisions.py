@@ -78,7 +78,7 @@ def test_narrowing_keeps_the_boundary_whatever_is_skipped(size, data):
             return "skip"
         return "good" if item < first_bad else "bad"
 
-    good, *between, bad = nightly.narrow(range(size), verdict)
+    good, *between, bad = nightly._narrow(range(size), verdict)
     assert good < first_bad <= bad
     assert set(between) <= skipped
     assert not {good, bad} & skipped
@@ -93,7 +93,7 @@ def test_aarch64_has_its_own_compute_capabilities(capability, on_x86, on_arm):
 @pytest.mark.parametrize("abi", ["cp314", "cp314t"])
 def test_a_free_threaded_python_gets_its_own_tags_from_any_packaging(abi):
     tags = [f"cp314-{abi}-linux", "cp314-abi3-linux", "cp314-none-linux"]
-    assert nightly.corrected_tags(tags, is_free_threaded=True) == ["cp314-cp314t-linux", "cp314-none-linux"]
+    assert nightly._corrected_tags(tags, is_free_threaded=True) == ["cp314-cp314t-linux", "cp314-none-linux"]
 
 
 @pytest.mark.parametrize(("text", "size"), [("20GiB", 20 * 2**30), ("1TB", 10**12), (" 1.5 g", 1.5e9), ("7", 7)])

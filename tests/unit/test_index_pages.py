@@ -15,7 +15,7 @@ PAGE = "https://index.test/whl/cpu/torch/"
 
 @given(soup)
 def test_any_page_gives_only_web_links_and_plain_file_names(html):
-    for link in nightly.links_in(nightly.Page(html, PAGE)):
+    for link in nightly._links_in(nightly._Page(html, PAGE)):
         assert link.lower().startswith(("http:", "https:"))
         if wheel := nightly.Wheel.at(link):
             assert Path(wheel.filename).name == wheel.filename
@@ -36,5 +36,5 @@ def test_any_page_gives_only_web_links_and_plain_file_names(html):
     ],
 )
 def test_the_ways_to_write_a_link(anchor):
-    (link,) = nightly.links_in(nightly.Page(anchor.format(escape(NAME).replace("+", "&#43;")), PAGE))
+    (link,) = nightly._links_in(nightly._Page(anchor.format(escape(NAME).replace("+", "&#43;")), PAGE))
     assert nightly.Wheel.at(link).url == f"https://index.test/whl/cpu/{quote(NAME)}"

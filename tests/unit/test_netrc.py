@@ -18,9 +18,9 @@ import nightly
     ],
 )
 def test_the_ways_to_write_a_login(text):
-    assert nightly.parse_netrc(nightly.decode_text(text.encode())) == {"host": "me:right"}
+    assert nightly._parse_netrc(nightly.decode_text(text.encode())) == {"host": "me:right"}
 
 
 def test_an_invalid_file_is_not_quoted():
     with pytest.raises(ValueError, match=r"^it is not a valid netrc file$"):
-        nightly.parse_netrc("machine host login me password two words\n")
+        nightly._parse_netrc("machine host login me password two words\n")

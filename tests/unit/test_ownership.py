@@ -40,17 +40,17 @@ class MadeUpVenv:
 
     @property
     def marks(self):
-        return nightly.marks_of(self.dists)
+        return nightly._marks_of(self.dists)
 
     def put(self, name, version, mark="users"):
         """As an installer does."""
-        nightly.swap_packages(self.venv, nightly.PackageChanges(uninstall=[name]))
+        nightly._swap_packages(self.venv, nightly.PackageChanges(uninstall=[name]))
         info = f"{name}-{version}.dist-info"
         requires = "".join(f"Requires-Dist: {text}\n" for text in requirements_of(name, version))
         files = {f"{name}.py": version, f"{info}/METADATA": f"Name: {name}\n{requires}", f"{info}/INSTALLER": "uv"}
         rows = "".join(record_row(*file) + "\n" for file in files.items())
         write(self.site, files | {f"{info}/RECORD": f"{rows}{info}/RECORD,,\n"})
-        nightly.write_mark(self.dists[name], mark)
+        nightly._write_mark(self.dists[name], mark)
 
     def install(self, wanted):
         """Return the names of what was written."""
@@ -65,14 +65,14 @@ class MadeUpVenv:
         after = dists
         if takes_last_change_back and self.changes:
             earlier, added = self.changes[-1]
-            after = nightly.rolled_back(dists, marks, earlier, added, needs, MARKERS)
-            after = nightly.fill_unmet_from(after, needs, earlier, MARKERS)
+            after = nightly._rolled_back(dists, marks, earlier, added, needs, MARKERS)
+            after = nightly._fill_unmet_from(after, needs, earlier, MARKERS)
         restore = {name: dist for name, dist in after.items() if dist != dists.get(name)}
         after = nightly.without_keys(after, nightly.unneeded_packages(after, marks, needs, MARKERS))
         snapshot = nightly.Venv(self.venv.path / f".nightly-undo/{len(self.changes)}")
         nightly.swap_files(snapshot.path, (), self.venv.path, nightly.files_of(dists.values()))
         changes = nightly.PackageChanges(uninstall=list(dists.keys() - after), restore=list(restore.values()))
-        nightly.swap_packages(self.venv, changes)
+        nightly._swap_packages(self.venv, changes)
         self.install(needs)
         nightly.Ownership(marks, nightly.versions_of(dists), restore, (), needs).write_marks(self.venv, MARKERS)
         versions = nightly.versions_of(self.dists)
@@ -135,7 +135,7 @@ def test_a_mark_keeps_the_record_valid_and_writes_through_no_link(venv, marks):
     originals = {path.name: path.read_bytes() for path in info.iterdir()}
     nightly.swap_files(venv.venv.path / "cache", (), info, originals)
     for mark in marks:
-        nightly.write_mark(venv.dists["blas"], mark)
+        nightly._write_mark(venv.dists["blas"], mark)
     files = [path for path in venv.site.rglob("*") if path.is_file() and path.name != "RECORD"]
     rows = [record_row(path.relative_to(venv.site).as_posix(), path.read_bytes()) for path in files]
     assert sorted((info / "RECORD").read_text().splitlines()) == sorted([*rows, f"{info.name}/RECORD,,"])

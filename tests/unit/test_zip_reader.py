@@ -54,9 +54,9 @@ def zipped(members, zip64_from=2**31, comment=b"", streamed=False):
 
 def read(data):
     archive = io.BytesIO(data)
-    reader = nightly.MemberReader(archive)
-    with nightly.archive_errors(WHEEL):
-        return {p.name: (b"".join(reader.content(p)), p.member.executable) for p in nightly.list_members(archive)}
+    reader = nightly._MemberReader(archive)
+    with nightly._archive_errors(WHEEL):
+        return {p.name: (b"".join(reader.content(p)), p.member.executable) for p in nightly._list_members(archive)}
 
 
 @given(MEMBERS, st.sampled_from([0, 100, 2**31]), st.sampled_from([b"", b"note", b"n" * 65535]), st.booleans())
