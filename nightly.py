@@ -1478,9 +1478,9 @@ def stop_children() -> None:
 
 # Plain data, which reaches neither git nor the network.
 #
-#   Projects                   `PROJECTS`: a row for each, with its tools and its `Recipe` for the compiler
+#   Projects                   `PROJECTS`, a row for each; `Recipe`: the paths that build takes, and its flags
 #   Versions and requirements  `Variant`, the order of builds, `Metadata`
-#   Stored records             `Format`, which stores any record; `Wheel`, `Build`, `Receipt`, manifests
+#   Stored records             `Format` stores any record; `Wheel`, `Build`, `Receipt` with its `Overlay`; manifests
 
 # ======================================================================================
 # Projects
@@ -2571,7 +2571,7 @@ class Overlay(NamedTuple):
     files: Mapping[str, Fingerprint] = {}  # the placed files that it consists of
     objects: str = ""  # a hash of what the compiler made of them
     capabilities: tuple[str, ...] = ()  # those that its CPU kernels were compiled for
-    debug: bool = False
+    debug: bool = False  # kept so that `run` rebuilds in the same way
 
     def if_among(self, placed: Mapping[str, PlacedFile]) -> Overlay:
         """An empty one, if any of its files is not."""
@@ -2691,8 +2691,8 @@ def manifest_text(sources: Mapping[str, PinnedSource]) -> str:
 
 # Only a `Fetcher` downloads one.
 #
-#   The network                `PipSettings`; `Http`, with proxies and logins; index pages, `Mirror`
-#   The cache                  `Fetcher` downloads and unpacks a wheel into an `Entry` of the `Cache`
+#   The network                `PipSettings`; `Http`, with retries, proxies and logins; index pages, `Mirror`
+#   The cache                  `Fetcher` downloads, resumes and unpacks a wheel into an `Entry` of the `Cache`
 
 # ======================================================================================
 # The network
@@ -4814,10 +4814,10 @@ class Fetcher:
 #
 #   Git                        `Git` runs it, `Tree` is a checkout, `Upstream` fetches; `NativeChanges`
 #   Placing files              `Placer` links or copies one `Item`; `inspect_files` finds damage
-#   Venvs                      `Python`, `Venv`, `Dist`; unmet requirements; `Registration`; `Ownership`
-#   Moving git                 `rehearse` works a `Move` out, with stash and hooks; `undo_git_step`
+#   Venvs                      `Python`, `Venv`, `Dist`, `Registration`; `Ownership`: which packages we may remove
+#   Moving git                 `rehearse` tries a merge or rebase aside; `Move` makes it, with --autostash
 #   The journal                `Journal` makes every change, and undoes a failed or killed run
-#   Git hooks                  `Hooks` installs and removes their scripts (what they do is in part 6)
+#   Git hooks                  `Hooks` installs and removes their scripts; what they do is in "run and hooks"
 #   Workspaces                 `Workspace`: a tree with its venv and receipt; the import check
 
 # ======================================================================================
@@ -6949,7 +6949,10 @@ class Ownership(NamedTuple):
 def unneeded_packages(
     packages: Mapping[str, Package], marks: Mapping[str, Mark], needs: Sequence[str], markers: Markers
 ) -> list[str]:
-    """Our requirements that nothing needs. torch would load a left-over CUDA 12 library in preference to CUDA 13's."""
+    """The packages that we installed as requirements, and that nothing needs now.
+
+    They have to go: torch would load a left-over CUDA 12 library in preference to CUDA 13's.
+    """
     candidates = {name for name in packages if marks.get(name) == "requirement"}
     roots = [*needs, *filter(VALID_NAME.fullmatch, packages.keys() - candidates)]
     # A package that gets another version brings its own requirements.
@@ -8693,12 +8696,12 @@ def _require_own_git_dir(tree: Tree) -> None:
 #
 #   Hardware                   `Hardware`: the GPUs, and the variants that they run (--auto)
 #   Searches                   `Sources` is all that reaches the network; `Selection`; `BuildSearch`
-#   Publishers                 which build to take: `choose_nightly`, its companions, CUTLASS's releases
+#   Publishers                 which build to take: the newest, the one for HEAD, its companions; CUTLASS
 #   Targets                    `Target`: a build with its requirements, and the tools that the checkout pins
 #   Installers                 pip and uv with their settings: `get_installers`, `Installation`, `BuildIndex`
 #   Planning                   `Plan`: which files to place and which packages to change (--dry-run)
-#   Native sources             `NativeBuild` compiles and links edits, or refuses them; `SourceStates`
-#   Status                     `Status`: every problem and warning, as text and as JSON
+#   Native sources             `NativeBuild` compiles and links edits, and judges them by their symbols
+#   Status                     `Status`: the problems and warnings that commands show, as text and as JSON
 #   Applying                   `apply` carries a plan out, and writes the receipt
 
 # ======================================================================================
@@ -9050,6 +9053,13 @@ def with_local_hash(wheel: Wheel, cache: Cache) -> Wheel:
     return wheel
 
 
+# ======================================================================================
+# Publishers
+# ======================================================================================
+
+# ---- What a publisher does -----------------------------------------------------------
+
+
 class Mismatch(NamedTuple):
     """A way in which a build does not belong with the source."""
 
@@ -9072,7 +9082,7 @@ class Distance(NamedTuple):
         return f"HEAD is {' and '.join(steps) or 'there'}"
 
 
-class Publisher(Protocol):
+class _Publisher(Protocol):
     """A way in which projects publish their wheels."""
 
     commands: tuple[str, ...]  # those that only its projects have
@@ -9095,10 +9105,6 @@ class Publisher(Protocol):
     def repair_flags(self, receipt: Receipt, build: Build) -> list[str]:
         """The flags with which the project's `sync_command` sets that tree up again."""
 
-
-# ======================================================================================
-# Publishers
-# ======================================================================================
 
 # ---- The nightlies on an index -------------------------------------------------------
 
@@ -10204,10 +10210,10 @@ class _CutlassReleases:
 
 # ---- The table -----------------------------------------------------------------------
 
-_PUBLISHERS: Mapping[str, Publisher] = {"nightlies": _Nightlies(), "releases": _CutlassReleases()}
+_PUBLISHERS: Mapping[str, _Publisher] = {"nightlies": _Nightlies(), "releases": _CutlassReleases()}
 
 
-def publisher_of(project: Project) -> Publisher:
+def publisher_of(project: Project) -> _Publisher:
     return _PUBLISHERS[project.publishing]
 
 
@@ -12985,7 +12991,7 @@ class Status(NamedTuple):
     problems: Sequence[str]  # each with the command that fixes it
     position: _Position | None = None
     native_changes: Sequence[str] = ()
-    warnings: Sequence[str] = ()  # as the problems, but the tree may work all the same
+    warnings: Sequence[str] = ()  # shown wherever the problems are, but the tree may work all the same
     upstream_changes: Sequence[str] = ()  # those of the native changes that are other people's
     sources: SourceStates = SourceStates()  # the user's own
 
@@ -13053,6 +13059,7 @@ class Status(NamedTuple):
         return rows + [("problem", problem) for problem in self.problems]
 
     def warn_of_source(self, build: Build) -> None:
+        """At the end of a command that changes the tree. `status` prints `describe_native_changes` instead."""
         log = self.workspace.log
         if stale := self.sources.stale:
             log.warn(f"your changes to {listed(stale)} are not compiled yet: run `{PROGRAM} build`")
@@ -13140,7 +13147,15 @@ class Status(NamedTuple):
         own = compiled_sources(tree.project, build, changes.own)
         others = compiled_sources(tree.project, build, changes.others)
         sources = SourceStates.of(workspace, changes_to_build(tree.project, build, changes))
-        return Status(workspace, problems, position, sorted([*own, *others]), hiding.result(), others, sources)
+        return Status(
+            workspace,
+            problems,
+            position,
+            native_changes=sorted([*own, *others]),
+            warnings=hiding.result(),
+            upstream_changes=others,
+            sources=sources,
+        )
 
 
 def build_json(build: Build | None) -> Json:
@@ -13685,16 +13700,16 @@ def apply_cleaning(workspace: Workspace, plan: Plan) -> None:
 #
 #   Options                    `Options` has a field for every flag; `Flags` has those that commands share
 #   What commands share        `Command`, `Invocation`; `Update` plans, applies and reports a change
-#   checkout                   with --pr
-#   pull                       with --restack, and git's settings
-#   sync and prep-editable     one command, under the name that suits the project
-#   rollback                   and its refusals
-#   status and list            which only read
-#   build                      its flags and its report
-#   run and hooks              which make the binaries follow HEAD without a network
-#   clean and cache            which delete
-#   bisect                     over nightlies, and then over commits
-#   manifest                   pins a ROCm build's sources
+#   checkout                   switch to a build's commit, or put a pull request on it
+#   pull                       merge or rebase, by the flags and by git's settings
+#   sync and prep-editable     get the build for HEAD, without moving it
+#   rollback                   take the last change back, unless that would drop a commit
+#   status and list            show the tree, and the index
+#   build                      compile the changed native sources
+#   run and hooks              make the binaries follow HEAD, without a network; run also rebuilds
+#   clean and cache            delete from the tree, and from the cache
+#   bisect                     find the nightly, and then the commit, that broke something
+#   manifest                   pin a ROCm build's sources
 #   main                       parsing the command line, exit codes and failures as JSON; `main`
 
 # ======================================================================================
