@@ -2571,13 +2571,12 @@ class Overlay(NamedTuple):
     files: Mapping[str, Fingerprint] = {}  # the placed files that it consists of
     objects: str = ""  # a hash of what the compiler made of them
     capabilities: tuple[str, ...] = ()  # those that its CPU kernels were compiled for
-    debug: bool = False  # kept so that `run` rebuilds in the same way
 
     def if_among(self, placed: Mapping[str, PlacedFile]) -> Overlay:
         """An empty one, if any of its files is not."""
         if all(path in placed and placed[path].has(fingerprint) for path, fingerprint in self.files.items()):
             return self
-        return Overlay(debug=self.debug)
+        return Overlay()
 
 
 class Receipt(NamedTuple):
@@ -2596,7 +2595,7 @@ class Receipt(NamedTuple):
     unmarked: Annotated[Mapping[str, str], "installed"] = {}  # the versions that an earlier release installed
     files: Mapping[str, PlacedFile] = {}
     venv_state: str | None = None  # `Venv.state` when it was last seen to meet the requirements
-    overlay: Overlay | None = None  # None until `build` has been used
+    overlay: Overlay = Overlay()
 
     @property
     def last_build(self) -> Build | None:
@@ -5039,6 +5038,11 @@ class Git:
     def merge_base(self, one: str, other: str) -> str | None:
         return self.ask("merge-base", one, other)
 
+    def is_under_head(self, commit: str) -> bool:
+        """A shallow clone hides HEAD's parents from merge-base, so HEAD itself is read too."""
+        headers = self.run("cat-file", "commit", "HEAD").partition("\n\n")[0]
+        return f"parent {commit}" in headers.split("\n") or self.is_ancestor(commit, "HEAD")
+
     def changes(self, *arguments: str) -> dict[str, Change]:
         """What `git diff` lists for those arguments."""
         flags = ("--raw", "--no-abbrev", "--no-renames", "--no-relative")
@@ -5129,8 +5133,7 @@ class Git:
             )
         if base := self.merge_base(commit, "HEAD"):
             return base
-        # A shallow clone hides HEAD's parents from merge-base.
-        if f"parent {commit}" in self.run("cat-file", "commit", "HEAD").partition("\n\n")[0].split("\n"):
+        if self.is_under_head(commit):
             return commit
         raise Error(f"{ref} and HEAD share no history in this clone", "If it is shallow, run `git fetch --deepen=100`.")
 
@@ -5853,8 +5856,9 @@ class NativeChanges(NamedTuple):
         base = _last_upstream_commit(tree, build.commit, head)
         if base == build.commit:
             return NativeChanges(changes)
-        others = without_keys(changes, tree.native_changes(base, at))
-        return NativeChanges(without_keys(changes, others), others)
+        since_base = tree.native_changes(base, at)
+        own = {path: since_base[path] for path in changes if path in since_base}
+        return NativeChanges(own, without_keys(changes, own))
 
     @staticmethod
     def since_base(tree: Tree, build: Build, base: str) -> NativeChanges:
@@ -7150,8 +7154,8 @@ class _CarriedWork(NamedTuple):
 
     files_before: str  # trees, with all of the work
     files_after: str
-    going: Mapping[str, _PathState]
-    coming: Mapping[str, _PathState]
+    going: Mapping[str, _PathState]  # the work on those paths before the move
+    coming: Mapping[str, _PathState]  # and after it
     stash: str | None  # of what goes
 
 
@@ -11180,8 +11184,6 @@ def _keep_regenerated_stubs(files: FileChanges, placed: Mapping[str, PlacedFile]
 def _intact_overlay_files(workspace: Workspace, compare_content: bool) -> dict[str, PlacedFile]:
     """All of those that `build` has placed, or none."""
     receipt = workspace.receipt
-    if not receipt.overlay:
-        return {}
     placed = {path: receipt.files[path] for path in receipt.overlay.files if path in receipt.files}
     intact = inspect_files(workspace.tree.root, placed, compare_content).intact
     if intact.keys() != receipt.overlay.files.keys():
@@ -11810,6 +11812,28 @@ class _Refusals(NamedTuple):
 _REFUSALS_FORMAT = Format[_Refusals]("record of refused sources", 1, _Refusals)
 
 
+class BuildOptions(NamedTuple):
+    """What `build` was last given, even if it failed. From then on, `run` builds in the same way."""
+
+    debug: bool = False
+    base: str | None = None  # the commit at which the user's own work starts
+    built_from: str | None = None  # the build's commit then; with another build, `base` says nothing
+
+    @staticmethod
+    def last_used(tree: Tree) -> BuildOptions | None:
+        return _BUILD_OPTIONS_FORMAT.read_if_intact(tree.build_dir / _BUILD_OPTIONS_FILE)
+
+    def changes(self, workspace: Workspace, build: Build) -> NativeChanges:
+        tree = workspace.tree
+        if self.base and self.built_from == build.commit and tree.git.is_under_head(self.base):
+            return NativeChanges.since_base(tree, build, self.base)
+        return NativeChanges.since(tree, build, workspace.head.commit)
+
+
+_BUILD_OPTIONS_FILE = "options.json"
+_BUILD_OPTIONS_FORMAT = Format[BuildOptions]("record of build's flags", 1, BuildOptions)
+
+
 def _obstacle_to_building(project: Project) -> str | None:
     """Why `build` cannot work here at all."""
     import platform
@@ -11869,7 +11893,7 @@ class SourceStates(NamedTuple):
         """`changes` are those that `changes_to_build` gives."""
         tree = workspace.tree
         recipe = tree.project.recipe
-        overlay = workspace.receipt.overlay or Overlay()
+        overlay = workspace.receipt.overlay
         reasons = {path: _why_not_buildable(workspace, path, change) for path, change in changes.items()}
         unbuildable = {path: reason for path, reason in reasons.items() if reason}
         paths = {*changes, *overlay.sources} - unbuildable.keys()
@@ -11877,7 +11901,8 @@ class SourceStates(NamedTuple):
             return SourceStates(unbuildable=unbuildable)
         now = _fingerprints_of(tree.root, paths)
         live = {path for path in now if now[path] == overlay.sources.get(path)}
-        if _requested_capability(recipe) not in (None, *overlay.capabilities):
+        is_for_this_cpu = _config_for_this_machine(workspace) is not None
+        if not is_for_this_cpu or _requested_capability(recipe) not in (None, *overlay.capabilities):
             live -= {path for path in live if (kind := recipe.kind_of(path)) and kind.is_cpu_kernel}
         refusals = _REFUSALS_FORMAT.read_if_intact(_objects_folder(workspace) / _REFUSALS_FILE) or _Refusals()
         for path in (now.keys() - live) & refusals.reasons.keys():
@@ -11902,10 +11927,10 @@ def changes_to_build(project: Project, build: Build, changes: NativeChanges) -> 
 
 
 def _objects_folder(workspace: Workspace) -> Path:
-    """Each build has its own, so that no object outlives the headers that it was compiled with."""
+    """Each build and place has its own, so that nothing in it outlives the files that it was made from."""
     build = workspace.receipt.build
     assert build, "only a tree with a build has native changes"
-    return workspace.tree.build_dir / f"v1-{short_hash(build.main_wheel.sha256 or build.version)}"
+    return workspace.tree.build_dir / f"v1-{short_hash(f'{build.main_wheel.sha256} {workspace.tree.root}')}"
 
 
 # ---- Compiling -----------------------------------------------------------------------
@@ -11977,13 +12002,21 @@ class _BuildConfig(NamedTuple):
 _BUILD_CONFIG_FORMAT = Format[_BuildConfig]("record of compiler flags", 1, _BuildConfig)
 
 
+def _config_for_this_machine(workspace: Workspace) -> _BuildConfig | None:
+    """A cluster's nodes may share the tree, and have different CPUs."""
+    import platform
+
+    config = _BUILD_CONFIG_FORMAT.read_if_intact(_objects_folder(workspace) / "config.json")
+    if config is None or config.machine != platform.node():
+        return None
+    return config
+
+
 def _read_build_config(workspace: Workspace, recipe: Recipe) -> _BuildConfig:
     """It takes an import, and so is kept."""
     import platform
 
-    path = _objects_folder(workspace) / "config.json"
-    config = _BUILD_CONFIG_FORMAT.read_if_intact(path)
-    if config and config.machine == platform.node():
+    if config := _config_for_this_machine(workspace):
         return config
     venv = workspace.venv
     with workspace.log.step("Reading", "the build's compiler flags"):
@@ -11995,7 +12028,7 @@ def _read_build_config(workspace: Workspace, recipe: Recipe) -> _BuildConfig:
             f"`{PROGRAM} status --check` tells what is wrong with the tree.",
         )
     config = _BUILD_CONFIG_FORMAT.decode(json.loads(output.text.splitlines()[-1]))._replace(machine=platform.node())
-    _BUILD_CONFIG_FORMAT.write(path, config)
+    _BUILD_CONFIG_FORMAT.write(_objects_folder(workspace) / "config.json", config)
     return config
 
 
@@ -12273,15 +12306,18 @@ class _CompiledSource(NamedTuple):
     path: str
     kind: SourceKind
     defined: set[str]  # by the source itself, and not by a header
+    templates: set[str]  # the instances of its own function templates, which other files may use
     undefined: set[str]
     startup: set[str]  # all that can be reached from what runs while it is loaded
-    hidden: dict[str, dict[str, _Symbol]]  # by library: those of the first two that it hides
+    hidden: dict[str, dict[str, _Symbol]]  # by library: the defined and undefined symbols that it hides
 
     @staticmethod
-    def read(
-        ninja: _Ninja, libraries: _Libraries, path: str, kind: SourceKind, objects: Sequence[str]
-    ) -> _CompiledSource:
-        source = _CompiledSource(path, kind, defined=set(), undefined=set(), startup=set(), hidden={})
+    def read(ninja: _Ninja, libraries: _Libraries, path: str, kind: SourceKind, old: bool = False) -> _CompiledSource:
+        """The old version is not optimised, so it has many instances that the library lacks. They define nothing."""
+        objects = ninja.objects[path]
+        if old:
+            objects = [ninja.old_objects[path]]
+        source = _CompiledSource(path, kind, set(), set(), set(), set(), hidden={})
         weak = set()
         for name in objects:
             for line in _NM_LINE.finditer(read_text(ninja.folder / f"{name}.symbols")):
@@ -12289,19 +12325,26 @@ class _CompiledSource(NamedTuple):
                     source.defined.add(line["name"])
                 elif line["kind"] == _UNDEFINED_KIND:
                     source.undefined.add(line["name"])
-                elif line["kind"] == _WEAK_FUNCTION_KIND and line["file"] == str(ninja.compiler.root / path):
+                elif line["kind"] == _WEAK_FUNCTION_KIND and (line["file"] or "").endswith(f"/{path}"):
                     weak.add(line["name"])
-            source.startup.update(
-                line["name"] for line in _NM_LINE.finditer(read_text(ninja.folder / f"{name}.startup"))
-            )
-        # Other files may use the templates that it instantiates. Of an inline function, they have their own copy.
+            for line in _NM_LINE.finditer(read_text(ninja.folder / f"{name}.startup")):
+                source.startup.add(line["name"])
+        # Of an inline function, other files have their own copy.
         for symbol, name in _demangled(ninja.log, weak).items():
             if "<" in name and not name.startswith(("std::", "__gnu_cxx::")):
-                source.defined.add(symbol)
+                source.templates.add(symbol)
+        if not old:
+            source.defined.update(source.templates)
         names = {name for name in source.defined | source.undefined if not name.startswith(_TOOLCHAINS_PREFIXES)}
         for library, table in libraries.tables_for(kind).items():
             source.hidden[library] = libraries.hidden_among(names, table)
         return source
+
+    @property
+    def has_code(self) -> bool:
+        """Many sources only include their header. Any that includes <iostream> sets the streams up."""
+        calls = [name for name in self.undefined if not name.startswith((*_TOOLCHAINS_PREFIXES, "_ZNSt8ios_base"))]
+        return bool(self.defined or self.templates or calls)
 
 
 # ---- Linking -------------------------------------------------------------------------
@@ -12325,6 +12368,11 @@ __attribute__((constructor)) static void start(void) {
   if (wanted && *wanted && strstr(MISSING_CAPABILITIES, wanted)) {
     fprintf(stderr, "warning: your CPU kernels do not run, as they were not compiled for %s=%s; "
                     "run `nightly.py build` with that variable set\n", CAPABILITY_VARIABLE, wanted);
+  }
+  __builtin_cpu_init();
+  if (!wanted && strstr(MISSING_CAPABILITIES, "avx512") && __builtin_cpu_supports("avx512vl")) {
+    fprintf(stderr, "warning: your CPU kernels may not run, as they were compiled on a machine without AVX512; "
+                    "run `nightly.py build` on this one\n");
   }
 }
 """
@@ -12412,6 +12460,7 @@ class _EffectCheck:
         self.config = ninja.compiler.config
         self.libraries = libraries
         self._defined = {name for source in sources for name in source.defined}
+        self._used = {name for source in sources for name in source.undefined}
         listing = _tool_output(self.log, "nm", "-D", "-P", "--undefined-only", ninja.folder / _EDITS_LIBRARY)
         needed = {line["name"] for line in _NM_LINE.finditer(listing) if not _PYTHONS_SYMBOL.fullmatch(line["name"])}
         self._unresolved = needed - libraries.exports - libraries.other_exports
@@ -12424,8 +12473,8 @@ class _EffectCheck:
             if not table.stat().st_size:
                 yield f"{library} is stripped, or is linked so that its functions cannot be replaced"
         yield from self._unknown_macros(source)
-        if old_object := self.ninja.old_objects.get(source.path):
-            old = _CompiledSource.read(self.ninja, self.libraries, source.path, source.kind, [old_object])
+        if source.path in self.ninja.old_objects:
+            old = _CompiledSource.read(self.ninja, self.libraries, source.path, source.kind, old=True)
             yield from self._ways_to_old_code(old, source)
         else:
             yield from self._hidden_definitions(source, source.defined)
@@ -12433,15 +12482,22 @@ class _EffectCheck:
             yield f"it uses {self._named(missing)}, which the libraries do not export"
 
     def _ways_to_old_code(self, old: _CompiledSource, new: _CompiledSource) -> Iterator[str]:
+        exports = self.libraries.exports
         if not old.startup:
             yield "it does not compile as the build's commit has it, so what it defined there is unknown"
         yield from self._second_startup(old)
         yield from self._second_startup(new)
-        if gone := (old.defined & self.libraries.exports) - self._defined:
+        if gone := (old.defined & exports) - self._defined:
             yield f"it no longer defines {self._named(gone)} as the libraries call it, so they would run the old code"
+        if gone := ((old.defined | old.templates) & self._used) - self._defined:
+            yield f"it no longer defines {self._named(gone)} as your sources call it, so they would run the old code"
+        for name, path in self._named_elsewhere((old.templates & exports) - self._defined, old.kind.libraries[0]):
+            yield f"it no longer instantiates {name}, so other files would call the old code (see {path})"
         yield from self._hidden_definitions(new, new.defined)
         yield from self._hidden_definitions(old, old.defined - new.defined)
-        if new.defined.isdisjoint(self.libraries.exports) and not self._registers_cuda_kernels(new):
+        # A condition may have left out the code that the libraries have.
+        may_have_code = old.has_code or _MACRO_TEST.search(read_text(self.tree.root / new.path))
+        if may_have_code and new.defined.isdisjoint(exports) and not self._registers_cuda_kernels(new):
             yield "it defines nothing that the libraries export, so nothing would call it"
 
     def _registers_cuda_kernels(self, source: _CompiledSource) -> bool:
@@ -12459,12 +12515,17 @@ class _EffectCheck:
     def _hidden_definitions(self, source: _CompiledSource, defined: set[str]) -> Iterator[str]:
         """One is harmless if no other file of its library has its name in it."""
         for library, hidden in source.hidden.items():
-            names = {_plain_name(name): name for name in _demangled(self.log, defined & hidden.keys()).values()}
-            if not names:
-                continue
-            for path, word in _search_sources(self.tree, self.recipe, ["--word-regexp", "--fixed-strings"], names):
-                if self._may_be_part_of(library, path) and path not in self.ninja.objects:
-                    yield f"{names[word]} is hidden in {library}, so other files would call the old code (see {path})"
+            for name, path in self._named_elsewhere(defined & hidden.keys(), library):
+                yield f"{name} is hidden in {library}, so other files would call the old code (see {path})"
+
+    def _named_elsewhere(self, symbols: Collection[str], library: str) -> Iterator[tuple[str, str]]:
+        """A symbol's name, and an unchanged file of that library which has it."""
+        names = {_plain_name(name): name for name in _demangled(self.log, symbols).values()}
+        if not names:
+            return
+        for path, word in _search_sources(self.tree, self.recipe, ["--word-regexp", "--fixed-strings"], names):
+            if self._may_be_part_of(library, path) and path not in self.ninja.objects:
+                yield names[word], path
 
     def _may_be_part_of(self, library: str, path: str) -> bool:
         if not path.endswith(_COMPILED_SUFFIXES + _OTHER_SOURCE_SUFFIXES):
@@ -12513,7 +12574,7 @@ _READ_ONLY_PROGRAM = 0o555
 class NativeBuild:
     """Makes an import run the user's changed sources, or changes nothing."""
 
-    def __init__(self, workspace: Workspace, debug: bool) -> None:
+    def __init__(self, workspace: Workspace, options: BuildOptions) -> None:
         project = workspace.project
         receipt = workspace.receipt
         if obstacle := _obstacle_to_building(project):
@@ -12531,9 +12592,9 @@ class NativeBuild:
         self.log = workspace.log
         self.recipe = project.recipe
         self.build = receipt.build
-        self.debug = debug
+        self.options = options
         self.folder = _objects_folder(workspace)
-        self.old = receipt.overlay or Overlay()
+        self.old = receipt.overlay
         for folder in set(self.tree.build_dir.glob("v1-*")) - {self.folder}:
             remove(folder)
 
@@ -12562,10 +12623,11 @@ class NativeBuild:
 
     def run(self, changes: NativeChanges) -> Workspace:
         """Return the workspace as it is then."""
+        _BUILD_OPTIONS_FORMAT.write(self.tree.build_dir / _BUILD_OPTIONS_FILE, self.options)
         own = changes_to_build(self.tree.project, self.build, changes)
         all_reasons = {path: _why_not_buildable(self.workspace, path, change) for path, change in own.items()}
         reasons = {path: reason for path, reason in all_reasons.items() if reason}
-        overlay = Overlay(_fingerprints_of(self.tree.root, without_keys(own, reasons)), debug=self.debug)
+        overlay = Overlay(_fingerprints_of(self.tree.root, without_keys(own, reasons)))
         kinds = {
             path: kind
             for path in overlay.sources
@@ -12576,7 +12638,7 @@ class NativeBuild:
         if not kinds:
             return self._put_in_place(overlay, {})
         has_changed_header = any(path.endswith(_HEADER_SUFFIXES) for path in reasons)
-        compiler = _Compiler(self.workspace, self.recipe, self.debug, prefer_tree_headers=has_changed_header)
+        compiler = _Compiler(self.workspace, self.recipe, self.options.debug, prefer_tree_headers=has_changed_header)
         if any(kind.is_cpu_kernel for kind in kinds.values()):
             overlay = overlay._replace(capabilities=compiler.capabilities)
             if requested := _requested_capability(self.recipe):
@@ -12590,17 +12652,14 @@ class NativeBuild:
         if overlay == self.old._replace(files={}) and not reasons:
             return self.workspace
         with self.log.step("Linking", plural(len(ninja.all_objects), "object")):
-            sources = [
-                _CompiledSource.read(ninja, libraries.result(), path, kind, ninja.objects[path])
-                for path, kind in kinds.items()
-            ]
+            sources = [_CompiledSource.read(ninja, libraries.result(), path, kind) for path, kind in kinds.items()]
             original = OwnFile(self._original.read_bytes(), _READ_ONLY_PROGRAM)
             _link_overlay(
                 ninja, _jumps_to_hidden_functions(sources, libraries.result()), original, overlay.capabilities
             )
             check = _EffectCheck(ninja, libraries.result(), sources)
             objections = {source.path: reason for source in sources if (reason := first(check.objections_to(source)))}
-            objections |= inclusions.result() | self._newer_headers(ninja, changes)
+            objections |= inclusions.result() | self._newer_than_build(ninja, changes)
         _REFUSALS_FORMAT.write(self.folder / _REFUSALS_FILE, _Refusals(objections, overlay.sources))
         if reasons or objections:
             raise _NeedsFullBuild(reasons | objections, [f"There were no errors in compiling {listed(kinds)}."])
@@ -12651,11 +12710,13 @@ class NativeBuild:
             remedy += f" If it needs newer headers than the build has, {self.build.restack_advice()}."
         raise _CompileError(f"the compiler failed, so nothing was changed:\n{errors}", remedy)
 
-    def _newer_headers(self, ninja: _Ninja, changes: NativeChanges) -> dict[str, str]:
-        """An objection to each source that includes one which the wheel lacks, and which others have changed."""
+    def _newer_than_build(self, ninja: _Ninja, changes: NativeChanges) -> dict[str, str]:
+        """An objection to each source that depends on other people's changes, which are not compiled."""
         others = {self.tree.root / path for path in changes.others if not path.endswith(_COMPILED_SUFFIXES)}
         objections = {}
         for source in ninja.objects:
+            if changes.own[source].old and source not in ninja.old_objects:
+                objections[source] = f"others have added it since the build; {self.build.restack_advice()}"
             if others and (newer := first(sorted(others & ninja.headers_of(source)))):
                 header = self.tree.relative(newer)
                 objections[source] = f"it includes {header}, which others have changed; {self.build.restack_advice()}"
@@ -12690,7 +12751,7 @@ class NativeBuild:
         tree = self.tree
         if os.path.lexists(tree.root / COMPILE_COMMANDS) and not tree.has_our_compile_commands():
             raise Error(f"{tree.root / COMPILE_COMMANDS} is yours, or was changed", "Move it away, and run this again.")
-        compiler = _Compiler(self.workspace, self.recipe, self.debug, prefer_tree_headers=True)
+        compiler = _Compiler(self.workspace, self.recipe, self.options.debug, prefer_tree_headers=True)
         entries = []
         for source in sorted({*tree.git.records("ls-files"), *tree.new_native_files()}):
             kind = self.recipe.kind_of(source)
@@ -13626,7 +13687,7 @@ def _next_receipt(
         tools=tools,
         failed_tools=failed_tools,
         files=tree.placed,
-        overlay=old.overlay and old.overlay.if_among(tree.placed),
+        overlay=old.overlay.if_among(tree.placed),
     )
 
 
@@ -15050,7 +15111,11 @@ def _build_sources(invocation: Invocation) -> None:
     options = invocation.options
     tree = invocation.find_tree_and_open_log()
     with Workspace.locked(tree, None, dry_run=False, wait=options.may_wait) as workspace:
-        native_build = NativeBuild(workspace, options.debug)
+        build_options = BuildOptions(options.debug)
+        if options.base is not None and workspace.receipt.build:
+            base = tree.git.merge_base_with(options.base)
+            build_options = BuildOptions(options.debug, base, built_from=workspace.receipt.build.commit)
+        native_build = NativeBuild(workspace, build_options)
         if options.compile_commands:
             count = native_build.write_compile_commands()
             if options.json:
@@ -15058,10 +15123,7 @@ def _build_sources(invocation: Invocation) -> None:
             else:
                 tree.log.result(f"Wrote {COMPILE_COMMANDS}, for {plural(count, 'source')}.")
             return
-        if options.base is None:
-            changes = NativeChanges.since(tree, native_build.build, workspace.head.commit)
-        else:
-            changes = NativeChanges.since_base(tree, native_build.build, tree.git.merge_base_with(options.base))
+        changes = build_options.changes(workspace, native_build.build)
         after = native_build.run(changes)
     if options.base is not None:
         changes = NativeChanges(changes.own)
@@ -15132,7 +15194,7 @@ def _follow_head(invocation: Invocation, tree: Tree, keep_choice: bool) -> str |
     news = [headers_note(workspace, after)]
     if build.version != last.version:
         news.insert(0, f"now on {tree.project.name} {build.version}")
-    if after.receipt.overlay and not keep_choice:  # `run` builds them itself
+    if BuildOptions.last_used(tree) and not keep_choice:  # `run` builds them itself
         states = SourceStates.of(after, changes_to_build(tree.project, build, committed))
         if states.stale:
             news.append(f"your changes to {listed(states.stale, 3)} are not compiled yet: run `{PROGRAM} build`")
@@ -15161,17 +15223,17 @@ def _rebuild_if_stale(invocation: Invocation, workspace: Workspace) -> None:
     """The command must not run the old code of a user who counts on `build`."""
     tree = workspace.tree
     build = workspace.receipt.build
-    overlay = workspace.receipt.overlay
-    if not build or not overlay or workspace.has_local_build():
+    options = BuildOptions.last_used(tree)
+    if not build or not options or workspace.has_local_build():
         return
-    changes = NativeChanges.since(tree, build, workspace.head.commit)
+    changes = options.changes(workspace, build)
     states = SourceStates.of(workspace, changes_to_build(tree.project, build, changes))
     if not states.stale and not states.unbuildable:
         return
     invocation.open_log(tree.root / OUR_FOLDER)
     with Workspace.locked(tree, None, dry_run=False, wait=invocation.options.may_wait) as locked:
         try:
-            NativeBuild(locked, overlay.debug).run(changes)
+            NativeBuild(locked, options).run(changes)
         except Error as error:
             error.remedy = f"{error.remedy}\nTo run with the binaries as they are: {locked.venv.activation_command()}"
             raise
@@ -15188,7 +15250,7 @@ def _prepare_to_run(invocation: Invocation, workspace: Workspace) -> None:
             raise Error(cause, f"To download them, {tree.project.sync_advice()}.") from None
         if news:
             tree.log.say("Note", news)
-        if workspace.receipt.overlay:
+        if BuildOptions.last_used(tree):
             workspace = Workspace.of(tree)
     _rebuild_if_stale(invocation, workspace)
 

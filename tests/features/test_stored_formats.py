@@ -65,6 +65,16 @@ def test_a_record_of_releases_of_format_1():
     assert release == ("2.14.0+cpu", "cpu", "a" * 40, "https://index.example/whl/cpu")
 
 
+def test_the_records_of_build():
+    overlay = nightly.RECEIPT_FORMAT.read(SAMPLES / "2/receipt-with-overlay.json").overlay
+    assert (overlay.sources, overlay.capabilities) == ({"c10/core/Device.cpp": (6, 305419896)}, ("AVX2",))
+    assert nightly._BUILD_OPTIONS_FORMAT.read(SAMPLES / "1/build-options.json") == (True, "b" * 40, "a" * 40)
+    config = nightly._BUILD_CONFIG_FORMAT.read(SAMPLES / "1/build-config.json")
+    assert config == (("-O2", "-std=c++20"), ("USE_ITT",), "AVX2", "node1")
+    refusals = nightly._REFUSALS_FORMAT.read(SAMPLES / "1/build-refusals.json")
+    assert refusals.reasons == {"c10/util/Logging.cpp": "a reason"}
+
+
 def test_a_cache_entry_of_format_1():
     entry = nightly.Entry.load(SAMPLES / "1")
     assert (entry.wheel.version, entry.wheel.sha256, str(entry.variant)) == (VERSION, "2" * 64, "cpu")

@@ -19,8 +19,16 @@ INFO = "aten/src/ATen/ParallelCommon.cpp"  # which needs no header of PyTorch's,
 FORMULA = "torch/csrc/autograd/FunctionsManual.cpp"
 HEADER = "aten/src/ATen/native/Private.h"
 UNUSED = "aten/src/ATen/Unused.cpp"
+EMPTY = "aten/src/ATen/Empty.cpp"
+DECLARING = "aten/src/ATen/Declaring.cpp"
+TEMPLATE = "c10/util/SmallVector.cpp"
 REGISTERING = "aten/src/ATen/Registering.cpp"
 INCLUDED = "aten/src/ATen/Included.cpp"
+ONE_INSTANCE = """namespace c10 {
+template <class T> struct SmallVectorBase { void grow_pod(const void*, unsigned long, unsigned long) {} };
+}
+template struct c10::SmallVectorBase<unsigned long>;
+"""
 SOURCES = {
     OPERATOR: """#include <ATen/ops/full.h>
 namespace at::native {
@@ -43,7 +51,10 @@ std::string get_parallel_info() {
 """,
     FORMULA: "",
     HEADER: "",
-    UNUSED: "",
+    UNUSED: "int not_in_the_libraries() { return 0; }\n",
+    TEMPLATE: ONE_INSTANCE + "template struct c10::SmallVectorBase<unsigned>;\n",
+    EMPTY: "#include <iostream>\n",
+    DECLARING: "void helper(int) {}\nvoid caller() { helper(1); }\n",
     REGISTERING: "namespace at { void init_num_threads(); static int once = (init_num_threads(), 0); }\n",
     INCLUDED: "",
     "aten/src/ATen/Including.cpp": "#include <ATen/Included.cpp>\n",
@@ -136,6 +147,9 @@ def test_a_kernel_and_another_cpu_capability(dev):
     assert states(dev, env=other) == {"stale": [KERNEL]}
     assert CAPABILITY in dev.run("build", env=other).stderr
     assert "RuntimeError: my kernel" in run_kernel(**other)
+    (config,) = dev.path.glob(".git/nightly/build/*/config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"machine": "another node"}))
+    assert states(dev, env=other) == {"stale": [KERNEL]}
 
 
 def test_new_files_and_their_headers_are_followed_even_back_in_time(dev):
@@ -150,6 +164,21 @@ def test_new_files_and_their_headers_are_followed_even_back_in_time(dev):
     assert dev.run("run", "--", "python", "-c", SHOW_INFO).stdout == "two\n"
     write(dev.path, {HEADER: "// A change\n"})
     assert "needs a full build" in dev.run("run", "--", "echo", "ran", code=1).stderr
+
+
+def test_a_source_that_had_no_code_can_get_some(dev):
+    write(dev.path, {EMPTY: 'const char *word() { return "moved"; }\n'})
+    write(dev.path, {INFO: "const char *word();\n" + SOURCES[INFO].replace('"old"', "word()")})
+    dev.run("build")
+    assert dev.python(SHOW_INFO) == "moved"
+
+
+def test_run_builds_after_a_first_build_that_failed(dev):
+    (dev / ".git/nightly/build/options.json").unlink(missing_ok=True)
+    edit(dev, INFO, '"old"', "typo")
+    assert refusal(dev)["kind"] == "compile"
+    edit(dev, INFO, "typo", '"new"')
+    assert dev.run("run", "--", "python", "-c", SHOW_INFO).stdout == "new\n"
 
 
 def test_a_hidden_function_can_be_called(dev):
@@ -200,7 +229,9 @@ REFUSED_BY_SYMBOLS = {
         "namespace at { class Tensor; namespace native { void pdist(const Tensor&, double, int) {} } }\n",
         "it no longer defines at::native::pdist",
     ),
-    UNUSED: ("static int unused() { return 1; }\n", "it defines nothing that the libraries export"),
+    UNUSED: ("int not_in_the_libraries() { return 1; }\n", "it defines nothing that the libraries export"),
+    TEMPLATE: (ONE_INSTANCE, "it no longer instantiates c10::SmallVectorBase<unsigned int>"),
+    DECLARING: ("void helper(int);\nvoid helper(long) {}\nvoid caller() { helper(1); }\n", "helper as your sources"),
     REGISTERING: ("// It no longer registers anything\n", "at start-up, which would happen twice"),
     INFO: (
         SOURCES[INFO] + "namespace at { void init_num_threads(); static int once = (init_num_threads(), 0); }\n",
@@ -260,8 +291,22 @@ def test_a_pull_requests_base_leaves_out_other_peoples_changes(dev):
     dev.run("build", "--base", "HEAD^")
     dev.run("status", "--check", "--base", "HEAD^")
     assert dev.python(SHOW_INFO) == "mine"
+    edit(dev, INFO, "mine", "later")
+    assert dev.run("run", "--", "python", "-c", SHOW_INFO).stdout == "later\n"
     write(dev.path, {INFO: "#include <ATen/native/Private.h>\n" + SOURCES[INFO]})
     assert f"it includes {HEADER}, which others have changed" in refusal(dev, "--base", "HEAD^")["message"]
+
+
+def test_files_that_others_have_added_since_the_build_are_refused(dev):
+    source, header = "aten/src/ATen/Theirs.cpp", "aten/src/ATen/Theirs.h"
+    dev.commit({source: "int theirs() { return 1; }\n", header: ""})
+    before = dev.git("rev-parse", "origin/main")
+    dev.git("update-ref", "refs/remotes/origin/main", "HEAD")
+    write(dev.path, {source: "int theirs() { return 2; }\n", header: "// Mine\n"})
+    error = refusal(dev)
+    dev.git("update-ref", "refs/remotes/origin/main", before)
+    assert error["paths"] == [source, header]
+    assert f"{source}: others have added it since the build" in error["message"]
 
 
 def test_cxx_ccache_and_debug(dev, tmp_path):
