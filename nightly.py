@@ -5770,10 +5770,8 @@ class Upstream:
             flags.append("--depth=1")
 
         def fetch_from(remote: _Remote) -> Output:
-            with (
-                self.git.log.step("Fetching", f"{commit[:12]} from {remote.name}"),
-                GitLocks(self.tree).watching() as git,
-            ):
+            step = self.git.log.step("Fetching", f"{commit[:12]} from {remote.name}")
+            with step, GitLocks(self.tree).watching() as git:
                 return git.fetch(remote.name, [commit], flags)
 
         self._fetch_from_any_remote(f"the commit {commit}", fetch_from)
