@@ -1605,6 +1605,7 @@ class Recipe(NamedTuple):
     capability_variable: str
     wheel_includes: tuple[str, ...]
     tree_includes: tuple[str, ...]  # globs
+    header_additions: Mapping[str, str]  # code that is read after each of these headers
     caller_folders: tuple[str, ...]  # with all the code, and all the generators' input, that can name a function
     cuda_registrations: str  # a pattern for the symbols that a CUDA source must not use while it is loaded
 
@@ -1726,6 +1727,11 @@ if torch.version.hip or getattr(torch.version, "xpu", None):
 capability = torch.backends.cpu.get_cpu_capability().replace("NO AVX", "DEFAULT")
 print(json.dumps({"flags": flags, "unknown_macros": unknown.split(), "capability": capability}))
 """
+# The library has registered each of its flags already, and sets our variable in place of its own.
+_FLAGS_WITHOUT_REGISTRATION = """
+#undef C10_DEFINE_typed_var
+#define C10_DEFINE_typed_var(type, name, value, help) C10_EXPORT type FLAGS_##name = value;
+"""
 _TORCH_RECIPE = Recipe(
     module=r"torch/_C\.[\w-]+\.so",
     probe=_TORCH_PROBE,
@@ -1774,6 +1780,7 @@ _TORCH_RECIPE = Recipe(
         *("aten/src", "torch/csrc/api/include", "third_party/*/include", "third_party/miniz-*"),
         *("third_party/pocketfft", "third_party/gemmlowp/gemmlowp"),
     ),
+    header_additions={"c10/util/Flags.h": _FLAGS_WITHOUT_REGISTRATION},
     caller_folders=("aten", "c10", "caffe2", "tools/autograd", "torch/csrc", "torch/include", "torchgen"),
     cuda_registrations=r"_ZN5torch7Library.* | .*(Registry|Registerer|RegisterOperators).*",
 )
@@ -11900,8 +11907,9 @@ class SourceStates(NamedTuple):
         now = _fingerprints_of(tree.root, paths)
         live = {path for path in now if now[path] == overlay.sources.get(path)}
         is_for_this_cpu = _config_for_this_machine(workspace) is not None
-        if not is_for_this_cpu or _requested_capability(recipe) not in (None, *overlay.capabilities):
-            live -= {path for path in live if (kind := recipe.kind_of(path)) and kind.is_cpu_kernel}
+        has_right_kernels = is_for_this_cpu and _requested_capability(recipe) in (None, *overlay.capabilities)
+        if overlay.capabilities and not has_right_kernels:
+            live.clear()
         refusals = _REFUSALS_FORMAT.read_if_intact(_objects_folder(workspace) / _REFUSALS_FILE) or _Refusals()
         for path in (now.keys() - live) & refusals.reasons.keys():
             if now[path] == refusals.sources.get(path):
@@ -12062,7 +12070,16 @@ class _Compiler:
         folders = [*wheels, *trees, self.workspace.venv.path / "include"]  # where pip puts MKL's
         if self._prefer_tree_headers:
             folders = [*trees[:2], *folders]
-        return [f"-isystem{folder}" for folder in unique(folders)]
+        return [f"-isystem{folder}" for folder in unique([self._write_header_additions(), *folders])]
+
+    def _write_header_additions(self) -> Path:
+        """Return the folder. A file that is right already stays, or ninja would compile everything again."""
+        folder = _objects_folder(self.workspace) / "include"
+        for name, addition in self.recipe.header_additions.items():
+            text = f"#include_next <{name}>{addition}"
+            if not (folder / name).exists() or read_text(folder / name) != text:
+                write_atomically(folder / name, text)
+        return folder
 
     @cached_property
     def _nvcc(self) -> Path:
@@ -12141,7 +12158,7 @@ class _Ninja:
         )
         self.objects: dict[str, list[str]] = {}  # of each source
         self.old_objects: dict[str, str] = {}  # of those that the build's commit has, as they are there
-        self._lines = [_NINJA_RULES]
+        self._steps: dict[str, list[str]] = {}  # for each source, its lines of build.ninja
 
     def _add_step(self, rule: str, name: str, source: str, command: Sequence[str], comment: str = "") -> None:
         """Beside the object go its symbols, and those of the part of it that runs at start-up."""
@@ -12155,9 +12172,10 @@ class _Ninja:
             f"nm -P {name}.so > {name}.startup",
         ]
         line = " && ".join(commands) + comment
-        self._lines.append(f"build {name}: {rule}")
-        self._lines.append(f"  line = {line.replace('$', '$$')}")
-        self._lines.append(f"  source = {source.replace('$', '$$')}")
+        lines = self._steps.setdefault(source, [])
+        lines.append(f"build {name}: {rule}\n")
+        lines.append(f"  line = {line.replace('$', '$$')}\n")
+        lines.append(f"  source = {source.replace('$', '$$')}\n")
 
     def add(self, source: str, kind: SourceKind, content: object) -> None:
         """ninja goes by times, and would miss a file that was replaced by an older one. So the content counts too."""
@@ -12176,6 +12194,10 @@ class _Ninja:
         self.old_objects[source] = f"{short_hash(source)}-old.o"
         self._add_step("old", self.old_objects[source], source, command)
 
+    def drop(self, sources: Collection[str]) -> None:
+        self.objects = without_keys(self.objects, sources)
+        self._steps = without_keys(self._steps, sources)
+
     @property
     def all_objects(self) -> list[str]:
         return [name for names in self.objects.values() for name in names]
@@ -12184,7 +12206,8 @@ class _Ninja:
         """Return the compiler's errors, if it has failed."""
         with Lock(self.folder / "lock") as lock:
             lock.acquire(self.log, self.folder)  # a ninja may have outlived a killed run
-            write_atomically(self.folder / "build.ninja", "\n".join([*self._lines, ""]))
+            steps = [line for lines in self._steps.values() for line in lines]
+            write_atomically(self.folder / "build.ninja", _NINJA_RULES + "".join(steps))
             write_atomically(self.folder / "nothing.map", "{ local: *; };\n")
             meter = ChildMeter(self.log, "Compiling")
             env = {"NINJA_STATUS": "[%f/%t] "}
@@ -12308,6 +12331,7 @@ class _CompiledSource(NamedTuple):
     undefined: set[str]
     startup: set[str]  # all that can be reached from what runs while it is loaded
     hidden: dict[str, dict[str, _Symbol]]  # by library: the defined and undefined symbols that it hides
+    needed_by: str | None = None  # if it is unchanged: the user's source whose hidden function it calls
 
     @staticmethod
     def read(ninja: _Ninja, libraries: _Libraries, path: str, kind: SourceKind, old: bool = False) -> _CompiledSource:
@@ -12404,12 +12428,12 @@ def _jumps_to_hidden_functions(sources: Sequence[_CompiledSource], libraries: _L
     return "".join(jumps.values())
 
 
-def _link_overlay(ninja: _Ninja, jumps: str, original: OwnFile, capabilities: Collection[str]) -> None:
+def _link_overlay(ninja: _Ninja, jumps: str, original: Path, capabilities: Collection[str]) -> None:
     """Make the library, and `module.so`, beside the objects."""
     recipe = ninja.compiler.recipe
     write_atomically(ninja.folder / "jumps.s", jumps)
     write_atomically(ninja.folder / "module.c", _MODULE_SOURCE)
-    (ninja.folder / _ORIGINAL_MODULE).write_bytes(original.data)
+    (ninja.folder / _ORIGINAL_MODULE).write_bytes(original.read_bytes())
     missing = []
     if capabilities:
         missing = [name.lower() for name in recipe.capability_flags if name not in capabilities]
@@ -12432,6 +12456,88 @@ def _link_overlay(ninja: _Ninja, jumps: str, original: OwnFile, capabilities: Co
             raise _CompileError(f"the linker failed, so nothing was changed:{output.tail}", _CORRECT_THE_SOURCE)
 
 
+# ---- Finding callers -----------------------------------------------------------------
+
+# The libraries do not tell who calls a hidden function. But every caller has its name in its text.
+
+_LINE_COMMENT = re.compile(r"(^|\s)//.*")
+_DECLARED_NAME = re.compile(  # in the first column; with `_API`, generated code that the tree lacks may call it
+    r"^(?!.*_API|return)(?P<type>\w[\w:<>,&* ]* [&*]?)\w+(?=\()"
+)
+
+
+def _search_sources(tree: Tree, recipe: Recipe, flags: Sequence[str], patterns: Iterable[str]) -> list[tuple[str, str]]:
+    """Each path and matching line, in the tree's sources and in the wheel's generated headers."""
+    folders = [folder for folder in recipe.caller_folders if (tree.root / folder).is_dir()]
+    plain = ("--no-index", "-I", "-z", "--no-color", "--no-line-number", "--no-column")
+    stdin = os.fsencode("\n".join(patterns))
+    output = tree.git.attempt("grep", *plain, *flags, "-f", "-", "--", *folders, stdin=stdin, log_output=False)
+    if output.code not in (0, 1):
+        raise Error(f"`git grep` failed:{indented(output.errors)}")
+    return [line.partition("\0")[::2] for line in output.text.split("\n")[:-1]]
+
+
+def _included_sources(tree: Tree, recipe: Recipe) -> list[tuple[str, str]]:
+    """Each file that includes a source as if that were a header, and the name that it includes."""
+    found = _search_sources(tree, recipe, ["--extended-regexp"], [r'^ *# *include *[<"][^>"]*\.(cpp|c|cu)[>"]'])
+    return [(path, re.split(r'[<">]', line)[1]) for path, line in found]
+
+
+def _plain_name(name: str) -> str:
+    """The word by which other code would name it: `foo` of `ns::foo<float>`."""
+    qualified = re.split(r"[<(\[]", name.replace("(anonymous namespace)", ""))[0]
+    return first(re.findall(r"\w+", qualified)[-1:]) or name
+
+
+def _words_used(path: str, line: str) -> set[str]:
+    """A comment or a declaration calls nothing."""
+    if path.endswith(_COMPILED_SUFFIXES + _HEADER_SUFFIXES):
+        line = _LINE_COMMENT.sub("", line)
+        line = _DECLARED_NAME.sub(r"\g<type>", line)
+    return set(re.findall(r"\w+", line))
+
+
+class _Use(NamedTuple):
+    name: str
+    library: str
+    path: str  # of a file that may use it
+
+
+class _Callers:
+    """Finds the files of a library that may use a symbol, and that are not being compiled."""
+
+    def __init__(self, ninja: _Ninja) -> None:
+        self.ninja = ninja
+        self.recipe = ninja.compiler.recipe
+        tree = ninja.compiler.workspace.tree
+        self._search = cache(partial(_search_sources, tree, self.recipe, ("--word-regexp", "--fixed-strings")))
+        self._inclusions = Task(partial(_included_sources, tree, self.recipe))
+
+    def of(self, symbols: Collection[str], library: str) -> Iterator[_Use]:
+        names = {_plain_name(name): name for name in _demangled(self.ninja.log, symbols).values()}
+        if not names:
+            return
+        for path, line in self._search(frozenset(names)):
+            if self._may_be_part_of(library, path) and path not in self.ninja.objects:
+                for word in sorted(names.keys() & _words_used(path, line)):
+                    yield _Use(names[word], library, path)
+
+    def of_hidden(self, source: _CompiledSource, defined: set[str]) -> Iterator[_Use]:
+        for library, hidden in source.hidden.items():
+            yield from self.of(defined & hidden.keys(), library)
+
+    def including(self, source: str) -> Iterator[str]:
+        for path, included in self._inclusions.result():
+            if f"/{source}".endswith(f"/{included}") and path not in self.ninja.objects:
+                yield path
+
+    def _may_be_part_of(self, library: str, path: str) -> bool:
+        if not path.endswith(_COMPILED_SUFFIXES + _OTHER_SOURCE_SUFFIXES):
+            return True
+        kind = self.recipe.kind_of(path)
+        return not self.recipe.exclusion_of(path) and (kind is None or library in kind.libraries)
+
+
 # ---- Can an edit take effect? --------------------------------------------------------
 
 # Only if nothing can reach the file's old code any more. The ways to that code are a call to a
@@ -12441,16 +12547,12 @@ _PYTHONS_SYMBOL = re.compile(r"_?Py\w+")
 _MACRO_TEST = re.compile(r"^[ \t]*#[ \t]*(?:if|elif)(?:.*\\\n)*.*", re.MULTILINE)
 
 
-def _plain_name(name: str) -> str:
-    """The word by which other code would name it: `foo` of `ns::foo<float>`."""
-    qualified = re.split(r"[<(\[]", name.replace("(anonymous namespace)", ""))[0]
-    return first(re.findall(r"\w+", qualified)[-1:]) or name
-
-
 class _EffectCheck:
     """Finds the reasons why linked sources would not take effect."""
 
-    def __init__(self, ninja: _Ninja, libraries: _Libraries, sources: Sequence[_CompiledSource]) -> None:
+    def __init__(self, callers: _Callers, libraries: _Libraries, sources: Sequence[_CompiledSource]) -> None:
+        ninja = callers.ninja
+        self.callers = callers
         self.ninja = ninja
         self.log = ninja.log
         self.tree = ninja.compiler.workspace.tree
@@ -12471,6 +12573,8 @@ class _EffectCheck:
             if not table.stat().st_size:
                 yield f"{library} is stripped, or is linked so that its functions cannot be replaced"
         yield from self._unknown_macros(source)
+        for path in self.callers.including(source.path):
+            yield f"{path} includes it, and has the old code inlined"
         if source.path in self.ninja.old_objects:
             old = _CompiledSource.read(self.ninja, self.libraries, source.path, source.kind, old=True)
             yield from self._ways_to_old_code(old, source)
@@ -12489,13 +12593,14 @@ class _EffectCheck:
             yield f"it no longer defines {self._named(gone)} as the libraries call it, so they would run the old code"
         if gone := ((old.defined | old.templates) & self._used) - self._defined:
             yield f"it no longer defines {self._named(gone)} as your sources call it, so they would run the old code"
-        for name, path in self._named_elsewhere((old.templates & exports) - self._defined, old.kind.libraries[0]):
-            yield f"it no longer instantiates {name}, so other files would call the old code (see {path})"
+        for use in self.callers.of((old.templates & exports) - self._defined, old.kind.libraries[0]):
+            yield f"it no longer instantiates {use.name}, so other files would call the old code (see {use.path})"
         yield from self._hidden_definitions(new, new.defined)
         yield from self._hidden_definitions(old, old.defined - new.defined)
         # A condition may have left out the code that the libraries have.
         may_have_code = old.has_code or _MACRO_TEST.search(read_text(self.tree.root / new.path))
-        if may_have_code and new.defined.isdisjoint(exports) and not self._registers_cuda_kernels(new):
+        is_called = new.defined & exports or new.defined & self._used or self._registers_cuda_kernels(new)
+        if may_have_code and not is_called:
             yield "it defines nothing that the libraries export, so nothing would call it"
 
     def _registers_cuda_kernels(self, source: _CompiledSource) -> bool:
@@ -12512,24 +12617,8 @@ class _EffectCheck:
 
     def _hidden_definitions(self, source: _CompiledSource, defined: set[str]) -> Iterator[str]:
         """One is harmless if no other file of its library has its name in it."""
-        for library, hidden in source.hidden.items():
-            for name, path in self._named_elsewhere(defined & hidden.keys(), library):
-                yield f"{name} is hidden in {library}, so other files would call the old code (see {path})"
-
-    def _named_elsewhere(self, symbols: Collection[str], library: str) -> Iterator[tuple[str, str]]:
-        """A symbol's name, and an unchanged file of that library which has it."""
-        names = {_plain_name(name): name for name in _demangled(self.log, symbols).values()}
-        if not names:
-            return
-        for path, word in _search_sources(self.tree, self.recipe, ["--word-regexp", "--fixed-strings"], names):
-            if self._may_be_part_of(library, path) and path not in self.ninja.objects:
-                yield names[word], path
-
-    def _may_be_part_of(self, library: str, path: str) -> bool:
-        if not path.endswith(_COMPILED_SUFFIXES + _OTHER_SOURCE_SUFFIXES):
-            return True
-        kind = self.recipe.kind_of(path)
-        return not self.recipe.exclusion_of(path) and (kind is None or library in kind.libraries)
+        for use in self.callers.of_hidden(source, defined):
+            yield f"{use.name} is hidden in {use.library}, so other files would call the old code (see {use.path})"
 
     def _unknown_macros(self, source: _CompiledSource) -> Iterator[str]:
         conditions = _MACRO_TEST.findall(read_text(self.tree.root / source.path))
@@ -12541,32 +12630,10 @@ class _EffectCheck:
             yield f"it depends on {listed(unknown)}, and the build does not tell whether that was set"
 
 
-def _search_sources(tree: Tree, recipe: Recipe, flags: Sequence[str], patterns: Iterable[str]) -> list[tuple[str, str]]:
-    """Each path and matching text, in the tree's sources and in the wheel's generated headers."""
-    folders = [folder for folder in recipe.caller_folders if (tree.root / folder).is_dir()]
-    plain = ("--no-index", "-I", "-z", "--only-matching", "--no-color", "--no-line-number", "--no-column")
-    stdin = os.fsencode("\n".join(patterns))
-    output = tree.git.attempt("grep", *plain, *flags, "-f", "-", "--", *folders, stdin=stdin, log_output=False)
-    if output.code not in (0, 1):
-        raise Error(f"`git grep` failed:{indented(output.errors)}")
-    return [line.partition("\0")[::2] for line in output.text.splitlines()]
-
-
-def _including_files(tree: Tree, recipe: Recipe, changes: Collection[str]) -> dict[str, str]:
-    """An objection to each source that an unchanged file includes, and so has a copy of."""
-    found = _search_sources(tree, recipe, ["--extended-regexp"], [r'^ *# *include *[<"][^>"]*\.(cpp|c|cu)[>"]'])
-    reasons = {}
-    for path, line in found:
-        included = "/" + re.split(r'[<">]', line)[1]
-        for source in changes:
-            if f"/{source}".endswith(included) and path not in changes:
-                reasons[source] = f"{path} includes it, and has the old code inlined"
-    return reasons
-
-
 # ---- The whole build -----------------------------------------------------------------
 
 _READ_ONLY_PROGRAM = 0o555
+_MOST_CALLERS = 8  # that are compiled beside the user's sources; each takes seconds
 
 
 class NativeBuild:
@@ -12626,51 +12693,40 @@ class NativeBuild:
         all_reasons = {path: _why_not_buildable(self.workspace, path, change) for path, change in own.items()}
         reasons = {path: reason for path, reason in all_reasons.items() if reason}
         overlay = Overlay(_fingerprints_of(self.tree.root, without_keys(own, reasons)))
-        kinds = {
-            path: kind
-            for path in overlay.sources
-            if path.endswith(_COMPILED_SUFFIXES) and (kind := self.recipe.kind_of(path))
-        }
+        kinds = self._kinds_of(overlay.sources)
         if not kinds and reasons:
             raise _NeedsFullBuild(reasons, notes=[])
         if not kinds:
             return self._put_in_place(overlay, {})
         has_changed_header = any(path.endswith(_HEADER_SUFFIXES) for path in reasons)
         compiler = _Compiler(self.workspace, self.recipe, self.options.debug, prefer_tree_headers=has_changed_header)
-        if any(kind.is_cpu_kernel for kind in kinds.values()):
-            overlay = overlay._replace(capabilities=compiler.capabilities)
-            if requested := _requested_capability(self.recipe):
-                self.log.say(
-                    "Note", f"{self.recipe.capability_variable} is set, so kernels are built for {requested} too"
-                )
         libraries = Task(partial(self._read_libraries, self._original, kinds.values()))
-        inclusions = Task(partial(_including_files, self.tree, self.recipe, own))
-        ninja = self._compile(compiler, kinds, overlay, reasons, changes)
+        ninja = _Ninja(compiler, self.folder)
+        callers = _Callers(ninja)
+        if errors := self._compile(ninja, kinds, new_headers=without_keys(overlay.sources, kinds)):
+            raise self._compile_error(errors, reasons, changes)
         overlay = overlay._replace(objects=short_hash(str(_fingerprints_of(self.folder, ninja.all_objects))))
-        if overlay == self.old._replace(files={}) and not reasons:
+        is_same_code = (overlay.sources, overlay.objects) == (self.old.sources, self.old.objects)
+        if is_same_code and self.old.capabilities in ((), compiler.capabilities) and not reasons:
             return self.workspace
-        with self.log.step("Linking", plural(len(ninja.all_objects), "object")):
-            sources = [_CompiledSource.read(ninja, libraries.result(), path, kind) for path, kind in kinds.items()]
-            original = OwnFile(self._original.read_bytes(), _READ_ONLY_PROGRAM)
-            _link_overlay(
-                ninja, _jumps_to_hidden_functions(sources, libraries.result()), original, overlay.capabilities
-            )
-            check = _EffectCheck(ninja, libraries.result(), sources)
-            objections = {source.path: reason for source in sources if (reason := first(check.objections_to(source)))}
-            objections |= inclusions.result() | self._newer_than_build(ninja, changes)
+        sources = self._with_callers(callers, libraries.result(), kinds, changes)
+        if any(source.kind.is_cpu_kernel for source in sources):
+            overlay = overlay._replace(capabilities=compiler.capabilities)
+            self._note_requested_capability()
+        objections = self._link(callers, libraries.result(), sources, overlay.capabilities, changes)
         _REFUSALS_FORMAT.write(self.folder / _REFUSALS_FILE, _Refusals(objections, overlay.sources))
         if reasons or objections:
             raise _NeedsFullBuild(reasons | objections, [f"There were no errors in compiling {listed(kinds)}."])
-        files = {
-            self._module: OwnFile((self.folder / "module.so").read_bytes(), _READ_ONLY_PROGRAM),
-            self._beside_module(_EDITS_LIBRARY): OwnFile(
-                (self.folder / _EDITS_LIBRARY).read_bytes(), _READ_ONLY_PROGRAM
-            ),
-            self._beside_module(_ORIGINAL_MODULE): original,
-        }
-        return self._put_in_place(
-            overlay._replace(files={path: file.fingerprint for path, file in files.items()}), files
-        )
+        return self._put_in_place(overlay, self._linked_files())
+
+    def _kinds_of(self, paths: Iterable[str]) -> dict[str, SourceKind]:
+        """Of those that are compiled."""
+        compiled = [path for path in paths if path.endswith(_COMPILED_SUFFIXES)]
+        return {path: kind for path in compiled if (kind := self.recipe.kind_of(path))}
+
+    def _note_requested_capability(self) -> None:
+        if requested := _requested_capability(self.recipe):
+            self.log.say("Note", f"{self.recipe.capability_variable} is set, so kernels are built for {requested} too")
 
     def _read_libraries(self, module: Path, kinds: Iterable[SourceKind]) -> _Libraries:
         libraries = _Libraries(self.log, self.recipe, module, self.folder)
@@ -12679,25 +12735,19 @@ class NativeBuild:
         return libraries
 
     def _compile(
-        self,
-        compiler: _Compiler,
-        kinds: Mapping[str, SourceKind],
-        overlay: Overlay,
-        reasons: Mapping[str, str],
-        changes: NativeChanges,
-    ) -> _Ninja:
-        ninja = _Ninja(compiler, self.folder)
-        new_headers = without_keys(overlay.sources, kinds)
-        for source, kind in kinds.items():
-            ninja.add(source, kind, content=(overlay.sources[source], new_headers))
+        self, ninja: _Ninja, kinds: Mapping[str, SourceKind], new_headers: Mapping[str, Fingerprint]
+    ) -> str | None:
+        """Return the compiler's errors, if it has failed."""
+        for source, fingerprint in _fingerprints_of(self.tree.root, kinds).items():
+            ninja.add(source, kinds[source], content=(fingerprint, new_headers))
         for source, text in self.tree.git.read_files(self.build.commit, list(kinds)).items():
             ninja.add_old(source, kinds[source], text)
         with self.log.step("Compiling", listed(kinds, 3)):
-            errors = ninja.run()
-        if errors is None:
-            return ninja
+            return ninja.run()
+
+    def _compile_error(self, errors: str, reasons: Mapping[str, str], changes: NativeChanges) -> Error:
         if reasons:
-            raise _NeedsFullBuild(reasons, [f"The other sources do not compile against this build:\n{errors}"])
+            return _NeedsFullBuild(reasons, [f"The other sources do not compile against this build:\n{errors}"])
         remedy = _CORRECT_THE_SOURCE
         if "No such file" in errors or "file not found" in errors:
             remedy = (
@@ -12706,23 +12756,68 @@ class NativeBuild:
             )
         elif changes.others:
             remedy += f" If it needs newer headers than the build has, {self.build.restack_advice()}."
-        raise _CompileError(f"the compiler failed, so nothing was changed:\n{errors}", remedy)
+        return _CompileError(f"the compiler failed, so nothing was changed:\n{errors}", remedy)
 
-    def _newer_than_build(self, ninja: _Ninja, changes: NativeChanges) -> dict[str, str]:
-        """An objection to each source that depends on other people's changes, which are not compiled."""
-        others = {self.tree.root / path for path in changes.others if not path.endswith(_COMPILED_SUFFIXES)}
-        objections = {}
-        for source in ninja.objects:
-            if changes.own[source].old and source not in ninja.old_objects:
-                objections[source] = f"others have added it since the build; {self.build.restack_advice()}"
-            if others and (newer := first(sorted(others & ninja.headers_of(source)))):
-                header = self.tree.relative(newer)
-                objections[source] = f"it includes {header}, which others have changed; {self.build.restack_advice()}"
+    def _with_callers(
+        self, callers: _Callers, libraries: _Libraries, kinds: Mapping[str, SourceKind], changes: NativeChanges
+    ) -> list[_CompiledSource]:
+        """The user's sources, and the unchanged ones that call their hidden functions, which are compiled here."""
+        ninja = callers.ninja
+        sources = [_CompiledSource.read(ninja, libraries, path, kind) for path, kind in kinds.items()]
+        for source in sources:  # it grows, as a caller may have callers
+            paths = {use.path for use in callers.of_hidden(source, source.defined)}
+            unchanged = [path for path in sorted(paths) if path not in changes.own and path not in changes.others]
+            more = self._kinds_of(path for path in unchanged if not self.recipe.exclusion_of(path))
+            if not more or len(more) < len(paths) or len(sources) + len(more) > len(kinds) + _MOST_CALLERS:
+                continue
+            if self._compile(ninja, more, new_headers={}):
+                ninja.drop(more)  # so the source is refused for its hidden functions
+                continue
+            for path, kind in more.items():
+                caller = _CompiledSource.read(ninja, libraries, path, kind)
+                sources.append(caller._replace(needed_by=source.needed_by or source.path))
+        return sources
+
+    def _link(
+        self,
+        callers: _Callers,
+        libraries: _Libraries,
+        sources: Sequence[_CompiledSource],
+        capabilities: Collection[str],
+        changes: NativeChanges,
+    ) -> dict[str, str]:
+        """Return an objection to each of the user's sources that would not take effect."""
+        ninja = callers.ninja
+        objections: dict[str, str] = {}
+        with self.log.step("Linking", plural(len(ninja.all_objects), "object")):
+            _link_overlay(ninja, _jumps_to_hidden_functions(sources, libraries), self._original, capabilities)
+            check = _EffectCheck(callers, libraries, sources)
+            for source in sources:
+                reason = self._newer_than_build(ninja, source.path, changes) or first(check.objections_to(source))
+                if reason and source.needed_by:
+                    reason = f"{source.path} calls a hidden function of it, and cannot be replaced: {reason}"
+                if reason:
+                    objections.setdefault(source.needed_by or source.path, reason)
         return objections
+
+    def _linked_files(self) -> dict[str, OwnFile]:
+        names = {self._beside_module(name): name for name in (_EDITS_LIBRARY, _ORIGINAL_MODULE)}
+        names[self._module] = "module.so"
+        return {path: OwnFile((self.folder / name).read_bytes(), _READ_ONLY_PROGRAM) for path, name in names.items()}
+
+    def _newer_than_build(self, ninja: _Ninja, source: str, changes: NativeChanges) -> str | None:
+        """An objection if the source depends on other people's changes, which are not compiled."""
+        others = {self.tree.root / path for path in changes.others if not path.endswith(_COMPILED_SUFFIXES)}
+        if others and (header := first(sorted(others & ninja.headers_of(source)))):
+            return f"it includes {self.tree.relative(header)}, which others have changed; {self.build.restack_advice()}"
+        if source in changes.own and changes.own[source].old and source not in ninja.old_objects:
+            return f"others have added it since the build; {self.build.restack_advice()}"
+        return None
 
     def _put_in_place(self, overlay: Overlay, files: Mapping[str, OwnFile]) -> Workspace:
         workspace = self.workspace
         old = workspace.receipt
+        overlay = overlay._replace(files={path: file.fingerprint for path, file in files.items()})
         if overlay == old.overlay:
             return workspace
         if self.old.files and not files:

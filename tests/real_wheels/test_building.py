@@ -24,6 +24,14 @@ DECLARING = "aten/src/ATen/Declaring.cpp"
 TEMPLATE = "c10/util/SmallVector.cpp"
 REGISTERING = "aten/src/ATen/Registering.cpp"
 INCLUDED = "aten/src/ATen/Included.cpp"
+HELPER = "aten/src/ATen/Helper.cpp"
+CALLER = "aten/src/ATen/Version.cpp"
+FLAGS = "c10/util/Logging.cpp"
+HIDDEN_FUNCTION = """namespace c10 { template <class T> class ArrayRef { T* data; unsigned long length; }; }
+namespace torch::autograd::generated::details {
+long _safe_size(c10::ArrayRef<long>, c10::ArrayRef<long>) BODY
+}
+"""
 ONE_INSTANCE = """namespace c10 {
 template <class T> struct SmallVectorBase { void grow_pod(const void*, unsigned long, unsigned long) {} };
 }
@@ -49,6 +57,16 @@ std::string get_parallel_info() {
 }
 }
 """,
+    HELPER: HIDDEN_FUNCTION.replace("BODY", "{ return 1; }"),
+    CALLER: HIDDEN_FUNCTION.replace("BODY", ";")
+    + """#include <string>
+namespace at {
+std::string show_config() {
+  return std::to_string(torch::autograd::generated::details::_safe_size({}, {}));
+}
+}
+""",
+    FLAGS: '#include <c10/util/Flags.h>\nC10_DEFINE_int(caffe2_log_level, 1, "Help");\n',
     FORMULA: "",
     HEADER: "",
     UNUSED: "int not_in_the_libraries() { return 0; }\n",
@@ -189,6 +207,38 @@ def test_a_hidden_function_can_be_called(dev):
     write(dev.path, {INFO: "#include <c10/util/ArrayRef.h>\n" + declaration + SOURCES[INFO].replace('"old"', call)})
     dev.run("build")
     assert dev.python(SHOW_INFO) == "42"
+
+
+def test_the_callers_of_a_hidden_function_are_compiled_with_it(dev):
+    edit(dev, HELPER, "return 1", "return 7")
+    dev.run("build")
+    assert (dev.python("import torch; print(torch.__config__.show())"), states(dev)) == ("7", {"live": [HELPER]})
+    assert dev.run("build").stdout.startswith("Already up to date.")
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        ("#ifdef USE_ITT\n#endif\n", "Other.cpp calls a hidden function of it, and cannot be replaced: it depends on"),
+        ("#error\n", "_safe_size is hidden in libtorch_cpu.so"),
+    ],
+    ids=["is refused", "does not compile"],
+)
+def test_a_caller_that_cannot_be_replaced_refuses_the_users_file(dev, text, reason):
+    other = "aten/src/ATen/Other.cpp"
+    write(dev.path, {".git/info/exclude": (dev / ".git/info/exclude").read_text() + f"/{other}\n"})
+    write(dev.path, {other: text + SOURCES[CALLER].replace("show_config", "get_mkl_version")})
+    edit(dev, HELPER, "return 1", "return 7")
+    error = refusal(dev)
+    write(dev.path, {other: None})
+    assert (error["paths"], reason in error["message"]) == ([HELPER], True)
+
+
+def test_a_flag_is_not_registered_twice(dev):
+    edit(dev, FLAGS, "1", "3")
+    dev.run("build")
+    show = "import ctypes, torch; print(ctypes.c_int.in_dll(ctypes.CDLL(None), 'FLAGS_caffe2_log_level').value)"
+    assert dev.python(show) == "3"
 
 
 def test_an_extension_that_is_loaded_later_calls_the_new_code(dev, tmp_path):
