@@ -3,7 +3,7 @@
 
 Suites: `cpu` (the CPU wheel), `default` (the default command, with and without uv on PATH), `build` (a C++ edit),
 `cuda` (the CUDA wheel), `scale` (made-up wheels, up to ten times the size) and `git` (a repository of PyTorch's size).
-docs/performance.md has the figures.
+docs/measurements.md has the figures.
 """
 
 import argparse
