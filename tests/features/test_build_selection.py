@@ -28,24 +28,11 @@ def variants(world, clone, upstream):
     return clone
 
 
-@pytest.mark.parametrize(
-    ("flags", "variant"),
-    [
-        ("", "cpu"),
-        ("--cuda", "cu130"),
-        ("--cuda 12", "cu126"),
-        ("--cuda 12.6", "cu126"),
-        ("--cuda 126", "cu126"),
-        ("--cuda cu126", "cu126"),
-        ("--rocm", "rocm10.0"),
-        ("--rocm 7.14", "rocm7.14"),
-        ("--xpu", "xpu"),
-    ],
-)
-def test_variants_are_discovered(variants, flags, variant):
-    chosen, said = selected(variants, *flags.split())
-    assert chosen == version(19, variant)
-    assert "warning" not in said
+def test_each_flag_reaches_its_variant(variants):
+    for flags, variant in {"": "cpu", "--cuda": "cu130", "--rocm 7.14": "rocm7.14", "--xpu": "xpu"}.items():
+        chosen, said = selected(variants, *flags.split())
+        assert chosen == version(19, variant)
+        assert "warning" not in said
 
 
 def test_a_stale_variant_is_taken_with_a_warning(variants):

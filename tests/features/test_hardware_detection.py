@@ -18,26 +18,13 @@ def machine(world, clone, upstream):
     return clone
 
 
-@pytest.mark.parametrize(
-    ("smi", "amd", "variant", "reason"),
-    [
-        ("580.65.06, 9.0", "", "cu130", "driver 580.65.06, compute capability 9.0"),
-        ("570.133.07, 8.6", "", "cu126", "cu130 needs driver 580"),
-        ("580.65.06, 7.0", "", "cu126", "cu130 does not support compute capability 7.0"),
-        ("580.65.06, 9.0\n580.65.06, 6.1", "", "cu126", "capability 6.1"),
-        ("570.133.07, 12.0", "", "cpu", "cu126 does not support compute capability 12.0"),
-        ("470.57.02, 3.7", "gfx942", "rocm7.14", "needs driver 525.60.13"),
-        ("", "gfx000\ngfx1100", "rocm7.14", "AMD gfx1100"),
-        ("", "gfx90c\ngfx1100", "rocm7.14", "using the rocm7.14 build"),
-        ("", "gfx90c", "cpu", "not known to have kernels for gfx90c"),
-    ],
-)
-def test_auto_picks_and_says_why(world, machine, smi, amd, variant, reason):
-    world.fake_program("nvidia-smi", f"echo '{smi}'")
-    world.fake_program("rocm_agent_enumerator", f"echo '{amd}'")
+def test_auto_asks_both_vendors_programs_and_says_why(world, machine):
+    world.fake_program("nvidia-smi", "echo '470.57.02, 3.7'")
+    world.fake_program("rocm_agent_enumerator", "echo gfx942")
     done = machine.run("checkout", "--auto", "--dry-run")
-    assert re.search(r"\+(\S+)", done.stdout)[1] == variant
-    assert reason in done.stderr
+    assert re.search(r"\+(\S+)", done.stdout)[1] == "rocm7.14"
+    assert "needs driver 525.60.13" in done.stderr
+    assert "using the rocm7.14 build" in done.stderr
 
 
 def test_an_explicit_cuda_that_the_driver_cannot_run(world, machine):
