@@ -58,7 +58,7 @@ def test_native_changes_committed_or_not(tree):
     tree.commit(dict.fromkeys(committed + harmless, ""))
     write(tree.path, {"torch/csrc/op.cpp": "// Edited\n", "c10/new kernel.cu": ""})
     assert tree.status()["native_changes"] == sorted([*committed, "c10/new kernel.cu", "torch/csrc/op.cpp"])
-    assert "  c10/new kernel.cu\n" in tree.run("status").stdout
+    assert "  c10/new kernel.cu: this build has no libc10.so\n" in tree.run("status").stdout
     tree.run("status", "--check", code=1)
 
 

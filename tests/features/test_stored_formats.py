@@ -102,7 +102,7 @@ def with_later_keys(value, inside=""):
     """As a later release might write it. Some objects map names, and have no keys of ours."""
     if isinstance(value, list):
         return [with_later_keys(item) for item in value]
-    if not isinstance(value, dict) or inside in ("files", "installed", "members", "texts"):
+    if not isinstance(value, dict) or inside in ("files", "installed", "members", "sources", "texts"):
         return value
     return {key: with_later_keys(item, key) for key, item in value.items()} | {"later": 1}
 
