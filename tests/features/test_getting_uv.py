@@ -58,7 +58,7 @@ def test_pip_takes_over_and_says_why(world, clone, script, env, reason):
     if script:
         release_uv(world, script=script)
     said = clone.run("checkout", env=env).stderr
-    assert reason in said.partition("Using pip, as")[2].partition("\n")[0]
+    assert reason in said.partition("Using pip, because")[2].partition("\n")[0]
     assert clone.installed()["dep"] == "1.0"
 
 
