@@ -12458,9 +12458,11 @@ def _link_overlay(ninja: _Ninja, jumps: str, original: Path, capabilities: Colle
 
 # ---- Finding callers -----------------------------------------------------------------
 
-# The libraries do not tell who calls a hidden function. But every caller has its name in its text.
+# The libraries do not tell who calls a hidden function. But every caller has its name in its text,
+# and there are none unless another file declares it.
 
 _LINE_COMMENT = re.compile(r"(^|\s)//.*")
+_CAPABILITY_NAMESPACE = re.compile("DEFAULT|AVX2|AVX512")  # which the sources open through a macro
 _DECLARED_NAME = re.compile(  # in the first column; with `_API`, generated code that the tree lacks may call it
     r"^(?!.*_API|return)(?P<type>\w[\w:<>,&* ]* [&*]?)\w+(?=\()"
 )
@@ -12483,10 +12485,21 @@ def _included_sources(tree: Tree, recipe: Recipe) -> list[tuple[str, str]]:
     return [(path, re.split(r'[<">]', line)[1]) for path, line in found]
 
 
-def _plain_name(name: str) -> str:
-    """The word by which other code would name it: `foo` of `ns::foo<float>`."""
+def _scope_and_word(name: str) -> tuple[str, str]:
+    """How other code would name it: `b` and `foo`, for `a::b::foo<float>`. A global has no scope."""
     qualified = re.split(r"[<(\[]", name.replace("(anonymous namespace)", ""))[0]
-    return first(re.findall(r"\w+", qualified)[-1:]) or name
+    words = ["", *re.findall(r"\w+", qualified)]
+    if len(words) == 1:
+        return "", name
+    scopes = [word for word in words[:-1] if not _CAPABILITY_NAMESPACE.fullmatch(word)]
+    return scopes[-1], words[-1]
+
+
+def _may_declare(text: str, name: str) -> bool:
+    """Does that file open the name's namespace or class, and have the name with nothing in front of it?"""
+    scope, word = map(re.escape, _scope_and_word(name))
+    opens_scope = not scope or re.search(rf"(?i:namespace|class|struct)[^;{{}}]*\b{scope}\b", text)
+    return bool(opens_scope and re.search(rf"(?<!::)(?<!\w\.)\b{word}\b", text))
 
 
 def _words_used(path: str, line: str) -> set[str]:
@@ -12510,17 +12523,24 @@ class _Callers:
         self.ninja = ninja
         self.recipe = ninja.compiler.recipe
         tree = ninja.compiler.workspace.tree
+        self._root = tree.root
         self._search = cache(partial(_search_sources, tree, self.recipe, ("--word-regexp", "--fixed-strings")))
         self._inclusions = Task(partial(_included_sources, tree, self.recipe))
 
     def of(self, symbols: Collection[str], library: str) -> Iterator[_Use]:
-        names = {_plain_name(name): name for name in _demangled(self.ninja.log, symbols).values()}
+        names = {_scope_and_word(name): name for name in _demangled(self.ninja.log, symbols).values()}
         if not names:
             return
-        for path, line in self._search(frozenset(names)):
-            if self._may_be_part_of(library, path) and path not in self.ninja.objects:
-                for word in sorted(names.keys() & _words_used(path, line)):
-                    yield _Use(names[word], library, path)
+        found = self._search(frozenset(word for _, word in names))
+        lines = [(path, line) for path, line in found if path not in self.ninja.objects]
+        for (_, word), name in names.items():
+            mentions = [(path, line) for path, line in lines if word in line]
+            paths = unique(path for path, _ in mentions)
+            if not any(_may_declare(read_text(self._root / path), name) for path in paths):
+                continue
+            for path, line in mentions:
+                if self._may_be_part_of(library, path) and word in _words_used(path, line):
+                    yield _Use(name, library, path)
 
     def of_hidden(self, source: _CompiledSource, defined: set[str]) -> Iterator[_Use]:
         for library, hidden in source.hidden.items():

@@ -235,7 +235,7 @@ def test_a_caller_that_cannot_be_replaced_refuses_the_users_file(dev, text, reas
 
 
 def test_a_flag_is_not_registered_twice(dev):
-    edit(dev, FLAGS, "1", "3")
+    edit(dev, FLAGS, ", 1,", ", 3,")
     dev.run("build")
     show = "import ctypes, torch; print(ctypes.c_int.in_dll(ctypes.CDLL(None), 'FLAGS_caffe2_log_level').value)"
     assert dev.python(show) == "3"
@@ -292,7 +292,7 @@ REFUSED_BY_SYMBOLS = {
         "at start-up, which would happen twice: FLAGS_caffe2_log_level",
     ),
     INCLUDED: ("// A change\n", "aten/src/ATen/Including.cpp includes it"),
-    "aten/src/ATen/New.cpp": ("void nowhere(); void caller() { nowhere(); }\n", "it uses nowhere, which the libraries"),
+    "aten/src/ATen/New.cpp": ("void nowhere(); void user() { nowhere(); }\n", "it uses nowhere, which the libraries"),
     "aten/src/ATen/Optional.cpp": ("#ifdef USE_ITT\n#endif\n", "it depends on USE_ITT"),
 }
 REFUSED_BY_PATHS = {
@@ -308,7 +308,7 @@ REFUSED_BY_PATHS = {
 def test_what_cannot_take_effect_is_refused_with_the_reason(dev, edits):
     write(dev.path, {path: text for path, (text, _) in edits.items()})
     error = refusal(dev)
-    assert (error["kind"], error["paths"]) == ("needs-full-build", sorted(edits))
+    assert (error["kind"], error["paths"]) == ("needs-full-build", sorted(edits)), error["message"]
     reasons = dict(line.strip().split(": ", 1) for line in error["message"].split("\n") if line.startswith("  "))
     assert {path: reasons[path] for path, (_, reason) in edits.items() if reason not in reasons[path]} == {}
     assert states(dev) == {"unbuildable": sorted(edits)}
@@ -335,7 +335,7 @@ def test_a_stripped_library_is_refused(dev):
 
 
 def test_a_pull_requests_base_leaves_out_other_peoples_changes(dev):
-    dev.commit({HEADER: "// Theirs\n", FORMULA: "// Theirs\n"})
+    dev.commit({HEADER: "// Theirs\n", FORMULA: REFUSED_BY_SYMBOLS[FORMULA][0]})
     dev.commit({INFO: SOURCES[INFO].replace("old", "mine")})
     assert refusal(dev)["paths"] == [HEADER, FORMULA]
     dev.run("build", "--base", "HEAD^")

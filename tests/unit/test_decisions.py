@@ -100,3 +100,22 @@ def test_a_free_threaded_python_gets_its_own_tags_from_any_packaging(abi):
 def test_sizes(monkeypatch, text, size):
     monkeypatch.setenv("NIGHTLY_CACHE_MAX_SIZE", text)
     assert nightly.Cache.size_limit() == size
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "declares"),
+    [
+        ("at::native::gemv<short>", "namespace at::native {\ntemplate <class T>\nvoid gemv(T);", True),
+        ("at::native::gemv", "namespace at {\nnamespace native {\n  vector<int>gemv();", True),
+        ("at::native::AVX2::gemv", "namespace at::native { inline namespace CPU_CAPABILITY { void gemv();", True),
+        ("torch::only::gemv", "HIDDEN_NAMESPACE_BEGIN(torch, only)\nvoid gemv();", True),
+        ("c10::Pool::grow", "struct C10_API\n    Pool : Base {\n  void grow();", True),
+        ("c10::Pool<int>::grow", "namespace c10 {\ntemplate <class T> class Pool;", True),
+        ("c10::operator<<", "namespace c10 {\nostream& operator<<(ostream&, Type);", True),
+        ("gemv", "void gemv();", True),
+        ("at::native::gemv", "#include <ATen/native/A.h>\nnamespace at {\nstruct Iterator { void gemv(); };", False),
+        ("at::native::gemv", "namespace at::native {\nvoid f() { Iterator::gemv(); it.gemv(); my_gemv(); }", False),
+    ],
+)
+def test_which_files_may_declare_a_hidden_function(name, text, declares):
+    assert nightly._may_declare(text, name) == declares
