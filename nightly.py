@@ -1778,7 +1778,7 @@ _TORCH_RECIPE = Recipe(
     wheel_includes=("torch/include", "torch/include/torch/csrc/api/include"),
     tree_includes=(
         *("aten/src", "torch/csrc/api/include", "third_party/*/include", "third_party/miniz-*"),
-        *("third_party/pocketfft", "third_party/gemmlowp/gemmlowp"),
+        *("third_party/pocketfft", "third_party/gemmlowp/gemmlowp", "third_party/fbgemm/*/asmjit/src"),
     ),
     header_additions={"c10/util/Flags.h": _FLAGS_WITHOUT_REGISTRATION},
     caller_folders=("aten", "c10", "caffe2", "tools/autograd", "torch/csrc", "torch/include", "torchgen"),
