@@ -161,6 +161,9 @@ class Repo:
 
     def sees(self, name="torch", **options):
         """What an import finds: the Python source's value, and the library's content."""
+        # Python would not notice that git has rewritten the source within a second, to the same size.
+        for bytecode in self.path.glob(f"{name}/__pycache__/feature.*"):
+            bytecode.unlink()
         return tuple(self.python(f"import {name} as p; print(p.VALUE); print(p.native())", **options).split("\n"))
 
     def installed(self, **options):
