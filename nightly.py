@@ -12900,7 +12900,7 @@ def _stale_egg_infos(workspace: Workspace, build: Build) -> Iterator[str]:
 
 def _diverting_variables(workspace: Workspace) -> Iterator[str]:
     package = workspace.project.package
-    for folder in (variable("PYTHONPATH") or "").split(os.pathsep):
+    for folder in filter(None, (variable("PYTHONPATH") or "").split(os.pathsep)):
         if Path(folder, package, "__init__.py").exists() and Path(folder).resolve() != workspace.tree.source:
             yield f"PYTHONPATH leads to another {package}: take {folder} out of it."
     for name in filter(variable, _LIBRARY_VARIABLES):

@@ -37,6 +37,11 @@ def test_another_torch_on_pythonpath(world, tree):
     )
 
 
+def test_a_run_from_inside_another_checkout_does_not_blame_pythonpath(world, tree):
+    write(world.root, {"other/torch/__init__.py": ""})
+    assert "PYTHONPATH" not in tree.run("-C", tree.path, "status", cwd=world.root / "other").stdout
+
+
 def test_what_leads_to_the_checkouts_own_files_is_not_named(world, tree):
     write(tree.path, {"torch.egg-info/PKG-INFO": f"Version: {version(18)}\n"})
     tree.commit({"test/data.so": "", "torch/new.py": ""})
