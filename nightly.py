@@ -8362,7 +8362,7 @@ class Hooks:
         self.usual_folder = tree.common_dir / "hooks"
         self.own_folder = tree.common_dir / OUR_FOLDER / "hooks"
         self._record_path = tree.common_dir / OUR_FOLDER / "hooks.json"
-        self._copy = tree.common_dir / OUR_FOLDER / "program/nightly.py"
+        self._copy = tree.common_dir / OUR_FOLDER / f"program/nightly{Path(__file__).suffix}"
 
     @staticmethod
     def _is_ours(path: Path) -> bool:
@@ -8392,15 +8392,21 @@ class Hooks:
         text = decode_exactly(scripts[0].read_bytes())
         can_run = True
         if pythons := _PYTHONS_IN_HOOK.search(text):
-            can_run = self._copy.exists() and any(map(shutil.which, shlex.split(pythons["words"])))
+            can_run = bool(self._copies()) and any(map(shutil.which, shlex.split(pythons["words"])))
         elif command := _COMMAND_IN_FIRST_HOOKS.search(text):
             can_run = all(map(os.path.exists, shlex.split(command["words"])))
         if not can_run:
             return "The nightly.py or the Python that the hooks run has gone"
         return None
 
+    def _copies(self) -> list[Path]:
+        """A copy is bytecode if the tool was run as such."""
+        return [path for suffix in (".py", ".pyc") if (path := self._copy.with_suffix(suffix)).exists()]
+
     def _write_copy(self) -> None:
         write_atomically(self._copy, decode_exactly(Path(__file__).read_bytes()))
+        for other in set(self._copies()) - {self._copy}:
+            remove(other)
         write_atomically(self._copy.with_name("__main__.py"), _HOOK_LAUNCHER.format(program=PROGRAM))
 
     def update(self) -> None:
@@ -8408,8 +8414,8 @@ class Hooks:
         scripts = self._our_scripts()
         if not scripts:
             return
-        if self._copy.exists():
-            if self._copy.read_bytes() != Path(__file__).read_bytes():
+        if copies := self._copies():
+            if copies[0].read_bytes() != Path(__file__).read_bytes():
                 self._write_copy()
             return
         are_untouched = all(map(self._is_ours, self.own_folder.glob("*"))) and not any(map(_is_edited_hook, scripts))

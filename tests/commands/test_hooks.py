@@ -1,6 +1,7 @@
 """hooks: the binaries follow git, and the user's own hooks go on working."""
 
 import json
+import py_compile
 import shutil
 import subprocess
 
@@ -210,6 +211,13 @@ def test_they_take_the_release_that_last_changed_the_tree(world, hooked):
     write(world.root, {"nightly.py": later})
     hooked.run("sync", "--offline", launcher=(LAUNCHER[0], world.root / "nightly.py"))
     assert said_by_hooks(hooked, "switch", "old") == [f"today on torch {version(18)}"]
+
+
+def test_they_work_when_the_tool_is_run_as_bytecode(world, hooked):
+    compiled = py_compile.compile(TOOL, world.root / "nightly.pyc")
+    hooked.run("sync", "--offline", launcher=(LAUNCHER[0], compiled))
+    assert said_by_hooks(hooked, "switch", "old") == [f"now on torch {version(18)}"]
+    assert hooked.status()["problems"] == []
 
 
 def test_a_local_build_is_never_replaced(hooked):
