@@ -8291,11 +8291,14 @@ _PASSED_ON_HOOKS = (
 
 
 # The hooks run a copy of this file that lies in the clone. As a module it has bytecode, and so starts sooner.
+# Collecting garbage, during the import and at the exit, would only slow a hook down.
 _HOOK_LAUNCHER = """\
-import sys
+import gc, sys
+gc.disable()
 sys.argv[0] = {program!r}
 import nightly
 nightly.main()
+gc.freeze()
 """
 _HOOK_CALL = """\
 if {condition}; then
