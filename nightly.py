@@ -12485,7 +12485,7 @@ def _search_sources(tree: Tree, recipe: Recipe, flags: Sequence[str], patterns: 
     output = tree.git.attempt("grep", *plain, *flags, "-f", "-", "--", *folders, stdin=stdin, log_output=False)
     if output.code not in (0, 1):
         raise Error(f"`git grep` failed:{indented(output.errors)}")
-    return [line.partition("\0")[::2] for line in output.text.split("\n")[:-1]]
+    return [line.partition("\0")[::2] for line in output.text.split("\n") if line]
 
 
 def _included_sources(tree: Tree, recipe: Recipe) -> list[tuple[str, str]]:
