@@ -12471,7 +12471,7 @@ def _link_overlay(ninja: _Ninja, jumps: str, original: Path, capabilities: Colle
 # and there are none unless another file declares it.
 
 _LINE_COMMENT = re.compile(r"(^|\s)//.*")
-_CAPABILITY_NAMESPACE = re.compile("DEFAULT|AVX2|AVX512")  # which the sources open through a macro
+_INCLUDE_OF_SOURCE = re.compile(r'\s*#\s*include\s*[<"](?P<name>[^>"]*\.(cpp|c|cu))[>"]')
 _DECLARED_NAME = re.compile(  # in the first column; with `_API`, generated code that the tree lacks may call it
     r"^(?!.*_API|return)(?P<type>\w[\w:<>,&* ]* [&*]?)\w+(?=\()"
 )
@@ -12490,25 +12490,32 @@ def _search_sources(tree: Tree, recipe: Recipe, flags: Sequence[str], patterns: 
 
 def _included_sources(tree: Tree, recipe: Recipe) -> list[tuple[str, str]]:
     """Each file that includes a source as if that were a header, and the name that it includes."""
-    found = _search_sources(tree, recipe, ["--extended-regexp"], [r'^ *# *include *[<"][^>"]*\.(cpp|c|cu)[>"]'])
-    return [(path, re.split(r'[<">]', line)[1]) for path, line in found]
+    # git finds the end of such a line ten times as quickly as all of it.
+    found = _search_sources(tree, recipe, ["--extended-regexp"], [r'\.(cpp|c|cu)[>"]'])
+    return [(path, match["name"]) for path, line in found if (match := _INCLUDE_OF_SOURCE.match(line))]
 
 
-def _scope_and_word(name: str) -> tuple[str, str]:
-    """How other code would name it: `b` and `foo`, for `a::b::foo<float>`. A global has no scope."""
-    qualified = re.split(r"[<(\[]", name.replace("(anonymous namespace)", ""))[0]
-    words = ["", *re.findall(r"\w+", qualified)]
-    if len(words) == 1:
-        return "", name
-    scopes = [word for word in words[:-1] if not _CAPABILITY_NAMESPACE.fullmatch(word)]
-    return scopes[-1], words[-1]
+class _Spelling(NamedTuple):
+    """How other code would name something: `b` and `foo`, for `a::b::foo<float>`. A global has no scope."""
 
+    scope: str
+    word: str
 
-def _may_declare(text: str, name: str) -> bool:
-    """Does that file open the name's namespace or class, and have the name with nothing in front of it?"""
-    scope, word = map(re.escape, _scope_and_word(name))
-    opens_scope = not scope or re.search(rf"(?i:namespace|class|struct)[^;{{}}]*\b{scope}\b", text)
-    return bool(opens_scope and re.search(rf"(?<!::)(?<!\w\.)\b{word}\b", text))
+    @staticmethod
+    def of(name: str, capabilities: Collection[str]) -> _Spelling:
+        """A capability's namespace is opened through a macro, so it does not count."""
+        qualified = re.split(r"[<(\[]", name.replace("(anonymous namespace)", ""))[0]
+        words = ["", *re.findall(r"\w+", qualified)]
+        if len(words) == 1:
+            return _Spelling("", name)
+        scopes = [word for word in words[:-1] if word not in capabilities]
+        return _Spelling(scopes[-1], words[-1])
+
+    def may_be_declared_in(self, text: str) -> bool:
+        """Does that file open the namespace or class, and have the word with nothing in front of it?"""
+        scope, word = map(re.escape, self)
+        opens_scope = not scope or re.search(rf"(?i:namespace|class|struct)[^;{{}}]*\b{scope}\b", text)
+        return bool(opens_scope and re.search(rf"(?<!::)(?<!\w\.)\b{word}\b", text))
 
 
 def _words_used(path: str, line: str) -> set[str]:
@@ -12532,23 +12539,24 @@ class _Callers:
         self.ninja = ninja
         self.recipe = ninja.compiler.recipe
         tree = ninja.compiler.workspace.tree
-        self._root = tree.root
+        self._text_of = cache(lambda path: read_text(tree.root / path))
         self._search = cache(partial(_search_sources, tree, self.recipe, ("--word-regexp", "--fixed-strings")))
-        self._inclusions = Task(partial(_included_sources, tree, self.recipe))
+        self._inclusions = cache(partial(_included_sources, tree, self.recipe))
 
     def of(self, symbols: Collection[str], library: str) -> Iterator[_Use]:
-        names = {_scope_and_word(name): name for name in _demangled(self.ninja.log, symbols).values()}
+        demangled = _demangled(self.ninja.log, symbols).values()
+        names = {_Spelling.of(name, self.recipe.capability_flags): name for name in demangled}
         if not names:
             return
-        found = self._search(frozenset(word for _, word in names))
+        found = self._search(frozenset(spelling.word for spelling in names))
         lines = [(path, line) for path, line in found if path not in self.ninja.objects]
-        for (_, word), name in names.items():
-            mentions = [(path, line) for path, line in lines if word in line]
+        for spelling, name in names.items():
+            mentions = [(path, line) for path, line in lines if spelling.word in line]
             paths = unique(path for path, _ in mentions)
-            if not any(_may_declare(read_text(self._root / path), name) for path in paths):
+            if not any(spelling.may_be_declared_in(self._text_of(path)) for path in paths):
                 continue
             for path, line in mentions:
-                if self._may_be_part_of(library, path) and word in _words_used(path, line):
+                if self._may_be_part_of(library, path) and spelling.word in _words_used(path, line):
                     yield _Use(name, library, path)
 
     def of_hidden(self, source: _CompiledSource, defined: set[str]) -> Iterator[_Use]:
@@ -12556,7 +12564,7 @@ class _Callers:
             yield from self.of(defined & hidden.keys(), library)
 
     def including(self, source: str) -> Iterator[str]:
-        for path, included in self._inclusions.result():
+        for path, included in self._inclusions():
             if f"/{source}".endswith(f"/{included}") and path not in self.ninja.objects:
                 yield path
 

@@ -118,4 +118,4 @@ def test_sizes(monkeypatch, text, size):
     ],
 )
 def test_which_files_may_declare_a_hidden_function(name, text, declares):
-    assert nightly._may_declare(text, name) == declares
+    assert nightly._Spelling.of(name, ["AVX2"]).may_be_declared_in(text) == declares
