@@ -1615,6 +1615,9 @@ class Recipe(NamedTuple):
     def exclusion_of(self, path: str) -> str | None:
         return first(reason for text, reason in self.exclusions.items() if _verbose_pattern(text).fullmatch(path))
 
+    def is_cuda_library(self, library: str) -> bool:
+        return any(kind.is_cuda and library in kind.libraries for kind in self.kinds)
+
     def is_cuda_registration(self, symbol: str) -> bool:
         return _verbose_pattern(self.cuda_registrations).fullmatch(symbol) is not None
 
@@ -1739,7 +1742,7 @@ _TORCH_RECIPE = Recipe(
         SourceKind(r"c10/cuda/.*", ("libc10_cuda.so",), is_cuda=True),
         SourceKind(r"c10/.*", ("libc10.so",)),
         SourceKind(
-            r"aten/src/ATen/ (.*/)? (cuda|cudnn)/.* | .*\.cu",
+            r"(aten/src|torch/include)/ATen/ (.*/)? (cuda|cudnn)/.* | .*\.cu",
             ("libtorch_cuda.so",),
             flags=("-DUSE_CUDA", "-DUSE_FLASH_ATTENTION", "-DUSE_MEM_EFF_ATTENTION", "-DTORCH_CUDA_BUILD_MAIN_LIB"),
             is_cuda=True,
@@ -12472,9 +12475,10 @@ def _link_overlay(ninja: _Ninja, jumps: str, original: Path, capabilities: Colle
 
 _LINE_COMMENT = re.compile(r"(^|\s)//.*")
 _INCLUDE_OF_SOURCE = re.compile(r'\s*#\s*include\s*[<"](?P<name>[^>"]*\.(cpp|c|cu))[>"]')
-_DECLARED_NAME = re.compile(  # in the first column; with `_API`, generated code that the tree lacks may call it
+_DECLARED_FUNCTION = re.compile(  # in the first column; with `_API`, generated code that the tree lacks may call it
     r"^(?!.*_API|return)(?P<type>\w[\w:<>,&* ]* [&*]?)\w+(?=\()"
 )
+_DECLARED_VARIABLE = re.compile(r"^(?!.*_API)(?P<type>extern [\w:<>,&* ]* [&*]?)\w+(?=[\[;])")
 
 
 def _search_sources(tree: Tree, recipe: Recipe, flags: Sequence[str], patterns: Iterable[str]) -> list[tuple[str, str]]:
@@ -12522,8 +12526,17 @@ def _words_used(path: str, line: str) -> set[str]:
     """A comment or a declaration calls nothing."""
     if path.endswith(_COMPILED_SUFFIXES + _HEADER_SUFFIXES):
         line = _LINE_COMMENT.sub("", line)
-        line = _DECLARED_NAME.sub(r"\g<type>", line)
+        for declaration in (_DECLARED_FUNCTION, _DECLARED_VARIABLE):
+            line = declaration.sub(r"\g<type>", line)
     return set(re.findall(r"\w+", line))
+
+
+def _may_be_part_of(recipe: Recipe, library: str, path: str) -> bool:
+    """A header may be part of any library, unless it is one of CUDA's."""
+    kind = recipe.kind_of(path)
+    if path.endswith(_COMPILED_SUFFIXES + _OTHER_SOURCE_SUFFIXES):
+        return not recipe.exclusion_of(path) and (kind is None or library in kind.libraries)
+    return kind is None or not kind.is_cuda or recipe.is_cuda_library(library)
 
 
 class _Use(NamedTuple):
@@ -12556,7 +12569,7 @@ class _Callers:
             if not any(spelling.may_be_declared_in(self._text_of(path)) for path in paths):
                 continue
             for path, line in mentions:
-                if self._may_be_part_of(library, path) and spelling.word in _words_used(path, line):
+                if _may_be_part_of(self.recipe, library, path) and spelling.word in _words_used(path, line):
                     yield _Use(name, library, path)
 
     def of_hidden(self, source: _CompiledSource, defined: set[str]) -> Iterator[_Use]:
@@ -12567,12 +12580,6 @@ class _Callers:
         for path, included in self._inclusions():
             if f"/{source}".endswith(f"/{included}") and path not in self.ninja.objects:
                 yield path
-
-    def _may_be_part_of(self, library: str, path: str) -> bool:
-        if not path.endswith(_COMPILED_SUFFIXES + _OTHER_SOURCE_SUFFIXES):
-            return True
-        kind = self.recipe.kind_of(path)
-        return not self.recipe.exclusion_of(path) and (kind is None or library in kind.libraries)
 
 
 # ---- Can an edit take effect? --------------------------------------------------------
@@ -12650,7 +12657,8 @@ class _EffectCheck:
         if self._registers_cuda_kernels(source):
             shared = set(filter(self.recipe.is_cuda_registration, source.startup))
         if shared:
-            yield f"it registers or constructs something at start-up, which would happen twice: {self._named(shared)}"
+            named = self._named(shared)
+            yield f"it registers or constructs something at start-up, which would happen twice (that code uses {named})"
 
     def _hidden_definitions(self, source: _CompiledSource, defined: set[str]) -> Iterator[str]:
         """One is harmless if no other file of its library has its name in it."""

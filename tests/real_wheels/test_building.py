@@ -285,11 +285,11 @@ REFUSED_BY_SYMBOLS = {
     REGISTERING: ("// It no longer registers anything\n", "at start-up, which would happen twice"),
     INFO: (
         SOURCES[INFO] + "namespace at { void init_num_threads(); static int once = (init_num_threads(), 0); }\n",
-        "at start-up, which would happen twice: at::init_num_threads",
+        "at start-up, which would happen twice (that code uses at::init_num_threads",
     ),
     "c10/util/Exception.cpp": (
         '#include <string>\nstd::string FLAGS_caffe2_log_level = std::to_string(1) + "";\n',
-        "at start-up, which would happen twice: FLAGS_caffe2_log_level",
+        "at start-up, which would happen twice (that code uses FLAGS_caffe2_log_level",
     ),
     INCLUDED: ("// A change\n", "aten/src/ATen/Including.cpp includes it"),
     "aten/src/ATen/New.cpp": ("void nowhere(); void user() { nowhere(); }\n", "it uses nowhere, which the libraries"),

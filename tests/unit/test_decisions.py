@@ -119,3 +119,41 @@ def test_sizes(monkeypatch, text, size):
 )
 def test_which_files_may_declare_a_hidden_function(name, text, declares):
     assert nightly._Spelling.of(name, ["AVX2"]).may_be_declared_in(text) == declares
+
+
+@pytest.mark.parametrize(
+    ("line", "uses"),
+    [
+        ("void gemv(int n);", False),
+        ("extern const int64_t gemv[MAXDIM];", False),
+        ("extern float *gemv;", False),
+        ("f(); // gemv", False),
+        ("  gemv(1);", True),
+        ("return gemv(1);", True),
+        ("int n = gemv[0];", True),
+        ("extern int sizes[gemv];", True),
+        ("TORCH_API void gemv(int n);", True),
+        ("extern TORCH_API int gemv;", True),
+    ],
+)
+def test_which_lines_may_use_a_hidden_name(line, uses):
+    assert ("gemv" in nightly._words_used("a.h", line)) == uses
+
+
+@pytest.mark.parametrize(
+    ("path", "libraries"),
+    [
+        ("c10/util/A.cpp", "c10"),
+        ("c10/util/A.h", "c10 torch_cpu torch_cuda"),
+        ("aten/src/ATen/native/native_functions.yaml", "c10 torch_cpu torch_cuda"),
+        ("aten/src/ATen/native/mps/A.cpp", ""),
+        ("aten/src/ATen/cuda/A.h", "torch_cuda"),
+        ("torch/include/ATen/cuda/A.h", "torch_cuda"),
+        ("c10/cuda/A.h", "torch_cuda"),
+        ("caffe2/core/a.cc", "c10 torch_cpu torch_cuda"),
+    ],
+)
+def test_which_libraries_may_have_a_files_code(path, libraries):
+    recipe = nightly.project_named("torch").recipe
+    names = ("c10", "torch_cpu", "torch_cuda")
+    assert [name for name in names if nightly._may_be_part_of(recipe, f"lib{name}.so", path)] == libraries.split()
