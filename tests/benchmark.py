@@ -27,6 +27,7 @@ from pathlib import Path
 import environment
 
 BARE = ("--no-dev-tools", "--no-verify")
+QUICK_REPEATS = 5  # in each round, of the cases that take less than a second
 LONE_FILE = (sys._base_executable, environment.ROOT / "nightly.py")
 OPERATOR = "aten/src/ATen/native/Distance.cpp"
 OPERATOR_SOURCE = """#include <ATen/ATen.h>
@@ -193,14 +194,17 @@ def cpu_suite(bench, rounds):
         bench.nightly(f"next nightly, {form}", one, "pull", *BARE, launcher=launcher)
         three = bench.clone(upstream, "three", upstream.commits[20])
         bench.nightly(f"another clone after that pull, {form}", three, "sync", *BARE, launcher=launcher)
-        bench.nightly(f"idle pull, {form}", one, "pull", *BARE, launcher=launcher)
-        bench.nightly(f"status, {form}", one, "status", launcher=launcher)
-        bench.nightly(f"run -- true, {form}", one, "run", "--", "true", launcher=launcher)
-        one.run("hooks", "install", launcher=launcher)
-        hook = ["env", "-C", one.path, ".git/hooks/post-checkout", "old", "new", "1"]
-        subprocess.run(hook, env=world.env, check=True)  # the first call writes the bytecode
-        bench.measure(f"idle hook, {form}", hook)
+        for _ in range(QUICK_REPEATS):
+            bench.nightly(f"idle pull, {form}", one, "pull", *BARE, launcher=launcher)
+            bench.nightly(f"status, {form}", one, "status", launcher=launcher)
+            bench.nightly(f"run -- true, {form}", one, "run", "--", "true", launcher=launcher)
         bench.nightly(f"rollback, {form}", one, "rollback", "--no-verify", launcher=launcher)
+        three.commit({"mine.py": ""})
+        three.run("hooks", "install", launcher=launcher)
+        three.git("switch", "--detach", "HEAD^")  # the first call writes the bytecode
+        for _ in range(QUICK_REPEATS):
+            three.git("-c", "core.hooksPath=/dev/null", "checkout", "-")
+            bench.measure(f"idle hook, {form}", ["env", "-C", three.path, ".git/hooks/post-checkout", "a", "b", "1"])
 
     for _ in range(rounds):
         bench.reset()
