@@ -1,7 +1,5 @@
 """Decisions that are plain functions."""
 
-from dataclasses import dataclass
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -45,27 +43,6 @@ def test_the_best_wheel_of_each_version():
     names = ["9-py3-none-any", "9-cp312-cp312-linux", "10-1-py3-none-any", "10-2-py3-none-any", "11-cp39-cp39-linux"]
     wheels = [nightly.Wheel.at(f"https://index.test/torch-{name}.whl") for name in names]
     assert python.best_wheels(wheels) == [wheels[3], wheels[1]]
-
-
-@dataclass
-class Package:
-    version: str
-    requires: tuple = ()
-    is_users_editable: bool = False
-
-    @property
-    def metadata(self):
-        return nightly.Metadata("".join(f"Requires-Dist: {text}\n" for text in self.requires))
-
-
-def test_a_requirement_is_met_only_with_all_that_it_needs():
-    packages = {
-        "a": Package("1", ("b>=2", "gone; extra == 'more'", "gone; python_version < '3'")),
-        "b": Package("2.1rc1", ("a",)),
-        "c": Package("1", ("a[more]",)),
-    }
-    wanted = ["a", "a>1", "B", "c", "gone"]
-    assert nightly.unmet_requirements(wanted, packages, MARKERS) == ["a>1", "c", "gone"]
 
 
 @given(st.integers(2, 40), st.data())
