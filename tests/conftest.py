@@ -10,6 +10,7 @@ from hypothesis import settings
 
 pytest.register_assert_rewrite("standins")
 
+from standins.forks import ForkServer  # noqa: E402
 from standins.snapshots import Snapshot  # noqa: E402
 from standins.wheels import TAG  # noqa: E402
 from standins.world import World  # noqa: E402
@@ -66,6 +67,8 @@ def uv_cache(tmp_path_factory):
 def snapshots(tmp_path_factory):
     """The starting points of a test, built once in each worker."""
     world = World(tmp_path_factory.mktemp("world"))
+    if sys.platform == "linux":
+        world.forks = ForkServer(world.env)
     saved = {"world": Snapshot(world, tmp_path_factory.mktemp("empty"))}
     upstream = world.project("torch")
     saved["upstream"] = Snapshot(world, tmp_path_factory.mktemp("upstream"), upstream=upstream)

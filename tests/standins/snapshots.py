@@ -40,7 +40,7 @@ class Snapshot:
         return [server.files for server in self.world.servers]
 
     def _copy(self, state):
-        shared = [self.world, *self.world.servers]
+        shared = [self.world, *self.world.servers, self.world.forks]
         return copy.deepcopy(state, memo={id(value): value for value in shared})
 
     def restore(self, trash):

@@ -26,9 +26,11 @@ LAUNCHER = (
     "-c",
     f"import sys; sys.path[0] = {str(TOOL.parent)!r}; sys.exit(__import__('nightly').main())",
 )
+KILLER = (sys.executable, Path(__file__).with_name("killer.py"))
 UNUSED = socket.socket()
 UNUSED.bind(("127.0.0.1", 0))
 SCRIPTS = "Scripts" if os.name == "nt" else "bin"
+INSTALLING = ("checkout", "pull", "sync", "bisect", "prep-editable")  # the commands that take --no-dev-tools
 TODAY = datetime.now(timezone.utc).date()
 PACKAGE = """\
 from pathlib import Path
@@ -45,7 +47,7 @@ if "unloadable" in native():
 
 def signalled(name, step):
     """Options for `Repo.run` that send that signal before that step."""
-    return {"launcher": (sys.executable, Path(__file__).with_name("killer.py"), name, str(step))}
+    return {"launcher": (*KILLER, name, str(step))}
 
 
 def day(number):
@@ -115,24 +117,35 @@ class Repo:
     def branch(self):
         return self.git("branch", "--show-current")
 
-    def start(self, *arguments, env=None, launcher=LAUNCHER, cwd=None, **options):
+    def _command(self, arguments, env=None, launcher=LAUNCHER, cwd=None, **options):
+        """The command line, and the options for `Popen`."""
         words = [str(word) for word in arguments]
-        if (
-            not self.world.dev_tools
-            and words[:1]
-            and words[0] in ("checkout", "pull", "sync", "bisect", "prep-editable")
-        ):
+        if not self.world.dev_tools and words and words[0] in INSTALLING:
             words.insert(1, "--no-dev-tools")
         env = {name: value for name, value in (self.world.env | (env or {})).items() if value is not None}
-        streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
-        return subprocess.Popen([*launcher, *words], cwd=cwd or self.path, env=env, encoding="utf-8", **streams)
+        return (*launcher, *words), {"cwd": cwd or self.path, "env": env, **options}
+
+    def start(self, *arguments, **options):
+        command, options = self._command(arguments, **options)
+        streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        return subprocess.Popen(command, encoding="utf-8", **streams | options)
+
+    def _finish(self, *arguments, **options):
+        """Run the tool, in a fork where that makes no difference. Return its exit code, output and errors."""
+        command, settings = self._command(arguments, **options)
+        is_plain = settings.keys() <= {"cwd", "env", "start_new_session"}
+        is_ours = command[: len(LAUNCHER)] == LAUNCHER or command[: len(KILLER)] == KILLER
+        if is_plain and is_ours and self.world.forks and self.world.forks.suits(settings["env"]):
+            return self.world.forks.run(command[1:], **settings)
+        process = self.start(*arguments, **options)
+        out, err = process.communicate(timeout=900)
+        return process.returncode, out, err
 
     def run(self, *arguments, code=0, **options):
         """Run the tool, and require that exit code (any, if None)."""
-        process = self.start(*arguments, **options)
-        out, err = process.communicate(timeout=900)
-        assert code in (None, process.returncode), f"exit {process.returncode}\n{out}\n{err}"
-        return subprocess.CompletedProcess(arguments, process.returncode, out, err)
+        found, out, err = self._finish(*arguments, **options)
+        assert code in (None, found), f"exit {found}\n{out}\n{err}"
+        return subprocess.CompletedProcess(arguments, found, out, err)
 
     def refuses(self, *arguments, code=1, **options):
         """Require a failure that changes nothing, and return what it said."""
@@ -273,6 +286,7 @@ class World:
     def __init__(self, root, uv_cache=None, real_index=False):
         """With `real_index`, pip's settings are the user's own, and requirements come from there."""
         self.root, self.dev_tools = Path(root).resolve(), False
+        self.forks = None  # a ForkServer, if the tool may run in its forks
         self.index = Server()
         self.cdn, self.pypi = Server(self.index.files), Server()
         self.servers = (self.index, self.cdn, self.pypi)
@@ -309,6 +323,8 @@ class World:
     def close(self):
         for server in self.servers:
             server.close()
+        if self.forks:
+            self.forks.close()
 
     def dead_url(self):
         """A port of ours on which nothing listens."""
