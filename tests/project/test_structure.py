@@ -3,6 +3,7 @@
 import ast
 import re
 import symtable
+from functools import cache
 
 import pytest
 
@@ -14,6 +15,7 @@ LINES = SOURCE.split("\n")
 MODULE = ast.parse(SOURCE)
 
 
+@cache
 def heading_above(node, rule):
     """The title under the nearest line of those characters."""
     for number in range(node.lineno - 1, 1, -1):
@@ -31,6 +33,7 @@ def section_of(node):
     return heading_above(node, "=")
 
 
+@cache
 def scope_of(node):
     return symtable.symtable(ast.unparse(node), "nightly.py", "exec")
 

@@ -11,7 +11,7 @@ import pytest
 from standins.real import RealUpstream, download
 from standins.world import World, day, signalled, write
 
-pytestmark = [pytest.mark.real, pytest.mark.linux]
+pytestmark = [pytest.mark.real, pytest.mark.linux, pytest.mark.xdist_group("build")]
 
 OPERATOR = "aten/src/ATen/native/Distance.cpp"
 KERNEL = "aten/src/ATen/native/cpu/DistanceOpsKernel.cpp"

@@ -7,7 +7,7 @@ import pytest
 from standins.real import RealUpstream, download, members
 from standins.world import World, day, write
 
-pytestmark = [pytest.mark.real, pytest.mark.linux]
+pytestmark = [pytest.mark.real, pytest.mark.linux, pytest.mark.xdist_group("torch")]
 
 HEADER = "torch/csrc/inductor/cpp_prefix.h"
 RANKS = """
@@ -47,6 +47,7 @@ setup(
 def torch_tree(tmp_path_factory):
     world = World(tmp_path_factory.mktemp("torch"), real_index=True)
     world.env["TORCHINDUCTOR_CACHE_DIR"] = str(world.root / "inductor")
+    world.env["TORCHINDUCTOR_VEC_ISA_OK"] = "1"  # or it compiles and imports a probe for each instruction set
     upstream = RealUpstream(world, download("torch==2.13.0"))
     clone = world.clone(upstream)
     upstream.publish(20, {HEADER: members(upstream.wheel, f"torch/include/{HEADER}".__eq__).popitem()[1]})

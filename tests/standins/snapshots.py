@@ -4,6 +4,8 @@ import copy
 import itertools
 import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 from standins.world import signalled
@@ -11,6 +13,9 @@ from standins.world import signalled
 
 def copy_folder(source, target):
     """Copy as `cp -a` does: with times, symlinks, and the hard links between its files."""
+    if sys.platform == "linux":  # where cp does so, in half the time
+        subprocess.run(["cp", "-aT", source, target], check=True)
+        return
     copies = {}
 
     def copy_or_link(original, path):

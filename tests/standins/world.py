@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import socket
-import stat
 import subprocess
 import sys
 import tempfile
@@ -75,13 +74,17 @@ def write(folder, files):
 def contents(folder, skip=(".git", "nightly", "__pycache__", ".nightly-undo")):
     """Every file below a folder with its content, to show that nothing changed."""
     found = {}
-    for parent, folders, names in os.walk(folder):
-        folders[:] = [name for name in folders if name not in skip]
-        for path in (Path(parent, name) for name in (*names, *folders) if name not in skip):
-            mode = path.lstat().st_mode
-            if not stat.S_ISDIR(mode):
-                data = os.fsencode(os.readlink(path)) if stat.S_ISLNK(mode) else path.read_bytes()
-                found[path.relative_to(folder).as_posix()] = hashlib.sha1(data).hexdigest()
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.name in skip:
+                continue
+            if entry.is_symlink():
+                found[entry.name] = os.readlink(entry)
+            elif entry.is_dir():
+                found |= {f"{entry.name}/{path}": digest for path, digest in contents(entry, skip).items()}
+            else:
+                with open(entry, "rb") as file:
+                    found[entry.name] = hashlib.sha1(file.read()).hexdigest()
     return found
 
 
