@@ -12272,6 +12272,15 @@ def _demangled(log: Log, symbols: Collection[str]) -> dict[str, str]:
     return dict(zip(sorted(symbols), names, strict=True))
 
 
+def _is_shared_instance(symbol: str, name: str) -> bool:
+    """Is that weak function an instance of a template, which other files may use without having it?
+
+    Of an inline function they have their own copy, and what is local to a function they cannot name.
+    """
+    is_local = symbol.startswith("_ZZ")
+    return "<" in name and not is_local and not name.startswith(("std::", "__gnu_cxx::"))
+
+
 class _Symbol(NamedTuple):
     name: str
     kind: str
@@ -12367,9 +12376,8 @@ class _CompiledSource(NamedTuple):
                     weak.add(line["name"])
             for line in _NM_LINE.finditer(read_text(ninja.folder / f"{name}.startup")):
                 source.startup.add(line["name"])
-        # Of an inline function, other files have their own copy.
         for symbol, name in _demangled(ninja.log, weak).items():
-            if "<" in name and not name.startswith(("std::", "__gnu_cxx::")):
+            if _is_shared_instance(symbol, name):
                 source.templates.add(symbol)
         if not old:
             source.defined.update(source.templates)

@@ -134,3 +134,16 @@ def test_which_libraries_may_have_a_files_code(path, libraries):
     recipe = nightly.project_named("torch").recipe
     names = ("c10", "torch_cpu", "torch_cuda")
     assert [name for name in names if nightly._may_be_part_of(recipe, f"lib{name}.so", path)] == libraries.split()
+
+
+@pytest.mark.parametrize(
+    ("symbol", "name", "is_shared"),
+    [
+        ("_ZN2at4gemvIfEEvT_", "at::gemv<float>", True),
+        ("_ZN2at4gemvEf", "at::gemv", False),
+        ("_ZNSt6vectorIiE5clearEv", "std::vector<int>::clear", False),
+        ("_ZZN2at4gemvEfENKUlT_E_clIiEEDaS0_", "at::gemv(float)::{lambda(auto:1)#1}::operator()<int>", False),
+    ],
+)
+def test_which_weak_functions_other_files_may_use(symbol, name, is_shared):
+    assert nightly._is_shared_instance(symbol, name) == is_shared
