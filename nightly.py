@@ -8974,7 +8974,6 @@ class Selection(NamedTuple):
     extras: tuple[str, ...] = ()  # as `Selection.wanted_extras` gives them
     editable_version: str | None = None
     manifest: Mapping[str, PinnedSource] = {}  # by the names of the distributions
-    keeps_companions: bool = False  # those in place, if the main wheel stays; to choose them anew is slow
 
     @property
     def names_variant(self) -> bool:
@@ -9681,9 +9680,6 @@ _DAYS_TO_GO_BACK = 14  # for a build that has its companions
 def nightly_build(search: BuildSearch, wheel: Wheel, index_url: str | None) -> CachedBuild:
     """The build that a wheel stands for, with its commit and its companions."""
     search.log.say("Selected", f"{wheel.name} {wheel.version}")
-    in_place = search.workspace.receipt.build
-    if search.selection.keeps_companions and in_place and in_place.main_wheel == wheel:
-        return search.sources.fetcher.fetch_build(in_place)
     entry = search.sources.fetcher.fetch(wheel)
     wanted = search.selection.variant
     if wanted and not wanted.covers(entry.variant):
@@ -14064,7 +14060,6 @@ class Options(NamedTuple):
             names_mirror=bool(self.mirror),
             extras=Selection.wanted_extras(workspace.project, workspace.receipt, self.extras, self.without),
             editable_version=self.editable_version,
-            keeps_companions=self.automatic,
         )
 
     def setup(self) -> SetupOptions:
