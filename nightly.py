@@ -15318,35 +15318,57 @@ def _was_passed_over_by_user(workspace: Workspace, build: Build) -> bool:
     return git.is_ancestor(build.commit, receipt.head) and git.is_ancestor(receipt.head, "HEAD")
 
 
-def _follow_head(invocation: Invocation, tree: Tree, keep_choice: bool) -> str | None:
-    """Give the tree the cached build that belongs with HEAD. Return what there is to say."""
-    options = invocation.options._replace(offline=True, no_verify=True, no_dev_tools=True, automatic=True)
-    with tree.log.quietly(), changing_tree(tree, options) as (workspace, sources):
-        last = workspace.receipt.build
-        if not last or workspace.has_local_build():  # after `clean`, too, the user may be compiling
-            return None
-        update = Update.start(workspace, sources, options._replace(no_install=not workspace.receipt.venv))
-        cached = publisher_of(tree.project).build_for_head(update.search)
-        if keep_choice and _was_passed_over_by_user(workspace, cached.build):
-            cached = sources.fetcher.fetch_build(last)
-        build = cached.build
-        head = workspace.head.commit
-        sources.upstream.fetch(build.commit)
-        committed = NativeChanges.since(tree, build, head, at=head)
-        after = workspace
-        if not _is_still_in_place(workspace, build, committed):
-            invocation.open_log(tree.root / OUR_FOLDER)
-            after = update.apply(update.plan(cached))
-    news = [headers_note(workspace, after)]
-    if build.version != last.version:
+def _has_newest_under_head(workspace: Workspace, build: Build, cache: Cache) -> bool:
+    """Is that the cache's newest nightly, and does HEAD have its commit? Then there is no choice to make."""
+    if workspace.project.built_against or workspace.releases():
+        return False
+    wheels = [entry.wheel for entry in cache.entries_of(workspace.project.name)]
+    if build.main_wheel not in wheels or not all(wheel.is_nightly for wheel in wheels):
+        return False
+    versions = {wheel.version for wheel in wheels if wheel.variant == build.main_wheel.variant}
+    return newest_first(versions)[0] == build.version and workspace.tree.git.is_ancestor(build.commit, "HEAD")
+
+
+def _news_of_move(before: Workspace, after: Workspace, committed: NativeChanges, will_build: bool) -> str:
+    tree = after.tree
+    build = after.receipt.build
+    assert build and before.receipt.build, "a tree without one is left alone"
+    news = [headers_note(before, after)]
+    if build.version != before.receipt.build.version:
         news.insert(0, f"now on {tree.project.name} {build.version}")
-    if BuildOptions.last_used(tree) and not keep_choice:  # `run` builds them itself
+    if BuildOptions.last_used(tree) and not will_build:
         states = SourceStates.of(after, changes_to_build(tree.project, build, committed))
         if states.stale:
             news.append(f"your changes to {listed(states.stale, 3)} are not compiled yet: run `{PROGRAM} build`")
     if compiled_sources(tree.project, build, committed.others):
         news.append(f"others have changed native sources since the build: {build.restack_advice()}")
     return "; ".join(filter(None, news))
+
+
+def _follow_head(invocation: Invocation, tree: Tree, for_run: bool) -> str | None:
+    """Give the tree the cached build that belongs with HEAD. Return what there is to say."""
+    options = invocation.options._replace(offline=True, no_verify=True, no_dev_tools=True, automatic=True)
+    with tree.log.quietly(), changing_tree(tree, options) as (workspace, sources):
+        last = workspace.receipt.build
+        head = workspace.head.commit
+        if not last or workspace.has_local_build():  # after `clean`, too, the user may be compiling
+            return None
+        if _has_newest_under_head(workspace, last, sources.cache):
+            committed = NativeChanges.since(tree, last, head, at=head)
+            if _is_still_in_place(workspace, last, committed):
+                return _news_of_move(workspace, workspace, committed, will_build=for_run)
+        update = Update.start(workspace, sources, options._replace(no_install=not workspace.receipt.venv))
+        cached = publisher_of(tree.project).build_for_head(update.search)
+        if for_run and _was_passed_over_by_user(workspace, cached.build):
+            cached = sources.fetcher.fetch_build(last)
+        build = cached.build
+        sources.upstream.fetch(build.commit)
+        committed = NativeChanges.since(tree, build, head, at=head)
+        after = workspace
+        if not _is_still_in_place(workspace, build, committed):
+            invocation.open_log(tree.root / OUR_FOLDER)
+            after = update.apply(update.plan(cached))
+    return _news_of_move(workspace, after, committed, will_build=for_run)
 
 
 # ---- run -----------------------------------------------------------------------------
@@ -15390,7 +15412,7 @@ def _prepare_to_run(invocation: Invocation, workspace: Workspace) -> None:
     has_moved = workspace.receipt.head != workspace.head.commit
     if has_moved or not workspace.has_intact_version() or tree.has_open_journal():
         try:
-            news = _follow_head(invocation, tree, keep_choice=True)
+            news = _follow_head(invocation, tree, for_run=True)
         except Error as error:
             cause = f"cannot get the binaries for this commit from the cache: {error}"
             raise Error(cause, f"To download them, {tree.project.sync_advice()}.") from None
@@ -15494,7 +15516,7 @@ def _run_as_hook(invocation: Invocation) -> None:
         news = f"another run is under way, or was interrupted: {advice}"
     else:
         try:
-            news = _follow_head(invocation, tree, keep_choice=False)
+            news = _follow_head(invocation, tree, for_run=False)
         except (Error, OSError) as error:
             log.debug(str(error))
             news = f"the cache lacks the binaries for this commit, or their requirements: {advice}"

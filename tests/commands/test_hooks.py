@@ -95,6 +95,14 @@ def test_while_the_build_stays_nothing_is_said_or_written(hooked):
     assert (contents(hooked / ".git/nightly"), sorted(hooked.path.glob("nightly/log/*"))) == state
 
 
+def test_a_newer_build_that_another_clone_has_cached_is_taken(world, tree, upstream):
+    tree.run("hooks", "install")
+    upstream.publish(19)
+    world.clone(upstream, "other").run("checkout")
+    assert said_by_hooks(tree, "pull", "origin", "main") == [f"now on torch {version(19)}"]
+    assert tree.sees() == NEW
+
+
 def test_where_a_download_is_needed_one_line_names_the_command(hooked, upstream):
     (line,) = said_by_hooks(hooked, "switch", "main")
     assert line.endswith("run `nightly.py sync`")
