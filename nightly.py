@@ -86,7 +86,7 @@ if TYPE_CHECKING:
     from packaging.requirements import Requirement
     from packaging.version import Version
 
-__version__ = "1.0.0"
+__version__ = "1.1.0"
 __all__ = ["main"]
 
 T = TypeVar("T")
@@ -151,6 +151,12 @@ class Conflict(Error):
     kind = "conflict"
 
 
+class LossyRebase(Error):
+    """A rebase that would lose a change, or pass someone else's off as the user's."""
+
+    kind = "conflict"
+
+
 class InUse(Error):
     """Another run has what we need, and may be waiting for us."""
 
@@ -167,6 +173,7 @@ def _program_name() -> str:
 
 
 PROGRAM = _program_name()
+OWN_CODE = Path(__file__).read_bytes()  # a move of git may put another program at that path
 ANOTHER_BUILD_ADVICE = f"Choose another build with --date or --wheel-version; `{PROGRAM} list` shows them."
 
 
@@ -5073,6 +5080,10 @@ class Git:
                     texts[path] = decode_text(content[:-1])
         return texts
 
+    def squash(self, base: str, tip: str, message: str = "squash") -> str:
+        """Return a new commit on the base, with the tip's files."""
+        return self.run("commit-tree", "-m", message, "-p", base, f"{tip}^{{tree}}")
+
     def conflicts(self) -> list[str]:
         return unique(record.partition("\t")[2] for record in self.records("ls-files", "--unmerged"))
 
@@ -5280,6 +5291,10 @@ class Tree:
                 return name
         return None
 
+    def commits_being_merged(self) -> list[str]:
+        """While a merge waits for the user, the files have these commits, and HEAD does not."""
+        return read_text(self.git_dir / "MERGE_HEAD").split()
+
     def branches_of_other_worktrees(self) -> set[str]:
         """With those that they are rebasing or bisecting."""
         refs = []
@@ -5380,7 +5395,7 @@ class Tree:
         return not os.path.samefile(root, self.root)
 
     def save(self, base: Path, paths: Iterable[str], reason: str) -> None:
-        """Keep files that may hold someone's work, before they are removed. Hard links take no time or space."""
+        """Keep copies of files that may hold someone's work, before they are removed."""
         paths = sorted(paths)
         if not paths:
             return
@@ -5390,14 +5405,35 @@ class Tree:
         scan = FolderScan(base)
         for path in paths:
             for file in scan.occupants(path):
-                link_or_copy(join(base, file), join(folder, file))
+                make_parent(join(folder, file))
+                shutil.copy2(join(base, file), join(folder, file), follow_symlinks=False)
         self.log.warn(f"{listed(paths)} {reason}; copies are in {folder}")
 
+    def is_upstream(self, remote: _Remote) -> bool:
+        """Return whether a remote is upstream, and no fork. NIGHTLY_REMOTE counts only if no URL tells."""
+        urls = [url for url in (remote.url, *self.remote_urls.values()) if _is_upstream(self.project, url)]
+        if urls:
+            return remote.url in urls
+        return variable("NIGHTLY_REMOTE") in remote
+
+    @cached_property
+    def remote_urls(self) -> dict[str, str]:
+        return self.git.remote_urls()
+
     def upstream_remotes(self) -> list[str]:
-        """The names of the clone's remotes that are upstream, and no fork."""
-        chosen = variable("NIGHTLY_REMOTE")
-        urls = self.git.remote_urls()
-        return [name for name, url in urls.items() if chosen in (name, url) or _is_upstream(self.project, url)]
+        return [name for name, url in self.remote_urls.items() if self.is_upstream(_Remote(name, url))]
+
+    def upstream_tips(self, built: str) -> list[str]:
+        """Return a build's commit, and the tips of upstream's main branch that the clone has seen.
+
+        A commit that none of them contains is the user's.
+        """
+        refs = [f"refs/remotes/{name}/{_MAIN_BRANCH}" for name in self.upstream_remotes()]
+        return list(self.git.subjects(built, *refs, *_Ancestry.of(self).main_tips))
+
+    def last_upstream_commit(self, built: str, tip: str) -> str:
+        """Return the commit at which the user's own work on a branch starts."""
+        return self.git.ask("merge-base", tip, *self.upstream_tips(built)) or built
 
     def require_shared_history(self, commit: str, other: str) -> None:
         if self.git.merge_base(commit, other):
@@ -5585,16 +5621,26 @@ class ExcludeBlock:
 
 _NIGHTLY_SUBJECT = re.compile(rf"(?P<day>\d{{4}}-\d\d-\d\d) nightly release \((?P<source>{SHA})\)")
 _MAIN_BRANCH = "main"
-_GHSTACK_MARK = "[ghstack-poisoned]"  # in the message of every commit that ghstack makes for GitHub to show
+VERSION_FILE = "version.txt"
+REVIEW_COMMITTER = "pull-request-{number}@localhost"
 _HISTORY_DEPTH = 10_000  # commits, without their trees: about half a year of PyTorch
 
 
 class _Ancestry(NamedTuple):
-    """What a remote has told of the history that a shallow clone lacks."""
+    """What a remote has told of upstream's history. The hooks cannot ask it."""
 
-    ancestors: Mapping[str, tuple[str, ...]] = {}  # some of them, for each commit at which the clone ends
+    ancestors: Mapping[str, tuple[str, ...]] = {}  # some of them, for each commit at which a shallow clone ends
+    main_tips: tuple[str, ...] = ()
+
+    @staticmethod
+    def of(tree: Tree) -> _Ancestry:
+        return _ANCESTRY_FORMAT.read_if_intact(tree.common_dir / _ANCESTRY_FILE) or _Ancestry()
+
+    def write(self, tree: Tree) -> None:
+        _ANCESTRY_FORMAT.write(tree.common_dir / _ANCESTRY_FILE, self)
 
 
+_ANCESTRY_FILE = f"{OUR_FOLDER}/ancestry.json"
 _ANCESTRY_FORMAT = Format[_Ancestry]("record of ancestry", 1, _Ancestry)
 
 
@@ -5625,7 +5671,7 @@ def _is_upstream(project: Project, url: str) -> bool:
 
 def _find_remote(tree: Tree, chosen: str | None) -> _Remote:
     """What --remote names, else the clone's remote that points at upstream, else upstream's URL."""
-    urls = tree.git.remote_urls()
+    urls = tree.remote_urls
     matching = first(name for name, url in urls.items() if _is_upstream(tree.project, url))
     name = chosen or matching or f"{GITHUB}{tree.project.upstream}.git"
     if name in urls:
@@ -5748,15 +5794,13 @@ class Upstream:
         return any(self._lies_beyond(end, older) for end in ends)
 
     def _lies_beyond(self, end: str, commit: str) -> bool:
-        """A yes is written down, for the hooks, which cannot ask."""
-        path = self.tree.common_dir / OUR_FOLDER / "ancestry.json"
-        known = (_ANCESTRY_FORMAT.read_if_intact(path) or _Ancestry()).ancestors
-        ancestors = known.get(end, ())
+        known = _Ancestry.of(self.tree)
+        ancestors = known.ancestors.get(end, ())
         if commit in ancestors:
             return True
         if commit not in self._history(end):
             return False
-        _ANCESTRY_FORMAT.write(path, _Ancestry({**known, end: (*ancestors, commit)}))
+        known._replace(ancestors={**known.ancestors, end: (*ancestors, commit)}).write(self.tree)
         return True
 
     def _has_whole_commit(self, commit: str) -> bool:
@@ -5786,67 +5830,73 @@ class Upstream:
 
         self._fetch_from_any_remote(f"the commit {commit}", fetch_from)
 
-    def _refs(self, pattern: str) -> dict[str, str]:
-        self._require_online(pattern)
-        with self.git.log.step_if_slow("Looking up", pattern):
-            return self.git.remote_refs(self.remote.url, "--", self.remote.name, pattern)
+    def _refs(self, what: str, *arguments: str) -> dict[str, str]:
+        self._require_online(what)
+        with self.git.log.step_if_slow("Looking up", what):
+            return self.git.remote_refs(self.remote.url, *arguments)
 
-    def _fetch_ref(self, ref: str) -> str:
-        commit = self._refs(ref).get(ref)
-        if commit is None:
+    @cached_property
+    def _branches(self) -> dict[str, str]:
+        return self._refs("the remote's list of branches", "--heads", "--", self.remote.name)
+
+    def _fetch_ref(self, ref: str, refs: Mapping[str, str]) -> str:
+        if ref not in refs:
             raise Error(
                 f"{self.remote.url} has no {ref}", "Check the number, or name another repository with --remote."
             )
-        self.fetch(commit)
-        return commit
+        self.fetch(refs[ref])
+        return refs[ref]
 
     @cached_property
     def main(self) -> str:
-        """The tip of the main branch. Offline, it is the one that git has last seen."""
+        """The tip of the remote's main branch. Offline, it is the one that git has last seen."""
         if self.offline and (seen := self.git.commit_of(f"refs/remotes/{self.remote.name}/{_MAIN_BRANCH}")):
             return seen
-        return self._fetch_ref(f"refs/heads/{_MAIN_BRANCH}")
+        tip = self._fetch_ref(f"refs/heads/{_MAIN_BRANCH}", self._branches)
+        if self.tree.is_upstream(self.remote):
+            _Ancestry.of(self.tree)._replace(main_tips=(tip,)).write(self.tree)
+        return tip
 
     def fork_point(self, commit: str) -> str:
-        """The last commit of the main branch that it contains."""
+        """Return the last commit of the remote's main branch that a commit contains."""
         self.tree.require_shared_history(commit, self.main)
         return self.git.run("merge-base", commit, self.main)
 
     def pull_request(self, number: int) -> str:
-        """Its last commit. ghstack keeps the author's own commits on `gh/USER/N/orig`, beside `gh/USER/N/head`."""
-        head = self._fetch_ref(f"refs/pull/{number}/head")
-        if _GHSTACK_MARK not in self.git.run("log", "-1", "--format=%B", head, "--"):
-            return head
-        branch = first(ref for ref, commit in self._refs("refs/heads/gh/*/head").items() if commit == head)
-        if branch is None:
-            raise Error(
-                f"pull request {number} was made by ghstack, and its branches are gone",
-                f"To see it as it stands, run `git switch --detach {head[:12]}` and `{PROGRAM} sync`.",
-            )
-        return self._fetch_ref(f"{parent_of(branch)}/orig")
+        """Return a pull request's last commit.
+
+        ghstack keeps the author's own commits on `gh/USER/N/orig`, which lacks any that was added on GitHub.
+        """
+        ref = f"refs/pull/{number}/head"
+        head = self._fetch_ref(ref, self._refs(ref, "--", self.remote.name, ref))
+        for branch, commit in self._branches.items():
+            if commit == head and (original := re.sub("/head$", "/orig", branch)) in self._branches:
+                tip = self._fetch_ref(original, self._branches)
+                if not self.git.changes(tip, head):
+                    return tip
+        return head
+
+    def release_under(self, commit: str) -> str | None:
+        """Return the release branch from which a commit has history that the main branch lacks."""
+        version = self.git.read_files(commit, [VERSION_FILE]).get(VERSION_FILE, "")
+        branch = f"release/{dotted(series_of(version))}"
+        if f"refs/heads/{branch}" not in self._branches:
+            return None
+        shared = self.git.merge_base(commit, self._fetch_ref(f"refs/heads/{branch}", self._branches))
+        if not shared or self.git.is_ancestor(shared, self.main):
+            return None
+        return branch
+
+
+def is_review(git: Git, tip: str, base: str) -> bool:
+    """Return whether a branch has commits that `checkout --pr` has brought. We run none of their code unasked."""
+    if tip == base:
+        return False
+    committer = f"--committer=<{REVIEW_COMMITTER.format(number='[0-9]*')}>"
+    return bool(git.ask("rev-list", "--max-count=1", "--basic-regexp", committer, tip, "--not", base, "--"))
 
 
 # ---- Whose native changes are whose --------------------------------------------------
-
-
-def _last_upstream_commit(tree: Tree, built: str, head: str) -> str:
-    """The commit at which the user's own work starts, as far as the clone can tell without a network."""
-    git = tree.git
-    tips = [built]
-    if remotes := tree.upstream_remotes():
-        tips += git.commits_at(*(f"refs/remotes/{name}/{_MAIN_BRANCH}" for name in remotes))
-    base = git.ask("merge-base", head, *tips) or built
-    # A pull request that was fetched by itself can be on a later main. All of those commits have one committer.
-    merge_bot = git.run("log", "-1", "--format=<%ce>", built, "--")
-    if merge_bot in (git.ask("var", "GIT_COMMITTER_IDENT") or ""):
-        return base
-    later = git.run("log", "--reverse", "--first-parent", "--format=%H <%ce> %P", f"{base}..{head}", "--")
-    for line in later.splitlines():
-        commit, committer, *parents = line.split()
-        if committer != merge_bot or len(parents) > 1:
-            break
-        base = commit
-    return base
 
 
 class NativeChanges(NamedTuple):
@@ -5861,7 +5911,7 @@ class NativeChanges(NamedTuple):
         changes = tree.native_changes(build.commit, at)
         if not changes or head == build.commit:
             return NativeChanges(changes)
-        base = _last_upstream_commit(tree, build.commit, head)
+        base = tree.last_upstream_commit(build.commit, head)
         if base == build.commit:
             return NativeChanges(changes)
         since_base = tree.native_changes(base, at)
@@ -7114,22 +7164,29 @@ def _work_in(stash: str) -> _TrackedState:
     return _TrackedState(staged=f"{stash}^2", files=stash)
 
 
-def _stash_entry(git: Git, stash: str) -> str | None:
-    """Its name in the list, which all worktrees share."""
-    commits = git.run("stash", "list", "--format=%H").split()
-    if stash not in commits:
-        return None
-    return f"stash@{{{commits.index(stash)}}}"
+def _work_ref(tree: Tree) -> str:
+    """Return the ref that holds uncommitted work while it is out of the tree.
+
+    Worktrees share the stash list, and `git gc` overlooks another worktree's refs/worktree/.
+    """
+    return f"refs/nightly/work-{short_hash(tree.git_dir.name)}"
 
 
-def _store_stash(git: Git, stash: str) -> None:
-    if not _stash_entry(git, stash):
-        git.run("stash", "store", "-m", _STASH_MESSAGE, stash)
+def release_work(tree: Tree, git: Git) -> None:
+    git.run("update-ref", "-d", _work_ref(tree))
 
 
-def drop_stash(git: Git, stash: str) -> None:
-    if entry := _stash_entry(git, stash):
-        git.run("stash", "drop", "--quiet", entry)
+def hand_over_work(tree: Tree) -> None:
+    """Put on the stash list any uncommitted work that a run has taken out of the tree, and not put back."""
+    if stash := tree.git.resolve(_work_ref(tree)):
+        with GitLocks(tree).watching() as git:
+            git = _with_identity(git.without_hooks())
+            git.run("stash", "store", "-m", _STASH_MESSAGE, stash)
+            release_work(tree, git)
+        tree.log.warn(
+            f"your uncommitted work from before that run is kept in `git stash`, as {_STASH_MESSAGE!r}; "
+            f"`git stash apply {stash[:12]}` brings it back"
+        )
 
 
 # ---- Working out a move --------------------------------------------------------------
@@ -7179,7 +7236,8 @@ class Move(NamedTuple):
     work: _CarriedWork | None = None
     creates_branch: bool = False
     delete_branch: str | None = None  # once the run has succeeded
-    git_command: Sequence[str] = ()  # if it is left to git, in the user's files; `after` is then a guess
+    is_review: bool = False  # it ends on a pull request's code
+    in_place: bool = False  # it is left to git, in the user's files; `after` is then a guess
 
     def __str__(self) -> str:
         if self.is_rebase:
@@ -7196,7 +7254,7 @@ class Move(NamedTuple):
         commit = self.after.commit[:12]
         if self.is_rebase:
             return "Rebasing", f"{name} onto {self.onto[:12]}"
-        if self.method and self.after.commit == self.onto and not self.git_command:
+        if self.method and self.after.commit == self.onto and not self.in_place:
             return "Fast-forwarding", f"{name} to {commit}"
         if self.method:
             return "Merging", f"{self.onto[:12]} into {name}"
@@ -7224,11 +7282,6 @@ class Move(NamedTuple):
             return [*command, "--onto", self.onto, self.since]
         return [*command, self.onto]
 
-    def handed_to_git(self, autostash: bool) -> Move:
-        if autostash:
-            return self._replace(git_command=self.command("--autostash"))
-        return self._replace(git_command=self.command("--no-autostash"))
-
     def journal_step(self, git: Git, before: Head) -> MoveStep:
         written = _versions_written(git, before.commit, [self.after.commit])
         stash = None
@@ -7242,7 +7295,7 @@ class Move(NamedTuple):
         quiet_git = git.without_hooks()
         work = self.work
         if work and work.stash:
-            _store_stash(_with_identity(quiet_git), work.stash)
+            quiet_git.run("update-ref", _work_ref(tree), work.stash)
             _check_out_states(
                 quiet_git, work.going, _states_in(git, _TrackedState(before.commit, before.commit), work.going)
             )
@@ -7264,7 +7317,11 @@ class Move(NamedTuple):
     def make_in_place(self, tree: Tree, git: Git, before: Head) -> Move:
         """Run git's own merge or rebase in the user's files. From here on, git's own commands take it back."""
         old_tips = without_keys(git.branch_tips(), [before.branch or ""])
-        output = _with_identity(git).but_with(env=_FOR_USERS_HOOKS).attempt(*self.git_command)
+        _save_what_git_may_drop(tree, self.onto)
+        flags = ["--autostash"]
+        if self.is_rebase:  # the hook has been asked: if git asks it, a refusal strands the autostash
+            flags.append("--no-verify")
+        output = _with_identity(git).but_with(env=_FOR_USERS_HOOKS).attempt(*self.command(*flags))
         tree.remove_stale_bytecode(since=before.commit)
         if tree.operation_in_progress():
             return self._replace(after=Head(None, self.onto))  # where the user's resolution will end is not known
@@ -7273,6 +7330,23 @@ class Move(NamedTuple):
         tips = git.branch_tips()
         branches = {name: BranchMove(old, tips[name]) for name, old in old_tips.items() if tips.get(name, old) != old}
         return self._replace(after=git.head(), branches=branches)
+
+
+def _save_what_git_may_drop(tree: Tree, onto: str) -> None:
+    """git's autostash misses hidden edits and staged versions, and its rebase overwrites ignored files."""
+    git = tree.git
+    uncommitted = tree.uncommitted_paths()
+    states = _present_states(git, git.records("ls-files"))
+    unstaged = {path for path, state in states.items() if state.file != state.staged}
+    if partly_staged := sorted(unstaged.intersection(git.changes("--cached"))):
+        raise UncommittedWork(
+            f"git's autostash would drop the staged version of {listed(partly_staged)}",
+            "Commit it, or `git add` the rest of your changes to it, and run this again.",
+            partly_staged,
+        )
+    once_added = git.records("log", "--format=", "--name-only", "--no-renames", "--diff-filter=A", f"{onto}..HEAD")
+    paths = {*uncommitted, *unstaged, *set(once_added).difference(states)}
+    tree.save(tree.root, filter(FolderScan(tree.root).status, paths), "is not committed, and git may overwrite it")
 
 
 def _versions_written(git: Git, start: str, results: Iterable[str]) -> dict[str, tuple[str, ...]]:
@@ -7314,6 +7388,7 @@ class Rehearsal:
     def __init__(self, tree: Tree, git: Git, head: Head, env: Mapping[str, str]) -> None:
         self.tree = tree
         self.head = head
+        self.method: Sequence[str] = ()  # of the last rebase, with the flags that it turned out to need
         folder = _rehearsal_folder(tree)
         git_dir = tree.common_dir / "worktrees" / folder.name
         self._hook = git_dir / "post-rewrite"
@@ -7348,19 +7423,44 @@ class Rehearsal:
         return move._replace(after=Head(self.head.branch, self.git.head().commit))
 
     def rebase(self, move: Move) -> Move:
-        self._run_at(self.head.commit, move.command("--quiet", "--no-autostash"), "the rebase")
+        """Return the rebase with its result, provided that it keeps the branch's change."""
+        check = _RebaseCheck(self, move)
+        check.refuse_foreign_commits()
+        check.refuse_changes_that_need_newer_base()
+        if check.skips_reverted_commit():
+            move = move._replace(method=[*move.method, "--reapply-cherry-picks"])
+        self.method = move.method
+        try:
+            self._run_at(self.head.commit, move.command("--quiet", "--no-autostash"), "the rebase")
+        except Conflict:
+            check.refuse_edits_in_merges()
+            raise
         rewritten = dict(line.split()[:2] for line in content_lines(read_text(self._hook.with_suffix(".input"))))
+        after = Head(self.head.branch, self.git.head().commit)
+        check.compare_with(after.commit, rewritten)
         branches = {}
         if self.tree.git.first_setting("rebase.updateRefs") == "true":
             for branch, tip in self.git.branch_tips().items():
                 if tip in rewritten and branch != self.head.branch:
                     branches[branch] = BranchMove(tip, rewritten[tip])
-        after = Head(self.head.branch, self.git.head().commit)
         return move._replace(after=after, rewritten=rewritten, branches=branches)
 
     def _replay(self, commit: str, onto: str) -> str:
         self._run_at(onto, ["cherry-pick", "--no-commit", "--mainline=1", commit], "your uncommitted changes")
         return self.git.run("write-tree")
+
+    def apply_change(self, base: str, tip: str, onto: str) -> _AppliedChange:
+        """Apply all that differs between two commits to a third, as one change."""
+        conflicts: Sequence[str] = ()
+        try:
+            self._replay(self.git.squash(base, tip), onto)
+        except Conflict as conflict:
+            if not conflict.paths:
+                raise Error(str(conflict)) from None
+            conflicts = conflict.paths
+        with self.git.with_own_index(copy_of=self._hook.with_name("index")) as git:
+            git.stage(dict.fromkeys(conflicts))
+            return _AppliedChange(self.git, git.run("write-tree"), set(conflicts))
 
     def carry(self, paths: Sequence[str], onto: str) -> _CarriedWork:
         """How the uncommitted work, staged and unstaged, comes to lie on another commit."""
@@ -7399,25 +7499,122 @@ def _movable_branches(tree: Tree, branches: Mapping[str, BranchMove]) -> dict[st
     return {name: move for name, move in movable.items() if tree.git.has_commit(move.new)}
 
 
-def rehearse(tree: Tree, head: Head, move: Move, autostash: bool | None) -> Move:
+def rehearse(tree: Tree, head: Head, move: Move, autostash: bool | None, keep_conflicts: bool = False) -> Move:
     """Work out the commit that a merge or a rebase ends at, and what becomes of the uncommitted work."""
     if move.after.branch in tree.branches_of_other_worktrees():
         raise Error(f"another worktree is on {move.after.branch} too", "Run `git switch --detach` in one of the two.")
     if move.method and tree.git.is_ancestor(head.commit, move.onto):
-        move = move._replace(method=["merge"])  # a fast-forward
+        move = move._replace(method=["merge"], since=None)  # a fast-forward
     makes_commits = move.method and not tree.git.is_ancestor(head.commit, move.onto)
     uncommitted = []
     if autostash:
         uncommitted = tree.uncommitted_paths()
+    result = move
     if makes_commits or uncommitted:
         with tree.log.step_if_slow("Checking", "for conflicts"), Rehearsal.start(tree, head) as rehearsal:
-            if move.is_rebase:
-                move = rehearsal.rebase(move)
-            elif makes_commits:
-                move = rehearsal.merge(move)
-            if uncommitted:
-                move = move._replace(work=rehearsal.carry(uncommitted, onto=move.after.commit))
-    return move._replace(branches=_movable_branches(tree, move.branches))
+            try:
+                if move.is_rebase:
+                    result = rehearsal.rebase(move)
+                elif makes_commits:
+                    result = rehearsal.merge(move)
+                if uncommitted:
+                    result = result._replace(work=rehearsal.carry(uncommitted, onto=result.after.commit))
+            except Conflict:
+                if not keep_conflicts:
+                    raise
+                return move._replace(method=rehearsal.method or move.method, in_place=True)
+    return result._replace(branches=_movable_branches(tree, result.branches))
+
+
+# ---- Checking a rebase ---------------------------------------------------------------
+
+# git rebases commit by commit, and leaves some out. The branch's change as a whole, applied
+# to the new base, tells what the result has to be.
+
+
+class _AppliedChange(NamedTuple):
+    git: Git
+    tree: str  # without the paths that have conflicts
+    conflicts: set[str]
+
+    def differences_from(self, commit: str) -> set[str]:
+        return self.git.changes(self.tree, commit).keys() - self.conflicts
+
+
+class _RebaseCheck:
+    """Refuses a rebase that would lose a change of the branch, or add one of upstream's to it."""
+
+    def __init__(self, rehearsal: Rehearsal, move: Move) -> None:
+        self.tree = rehearsal.tree
+        self.git = rehearsal.git
+        self.apply_change = rehearsal.apply_change
+        self.tip = rehearsal.head.commit
+        self.onto = move.onto
+        self.base = move.since or self.git.run("merge-base", self.tip, self.onto)
+        self.expected = self.apply_change(self.base, self.tip, self.onto)
+
+    def _commits(self, *arguments: str, paths: Iterable[str] = ()) -> list[str]:
+        """Return the commits that are rebased. Any that the arguments name are left out, with their ancestors."""
+        return self.git.run("rev-list", self.tip, "--not", self.base, self.onto, *arguments, "--", *paths).split()
+
+    def _named(self, commits: Collection[str]) -> str:
+        return listed(f"{commit[:12]} ({subject})" for commit, subject in self.git.subjects(*commits).items())
+
+    def _error(self, fault: str, commits: Collection[str], paths: Iterable[str] = ()) -> LossyRebase:
+        return LossyRebase(
+            f"the rebase would {fault} {self._named(commits)}, so nothing was changed",
+            f"`{PROGRAM} pull --no-rebase` keeps the branch as it is, and merges. To rebase all the same, "
+            f"run `git rebase --onto {self.onto[:12]} {self.base[:12]}` and `{PROGRAM} sync`.",
+            sorted(paths),
+        )
+
+    def _refuse_loss_of(self, paths: Collection[str]) -> None:
+        if paths:
+            commits = self._commits("--full-history", paths=paths) or [self.tip]
+            raise self._error(f"lose changes to {listed(sorted(paths))} from", commits, paths)
+
+    def refuse_foreign_commits(self) -> None:
+        if foreign := set(self._commits()).difference(self._commits(*self.tree.upstream_tips(self.onto))):
+            raise self._error("replay commits of upstream's as if they were yours:", foreign)
+
+    def refuse_changes_that_need_newer_base(self) -> None:
+        """On an older base, a revert may have nothing to revert. The way back to the newer one shows that."""
+        if self.base != self.onto and self.git.is_ancestor(self.onto, self.base):
+            back = self.apply_change(self.onto, self.expected.tree, self.base)
+            self._refuse_loss_of((back.differences_from(self.tip) | back.conflicts) - self.expected.conflicts)
+
+    def _is_reverted(self, commit: str) -> bool:
+        """Return whether upstream has taken back a commit that it once had."""
+        again = self.apply_change(f"{commit}^", commit, self.onto)
+        if not again.conflicts:
+            return bool(again.differences_from(self.onto))
+        revert = self.git.squash(commit, f"{commit}^")
+        return self.git.run("cherry", self.onto, revert, commit).startswith("-")
+
+    def skips_reverted_commit(self) -> bool:
+        """git skips a commit whose patch is in upstream's history, whatever became of it there."""
+        skipped = re.findall(r"- (\w+)", self.git.run("cherry", self.onto, self.tip, self.base))
+        return any(map(self._is_reverted, skipped))
+
+    def refuse_edits_in_merges(self) -> None:
+        """git replays no merge commit's own edit. This is for results that cannot be compared in full."""
+        for merge in self._commits("--merges"):
+            base = self.git.merge_base(f"{merge}^1", f"{merge}^2") or self.base
+            again = self.apply_change(base, f"{merge}^2", f"{merge}^1")
+            if paths := again.differences_from(merge) | again.conflicts:
+                raise self._error(f"lose the edits to {listed(sorted(paths))} in the merge", [merge], paths)
+
+    def compare_with(self, result: str, rewritten: Mapping[str, str]) -> None:
+        """Require the expected files, except where a commit has landed: a later one may have changed it since."""
+        # git gives a commit that has become empty the successor of the one before it.
+        originals = {new: old for old, new in reversed(list(rewritten.items())) if new != self.onto}
+        landed = set(self._commits("--no-merges", result)).difference(originals.values())
+        landed_paths = {path for commit in landed for path in self.git.changes(f"{commit}^", commit)}
+        self._refuse_loss_of(self.expected.differences_from(result) - landed_paths)
+        if landed or self.expected.conflicts:
+            self.refuse_edits_in_merges()
+        if landed:
+            self.git.log.say("Dropping", f"{self._named(landed)}, which the new base has already")
 
 
 # ---- Making a move -------------------------------------------------------------------
@@ -7588,17 +7785,9 @@ class _MoveUndoing:
 
     def run(self) -> bool:
         """Return False if git has to stay."""
-        git = self.git
-        step = self.step
-        is_back = False
-        if not self.tree.operation_in_progress() and not git.conflicts() and git.has_commit(step.before.commit):
-            is_back = self._take_back()
-        if step.stash and (entry := _stash_entry(git, step.stash)):
-            self.tree.log.warn(
-                f"your uncommitted work from before that run is kept in `git stash`, as {entry}; "
-                f"`git stash pop {entry}` brings it back"
-            )
-        return is_back
+        if self.tree.operation_in_progress() or self.git.conflicts():
+            return False
+        return self.git.has_commit(self.step.before.commit) and self._take_back()
 
     def _may_move_head_back(self) -> bool:
         before = self.step.before
@@ -7619,7 +7808,7 @@ class _MoveUndoing:
             self._clear_half_done_move(present, clean)
             return False
         wanted = clean
-        if step.stash and not git.has_commit(step.stash):  # it was never stored, or the user has dropped it
+        if step.stash and not git.has_commit(step.stash):  # it was never out of the tree, or is back, and was pruned
             return not self.has_moved
         if step.stash:
             wanted = _states_in(git, _work_in(step.stash), step.written)
@@ -7632,7 +7821,7 @@ class _MoveUndoing:
             users.update(path for path in edited if not _is_half_written(git, path, known[path]))
         self.tree.save(self.tree.root, edited - users, "was changed by you, or by a git command that was interrupted")
         if step.stash:
-            _store_stash(_with_identity(git), step.stash)
+            git.run("update-ref", _work_ref(self.tree), step.stash)
         returning = [path for path in present if path not in users and present[path] != wanted[path]]
         if returning:
             self.tree.log.say("Restoring", listed(returning))
@@ -7641,7 +7830,7 @@ class _MoveUndoing:
         self._move_refs_back()
         _check_out_work(git, clean, {path: wanted[path] for path in returning})
         if step.stash and all(wanted[path] == clean[path] for path in users):
-            drop_stash(git, step.stash)
+            release_work(self.tree, git)
         return True
 
     def _move_refs_back(self) -> None:
@@ -7674,7 +7863,7 @@ class _MoveUndoing:
             if committed[path] == clean[path] != state and set(state) <= {None, *step.written[path], *clean[path]}:
                 left_over[path] = clean[path]
         # Some of them may be the user's own work, which only the stash would hold then.
-        if left_over and (not step.stash or _stash_entry(git, step.stash)):
+        if left_over and (not step.stash or git.resolve(_work_ref(self.tree))):
             self.tree.log.say("Restoring", listed(left_over))
             _check_out_states(git, present, left_over)
 
@@ -7714,8 +7903,6 @@ def undo_git_step(tree: Tree, git: Git, step: GitStep) -> bool:
         step = _earlier_releases_move(git, MoveStep(step.before, step.after, step.creates_branch), step.after.commit)
     if isinstance(step, WorkStep):
         head = Head(git.head().branch, step.head)
-        if step.stash:
-            _store_stash(_with_identity(git), step.stash)
         step = _earlier_releases_move(git, MoveStep(head, head, stash=step.stash), *step.before, *step.after)
     return _MoveUndoing(tree, git, step).run()
 
@@ -7985,8 +8172,6 @@ def _close_journal(tree: Tree) -> None:
 def _remove_undo_data(tree: Tree, steps: Iterable[_Step], keep: Collection[str]) -> None:
     """Remove what finished runs have set aside, except the folders of packages that `rollback` needs."""
     for step in steps:
-        if isinstance(step, WorkStep) and step.stash:  # that release held it by a ref of its own
-            tree.git.attempt("update-ref", "-d", f"refs/nightly/work-{short_hash(tree.git_dir.name)}")
         if not isinstance(step, _FilesStep | _PackagesStep):
             continue
         base = tree.root / step.base
@@ -8090,16 +8275,16 @@ class Journal:
                 self._undo(error)
                 receipt = self._old_receipt
             else:
-                self._drop_stashes()
+                self._release_work()
             _close_journal(self.tree)
             with self.log.step_if_slow("Deleting", "the files that were replaced"):
                 _remove_undo_data(self.tree, self._steps.values(), keep=receipt.replaced_packages)
 
-    def _drop_stashes(self) -> None:
+    def _release_work(self) -> None:
         for step in self._steps.values():
             if isinstance(step, MoveStep) and step.stash:
                 with GitLocks(self.tree).watching() as git:
-                    drop_stash(git.without_hooks(), step.stash)
+                    release_work(self.tree, git.without_hooks())
 
     def _undo(self, cause: BaseException) -> None:
         if self._steps:
@@ -8108,6 +8293,7 @@ class Journal:
             _undo_steps(self.tree, self._steps)
         except Error as unfinished:
             raise Error(f"{str(cause) or 'interrupted'}\nIt also {unfinished}", unfinished.remedy) from cause
+        hand_over_work(self.tree)
 
     def _begin(self, step: _Step) -> None:
         if not self._steps:
@@ -8200,9 +8386,11 @@ class Journal:
     def move_git(self, move: Move, before: Head) -> Move:
         """Return the move as it was made."""
         with GitLocks(self.tree).watching() as git:
-            if move.git_command:
-                return move.make_in_place(self.tree, git, before)
+            if move.is_review:  # a hook may lie in the tree, or run what does
+                git = git.without_hooks()
             move = ask_users_hooks(self.tree, git, move)
+            if move.in_place:
+                return move.make_in_place(self.tree, git, before)
             self._begin(move.journal_step(git, before))
             move.make(self.tree, git, before)
         return move
@@ -8218,6 +8406,7 @@ class Journal:
         if tree.has_open_journal():
             with tree.log.step("Recovering", "from an interrupted run"):
                 _undo_open_journal(tree, wait)
+        hand_over_work(tree)
         closed = tree.state_dir / _CLOSED_JOURNAL
         if closed.exists():
             steps = _read_steps(tree, closed, [".json", ".undone"])
@@ -8410,7 +8599,7 @@ class Hooks:
         return [path for suffix in (".py", ".pyc") if (path := self._copy.with_suffix(suffix)).exists()]
 
     def _write_copy(self) -> None:
-        write_atomically(self._copy, decode_exactly(Path(__file__).read_bytes()))
+        write_atomically(self._copy, decode_exactly(OWN_CODE))
         for other in set(self._copies()) - {self._copy}:
             remove(other)
         write_atomically(self._copy.with_name("__main__.py"), _HOOK_LAUNCHER.format(program=PROGRAM))
@@ -8421,7 +8610,7 @@ class Hooks:
         if not scripts:
             return
         if copies := self._copies():
-            if copies[0].read_bytes() != Path(__file__).read_bytes():
+            if copies[0].read_bytes() != OWN_CODE:
                 self._write_copy()
             return
         are_untouched = all(map(self._is_ours, self.own_folder.glob("*"))) and not any(map(_is_edited_hook, scripts))
@@ -8597,6 +8786,11 @@ class Workspace(NamedTuple):
             return False
         is_the_recorded_one = self.venv.path == self.tree.root / self.receipt.venv
         return is_the_recorded_one and self.venv.path != Path(self.receipt.root, self.receipt.venv)
+
+    def reserved_folders(self) -> set[str]:
+        """Return the folded paths of the folders that neither git nor a wheel may write into."""
+        folders = [self.venv.path, self.tree.root / (self.receipt.venv or self.venv.path), Cache.home()]
+        return self.tree.folded([OUR_FOLDER, UNDO_FOLDER, *map(self.tree.relative, folders)])
 
     def venv_fault(self) -> str | None:
         """Why the venv cannot be used, in words that follow its name."""
@@ -9376,7 +9570,7 @@ class Series(NamedTuple):
     def of_checkout(workspace: Workspace) -> Series | None:
         """PyTorch's release branches keep a version.txt like `2.8.0a0`, so tags and names count too."""
         git = workspace.tree.git
-        declared = first(content_lines(read_text(workspace.tree.root / "version.txt"))) or ""
+        declared = first(content_lines(read_text(workspace.tree.root / VERSION_FILE))) or ""
         if not parse_version(declared):
             return None
         final = dotted(numbers_in(declared)[:3])
@@ -9824,7 +10018,9 @@ class _AncestorFinder:
             return self.upstream.nightly_sources(since=oldest)
 
     def _is_under_head(self, commit: str) -> bool:
-        if self.upstream.is_ancestor(commit, self.search.workspace.head.commit):
+        workspace = self.search.workspace
+        tips = [workspace.head.commit, *workspace.tree.commits_being_merged()]
+        if any(self.upstream.is_ancestor(commit, tip) for tip in tips):
             return True
         if self._nightly_commit is None:
             return False
@@ -10593,13 +10789,12 @@ class _Pip(NamedTuple):
         return [f"pip's `{key}`" for key in _HINDERING_PIP_SETTINGS if self.settings.get(key)]
 
 
-def _uv_config_files() -> dict[Path, str]:
-    """The files from which uv takes settings here, best first, each with its part for uv."""
+def _uv_config_files(here: Path) -> dict[Path, str]:
+    """The files from which uv takes settings in a folder, best first, each with its part for uv."""
     if chosen := variable("UV_CONFIG_FILE"):
         return {Path(chosen): read_text(Path(chosen))}
     if variable("UV_NO_CONFIG"):
         return {}
-    here = Path.cwd()
     paths = [folder / name for folder in (here, *here.parents) for name in ("uv.toml", "pyproject.toml")]
     templates = ("$XDG_CONFIG_HOME/uv", "$APPDATA/uv", "$XDG_CONFIG_DIRS/uv", "/etc/uv", "$PROGRAMDATA/uv")
     paths += [folder / "uv.toml" for template in templates for folder in expand_folder(template)]
@@ -10615,13 +10810,14 @@ class _Uv(NamedTuple):
     program: str
     settings: PipSettings
     offline: bool
+    folder: Path  # in and above which it looks for its settings
     name: str = "uv"
 
     def version(self, log: Log, venv: Venv, python: Python) -> str:
         return run_child(log, [self.program, "--version"]).text
 
     def command(self, venv: Venv, python: Python) -> list[str]:
-        command = [self.program, "pip", "install", "--python", str(venv.python)]
+        command = [self.program, "pip", "install", "--directory", str(self.folder), "--python", str(venv.python)]
         if self.offline:
             command.append("--offline")
         if self.settings.is_on("no-index"):
@@ -10659,10 +10855,9 @@ class _Uv(NamedTuple):
         write_atomically(bundle, "\n".join(read_text(path) for path in unique(files) if path.is_file()))
         return {"SSL_CERT_FILE": str(bundle)}
 
-    @staticmethod
-    def _without_diversions(folder: Path) -> dict[str, str | None]:
+    def _without_diversions(self, folder: Path) -> dict[str, str | None]:
         env: dict[str, str | None] = dict.fromkeys(_DIVERTING_UV_VARIABLES)
-        files = _uv_config_files()
+        files = _uv_config_files(self.folder)
         if any(map(_DIVERTING_UV_SETTING.search, files.values())):
             # No flag takes such a setting back, so uv gets a copy of the user's own file without it.
             own = first(text for path, text in files.items() if path.name != "pyproject.toml") or ""
@@ -10674,7 +10869,7 @@ class _Uv(NamedTuple):
         found = [f"pip's `{key}`" for key in ("no-index", "constraint") if self.settings.get(key)]
         if self.settings.get("extra-index-url"):
             found.append("pip's `extra-index-url` (see uv's `index-strategy`, or add --installer pip)")
-        files = _uv_config_files()
+        files = _uv_config_files(self.folder)
         for key in _HINDERING_UV_SETTINGS:
             name = "UV_" + key.upper().replace("-", "_")
             if variable(name):
@@ -10825,7 +11020,7 @@ def _fetch_uv(sources: Sources) -> str:
     return program
 
 
-def get_installers(sources: Sources, chosen: str | None) -> list[Installer]:
+def get_installers(sources: Sources, chosen: str | None, folder: Path) -> list[Installer]:
     """The installer to use and, where pip may succeed although uv has failed, pip after it."""
     settings = sources.pip_settings
     pip = _Pip(settings, sources.offline)
@@ -10837,7 +11032,7 @@ def get_installers(sources: Sources, chosen: str | None) -> list[Installer]:
         sources.log.say("Using", f"pip, because uv would ignore these settings of pip: {listed(pip_only)}")
         return [pip]
     try:
-        uv = _Uv(on_path or _fetch_uv(sources), settings, sources.offline)
+        uv = _Uv(on_path or _fetch_uv(sources), settings, sources.offline, folder)
     except Error as error:
         if chosen:
             raise Error(
@@ -11131,11 +11326,21 @@ def _is_stub_shared_between_trees(root: Path, path: str) -> bool:
     return is_stub(path) and os.lstat(join(root, path)).st_nlink > 2
 
 
+def _refuse_move_into_our_folders(workspace: Workspace, paths: Iterable[str]) -> None:
+    """git overwrites ignored files, and a file in the venv or the cache may run without being asked to."""
+    files = workspace.tree.folded(paths)
+    reserved = workspace.reserved_folders()
+    if clashes := (folders_of(files) | files) & reserved | files & folders_of(reserved):
+        raise Error(
+            f"that commit has files in or over {listed(sorted(clashes))}, which nightly.py uses",
+            "To read it without checking it out, use `git show`. For a venv in another folder, give -p.",
+        )
+
+
 def _refuse_clashes(workspace: Workspace, paths: Collection[str], tracked: set[str]) -> None:
     """A wheel's file must not stand where a tracked or reserved path has a folder, nor the other way round."""
-    tree = workspace.tree
-    files = tree.folded(paths)
-    taken = tracked | tree.folded([OUR_FOLDER, UNDO_FOLDER, tree.relative(workspace.venv.path)])
+    files = workspace.tree.folded(paths)
+    taken = tracked | workspace.reserved_folders()
     clashes = folders_of(files) & taken
     clashes |= files & (folders_of(tracked) | taken)
     if clashes:
@@ -11224,6 +11429,7 @@ def _plan_files(
     listing_now = Task(tree.tracked_now)
     items = {**links, **_wheel_files(project, cached.entries)}
     effect = _effect_of(tree.git, move)
+    _refuse_move_into_our_folders(workspace, effect.added)
     tracked_now = listing_now.result()
     tracked_after = (tracked_now - tree.folded(effect.deleted)) | tree.folded(effect.added)
     tracked = listing_built.result() | tracked_after
@@ -11718,7 +11924,7 @@ class Plan(NamedTuple):
         )
         if listing and not plan.rewrite_excludes:
             plan = plan._replace(native_changes=changes)
-        can_import = setup.use_venv and not (move and move.git_command)  # git may stop at a conflict
+        can_import = setup.use_venv and not (move and move.in_place)  # git may stop at a conflict
         is_same_build = not plan.has_changes and receipt.build == target.cached.as_stored()
         may_need_newer_build = changes.others and receipt.head != workspace.head.commit
         if receipt.verified and is_same_build and not may_need_newer_build:
@@ -13162,7 +13368,8 @@ def _position_in_shallow_clone(git: Git, build: Build) -> _Position:
 
 
 def _position_of_head(tree: Tree, build: Build) -> _Position:
-    counts = tree.git.ask("rev-list", "--count", "--left-right", f"{build.commit}...HEAD", "--")
+    tip = first(tip for tip in tree.commits_being_merged() if tree.git.is_ancestor(build.commit, tip)) or "HEAD"
+    counts = tree.git.ask("rev-list", "--count", "--left-right", f"{build.commit}...{tip}", "--")
     if not counts:
         return _COMMIT_IS_MISSING
     behind, ahead = numbers_in(counts)
@@ -13643,7 +13850,7 @@ def _require_unchanged(workspace: Workspace, move: Move | None) -> None:
     branch_has_moved = move and reset and git.branch_tip(move.after.branch or "") != reset.old
     if branch_has_appeared or branch_has_moved or git.head() != workspace.head:
         raise concurrent_change_error("HEAD or the branch changed")
-    if move and (move.work or move.git_command):
+    if move and (move.work or move.in_place):
         workspace.tree.require_no_operation()
     elif move:
         workspace.tree.require_clean()
@@ -13846,7 +14053,10 @@ def apply(workspace: Workspace, plan: Plan, sources: Sources, installer_name: st
         _unpack_and_check_ahead(tree, plan, target, sources.fetcher)
     installers = []
     if plan.venv and plan.venv.packages.needs_installer:
-        installers = get_installers(sources, installer_name)
+        folder = Path.cwd()
+        if is_review(tree.git, workspace.head.commit, target.build.commit):  # its uv.toml could name any index
+            folder = tree.root.parent
+        installers = get_installers(sources, installer_name, folder)
     with Journal(tree, workspace.venv, workspace.receipt) as journal:
         packages = _PackageOutcome()
         if plan.venv and plan.venv.has_changes:
@@ -14308,7 +14518,13 @@ class Invocation(NamedTuple):
         return folder
 
     def find_tree(self) -> Tree:
-        return Tree.around(self.log, self.start_folder(), self.options.offline)
+        tree = Tree.around(self.log, self.start_folder(), self.options.offline)
+        # We may lie in the checkout, or run in its venv. What git puts there must not answer our later imports.
+        for entry in list(sys.path):
+            folder = Path(entry).resolve()
+            if folder.is_relative_to(tree.root) and not folder.is_relative_to(Path(sys.prefix).resolve()):
+                sys.path.remove(entry)
+        return tree
 
     def open_log(self, home: Path, header: Sequence[str] | None = None) -> None:
         """Keep a log of this run under that folder. A dry run keeps none."""
@@ -14353,7 +14569,7 @@ def _log_header(log: Log) -> list[str]:
     import platform
 
     lines = [
-        f"nightly.py {__version__}, sha256 {sha256_of(__file__).hexdigest()}",
+        f"nightly.py {__version__}, sha256 {hashlib.sha256(OWN_CODE).hexdigest()}",
         f"OS: {platform.system()} {platform.release()} {platform.machine()} {' '.join(platform.libc_ver())}",
         f"Python: {platform.python_version()} at {sys.executable}",
         f"inflater: {fastest_zlib().__name__}",
@@ -14501,13 +14717,19 @@ class Update(NamedTuple):
         search = self.search
         options = self.options
         target = Target.resolve(search, cached)
+        setup = options.setup()
+        commit = search.workspace.head.commit
+        if move:
+            commit = move.after.commit
+        if is_review(search.workspace.tree.git, commit, cached.build.commit):
+            search.log.say("Skipping", "the import check and the pull request's own tools, which would run its code")
+            commit = cached.build.commit
+            setup = setup._replace(verify=False)
+            move = move and move._replace(is_review=True)
         if not (options.no_dev_tools or options.no_install or rolling_back):
-            head = search.workspace.head
-            if move:
-                head = move.after
-            target = target.with_tools(search.workspace, head.commit)
+            target = target.with_tools(search.workspace, commit)
         with search.log.step_if_slow("Checking", "the files in the tree and in the venv"):
-            return Plan.make(search.workspace, target, options.setup(), search.sources.pip_settings, move, rolling_back)
+            return Plan.make(search.workspace, target, setup, search.sources.pip_settings, move, rolling_back)
 
     def apply(self, plan: Plan) -> Workspace:
         return apply(self.search.workspace, plan, self.search.sources, self.options.installer)
@@ -14546,7 +14768,7 @@ class Update(NamedTuple):
             if advice := publisher_of(before.project).import_advice(self.search, cached.build):
                 error.remedy = f"{advice}\n{error.remedy}"
             raise
-        if move and move.git_command:
+        if move and move.in_place:
             after = self._finish_after_git(after, cached)
         if note := headers_note(before, after):
             before.log.say("Note", note)
@@ -14698,21 +14920,17 @@ def _pull_request_argument(text: str) -> int:
     return numbers_in(text)[0]
 
 
-def upstream_part_to_drop(upstream: Upstream, tip: str, onto: str) -> str | None:
-    """The last commit that a branch has from upstream's main, if a rebase onto that commit has to leave it behind."""
-    fork_point = upstream.fork_point(tip)
-    if upstream.is_ancestor(fork_point, onto):
-        return None
-    return fork_point
-
-
 class _PullRequest(NamedTuple):
     number: int
     branch: str  # ours for it
 
     @property
     def committer(self) -> str:
-        return f"pull-request-{self.number}@localhost"
+        return REVIEW_COMMITTER.format(number=self.number)
+
+    @property
+    def _identity(self) -> dict[str, str]:
+        return {"GIT_COMMITTER_NAME": "nightly.py", "GIT_COMMITTER_EMAIL": self.committer}
 
     def _last_commit_on_branch(self, upstream: Upstream, tip: str) -> str:
         by_us = ("--fixed-strings", f"--committer=<{self.committer}>")
@@ -14724,20 +14942,36 @@ class _PullRequest(NamedTuple):
             )
         return commit
 
+    def _squashed(self, git: Git, base: str, tip: str) -> str:
+        """Return one commit with all of its change. Its merge commits may hold edits, as ghstack's do."""
+        name, email, moment = git.run("log", "-1", "--format=%an%n%ae%n%aI", tip, "--").split("\n")
+        author = {"GIT_AUTHOR_NAME": name, "GIT_AUTHOR_EMAIL": email, "GIT_AUTHOR_DATE": moment}
+        return git.but_with(env={**author, **self._identity}).squash(base, tip, f"Pull request {self.number}")
+
     def _rebased(self, upstream: Upstream, onto: str) -> str:
-        tip = upstream.pull_request(self.number)
-        since = upstream_part_to_drop(upstream, tip, onto)
-        move = Move(Head(None, onto), ["rebase", *_PULL_REQUEST_FLAGS], onto, since)
-        committer = {"GIT_COMMITTER_NAME": "nightly.py", "GIT_COMMITTER_EMAIL": self.committer}
+        git = upstream.git
+        head = upstream.pull_request(self.number)
+        remedy = (
+            f"To read it as it stands, run `git switch --detach {head[:12]}`. "
+            f"`{PROGRAM} sync` then gets the binaries, and runs its code."
+        )
+        if release := upstream.release_under(head):
+            raise Error(f"pull request {self.number} is against {release}, and the build is not", remedy)
+        base = upstream.fork_point(head)
+        if base == head and not upstream.is_ancestor(head, onto):
+            raise Error(f"pull request {self.number} was merged after the build, and its start is not known", remedy)
+        tip = head
+        if git.run("rev-list", "--merges", f"{base}..{head}", "--"):
+            tip = self._squashed(git, base, head)
+        move = Move(Head(None, onto), ["rebase", *_PULL_REQUEST_FLAGS], onto)
+        if not upstream.is_ancestor(base, onto):
+            move = move._replace(since=base)
         try:
-            with Rehearsal.start(upstream.tree, Head(None, tip), committer) as rehearsal:
+            with Rehearsal.start(upstream.tree, Head(None, tip), self._identity) as rehearsal:
                 return rehearsal.rebase(move).after.commit
-        except Conflict as conflict:
-            raise Conflict(
-                f"pull request {self.number} does not apply to the build: {conflict}",
-                f"To take it as it stands, run `git switch --detach {tip[:12]}` and `{PROGRAM} sync`.",
-                conflict.paths,
-            ) from None
+        except (Conflict, LossyRebase) as error:
+            cause = f"pull request {self.number} does not apply to the build: {error}"
+            raise Conflict(cause, remedy, error.paths) from None
 
     def _with_users_commits(self, upstream: Upstream, tip: str, onto: str) -> str:
         since = self._last_commit_on_branch(upstream, tip)
@@ -14748,7 +14982,7 @@ class _PullRequest(NamedTuple):
         try:
             with Rehearsal.start(upstream.tree, Head(None, tip)) as rehearsal:
                 return rehearsal.rebase(Move(Head(None, onto), ["rebase"], onto, since)).after.commit
-        except Conflict as conflict:
+        except (Conflict, LossyRebase) as conflict:
             raise Conflict(
                 f"your commits on {self.branch} do not apply to the new push: {conflict}",
                 "Take it on another branch with -b NAME.",
@@ -14901,14 +15135,17 @@ class _PullSettings(NamedTuple):
         return _PullSettings(method, autostash)
 
 
-def _work_out_pull(workspace: Workspace, move: Move, settings: _PullSettings, keep_conflicts: bool) -> Move:
-    try:
-        return rehearse(workspace.tree, workspace.head, move, settings.autostash)
-    except Conflict as conflict:
-        if not keep_conflicts:
-            remedy = "Add --keep-conflicts to have git stop there, so that you can resolve it."
-            raise Conflict(str(conflict), remedy, conflict.paths) from None
-    return move.handed_to_git(settings.autostash)
+def _upstream_part_to_drop(workspace: Workspace, upstream: Upstream, built: str) -> str | None:
+    """Return the last commit that the branch has from upstream, if --restack has to leave it behind."""
+    tree = workspace.tree
+    if tree.is_upstream(upstream.remote):
+        tree.require_shared_history("HEAD", upstream.main)
+    else:
+        tree.log.warn(f"{upstream.remote.name} may be a fork, so what only its main branch has counts as yours")
+    commit = tree.last_upstream_commit(built, workspace.head.commit)
+    if upstream.is_ancestor(commit, built):
+        return None
+    return commit
 
 
 def _refuse_downgrade(workspace: Workspace, upstream: Upstream, build: Build) -> None:
@@ -14956,7 +15193,7 @@ def _pull(invocation: Invocation) -> None:
         sources.upstream.fetch(commit)
         since = None
         if options.restack:
-            since = upstream_part_to_drop(sources.upstream, workspace.head.commit, onto=commit)
+            since = _upstream_part_to_drop(workspace, sources.upstream, commit)
         if not since and sources.upstream.is_ancestor(commit, workspace.head.commit):
             _refuse_downgrade(workspace, sources.upstream, cached.build)
             update.carry_out(cached)
@@ -14965,7 +15202,12 @@ def _pull(invocation: Invocation) -> None:
             _refuse_to_merge_another_series(workspace, sources, cached.build.main_wheel)
         tree.require_shared_history("HEAD", commit)
         move = Move(Head(workspace.head.branch, commit), settings.method, onto=commit, since=since)
-        update.carry_out(cached, _work_out_pull(workspace, move, settings, options.keep_conflicts))
+        try:
+            move = rehearse(tree, workspace.head, move, settings.autostash, options.keep_conflicts)
+        except Conflict as conflict:
+            conflict.remedy = "Add --keep-conflicts to have git stop there, so that you can resolve it."
+            raise
+        update.carry_out(cached, move)
 
 
 Command(
@@ -16144,7 +16386,6 @@ Command(
 # ---- Reading remote repositories -----------------------------------------------------
 
 _ROCM_PYTORCH = f"{GITHUB}ROCm/pytorch"
-_VERSION_FILE = "version.txt"
 _RELATED_COMMITS_FILE = "related_commits"
 _TRITON_PIN_FILE = ".ci/docker/ci_commit_pins/triton.txt"
 _TRITON_VERSION_FILE = ".ci/docker/triton_version.txt"
@@ -16214,7 +16455,7 @@ class _RemoteFiles(NamedTuple):
             raise Error(f"{self.where(path)}: there is no such file", "Choose another ref, or narrow --projects.")
         return self.files[path]
 
-    def version(self, path: str = _VERSION_FILE) -> str:
+    def version(self, path: str = VERSION_FILE) -> str:
         return _single_value(self.text(path), self.where(path), "a version", parse_version)
 
     def related_commit(self, project: str) -> _RelatedCommit:
@@ -16296,7 +16537,7 @@ class _Remotes:
             did_you_mean(ref, short_names) + "A ref is a branch, a tag, refs/pull/N/head or a full SHA.",
         )
 
-    def read(self, url: str, ref: str, paths: Sequence[str] = (_VERSION_FILE,)) -> _RemoteFiles:
+    def read(self, url: str, ref: str, paths: Sequence[str] = (VERSION_FILE,)) -> _RemoteFiles:
         sha = self.resolve(url, ref)
         found = self._once(url, sha, partial(_read_remote_commit, url, ref, sha, paths))
         return found._replace(repository=url, ref=ref)
@@ -16305,7 +16546,7 @@ class _Remotes:
         url = _ROCM_PYTORCH
         if ref == "nightly":
             url = GITHUB + COMPONENTS["pytorch"].repository
-        return self.read(url, ref, (_VERSION_FILE, _RELATED_COMMITS_FILE, _TRITON_PIN_FILE, _TRITON_VERSION_FILE))
+        return self.read(url, ref, (VERSION_FILE, _RELATED_COMMITS_FILE, _TRITON_PIN_FILE, _TRITON_VERSION_FILE))
 
     def default_refs(self) -> list[str]:
         """The newest release branches that pin their companions, oldest first, and `nightly`."""

@@ -77,6 +77,38 @@ def test_restack_of_a_branch_that_has_merged_main_and_pushed_to_its_forks_main(w
     assert subjects_since(tree, upstream.commits[18]) == ["Mine"]
 
 
+@pytest.mark.parametrize("named_by", ["--remote", "NIGHTLY_REMOTE"])
+def test_commits_on_a_forks_main_are_the_users(world, ahead, upstream, named_by):
+    fork = world.root / "fork.git"
+    ahead.git("clone", "--bare", upstream.path, fork)
+    ahead.git("remote", "add", "fork", fork.as_uri())
+    ahead.git("push", "fork", "HEAD:main")
+    if named_by == "--remote":
+        said = ahead.run("pull", "--restack", "--remote", "fork").stderr
+    else:
+        said = ahead.run("pull", "--restack", env={named_by: "fork"}).stderr
+    assert "fork may be a fork" in said
+    assert subjects_since(ahead, upstream.commits[18]) == ["Lower", "Upper"]
+
+
+def test_a_commit_is_the_users_whoever_committed_it(world, tree, upstream):
+    by_the_bot = ("-c", "user.email=bot@example.invalid", "commit", "--all", "--amend", "--no-edit")
+    upstream.commit({"later.txt": ""})
+    upstream.git(*by_the_bot)
+    upstream.publish(19, {})
+    tree.run("pull")
+    tree.commit({"torch/csrc/op.cpp": "// Mine\n"})
+    tree.git(*by_the_bot)
+    assert (tree.status()["native_changes"], tree.status()["upstream_changes"]) == (["torch/csrc/op.cpp"], [])
+
+
+def test_a_tip_of_main_that_only_we_have_seen_counts(tree, upstream):
+    later = upstream.commit({"torch/csrc/theirs.cpp": ""})
+    tree.run("pull", "--restack")
+    tree.git("merge", later)
+    assert tree.status()["upstream_changes"] == ["torch/csrc/theirs.cpp"]
+
+
 def test_a_commit_that_needs_the_others_conflicts(ahead, upstream):
     ahead.commit({"torch/csrc/theirs.cpp": "// Built upon\n"}, "Top")
     assert "conflicts in torch/csrc/theirs.cpp" in ahead.refuses("pull", "--restack")

@@ -79,7 +79,7 @@ def test_work_that_cannot_go_back_is_in_the_stash_even_after_gc(busy):
     busy.run("pull", "--autostash", code=-signal.SIGKILL, start_new_session=True)
     busy.commit({"later.txt": ""})
     busy.git("gc", "--prune=now")
-    assert "is kept in `git stash`, as stash@{0}" in busy.run("sync").stderr
+    assert "is kept in `git stash`, as 'nightly.py autostash'" in busy.run("sync").stderr
     busy.git("stash", "pop")
     assert "# unstaged" in (busy / "torch/long.py").read_text()
 
@@ -103,22 +103,34 @@ def test_a_file_that_was_added_by_name_only_stays_so(busy):
 
 
 @pytest.mark.posix
-def test_only_work_on_what_the_move_changes_leaves_the_tree_and_is_in_the_stash_meanwhile(world, busy):
+def test_only_work_on_what_the_move_changes_leaves_the_tree_and_is_under_a_ref_meanwhile(world, busy):
     untouched = (busy / "new.txt").stat()
-    busy.hook_once(
-        "post-merge", "git stash list > ../seen; git stash show --name-only >> ../seen; cat new.txt >> ../seen"
-    )
+    held = "$(git for-each-ref --format='%(refname)' refs/nightly)"
+    busy.hook_once("post-merge", f"(git stash list; git stash show --name-only {held}; cat new.txt) > ../seen")
     busy.run("pull", "--autostash")
-    assert (world.root / "seen").read_text() == "stash@{0}: nightly.py autostash\ntorch/long.py\nadded"
+    assert (world.root / "seen").read_text() == "torch/long.py\nadded"
     assert (busy / "new.txt").stat().st_mtime_ns == untouched.st_mtime_ns
 
 
 @pytest.mark.posix
-def test_the_stash_outlives_a_deleted_journal(busy):
+@pytest.mark.parametrize("native", ["cpu 21", "unloadable"])
+def test_stashes_that_another_worktree_pushes_meanwhile_stay(busy, upstream, native):
+    busy.git("worktree", "add", "--detach", "../other")
+    upstream.publish(21, native=native)
+    push = "unset GIT_DIR GIT_INDEX_FILE; cd ../other; echo theirs > README.md; git stash push --quiet -m theirs"
+    busy.hook_once("post-merge", push)
+    busy.run("pull", "--autostash", code=None)
+    assert busy.git("stash", "list", "--format=%s") == "On (no branch): theirs"
+    assert busy.git("for-each-ref", "refs/nightly") == ""
+
+
+@pytest.mark.posix
+def test_the_work_outlives_a_deleted_journal(busy):
     busy.hook_once("post-merge", "kill -9 0")
     busy.run("pull", "--autostash", code=-signal.SIGKILL, start_new_session=True)
     shutil.rmtree(busy / ".git/nightly/journal")
     busy.git("gc", "--prune=now")
+    assert "is kept in `git stash`" in busy.run("sync", "--force").stderr
     assert "# unstaged" in busy.git("stash", "show", "--patch")
 
 

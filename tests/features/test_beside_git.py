@@ -51,6 +51,10 @@ STATES = {
     "a stack": State(STACK, "--rebase"),
     "a stack with updateRefs": State(f"{STACK}; git config rebase.updateRefs true", "--rebase", git="2.56"),
     "a commit that has landed": State(f"git cherry-pick origin/main~1; {OWN_COMMIT}", "--rebase"),
+    "a commit that has landed with more": State(
+        f"git show origin/main:both.txt > both.txt; git commit -am Part; {OWN_COMMIT}", "--rebase"
+    ),
+    "main merged before, rebased": State(f"{OWN_COMMIT}; git merge --no-edit origin/main~1", "--rebase"),
     "mergeOptions": State(
         "sed -i.old 1s/.*/mine/ both.txt; git commit -am Mine; git config branch.work.mergeOptions -Xours"
     ),

@@ -58,7 +58,48 @@ def test_it_is_given_up_as_the_error_says(world, conflicting, how, flag):
 @pytest.mark.posix
 def test_a_git_that_refuses_to_start_changes_nothing(conflicting):
     conflicting.hook_once("pre-rebase", "echo Not on a Friday; exit 1")
-    assert "Not on a Friday" in conflicting.refuses("pull", "--rebase", "--keep-conflicts")
+    write(conflicting.path, {"README.md": "Unfinished"})
+    assert "Not on a Friday" in conflicting.refuses("pull", "--rebase", "--autostash", "--keep-conflicts")
+
+
+@METHODS
+def test_run_and_sync_have_the_new_binaries_meanwhile(conflicting, how, flag):
+    conflicting.run("pull", flag, "--keep-conflicts", code=1)
+    write(conflicting.path, {"torch/feature.py": "VALUE = 'resolved'\n"})
+    assert conflicting.run("run", "--", "python", "-c", "import torch; print(torch.native())").stdout == "cpu 19\n"
+    assert conflicting.run("sync").stdout.startswith(("Ready.", "Already"))
+    assert conflicting.sees() == ("resolved", "cpu 19")
+
+
+def saved(tree):
+    return {path.name: path.read_text() for path in tree.path.glob("nightly/saved/*/*") if path.is_file()}
+
+
+@METHODS
+@pytest.mark.parametrize("hidden_by", ["--assume-unchanged", "--skip-worktree", "--no-skip-worktree"])
+def test_uncommitted_files_are_saved_first(conflicting, how, flag, hidden_by):
+    conflicting.git("update-index", hidden_by, "README.md")
+    write(conflicting.path, {"README.md": "Unfinished"})
+    conflicting.run("pull", flag, "--autostash", "--keep-conflicts", code=1)
+    conflicting.git(how, "--abort")
+    write(conflicting.path, {"README.md": "Later"})
+    assert saved(conflicting) == {"README.md": "Unfinished"}
+
+
+def test_an_ignored_file_that_a_commit_once_had_is_saved_first(conflicting):
+    conflicting.commit({"built.so": "By mistake"})
+    conflicting.commit({"built.so": None})
+    write(conflicting.path, {"built.so": "An hour"})
+    conflicting.run("pull", "--rebase", "--keep-conflicts", code=1)
+    assert saved(conflicting) == {"built.so": "An hour"}
+
+
+def test_a_staged_version_that_git_would_drop_is_refused(conflicting):
+    write(conflicting.path, {"README.md": "Staged"})
+    conflicting.git("add", "README.md")
+    write(conflicting.path, {"README.md": "Not staged"})
+    assert "staged version of README.md" in conflicting.refuses("pull", "--autostash", "--keep-conflicts")
+    assert conflicting.git("show", ":README.md") == "Staged"
 
 
 def test_a_conflict_of_the_uncommitted_work_is_kept_in_the_stash(tree, upstream):

@@ -6,7 +6,7 @@ import shlex
 import nightly
 from standins.world import TOOL
 
-PAGES = [TOOL.parent / "README.md", *sorted(TOOL.parent.glob("docs/*.md"))]
+PAGES = [TOOL.parent / "README.md", TOOL.parent / "CHANGELOG.md", *sorted(TOOL.parent.glob("docs/*.md"))]
 
 
 def test_every_command_in_the_manual_parses(tmp_path, monkeypatch):
