@@ -504,6 +504,8 @@ else:
 # A relative path is a string with forward slashes, on every system.
 
 CHUNK_SIZE = 1 << 20
+_TEXT_FILE_LIMIT = 128 * MB
+COMPILED_FILE = re.compile(r"\.(so|pyd|dll|dylib)(\.[0-9.]+)?$")
 MADE_BY_US = "# Made by nightly.py"
 UNDO_FOLDER = ".nightly-undo"  # replaced files wait here, on their own file system, until a run is over
 NO_SUCH_FILE = (FileNotFoundError, NotADirectoryError)
@@ -592,16 +594,28 @@ def sha256_of(path: str | Path) -> hashlib._Hash:
 
 
 def starts_with_zeros(path: str | Path) -> bool:
-    """As a file does whose content a power cut has lost."""
+    """A file does so if a power cut has lost its content."""
+    if not os.path.isfile(path):
+        return False
     with open(path, "rb", buffering=0) as file:
         start = file.read(512)
     return bool(start) and not any(start)
 
 
+def require_size(what: object, size: int, limit: int) -> None:
+    if size > limit:
+        raise Error(f"{what} is over {human_size(limit)}, the limit for such a file", "Check its path or URL.")
+
+
+def read_existing_text(path: Path) -> str:
+    require_size(path, path.stat().st_size, _TEXT_FILE_LIMIT)
+    return decode_text(path.read_bytes())
+
+
 def read_text(path: Path) -> str:
-    """A text file's content. A missing file reads like an empty one."""
+    """Return a text file's content. A missing file reads like an empty one."""
     try:
-        return decode_text(path.read_bytes())
+        return read_existing_text(path)
     except NO_SUCH_FILE:
         return ""
 
@@ -637,6 +651,32 @@ def link_or_copy(source: str, target: str) -> None:
             os.link(source, target, follow_symlinks=False)
     except OSError:
         shutil.copy2(source, target, follow_symlinks=False)
+
+
+def is_binary(path: str) -> bool:
+    """Only such files are shared through hard links. Into a text file, someone will put a print."""
+    if COMPILED_FILE.search(path):
+        return True
+    with open(path, "rb", buffering=0) as file:
+        return b"\0" in file.read(1024)
+
+
+def make_read_only(path: str) -> None:
+    if HOST is not WINDOWS:  # which could not delete it then
+        os.chmod(path, os.stat(path).st_mode & ~0o222)
+
+
+def stop_sharing(path: str, staging: str) -> None:
+    """See to it that an edit to a hard-linked file cannot reach its other names."""
+    status = os.lstat(path)
+    if status.st_nlink == 1 or not stat.S_ISREG(status.st_mode):
+        return
+    if is_binary(path):
+        with contextlib.suppress(PermissionError):
+            make_read_only(path)
+    else:
+        shutil.copy2(path, staging)
+        os.replace(staging, path)
 
 
 def remove(path: str | Path) -> None:
@@ -984,6 +1024,17 @@ class Log:
         self._early_lines: list[str] = []  # from before we know where the log belongs
         self._warnings: set[str] = set()  # each is given once
         self._mutex = threading.RLock()
+        self._private_words: list[str] = []
+
+    def keep_out_of_files(self, arguments: Sequence[str]) -> None:
+        """Any argument of a user's command may be a secret, and the command may print it."""
+        words = {*arguments, *(word.partition("=")[2] for word in arguments)}
+        self._private_words = sorted((word for word in words if len(word) >= _SHORTEST_SECRET), key=len, reverse=True)
+
+    def _for_file(self, text: str) -> str:
+        for word in self._private_words:
+            text = text.replace(word, _MASK)
+        return printable(text)
 
     def set_verbosity(self, verbose: bool, quiet: bool) -> None:
         if verbose:
@@ -1014,7 +1065,7 @@ class Log:
         if self.folder:
             with contextlib.suppress(OSError):
                 path = self.folder / name
-                path.write_text(printable(text), encoding="utf-8", errors="backslashreplace")
+                path.write_text(self._for_file(text), encoding="utf-8", errors="backslashreplace")
 
     def close(self) -> None:
         self.console.clear_progress()
@@ -1026,7 +1077,7 @@ class Log:
 
     def _record(self, text: str) -> None:
         now = datetime.now().time().isoformat("milliseconds")
-        line = f"{now} {printable(text)}\n"
+        line = f"{now} {self._for_file(text)}\n"
         # A full disk must not stop the undoing.
         with self._mutex, contextlib.suppress(OSError):
             if self._file:
@@ -1184,20 +1235,22 @@ class ChildMeter:
         self.verb = verb
         self._began = time.monotonic()
         self._last_said = self._began
+        self._last_line: str | None = None
 
     def update(self, last_line: str) -> None:
         now = time.monotonic()
         console = self.log.console
         text = f"{now - self._began:.0f} s so far"
         if last_line:
-            text += f": {last_line}"
+            text += f": {printable(last_line)[:60]}"
         if console.is_live:
             # A download's bar is drawn more often, and so keeps the line while it lasts.
             if now - console.progress_shown_at >= 0.25 and self.log.verbosity != _QUIET:
-                console.show_progress(f"{'':{_LABEL_WIDTH}} {printable(text)}")
-        elif now - self._last_said >= _PROGRESS_LINE_EVERY:
+                console.show_progress(f"{'':{_LABEL_WIDTH}} {text}")
+        elif now - self._last_said >= _PROGRESS_LINE_EVERY and last_line != self._last_line:
             self.log.say(self.verb, text)
             self._last_said = now
+            self._last_line = last_line
 
 
 # ======================================================================================
@@ -1325,6 +1378,10 @@ def uninterrupted() -> Iterator[None]:
         yield
 
 
+# Exit 130 says that all was undone. So a change that stands enters `uninterrupted` here, for the rest of the run.
+point_of_no_return = contextlib.ExitStack()
+
+
 # ---- Child processes -----------------------------------------------------------------
 
 # Git sets these for its hooks. They would point our children at the wrong repository.
@@ -1373,10 +1430,12 @@ def run_child(
     own_group: bool = False,
     output_limit: int | None = None,
     meter: ChildMeter | None = None,
+    log_arguments: bool = True,
 ) -> Output:
     """Run a child, and log it. With `own_group`, whatever it started ends with it."""
     words = [str(word) for word in argv]
-    log.debug(f"$ {redacted_command(words)}")
+    if log_arguments:
+        log.debug(f"$ {redacted_command(words)}")
     descriptors = []
     if HOST is not WINDOWS:
         descriptors = [lock.descriptor for lock in inherit]
@@ -1534,7 +1593,8 @@ _NEVER_IN_A_WHEEL = r"""
     (test|docs|benchmarks|examples|android|ios) / .*
     | .* \. (md|rst)
 """
-_GPU_STACK = r"rocm | rocm-sdk-.* | amd-torch.* | pytorch-triton.* | triton-(rocm|xpu)"
+_OWN_GPU_PACKAGES = r"rocm | rocm-sdk-.* | amd-torch.* | pytorch-triton.* | triton-(rocm|xpu)"
+_GPU_PACKAGES = rf"{_OWN_GPU_PACKAGES} | triton | nvidia-.* | cuda-.* | .*-cu[0-9]+"
 # Builds that are published under another name than an editable install of their source has.
 SOURCE_NAMES = dict.fromkeys(
     ["triton-rocm", "triton-xpu", "pytorch-triton", "pytorch-triton-rocm", "pytorch-triton-xpu"], "triton"
@@ -1549,6 +1609,10 @@ _IMPORTABLE_MEMBERS = r"""
 @cache
 def _verbose_pattern(text: str) -> re.Pattern[str]:
     return re.compile(text, re.VERBOSE)
+
+
+def is_gpu_package(distribution: str) -> bool:
+    return _verbose_pattern(_GPU_PACKAGES).fullmatch(distribution) is not None
 
 
 class _RequiredFile(NamedTuple):
@@ -1567,7 +1631,7 @@ class _Headers(NamedTuple):
     """The placed headers, which other code is compiled against."""
 
     folder: str
-    advice: str  # for when they have changed
+    cache_variables: tuple[str, ...]  # they name the folders in which such code is kept
 
 
 class _Generator(NamedTuple):
@@ -1585,6 +1649,7 @@ class _ToolFiles(NamedTuple):
     # These only give versions, to tools that are wanted anyway. The first to name a tool counts.
     pin_lists: tuple[str, ...] = (".ci/docker/requirements-ci.txt", ".ci/requirements-ci.txt")
     linter_config: str = ".lintrunner.toml"  # and the inline metadata of the scripts that it runs
+    linter_downloads: str = "tools/linter/adapters/s3_init_config.json"
     test_runner: str = "test/run_test.py"
     test_plugins: tuple[str, ...] = ("pytest-xdist", "pytest-rerunfailures", "pytest-flakefinder")
 
@@ -1640,12 +1705,13 @@ class Project(NamedTuple):
     publishing: Literal["nightlies", "releases"] = "nightlies"  # a key of PUBLISHERS
     sync_command: str = "sync"  # the command that gives a tree the right binaries, and leaves git alone
     source: str = ""  # the folder that goes on sys.path, ending in a slash
+    other_packages: tuple[str, ...] = ()  # which its wheel has beside the main one
     native_sources: str | None = _NATIVE_SOURCES  # what only a new build can reflect
     members: str = _IMPORTABLE_MEMBERS  # those to place; the group `path` lands in `source`
     built_against: str | None = None  # the distribution whose binaries its own are linked to
     minor_version_lead: int | None = None  # over the release of that distribution which it goes with
     companions: tuple[str, ...] = ()  # built against it, so that --with takes no version for them
-    own_requirements: str = _GPU_STACK  # a pattern for the names that only the build's index may supply
+    own_requirements: str = _OWN_GPU_PACKAGES  # a pattern for the names that only the build's index may supply
     manifest_key: str | None = None  # what a ROCm manifest calls it
     split_into: str | None = None  # a pattern for its distributions' names, if it has several
     required_files: tuple[_RequiredFile, ...] = ()  # without these, the wheels' layout is unknown
@@ -1815,10 +1881,8 @@ PROJECTS = (
             _LiveFolder(placed="torchgen/packaged/ATen/", source="aten/src/ATen/"),
             _LiveFolder(placed="torchgen/packaged/autograd/", source="tools/autograd/"),
         ),
-        headers=_Headers(
-            "torch/include/",
-            "rebuild your C++ extensions from scratch, and delete Inductor's cache (/tmp/torchinductor_$USER)",
-        ),
+        headers=_Headers("torch/include/", ("TORCHINDUCTOR_CACHE_DIR", "TORCH_EXTENSIONS_DIR")),
+        other_packages=("functorch", "torchgen"),
         stub_generators=(
             _Generator(r".*/datapipe\.pyi\.in", "python torch/utils/data/datapipes/gen_pyi.py"),
             _Generator(r".*\.pyi\.in", "python -m tools.pyi.gen_pyi"),
@@ -2359,7 +2423,7 @@ class Format(Generic[T]):
     def read(self, path: Path) -> T | None:
         """The file's value, or None if there is no such file."""
         try:
-            content = json.loads(decode_text(path.read_bytes()))
+            content = json.loads(read_existing_text(path))
             if checked(content["format"], int) > self.version:
                 raise NewerFormat(path)
             return self.decode(content)
@@ -2421,6 +2485,16 @@ class Wheel(NamedTuple):
         if published := SHA256_IN_FRAGMENT.search(parts.fragment):
             sha256 = published["hash"].lower() or None
         return Wheel(filename, url, sha256, index and public_url(index))
+
+    def is_same_as(self, other: Wheel) -> bool:
+        """Return whether both are one file. A name may be used again: on another index, or for a new upload."""
+        if self.filename != other.filename:
+            return False
+        if self.sha256 and other.sha256:
+            return self.sha256 == other.sha256
+        if self.listed_on or other.listed_on:
+            return self.listed_on == other.listed_on
+        return public_url(self.url) == public_url(other.url)
 
     @property
     def _name_parts(self) -> re.Match[str]:
@@ -2485,13 +2559,19 @@ class Build(NamedTuple):
     def registered_version(self) -> str:
         return self.editable_version or self.version
 
+    def has_binaries_of(self, other: Build | None) -> bool:
+        """Return whether both builds place the same files in a tree. That is what "the same build" means."""
+        if other is None or len(self.wheels) != len(other.wheels):
+            return False
+        return all(map(Wheel.is_same_as, self.wheels, other.wheels))
+
     def has_content_of(self, other: Build) -> bool:
-        """Does it give a tree the same as the other, wherever its wheels came from?"""
+        """Return whether both also give a venv the same."""
 
-        def content(build: Build) -> object:
-            return [wheel.sha256 for wheel in build.all_wheels], build.extras, build.registered_version
+        def additions(build: Build) -> object:
+            return [wheel.sha256 for wheel in build.companions], build.extras, build.registered_version
 
-        return content(self) == content(other)
+        return self.has_binaries_of(other) and additions(self) == additions(other)
 
     def pin_flags(self) -> list[str]:
         """The flags that ask for this very wheel."""
@@ -2613,6 +2693,8 @@ class Receipt(NamedTuple):
     files: Mapping[str, PlacedFile] = {}
     venv_state: str | None = None  # `Venv.state` when it was last seen to meet the requirements
     overlay: Overlay = Overlay()
+    conflicts: tuple[str, ...] = ()  # the keys of `users_conflicts` that our changes have caused
+    is_pinned: bool = True  # the user named the build, so `run` takes no newer one for the same commit
 
     @property
     def last_build(self) -> Build | None:
@@ -2678,7 +2760,7 @@ class PinnedSource(NamedTuple):
 def read_manifest(path: Path) -> dict[str, PinnedSource]:
     """The sources that a manifest pins, by their keys."""
     try:
-        content = json.loads(decode_text(path.read_bytes()))
+        content = json.loads(read_existing_text(path))
         if checked(content["schema_version"], int) > _MANIFEST_VERSION:
             raise NewerFormat(path)
         return {key: decode(content[key], PinnedSource).tidied() for key in COMPONENTS if content.get(key)}
@@ -3222,7 +3304,7 @@ def _gunzipped(url: str, body: bytes) -> bytes:
         text = inflater.decompress(body, _PAGE_LIMIT + 1)
     except zlib.error as error:
         raise ConnectionError(f"the page is damaged: {error}") from None
-    _check_page_size(url, len(text))
+    require_size(url, len(text), _PAGE_LIMIT)
     if not inflater.eof:
         raise ConnectionError("the page was cut short")
     return text
@@ -3373,10 +3455,10 @@ class Http:
         body = bytearray()
         with self.open(url, {"Accept": "text/html"}) as response, network_errors(url):
             expected = full_size(response) or 0
-            _check_page_size(url, expected)
+            require_size(url, expected, _PAGE_LIMIT)
             while chunk := response.read1(CHUNK_SIZE):
                 body += chunk
-                _check_page_size(url, len(body))
+                require_size(url, len(body), _PAGE_LIMIT)
                 if time.monotonic() > deadline:
                     raise TimeoutError("the page takes too long")
             # Half a page would make an older build look like the newest.
@@ -3394,11 +3476,6 @@ class Http:
             if isinstance(error, NotFound) or (error.status == 403 and self.has_access_to(index)):
                 return []
             raise
-
-
-def _check_page_size(url: str, size: int) -> None:
-    if size > _PAGE_LIMIT:
-        raise Error(f"{url} is over {human_size(_PAGE_LIMIT)}, the limit for a page", "Check the URL.")
 
 
 # ---- Indexes -------------------------------------------------------------------------
@@ -3614,7 +3691,7 @@ class Mirror:
 
 # ---- Downloads -----------------------------------------------------------------------
 
-_WHEEL_LIMIT = 64 * GB
+WHEEL_LIMIT = 64 * GB
 _SMALLEST_TO_READ_AHEAD = 4 * MB
 _REMOTE_VERSION_FILE = "download.json"
 
@@ -3791,7 +3868,7 @@ class _Download:
             if not start:
                 self._start_over(response)
             size = self.remote_version.size or 0
-            self._check_size(size)
+            require_size(self.url, size, WHEEL_LIMIT)
             require_space(self.path.parent, size - start, f"download {self.path.name}")
             os.truncate(self.path, start)
             self._set_received(start)
@@ -3806,7 +3883,7 @@ class _Download:
                 file.flush()
                 hasher.update(chunk)
                 self._set_received(self.received + len(chunk))
-                self._check_size(self.received)
+                require_size(self.url, self.received, WHEEL_LIMIT)
                 meter.update(self.received)
         return hasher.hexdigest()
 
@@ -3819,10 +3896,6 @@ class _Download:
             if not chunk and size not in (None, self.received):
                 raise ConnectionError(f"the download was cut after {self.received:,} of {size:,} bytes")
         return chunk
-
-    def _check_size(self, size: int) -> None:
-        if size > _WHEEL_LIMIT:
-            raise Error(f"{self.url} is over {human_size(_WHEEL_LIMIT)}, the limit for a wheel", "Check the URL.")
 
 
 class _RangeReader:
@@ -4221,6 +4294,10 @@ class _Claim(NamedTuple):
     git_dir: str
     keys: tuple[str, ...]
 
+    @property
+    def is_alive(self) -> bool:
+        return os.path.isdir(self.root) and os.path.isdir(f"{self.git_dir}/nightly")
+
 
 _CACHE_LAYOUT = "v1"
 _ENTRY_FORMAT = Format[_EntryRecord]("cache entry", 1, _EntryRecord)
@@ -4339,16 +4416,6 @@ class Entry:
         with contextlib.suppress(OSError):
             os.utime(self.folder / _ENTRY_FILE)
 
-    def holds(self, wheel: Wheel) -> bool:
-        """Is this the file that a link means? The same name on another index may be another file."""
-        if self.wheel.filename != wheel.filename:
-            return False
-        if wheel.sha256:
-            return self.wheel.sha256 == wheel.sha256
-        if wheel.listed_on:
-            return self.wheel.listed_on == wheel.listed_on
-        return self.wheel.url == wheel.url
-
     def wait(self) -> None:
         """Until it has arrived."""
         if self.pending:
@@ -4362,9 +4429,8 @@ class Entry:
 
     def is_readable(self) -> bool:
         """Can its members be listed? That takes the list or the archive."""
-        with contextlib.suppress(OSError):
-            if not starts_with_zeros(self.folder / _MEMBERS_FILE):
-                return True
+        if (self.folder / _MEMBERS_FILE).exists() and not starts_with_zeros(self.folder / _MEMBERS_FILE):
+            return True
         try:
             return bool(self.members)
         except (BadWheel, OSError):
@@ -4427,7 +4493,7 @@ class Cache:
 
     def find(self, wheel: Wheel) -> Entry | None:
         entries = self._entries_like(f"{wheel.name}-{wheel.version}-*")
-        return first(entry for entry in entries if entry.holds(wheel))
+        return first(entry for entry in entries if entry.wheel.is_same_as(wheel))
 
     def key_for(self, wheel: Wheel) -> str:
         """The name of the entry that has, or will have, that wheel."""
@@ -4435,6 +4501,10 @@ class Cache:
             return entry.key
         origin = wheel.sha256 or wheel.listed_on or wheel.url
         return f"{wheel.name}-{wheel.version}-{short_hash(wheel.filename + origin)}"
+
+    def compiled_code_folder(self, wheel: Wheel, git_dir: Path) -> Path:
+        """Return the folder for the code that one tree compiles at run time against a wheel's headers."""
+        return self.root / "compiled" / short_hash(str(git_dir)) / self.key_for(wheel)
 
     def source_commit(self, git_version: str) -> str | None:
         """The source commit behind a wheel's `git_version`, if it has been looked up before."""
@@ -4457,7 +4527,7 @@ class Cache:
         users: dict[str, list[str]] = {}
         for path in sorted(self.root.glob("trees/*.json")):
             claim = _CLAIM_FORMAT.read_if_intact(path)
-            if claim and os.path.isdir(claim.root) and os.path.isdir(f"{claim.git_dir}/nightly"):
+            if claim and claim.is_alive:
                 for key in claim.keys:
                     users.setdefault(key, []).append(claim.root)
         return users
@@ -4500,6 +4570,11 @@ class Cache:
             note = lstat(folder / _REMOTE_VERSION_FILE)
             return note is not None and time.time() - note.st_mtime < _RESUMABLE_FOR.total_seconds()
 
+        for folder in list(self.root.glob("compiled/*/*")):
+            claim = _CLAIM_FORMAT.read_if_intact(self.root / "trees" / f"{folder.parent.name}.json")
+            if not claim or not claim.is_alive or folder.name not in claim.keys:
+                remove(folder)
+                remove_if_empty(folder.parent)
         for pattern in ("wheels/*", "partial/*", "scratch/*"):
             for folder in list(self.root.glob(pattern)):
                 if is_entry(folder):
@@ -5962,7 +6037,6 @@ class Symlink(NamedTuple):
 
 
 Item = WheelFile | OwnFile | Symlink  # something to put at a path
-COMPILED_FILE = re.compile(r"\.(so|pyd|dll|dylib)(\.[0-9.]+)?$")
 
 
 def is_stub(path: str) -> bool:
@@ -6027,16 +6101,14 @@ class Placer:
         return PlacedFile(*item.fingerprint, os.lstat(path).st_mtime_ns)
 
     def _try_link(self, item: WheelFile, path: str) -> bool:
-        # Python files are copied: PyTorch's generators rewrite them in place, through any link.
-        if not self._can_link or path.endswith(".py"):
-            return False
         original = join(item.entry.files, item.name)
-        # So are stubs, except in the first tree, which then shares them only with the cache.
-        if is_stub(path) and os.stat(original).st_nlink > 1:
+        # A stub is linked into the first tree alone. If it is regenerated, the cache repairs its own from the wheel.
+        is_first_stub = is_stub(path) and os.stat(original).st_nlink == 1
+        if not self._can_link or not (is_first_stub or is_binary(original)):
             return False
         try:
-            if HOST is not WINDOWS and COMPILED_FILE.search(path):  # Windows could not delete it then
-                os.chmod(original, os.stat(original).st_mode & ~0o222)  # or `cp` would write into every tree
+            if not is_first_stub:
+                make_read_only(original)
             os.link(original, path)
         except OSError as error:
             if error.errno in (errno.EEXIST, errno.ENOENT, errno.ENOSPC):
@@ -6286,6 +6358,11 @@ class Package(Protocol):
     def is_users_editable(self) -> bool: ...
 
 
+class _RecordRow(NamedTuple):
+    hash: str = ""
+    size: str = ""
+
+
 class Dist(NamedTuple):
     """An installed distribution."""
 
@@ -6341,6 +6418,13 @@ class Dist(NamedTuple):
         return self.info.suffix == ".egg-link" or '"dir_info"' in self.read("direct_url.json")
 
     @property
+    def origin(self) -> str | None:
+        """What tells that no index has it: the file or folder that it came from, or a local build's version."""
+        if self.info.is_dir() and local_part(self.version) and not Variant.of_version(self.version):
+            return self.read("direct_url.json") or self.version
+        return self.read("direct_url.json") or None
+
+    @property
     def is_checkout(self) -> bool:
         """Is it the registration of a checkout?"""
         return self.read("INSTALLER").strip() == _INSTALLER_NAME
@@ -6377,19 +6461,19 @@ class Dist(NamedTuple):
         statuses = [lstat(self.info / name) for name in ("METADATA", "RECORD")]
         return all(status and status.st_size for status in statuses)
 
-    def _record(self) -> dict[str, str]:
-        """Each path in its RECORD, relative to the venv, with its hash. Paths that lead elsewhere are left out."""
+    def _record(self) -> dict[str, _RecordRow]:
+        """Return the rows of its RECORD, by their paths in the venv. Paths that lead elsewhere are left out."""
         import csv
 
         site = self.info.parent.relative_to(self.venv_path).as_posix()
         lines = [line for line in self.read("RECORD").splitlines() if line and "\0" not in line]
-        hashes = {}
+        rows = {}
         with contextlib.suppress(csv.Error):
             for name, *details in csv.reader(lines):
                 path = os.path.normpath(f"{site}/{name}").replace(os.sep, "/")
                 if not path.startswith(".."):
-                    hashes[path] = first(details) or ""
-        return hashes
+                    rows[path] = _RecordRow(*details[:2])
+        return rows
 
     def recorded_paths(self) -> set[str]:
         return set(self._record())
@@ -6404,16 +6488,29 @@ class Dist(NamedTuple):
         paths = [path for path in self.recorded_paths() if not path.endswith(".pyc")]
         return all(os.path.lexists(join(self.venv_path, path)) for path in paths)
 
+    def has_altered(self, paths: Collection[str]) -> bool:
+        """Return whether any of those files has another hash than RECORD gives."""
+        if not paths:
+            return False
+        hashes = {path: row.hash for path, row in self._record().items() if row.hash and path in paths}
+        return any(recorded != _record_hash(sha256_of(self.venv_path / path)) for path, recorded in hashes.items())
+
     def has_zeroed_files(self) -> bool:
-        """Other changes to a package's files are the user's business."""
-        if "\0" in self.read("RECORD"):
-            return True
-        for path, recorded_hash in self._record().items():
-            location = join(self.venv_path, path)
-            with contextlib.suppress(OSError):
-                if starts_with_zeros(location) and recorded_hash not in ("", _record_hash(sha256_of(location))):
-                    return True
-        return False
+        """Other changes to a package's own files are the user's business."""
+        zeroed = [path for path in self.files() if starts_with_zeros(join(self.venv_path, path))]
+        return "\0" in self.read("RECORD") or self.has_altered(zeroed)
+
+    def has_altered_shared_library(self) -> bool:
+        """root can write through a hard link in any venv, although the file is read-only."""
+        record = lstat(self.info / "RECORD")
+        suspects = []
+        for path, row in self._record().items():
+            status = COMPILED_FILE.search(path) and lstat(join(self.venv_path, path))
+            if not record or not status or status.st_nlink == 1:
+                continue
+            if status.st_mtime > record.st_mtime or str(status.st_size) != row.size:
+                suspects.append(path)
+        return self.has_altered(suspects)
 
     def files_for_mark(self, mark: Mark) -> dict[str, OwnFile | None]:
         """The files, relative to the venv, that give a package that mark. None stands for a file to remove."""
@@ -6501,7 +6598,7 @@ class Venv(NamedTuple):
     def zeroed_settings(self) -> list[str]:
         """Of the files that we write at its top."""
         paths = [self.pip_config, self.path / CONSTRAINTS_FILE, self.path / ".gitignore"]
-        return [path.name for path in paths if path.is_file() and starts_with_zeros(path)]
+        return [path.name for path in paths if starts_with_zeros(path)]
 
     def require_deletable(self, tree: Tree) -> None:
         if self.is_running_us:
@@ -6717,7 +6814,8 @@ def broken_dists(
             return False
         if dist.is_checkout or dist.was_built_here:
             return False
-        return not dist.is_whole or not dist.has_all_files() or dist.has_zeroed_files()
+        is_complete = dist.is_whole and dist.has_all_files()
+        return not is_complete or dist.has_zeroed_files() or dist.has_altered_shared_library()
 
     if not compare_content and all(dist.is_whole for dist in dists.values()):
         return []
@@ -6820,6 +6918,119 @@ def _script_files(venv: Venv, scripts: Mapping[str, str]) -> dict[str, OwnFile]:
 _NESTED_FILE = re.compile(r"(-[cr]|--constraint|--requirement)[ =]*(?P<path>\S+)")
 
 
+HIDES_CHECKOUT = "NIGHTLY_IS_INSTALLING"  # a variable: an installer must import nothing of the checkout
+SILENCES_IMPORT = "NIGHTLY_HAS_WARNED"  # a variable, so that child processes do not repeat a warning
+IMPORT_NOTES_FILE = "import.json"
+# Python runs this module at its start. It does nothing more until the package is imported.
+_IMPORT_HOOK = '''\
+"""Imports {package} from its checkout. Written by nightly.py; `nightly.py clean` takes it away."""
+import os
+import sys
+
+SOURCE = {source!a}
+GIT_DIR = {git_dir!a}
+PACKAGES = {packages!a}
+
+
+def read(path, last=None):
+    try:
+        with open(path, "rb") as file:
+            if last:
+                file.seek(max(os.path.getsize(path) - last, 0))
+            return file.read()
+    except OSError:
+        return b""
+
+
+def has_left(heads):
+    """Return whether HEAD has done more than gain commits since it was at one of those."""
+    moves = [line.partition(b" ")[2] for line in read(GIT_DIR + "/logs/HEAD", last=100_000).splitlines()[::-1]]
+    if os.path.isdir(GIT_DIR + "/reftable"):
+        import shutil, subprocess
+        if shutil.which("git"):
+            command = ["git", "--git-dir", GIT_DIR, "reflog", "-500", "--format=%H%x09%gs"]
+            moves = subprocess.run(command, capture_output=True).stdout.splitlines()
+    for move, earlier in zip(moves, [*moves[1:], b""]):
+        if move[:40].decode("latin-1") in heads:
+            return False
+        adds_commit = move.partition(b"\\t")[2].startswith((b"commit:", b"commit (amend)", b"cherry-pick", b"revert"))
+        if not adds_commit and move[:40] != earlier[:40]:
+            return True
+    return False
+
+
+def prepare(is_registered):
+    """Name the folders for compiled code, and return any warning."""
+    import json, zlib
+
+    try:
+        notes = json.loads(read(GIT_DIR + {notes!a}))
+    except ValueError:
+        return None
+    if notes["format"] != 1:
+        return None
+    headers = 0
+    for path in notes["edited_headers"]:
+        headers = zlib.crc32(os.fsencode(path) + read(SOURCE + "/" + path), headers)
+    for name, folder in notes["caches"].items():
+        os.environ.setdefault(name, "%s-%08x" % (folder, headers))
+    if not is_registered:
+        return "the other {package} that was installed in this venv is not used; run `nightly.py {sync}`"
+    if has_left(notes["heads"]):
+        return "HEAD has moved, and the binaries may no longer fit it; run `nightly.py {sync}`"
+    changed = [path for path, (_, crc) in notes["built"].items() if zlib.crc32(read(SOURCE + "/" + path)) != crc]
+    for path in [*changed, *notes["unbuilt"]]:
+        return "your changes to %s are not compiled; run `nightly.py build`" % path
+
+
+class CheckoutFinder:
+    @staticmethod
+    def find_spec(name, path=None, target=None):
+        if name not in PACKAGES:
+            return None
+        from importlib.machinery import PathFinder
+
+        site = os.path.dirname(__file__)
+        is_registered = os.path.exists(site + {path_file!a})
+        # An installer has taken the registration away. Only a wheel that it put in its place is overruled.
+        if not is_registered and not os.path.exists("%s/%s/__init__.py" % (site, PACKAGES[0])):
+            return None
+        if name == PACKAGES[0] and (warning := prepare(is_registered)) and not os.environ.get({silencer!a}):
+            os.environ[{silencer!a}] = "1"
+            print("nightly.py: warning:", warning, file=sys.stderr)
+        return PathFinder.find_spec(name, [SOURCE])
+
+
+if os.environ.get({hider!a}):
+    sys.path[:] = [folder for folder in sys.path if folder != SOURCE]
+else:
+    sys.meta_path.insert(0, CheckoutFinder)
+'''
+
+
+def import_hook_paths(project: Project, site: str) -> tuple[str, str]:
+    """Return the hook's module, and the .pth that loads it after the checkout's own has been read."""
+    name = project.name.replace("-", "_")
+    return f"{site}/_nightly_{name}.py", f"{site}/nightly-{name}_hook.pth"
+
+
+def _import_hook_files(tree: Tree, site: str, path_file: str) -> dict[str, OwnFile]:
+    project = tree.project
+    module, loader = import_hook_paths(project, site)
+    code = _IMPORT_HOOK.format(
+        package=project.package,
+        packages=(project.package, *project.other_packages),
+        source=str(tree.source),
+        git_dir=str(tree.git_dir),
+        notes=f"/{OUR_FOLDER}/{IMPORT_NOTES_FILE}",
+        path_file=f"/{name_of(path_file)}",
+        sync=project.sync_command,
+        silencer=SILENCES_IMPORT,
+        hider=HIDES_CHECKOUT,
+    )
+    return {module: OwnFile(code.encode()), loader: OwnFile(f"import {Path(module).stem}\n".encode())}
+
+
 class Registration(NamedTuple):
     """What a venv is told of a wheel whose files are in a checkout."""
 
@@ -6890,12 +7101,15 @@ class Registration(NamedTuple):
             "INSTALLER": f"{_INSTALLER_NAME}\n",
         }
         files = {f"{info}/{file}": OwnFile(text.encode()) for file, text in texts.items()}
+        unrecorded = {}  # these outlast an installer that replaces the registration
         if self.name == tree.project.name:
-            files[f"{site}/nightly-{name}.pth"] = OwnFile(_path_file_text(tree.source).encode())
+            path_file = f"{site}/nightly-{name}.pth"
+            files[path_file] = OwnFile(_path_file_text(tree.source).encode())
+            unrecorded = _import_hook_files(tree, site, path_file)
         files.update(_script_files(venv, _declared_scripts(self.entry_points)))
         record_path = f"{info}/RECORD"
         files[record_path] = OwnFile(_record_text(site, record_path, files).encode())
-        return files
+        return files | unrecorded
 
 
 def _path_file_text(folder: Path) -> str:
@@ -6920,14 +7134,18 @@ def _record_text(site: str, record_path: str, files: Mapping[str, OwnFile]) -> s
     return text.getvalue()
 
 
-def _constraints_in(url: str, depth: int = 5) -> Iterator[str]:
-    """The entries of a constraints file, with those of the local files that it names."""
-    if not is_file_url(url) or not depth:
+def _constraints_in(url: str, seen: set[str]) -> Iterator[str]:
+    """Yield the entries of a constraints file, with those of the local files that it names. Each is read once."""
+    if not is_file_url(url):
         yield f"-c {url}"
         return
-    for entry in requirements_file_entries(read_text(path_of(url))):
+    path = os.path.realpath(path_of(url))
+    if path in seen:
+        return
+    seen.add(path)
+    for entry in requirements_file_entries(read_text(Path(path))):
         if nested := _NESTED_FILE.fullmatch(entry):
-            yield from _constraints_in(urljoin(url, nested["path"]), depth - 1)
+            yield from _constraints_in(urljoin(url, nested["path"]), seen)
         else:
             yield entry
 
@@ -6939,7 +7157,7 @@ def _carried_constraints(url: str, projects: Sequence[Project]) -> list[str]:
         name = leading_name(entry)
         return any(project.decides_version_of(name) for project in projects)
 
-    entries = list(_constraints_in(url))
+    entries = list(_constraints_in(url, seen=set()))
     carried = [entry for entry in entries if not is_ours_to_choose(entry)]
     if carried and carried == entries:
         carried = [f"-c {url}"]  # so that later edits to it count
@@ -6999,23 +7217,25 @@ class Ownership(NamedTuple):
             return "users"
         return "adjusted"
 
+    def names_asked_for(self, venv: Venv, markers: Markers) -> set[str]:
+        """Any other package that is new in the venv, the user has installed meanwhile."""
+        return reachable_names(self.wanted, venv.dists_by_name(), markers).union(self.restored)
+
     def write_marks(self, venv: Venv, markers: Markers) -> None:
-        """What nothing of ours has asked for, the user has installed meanwhile."""
-        dists = venv.dists_by_name()
-        asked_for = reachable_names(self.wanted, dists, markers)
-        for name, dist in dists.items():
-            if (name in asked_for or name in self.restored) and not dist.was_built_here:
+        asked_for = self.names_asked_for(venv, markers)
+        for name, dist in venv.dists_by_name().items():
+            if name in asked_for and not dist.was_built_here:
                 _write_mark(dist, self.mark_after(dist))
 
 
 def unneeded_packages(
     packages: Mapping[str, Package], marks: Mapping[str, Mark], needs: Sequence[str], markers: Markers
 ) -> list[str]:
-    """The packages that we installed as requirements, and that nothing needs now.
+    """Return the GPU packages that we installed as requirements, and that nothing needs now.
 
     They have to go: torch would load a left-over CUDA 12 library in preference to CUDA 13's.
     """
-    candidates = {name for name in packages if marks.get(name) == "requirement"}
+    candidates = {name for name in packages if marks.get(name) == "requirement" and is_gpu_package(name)}
     roots = [*needs, *filter(VALID_NAME.fullmatch, packages.keys() - candidates)]
     # A package that gets another version brings its own requirements.
     outgoing = set(map(required_name, unmet_at_any_depth(needs, packages, markers)))
@@ -7318,6 +7538,7 @@ class Move(NamedTuple):
         """Run git's own merge or rebase in the user's files. From here on, git's own commands take it back."""
         old_tips = without_keys(git.branch_tips(), [before.branch or ""])
         _save_what_git_may_drop(tree, self.onto)
+        point_of_no_return.enter_context(uninterrupted())
         flags = ["--autostash"]
         if self.is_rebase:  # the hook has been asked: if git asks it, a refusal strands the autostash
             flags.append("--no-verify")
@@ -8268,6 +8489,8 @@ class Journal:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if not error:
+            point_of_no_return.enter_context(uninterrupted())
         with uninterrupted():
             self.children_lock.release()
             receipt = self._new_receipt
@@ -8352,9 +8575,10 @@ class Journal:
             raise Error(f"cannot make a venv at {venv.path}:{output.tail}", "Choose another -p or --python.")
 
     @contextlib.contextmanager
-    def changing_packages(self, venv: Venv) -> Iterator[str]:
+    def changing_packages(self, venv: Venv, asked_for: Callable[[], Collection[str]]) -> Iterator[str]:
         """Let an installer change the venv. Yields the folder that will hold what it replaced.
 
+        A new package whose name is not `asked_for` is one that the user has installed meanwhile.
         Installers unlink before they write, so hard links to every file are a full snapshot.
         """
         step = _PackagesStep(self.tree.relative(venv.path), self._new_undo_folder(), state="copying")
@@ -8372,9 +8596,17 @@ class Journal:
             with uninterrupted():
                 after = _stamps_below(venv.path)
                 written = {path: stamp for path, stamp in after.items() if before.get(path) != stamp}
-                self._amend(step._replace(state="installed", written=written, dists=_dist_folders(venv)))
-        with self.log.step_if_slow("Deleting", "the snapshot of the venv"):
+                ours = asked_for()
+                new = [dist for dist in venv.dists() if not (snapshot / dist.own_folder).exists()]
+                users = [dist for dist in new if dist.name not in ours and dist.is_whole]
+                dists = tuple(name for name in _dist_folders(venv) if Dist(venv.path, venv.site / name) not in users)
+                self._amend(
+                    step._replace(state="installed", written=without_keys(written, files_of(users)), dists=dists)
+                )
+        with self.log.step_if_slow("Copying", "the packages' text files out of the installer's cache"):
             _trim_snapshot(Venv(snapshot), unchanged=after.keys() - written.keys())
+            for path in written:
+                stop_sharing(join(venv.path, path), staging=f"{snapshot}.new")
 
     def write_excludes(self, patterns: Sequence[str]) -> None:
         block = ExcludeBlock(self.tree)
@@ -8700,13 +8932,28 @@ class _Releases(NamedTuple):
 
 
 _RELEASES_FORMAT = Format[_Releases]("record of releases", 1, _Releases)
-# The first name's file is printed on a line of its own, after whatever the imports print.
+# The first name's file and version are printed on a line of their own, after whatever the imports print.
 _IMPORT_CHECK = """
 import json, sys
 modules = [__import__(name) for name in sys.argv[1:]]
 print()
-print(json.dumps(modules[0].__file__))
+print(json.dumps([modules[0].__file__ or "an empty folder/", str(getattr(modules[0], "__version__", None))]))
 """
+_HEADS_REMEMBERED = 50
+
+
+class _ImportNotes(NamedTuple):
+    """What the venv's import hook needs to know. Its code is in `_IMPORT_HOOK`."""
+
+    commit: str  # the build's
+    heads: tuple[str, ...] = ()  # commits at which the binaries were seen to fit
+    built: Mapping[str, Fingerprint] = {}  # the sources that `build` has compiled
+    unbuilt: tuple[str, ...] = ()
+    edited_headers: tuple[str, ...] = ()
+    caches: Mapping[str, str] = {}  # for each variable, the start of a folder's name
+
+
+_IMPORT_NOTES_FORMAT = Format[_ImportNotes]("record for the import hook", 1, _ImportNotes)
 
 
 def _salvaged_receipt(tree: Tree) -> Receipt:
@@ -8786,6 +9033,14 @@ class Workspace(NamedTuple):
             return False
         is_the_recorded_one = self.venv.path == self.tree.root / self.receipt.venv
         return is_the_recorded_one and self.venv.path != Path(self.receipt.root, self.receipt.venv)
+
+    def without_headers(self) -> Workspace:
+        """Return the workspace for a quick check. Nearly all placed files are headers, and none of those is shared."""
+        if not self.project.headers:
+            return self
+        folder = self.project.headers.folder
+        files = {path: file for path, file in self.receipt.files.items() if not path.startswith(folder)}
+        return self._replace(receipt=self.receipt._replace(files=files))
 
     def reserved_folders(self) -> set[str]:
         """Return the folded paths of the folders that neither git nor a wheel may write into."""
@@ -8875,21 +9130,46 @@ class Workspace(NamedTuple):
         venv = self.venv
         modules = [wheel.name.replace("-", "_") for wheel in build.companions]
         names = [package, *(module for module in modules if (venv.site / module).is_dir())]
-        output = run_child(self.log, [venv.python, "-c", _IMPORT_CHECK, *names], cwd=venv.scripts, timeout=600)
-        if not output.ok:
+        command: list[str | Path] = [venv.python, "-c", _IMPORT_CHECK, *names]
+        output = run_child(self.log, command, cwd=venv.scripts, env={SILENCES_IMPORT: "1"}, timeout=600)
+        answers = re.findall(r'(?m)^\[".*"\]', output.text)
+        if not output.ok or not answers:
             return printable(f"`import {', '.join(names)}` fails ({output.ending}):{output.tail}")
-        origin: object = "an empty folder"
-        if quoted_paths := re.findall(r'(?m)^".*"', output.text):
-            origin = Path(json.loads(quoted_paths[-1])).resolve().parent
+        file, version = json.loads(answers[-1])
+        origin = Path(os.path.dirname(file)).resolve()
         if origin != self.tree.source / package:
-            return f"`import {package}` finds {origin}, not this checkout; PYTHONPATH or a .pth file may lead there"
-        return None
+            return f"`import {package}` finds {origin}, not this checkout; a .pth file may lead there"
+        return self.version_fault(build, version)
 
-    def has_intact_version(self) -> bool:
-        """It is the one placed file that other tools rewrite, and it goes with any `git clean -x`."""
-        path = self.project.version_module
-        placed = self.receipt.files
-        return path not in placed or bool(inspect_files(self.tree.root, {path: placed[path]}).intact)
+    def version_fault(self, build: Build, found: str | None) -> str | None:
+        """Return what is wrong if the package gives another version than its wheel does."""
+        entry = Cache().find(build.main_wheel)
+        expected = entry and entry.description.version_value("__version__")
+        if not expected or found == expected:
+            return None
+        return f"{self.project.package} gives its version as {found}, and the build is {expected}"
+
+    def write_import_notes(self, unbuilt: Sequence[str], fits_head: bool = True) -> None:
+        """Tell the import hook whether the binaries fit HEAD, and what has and has not been compiled."""
+        build = self.receipt.build
+        assert build, "a tree without one is not registered"
+        path = self.tree.state_dir / IMPORT_NOTES_FILE
+        old = _IMPORT_NOTES_FORMAT.read_if_intact(path)
+        heads: list[str] = []
+        if old and old.commit == build.commit:
+            heads += old.heads[-_HEADS_REMEMBERED:]
+        if fits_head and self.head.commit not in heads:
+            heads.append(self.head.commit)
+        notes = _ImportNotes(build.commit, tuple(heads), self.receipt.overlay.sources, tuple(unbuilt))
+        if headers := self.project.headers:
+            folder = Cache().compiled_code_folder(build.main_wheel, self.tree.git_dir)
+            links = [name for name, file in self.receipt.files.items() if file.is_symlink]
+            notes = notes._replace(
+                edited_headers=tuple(sorted(name for name in links if name.startswith(headers.folder))),
+                caches={name: str(folder / name.removesuffix("_DIR").lower()) for name in headers.cache_variables},
+            )
+        if notes != old and os.access(self.tree.state_dir, os.W_OK):
+            _IMPORT_NOTES_FORMAT.write(path, notes)
 
 
 def _require_own_git_dir(tree: Tree) -> None:
@@ -9262,6 +9542,7 @@ def with_local_hash(wheel: Wheel, cache: Cache) -> Wheel:
         return wheel
     path = path_of(wheel.url)
     if path.is_file():
+        require_size(path, path.stat().st_size, WHEEL_LIMIT)
         return wheel._replace(sha256=sha256_of(path).hexdigest())
     if not cache.find(wheel):
         raise Error(f"there is no file {path}", "Check the path after --wheel.")
@@ -10005,7 +10286,6 @@ class _AncestorFinder:
         self.sources = search.sources
         self.upstream = search.sources.upstream
         self.wheels = wheels
-        self._known_commits = {build.main_wheel.filename: build.commit for build in search.workspace.receipt.builds}
 
     @cached_property
     def _nightly_commit(self) -> NightlyCommit | None:
@@ -10033,8 +10313,9 @@ class _AncestorFinder:
     def _nightly_fits(self, wheel: Wheel) -> bool:
         if entry := self.sources.cache.find(wheel):
             return self._fits(entry.description)
-        if wheel.filename in self._known_commits:
-            return self._is_under_head(self._known_commits[wheel.filename])
+        for build in self.search.workspace.receipt.builds:
+            if build.main_wheel.is_same_as(wheel):
+                return self._is_under_head(build.commit)
         if not wheel.date or not wheel.is_nightly:
             return False
         # A day may have several nightly commits. Only the wheel knows which it came from.
@@ -10456,6 +10737,7 @@ _SETUPTOOLS_WITH_PKG_RESOURCES = "setuptools<82"
 _INCLUDED_FILE = re.compile(r"(-r|--requirement)[ =]*(?P<path>[\w./-]+)")
 _OPTIONS_OF_A_REQUIREMENT = re.compile(r"\s+--.*")
 _LINTER_SCRIPT = re.compile(r"tools/linter/[\w/]+\.py\b")
+_LINTER_DOWNLOAD = re.compile(r'/linux64/(?P<version>(?P<major>[0-9]+)[0-9.]*)/(?P<name>[\w-]+)"')
 _INLINE_METADATA = re.compile(r"^# /// script$(.*?)^# ///$", re.MULTILINE | re.DOTALL)
 _QUOTED_PIN = re.compile(r"""(?P<quote>['"])(?P<text>[\w.-]+==[^\n]*?)(?P=quote)\s*[,\]]""")
 
@@ -10477,16 +10759,17 @@ def _requirement_lines(text: str) -> list[str]:
     return [_OPTIONS_OF_A_REQUIREMENT.sub("", entry) for entry in requirements_file_entries(text)]
 
 
-def _requirements_file_lines(git: Git, commit: str, path: str, text: str, depth: int = 3) -> Iterator[str]:
-    """With those of the files that it includes from the same commit."""
-    for line in _requirement_lines(text):
-        included = _INCLUDED_FILE.fullmatch(line)
-        if not included:
-            yield line
-        elif depth:
-            inner = os.path.normpath(Path(parent_of(path), included["path"])).replace(os.sep, "/")
-            inner_text = git.read_files(commit, [inner]).get(inner, "")
-            yield from _requirements_file_lines(git, commit, inner, inner_text, depth - 1)
+def _requirements_file_lines(git: Git, commit: str, start: str) -> Iterator[str]:
+    """Yield a requirements file's lines, and those of the files that it includes. Each is read once."""
+    paths = [start]
+    for path in paths:
+        for line in _requirement_lines(git.read_files(commit, [path]).get(path, "")):
+            if included := _INCLUDED_FILE.fullmatch(line):
+                inner = os.path.normpath(Path(parent_of(path), included["path"])).replace(os.sep, "/")
+                if inner not in paths:
+                    paths.append(inner)
+            else:
+                yield line
 
 
 def _parse_toml(text: str) -> dict[str, Any]:
@@ -10542,7 +10825,7 @@ def _tools_of_checkout(tree: Tree, commit: str, markers: Markers) -> list[str]:
     files = project.tool_files
     if files is None:
         return list(project.dev_tools)
-    paths = [files.pyproject, files.requirements, *files.pin_lists, files.linter_config, files.test_runner]
+    paths = [files.pyproject, *files.pin_lists, files.linter_config, files.linter_downloads, files.test_runner]
     texts = {**dict.fromkeys(paths, ""), **tree.git.read_files(commit, paths)}
     try:
         lines = _dev_group_lines(texts[files.pyproject])
@@ -10550,9 +10833,11 @@ def _tools_of_checkout(tree: Tree, commit: str, markers: Markers) -> list[str]:
         tree.log.warn(f"cannot read the dependency groups in {files.pyproject}: {error}")
         lines = None
     if lines is None:
-        lines = list(_requirements_file_lines(tree.git, commit, files.requirements, texts[files.requirements]))
+        lines = list(_requirements_file_lines(tree.git, commit, files.requirements))
     pin_lines = [line for path in files.pin_lists for line in _requirement_lines(texts[path])]
     pin_lines += _linter_pins(tree.git, commit, texts[files.linter_config])
+    for download in _LINTER_DOWNLOAD.finditer(texts[files.linter_downloads]):
+        pin_lines.append("{name}>={major},<={version}".format_map(download))  # not every version has a wheel
     runner = texts[files.test_runner]
     mentions = "\n".join([runner, *pin_lines])
     lines += [plugin for plugin in files.test_plugins if plugin in mentions]
@@ -10694,6 +10979,7 @@ runpy.run_module("pip", run_name="__main__", alter_sys=True)
 _DIVERTING_PIP_SETTINGS = ("target", "prefix", "root", "user", "python", "dry-run", "no-deps", "no-dependencies")
 _DIVERTING_UV_VARIABLES = ("UV_TORCH_BACKEND", "UV_SYSTEM_PYTHON", "UV_TARGET", "UV_PREFIX")
 _DIVERTING_UV_SETTING = re.compile(r"^[ \t]*(pip\.)?(target|prefix|torch-backend|no-deps)[ \t]*=.*", re.MULTILINE)
+_UV_INDEX_SETTING = re.compile(r"^[^#\n]*(index-strategy|extra-index-url|\bindex\]\]|\bindex[ \t]*=)", re.MULTILINE)
 _UV_SECTION = re.compile(r"^\[tool\.uv\b.*\n((?!\[).*\n?)*", re.MULTILINE)
 # These are policies, so they stay in force. They are named when an install fails.
 _HINDERING_PIP_SETTINGS = ("require-hashes", "no-index", "no-binary", "only-binary", "uploaded-prior-to", "constraint")
@@ -10710,6 +10996,7 @@ _PIP_ONLY_SETTINGS = (
     "config-settings",
     "ignore-requires-python",
 )
+_UP_TO_FIRST_ERROR = re.compile(r"\A.*?(error:|\N{MULTIPLICATION SIGN})", re.DOTALL)  # as uv marks one
 _FILE_IN_USE = re.compile(r"(os error|WinError) (5|32)\b")  # as uv and pip report it on Windows
 _MEANS_NOT_SET = ("0", "n", "no", "f", "false", "off", "disabled", "auto", ":none:")
 
@@ -10837,7 +11124,17 @@ class _Uv(NamedTuple):
             "SSL_CLIENT_CERT": settings.client_certificate,
             "HTTP_PROXY": settings.get("proxy"),
             "HTTPS_PROXY": settings.get("proxy"),
+            "UV_INDEX_STRATEGY": self._strategy_for_pips_indexes(),
         }
+
+    def _strategy_for_pips_indexes(self) -> str | None:
+        """uv stops at the first index that has a name. With this, it goes on if no version there will do."""
+        has_own_indexes = variable("UV_INDEX") or variable("UV_EXTRA_INDEX_URL")
+        if has_own_indexes or not self.settings.get("extra-index-url"):
+            return None
+        if any(map(_UV_INDEX_SETTING.search, _uv_config_files(self.folder).values())):
+            return None
+        return "unsafe-first-match"
 
     def _certificates(self, folder: Path) -> dict[str, str]:
         """uv trusts one bundle, or the system's store, or its own roots. pip trusts them all."""
@@ -10867,7 +11164,9 @@ class _Uv(NamedTuple):
 
     def hindering_settings(self) -> list[str]:
         found = [f"pip's `{key}`" for key in ("no-index", "constraint") if self.settings.get(key)]
-        if self.settings.get("extra-index-url"):
+        if self.settings.get("extra-index-url") and (
+            variable("UV_INDEX_STRATEGY") or not self._strategy_for_pips_indexes()
+        ):
             found.append("pip's `extra-index-url` (see uv's `index-strategy`, or add --installer pip)")
         files = _uv_config_files(self.folder)
         for key in _HINDERING_UV_SETTINGS:
@@ -10924,6 +11223,7 @@ class Installation:
         self.python = python
         self.constraints = constraints
         self._lock = lock
+        self._last_failure = ""
         log.debug(f"installer: {self.installer.version(log, venv, python)}")
 
     def attempt(self, requirements: Sequence[str], *flags: str) -> Output:
@@ -10935,13 +11235,17 @@ class Installation:
             env["HOME"] = str(Cache.home())  # or uv would keep its files in the current folder
         elif not any(os.access(folder, os.W_OK) for folder in (home, f"{home}/.cache")):
             env["XDG_CACHE_HOME"] = variable("XDG_CACHE_HOME") or str(Cache.home())
-        return run_child(self.log, command, env=env, inherit=[self._lock], meter=ChildMeter(self.log, "Installing"))
+        env[HIDES_CHECKOUT] = "1"
+        output = run_child(self.log, command, env=env, inherit=[self._lock], meter=ChildMeter(self.log, "Installing"))
+        if not output.ok:
+            self._last_failure = " ".join(_UP_TO_FIRST_ERROR.sub("", output.errors).split())[:200] or output.ending
+        return output
 
     def change_installer(self) -> bool:
         """Go on with the next one, if there is one."""
         if not self._others:
             return False
-        self.log.say("Using", f"{self._others[0].name}, because {self.installer.name} failed; the log says why")
+        self.log.say("Using", f"{self._others[0].name}, because {self.installer.name} failed: {self._last_failure}")
         self.installer = self._others.pop(0)
         return True
 
@@ -10968,8 +11272,7 @@ class Installation:
         flags = ["--no-deps", "--force-reinstall"]
         if not self.installer.offline:
             flags.append("--no-cache-dir")  # uv links from its cache, which then has the same damage
-        if requirements:
-            self.attempt(requirements, *flags)
+        self.attempt(requirements, *flags)
 
     def install_what_can_be(self, wanted: Sequence[str], keeping: Sequence[str]) -> list[str]:
         """Install packages without upsetting the requirements in `keeping`. Return those that would not install."""
@@ -11062,6 +11365,12 @@ class BuildIndex(NamedTuple):
     python: Python
     url: str
 
+    @staticmethod
+    def of(target: Target, sources: Sources) -> BuildIndex | None:
+        if target.requirement_index is None:
+            return None
+        return BuildIndex(target.project, sources, target.python, target.requirement_index)
+
     def is_responsible_for(self, requirement: Requirement) -> bool:
         version = pinned_version(requirement) or ""
         return bool(local_part(version)) or self._has_no_other_source(requirement)
@@ -11150,6 +11459,7 @@ class SetupOptions(NamedTuple):
     verify: bool = True
     follow_sources: bool = True
     by_hook: bool = False
+    is_pinned: bool = False  # the user has named the build
     compare_content: bool = False  # of every placed file, where otherwise its size and time are trusted
 
 
@@ -11193,7 +11503,7 @@ class FileChanges(NamedTuple):
         going = altered + found.zeroed
         for path, record in found.intact.items():
             is_wanted = path in wanted and record.has(wanted[path].fingerprint)
-            if is_wanted and not _is_stub_shared_between_trees(tree.root, path):
+            if is_wanted and not _would_share_an_edit(tree.root, path):
                 keep[path] = record
             else:
                 going.append(path)
@@ -11321,9 +11631,12 @@ def _shadowing_files(tree: Tree, wanted: Collection[str]) -> list[str]:
     return [tree.relative(path) for pattern in patterns for path in tree.root.glob(pattern)]
 
 
-def _is_stub_shared_between_trees(root: Path, path: str) -> bool:
-    """The first release linked stubs into every tree, so that regenerating one changed them all."""
-    return is_stub(path) and os.lstat(join(root, path)).st_nlink > 2
+def _would_share_an_edit(root: Path, path: str) -> bool:
+    """Return whether a placed file is writable, and has more links than `Placer` gives such a file."""
+    status = os.lstat(join(root, path))
+    if is_stub(path):
+        return status.st_nlink > 2
+    return status.st_nlink > 1 and bool(status.st_mode & stat.S_IWUSR) and HOST is not WINDOWS
 
 
 def _refuse_move_into_our_folders(workspace: Workspace, paths: Iterable[str]) -> None:
@@ -11439,14 +11752,14 @@ def _plan_files(
     if project.version_file:
         items[project.source + project.version_file] = OwnFile(f"{cached.build.registered_version}\n".encode())
     wanted = {path: item for path, item in items.items() if tree.fold(path) not in tracked}
+    is_same_build = cached.as_stored().has_binaries_of(receipt.build)
     overlay = {}
-    if receipt.build and receipt.build.wheels == cached.as_stored().wheels:
+    if is_same_build:
         overlay = _intact_overlay_files(workspace, setup.compare_content)
     wanted = without_keys(wanted, overlay)
     placed = without_keys(receipt.files, overlay)
     files = FileChanges.between(tree, wanted, placed, tracked_now, effect.added, setup.compare_content)
     files = files._replace(keep={**files.keep, **overlay})
-    is_same_build = receipt.build and receipt.build.main_wheel.filename == cached.build.main_wheel.filename
     if is_same_build and files.altered and not setup.force:
         files = _keep_regenerated_stubs(files, receipt.files)
     if files.place:
@@ -11510,7 +11823,7 @@ class PackageChanges(NamedTuple):
     empty_folders: Sequence[Dist] = ()  # which installers would take for packages
     uninstall: Sequence[str] = ()
     restore: Sequence[Dist] = ()  # as they were before the last change, in its undo folder
-    reinstall: Sequence[Dist] = ()  # those that the build needs are uninstalled first
+    reinstall: Sequence[Dist] = ()  # they are uninstalled first
     requirements: Sequence[str] = ()  # those that are not met
     companions: Sequence[Entry] = ()
     extras: Sequence[str] = ()
@@ -11571,16 +11884,15 @@ def _compare_venv_files(venv: Venv, wanted: Mapping[str, OwnFile | None], unwant
     return _VenvFiles(venv, going, write)
 
 
-def _irreplaceable_files(old_copies: Sequence[Dist], shadowing: ShadowingInstalls) -> list[str]:
-    """What a local build has put in the venv, and what no distribution accounts for."""
-    dists = unique([*old_copies, *shadowing.dists])
-    files = set(shadowing.files) - files_of(dists)
+def irreplaceable_files(dists: Iterable[Dist]) -> set[str]:
+    """Return the files of the packages that the user has built, or has installed from a file."""
+    files = set()
     for dist in dists:
-        if dist.was_built_here and not dist.is_checkout:
+        if dist.origin and dist.mark == "users" and not dist.is_checkout:
             own_files = dist.files()
-            if any(map(COMPILED_FILE.search, own_files)):
+            if not dist.is_editable or any(map(COMPILED_FILE.search, own_files)):
                 files.update(own_files)
-    return sorted(files)
+    return files
 
 
 def _plan_unregistration(workspace: Workspace, venv: Venv, settings: PipSettings) -> _VenvFiles:
@@ -11588,27 +11900,14 @@ def _plan_unregistration(workspace: Workspace, venv: Venv, settings: PipSettings
     own = list(filter(workspace.is_own_registration, venv.dists()))
     pins = {name: dist.version for name, dist in venv.checkouts().items() if dist not in own}
     wanted = venv.constraint_files(venv.read_pip_config(), pins, settings)
+    if workspace.project.name not in pins:
+        wanted |= dict.fromkeys(import_hook_paths(workspace.project, venv.relative_site))
     return _compare_venv_files(venv, wanted, unwanted=files_of(own))
 
 
 def wanted_in_venv(receipt: Receipt, build: Build, requirements: Iterable[str]) -> list[str]:
     """All that we may have installed for a build."""
     return [*requirements, *build.extras, *receipt.tools]
-
-
-def _base_to_be_replaced(target: Target, dists: Mapping[str, Dist]) -> list[Dist]:
-    """What the project is built against, if that is about to get another version."""
-    for requirement in map(parse_requirement, target.requirements):
-        dist = dists.get(required_name(requirement))
-        if dist and dist.name == target.project.built_against and not accepts(requirement, dist.version):
-            return [dist]
-    return []
-
-
-def _companions_to_be_replaced(target: Target, dists: Mapping[str, Dist]) -> list[Dist]:
-    """Those that are about to get another version."""
-    wheels = [wheel for wheel in target.build.companions if wheel.name in dists]
-    return [dists[wheel.name] for wheel in wheels if not version_matches(wheel.version, dists[wheel.name].version)]
 
 
 def _fill_unmet_from(
@@ -11672,7 +11971,12 @@ def _packages_after_going_back(
         return _restorable(Venv(workspace.venv.path / change.replaced_packages).dists(), dists)
 
     last = receipt.previous
-    if not change and last and receipt.build and receipt.build.wheels != last.build.wheels == target.build.wheels:
+    if (
+        not change
+        and last
+        and last.build.has_binaries_of(target.build)
+        and not last.build.has_binaries_of(receipt.build)
+    ):
         # Newer packages that suit both builds stay: a later hook might not get them back.
         has_replaced_users = any(marks.get(name) not in (None, *OUR_MARKS) for name in replaced_by(last))
         if has_replaced_users or unmet_requirements(needs, dists, markers):
@@ -11687,21 +11991,12 @@ def _packages_after_going_back(
     return after
 
 
-def _dists_sharing_libraries(going: Iterable[Dist], staying: Iterable[Dist]) -> list[Dist]:
-    """Those whose library may be another package's, as cuDNN's wheels for CUDA 12 and 13 have the same paths."""
-    libraries = set(filter(COMPILED_FILE.search, files_of(going)))
-    if not libraries:
-        return []
-    return [dist for dist in staying if not dist.was_built_here and not libraries.isdisjoint(dist.recorded_paths())]
-
-
 def _plan_tools(
     receipt: Receipt, target: Target, dists: Mapping[str, Dist], marks: Mapping[str, Mark], retry_failed: bool
 ) -> ToolChanges:
     """Install the tools that are missing, and change those that we installed if their pins have changed."""
     given_up: Collection[str] = ()
-    is_same_build = receipt.build and receipt.build.version == target.build.version
-    if dists and is_same_build and not retry_failed:
+    if dists and target.build.has_binaries_of(receipt.build) and not retry_failed:
         given_up = receipt.failed_tools
     install = []
     keep = []
@@ -11719,6 +12014,17 @@ def _plan_tools(
         elif tool not in given_up:
             install.append(tool)
     return ToolChanges(install, keep, users_choice)
+
+
+def _outdated_companions(old: Build, new: Build) -> set[str]:
+    """Return those that the new build lacks, or has as another file of one version, which installers skip."""
+    successors = {wheel.name: wheel for wheel in new.companions}
+    outdated = set()
+    for wheel in old.companions:
+        successor = successors.get(wheel.name)
+        if not successor or (successor.version == wheel.version and not successor.is_same_as(wheel)):
+            outdated.add(wheel.name)
+    return outdated
 
 
 def _plan_packages(
@@ -11743,17 +12049,13 @@ def _plan_packages(
     restore = {name: dist for name, dist in after.items() if dist != dists.get(name)}
     if receipt.build != target.cached.as_stored():
         if receipt.build:
-            dropped = {wheel.name for wheel in receipt.build.companions} - companions
+            dropped = _outdated_companions(receipt.build, target.build).difference(restore)
             after = without_keys(after, [name for name in dropped if marks.get(name) in OUR_MARKS])
         unneeded = unneeded_packages({**after, **own}, without_keys(marks, restore), [*target.needs, *tools], markers)
         after = without_keys(after, unneeded)
-    going = without_keys(dists, after)
     unchanged = without_keys(after, restore)
     wanted = wanted_in_venv(receipt, target.build, target.requirements)
     broken = broken_dists(unchanged, wanted, markers, setup.compare_content)
-    sharing = _dists_sharing_libraries(going.values(), unchanged.values())
-    if sharing:
-        broken += [dist for dist in sharing if dist.name in reachable_names(target.needs, after, markers)]
     after = without_keys(after, [dist.name for dist in broken])
     packages: dict[str, Package] = {**after, **own}
 
@@ -11765,7 +12067,7 @@ def _plan_packages(
     return PackageChanges(
         empty_folders=[dist for dist in workspace.venv.dists() if dist.is_empty and not setup.fresh],
         uninstall=list(without_keys(dists, after)),
-        reinstall=[dist for dist in unique([*broken, *sharing]) if dist.name not in companions],
+        reinstall=[dist for dist in broken if dist.name not in companions],
         restore=list(restore.values()),
         requirements=unmet_requirements(["pip", *target.requirements], packages, markers),
         companions=[entry for entry in target.cached.companion_entries if not is_installed(entry.wheel)],
@@ -11813,8 +12115,9 @@ def _plan_venv(
         for name, mark in marks.items():
             wanted |= dists[name].files_for_mark(mark)
         files = _compare_venv_files(venv, wanted, unwanted=files_of(old_copies).union(shadowing.files))
-        outgoing = [*old_copies, *_base_to_be_replaced(target, dists), *_companions_to_be_replaced(target, dists)]
-        plan = VenvPlan(venv, files, shadowing=shadowing.dists, irreplaceable=_irreplaceable_files(outgoing, shadowing))
+        strays = set(shadowing.files) - files_of(shadowing.dists)
+        irreplaceable = sorted(strays | irreplaceable_files([*old_copies, *shadowing.dists]))
+        plan = VenvPlan(venv, files, shadowing=shadowing.dists, irreplaceable=irreplaceable)
     else:
         dists = {}
         marks = {}
@@ -11826,6 +12129,7 @@ def _plan_venv(
             create_with=target.python,
             replaces_old_venv=venv.exists,
             lost_checkouts=list(others.values()),
+            irreplaceable=sorted(irreplaceable_files(venv.dists())),
         )
     dists = without_keys(dists, [dist.name for dist in old_copies])
     if former := workspace.former_venv:
@@ -11857,6 +12161,7 @@ class Plan(NamedTuple):
     verify: bool = False
     delete: Sequence[Path] = ()  # whole folders
     by_hook: bool = False  # `rollback` skips such a change
+    is_pinned: bool = False  # as in the receipt
     native_changes: NativeChanges | None = None  # if planning has listed them, and the tree stays as it is
     stays_verified: bool = False  # an earlier import check still holds
 
@@ -11921,6 +12226,7 @@ class Plan(NamedTuple):
             check_cache_content=setup.compare_content or setup.verify,
             rewrite_excludes=not is_idle or not ExcludeBlock(workspace.tree).read(),
             by_hook=setup.by_hook,
+            is_pinned=setup.is_pinned or rolling_back is not None,
         )
         if listing and not plan.rewrite_excludes:
             plan = plan._replace(native_changes=changes)
@@ -13138,10 +13444,6 @@ def _stale_egg_infos(workspace: Workspace, build: Build) -> Iterator[str]:
 
 
 def _diverting_variables(workspace: Workspace) -> Iterator[str]:
-    package = workspace.project.package
-    for folder in filter(None, (variable("PYTHONPATH") or "").split(os.pathsep)):
-        if Path(folder, package, "__init__.py").exists() and Path(folder).resolve() != workspace.tree.source:
-            yield f"PYTHONPATH leads to another {package}: take {folder} out of it."
     for name in filter(variable, _LIBRARY_VARIABLES):
         libraries = {name_of(path): path for path in workspace.receipt.files if ".so" in path or ".dylib" in path}
         for folder in filter(os.path.isdir, os.environ[name].split(os.pathsep)):
@@ -13247,11 +13549,23 @@ def file_problems(workspace: Workspace, compare_content: bool) -> Iterator[str]:
         for fault, paths in faults.items():
             if ours := sorted(path for path in paths if tree.fold(path) not in tracked):
                 yield f"{plural(len(ours), 'placed file')} {fault} ({listed(ours, 3)}): {repair_advice(workspace)}."
+    if workspace.receipt.build and version_py not in workspace.receipt.files:  # git may have come to track it
+        version = version_file_value(read_text(tree.root / version_py), "__version__")
+        if mismatch := workspace.version_fault(workspace.receipt.build, version):
+            yield f"{mismatch}: run `git rm {version_py}`, and {tree.project.sync_advice()}."
     if compare_content and workspace.receipt.build:
         entries = filter(None, map(Cache().find, workspace.receipt.build.wheels))
         damaged = damaged_originals(tree, [entry for entry in entries if entry.is_readable()], found.intact)
         if names := [item.name for item in damaged]:
             yield f"{plural(len(names), 'file')} damaged in the cache ({listed(names, 3)}): {repair_advice(workspace)}."
+
+
+def live_file_problems(workspace: Workspace, changes: NativeChanges) -> Iterator[str]:
+    if stale := stale_live_files(workspace.tree, changes.own, workspace.receipt.files):
+        yield (
+            f"Python reads an outdated copy of {plural(len(stale), 'file')} ({listed(stale, 3)}): "
+            f"{repair_advice(workspace)} to update the copies. That compiles nothing."
+        )
 
 
 def _describe_shadowing(shadowing: ShadowingInstalls) -> str:
@@ -13302,15 +13616,58 @@ def package_problems(workspace: Workspace, build: Build, compare_content: bool) 
         yield f"The venv does not meet the requirement {listed(unmet)}: {repair}."
 
 
-def _is_registered(own: Dist, build: Build, compare_content: bool) -> bool:
+def was_built_for(dist: Dist, name: str, version: str) -> bool:
+    """Return whether a package goes with that build: by its pin, or else by its series and date, and by its variant."""
+    if variants_differ(dist.version, version):
+        return False
+    if pin := dist.pin_of(name):
+        return version_matches(pin, version)
+    if has_dated_local_part(version) and not is_of_same_release(dist.name, dist.version, version):
+        return False
+    return date_of(dist.version) in (date_of(version), None)
+
+
+def users_conflicts(venv: Venv, markers: Markers) -> dict[str, str]:
+    """Describe each requirement of a user's package that the venv does not meet. A key has the two names."""
+    dists = venv.dists_by_name()
+    conflicts = {}
+    for dist in dists.values():
+        if dist.mark in OUR_MARKS or dist.is_checkout:
+            continue
+        for requirement in readable_requirements(dist, markers):
+            name = required_name(requirement)
+            other = dists.get(name)
+            if not other or not accepts(requirement, other.version):
+                conflicts[f"{dist.name} {name}"] = (
+                    f"Your {dist} requires {requirement}, and the venv has {other or 'none'}"
+                )
+            elif project_named(name) and date_of(dist.version) and not was_built_for(dist, name, other.version):
+                conflicts[f"{dist.name} {name}"] = f"Your {dist} was built for another nightly than {other}"
+    return conflicts
+
+
+def _conflict_problems(workspace: Workspace) -> Iterator[str]:
+    """Yield the conflicts that our changes have caused, for as long as they last."""
+    if workspace.receipt.conflicts and workspace.venv.is_whole:
+        markers = Python.probe(workspace.log, workspace.venv.python).markers
+        for key, text in users_conflicts(workspace.venv, markers).items():
+            if key in workspace.receipt.conflicts:
+                name = key.split()[0]
+                yield f"{text}: upgrade or uninstall it, or have `{PROGRAM} sync --with {name}` choose its version."
+
+
+def _is_registered(project: Project, own: Dist, build: Build, compare_content: bool) -> bool:
     if not version_matches(build.registered_version, own.version):
         return False
     if not own.is_checkout:  # the user's `pip install -e`
         return True
+    hook = import_hook_paths(project, parent_of(own.own_folder))
+    if not all((own.venv_path / path).exists() for path in hook):
+        return False
     return own.is_whole and own.has_all_files() and not (compare_content and own.has_zeroed_files())
 
 
-def _venv_problems(workspace: Workspace, build: Build, compare_content: bool) -> Iterator[str]:
+def venv_problems(workspace: Workspace, build: Build, compare_content: bool) -> Iterator[str]:
     venv = workspace.venv
     name = workspace.project.name
     repair = repair_advice(workspace)
@@ -13326,7 +13683,7 @@ def _venv_problems(workspace: Workspace, build: Build, compare_content: bool) ->
         return
     dists = venv.dists_by_name()
     own = dists.get(name)
-    if not own or not _is_registered(own, build, compare_content):
+    if not own or not _is_registered(workspace.project, own, build, compare_content):
         yield f"{name} {build.registered_version} is not fully registered in the venv: {repair}."
         return
     if zeroed := venv.zeroed_settings():
@@ -13339,7 +13696,9 @@ def _venv_problems(workspace: Workspace, build: Build, compare_content: bool) ->
     base = dists.get(workspace.project.built_against or "")
     if base and not base.is_users_editable and variants_differ(build.version, base.version):
         yield f"The build is for {build.variant}, and the venv has {base}: {repair}."
-    if compare_content or venv.state() != workspace.receipt.venv_state:
+    if altered := [dist for dist in dists.values() if is_gpu_package(dist.name) and dist.has_altered_shared_library()]:
+        yield f"A library of {listed(altered)}, which this venv shares with others, was changed: {repair}."
+    elif compare_content or venv.state() != workspace.receipt.venv_state:
         yield from package_problems(workspace, build, compare_content)
 
 
@@ -13540,7 +13899,8 @@ class Status(NamedTuple):
         if check_files:
             problems += file_problems(workspace, thorough)
         if receipt.venv:
-            problems += _venv_problems(workspace, build, thorough)
+            problems += venv_problems(workspace, build, thorough)
+            problems += _conflict_problems(workspace)
         position = locating.result()
         if position.mismatch:
             problems.append(f"{position.mismatch.problem}: {tree.project.sync_advice()}.")
@@ -13550,12 +13910,7 @@ class Status(NamedTuple):
         if position is _COMMIT_IS_MISSING:
             return Status(workspace, problems, position)
         changes = listing.result()
-        if stale := stale_live_files(tree, changes.own, receipt.files):
-            copies = plural(len(stale), "file")
-            problems.append(
-                f"Python reads an outdated copy of {copies} ({listed(stale, 3)}): "
-                f"{repair_advice(workspace)} to update the copies. That compiles nothing."
-            )
+        problems += live_file_problems(workspace, changes)
         if base:
             changes = NativeChanges(own=tree.native_changes(base))
         own = compiled_sources(tree.project, build, changes.own)
@@ -13599,6 +13954,8 @@ def _describe_age(day: date) -> str:
 
 # ---- Changing the venv ---------------------------------------------------------------
 
+_NOT_FROM_AN_INDEX = "in the venv was not installed from an index, and was replaced"
+
 
 def _swap_packages(venv: Venv, changes: PackageChanges) -> None:
     """Uninstall some packages, and put replaced ones back in place of their successors."""
@@ -13611,13 +13968,41 @@ def _swap_packages(venv: Venv, changes: PackageChanges) -> None:
         swap_files(venv.path, (), dist.venv_path, dist.files())
 
 
-def _restore_shared_files(venv: Venv, snapshot: Path) -> None:
-    """A package that goes takes all its files along, even one that a staying package lists too."""
+def _restore_shared_files(venv: Venv, snapshot: Path) -> dict[Dist, set[str]]:
+    """Bring back the files that went with one package, although a staying one lists them too.
+
+    Return the staying packages for which those have the wrong content, each with its paths.
+    """
     lost = set(walk(snapshot)).difference(walk(venv.path))
-    if lost:
-        staying = [dist for dist in venv.dists() if (snapshot / dist.own_folder).exists()]
-        listed_paths = {path for dist in staying for path in dist.recorded_paths()}
-        swap_files(venv.path, (), snapshot, lost & listed_paths)
+    damaged = {}
+    for dist in venv.dists():
+        if lost and (snapshot / dist.own_folder).exists() and (paths := lost & dist.recorded_paths()):
+            swap_files(venv.path, (), snapshot, paths)
+            if dist.has_altered(paths):
+                damaged[dist] = paths
+    return damaged
+
+
+def _require_own_content(shared: Mapping[Dist, set[str]]) -> None:
+    for dist, paths in shared.items():
+        if dist.has_altered(paths):
+            raise UnusableBuild(
+                f"{dist} shares {listed(sorted(paths), 3)} with a package that goes, and cannot be installed again",
+                f"Uninstall {dist.name}, run this again, and then install it anew.",
+            )
+
+
+def _reinstall(installation: Installation, dists: Sequence[Dist], target: Target, sources: Sources) -> None:
+    """Bring back the same versions, each from the index that may supply it."""
+    build_index = BuildIndex.of(target, sources)
+    texts = []
+    for dist in dists:
+        text = f"{dist.name}=={dist.version}"
+        if build_index and _is_supplied(build_index, text):
+            text = str(build_index.supply(parse_requirement(text), installation.constraints.parent) or text)
+        texts.append(text)
+    with installation.step(f"{listed(dists, 5)} again"):
+        installation.reinstall(texts)
 
 
 def _install_from_build_index(installation: Installation, build_index: BuildIndex, wanted: Sequence[str]) -> None:
@@ -13675,13 +14060,9 @@ def _install_packages(
     installation: Installation, changes: PackageChanges, target: Target, sources: Sources
 ) -> list[str]:
     """Install what the changes ask for, and return the development tools that would not install."""
-    build_index = None
-    if target.requirement_index:
-        build_index = BuildIndex(target.project, sources, target.python, target.requirement_index)
+    build_index = BuildIndex.of(target, sources)
     if changes.reinstall:
-        with installation.step(f"{listed(changes.reinstall, 5)} again"):
-            versions = [f"{dist.name}=={dist.version}" for dist in changes.reinstall]
-            installation.reinstall([text for text in versions if not _is_supplied(build_index, text)])
+        _reinstall(installation, changes.reinstall, target, sources)
     for entry in changes.companions:
         with installation.step(f"{entry.wheel.name} {entry.wheel.version}"):
             installation.install([str(sources.fetcher.intact_archive(entry))], "--no-deps")
@@ -13714,11 +14095,8 @@ def _install_tools(installation: Installation, tools: ToolChanges, requirements:
     """Return those that would not install. Where only a pin is at fault, any version is taken."""
     keeping = [*requirements, *tools.keep]
     failed = installation.install_what_can_be(tools.install, keeping)
-    # uv looks for a package only on the first index that has it, which may lack the pinned version.
-    may_be_uvs_fault = len(failed) == len(tools.install) or installation.installer.settings.get("extra-index-url")
-    if failed and may_be_uvs_fault and installation.change_installer():
-        installed = [tool for tool in tools.install if tool not in failed]
-        failed = installation.install_what_can_be(failed, [*keeping, *installed])
+    if len(failed) == len(tools.install) and installation.change_installer():
+        failed = installation.install_what_can_be(failed, keeping)
     pinned = [tool for tool in failed if parse_requirement(tool).specifier]
     if pinned:
         keeping += [tool for tool in tools.install if tool not in failed]
@@ -13741,14 +14119,12 @@ def _update_registration(journal: Journal, plan: VenvPlan) -> None:
         journal.replace_files(former.venv.path, former.remove, former.write)
     for dist in plan.lost_checkouts:
         log.warn(f"the rebuilt venv lacks {dist.name}; run `{PROGRAM} sync` in {dist.editable_source} to bring it back")
+    journal.tree.save(plan.venv.path, plan.irreplaceable, _NOT_FROM_AN_INDEX)
     if plan.create_with:
         with log.step("Creating", f"{journal.tree.relative(plan.venv.path)} with Python {plan.create_with.version}"):
             journal.create_venv(plan.venv, plan.create_with)
     for dist in plan.shadowing:
         log.say("Removing", f"{dist} from the venv, where it would hide the checkout")
-    journal.tree.save(
-        plan.venv.path, plan.irreplaceable, "in the venv was not installed from an index, and was replaced"
-    )
     journal.replace_files(plan.venv.path, plan.registration.remove, plan.registration.write)
 
 
@@ -13803,7 +14179,7 @@ def _with_installed_companions(cached: CachedBuild, venv: Venv, fetcher: Fetcher
 
 
 def _update_packages(
-    journal: Journal, plan: VenvPlan, target: Target, sources: Sources, installers: Sequence[Installer]
+    journal: Journal, plan: VenvPlan, target: Target, sources: Sources, installers: Callable[[], Sequence[Installer]]
 ) -> _PackageOutcome:
     """Run the installer, in such a way that its work can be undone."""
     log = journal.log
@@ -13816,13 +14192,23 @@ def _update_packages(
     failed = []
     before = venv.dists_by_name()
     editables = [name for name, dist in before.items() if dist.is_users_editable]
-    with journal.changing_packages(venv) as replaced:
+    ownership = plan.packages.ownership
+
+    @cache
+    def installation() -> Installation:
+        return Installation(log, installers(), venv, target.python, constraints, journal.children_lock)
+
+    with journal.changing_packages(venv, partial(ownership.names_asked_for, venv, markers)) as replaced:
+        snapshot = Venv(venv.path / replaced)
         _swap_packages(venv, plan.packages)
         if plan.packages.needs_installer:
-            installation = Installation(log, installers, venv, target.python, constraints, journal.children_lock)
-            failed = _install_packages(installation, plan.packages, target, sources)
-        _restore_shared_files(venv, venv.path / replaced)
-        plan.packages.ownership.write_marks(venv, markers)
+            failed = _install_packages(installation(), plan.packages, target, sources)
+        if shared := _restore_shared_files(venv, snapshot.path):
+            _reinstall(installation(), list(shared), target, sources)
+            _require_own_content(shared)
+        ownership.write_marks(venv, markers)
+    lost = [dist for dist in snapshot.dists() if dist.origin != Dist(venv.path, venv.site / dist.info.name).origin]
+    journal.tree.save(snapshot.path, irreplaceable_files(lost), _NOT_FROM_AN_INDEX)
     _require_installed(venv, target)
     _require_editables(venv, editables)
     after = venv.dists_by_name()
@@ -14041,6 +14427,7 @@ def _next_receipt(
         failed_tools=failed_tools,
         files=tree.placed,
         overlay=old.overlay.if_among(tree.placed),
+        is_pinned=plan.is_pinned,
     )
 
 
@@ -14051,17 +14438,21 @@ def apply(workspace: Workspace, plan: Plan, sources: Sources, installer_name: st
     assert target, "a plan without one goes to apply_cleaning"
     with tree.log.step_if_slow("Unpacking", "and checking the build's files"):
         _unpack_and_check_ahead(tree, plan, target, sources.fetcher)
-    installers = []
-    if plan.venv and plan.venv.packages.needs_installer:
-        folder = Path.cwd()
+
+    @cache
+    def installers() -> Sequence[Installer]:
         if is_review(tree.git, workspace.head.commit, target.build.commit):  # its uv.toml could name any index
-            folder = tree.root.parent
-        installers = get_installers(sources, installer_name, folder)
+            return get_installers(sources, installer_name, folder=tree.root.parent)
+        return get_installers(sources, installer_name, folder=Path.cwd())
+
     with Journal(tree, workspace.venv, workspace.receipt) as journal:
         packages = _PackageOutcome()
+        conflicts = workspace.receipt.conflicts
         if plan.venv and plan.venv.has_changes:
+            older = users_conflicts(workspace.venv, target.python.markers).keys() - conflicts
             _update_registration(journal, plan.venv)
             packages = _update_packages(journal, plan.venv, target, sources, installers)
+            conflicts = tuple(without_keys(users_conflicts(workspace.venv, target.python.markers), older))
         with tree.log.step_if_slow("Unpacking", "the rest of the build's files"):
             target.cached.wait()
         build = _with_installed_companions(target.cached, workspace.venv, sources.fetcher).as_stored()
@@ -14070,7 +14461,8 @@ def apply(workspace: Workspace, plan: Plan, sources: Sources, installer_name: st
             _verify(workspace, build, outcome.placed)
         receipt = _next_receipt(workspace, plan, build, packages, outcome)
         if plan.venv:
-            receipt = receipt._replace(venv_state=_venv_state_if_complete(workspace, plan.venv, target))
+            state = _venv_state_if_complete(workspace, plan.venv, target)
+            receipt = receipt._replace(venv_state=state, conflicts=conflicts)
         if workspace.receipt_is_damaged:
             tree.save(tree.state_dir, [RECEIPT_FILE], f"was damaged, and is made anew; {LOST_FLAGS_ADVICE}")
         after = Workspace(tree, workspace.venv, receipt, outcome.head)
@@ -14171,6 +14563,8 @@ class Options(NamedTuple):
     no_verify: bool = False
     repair: bool = False  # no flag: `sync` sets it
     automatic: bool = False  # no flag: the hooks and `run` set it
+    keeps_pin: bool = False  # no flag: `run` sets it
+    no_build: bool = False
     # checkout, pull, rollback, status, clean, cache and hooks
     branch: str | None = None
     rebase: bool | None = None  # None leaves it to git's settings
@@ -14280,6 +14674,7 @@ class Options(NamedTuple):
             verify=not self.no_verify,
             follow_sources=self.command != "bisect",  # which keeps a build's headers with its binaries
             by_hook=self.automatic,
+            is_pinned=bool(self.day or self.wheel_version or self.wheel or self.manifest or self.keeps_pin),
             compare_content=self.repair,
         )
 
@@ -14503,6 +14898,10 @@ _OUR_VARIABLES = (
 )
 
 
+def before_double_dash(argv: Sequence[str]) -> list[str]:
+    return list(itertools.takewhile(lambda word: word != "--", argv))
+
+
 class Invocation(NamedTuple):
     """One run of one command."""
 
@@ -14531,7 +14930,7 @@ class Invocation(NamedTuple):
         if not self.options.dry_run and not self.log.folder:
             header = header or _log_header(self.log)
             with contextlib.suppress(PermissionError, NotADirectoryError):  # what needs that folder next says why
-                self.log.open(home / "log", [PROGRAM, *self.argv], header)
+                self.log.open(home / "log", [PROGRAM, *before_double_dash(self.argv)], header)
 
     def find_tree_and_open_log(self) -> Tree:
         """The log goes into the checkout or, if there is none, into the cache."""
@@ -14553,7 +14952,7 @@ class Command(NamedTuple):
     name: str
     summary: str
     example: str
-    add_flags: Callable[[Flags], None] | None
+    add_flags: Callable[[Flags], None]
     run: Callable[[Invocation], int | None]  # returns the exit code, if that is not 0
     usage: str = ""  # what follows the options
 
@@ -14736,6 +15135,7 @@ class Update(NamedTuple):
 
     def _finish_after_git(self, workspace: Workspace, cached: CachedBuild) -> Workspace:
         """git's own merge or rebase is not undone, so what depends on its result is a change of its own."""
+        workspace.write_import_notes(unbuilt=())
         workspace.tree.require_no_conflicts()
         update = Update(self.options._replace(fresh=False), self.search._replace(workspace=workspace))
         try:
@@ -14770,12 +15170,11 @@ class Update(NamedTuple):
             raise
         if move and move.in_place:
             after = self._finish_after_git(after, cached)
-        if note := headers_note(before, after):
-            before.log.say("Note", note)
         if move:
             before.tree.suggest_fetching(cached.build)
         changed = plan.has_changes or after.receipt.build != before.receipt.build
         status = Status.read(after, check_files=False, known_changes=plan.native_changes)
+        after.write_import_notes(status.sources.stale)
         _report_update(status, cached.build, changed, self.options)
 
     @staticmethod
@@ -14808,23 +15207,12 @@ def _warn_of_new_variant(workspace: Workspace, build: Build) -> None:
         workspace.log.warn(f"this build is {build.variant}, where the last one was {last.variant}")
 
 
-def _was_built_for(dist: Dist, name: str, version: str) -> bool:
-    """As far as its pin, or else its series and its date, and its variant tell."""
-    if variants_differ(dist.version, version):
-        return False
-    if pin := dist.pin_of(name):
-        return version_matches(pin, version)
-    if has_dated_local_part(version) and not is_of_same_release(dist.name, dist.version, version):
-        return False
-    return date_of(dist.version) in (date_of(version), None)
-
-
 def _warn_of_dependent_checkouts(workspace: Workspace, build: Build) -> None:
     """Checkouts in the same venv that are built against this one have to follow it."""
     name = workspace.project.name
     for dist in workspace.venv.checkouts().values():
         project = project_named(dist.name)
-        if project is None or project.built_against != name or _was_built_for(dist, name, build.version):
+        if project is None or project.built_against != name or was_built_for(dist, name, build.version):
             continue
         command = "sync"  # as `pull` never goes back
         if version_order(dist.version).built < version_order(build.version).built:
@@ -14852,20 +15240,6 @@ def show_plan(workspace: Workspace, plan: Plan, options: Options) -> None:
         log.table(rows)
     else:
         log.result(f"Dry run for {subject}: nothing to do.")
-
-
-def headers_note(before: Workspace, after: Workspace) -> str | None:
-    """Compilers' caches go by times, or do not look at headers at all."""
-    headers = before.project.headers
-    if not headers or not before.receipt.build or before.receipt.files is after.receipt.files:
-        return None
-
-    def fingerprints(receipt: Receipt) -> dict[str, Fingerprint]:
-        return {path: file.fingerprint for path, file in receipt.files.items() if path.startswith(headers.folder)}
-
-    if fingerprints(before.receipt) == fingerprints(after.receipt):
-        return None
-    return f"headers have changed: {headers.advice}"
 
 
 def _report_update(status: Status, build: Build, changed: bool, options: Options) -> None:
@@ -15433,8 +15807,8 @@ def _wheel_json(wheel: Wheel, entries: Sequence[Entry], in_place: Build | None) 
         "date": wheel.date and wheel.date.isoformat(),
         "variant": variant,
         "url": public_url(wheel.url),
-        "cached": any(entry.holds(wheel) for entry in entries),
-        "in_place": in_place is not None and in_place.main_wheel.filename == wheel.filename,
+        "cached": any(entry.wheel.is_same_as(wheel) for entry in entries),
+        "in_place": in_place is not None and in_place.main_wheel.is_same_as(wheel),
     }
 
 
@@ -15516,6 +15890,7 @@ def _build_sources(invocation: Invocation) -> None:
     if options.base is not None:
         changes = NativeChanges(changes.own)
     status = Status.read(after, check_files=False, known_changes=changes)
+    after.write_import_notes(status.sources.stale, fits_head=not status.problems)
     changed = after.receipt.files != workspace.receipt.files
     _report_build(status, changed, options.json)
 
@@ -15537,27 +15912,31 @@ Command(
 
 
 def _is_still_in_place(workspace: Workspace, build: Build, committed: NativeChanges) -> bool:
-    """Can git's move have changed nothing that we placed? That is far quicker to see than to plan."""
+    """Return whether git's move can have changed nothing that we placed."""
     receipt = workspace.receipt
     tree = workspace.tree
-    if not receipt.build or receipt.build.wheels != build.wheels or not receipt.head:
+    if not build.has_binaries_of(receipt.build) or not receipt.head:
         return False
-    if not workspace.has_intact_version() or stale_live_files(tree, committed.own, receipt.files):
+    if any(file_problems(workspace.without_headers(), compare_content=False)):
         return False
-    if not tree.git.has_commit(receipt.head):
+    if stale_live_files(tree, committed.own, receipt.files) or not tree.git.has_commit(receipt.head):
         return False
     return receipt.files.keys().isdisjoint(tree.git.changes(receipt.head, "HEAD"))
 
 
-def _was_passed_over_by_user(workspace: Workspace, build: Build) -> bool:
-    """Did the user choose the build in place although that one fitted, and has HEAD only gained commits since?"""
+def _suits_files_better(workspace: Workspace, present: Build, other: Build) -> bool:
+    """Return whether `run` should keep the present build, although HEAD goes with the other."""
     receipt = workspace.receipt
-    git = workspace.tree.git
-    if not receipt.build or not receipt.head or receipt.build.wheels == build.wheels:
+    tree = workspace.tree
+    if present.has_binaries_of(other):
         return False
-    if receipt.head == workspace.head.commit:
-        return True
-    return git.is_ancestor(build.commit, receipt.head) and git.is_ancestor(receipt.head, "HEAD")
+    if receipt.is_pinned and receipt.head:
+        was_passed_over = receipt.head == workspace.head.commit or tree.git.is_ancestor(other.commit, receipt.head)
+        if was_passed_over and tree.git.is_ancestor(receipt.head, "HEAD"):
+            return True
+    # After `git reset --soft`, the files are those of a later commit than HEAD.
+    is_newer = tree.git.is_ancestor(other.commit, present.commit)
+    return is_newer and len(tree.native_changes(present.commit)) < len(tree.native_changes(other.commit))
 
 
 def _has_newest_under_head(workspace: Workspace, build: Build, cache: Cache) -> bool:
@@ -15571,53 +15950,61 @@ def _has_newest_under_head(workspace: Workspace, build: Build, cache: Cache) -> 
     return newest_first(versions)[0] == build.version and workspace.tree.git.is_ancestor(build.commit, "HEAD")
 
 
-def _news_of_move(before: Workspace, after: Workspace, committed: NativeChanges, will_build: bool) -> str:
-    tree = after.tree
-    build = after.receipt.build
-    assert build and before.receipt.build, "a tree without one is left alone"
-    news = [headers_note(before, after)]
-    if build.version != before.receipt.build.version:
-        news.insert(0, f"now on {tree.project.name} {build.version}")
-    if BuildOptions.last_used(tree) and not will_build:
-        states = SourceStates.of(after, changes_to_build(tree.project, build, committed))
-        if states.stale:
-            news.append(f"your changes to {listed(states.stale, 3)} are not compiled yet: run `{PROGRAM} build`")
-    if compiled_sources(tree.project, build, committed.others):
-        news.append(f"others have changed native sources since the build: {build.restack_advice()}")
-    return "; ".join(filter(None, news))
-
-
-def _follow_head(invocation: Invocation, tree: Tree, for_run: bool) -> str | None:
-    """Give the tree the cached build that belongs with HEAD. Return what there is to say."""
+def _follow_head(invocation: Invocation, tree: Tree, for_run: bool, repair: bool = False) -> Workspace:
+    """Give the tree the cached build that belongs with HEAD. Return the workspace as it is then."""
     options = invocation.options._replace(offline=True, no_verify=True, no_dev_tools=True, automatic=True)
     with tree.log.quietly(), changing_tree(tree, options) as (workspace, sources):
         last = workspace.receipt.build
         head = workspace.head.commit
-        if not last or workspace.has_local_build():  # after `clean`, too, the user may be compiling
-            return None
-        if _has_newest_under_head(workspace, last, sources.cache):
-            committed = NativeChanges.since(tree, last, head, at=head)
-            if _is_still_in_place(workspace, last, committed):
-                return _news_of_move(workspace, workspace, committed, will_build=for_run)
+        if not last:
+            return workspace
+        is_choice_clear = not repair and _has_newest_under_head(workspace, last, sources.cache)
+        if is_choice_clear and _is_still_in_place(workspace, last, NativeChanges.since(tree, last, head, at=head)):
+            return workspace
         update = Update.start(workspace, sources, options._replace(no_install=not workspace.receipt.venv))
         cached = publisher_of(tree.project).build_for_head(update.search)
-        if for_run and _was_passed_over_by_user(workspace, cached.build):
+        sources.upstream.fetch(cached.build.commit)
+        if for_run and _suits_files_better(workspace, last, cached.build):
             cached = sources.fetcher.fetch_build(last)
-        build = cached.build
-        sources.upstream.fetch(build.commit)
-        committed = NativeChanges.since(tree, build, head, at=head)
-        after = workspace
-        if not _is_still_in_place(workspace, build, committed):
-            invocation.open_log(tree.root / OUR_FOLDER)
-            after = update.apply(update.plan(cached))
-    return _news_of_move(workspace, after, committed, will_build=for_run)
+            update = update._replace(options=update.options._replace(keeps_pin=workspace.receipt.is_pinned))
+        if not repair and _is_still_in_place(
+            workspace, cached.build, NativeChanges.since(tree, cached.build, head, at=head)
+        ):
+            return workspace
+        invocation.open_log(tree.root / OUR_FOLDER)
+        return update.apply(update.plan(cached))
+
+
+def _news_of_move(before: Build, after: Workspace, changes: NativeChanges) -> list[str]:
+    build = after.receipt.build or before
+    news = []
+    if build.version != before.version:
+        news.append(f"now on {after.project.name} {build.version}")
+    if compiled_sources(after.project, build, changes.others):
+        news.append(f"others have changed native sources since the build: {build.restack_advice()}")
+    return news
 
 
 # ---- run -----------------------------------------------------------------------------
 
+_PYTHON_PROGRAM = re.compile(r"python[0-9.]*t?")
+_PYTHON_OF_SCRIPT = re.compile(
+    r"""
+    \#! ( .*?                            # on the first line
+         | /bin/sh \n '''exec .*?        # as installers write a long path
+         | (?s: .*? ) \n exec \ .*? (?= [^\s"]* pyenv" )    # a shim of pyenv
+    ) (?P<python> [^\s'"]* (python[0-9.]*t?|pyenv) ) (?= [\s'"] )
+    """,
+    re.VERBOSE,
+)
+
 
 class _NoSuchCommand(Error):
     exit_code = 127  # as in a shell
+
+
+def _add_run_flags(flags: Flags) -> None:
+    flags.add_switch("--no-build", help="do not compile your changed native sources first, as for a linter")
 
 
 def _activated(venv: Venv) -> dict[str, str]:
@@ -15629,40 +16016,88 @@ def _activated(venv: Venv) -> dict[str, str]:
     return {**without_keys(os.environ, ["PYTHONHOME"]), "PATH": path, "VIRTUAL_ENV": str(venv.path)}
 
 
-def _rebuild_if_stale(invocation: Invocation, workspace: Workspace) -> None:
-    """The command must not run the old code of a user who counts on `build`."""
+def _foreign_python_of(program: str, venv: Venv, path: str) -> str | None:
+    """Return the Python that a program is, or would run on, unless that is the venv's."""
+    with open(program, "rb") as file:
+        start = decode_exactly(file.read(1024))
+    python = program
+    if not _PYTHON_PROGRAM.fullmatch(Path(program).stem):
+        match = _PYTHON_OF_SCRIPT.match(start)
+        if not match or f"{venv.scripts}/python" in start:
+            return None
+        python = shutil.which(match["python"], path=path) or match["python"]
+    if Path(python).parent.resolve() == venv.scripts:
+        return None
+    return python
+
+
+def _problems_for_run(workspace: Workspace, build: Build, changes: NativeChanges) -> list[str]:
+    """Return the reasons why a command would not get this tree's package, with the binaries that fit its files."""
+    return [
+        *file_problems(workspace.without_headers(), compare_content=False),
+        *venv_problems(workspace, build, compare_content=False),
+        *live_file_problems(workspace, changes),
+    ]
+
+
+def _repair_for_run(invocation: Invocation, workspace: Workspace, problems: Sequence[str]) -> Workspace:
     tree = workspace.tree
-    build = workspace.receipt.build
-    options = BuildOptions.last_used(tree)
-    if not build or not options or workspace.has_local_build():
-        return
-    changes = options.changes(workspace, build)
-    states = SourceStates.of(workspace, changes_to_build(tree.project, build, changes))
-    if not states.stale and not states.unbuildable:
-        return
-    invocation.open_log(tree.root / OUR_FOLDER)
-    with Workspace.locked(tree, None, dry_run=False, wait=invocation.options.may_wait) as locked:
-        try:
-            NativeBuild(locked, options).run(changes)
-        except Error as error:
-            error.remedy = f"{error.remedy}\nTo run with the binaries as they are: {locked.venv.activation_command()}"
-            raise
+    try:
+        return _follow_head(invocation, tree, for_run=True, repair=bool(problems))
+    except Error as error:
+        cause = "\n".join(
+            [f"cannot get the binaries and the requirements for this commit from the cache: {error}", *problems]
+        )
+        raise Error(cause, f"To download them, {tree.project.sync_advice()}.") from None
 
 
 def _prepare_to_run(invocation: Invocation, workspace: Workspace) -> None:
+    """See to it that the command gets this tree's package, with binaries that fit its files, or refuse."""
     tree = workspace.tree
-    has_moved = workspace.receipt.head != workspace.head.commit
-    if has_moved or not workspace.has_intact_version() or tree.has_open_journal():
-        try:
-            news = _follow_head(invocation, tree, for_run=True)
-        except Error as error:
-            cause = f"cannot get the binaries for this commit from the cache: {error}"
-            raise Error(cause, f"To download them, {tree.project.sync_advice()}.") from None
-        if news:
-            tree.log.say("Note", news)
-        if BuildOptions.last_used(tree):
-            workspace = Workspace.of(tree)
-    _rebuild_if_stale(invocation, workspace)
+    before = workspace.receipt.build
+    if not before or workspace.has_local_build():  # after `clean`, too, the user may be compiling
+        return
+    owner = workspace.venv.checkouts().get(tree.project.name)
+    if owner and not workspace.is_own_registration(owner):
+        raise Error(
+            f"the venv {workspace.venv.path} now has the {owner.name} of {owner.editable_source}",
+            f"To take it back, {tree.project.sync_advice()}. With -p, that makes another venv.",
+        )
+    options = BuildOptions.last_used(tree) or BuildOptions()
+    changes = options.changes(workspace, before)
+    problems = _problems_for_run(workspace, before, changes)
+    build = before
+    if problems or changes.others or workspace.receipt.head != workspace.head.commit or tree.has_open_journal():
+        versions = versions_of(workspace.venv.dists_by_name())
+        repaired = _repair_for_run(invocation, workspace, problems)
+        build = repaired.receipt.build or before
+        if problems or repaired.receipt != workspace.receipt:
+            changes = options.changes(repaired, build)
+            if problems := _problems_for_run(repaired, build, changes):
+                raise Error("the command would not get this tree's build:" + indented("\n".join(problems)))
+        workspace = repaired
+        news = _news_of_move(before, workspace, changes)
+        dists = workspace.venv.dists_by_name()
+        if build == before:
+            news += [
+                f"put back {dist}, which the build requires"
+                for dist in dists.values()
+                if versions.get(dist.name) != dist.version
+            ]
+        for text in news:
+            tree.log.say("Note", text)
+    states = SourceStates.of(workspace, changes_to_build(tree.project, build, changes))
+    unbuilt = [*states.stale, *states.unbuildable]
+    if unbuilt and not invocation.options.no_build:
+        invocation.open_log(tree.root / OUR_FOLDER)
+        with Workspace.locked(tree, None, dry_run=False, wait=True) as locked:
+            try:
+                workspace = NativeBuild(locked, options).run(changes)
+            except Error as error:
+                error.remedy = f"{error.remedy}\nTo run with the binaries as they are, use `{PROGRAM} run --no-build`."
+                raise
+        unbuilt = []
+    workspace.write_import_notes(unbuilt)
 
 
 def _hand_over_to(command: Sequence[str], env: Mapping[str, str], replace_process: bool) -> int:
@@ -15685,7 +16120,9 @@ def _run_in_venv(invocation: Invocation) -> int:
         raise Error("this tree has no venv", f"To make one, {tree.project.sync_advice()}.")
     if fault := workspace.venv_fault():
         raise Error(f"the venv {workspace.venv.path} {fault}", f"To rebuild it, {repair_advice(workspace, '--fresh')}.")
-    _prepare_to_run(invocation, workspace)
+    if not variable(CALLED_FROM_OUR_GIT):  # the run that has called the user's hook is changing the tree
+        with point_of_no_return:
+            _prepare_to_run(invocation, workspace)
     env = _activated(workspace.venv)
     name, *arguments = options.child_command
     with contextlib.ExitStack() as stack:
@@ -15697,6 +16134,11 @@ def _run_in_venv(invocation: Invocation) -> int:
                 f"found no program {name} in the venv or on PATH",
                 "Check its name. A Python file needs `python` before it.",
             )
+        if python := _foreign_python_of(program, workspace.venv, env["PATH"]):
+            raise Error(
+                f"{program} would run on {python}, and not on the venv's Python",
+                f"Install it in the venv, as with `{PROGRAM} sync --with NAME`, or put `python` before it.",
+            )
         return _hand_over_to([program, *arguments], env, replace_process=invocation.owns_process)
 
 
@@ -15705,7 +16147,7 @@ Command(
     usage="-- COMMAND...",
     summary="run a command in this tree's venv, with the binaries for HEAD",
     example="-- pytest test/test_nn.py",
-    add_flags=None,
+    add_flags=_add_run_flags,
     run=_run_in_venv,
 ).register()
 
@@ -15738,6 +16180,24 @@ def _is_in_the_middle_of_a_rebase(tree: Tree, event: str | None) -> bool:
     return not verbs or not verbs.issubset(_REBASE_COMMANDS_WITHOUT_A_COMMIT)
 
 
+def _follow_head_for_hook(invocation: Invocation, workspace: Workspace) -> str:
+    """Return what there is to say."""
+    tree = workspace.tree
+    before = workspace.receipt.build
+    if not before or workspace.has_local_build():  # after `clean`, too, the user may be compiling
+        return ""
+    workspace = _follow_head(invocation, tree, for_run=False)
+    build = workspace.receipt.build or before
+    head = workspace.head.commit
+    changes = NativeChanges.since(tree, build, head, at=head)
+    news = _news_of_move(before, workspace, changes)
+    stale = SourceStates.of(workspace, changes_to_build(tree.project, build, changes)).stale
+    if stale and BuildOptions.last_used(tree):
+        news.append(f"your changes to {listed(stale, 3)} are not compiled yet: run `{PROGRAM} build`")
+    workspace.write_import_notes(stale)
+    return "; ".join(news)
+
+
 def _run_as_hook(invocation: Invocation) -> None:
     """This uses no network, says one line at most, and never fails."""
     if variable(CALLED_FROM_OUR_GIT):
@@ -15758,7 +16218,7 @@ def _run_as_hook(invocation: Invocation) -> None:
         news = f"another run is under way, or was interrupted: {advice}"
     else:
         try:
-            news = _follow_head(invocation, tree, for_run=False)
+            news = _follow_head_for_hook(invocation, Workspace.of(tree))
         except (Error, OSError) as error:
             log.debug(str(error))
             news = f"the cache lacks the binaries for this commit, or their requirements: {advice}"
@@ -15980,8 +16440,8 @@ Command(
 # ---- Testing one build ---------------------------------------------------------------
 
 _SKIP_CODE = 125  # as for `git bisect run`
-# At the root of a checkout, Python would import the checkout's own package ahead of the one under test.
-_IMPORT_HOOK = """\
+# This is for any Python but the venv's, which has its own import hook.
+_SITE_CUSTOMIZATION = """\
 import sys
 from importlib.machinery import PathFinder
 
@@ -15991,8 +16451,10 @@ class UnderTest:
         if name in {packages!a}:
             return PathFinder.find_spec(name, [{source!a}])
 
-sys.meta_path.insert(0, UnderTest)
+sys.meta_path.append(UnderTest)
+sys.meta_path.sort(key=lambda finder: finder is PathFinder)
 """
+_PATH_IN_ARGUMENT = re.compile(r"""[^\s=:;'"()]+""")
 
 
 _Verdict = Literal["good", "bad", "skip"]
@@ -16022,6 +16484,16 @@ def _scratch_worktree(tree: Tree, cache: Cache, offline: bool) -> Iterator[Tree]
             finally:
                 with uninterrupted():
                     ExcludeBlock(scratch).write([])
+
+
+def _scripts_named_in(command: Sequence[str]) -> list[int]:
+    """Return the CRC of each file, module, and Python file in a folder, that a command names."""
+    words = [*command, shutil.which(command[0]) or "", *_PATH_IN_ARGUMENT.findall(" ".join(command))]
+    paths = [*words, *(word.replace(".", "/") + ".py" for word in words)]
+    for folder in filter(os.path.isdir, command):
+        paths += sorted(join(folder, path) for path in walk(Path(folder)) if path.endswith(".py"))
+    # It may also name gigabytes of data.
+    return [crc_of(path) for path in paths if os.path.isfile(path) and os.path.getsize(path) < 100 * MB]
 
 
 class _BuildTester:
@@ -16054,7 +16526,7 @@ class _BuildTester:
         if self.options.timeout != FOREVER:
             timeout = self.options.timeout
         question = [os.getcwd(), self.options.child_command, timeout, self.options.extras]
-        return short_hash(json.dumps(question))
+        return short_hash(json.dumps([*question, _scripts_named_in(self.options.child_command)]))
 
     def _resume(self) -> None:
         earlier = _BISECTION_FORMAT.read_if_intact(self._path)
@@ -16092,7 +16564,7 @@ class _BuildTester:
 
     def _try(self, wheel: Wheel, source: str | None) -> _Verdict:
         try:
-            with self.log.quietly():
+            with self.log.quietly(), point_of_no_return:  # the scratch tree goes in any case
                 self._set_up(wheel, source)
         except ImportFailure as error:
             if not self.import_is_the_test:
@@ -16109,12 +16581,11 @@ class _BuildTester:
         with changing_tree(self.scratch, self.options) as (workspace, sources):
             update = Update.start(workspace, sources, self.options)
             cached = nightly_build(update.search, wheel, self.index_url)
-            update.apply(update.plan(cached, Move(Head(None, source or cached.build.commit))))
-        members = cached.entries[0].members
-        packages = sorted(top_folder_of(name) for name in members if re.fullmatch(r"\w+/__init__\.py", name))
-        hook = _IMPORT_HOOK.format(source=str(self.scratch.source), packages=packages)
-        write_atomically(self.hook_folder / "sitecustomize.py", hook)  # for any Python
-        write_atomically(self.venv.site / "sitecustomize.py", hook)  # for `python -E`
+            workspace = update.apply(update.plan(cached, Move(Head(None, source or cached.build.commit))))
+        workspace.write_import_notes(unbuilt=())
+        packages = (workspace.project.package, *workspace.project.other_packages)
+        hook = _SITE_CUSTOMIZATION.format(source=str(self.scratch.source), packages=packages)
+        write_atomically(self.hook_folder / "sitecustomize.py", hook)
 
     def _run_command(self) -> _Verdict:
         env = {"VIRTUAL_ENV": str(self.venv.path)}
@@ -16122,7 +16593,9 @@ class _BuildTester:
             env[name] = os.pathsep.join(filter(None, [str(folder), os.environ.get(name)]))
         program, *arguments = self.options.child_command
         command = [shutil.which(program, path=env["PATH"]) or program, *arguments]
-        output = run_child(self.log, command, env=env, timeout=self.options.timeout, own_group=True)
+        output = run_child(
+            self.log, command, env=env, timeout=self.options.timeout, own_group=True, log_arguments=False
+        )
         verdict: _Verdict = "bad"
         if output.ok:
             verdict = "good"
@@ -16865,20 +17338,15 @@ def _make_parsers(argv: Sequence[str]) -> tuple[_Parser, Mapping[str, _Parser]]:
             epilog=f"example:\n  {PROGRAM} {command.name} {command.example}",
         )
         if command.name in argv:
-            if command.add_flags:
-                command.add_flags(Flags(subparser))
+            command.add_flags(Flags(subparser))
             Flags(subparser).add_general_flags()
     return parser, subparsers.choices
-
-
-def _before_double_dash(argv: Sequence[str]) -> list[str]:
-    return list(itertools.takewhile(lambda word: word != "--", argv))
 
 
 def _parse_arguments(argv: Sequence[str]) -> Options:
     """Like argparse, this raises SystemExit once it has printed the help or the version."""
     parser, subparsers = _make_parsers(argv)
-    own_arguments = _before_double_dash(argv)
+    own_arguments = before_double_dash(argv)
     child_command = list(argv[len(own_arguments) + 1 :])
     namespace, unknown = parser.parse_known_args(own_arguments)
     command = namespace.command
@@ -16980,6 +17448,7 @@ def _run_command(log: Log, argv: Sequence[str], owns_process: bool) -> int:
     except SystemExit:
         return 0
     log.set_verbosity(options.verbose, options.quiet)
+    log.keep_out_of_files(options.child_command[1:])
     invocation = Invocation(log, options, argv, owns_process)
     invocation.start_folder()
     try:
@@ -16996,10 +17465,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         argv = sys.argv[1:]
     remember_given_secrets(argv)
     log = Log()
-    log.wants_json = "--json" in _before_double_dash(argv)
+    log.wants_json = "--json" in before_double_dash(argv)
     with _tuned_interpreter():
         try:
-            with on_signals(raise_interrupt), borrowing_from_pip():
+            with on_signals(raise_interrupt), point_of_no_return, borrowing_from_pip():
                 return _run_command(log, argv, owns_process)
         except (Exception, KeyboardInterrupt) as error:
             with uninterrupted():
