@@ -1,11 +1,12 @@
 """bisect: planted regressions are found, in few steps, without touching the user's tree."""
 
 import json
+import shlex
 import signal
 
 import pytest
 
-from standins.world import day, version, write
+from standins.world import LAUNCHER, day, version, write
 
 # It notes each run. `OTHER` is the Python regression, the library's content the native one.
 SCRIPT = """\
@@ -112,6 +113,19 @@ def test_it_resumes_after_an_interruption(world, upstream, number, code):
     assert runs(world).count(version(9)) == 1
     assert len(clone.git("worktree", "list").split("\n")) == 1
     assert "nightly.py" not in (clone / ".git/info/exclude").read_text()
+
+
+@pytest.mark.posix
+@pytest.mark.parametrize("words", ["python repro.py", "python -m repro", "sh -c 'python repro.py'"])
+def test_it_does_not_resume_once_the_script_has_changed(tree, upstream, words):
+    upstream.publish(19)
+    stop = "import os, torch\nif torch.VALUE == 'source 19': os.killpg(int(open('../group').read()), 15)"
+    write(tree.path, {"repro.py": stop})
+    launcher = ("sh", "-c", 'echo $$ > ../group; exec "$@"', "sh", *LAUNCHER)
+    arguments = ("bisect", "--good", day(18), "--", *shlex.split(words))
+    tree.run(*arguments, code=130, launcher=launcher, start_new_session=True)
+    write(tree.path, {"repro.py": "exit(1)"})
+    assert "should be good, but is bad" in tree.run(*arguments, code=1).stderr
 
 
 @pytest.mark.fast

@@ -111,13 +111,13 @@ def test_where_a_download_is_needed_one_line_names_the_command(hooked, upstream)
     assert line.startswith("others have changed native sources since the build: `nightly.py pull --restack`")
 
 
-def test_a_fetched_pull_request_on_a_later_main_is_told_from_the_users_own_change(hooked, upstream):
+def test_a_branch_on_a_later_main_is_told_from_the_users_own_change(hooked, upstream):
     hooked.git("switch", "-c", "mine")
     write(hooked.path, {"torch/csrc/op.cpp": "// Mine\n"})
     hooked.git("config", "user.email", "me@example.invalid")
     hooked.git("commit", "--all", "-m", "Mine")
     upstream.commit({"torch/csrc/op.cpp": "// Later\n"})
-    hooked.git("fetch", "--refmap=", "origin", "main:theirs")
+    hooked.git("fetch", "origin", "main:theirs")
     (line,) = said_by_hooks(hooked, "switch", "theirs")
     assert line.startswith("others have changed native sources")
     assert said_by_hooks(hooked, "switch", "mine") == []

@@ -1,6 +1,7 @@
 """run: a command in this tree's venv, with the binaries for HEAD."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -65,6 +66,77 @@ def test_a_version_py_from_lint_is_restored_quietly(tree):
     write(tree.path, {"torch/version.py": "__version__ = '2.15.0a0+git1234567'\n"})
     done = tree.run("run", "--", *SEES)
     assert (done.stdout.split()[-1], done.stderr) == (tree.status()["version"], "")
+
+
+def test_a_build_that_was_taken_for_want_of_a_newer_one_gives_way(world, tree, upstream):
+    upstream.publish(19, {"torch/csrc/op.cpp": "// 19\n"})
+    tree.git("pull", "origin", "main")
+    tree.run("sync", "--offline")
+    world.clone(upstream, "other").run("checkout")
+    assert binaries_seen_by(tree) == "cpu 19"
+
+
+def test_after_a_soft_reset_the_binaries_fit_the_files(tree, upstream):
+    upstream.publish(19, {"torch/csrc/op.cpp": "// 19\n"})
+    tree.run("pull")
+    tree.git("reset", "--soft", upstream.commits[18])
+    assert binaries_seen_by(tree) == "cpu 19"
+
+
+def test_a_second_torch_and_another_version_of_a_pin_are_put_right(world, clone, upstream):
+    world.release("triton", "1"), world.release("triton", "2")
+    upstream.publish(19, requires=("triton==2",))
+    clone.run("checkout")
+    clone.install(world.release("torch", "2.0", requires=["triton==1"]))
+    assert "put back triton 2" in clone.run("run", "--", *SEES).stderr
+    assert (clone.installed()["triton"], clone.status()["problems"]) == ("2", [])
+
+
+def test_a_pin_that_cannot_be_met_without_a_network_is_refused(world, tree):
+    tree.program("pip", "uninstall", "-y", "dep")
+    shutil.rmtree(world.root / "uv")
+    assert "does not meet the requirement dep" in tree.refuses("run", "--", *SEES)
+
+
+def test_a_venv_that_another_tree_has_taken_is_refused(world, tree, upstream):
+    other = world.clone(upstream, "other")
+    other.run("checkout", "-p", tree / "venv")
+    assert f"now has the torch of {other.path}" in tree.refuses("run", "--", *SEES)
+
+
+@pytest.mark.posix
+@pytest.mark.parametrize(
+    ("start", "is_foreign"),
+    [
+        ("#!{other}", True),
+        ("#!{other} -E", True),
+        ("#!/bin/sh\n'''exec' '{other}' \"$0\"\n' '''", True),
+        ('#!/usr/bin/env bash\nset -e\nexec "/home/me/.pyenv/libexec/pyenv" exec "$0"', True),
+        ("#!/usr/bin/env python3", False),
+        ("#!{own}", False),
+        ("#!/bin/sh\n# Not /usr/bin/python3 at all", False),
+    ],
+)
+def test_a_script_for_another_python_is_refused(world, tree, start, is_foreign):
+    world.fake_program("tool", "")
+    write(world.root, {"programs/tool": start.format(other=sys.executable, own=tree / "venv/bin/python") + "\n"})
+    done = tree.run("run", "--", "tool", code=int(is_foreign))
+    assert ("and not on the venv's Python" in done.stderr) == is_foreign
+
+
+def test_an_edit_that_cannot_be_built_is_refused_unless_no_build_is_given(tree):
+    write(tree.path, {"CMakeLists.txt": ""})
+    assert "`nightly.py run --no-build`" in tree.refuses("run", "--", *SEES)
+    assert "cpu 18" in tree.run("run", "--no-build", "--", *SEES).stdout
+
+
+@pytest.mark.posix
+def test_from_a_hook_of_the_users_it_runs_its_command(world, tree, upstream):
+    tree.commit({"mine.txt": ""})
+    upstream.publish(19)
+    tree.hook_once("pre-merge-commit", f"{sys.executable} {TOOL} run -- touch ../ran")
+    tree.run("pull")
+    assert (world.root / "ran").exists()
 
 
 @pytest.mark.posix

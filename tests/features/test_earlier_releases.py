@@ -43,7 +43,7 @@ def old_tree(world, clone, upstream, first):
 
 def without_marks(tree):
     *git, files = tree.state()
-    marks = ("/INSTALLER", "/REQUESTED", "/RECORD")
+    marks = ("/INSTALLER", "/REQUESTED", "/RECORD", "/_nightly_torch.py", "/nightly-torch_hook.pth")
     return git, {path: digest for path, digest in files.items() if not path.endswith(marks)}
 
 
@@ -60,10 +60,10 @@ def test_its_tree_needs_only_marks_on_its_packages_and_rolls_back(old_tree, firs
 
 @pytest.mark.parametrize("commit", [FIRST_RELEASE, SECOND_RELEASE])
 def test_what_it_installed_for_a_build_goes_and_the_users_packages_stay(world, clone, upstream, commit):
-    for name in ("blas", "mine", "extra"):
+    for name in ("nvidia-blas", "mine", "extra"):
         world.release(name, "1")
-    world.release("toolkit", "1", requires=["blas"])
-    upstream.publish(19, requires=("toolkit==1",))
+    world.release("cuda-toolkit", "1", requires=["nvidia-blas"])
+    upstream.publish(19, requires=("cuda-toolkit==1",))
     clone.run("checkout", "-b", "work", "--with", "extra", **release(world, commit))
     clone.install("mine")
     upstream.publish(20, requires=())
@@ -71,7 +71,7 @@ def test_what_it_installed_for_a_build_goes_and_the_users_packages_stay(world, c
     assert sorted(clone.installed()) == ["extra", "mine", "pip", "torch"]
     clone.run("rollback", "--offline")
     upstream.publish(21, requires=())
-    assert "Uninstalled blas, toolkit" in clone.run("pull").stderr
+    assert "Uninstalled cuda-toolkit, nvidia-blas" in clone.run("pull").stderr
 
 
 def test_a_package_of_the_users_that_the_second_release_upgraded_stays_theirs(world, clone, upstream, second):

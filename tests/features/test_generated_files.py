@@ -1,6 +1,7 @@
 """Placed files that contributors change: headers through their sources, stubs and version.py by generators."""
 
 import os
+from pathlib import Path
 
 import pytest
 
@@ -116,14 +117,36 @@ def test_a_version_py_from_lint_is_restored_without_a_word(dev):
     assert (dev.status()["problems"], (dev / "nightly/saved").exists()) == ([], False)
 
 
-def test_a_line_says_what_is_stale_when_headers_change(dev, upstream):
-    note = "headers have changed: rebuild your C++ extensions from scratch, and delete Inductor's cache"
+CACHES = "import os, torch; print(os.environ['TORCHINDUCTOR_CACHE_DIR'], os.environ['TORCH_EXTENSIONS_DIR'])"
+
+
+def test_code_that_torch_compiles_is_kept_apart_by_build_and_edited_headers(dev, upstream):
+    seen = [dev.python(CACHES)]
     write(dev.path, {SOURCE: "edited"})
-    assert note in dev.run("sync").stderr
-    (dev / "torch/include/api.h").unlink()
-    assert note not in dev.run("sync").stderr
-    upstream.publish(20, generated=GENERATED | {"torch/include/api.h": "// Another ABI\n"})
-    assert note in dev.run("pull", "--autostash").stderr
+    dev.run("sync")
+    seen.append(dev.python(CACHES))
+    write(dev.path, {SOURCE: "edited again"})
+    seen.append(dev.python(CACHES))
+    dev.git("restore", SOURCE)
+    dev.run("sync")
+    assert dev.python(CACHES) == seen[0]
+    upstream.publish(20, generated=GENERATED)
+    dev.run("pull")
+    seen.append(dev.python(CACHES))
+    assert len(set(" ".join(seen).split())) == 8
+    assert dev.python(CACHES, env={"TORCHINDUCTOR_CACHE_DIR": "mine"}).split()[0] == "mine"
+
+
+def test_that_code_goes_with_its_build(dev, upstream):
+    folders = []
+    for number in (20, 21):
+        folders.append(Path(dev.python(CACHES).split()[0]))
+        write(folders[-1], {"kernel.so": ""})
+        upstream.publish(number, generated=GENERATED)
+        dev.run("pull")
+    assert [folder.exists() for folder in folders] == [False, True]  # `rollback` may return to the second
+    dev.run("clean")
+    assert not folders[1].exists()
 
 
 def test_only_the_users_own_header_edits_go_live(dev, upstream):

@@ -15,10 +15,10 @@ def cached(world, name):
 
 
 @pytest.mark.fast
-def test_binaries_are_linked_and_python_files_copied(world, tree):
-    for name in ("torch/lib/libtorch.so", "torch/include/api.h", "torch/bin/helper"):
-        assert (tree / name).samefile(cached(world, name))
-    assert not (tree / "torch/version.py").samefile(cached(world, "torch/version.py"))
+def test_binaries_are_linked_and_text_is_copied(world, tree):
+    assert (tree / "torch/lib/libtorch.so").samefile(cached(world, "torch/lib/libtorch.so"))
+    for name in ("torch/version.py", "torch/include/api.h", "torch/bin/helper"):
+        assert not (tree / name).samefile(cached(world, name))
     assert os.access(tree / "torch/bin/helper", os.X_OK)
 
 

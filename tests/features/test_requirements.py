@@ -120,7 +120,7 @@ def test_what_only_the_last_build_needed_goes_with_it(world, clone, upstream, cu
     clone.install("--no-deps", world.release("jax", "1", requires=["nvjitlink-cu12"]))
     upstream.publish(22, requires=())
     clone.run("checkout", "--installer", installer)
-    assert sorted(clone.installed()) == ["jax", "nvjitlink-cu12", "pip", "torch"]
+    assert sorted(clone.installed()) == ["dep", "jax", "nvjitlink-cu12", "pip", "torch"]
 
 
 def test_the_users_libraries_for_another_cuda_stay_and_get_a_warning(world, clone, upstream, cuda):
@@ -144,28 +144,40 @@ def test_the_users_library_that_ours_wrote_over_is_installed_again(clone, upstre
 
 
 @both_installers
-def test_only_our_own_requirements_go_and_a_line_names_them(world, tree, upstream, installer):
-    for name in ("ours", "same", "older"):
+def test_only_our_own_gpu_requirements_go_and_a_line_names_them(world, tree, upstream, installer):
+    names = ("nvidia-ours", "nvidia-same", "nvidia-older", "ordinary")
+    for name in names:
         world.release(name, "1"), world.release(name, "2")
-    tree.install("same==2", "older==1")
-    upstream.publish(19, requires=("ours==2", "same==2", "older==2"))
+    tree.install("nvidia-same==2", "nvidia-older==1")
+    upstream.publish(19, requires=[f"{name}==2" for name in names])
     tree.run("pull", "--installer", installer)
     upstream.publish(20, requires=())
-    assert "Uninstalled ours, which nothing needs" in tree.run("pull", "--installer", installer).stderr
-    assert (tree.installed()["same"], tree.installed()["older"]) == ("2", "2")
+    assert "Uninstalled nvidia-ours, which nothing needs" in tree.run("pull", "--installer", installer).stderr
+    assert [tree.installed().get(name) for name in names] == [None, "2", "2", "2"]
     tree.program("pip", "check")
 
 
-@pytest.mark.parametrize("requires", [("a==1",), ("a==1", "b==2")], ids=["removed", "upgraded"])
-def test_a_file_that_a_staying_package_lists_stays(world, tree, upstream, requires):
-    for name in "ab":
-        world.release(name, "1", {"nvidia/__init__.py": "", f"nvidia/lib{name}.so": name})
-    world.release("b", "2")
-    upstream.publish(19, requires=("a==1", "b==1"))
-    tree.run("pull")
-    upstream.publish(20, requires=requires)
-    tree.run("pull")
-    assert sorted(path.name for path in tree.site.glob("nvidia/*")) == ["__init__.py", "liba.so"]
+@pytest.mark.parametrize("successor", [[], ["nvidia-b==2"]], ids=["removed", "upgraded"])
+@pytest.mark.parametrize("content", ["a", "b"], ids=["the same", "another"])
+def test_a_staying_package_ends_with_its_own_content_of_a_shared_file(world, tree, upstream, successor, content):
+    world.release("nvidia-a", "1", {"nvidia/__init__.py": "a", "nvidia/liba.so": ""})
+    world.release("nvidia-b", "1", {"nvidia/__init__.py": content, "nvidia/libb.so": ""})
+    world.release("nvidia-b", "2")
+    for number, more in enumerate([[], ["nvidia-b==1"], successor], start=19):
+        upstream.publish(number, requires=["nvidia-a==1", *more])
+        tree.run("pull")
+    assert {path.name: path.read_text() for path in tree.site.glob("nvidia/*.*")} == {"__init__.py": "a", "liba.so": ""}
+
+
+def test_uv_serves_two_indexes_of_pips_and_a_namesake_still_loses(world, clone, upstream):
+    for name in ("corp", "triton"):
+        world.list_release(pack(world.root / "private", name, "1.0", {f"{name}.py": ""}), "/private")
+        world.release(name, "2.0")
+    upstream.publish(19, requires=("triton==2.0",))
+    env = {"PIP_EXTRA_INDEX_URL": f"{world.pypi.url}/private"}
+    clone.run("checkout", "--with", "corp", "--installer", "uv", env=env)
+    assert (clone.installed()["corp"], clone.installed()["triton"]) == ("1.0", "2.0")
+    assert "index-strategy" in clone.refuses("sync", "--fresh", "-y", env=env | {"UV_INDEX_STRATEGY": "first-index"})
 
 
 @pytest.mark.posix

@@ -65,7 +65,7 @@ def test_the_users_earlier_package_outlives_a_companion(world, tree, command):
     before = tree.installed()
     tree.run("pull", "--with", "torchvision")
     tree.run(*command.split())
-    assert tree.installed() == before
+    assert tree.installed() == before | ({} if command == "rollback" else {"codecs": "1.0"})
 
 
 @pytest.mark.parametrize("helper", ["helper", "helper==1.0"])

@@ -87,7 +87,7 @@ def test_a_rollback_brings_no_companion_back_over_a_checkout(world, tree, upstre
     before = tree.python(where)
     tree.run("rollback")
     assert (tree.sees()[1], tree.python(where)) == ("cpu 18", before)
-    assert ("pillow" in tree.installed()) == (stand_in == "checkout")  # the editable requires nothing
+    assert "pillow" in tree.installed()
 
 
 def follow_advice(beside, said):

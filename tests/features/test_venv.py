@@ -171,9 +171,11 @@ def test_with_adds_a_package_that_needs_torch(world, clone, installer):
     assert "is not a requirement" in clone.refuses("sync", "--with=--index-url=x")
 
 
-def test_an_import_from_elsewhere_is_no_success(world, clone):
+def test_an_import_from_elsewhere_is_no_success(world, tree, upstream):
     write(world.root, {"shadow/torch/__init__.py": ""})
-    assert "not this checkout" in clone.refuses("checkout", env={"PYTHONPATH": str(world.root / "shadow")})
+    write(tree.site, {"a.pth": f"import sys; sys.path.insert(0, {str(world.root / 'shadow')!r}); import torch\n"})
+    upstream.publish(19)
+    assert "not this checkout" in tree.refuses("pull")
 
 
 @pytest.mark.posix

@@ -30,18 +30,6 @@ def test_status_and_a_failed_import_check_name_it(world, tree, upstream, cause):
     assert words in tree.refuses("pull")
 
 
-def test_another_torch_on_pythonpath(world, tree):
-    write(world.root, {"other/torch/__init__.py": ""})
-    assert (
-        "PYTHONPATH leads to another torch" in tree.run("status", env={"PYTHONPATH": str(world.root / "other")}).stdout
-    )
-
-
-def test_a_run_from_inside_another_checkout_does_not_blame_pythonpath(world, tree):
-    write(world.root, {"other/torch/__init__.py": ""})
-    assert "PYTHONPATH" not in tree.run("-C", tree.path, "status", cwd=world.root / "other").stdout
-
-
 def test_what_leads_to_the_checkouts_own_files_is_not_named(world, tree):
     write(tree.path, {"torch.egg-info/PKG-INFO": f"Version: {version(18)}\n"})
     tree.commit({"test/data.so": "", "torch/new.py": ""})

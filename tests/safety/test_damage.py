@@ -102,7 +102,7 @@ def test_a_python_that_was_upgraded_under_the_venv(clone, upstream, other_python
 
 
 def test_a_new_clone_does_not_get_the_zeros(world, tree, upstream):
-    zero(tree / "torch/include/api.h")
+    zero(next(world.cache.glob("v1/wheels/*/files/torch/include/api.h")))
     second = world.clone(upstream, "second")
     assert "Repairing 1 altered file" in second.run("checkout").stderr
     assert (second / "torch/include/api.h").read_text() == "// The same every day\n"

@@ -38,7 +38,7 @@ def test_a_gzipped_page_is_read_and_a_bomb_is_not(world, clone):
     world.index.files[PAGE] = gzip.compress(world.index.files[PAGE].encode())
     assert version(18) in clone.run("list").stdout
     world.index.files[PAGE] = gzip.compress(bytes(70_000_000), 1)
-    assert "the limit for a page" in clone.refuses("list")
+    assert "is over 64 MB, the limit" in clone.refuses("list")
 
 
 def test_json_pages_are_read(world, clone, upstream):

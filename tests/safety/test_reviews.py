@@ -50,6 +50,16 @@ def test_the_tools_are_those_of_the_builds_commit(world, tree, upstream):
     assert {"known", "stranger"} & tree.installed().keys() == {"known"}
 
 
+@pytest.mark.parametrize("installer", ["pip", "uv"])
+def test_an_installer_does_not_import_it(world, tree, upstream, code, installer):
+    push(upstream, {"sitecustomize.py": code})
+    tree.run("checkout", "--pr", "7")
+    world.release("more", "1")
+    upstream.publish(19, requires=("more",))
+    tree.run("checkout", "--pr", "7", "--installer", installer)
+    assert (tree.site / "more").is_dir()
+
+
 def test_its_settings_do_not_reach_the_installer(world, tree, upstream):
     theirs = world.root / "theirs"
     theirs.mkdir()

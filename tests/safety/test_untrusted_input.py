@@ -104,7 +104,7 @@ def test_the_limit_on_the_directory(clone, upstream):
 
 def test_the_limit_on_a_page(world, clone):
     world.index.files["/whl/nightly/cpu/torch/"] = bytes(nightly._PAGE_LIMIT + 1)
-    assert "the limit for a page" in clone.refuses("checkout")
+    assert "is over 64 MB, the limit" in clone.refuses("checkout")
 
 
 def test_a_page_cannot_lead_to_a_local_file_or_name_a_path(world, clone, upstream):

@@ -14,12 +14,12 @@ from standins.world import write
 MARKERS = nightly.Python.running().markers
 # What each package requires. A version N of one pins version N of those with `==`.
 INDEX = {
-    "toolkit": ["blas==", "dnn=="],
-    "dnn": ["blas"],
-    "blas": [],
+    "cuda-toolkit": ["blas-cu13==", "dnn-cu13=="],
+    "dnn-cu13": ["blas-cu13"],
+    "blas-cu13": [],
     "sympy": ["mpmath"],
     "mpmath": [],
-    "jax": ["blas"],
+    "jax": ["blas-cu13"],
 }
 
 
@@ -45,7 +45,7 @@ class MadeUpVenv:
     def put(self, name, version, mark="users"):
         """As an installer does."""
         nightly._swap_packages(self.venv, nightly.PackageChanges(uninstall=[name]))
-        info = f"{name}-{version}.dist-info"
+        info = f"{name.replace('-', '_')}-{version}.dist-info"
         requires = "".join(f"Requires-Dist: {text}\n" for text in requirements_of(name, version))
         files = {f"{name}.py": version, f"{info}/METADATA": f"Name: {name}\n{requires}", f"{info}/INSTALLER": "uv"}
         rows = "".join(record_row(*file) + "\n" for file in files.items())
@@ -88,14 +88,19 @@ def venv(tmp_path):
 @pytest.mark.parametrize(
     ("marks", "needs", "going"),
     [
-        ({"sympy": "requirement", "mpmath": "requirement"}, [], ["mpmath", "sympy"]),
-        ({"sympy": "requirement", "mpmath": "requirement"}, ["sympy"], []),
-        ({"sympy": "requirement", "mpmath": "users"}, [], ["sympy"]),
-        ({"sympy": "adjusted", "mpmath": "requirement"}, [], []),
-        ({"sympy": "requested", "mpmath": "requirement"}, [], []),
-        ({"toolkit": "requirement", "blas": "requirement", "dnn": "requirement"}, ["toolkit==2"], ["blas", "dnn"]),
-        ({"toolkit": "users", "blas": "requirement", "dnn": "users"}, ["toolkit==2"], []),
-        ({"toolkit": "requirement", "blas": "requirement", "jax": "users"}, [], ["toolkit"]),
+        ({"sympy": "requirement", "mpmath": "requirement"}, [], []),
+        ({"dnn-cu13": "requirement", "blas-cu13": "requirement"}, [], ["blas-cu13", "dnn-cu13"]),
+        ({"dnn-cu13": "requirement", "blas-cu13": "requirement"}, ["dnn-cu13"], []),
+        ({"dnn-cu13": "requirement", "blas-cu13": "users"}, [], ["dnn-cu13"]),
+        ({"dnn-cu13": "adjusted", "blas-cu13": "requirement"}, [], []),
+        ({"dnn-cu13": "requested", "blas-cu13": "requirement"}, [], []),
+        (
+            {"cuda-toolkit": "requirement", "blas-cu13": "requirement", "dnn-cu13": "requirement"},
+            ["cuda-toolkit==2"],
+            ["blas-cu13", "dnn-cu13"],
+        ),
+        ({"cuda-toolkit": "users", "blas-cu13": "requirement", "dnn-cu13": "users"}, ["cuda-toolkit==2"], []),
+        ({"cuda-toolkit": "requirement", "blas-cu13": "requirement", "jax": "users"}, [], ["cuda-toolkit"]),
     ],
 )
 def test_what_goes(venv, marks, needs, going):
@@ -109,33 +114,33 @@ def test_what_goes(venv, marks, needs, going):
     ("before", "version", "requested", "after"),
     [
         (None, "1", [], "requirement"),
-        (None, "1", ["blas"], "requested"),
+        (None, "1", ["blas-cu13"], "requested"),
         ("requirement", "2", [], "requirement"),
-        ("requirement", "1", ["blas"], "requested"),
+        ("requirement", "1", ["blas-cu13"], "requested"),
         ("requested", "2", [], "requested"),
-        ("users", "1", ["blas"], "users"),
+        ("users", "1", ["blas-cu13"], "users"),
         ("users", "2", [], "adjusted"),
         ("adjusted", "1", [], "adjusted"),
     ],
 )
 def test_the_mark_after_an_install(venv, before, version, requested, after):
     if before:
-        venv.put("blas", "1", before)
-    ownership = nightly.Ownership(venv.marks, nightly.versions_of(venv.dists), {}, requested, ["blas"])
-    venv.put("blas", version)
+        venv.put("blas-cu13", "1", before)
+    ownership = nightly.Ownership(venv.marks, nightly.versions_of(venv.dists), {}, requested, ["blas-cu13"])
+    venv.put("blas-cu13", version)
     venv.put("meanwhile", "1")
     ownership.write_marks(venv.venv, MARKERS)
-    assert venv.marks == {"blas": after, "meanwhile": "users"}
+    assert venv.marks == {"blas-cu13": after, "meanwhile": "users"}
 
 
 @pytest.mark.parametrize("marks", [["requested"], ["requested", "requirement"], ["requirement", "adjusted"]])
 def test_a_mark_keeps_the_record_valid_and_writes_through_no_link(venv, marks):
-    venv.put("blas", "1")
-    info = venv.dists["blas"].info
+    venv.put("blas-cu13", "1")
+    info = venv.dists["blas-cu13"].info
     originals = {path.name: path.read_bytes() for path in info.iterdir()}
     nightly.swap_files(venv.venv.path / "cache", (), info, originals)
     for mark in marks:
-        nightly._write_mark(venv.dists["blas"], mark)
+        nightly._write_mark(venv.dists["blas-cu13"], mark)
     files = [path for path in venv.site.rglob("*") if path.is_file() and path.name != "RECORD"]
     rows = [record_row(path.relative_to(venv.site).as_posix(), path.read_bytes()) for path in files]
     assert sorted((info / "RECORD").read_text().splitlines()) == sorted([*rows, f"{info.name}/RECORD,,"])
@@ -143,7 +148,7 @@ def test_a_mark_keeps_the_record_valid_and_writes_through_no_link(venv, marks):
 
 
 VERSIONS = st.sampled_from("123")
-BUILDS = st.dictionaries(st.sampled_from(["toolkit", "sympy", "mpmath"]), VERSIONS)
+BUILDS = st.dictionaries(st.sampled_from(["cuda-toolkit", "sympy", "mpmath"]), VERSIONS)
 EVENTS = st.one_of(
     st.tuples(st.just("user"), st.tuples(st.sampled_from(list(INDEX)), VERSIONS)),
     st.tuples(st.sampled_from(["pull", "rollback"]), BUILDS),
@@ -152,7 +157,7 @@ EVENTS = st.one_of(
 
 @settings(max_examples=60)
 @given(st.lists(EVENTS, min_size=4, max_size=10))
-def test_what_the_user_installed_never_disappears_and_nothing_needless_of_ours_stays(events):
+def test_what_the_user_installed_never_disappears_and_no_needless_gpu_package_of_ours_stays(events):
     with tempfile.TemporaryDirectory() as folder:
         venv = MadeUpVenv(folder)
         users = set()
@@ -165,4 +170,5 @@ def test_what_the_user_installed_never_disappears_and_nothing_needless_of_ours_s
             assert users <= venv.dists.keys()
             assert nightly.unmet_requirements(needs, venv.dists, MARKERS) == []
             if kind == "pull":
-                assert venv.dists.keys() <= nightly.reachable_names([*needs, *users], venv.dists, MARKERS)
+                needed = nightly.reachable_names([*needs, *users], venv.dists, MARKERS)
+                assert venv.dists.keys() - needed <= {"sympy", "mpmath"}

@@ -90,11 +90,20 @@ def tools_of(files):
             },
             "ruff==1",
         ),
+        ({"requirements.txt": "spin\n" + "-r requirements.txt\n" * 60}, "spin"),
+        (
+            {"tools/linter/adapters/s3_init_config.json": '"/mac/15.0.6/clang-tidy" "/linux64/17.0.6/clang-tidy"'},
+            "clang-tidy<=17.0.6,>=17",
+        ),
         ({"test/run_test.py": "import pkg_resources\nneeded = ['pytest-xdist']\n"}, "setuptools<82 pytest-xdist"),
     ],
 )
 def test_the_tools_that_a_checkout_asks_for(files, tools):
     assert tools_of(files) == set(tools.split())
+
+
+def build_of(version):
+    return nightly.Build(version, "cpu", "", (nightly.Wheel(f"torch-{version}-py3-none-any.whl", ""),))
 
 
 def test_the_build_wins_over_a_tools_pin():
@@ -114,13 +123,13 @@ def test_the_build_wins_over_a_tools_pin():
 )
 def test_a_tool_follows_its_pin_unless_the_user_chose_a_version(installed, mark, last_time, install, keep, warns):
     dists = {"ruff": Package("ruff", installed)} if installed else {}
-    target = SimpleNamespace(tools=["ruff==2"])
+    target = SimpleNamespace(tools=["ruff==2"], build=build_of("1"))
     plan = nightly._plan_tools(nightly.Receipt(tools=(last_time,)), target, dists, {"ruff": mark}, retry_failed=False)
     assert (plan.install, plan.keep, bool(plan.users_choice)) == (install, keep, warns)
 
 
 @pytest.mark.parametrize(("version", "retry", "install"), [("1", False, []), ("1", True, ["x"]), ("2", False, ["x"])])
 def test_a_tool_that_failed_is_tried_again_by_sync_or_with_another_build(version, retry, install):
-    receipt = nightly.Receipt(build=SimpleNamespace(version="1"), failed_tools=("x",))
-    target = SimpleNamespace(tools=["x"], build=SimpleNamespace(version=version))
+    receipt = nightly.Receipt(build=build_of("1"), failed_tools=("x",))
+    target = SimpleNamespace(tools=["x"], build=build_of(version))
     assert nightly._plan_tools(receipt, target, VENV, {}, retry).install == install
