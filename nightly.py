@@ -1183,6 +1183,7 @@ class Log:
             self.warn(f"cannot write the step's outputs: {error}")
 
 
+_STEPS_DONE = re.compile(r"\[[1-9][0-9]*/[0-9]+\]")
 _PROGRESS_LINE_EVERY = 5  # seconds, where there is no terminal to draw on
 
 
@@ -1241,8 +1242,11 @@ class ChildMeter:
         now = time.monotonic()
         console = self.log.console
         text = f"{now - self._began:.0f} s so far"
+        if steps := _STEPS_DONE.match(last_line):
+            done, total = numbers_in(steps[0])
+            text += f", about {(now - self._began) / done * (total - done):.0f} s left"
         if last_line:
-            text += f": {printable(last_line)[:60]}"
+            text += f": {printable(last_line)[:80]}"
         if console.is_live:
             # A download's bar is drawn more often, and so keeps the line while it lasts.
             if now - console.progress_shown_at >= 0.25 and self.log.verbosity != _QUIET:
@@ -1589,6 +1593,7 @@ _NATIVE_SOURCES = r"""
     | (cmake|third_party) / .*
     | \.gitmodules
 """
+_CMAKE_FILES = r"(.*/)? CMakeLists\.txt | .*\.cmake | cmake/.*"
 _NEVER_IN_A_WHEEL = r"""
     (test|docs|benchmarks|examples|android|ios) / .*
     | .* \. (md|rst)
@@ -1611,8 +1616,12 @@ def _verbose_pattern(text: str) -> re.Pattern[str]:
     return re.compile(text, re.VERBOSE)
 
 
+def _matches(pattern: str, text: str) -> bool:
+    return _verbose_pattern(pattern).fullmatch(text) is not None
+
+
 def is_gpu_package(distribution: str) -> bool:
-    return _verbose_pattern(_GPU_PACKAGES).fullmatch(distribution) is not None
+    return _matches(_GPU_PACKAGES, distribution)
 
 
 class _RequiredFile(NamedTuple):
@@ -1654,44 +1663,76 @@ class _ToolFiles(NamedTuple):
     test_plugins: tuple[str, ...] = ("pytest-xdist", "pytest-rerunfailures", "pytest-flakefinder")
 
 
-class SourceKind(NamedTuple):
+class _SourceKind(NamedTuple):
     """Sources that `build` compiles alike."""
 
-    pattern: str
-    libraries: tuple[str, ...]  # those that may hold their code; a build without the first has none of it
-    flags: tuple[str, ...] = ()
+    pattern: str  # for the path and, after a space, the name of the list that has it in `Recipe.source_lists`
+    library: str | None = None  # that most likely holds them; None if they cannot be replaced
+    families: tuple[str, ...] = LINUX.families  # of the builds that have them
     is_cpu_kernel: bool = False  # compiled once for each CPU capability
-    is_cuda: bool = False
+
+
+class CodeGenerator(NamedTuple):
+    """A script that writes sources of the libraries."""
+
+    title: str
+    inputs: str  # a pattern
+    module: str  # to run at the root
+    flags: tuple[str, ...]  # each is given only if the module's source knows it
+
+    def reads(self, path: str) -> bool:
+        return _matches(self.inputs, path)
 
 
 class Recipe(NamedTuple):
-    """How `build` compiles single files against a wheel."""
+    """How `build` replaces single files of a wheel's libraries."""
 
     module: str  # a pattern for the extension module, which loads the libraries
-    probe: str  # Python code that prints the fields of a BuildConfig
-    kinds: tuple[SourceKind, ...]  # the first whose pattern matches counts
-    exclusions: Mapping[str, str]  # patterns for sources that it cannot build, each with the reason
-    flags: tuple[str, ...]  # those that the build does not tell
-    nvcc_flags: tuple[str, ...]
+    module_init: str  # its entry point
+    libraries: tuple[str, ...]  # those that it loads
+    source_folders: str  # separated by spaces, with all their sources, and all the generators' input
+    source_lists: str  # a file that lists some sources by library
+    kinds: tuple[_SourceKind, ...]  # the first whose pattern matches counts
+    refusals: Mapping[str, str]  # patterns for files that it cannot take, each with the reason
+    cmake_files: str  # a pattern for those that set the libraries' macros
+    generators: tuple[CodeGenerator, ...]
+    operator_list: str  # a pattern for the generated header that numbers the operators
+    used_outside: str  # a pattern for the headers that the GPU libraries' submodules include
+    probe: str  # Python code that prints the fields of a `_BuildConfig`
+    configure: str  # Python code that writes more headers into the folder that it is given
     capability_flags: Mapping[str, tuple[str, ...]]  # lowest first
     capability_variable: str
-    wheel_includes: tuple[str, ...]
-    tree_includes: tuple[str, ...]  # globs
-    header_additions: Mapping[str, str]  # code that is read after each of these headers
-    caller_folders: tuple[str, ...]  # with all the code, and all the generators' input, that can name a function
-    cuda_registrations: str  # a pattern for the symbols that a CUDA source must not use while it is loaded
+    capability_function: str  # returns the position of the capability in use
+    tree_includes: tuple[str, ...]
+    wheel_headers: str
+    other_includes: str  # globs, separated by spaces
+    venv_includes: tuple[str, ...]  # globs, for a CUDA build
+    header_sources: Mapping[str, str]  # patterns for headers that may be missing, each with the remedy
+    submodules: Mapping[str, str]  # each with a pattern for its headers
 
-    def kind_of(self, path: str) -> SourceKind | None:
-        return first(kind for kind in self.kinds if _verbose_pattern(kind.pattern).fullmatch(path))
+    def kind_of(self, text: str) -> _SourceKind:
+        return first(kind for kind in self.kinds if _matches(kind.pattern, text)) or _SourceKind(".*")
 
-    def exclusion_of(self, path: str) -> str | None:
-        return first(reason for text, reason in self.exclusions.items() if _verbose_pattern(text).fullmatch(path))
+    def refusal_of(self, path: str) -> str | None:
+        return first(reason for pattern, reason in self.refusals.items() if _matches(pattern, path))
 
-    def is_cuda_library(self, library: str) -> bool:
-        return any(kind.is_cuda and library in kind.libraries for kind in self.kinds)
+    def is_cmake_file(self, path: str) -> bool:
+        return _matches(self.cmake_files, path)
 
-    def is_cuda_registration(self, symbol: str) -> bool:
-        return _verbose_pattern(self.cuda_registrations).fullmatch(symbol) is not None
+    def is_used_outside(self, path: str) -> bool:
+        return _matches(self.used_outside, path)
+
+    def cause_of_many(self, changed: Iterable[str]) -> str:
+        if any(_matches(self.operator_list, path) for path in changed):
+            return ", as a new operator changes headers that nearly everything includes"
+        return ""
+
+    def source_of(self, header: str) -> str | None:
+        """Return how to get a header that is missing."""
+        if name := first(name for name, pattern in self.submodules.items() if _matches(pattern, header)):
+            command = f"git submodule update --init --recursive --depth=1 third_party/{name}"
+            return f"{header} is in a submodule: run `{command}`."
+        return first(remedy for pattern, remedy in self.header_sources.items() if _matches(pattern, header))
 
 
 class Project(NamedTuple):
@@ -1746,14 +1787,25 @@ class Project(NamedTuple):
 
     def has_own_requirement(self, distribution: str) -> bool:
         """May only the build's index supply it?"""
-        return _verbose_pattern(self.own_requirements).fullmatch(distribution) is not None
+        return _matches(self.own_requirements, distribution)
 
     def is_native(self, path: str) -> bool:
         if self.native_sources is None:
             return False
-        if _verbose_pattern(_NEVER_IN_A_WHEEL).fullmatch(path):
+        return _matches(self.native_sources, path) and not _matches(_NEVER_IN_A_WHEEL, path)
+
+    def may_be_compiled_into(self, family: str, path: str) -> bool:
+        """Return whether the libraries of that kind of build may depend on a native source."""
+        if self.generator_commands([path]):
             return False
-        return _verbose_pattern(self.native_sources).fullmatch(path) is not None
+        if HOST is not LINUX or not self.recipe:
+            return True
+        return family in self.recipe.kind_of(path).families
+
+    def placed_copies_of(self, source: str) -> list[str]:
+        """Return the paths at which the wheel may have a copy of a source."""
+        folders = [folder for folder in self.live_folders if source.startswith(folder.source)]
+        return [folder.placed + source.removeprefix(folder.source) for folder in folders]
 
     def destination_of(self, member: str) -> str | None:
         """Where a wheel's member lands in the tree, if it does."""
@@ -1785,80 +1837,233 @@ class Project(NamedTuple):
 
 # ---- The rows ------------------------------------------------------------------------
 
+# CMake sets many macros for single libraries and files. Each is taken from what the build shows of its effect.
 _TORCH_PROBE = r"""
-import json, re, sysconfig, torch, torch.distributed.rpc
+import json, mmap, os, re, sysconfig, torch, torch.distributed.rpc
+
+def has(library, text):
+    path = f"{torch.__path__[0]}/lib/lib{library}.so"
+    if not os.path.exists(path):
+        return False
+    with open(path, "rb") as file:
+        content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return content.find(text.encode(), max(len(content) - 100_000_000, 0)) >= 0  # the symbols are at the end
+
 config = torch.__config__.show()
-flags = [flag for flag in torch.__config__._cxx_flags().split() if not flag.startswith(("-W", "-fdiagnostics"))]
-flags.append("-std=c++" + re.search(r"C\+\+ Version: 20(\d\d)", config)[1])
-flags.append(f"-D_GLIBCXX_USE_CXX11_ABI={torch._C._GLIBCXX_USE_CXX11_ABI:d}")
-flags.append("-isystem" + sysconfig.get_path("include"))
-if torch.distributed.rpc.is_available():
-    flags += ["-DUSE_DISTRIBUTED", "-DUSE_C10D", "-DUSE_C10D_GLOO", "-DUSE_RPC", "-DUSE_TENSORPIPE"]
-unknown = "BUILD_ONEDNN_GRAPH TORCH_ENABLE_LLVM USE_C10D_MPI USE_C10D_UCC USE_ITT USE_MIMALLOC USE_NUMPY USE_VALGRIND"
-if torch.version.cuda:
-    unknown += " BUILD_LAZY_CUDA_LINALG CUDA_ARCH_FLAGS NVRTC_SHORTHASH PYTORCH_C10_DRIVER_API_SUPPORTED"
-    unknown += " USE_C10D_NCCL USE_CUDA USE_CUDNN USE_CUDSS USE_CUFILE USE_CUSPARSELT USE_NCCL"
-if torch.version.hip or getattr(torch.version, "xpu", None):
-    unknown += " USE_CUDA USE_ROCM USE_XPU"
+switched_on = set(re.findall(r"(USE_\w+)=(?:ON|1)\b", config))
+distributed = torch.distributed.is_available()
+cuda = bool(torch.version.cuda)
+rocm = bool(torch.version.hip)
+PYTHON, CUDA, CORE = "^libtorch_python", "^libtorch_cuda", "^libc10"
+TORCH, GPU = "^libtorch", "^libtorch_(python|cuda)"
+DRIVER = "^libc10_cuda|/(ProcessGroupNCCL|c10d/cuda/utils|intra_node_comm|CudaDMA|PeerToPeerAccess)|SymmetricMemory"
+macros = [
+    ("", "AT_PER_OPERATOR_HEADERS HAVE_AVX2_CPU_DEFINITION HAVE_AVX512_CPU_DEFINITION", True),
+    ("", "HAVE_MMAP HAVE_SHM_OPEN HAVE_SHM_UNLINK HAVE_MALLOC_USABLE_SIZE USE_EXTERNAL_MZCRC FMT_HEADER_ONLY", True),
+    ("", "_FILE_OFFSET_BITS=64 ONNX_ML ONNX_NAMESPACE=onnx_torch MINIZ_DISABLE_ZIP_READER_CRC32_CHECKS", True),
+    ("", f"_GLIBCXX_USE_CXX11_ABI={torch._C._GLIBCXX_USE_CXX11_ABI:d}", True),
+    ("", "HAVE_POSIX_FALLOCATE", has("torch_cpu", "posix_fallocate")),
+    (CORE, "SUPPORTS_BACKTRACE", has("c10", "backtrace_symbols")),
+    (CORE, "USE_MIMALLOC", has("c10", "mi_malloc_aligned")),
+    ("", "USE_MIMALLOC_ON_MKL", has("c10", "c10_mi_malloc")),
+    (TORCH, "USE_DISTRIBUTED", distributed),
+    (TORCH, "USE_RPC USE_TENSORPIPE", torch.distributed.rpc.is_available()),
+    (TORCH, "USE_C10D_GLOO", distributed and torch.distributed.is_gloo_available()),
+    (TORCH, "USE_C10D_MPI", distributed and torch.distributed.is_mpi_available()),
+    (TORCH, "USE_C10D_UCC USE_UCC", distributed and torch.distributed.is_ucc_available()),
+    (TORCH, "TORCH_USE_LIBUV", has("torch_cpu", "uv_loop_init")),
+    (TORCH, "TORCH_ENABLE_LLVM", torch._C._llvm_enabled()),
+    (TORCH, "MKL_HAS_SBGEMM", has("torch_cpu", "gemm_bf16bf16f32")),
+    (TORCH, "MKL_HAS_SHGEMM", has("torch_cpu", "gemm_f16f16f32")),
+    (TORCH, "BLAS_HAS_SBGEMM", "BLAS_INFO=mkl" not in config and has("torch_cpu", "sbgemm_")),
+    (TORCH, "USE_ROCM __HIP_PLATFORM_AMD__", rocm),
+    (PYTHON, "USE_C10D", distributed),
+    (PYTHON, "USE_NUMPY", not has("torch_python", "compiled without NumPy")),
+    (PYTHON, "USE_ITT", torch.profiler.itt.is_available()),
+    (PYTHON, "USE_VALGRIND", torch._C._valgrind_supported_platform()),
+    (PYTHON, "BUILD_ONEDNN_GRAPH", hasattr(torch._C, "_jit_set_llga_enabled") and has("torch_cpu", "LlgaKernel")),
+    (PYTHON, "BUILDING_TESTS", os.path.exists(f"{torch.__path__[0]}/lib/libtorchbind_test.so")),
+    (PYTHON, "USE_XPU", bool(getattr(torch.version, "xpu", None))),
+    (PYTHON, "USE_CUDNN", "USE_CUDNN" in switched_on and cuda),
+    ("cuda/Module.cpp", f"CUDA_ARCH_FLAGS={cuda and torch._C._cuda_getArchFlags()}".replace(" ", "\t"), cuda),
+    (GPU + "|frozen_conv_add_relu_fusion.cpp|codegen/cuda/interface.cpp", "USE_CUDA", cuda),
+    (GPU, "USE_NCCL USE_C10D_NCCL", "USE_NCCL" in switched_on),
+    (GPU, "USE_CUSPARSELT", "USE_CUSPARSELT" in switched_on and cuda),
+    (GPU, "USE_CUFILE", has("torch_python", "cuFileRead")),
+    (GPU, "USE_CUDSS", has("torch_cuda", "cudssCreate")),
+    (GPU, "USE_NVSHMEM", has("torch_python", "nvshmem_extension")),
+    (GPU, "TORCH_CUDA_USE_NVTX3", has("torch_python", "nvtxGlobals_v3")),
+    (DRIVER, "PYTORCH_C10_DRIVER_API_SUPPORTED", has("c10_cuda", "DriverAPI")),
+    (CUDA, "TORCH_CUDA_BUILD_MAIN_LIB USE_FLASH_ATTENTION USE_MEM_EFF_ATTENTION UNFUSE_FMA", cuda),
+    (CUDA, "FLASH_NAMESPACE=pytorch_flash FLASHATTENTION_DISABLE_ALIBI FLASHATTENTION_DISABLE_SOFTCAP", cuda),
+    (CUDA, "CUB_WRAPPED_NAMESPACE=at_cuda_detail", cuda),
+    ("LinearAlgebraStubs.cpp", "BUILD_LAZY_CUDA_LINALG", has("torch_cuda_linalg", "ELF")),
+    (r"\.cu$", "CUDA_HAS_FP16 __CUDA_NO_HALF_OPERATORS__ __CUDA_NO_HALF_CONVERSIONS__", cuda),
+    (r"\.cu$", "__CUDA_NO_HALF2_OPERATORS__ __CUDA_NO_BFLOAT16_CONVERSIONS__", cuda),
+]
+common = [flag for flag in torch.__config__._cxx_flags().split() if not flag.startswith(("-W", "-fdiagnostics"))]
+common += ["-O3", "-g1", "-fopenmp", "-std=c++" + re.search(r"C\+\+ Version: 20(\d\d)", config)[1]]
+common.append("-isystem" + sysconfig.get_path("include"))
+common.append("-DPYBIND11_NAMESPACE=pybind11")  # or its variables would be hidden, and could not be shared
+flags = {"": common, r"\.cu$": ["--expt-relaxed-constexpr", "--expt-extended-lambda"]}
+flags[r"\.cu$"] += [flag for line in re.findall("CUDA_FLAGS=[^,]*", config) for flag in re.findall(r"-D\S+", line)]
+# Unless a row above gives them, these are not set in a wheel for Linux, or make no difference to it.
+absent = [
+    r"AT_DISABLE_JITERATOR|USE_C10D_NCCL|USE_NVSHMEM|PYBIND11_NO_ASSERT_GIL_HELD_INCREF_DECREF",
+    r"(.*_)?(MOBILE|ARM|SVE[0-9]*|VSX|ZVECTOR|WIN32|WINDOWS|VULKAN|METAL|MPS|EXPORTS?|BUILD_MAIN_LIB)(_.*)?",
+    r"__CUDACC__|TEMPLATE_SELECTIVE_BUILD|CUB_WRAPPED_NAMESPACE|TORCH_API_INCLUDE_EXTENSION_H",
+    r"NOMINMAX|BUILD_LITE_INTERPRETER|EDGE_PROFILER_USE_KINETO|ENABLE_RECORD_KERNEL_FUNCTION_DTYPE|USE_STATIC_CUDNN",
+    r"TORCH_ASSERT_(NO|ONLY_METHOD)_OPERATORS|CPU_CAPABILITY.*|AT_EXPERIMENTAL_SINGLE_THREAD_POOL|C10_NODEPRECATED",
+]
+if not rocm:
+    absent.append(".*(ROCM|HIP).*|USE_LAYERNORM_FAST_RECIPROCAL")
+if not getattr(torch.version, "xpu", None):
+    absent.append(".*(XPU|XCCL|SYCL).*")
+for where, definitions, is_set in macros:
+    for definition in definitions.split(" "):
+        if is_set:
+            flags.setdefault(where, []).append("-D" + definition.replace("\t", " "))
+        else:
+            absent.append(definition.partition("=")[0])
 capability = torch.backends.cpu.get_cpu_capability().replace("NO AVX", "DEFAULT")
-print(json.dumps({"flags": flags, "unknown_macros": unknown.split(), "capability": capability}))
+print(json.dumps({"flags": flags, "absent_macros": "|".join(absent), "capability": capability}))
 """
-# The library has registered each of its flags already, and sets our variable in place of its own.
-_FLAGS_WITHOUT_REGISTRATION = """
-#undef C10_DEFINE_typed_var
-#define C10_DEFINE_typed_var(type, name, value, help) C10_EXPORT type FLAGS_##name = value;
+# The submodules' own builds would make these headers.
+_TORCH_CONFIGURE = r"""
+import pathlib, re, subprocess, sys
+
+output = pathlib.Path(sys.argv[1])
+settings = dict(DNNL_CPU_RUNTIME="OMP", DNNL_CPU_THREADING_RUNTIME="OMP", DNNL_GPU_RUNTIME="NONE")
+settings.update(DNNL_GPU_VENDOR="NONE", ONEDNN_BUILD_GRAPH="1", DNNL_EXPERIMENTAL_UKERNEL="1")
+settings.update(GLOO_HAVE_TRANSPORT_TCP="1", GLOO_HAVE_TRANSPORT_TCP_TLS="1")
+
+def configure(folder, pattern):
+    for template in folder.glob(pattern):
+        header = output / template.relative_to(folder).with_suffix("")
+        if header.exists():
+            continue
+        text = re.sub(r"#cmakedefine01 (\w+)", r"#define \1 @\1@", template.read_text())
+        text = re.sub(rf"#cmakedefine (?=({'|'.join(settings)})\b)", "#define ", text)
+        text = re.sub(r"#cmakedefine .*", "", text)
+        header.parent.mkdir(parents=True, exist_ok=True)
+        header.write_text(re.sub(r"(?:@|\$\{)(\w+)[@}]", lambda name: settings.get(name[1], "0"), text))
+
+for project in pathlib.Path("third_party/ideep/mkl-dnn").glob("CMakeLists.txt"):
+    version = re.search(r'PROJECT_VERSION "(\d+)\.(\d+)\.(\d+)', project.read_text())
+    settings.update(zip(["DNNL_VERSION_MAJOR", "DNNL_VERSION_MINOR", "DNNL_VERSION_PATCH"], version.groups()))
+    configure(project.parent / "include", "oneapi/dnnl/*.h.in")
+configure(pathlib.Path("third_party/gloo"), "gloo/config.h.in")
+for script in pathlib.Path("third_party/onnx/onnx").glob("gen_proto.py"):
+    if not (output / "onnx/onnx-ml.pb.h").exists():
+        subprocess.run([sys.executable, "-I", script, "-p", "onnx_torch", "-o", output / "onnx", "--ml", "onnx"])
+        protocol = output / "onnx/onnx_onnx_torch-ml.proto"
+        subprocess.run(["torch/bin/protoc", "-I", output, "--cpp_out", output, protocol])
 """
+_CUDA = ("cuda", "rocm")  # ROCm's libraries are made from the CUDA sources
 _TORCH_RECIPE = Recipe(
     module=r"torch/_C\.[\w-]+\.so",
-    probe=_TORCH_PROBE,
+    module_init="PyInit__C",
+    libraries=("libtorch_cpu.so", "libtorch_python.so", "libtorch_cuda.so", "libc10.so", "libc10_cuda.so"),
+    source_folders="""
+        aten c10 caffe2 functorch/csrc tools torchgen torch/_native/ops torch/csrc torch/headeronly torch/lib
+        torch/nativert torch/custom_class.h torch/custom_class_detail.h torch/extension.h torch/library.h torch/script.h
+    """,
+    source_lists="build_variables.bzl",
     kinds=(
-        SourceKind(r"c10/cuda/.*", ("libc10_cuda.so",), is_cuda=True),
-        SourceKind(r"c10/.*", ("libc10.so",)),
-        SourceKind(
-            r"(aten/src|torch/include)/ATen/ (.*/)? (cuda|cudnn)/.* | .*\.cu",
-            ("libtorch_cuda.so",),
-            flags=("-DUSE_CUDA", "-DUSE_FLASH_ATTENTION", "-DUSE_MEM_EFF_ATTENTION", "-DTORCH_CUDA_BUILD_MAIN_LIB"),
-            is_cuda=True,
-        ),
-        SourceKind(
-            r"aten/src/ATen/native/ (cpu|quantized/cpu/kernels) / [^/]+",
-            ("libtorch_cpu.so",),
-            flags=("-O3",),
+        _SourceKind(r".*/(test|benchmarks?)/.* | .*\.(bzl|bazel|mm|m|metal) | .*/(BUCK|TARGETS)", families=()),
+        _SourceKind(r"(aten/src/ATen(/native)?/mps | aten/src/ATen/native/(metal|vulkan) | c10/metal)/.*", families=()),
+        _SourceKind(r".*/hip/.*\.cpp\b.* | aten/src/ATen/miopen/.*\.cpp | .*\.hip", families=("rocm",)),
+        _SourceKind(r".*/xpu/.*\.cpp\b.*", families=("xpu",)),
+        _SourceKind(r"c10/cuda/.*\.cpp\b.*", "libc10_cuda.so", _CUDA),
+        _SourceKind(r"c10/.*", "libc10.so"),
+        _SourceKind(r"torch/csrc/cuda/.*\ \w*python\w*", "libtorch_python.so", _CUDA),
+        _SourceKind(r"(aten/.*|torch/csrc(/distributed/c10d)?)/(cuda|cudnn)/.*\.cpp\b.*", "libtorch_cuda.so", _CUDA),
+        _SourceKind(r".*\.cu\b.*", "libtorch_cuda.so", _CUDA),
+        _SourceKind(r"aten/.*/qnnpack/.* | torch/csrc/stub\.c"),
+        _SourceKind(
+            r"aten/src/ATen/ (native/cpu/|native/quantized/cpu/kernels/|UfuncCPUKernel) [^/]+",
+            "libtorch_cpu.so",
             is_cpu_kernel=True,
         ),
-        SourceKind(r"aten/src/ATen/.*", ("libtorch_cpu.so",)),
-        SourceKind(r"torch/csrc/.*", ("libtorch_cpu.so", "libtorch_python.so", "libtorch_cuda.so")),
+        _SourceKind(r"torch/csrc/.*\ \w*python\w* | torch/csrc/.*/python_\w+\.cpp", "libtorch_python.so"),
+        _SourceKind(r"torch/csrc/.*\ \w*cuda\w*", "libtorch_cuda.so"),
+        _SourceKind(r"(aten/src/ATen|torch/(csrc|nativert)|caffe2/(core|serialize|utils))/.*", "libtorch_cpu.so"),
     ),
-    exclusions={
-        r".*/(hip|miopen|xpu|mps|metal|vulkan)/.*": "only CPU and CUDA sources can be built",
-        r"aten/src/ATen/templates/.*": "code is generated from it",
-        r".*/(test|benchmarks?)/.*": "it is a program of its own, and not part of the libraries",
-        r"aten/src/ATen/native/cuda/linalg/.*": "its library is loaded later, and would replace it",
+    refusals={
+        r"third_party/.* | \.gitmodules": "it is another project's code, which is compiled into the libraries",
+        _CMAKE_FILES: "CMake may change the flags of any file, or the list of files",
+        r".*\.(fbs|proto|S|in)": "only the project's own build turns it into code",
     },
-    flags=(
-        *("-fopenmp", "-DAT_PER_OPERATOR_HEADERS", "-DHAVE_AVX2_CPU_DEFINITION", "-DHAVE_AVX512_CPU_DEFINITION"),
-        *("-DHAVE_MMAP=1", "-DHAVE_SHM_OPEN=1", "-DHAVE_SHM_UNLINK=1", "-DHAVE_MALLOC_USABLE_SIZE=1"),
-        *("-D_FILE_OFFSET_BITS=64", "-DFMT_HEADER_ONLY=1", "-DONNX_ML=1", "-DONNX_NAMESPACE=onnx_torch"),
+    cmake_files=r"""
+        (?! .*/(test|benchmark|qnnpack|libshm\w*)/ )
+        ( CMakeLists\.txt | (cmake|aten|c10|caffe2|torch) / .* (CMakeLists\.txt|\.cmake) )
+    """,
+    generators=(
+        CodeGenerator(
+            "ATen's code",
+            r"torchgen/.*\.py | aten/src/ATen/templates/.* | aten/src/ATen/native/(native_functions|tags)\.yaml",
+            "torchgen.gen",
+            ("--install-dir=aten/src/ATen", "--headeronly-install-dir=torch/headeronly/core", "--per-operator-headers"),
+        ),
+        CodeGenerator(
+            "autograd's code",
+            r"""
+                (torchgen|tools/(autograd|jit|setup_helpers)) / .*
+                | aten/src/ATen/ ( native/\w+\.yaml | templates/(Lazy|DispatchKeyNative|ViewMeta).* )
+            """,
+            "tools.setup_helpers.generate_code",
+            (
+                "--native-functions-path=aten/src/ATen/native/native_functions.yaml",
+                "--tags-path=aten/src/ATen/native/tags.yaml",
+                "--gen-lazy-ts-backend",
+                "--per-operator-headers",
+            ),
+        ),
     ),
-    nvcc_flags=(
-        *("--expt-relaxed-constexpr", "--expt-extended-lambda", "-DCUB_WRAPPED_NAMESPACE=at_cuda_detail"),
-        *("-DCUDA_HAS_FP16=1", "-D__CUDA_NO_HALF_OPERATORS__", "-D__CUDA_NO_HALF_CONVERSIONS__"),
-        *("-D__CUDA_NO_HALF2_OPERATORS__", "-D__CUDA_NO_BFLOAT16_CONVERSIONS__"),
-    ),
+    operator_list=r".*/aten_interned_strings\.h",
+    used_outside=r"aten/src/ATen/(ATen|cuda/CUDA(Context|GeneratorImpl))\.h | c10/cuda/CUDA(Guard|Stream)\.h",
+    probe=_TORCH_PROBE,
+    configure=_TORCH_CONFIGURE,
     capability_flags={
         "DEFAULT": (),
         "AVX2": ("-mavx2", "-mfma", "-mf16c"),
         "AVX512": ("-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-mfma"),
     },
     capability_variable="ATEN_CPU_CAPABILITY",
-    wheel_includes=("torch/include", "torch/include/torch/csrc/api/include"),
-    tree_includes=(
-        *("aten/src", "torch/csrc/api/include", "third_party/*/include", "third_party/miniz-*"),
-        *("third_party/pocketfft", "third_party/gemmlowp/gemmlowp", "third_party/fbgemm/*/asmjit/src"),
-    ),
-    header_additions={"c10/util/Flags.h": _FLAGS_WITHOUT_REGISTRATION},
-    caller_folders=("aten", "c10", "caffe2", "tools/autograd", "torch/csrc", "torch/include", "torchgen"),
-    cuda_registrations=r"_ZN5torch7Library.* | .*(Registry|Registerer|RegisterOperators).*",
+    capability_function="_ZN2at6native18get_cpu_capabilityEv",
+    tree_includes=("", "aten/src", "torch/csrc/api/include"),
+    wheel_headers="torch/include",
+    other_includes="""
+        torch/include  torch/include/torch/csrc/api/include  torch/include/kineto  torch/lib  torch/lib/libshm
+        third_party  third_party/*/include  third_party/miniz-*  third_party/valgrind-headers  third_party/pocketfft
+        third_party/gemmlowp/gemmlowp  third_party/fbgemm/*/asmjit/src  third_party/ideep/mkl-dnn/include
+        third_party/kineto/libkineto/include  third_party/concurrentqueue  third_party/cpp-httplib  third_party/gloo
+        third_party/onnx  third_party/protobuf/src  third_party/tensorpipe  third_party/cutlass/tools/util/include
+        third_party/flash-attention/csrc/flash_attn/src  third_party/NVTX/c/include
+        aten/src/ATen/native/quantized/cpu/qnnpack/include  third_party/tensorpipe/third_party/libuv/include
+        third_party/kineto/libkineto/src
+    """,
+    venv_includes=("nvidia/*/include", "cusparselt/include", "triton/backends/nvidia/include"),
+    header_sources={
+        r"mkl.*": f"MKL's headers come with `{PROGRAM} sync --with mkl-include`.",
+        r"(crt|nv|cuda|thrust|cub)/.* | cu[\w-]*\.h": "Install the CUDA toolkit, and set CUDA_HOME to its folder.",
+    },
+    submodules={
+        "cpp-httplib": r"httplib\.h",
+        "concurrentqueue": r"(moodycamel/)?\w*(concurrentqueue|semaphore)\.h",
+        "cudnn_frontend": r"cudnn_frontend.*",
+        "cutlass": r"(cutlass|cute)/.*",
+        "fbgemm": r"(fbgemm|asmjit)/.*",
+        "flash-attention": r"flash.* | static_switch\.h | namespace_config\.h",
+        "gemmlowp/gemmlowp": r"public/gemmlowp\.h | fixedpoint/.*",
+        "ideep": r"ideep.* | (oneapi/)?dnnl.*",
+        "ittapi": r"ittnotify\.h",
+        "NVTX": r"nvtx3/.*",
+        "pocketfft": r"pocketfft.*",
+        "protobuf": r"google/.*",
+        **{name: rf"{name}\b.*" for name in ("flatbuffers", "fmt", "gloo", "mslk", "nlohmann", "onnx", "tensorpipe")},
+        "FP16": r"fp16.*",
+    },
 )
 
 PROJECTS = (
@@ -1872,6 +2077,7 @@ PROJECTS = (
         native_sources=rf"""
             {_NATIVE_SOURCES}
             | (aten|c10|torch/csrc|torchgen|tools/autograd|tools/pyi) / .*
+            | tools/setup_helpers/generate_code\.py
             | build_variables\.bzl
         """,
         companions=("torchvision", "torchaudio"),
@@ -1885,7 +2091,7 @@ PROJECTS = (
         other_packages=("functorch", "torchgen"),
         stub_generators=(
             _Generator(r".*/datapipe\.pyi\.in", "python torch/utils/data/datapipes/gen_pyi.py"),
-            _Generator(r".*\.pyi\.in", "python -m tools.pyi.gen_pyi"),
+            _Generator(r".*\.pyi\.in|tools/pyi/.*", "python -m tools.pyi.gen_pyi"),
         ),
         version_rewriter="`spin lint`",
         own_libraries="torch/lib/",
@@ -2556,6 +2762,10 @@ class Build(NamedTuple):
         return [*self.wheels, *self.companions]
 
     @property
+    def family(self) -> str:
+        return (Variant.parse(self.variant) or CPU).family
+
+    @property
     def registered_version(self) -> str:
         return self.editable_version or self.version
 
@@ -2662,12 +2872,15 @@ class PastChange(NamedTuple):
 
 
 class Overlay(NamedTuple):
-    """The user's own sources, as `build` has linked them in front of the build's libraries."""
+    """The user's own sources, as `build` has put them in the place of the build's code."""
 
-    sources: Mapping[str, Fingerprint] = {}  # with the new files that they may include
+    sources: Mapping[str, Fingerprint] = {}
+    unused: tuple[str, ...] = ()  # those of them on which no library depends
     files: Mapping[str, Fingerprint] = {}  # the placed files that it consists of
-    objects: str = ""  # a hash of what the compiler made of them
+    compiler: str | None = None  # None counts as out of date
+    debug: bool = False
     capabilities: tuple[str, ...] = ()  # those that its CPU kernels were compiled for
+    node: str | None = None  # the machine that chose them
 
     def if_among(self, placed: Mapping[str, PlacedFile]) -> Overlay:
         """An empty one, if any of its files is not."""
@@ -9055,14 +9268,14 @@ class Workspace(NamedTuple):
             return "is broken"
         return None
 
-    def _altered(self, paths: Iterable[str]) -> list[str]:
+    def altered_among(self, paths: Iterable[str]) -> list[str]:
         placed = self.receipt.files
         return inspect_files(self.tree.root, {path: placed[path] for path in paths if path in placed}).altered
 
     def rewritten_version(self) -> str | None:
         """What version.py says, if not the build's version. A linter writes it anew, and so does a local build."""
         path = self.project.version_module
-        if not self.receipt.build or not self._altered([path]):
+        if not self.receipt.build or not self.altered_among([path]):
             return None
         version = version_file_value(read_text(self.tree.root / path), "__version__")
         if version == self.receipt.build.version:
@@ -9077,7 +9290,7 @@ class Workspace(NamedTuple):
         own = self.venv.dists_by_name().get(self.project.name)
         if own and own.is_users_editable and own.editable_source == self.tree.source:
             return not version_matches(build.registered_version, own.version)
-        return bool(self.rewritten_version() and self._altered(filter(COMPILED_FILE.search, self.receipt.files)))
+        return bool(self.rewritten_version() and self.altered_among(filter(COMPILED_FILE.search, self.receipt.files)))
 
     def releases(self) -> list[_Release]:
         """Those that the clone has had, the latest first. An earlier nightly.py left them only in the receipt."""
@@ -9194,8 +9407,9 @@ def _require_own_git_dir(tree: Tree) -> None:
 #   Publishers                 which build to take: the newest, the one for HEAD, its companions; CUTLASS
 #   Targets                    `Target`: a build with its requirements, and the tools that the checkout pins
 #   Installers                 pip and uv with their settings: `get_installers`, `Installation`, `BuildIndex`
+#   Native sources             `NativeSources`: which edits an import runs, and which await `build`
 #   Planning                   `Plan`: which files to place and which packages to change (--dry-run)
-#   Native sources             `NativeBuild` compiles and links edits, and judges them by their symbols
+#   Compiling                  `NativeBuild` compiles edits, and redirects the libraries' old code to them
 #   Status                     `Status`: the problems and warnings that commands show, as text and as JSON
 #   Applying                   `apply` carries a plan out, and writes the receipt
 
@@ -11442,6 +11656,181 @@ class BuildIndex(NamedTuple):
 
 
 # ======================================================================================
+# Native sources
+# ======================================================================================
+
+# ---- Which sources are live ----------------------------------------------------------
+
+COMPILED_SUFFIXES = (".cpp", ".cc", ".c", ".cu")
+_REFUSALS_FILE = "refusals.json"
+_BUILD_OPTIONS_FILE = "options.json"
+DEFAULT_FILE_LIMIT = 50
+
+
+class BuildOptions(NamedTuple):
+    """What `build` was last given, even if it failed. From then on, `run` builds in the same way."""
+
+    debug: bool = False
+    base: str | None = None  # the commit at which the user's own work starts
+    built_from: str | None = None  # the build's commit then; with another build, `base` says nothing
+    file_limit: int = DEFAULT_FILE_LIMIT
+
+    @staticmethod
+    def last_used(tree: Tree) -> BuildOptions:
+        return _BUILD_OPTIONS_FORMAT.read_if_intact(tree.build_dir / _BUILD_OPTIONS_FILE) or BuildOptions()
+
+    def remember(self, tree: Tree) -> None:
+        _BUILD_OPTIONS_FORMAT.write(tree.build_dir / _BUILD_OPTIONS_FILE, self)
+
+
+class _Refusals(NamedTuple):
+    """Why `build` last refused some sources. It holds until the sources or the flags change."""
+
+    reasons: Mapping[str, str] = {}
+    sources: Mapping[str, Fingerprint] = {}
+    options: BuildOptions | None = None
+    compiler: str | None = None
+
+
+_BUILD_OPTIONS_FORMAT = Format[BuildOptions]("record of build's flags", 1, BuildOptions)
+_REFUSALS_FORMAT = Format[_Refusals]("record of refused sources", 1, _Refusals)
+
+
+def chosen_compiler() -> str:
+    return variable("CXX") or "c++"
+
+
+def obstacle_to_building(project: Project) -> str | None:
+    """Return why `build` cannot work here at all."""
+    if project.recipe is None:
+        return f"`{PROGRAM} build` does not know how to compile {project.title}"
+    if HOST is not LINUX or os.uname().machine != "x86_64":
+        return f"`{PROGRAM} build` works only on Linux for x86-64"
+    return None
+
+
+def _why_not_buildable(project: Project, path: str, change: Change) -> str | None:
+    """Return why a path cannot be built, judging by its name alone."""
+    if project.recipe is None or obstacle_to_building(project):
+        return obstacle_to_building(project)
+    if change.is_submodule:
+        return "it is a submodule, whose code is compiled into the libraries"
+    return project.recipe.refusal_of(path)
+
+
+def objects_folder(workspace: Workspace, build: Build) -> Path:
+    """Each build and place has its own, so that nothing in it outlives the files that it was made from."""
+    return workspace.tree.build_dir / f"v2-{short_hash(f'{build.main_wheel.sha256} {workspace.tree.root}')}"
+
+
+def read_edit(root: Path, path: str) -> bytes:
+    """Return a changed file's content. To the compiler, a deleted one is empty."""
+    if not (root / path).is_file():
+        return b""
+    return (root / path).read_bytes()
+
+
+class NativeSources(NamedTuple):
+    """The native sources that differ from the build's commit, and how each stands to the code that an import runs."""
+
+    changes: NativeChanges = NativeChanges()
+    upstream: Sequence[str] = ()  # other people's, which are never compiled
+    edits: Mapping[str, Fingerprint] = {}  # the user's that `build` takes, as they are now
+    # Each of the user's is in one of these:
+    live: Sequence[str] = ()  # an import runs it as it is
+    stale: Sequence[str] = ()  # `build` would change what an import runs
+    unbuildable: Mapping[str, str] = {}  # with the reason
+    unused: Sequence[str] = ()  # no library of this build depends on it
+    reverted: Sequence[str] = ()  # it no longer differs, and an import still runs the edit
+
+    @property
+    def paths(self) -> list[str]:
+        return sorted([*self.upstream, *self.live, *self.stale, *self.unbuildable, *self.unused])
+
+    @property
+    def unbuilt(self) -> list[str]:
+        """The user's sources of which an import runs another version."""
+        return [*self.stale, *self.reverted, *self.unbuildable]
+
+    @staticmethod
+    def read(workspace: Workspace, build: Build, base: str | None = None) -> NativeSources:
+        """The user's own work starts at `base`, else where `build` was last told, else after upstream's commits."""
+        tree = workspace.tree
+        options = BuildOptions.last_used(tree)
+        if not base and options.base and options.built_from == build.commit and tree.git.is_under_head(options.base):
+            base = options.base
+        if base:
+            return NativeSources.of(workspace, build, NativeChanges.since_base(tree, build, base))
+        return NativeSources.of(workspace, build, NativeChanges.since(tree, build, workspace.head.commit))
+
+    @staticmethod
+    def of(workspace: Workspace, build: Build, changes: NativeChanges) -> NativeSources:
+        project = workspace.project
+        overlay = workspace.receipt.overlay
+        shipped = _shipped_among(project, build, [*changes.own, *changes.others])
+        own = without_keys(changes.own, shipped)
+        unused = [path for path in own if not project.may_be_compiled_into(build.family, path)]
+        reasons = {path: _why_not_buildable(project, path, own[path]) for path in without_keys(own, unused)}
+        unbuildable = {path: reason for path, reason in reasons.items() if reason}
+        paths = sorted(without_keys(reasons, unbuildable))
+        edits = {path: OwnFile(read_edit(workspace.tree.root, path)).fingerprint for path in paths}
+        built = []
+        if edits and _suits_this_machine(workspace, build):
+            built = [path for path in edits if edits[path] == overlay.sources.get(path)]
+        if len(built) < len(edits):
+            unbuildable |= _remembered_refusals(workspace, build, edits)
+        return NativeSources(
+            changes,
+            upstream=[path for path in sorted(changes.others) if path not in shipped],
+            edits=edits,
+            live=[path for path in built if path not in overlay.unused and path not in unbuildable],
+            stale=[path for path in edits if path not in built and path not in unbuildable],
+            unbuildable=unbuildable,
+            unused=sorted([*unused, *(path for path in built if path in overlay.unused)]),
+            reverted=[path for path in overlay.sources if path not in own and path not in overlay.unused],
+        )
+
+    def remember_refusals(self, workspace: Workspace, build: Build, reasons: Mapping[str, str]) -> None:
+        refusals = _Refusals(reasons, self.edits, BuildOptions.last_used(workspace.tree), chosen_compiler())
+        _REFUSALS_FORMAT.write(objects_folder(workspace, build) / _REFUSALS_FILE, refusals)
+
+
+def _remembered_refusals(workspace: Workspace, build: Build, edits: Mapping[str, Fingerprint]) -> Mapping[str, str]:
+    old = _REFUSALS_FORMAT.read_if_intact(objects_folder(workspace, build) / _REFUSALS_FILE) or _Refusals()
+    if old != _Refusals(old.reasons, edits, BuildOptions.last_used(workspace.tree), chosen_compiler()):
+        return {}
+    return old.reasons
+
+
+def _shipped_among(project: Project, build: Build, paths: Iterable[str]) -> set[str]:
+    """Return the C++ that the wheel has at the same path. That is read from the tree at run time."""
+    inside = [path for path in paths if path.startswith(f"{project.source}{project.package}/")]
+    entry = inside and Cache().find(build.main_wheel)
+    if not entry or not entry.is_readable():
+        return set()
+    return {path for path in inside if path.removeprefix(project.source) in entry.members}
+
+
+def _suits_this_machine(workspace: Workspace, build: Build) -> bool:
+    """Return whether what `build` has made will run here. A cluster's nodes may share a tree, but not a CPU."""
+    overlay = workspace.receipt.overlay
+    recipe = workspace.project.recipe
+    if not recipe or not overlay.compiler:
+        return False
+    if not overlay.capabilities:
+        return True
+    is_same_node = overlay.node == os.uname().nodename
+    return is_same_node and requested_capability(recipe) in (None, *overlay.capabilities)
+
+
+def requested_capability(recipe: Recipe) -> str | None:
+    name = (variable(recipe.capability_variable) or "").upper()
+    if name not in recipe.capability_flags:
+        return None
+    return name
+
+
+# ======================================================================================
 # Planning
 # ======================================================================================
 
@@ -11597,10 +11986,7 @@ def _live_links(project: Project, changes: Mapping[str, Change], placed: Collect
     for source, change in changes.items():
         if change.new is None or change.is_submodule:
             continue
-        for folder in project.live_folders:
-            path = folder.placed + source.removeprefix(folder.source)
-            if not source.startswith(folder.source):
-                continue
+        for path in project.placed_copies_of(source):
             if path in placed or (change.old is None and kind_of(path) in placed_kinds()):
                 links[path] = Symlink(os.path.relpath(source, parent_of(path)))
     return links
@@ -12162,7 +12548,6 @@ class Plan(NamedTuple):
     delete: Sequence[Path] = ()  # whole folders
     by_hook: bool = False  # `rollback` skips such a change
     is_pinned: bool = False  # as in the receipt
-    native_changes: NativeChanges | None = None  # if planning has listed them, and the tree stays as it is
     stays_verified: bool = False  # an earlier import check still holds
 
     @property
@@ -12228,8 +12613,6 @@ class Plan(NamedTuple):
             by_hook=setup.by_hook,
             is_pinned=setup.is_pinned or rolling_back is not None,
         )
-        if listing and not plan.rewrite_excludes:
-            plan = plan._replace(native_changes=changes)
         can_import = setup.use_venv and not (move and move.in_place)  # git may stop at a conflict
         is_same_build = not plan.has_changes and receipt.build == target.cached.as_stored()
         may_need_newer_build = changes.others and receipt.head != workspace.head.commit
@@ -12289,7 +12672,7 @@ def _native_changes_after(workspace: Workspace, build: Build, move: Move | None)
     """The native sources that will differ from the build's commit."""
     tree = workspace.tree
     if move is None:
-        return NativeChanges.since(tree, build, workspace.head.commit).with_own(tree.autostashed_changes())
+        return NativeSources.read(workspace, build).changes.with_own(tree.autostashed_changes())
     return NativeChanges.since(tree, build, move.after.commit, move.resulting_tree).with_own(tree.new_native_files())
 
 
@@ -12320,894 +12703,979 @@ def _describe_venv_plan(plan: VenvPlan, project: Project) -> Iterator[Row]:
 
 
 # ======================================================================================
-# Native sources
+# Compiling
 # ======================================================================================
 
-# ---- Which sources are live ----------------------------------------------------------
+# ---- Symbol tables -------------------------------------------------------------------
 
-_COMPILED_SUFFIXES = (".cpp", ".c", ".cu")
-_OTHER_SOURCE_SUFFIXES = (".cc", ".cxx", ".hip", ".m", ".mm", ".metal", ".S")
-_HEADER_SUFFIXES = (".h", ".hh", ".hpp", ".cuh", ".inl")
-_REFUSALS_FILE = "refusals.json"
-
-
-class _Refusals(NamedTuple):
-    """Why `build` last refused some sources, which only their symbols could tell."""
-
-    reasons: Mapping[str, str] = {}
-    sources: Mapping[str, Fingerprint] = {}
-
-
-_REFUSALS_FORMAT = Format[_Refusals]("record of refused sources", 1, _Refusals)
-
-
-class BuildOptions(NamedTuple):
-    """What `build` was last given, even if it failed. From then on, `run` builds in the same way."""
-
-    debug: bool = False
-    base: str | None = None  # the commit at which the user's own work starts
-    built_from: str | None = None  # the build's commit then; with another build, `base` says nothing
-
-    @staticmethod
-    def last_used(tree: Tree) -> BuildOptions | None:
-        return _BUILD_OPTIONS_FORMAT.read_if_intact(tree.build_dir / _BUILD_OPTIONS_FILE)
-
-    def changes(self, workspace: Workspace, build: Build) -> NativeChanges:
-        tree = workspace.tree
-        if self.base and self.built_from == build.commit and tree.git.is_under_head(self.base):
-            return NativeChanges.since_base(tree, build, self.base)
-        return NativeChanges.since(tree, build, workspace.head.commit)
-
-
-_BUILD_OPTIONS_FILE = "options.json"
-_BUILD_OPTIONS_FORMAT = Format[BuildOptions]("record of build's flags", 1, BuildOptions)
-
-
-def _obstacle_to_building(project: Project) -> str | None:
-    """Why `build` cannot work here at all."""
-    import platform
-
-    if project.recipe is None:
-        return f"`{PROGRAM} build` does not know how to compile {project.title}"
-    if HOST is not LINUX or platform.machine() != "x86_64":
-        return f"`{PROGRAM} build` works only on Linux for x86-64, and this is {HOST.name} for {platform.machine()}"
-    return None
-
-
-def _why_not_buildable(workspace: Workspace, path: str, change: Change) -> str | None:
-    """As far as its path tells."""
-    recipe = workspace.project.recipe
-    if obstacle := _obstacle_to_building(workspace.project):
-        return obstacle
-    assert recipe, "its lack is an obstacle"
-    if change.is_submodule:
-        return "it is a submodule"
-    if change.new is None:
-        return "it was deleted, and the libraries still have its code"
-    if change.old is None and not path.endswith(_COMPILED_SUFFIXES + _OTHER_SOURCE_SUFFIXES):
-        return None  # such as a new header, which only changed files can include
-    if path.endswith(_HEADER_SUFFIXES):
-        return "it is a header, and the libraries keep the old version of it"
-    kind = recipe.kind_of(path)
-    if reason := recipe.exclusion_of(path):
-        return reason
-    if kind is None or not path.endswith(_COMPILED_SUFFIXES):
-        return "it is not a .cpp, .c or .cu file of the libraries"
-    if not (workspace.tree.root / (workspace.project.own_libraries or "") / kind.libraries[0]).exists():
-        return f"this build has no {kind.libraries[0]}"
-    return None
-
-
-def _fingerprints_of(root: Path, paths: Iterable[str]) -> dict[str, Fingerprint]:
-    """Of those that are files."""
-    return {path: OwnFile((root / path).read_bytes()).fingerprint for path in paths if (root / path).is_file()}
-
-
-def _requested_capability(recipe: Recipe) -> str | None:
-    name = (variable(recipe.capability_variable) or "").upper()
-    if name not in recipe.capability_flags:
-        return None
-    return name
-
-
-class SourceStates(NamedTuple):
-    """How the user's native sources stand to the code that an import runs."""
-
-    live: Sequence[str] = ()  # it runs them as they are
-    stale: Sequence[str] = ()  # `build` would change that
-    unbuildable: Mapping[str, str] = {}  # each with the reason
-
-    @staticmethod
-    def of(workspace: Workspace, changes: Mapping[str, Change]) -> SourceStates:
-        """`changes` are those that `changes_to_build` gives."""
-        tree = workspace.tree
-        recipe = tree.project.recipe
-        overlay = workspace.receipt.overlay
-        reasons = {path: _why_not_buildable(workspace, path, change) for path, change in changes.items()}
-        unbuildable = {path: reason for path, reason in reasons.items() if reason}
-        paths = {*changes, *overlay.sources} - unbuildable.keys()
-        if not paths or not recipe:
-            return SourceStates(unbuildable=unbuildable)
-        now = _fingerprints_of(tree.root, paths)
-        live = {path for path in now if now[path] == overlay.sources.get(path)}
-        is_for_this_cpu = _config_for_this_machine(workspace) is not None
-        has_right_kernels = is_for_this_cpu and _requested_capability(recipe) in (None, *overlay.capabilities)
-        if overlay.capabilities and not has_right_kernels:
-            live.clear()
-        refusals = _REFUSALS_FORMAT.read_if_intact(_objects_folder(workspace) / _REFUSALS_FILE) or _Refusals()
-        for path in (now.keys() - live) & refusals.reasons.keys():
-            if now[path] == refusals.sources.get(path):
-                unbuildable[path] = refusals.reasons[path]
-        return SourceStates(sorted(live), sorted(paths - live - unbuildable.keys()), unbuildable)
-
-
-def compiled_sources(project: Project, build: Build, changed: Collection[str]) -> list[str]:
-    """Without the C++ that the wheel has at the same path: that is read from the tree at run time."""
-    inside = [path for path in changed if path.startswith(f"{project.source}{project.package}/")]
-    shipped = set()
-    if inside and (entry := Cache().find(build.main_wheel)) and entry.is_readable():
-        shipped = {path for path in inside if path.removeprefix(project.source) in entry.members}
-    return sorted(set(changed) - shipped)
-
-
-def changes_to_build(project: Project, build: Build, changes: NativeChanges) -> dict[str, Change]:
-    """The user's own that the libraries depend on, which the source of a stub is not."""
-    paths = compiled_sources(project, build, changes.own)
-    return {path: changes.own[path] for path in paths if not project.generator_commands([path])}
-
-
-def _objects_folder(workspace: Workspace) -> Path:
-    """Each build and place has its own, so that nothing in it outlives the files that it was made from."""
-    build = workspace.receipt.build
-    assert build, "only a tree with a build has native changes"
-    return workspace.tree.build_dir / f"v1-{short_hash(f'{build.main_wheel.sha256} {workspace.tree.root}')}"
-
-
-# ---- Compiling -----------------------------------------------------------------------
-
-_OWN_FLAGS = (
-    "-g1",  # with which nm tells the file that defines a symbol
-    "-ffunction-sections",  # with which the linker tells what runs at start-up
-    "-fdata-sections",
+_SYMBOL_LINE = re.compile(  # of `objdump -t`
+    r"""
+    ^ (?P<address> [0-9a-f]{16} ) \  (?P<flags> .{7} ) \  (?P<section> \S+ ) \t (?P<size> [0-9a-f]{16} )
+    \ + (?P<hidden> \.hidden\  )? (?P<name> \S+ ) $
+    """,
+    re.VERBOSE | re.MULTILINE,
 )
-_NINJA_RULES = """
-rule new
-  command = $line
-  description = $source
-  depfile = $out.d
-  deps = gcc
-rule old
-  command = ($line) > /dev/null 2>&1 || true
-  description = $source, as it was
-"""
-_NINJAS_OWN_LINE = re.compile(r"^(\[\d+/\d+\] .*|FAILED: .*|ninja: .*|.* # [0-9a-f]{10})(\n|$)", re.MULTILINE)
-_KEEP_ONLY_STARTUP = "-Wl,-S,--gc-sections,--version-script=nothing.map"  # as the library then exports nothing
-_DEFAULT_CUDA_HOME = "/usr/local/cuda"
-
-
-_CORRECT_THE_SOURCE = f"Correct the source, and run `{PROGRAM} build` again."
-
-
-class _CompileError(Error):
-    kind = "compile"
-
-
-class _NeedsFullBuild(Error):
-    kind = "needs-full-build"
-
-    def __init__(self, reasons: Mapping[str, str], notes: Sequence[str]) -> None:
-        lines = "".join(f"\n  {path}: {reason}" for path, reason in sorted(reasons.items()))
-        cause = "\n".join([f"this edit needs a full build, so nothing was changed:{lines}", *notes])
-        remedy = f"Set those changes aside with `git stash`, or run `{PROGRAM} clean` and build the project."
-        super().__init__(cause, remedy, sorted(reasons))
+_FILE_ENTRY = " df *ABS*"
+_NAME_FROM_NVCC = re.compile(r"^tmpxft_[0-9a-f_]+-\d+_(?P<stem>[^.]+)\..*")
+_SHORTEST_JUMP = 13  # bytes
 
 
 def _require_program(name: str, remedy: str, folders: Sequence[Path] = ()) -> str:
-    """Its path: in one of those folders, or else on PATH."""
+    """Return a program's path: in one of those folders, or else on PATH."""
     path = shutil.which(name, path=os.pathsep.join([*map(str, folders), *os.get_exec_path()]))
     if path is None:
         raise Error(f"`{PROGRAM} build` needs {name}, and found none", remedy)
     return os.path.abspath(path)
 
 
-def _tool_output(log: Log, name: str, *arguments: str | Path, stdin: str = "") -> str:
-    """What one of the compiler's companions prints."""
-    program = _require_program(name, "Install binutils, as with `apt install binutils`.")
-    output = run_child(log, [program, *arguments], env={"LC_ALL": "C"}, stdin=stdin.encode(), log_output=False)
-    found_nothing = name == "grep" and output.code == 1
-    if not output.ok and not found_nothing:
-        raise Error(f"{name} failed:{indented(output.errors)}", f"To repair the build's files, run `{PROGRAM} sync`.")
+def _binutil(name: str) -> str:
+    return _require_program(name, "Install binutils, as with `apt install binutils`.")
+
+
+def _tool_output(log: Log, *command: str | Path, stdin: str = "", cwd: Path | None = None) -> str:
+    output = run_child(log, command, cwd=cwd, env={"LC_ALL": "C"}, stdin=stdin.encode(), log_output=False)
+    if not output.ok:
+        raise _CompileError(f"{command[0]} failed, so nothing was changed:{indented(output.errors)}")
     return output.text
+
+
+class _Symbol(NamedTuple):
+    name: str
+    address: int
+    size: int
+    section: str
+    flags: str
+    is_hidden: bool  # by its declaration, in an object
+
+    @staticmethod
+    def all_in(listing: str) -> Iterator[_Symbol]:
+        for line in _SYMBOL_LINE.finditer(listing):
+            address = int(line["address"], 16)
+            size = int(line["size"], 16)
+            yield _Symbol(line["name"], address, size, line["section"], line["flags"], bool(line["hidden"]))
+
+    @staticmethod
+    def shared_by(log: Log, path: Path) -> list[_Symbol]:
+        """Return the symbols of an object that other files can define or use."""
+        symbols = _Symbol.all_in(_tool_output(log, _binutil("objdump"), "-t", path))
+        return [symbol for symbol in symbols if not symbol.is_local]
+
+    @property
+    def base_name(self) -> str:
+        """The name without a suffix such as `.isra.0`, which the optimiser gives to parts and copies."""
+        return self.name.partition(".")[0]
+
+    @property
+    def is_local(self) -> bool:
+        """In a library, the hidden ones are local too."""
+        return self.flags.startswith("l")
+
+    @property
+    def is_strong(self) -> bool:
+        return self.flags.startswith("g")
+
+    @property
+    def is_defined(self) -> bool:
+        return self.section != "*UND*"
+
+    @property
+    def is_function(self) -> bool:
+        return self.flags.endswith("F")
+
+    @property
+    def is_thread_local(self) -> bool:
+        return self.section.startswith((".tbss", ".tdata"))
+
+    @property
+    def is_writable(self) -> bool:
+        return not self.section.startswith((".rodata", ".data.rel.ro"))
+
+
+class _FoundSymbols(NamedTuple):
+    """What a library has of some names."""
+
+    shared: dict[str, _Symbol]  # those that all its files can use, whether exported or hidden
+    by_file: list[tuple[str, list[_Symbol]]]  # each source's name and its local ones; names repeat
+    starts: set[int]  # of the functions that are not aligned
+
+    def has_room_at(self, function: _Symbol) -> bool:
+        """Return whether a jump fits into a function, with the padding after it."""
+        padding = range(function.address + max(function.size, 1), function.address + _SHORTEST_JUMP)
+        return not any(address % 16 == 0 or address in self.starts for address in padding)
+
+
+def _is_elf(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4) == b"\x7fELF"
+
+
+class _Library:
+    """A compiled file of the build. Its table of symbols is kept, as it may have half a million lines."""
+
+    def __init__(self, log: Log, path: Path, folder: Path) -> None:
+        self.log = log
+        self.path = path
+        self._table = folder / f"{path.name}.symbols"
+
+    def _lines(self) -> Iterator[str]:
+        if not self._table.exists() or starts_with_zeros(self._table):
+            script = '"$0" -p -t "$1" > "$2.tmp" && mv "$2.tmp" "$2"'
+            _tool_output(self.log, "sh", "-c", script, _binutil("objdump"), self.path, self._table)
+        with self._table.open(encoding="utf-8", errors="replace") as table:
+            yield from table
+
+    @staticmethod
+    def _name_in(line: str) -> str:
+        return line[line.rfind(" ") + 1 : -1]
+
+    def _source_in(self, line: str) -> str:
+        return _NAME_FROM_NVCC.sub(r"\g<stem>.cu", self._name_in(line))
+
+    @cached_property
+    def sources(self) -> set[str]:
+        """The base names of the files that were compiled into it."""
+        return {self._source_in(line) for line in self._lines() if _FILE_ENTRY in line}
+
+    @property
+    def is_replaceable(self) -> bool:
+        """The hidden symbols follow a file entry without a name. With -Bsymbolic, it keeps its own variables."""
+        return "" in self.sources and "SYMBOLIC" not in "".join(itertools.islice(self._lines(), 200))
+
+    def find(self, names: Collection[str]) -> _FoundSymbols:
+        found = _FoundSymbols({}, [("crt", [])], set())
+        for line in self._lines():
+            if _FILE_ENTRY in line:
+                found.by_file.append((self._source_in(line), []))
+                continue
+            if line[23:24] == "F" and line[15] != "0":
+                found.starts.add(int(line[:16], 16))
+            name = self._name_in(line)
+            if name.partition(".")[0] not in names and not name.startswith(_STARTUP_PREFIXES):
+                continue
+            for symbol in _Symbol.all_in(line):
+                source, own_symbols = found.by_file[-1]
+                if source and symbol.is_local:
+                    own_symbols.append(symbol)
+                elif symbol.is_defined:
+                    found.shared[name] = symbol
+        return found
+
+
+# ---- Flags ---------------------------------------------------------------------------
+
+_DEFAULT_CUDA_HOME = "/usr/local/cuda"
+_CMAKE_COMMAND = re.compile(r"(?P<name>\w+)\s*\(\s*(APPEND\s+)?(?P<subject>[^\s()]*)(?P<rest>[^()]*)\)")
+_MACRO_FLAG = re.compile(r"(?<![\w-])-[DU](\w+)")
+_MACRO_TEST = re.compile(r"^[ \t]*#[ \t]*(?:if|elif)(?:.*\\\n)*.*", re.MULTILINE)
+_SOURCE_NAME = re.compile(r"[\w-]+\.(?:cpp|cc|c|cu)\b")
+
+
+class _CompileError(Error):
+    kind = "compile"
 
 
 class _BuildConfig(NamedTuple):
     """What a build says of how it was compiled, and of this machine."""
 
-    flags: tuple[str, ...]
-    unknown_macros: tuple[str, ...]  # which it may have set for some of its files
+    flags: Mapping[str, tuple[str, ...]]  # for each pattern, which `_Unit.description` has to match
+    absent_macros: str  # a pattern for those that it is known not to have
     capability: str  # of the CPU
-    machine: str = ""
+    node: str = ""
 
 
-_BUILD_CONFIG_FORMAT = Format[_BuildConfig]("record of compiler flags", 1, _BuildConfig)
+_BUILD_CONFIG_FORMAT = Format[_BuildConfig]("record of compiler flags", 2, _BuildConfig)
 
 
-def _config_for_this_machine(workspace: Workspace) -> _BuildConfig | None:
-    """A cluster's nodes may share the tree, and have different CPUs."""
-    import platform
+class _Unit(NamedTuple):
+    """One object file of a library."""
 
-    config = _BUILD_CONFIG_FORMAT.read_if_intact(_objects_folder(workspace) / "config.json")
-    if config is None or config.machine != platform.node():
-        return None
-    return config
+    path: str  # of its source
+    library: str
+    capability: str | None = None  # for a CPU kernel
 
+    @property
+    def description(self) -> str:
+        return f"{self.library} {self.path}"
 
-def _read_build_config(workspace: Workspace, recipe: Recipe) -> _BuildConfig:
-    """It takes an import, and so is kept."""
-    import platform
+    @property
+    def name_in_library(self) -> str:
+        if self.capability:
+            return f"{name_of(self.path)}.{self.capability}.cpp"
+        return name_of(self.path)
 
-    if config := _config_for_this_machine(workspace):
-        return config
-    venv = workspace.venv
-    with workspace.log.step("Reading", "the build's compiler flags"):
-        command: list[str | Path] = [venv.python, "-c", recipe.probe]
-        output = run_child(workspace.log, command, cwd=venv.scripts, env={recipe.capability_variable: None})
-    if not output.ok:
-        raise ImportFailure(
-            f"cannot ask {workspace.project.package} for its compiler flags:{output.tail}",
-            f"`{PROGRAM} status --check` tells what is wrong with the tree.",
-        )
-    config = _BUILD_CONFIG_FORMAT.decode(json.loads(output.text.splitlines()[-1]))._replace(machine=platform.node())
-    _BUILD_CONFIG_FORMAT.write(_objects_folder(workspace) / "config.json", config)
-    return config
+    @property
+    def stem(self) -> str:
+        """The start of its files' names."""
+        return f"unit_{short_hash(str(tuple(self)))}"
 
 
 class _Compiler:
-    """Knows the commands that compile a source of the tree against its build."""
+    """Knows the command that compiles a source against the build."""
 
-    def __init__(self, workspace: Workspace, recipe: Recipe, debug: bool, prefer_tree_headers: bool) -> None:
+    def __init__(self, workspace: Workspace, build: Build, recipe: Recipe) -> None:
         self.workspace = workspace
-        self.root = workspace.tree.root
+        self.log = workspace.log
+        self.build = build
         self.recipe = recipe
-        self.debug = debug
-        self._prefer_tree_headers = prefer_tree_headers
-        self.cxx = shlex.split(variable("CXX") or "c++")
+        self.folder = objects_folder(workspace, build)
+        self.cxx = shlex.split(chosen_compiler())
         self.cxx[0] = _require_program(self.cxx[0], "Install a C++ compiler, as with `apt install g++`, or set CXX.")
-        self.config = _read_build_config(workspace, recipe)
+
+    def run_python(self, *arguments: str | Path, cwd: Path, env: Mapping[str, str | None]) -> str:
+        output = run_child(self.log, [self.workspace.venv.python, *arguments], cwd=cwd, env=env)
+        if not output.ok:
+            raise _CompileError(
+                f"a script that prepares the build has failed, so nothing was changed:{output.tail}",
+                f"`{PROGRAM} status --check` tells if something is wrong with the tree.",
+            )
+        return output.text
+
+    @cached_property
+    def config(self) -> _BuildConfig:
+        """The build's flags. They are kept, because asking for them takes an import."""
+        path = self.folder / "config.json"
+        config = _BUILD_CONFIG_FORMAT.read_if_intact(path)
+        if config and config.node == os.uname().nodename:
+            return config
+        env = {self.recipe.capability_variable: None, SILENCES_IMPORT: "1", _ANY_CPU: "1"}
+        with self.log.step("Reading", "the build's compiler flags"):
+            answer = self.run_python("-c", self.recipe.probe, cwd=self.workspace.venv.scripts, env=env)
+        config = _BUILD_CONFIG_FORMAT.decode(json.loads(answer.splitlines()[-1]))._replace(node=os.uname().nodename)
+        _BUILD_CONFIG_FORMAT.write(path, config)
+        return config
 
     @cached_property
     def capabilities(self) -> tuple[str, ...]:
         """Most kernels have no AVX512 version, and use the one for AVX2 on such a machine."""
-        names = {self.config.capability, _requested_capability(self.recipe)}
+        names = {self.config.capability, requested_capability(self.recipe)}
         if "AVX512" in names:
             names.add("AVX2")
         return tuple(name for name in self.recipe.capability_flags if name in names)
 
     @cached_property
-    def _include_flags(self) -> list[str]:
-        """The wheel's headers go first, as the tree may have newer ones by other people."""
-        wheels = [self.root / folder for folder in self.recipe.wheel_includes]
-        trees = [
-            self.root,
-            *(path for pattern in self.recipe.tree_includes for path in sorted(self.root.glob(pattern))),
-        ]
-        folders = [*wheels, *trees, self.workspace.venv.path / "include"]  # where pip puts MKL's
-        if self._prefer_tree_headers:
-            folders = [*trees[:2], *folders]
-        return [f"-isystem{folder}" for folder in unique([self._write_header_additions(), *folders])]
-
-    def _write_header_additions(self) -> Path:
-        """Return the folder. A file that is right already stays, or ninja would compile everything again."""
-        folder = _objects_folder(self.workspace) / "include"
-        for name, addition in self.recipe.header_additions.items():
-            text = f"#include_next <{name}>{addition}"
-            if not (folder / name).exists() or read_text(folder / name) != text:
-                write_atomically(folder / name, text)
-        return folder
+    def _other_includes(self) -> list[Path]:
+        """The folders with headers that git does not track here: generated ones, and other projects'."""
+        root = self.workspace.tree.root
+        venv = self.workspace.venv
+        configured = self.folder / "include"
+        self.run_python("-I", "-S", "-c", self.recipe.configure, configured, cwd=root, env={})
+        folders = [path for pattern in self.recipe.other_includes.split() for path in sorted(root.glob(pattern))]
+        folders += [configured, venv.path / "include"]  # where pip puts MKL's
+        if self.build.family == "cuda":
+            toolkit = self._cuda_home
+            folders += [toolkit / "include", toolkit / "include/cccl"]
+            folders += [path for pattern in self.recipe.venv_includes for path in sorted(venv.site.glob(pattern))]
+        return folders
 
     @cached_property
-    def _nvcc(self) -> Path:
-        build = self.workspace.receipt.build
-        variant = build and Variant.parse(build.variant)
-        assert variant, "only a build for CUDA has its libraries"
-        major = variant.numbers[0]
+    def _cuda_home(self) -> Path:
+        if home := variable("CUDA_HOME") or variable("CUDA_PATH"):
+            return Path(home)
+        if nvcc := shutil.which("nvcc"):
+            return Path(nvcc).resolve().parent.parent
+        return Path(_DEFAULT_CUDA_HOME)
+
+    @cached_property
+    def _nvcc(self) -> list[str]:
+        major = numbers_in(self.build.variant)[0] // 10
         remedy = f"Install the CUDA {major} toolkit, and set CUDA_HOME to its folder."
-        home = variable("CUDA_HOME") or variable("CUDA_PATH")
-        if not home and not shutil.which("nvcc"):
-            home = _DEFAULT_CUDA_HOME
-        nvcc = _require_program("nvcc", remedy, [Path(folder, "bin") for folder in [home] if folder])
-        found = first_number_in(run_child(self.workspace.log, [nvcc, "--version"]).text.partition("release")[2])
+        nvcc = _require_program("nvcc", remedy, [self._cuda_home / "bin"])
+        found = first_number_in(run_child(self.log, [nvcc, "--version"]).text.partition("release")[2])
         if found != major:
             raise Error(f"the build is for CUDA {major}, and {nvcc} is for CUDA {found}", remedy)
-        return Path(nvcc).resolve()
+        self.log.warn("building CUDA kernels has not been tried on a GPU yet")
+        return [nvcc, f"-ccbin={self.cxx[-1]}"]
 
     @cached_property
-    def _cuda_include_flags(self) -> list[str]:
-        """NVIDIA's wheels come last: they have the headers of cuDNN and NCCL, which the toolkit lacks."""
-        home = self._nvcc.parent.parent
-        folders = [home / "include", home / "include/cccl", *sorted(self.workspace.venv.site.glob("nvidia/*/include"))]
-        return [f"-isystem{folder}" for folder in folders if folder.is_dir()]
-
-    @cached_property
-    def _architecture_flags(self) -> list[str]:
-        log = self.workspace.log
-        cards = [card.replace(".", "") for card in Hardware.detect(log).capabilities]
-        log.warn("building CUDA kernels has not been tried on a GPU yet: check that your edit really runs")
+    def _cards(self) -> list[str]:
+        cards = [card.replace(".", "") for card in Hardware.detect(self.log).capabilities]
         if not cards:
-            log.warn("found no NVIDIA card, so the kernels are compiled for nvcc's default one")
-        return [f"-gencode=arch=compute_{card},code=sm_{card}" for card in cards]
+            self.log.warn("found no NVIDIA card, so the kernels are compiled for nvcc's default one")
+        # PyTorch compiles some files for Hopper's own instructions, and the other files do not mind.
+        return [card.replace("90", "90a") for card in cards]
 
-    def _nvcc_command(self, flags: Sequence[str]) -> list[str]:
-        command = [str(self._nvcc), f"-ccbin={self.cxx[-1]}", *self._architecture_flags, *self.recipe.nvcc_flags]
+    def _for_nvcc(self, flags: Sequence[str]) -> list[str]:
+        command = [*self._nvcc, *(f"-gencode=arch=compute_{card},code=sm_{card}" for card in self._cards)]
         for flag in flags:
             if flag.startswith("-isystem"):
                 command.append(f"-isystem={flag.removeprefix('-isystem')}")
-            elif flag.startswith(("-D", "-std")):
+            elif flag.startswith(("-D", "-I", "-std", "-w", "--expt")):
                 command.append(flag)
             else:
                 command.append(f"-Xcompiler={flag}")
         return command
 
-    def commands_for(self, source: Path, kind: SourceKind) -> list[list[str]]:
-        """One for each object that it makes, without the flags that name their files."""
-        flags = [*self._include_flags, *self.config.flags, *self.recipe.flags, *kind.flags, *_OWN_FLAGS]
-        if kind.is_cuda:
-            flags += self._cuda_include_flags
-        if self.debug:
-            flags += ["-O0", "-g"]
-        ending = ["-c", str(source)]
-        if source.suffix == ".cu":
-            return [[*self._nvcc_command(flags), *ending]]
-        if source.suffix == ".c":
+    def command(self, unit: _Unit, root: Path, *last_flags: str) -> list[str]:
+        """Return the command for a source below that root. All tracked headers come from there too.
+
+        `#pragma once` would take the wheel's copy of one for another file.
+        """
+        flags = [f"-I{root / folder}" for folder in self.recipe.tree_includes]
+        flags += [f"-isystem{folder}" for folder in self._other_includes]
+        flags += self._macros_and_options(unit)
+        flags += last_flags
+        ending = ["-c", str(root / unit.path)]
+        if unit.path.endswith(".cu"):
+            return [*self._for_nvcc(flags), *ending]
+        if unit.path.endswith(".c"):
             flags = ["-xc", *(flag for flag in flags if not re.search("-std=|-faligned-new|inlines-hidden", flag))]
-        if not kind.is_cpu_kernel:
-            return [[*self.cxx, *flags, *ending]]
-        commands = []
-        for name in self.capabilities:
-            own_flags = [f"-DCPU_CAPABILITY={name}", f"-DCPU_CAPABILITY_{name}", *self.recipe.capability_flags[name]]
-            commands.append([*self.cxx, *flags, *own_flags, *ending])
-        return commands
+        return [*self.cxx, *flags, *ending]
+
+    def _macros_and_options(self, unit: _Unit) -> list[str]:
+        rules = self.config.flags
+        flags = [flag for pattern in rules if re.search(pattern, unit.description) for flag in rules[pattern]]
+        if name := unit.capability:
+            flags += [f"-DCPU_CAPABILITY={name}", f"-DCPU_CAPABILITY_{name}", *self.recipe.capability_flags[name]]
+        return flags
+
+    @cached_property
+    def _cmake_commands(self) -> list[re.Match[str]]:
+        """Those of the build's commit that may set a macro. The build itself tells CMAKE_CXX_FLAGS."""
+        git = self.workspace.tree.git
+        paths = filter(self.recipe.is_cmake_file, git.records("ls-tree", "-r", "--name-only", self.build.commit))
+        text = re.sub(r"#.*", "", "\n".join(git.read_files(self.build.commit, list(paths)).values()))
+        commands = [command for command in _CMAKE_COMMAND.finditer(text) if command["name"].lower() != "message"]
+        return [command for command in commands if re.search("(?i)-D|definitions", command[0])]
+
+    def _applies_to(self, command: re.Match[str], unit: _Unit) -> bool:
+        """Return whether a CMake command may concern that object: it does unless it names others alone."""
+        target = unit.library.removeprefix("lib").removesuffix(".so")
+        subject = command["subject"].lower()
+        if command["name"].startswith("target_") and "$" not in subject:
+            return subject == target or re.search("PUBLIC|INTERFACE", command["rest"]) is not None
+        if sources := _SOURCE_NAME.findall(command[0]):
+            return name_of(unit.path) in sources
+        return subject != "cmake_cxx_flags" and not any(
+            subject.startswith(other[3:-3]) for other in self.recipe.libraries if other != unit.library
+        )
+
+    def undecided_macros(self, unit: _Unit, tested: Collection[str]) -> list[str]:
+        """Return those of the macros that CMake may have set for that object, and of which the build tells nothing."""
+        settable = set()
+        for command in self._cmake_commands:
+            if self._applies_to(command, unit):
+                settable.update(_MACRO_FLAG.findall(command[0]))
+                if "definitions" in command[0].lower():
+                    settable.update(re.findall(r"(?<![\w{])\w+", command[0]))
+        settable -= set(_MACRO_FLAG.findall(" ".join([*self.cxx, *self._macros_and_options(unit)])))
+        absent = re.compile(self.config.absent_macros, re.VERBOSE)
+        return sorted(name for name in settable if name in tested and not absent.fullmatch(name))
+
+
+def _macros_tested_in(path: Path) -> set[str]:
+    conditions = " ".join(_MACRO_TEST.findall(read_text(path)))
+    return set(re.findall(r"\b[A-Z_]\w+", conditions))
+
+
+# ---- Snapshots of the sources --------------------------------------------------------
+
+# The compiler never reads the tree. One folder has the sources of the build's commit, and another has them
+# with the user's edits. So neither other people's newer headers nor a file that is saved meanwhile get in.
+
+_INCLUDE_LINE = re.compile(
+    r"""^(?P<path>[^\0\n]+)\0[^#\n]*#\s*include\s*(?P<quote>[<"])(?P<name>[^>"]+)""", re.MULTILINE
+)
+_COMMENT_LINE = re.compile(r"^\s*(//.*)?\n", re.MULTILINE)
+_Files = Mapping[str, str | bytes]  # for each path, where to find its file, or its content
+
+
+def _content_of(file: str | bytes) -> bytes:
+    if isinstance(file, bytes):
+        return file
+    return Path(file).read_bytes()
+
+
+def _files_in(folder: Path) -> dict[str, str]:
+    return {path: join(folder, path) for path in walk(folder)}
+
+
+def _fill(folder: Path, files: _Files) -> None:
+    """Have a folder hold just those files. Only one that changes gets a new time, by which ninja goes."""
+    present = _files_in(folder)
+    for path in present.keys() - files.keys():
+        remove(present[path])
+    for path, file in files.items():
+        if isinstance(file, str) and path not in present:
+            link_or_copy(file, join(folder, path))
+        elif isinstance(file, str) and os.path.samefile(file, present[path]):
+            continue
+        elif path not in present or _content_of(present[path]) != _content_of(file):
+            write_atomically(folder / path, decode_exactly(_content_of(file)))
+
+
+class _Snapshots:
+    """The sources without and with the user's edits, and what the generators make of each."""
+
+    def __init__(self, compiler: _Compiler, edits: Mapping[str, bytes]) -> None:
+        self.compiler = compiler
+        self.log = compiler.log
+        self.tree = compiler.workspace.tree
+        self.recipe = compiler.recipe
+        self.old = compiler.folder / "old"
+        self.new = compiler.folder / "new"
+        self.edits = edits
+        self._tracked = _files_in(self._made_once("tracked", self._export))
+        self.old_files: dict[str, str] = dict(self._tracked)
+        self.new_files: dict[str, str | bytes] = {**self._tracked, **edits}
+        self.changed = set(edits)  # with the generators' outputs that differ
+        self._generators: set[CodeGenerator] = set()
+
+    def _made_once(self, name: str, make: Callable[[Path], None]) -> Path:
+        folder = self.compiler.folder / name
+        if not folder.exists():
+            unfinished = self.compiler.folder / "unfinished"
+            remove(unfinished)
+            unfinished.mkdir()
+            make(unfinished)
+            os.rename(unfinished, folder)
+        return folder
+
+    def _export(self, folder: Path) -> None:
+        with self.tree.git.but_with([("core.sparseCheckout", "false")]).with_own_index() as git:
+            git.run("read-tree", self.compiler.build.commit)
+            paths = git.records("ls-files", "--", *self.recipe.source_folders.split())
+            git.run("checkout-index", f"--prefix={folder}/", "-z", "--stdin", stdin=nul_separated(paths))
+
+    def _outputs_of(self, generator: CodeGenerator, edits: Mapping[str, bytes]) -> dict[str, str]:
+        inputs = {path: content for path, content in edits.items() if generator.reads(path)}
+
+        def generate(folder: Path) -> None:
+            files: _Files = {**self._tracked, **inputs}
+            _fill(folder, files)
+            with self.log.step("Generating", f"{generator.title}, with {plural(len(inputs), 'changed file')}"):
+                script = read_text(folder / f"{generator.module.replace('.', '/')}.py")
+                flags = [flag for flag in generator.flags if flag.partition("=")[0] in script]
+                self.compiler.run_python("-B", "-m", generator.module, *flags, cwd=folder, env={HIDES_CHECKOUT: "1"})
+            swap_files(folder, going=files, source=folder, coming=())
+
+        return _files_in(self._made_once(f"generated-{short_hash(str((generator, sorted(inputs.items()))))}", generate))
+
+    def run_generators(self, paths: Collection[str]) -> bool:
+        """Add the outputs of the generators that read any of those files. Return whether there were any more."""
+        generators = {generator for generator in self.recipe.generators if any(map(generator.reads, paths))}
+        for generator in sorted(generators - self._generators):
+            old = self._outputs_of(generator, edits={})
+            self._require_wheels_headers(generator, old)
+            new = self._outputs_of(generator, self.edits)
+            self.old_files |= old
+            self.new_files |= {**dict.fromkeys(old, b""), **new}
+            for path in {*old, *new}:
+                if path not in old or _content_of(old[path]) != _content_of(self.new_files[path]):
+                    self.changed.add(path)
+        has_run = not generators <= self._generators
+        self._generators |= generators
+        return has_run
+
+    def _require_wheels_headers(self, generator: CodeGenerator, outputs: Mapping[str, str]) -> None:
+        """The wheel may have wrapped a header in a condition, and a comment names the template's path."""
+        for path in filter(lambda path: path.endswith(".h"), outputs):
+            for placed in self.tree.project.placed_copies_of(path):
+                theirs = _COMMENT_LINE.sub("", read_text(self.tree.root / placed))
+                if theirs and _COMMENT_LINE.sub("", read_text(Path(outputs[path]))).strip() not in theirs:
+                    raise _Refusal(
+                        f"{generator.title} cannot be made as the build has it: {placed} comes out otherwise"
+                    )
+
+    def write(self) -> None:
+        _fill(self.old, self.old_files)
+        _fill(self.new, self.new_files)
+
+    def _includes(self) -> dict[str, list[re.Match[str]]]:
+        """Return the `#include` lines of the sources, the templates and the wheel's headers, by base name."""
+        folders = [self.new, self.tree.root / self.recipe.wheel_headers]
+        output = run_child(self.log, ["grep", "-rZIE", r"#\s*include", *folders], env={"LC_ALL": "C"}, log_output=False)
+        includes: dict[str, list[re.Match[str]]] = {}
+        for line in _INCLUDE_LINE.finditer(output.text):
+            includes.setdefault(name_of(line["name"]), []).append(line)
+        return includes
+
+    def dependents(self) -> set[str]:
+        """Return the changed files and all that may include one, directly or not. Too many would only be slow."""
+        while True:
+            self.write()
+            includes = self._includes()
+            found = set(self.changed)
+            waiting = list(found)
+            for header in waiting:
+                for line in includes.get(name_of(header), ()):
+                    path = line["path"].removeprefix(f"{self.new}/")
+                    name = re.sub(r"^(\.\.?/)+", "", line["name"])
+                    is_system_header = line["quote"] == "<" and "/" not in name
+                    if path not in found and not is_system_header and f"/{header}".endswith(f"/{name}"):
+                        found.add(path)
+                        waiting.append(path)
+            if not self._may_generate(found) or not self.run_generators(found):
+                return found
+
+    def _may_generate(self, found: Collection[str]) -> bool:
+        """Generating takes a minute, which is wasted if the tracked sources alone are too many."""
+        sources = [path for path in found if path.endswith(COMPILED_SUFFIXES)]
+        return len(sources) <= 3 * BuildOptions.last_used(self.tree).file_limit
+
+
+# ---- Running the compiler ------------------------------------------------------------
+
+_NINJA_RULES = """
+rule new
+  command = $line -MD -MF $out.d -o $out
+  description = $source
+  depfile = $out.d
+  deps = gcc
+rule old
+  command = ($line -o $out.o && nm -l --defined-only $out.o > $out.tmp && mv $out.tmp $out) > $out.log 2>&1 || true
+  description = $source, as the build has it
+"""
+_NINJAS_OWN_LINE = re.compile(r"^(\[\d+/\d+\] .*|FAILED: .*|ninja: .*|.* -MD -MF .*)(\n|$)", re.MULTILINE)
+_MISSING_HEADER = re.compile(r"fatal error: '?(?P<name>[^\s:']+)'?(: No such file| file not found)")
+_NM_LINE = re.compile(r"^[0-9a-f]+ (?P<kind>\w) (?P<name>\S+)(\t(?P<file>.*):\d+)?$", re.MULTILINE)
+
+
+class _Refusal(Error):
+    """An edit that cannot take effect. `paths` has the sources that it is about, if not all of the user's."""
+
+
+class _NeedsFullBuild(Error):
+    kind = "needs-full-build"
+
+    def __init__(self, reasons: Mapping[str, str]) -> None:
+        lines = "".join(f"\n  {path}: {reason}" for path, reason in sorted(reasons.items()))
+        remedy = f"Set those changes aside with `git stash`, or run `{PROGRAM} clean` and build the project."
+        super().__init__(f"this edit cannot be built, so nothing was changed:{lines}", remedy, sorted(reasons))
+
+
+class _OldCode(NamedTuple):
+    """What a source defines at the build's commit."""
+
+    names: set[str]  # all its symbols, with those from headers
+    strong: set[str]  # those that no other file can define
+    own: set[str]  # the functions that the source itself or an edited header defines
+    has_variables: bool
+
+    @staticmethod
+    def parse(listing: str, own_files: Collection[str]) -> _OldCode:
+        lines = list(_NM_LINE.finditer(listing))
+        return _OldCode(
+            names={line["name"].partition(".")[0] for line in lines},
+            strong={line["name"] for line in lines if line["kind"] in "TDBR"},
+            own={
+                line["name"]
+                for line in lines
+                if line["kind"] == "T" or os.path.normpath(line["file"] or "") in own_files
+            },
+            has_variables=any(line["kind"] in "bBdD" and "__ioinit" not in line["name"] for line in lines),
+        )
 
 
 class _Ninja:
-    """Compiles sources into the build's folder of objects."""
+    """Compiles each object from the new snapshot. From the old one, it learns what that object replaces."""
 
-    def __init__(self, compiler: _Compiler, folder: Path) -> None:
-        venv = compiler.workspace.venv
-        self.log = compiler.workspace.log
+    def __init__(self, compiler: _Compiler, snapshots: _Snapshots, units: Sequence[_Unit], debug: bool) -> None:
+        self.log = compiler.log
+        self.debug = debug
+        self.folder = compiler.folder
         self.compiler = compiler
-        self.folder = folder
-        self.program = _require_program(
-            "ninja", f"Install it with `{PROGRAM} run -- pip install ninja`.", [venv.scripts]
-        )
-        self.objects: dict[str, list[str]] = {}  # of each source
-        self.old_objects: dict[str, str] = {}  # of those that the build's commit has, as they are there
-        self._steps: dict[str, list[str]] = {}  # for each source, its lines of build.ninja
+        self.snapshots = snapshots
+        self.units = units
+        remedy = f"Install it with `{PROGRAM} run --no-build -- pip install ninja`."
+        self.program = _require_program("ninja", remedy, [compiler.workspace.venv.scripts])
+        self._tested_in = cache(_macros_tested_in)
 
-    def _add_step(self, rule: str, name: str, source: str, command: Sequence[str], comment: str = "") -> None:
-        """Beside the object go its symbols, and those of the part of it that runs at start-up."""
-        cxx = self.compiler.cxx
-        if shutil.which("ccache") and not cxx[0].endswith("ccache"):
+    def _step(self, rule: str, output: str, unit: _Unit, command: list[str]) -> str:
+        if shutil.which("ccache") and not command[0].endswith("ccache"):
             command = ["ccache", *command]
-        commands = [
-            shlex.join([*command, "-o", name]),
-            f"nm -P -g -l {name} > {name}.symbols",
-            shlex.join([*cxx, "-shared", _KEEP_ONLY_STARTUP, name, "-o", f"{name}.so"]),
-            f"nm -P {name}.so > {name}.startup",
+        values = {"line": shlex.join(command), "source": unit.path}
+        return f"build {output}: {rule}\n" + "".join(
+            f"  {key} = {text.replace('$', '$$')}\n" for key, text in values.items()
+        )
+
+    def _steps(self) -> Iterator[str]:
+        snapshots = self.snapshots
+        # ninja cannot know that a header which was not there before now hides the wheel's.
+        generated = sorted(path for path in snapshots.changed - snapshots.edits.keys() if path.endswith(".h"))
+        flags = [
+            "-w",
+            f"-ffile-prefix-map={snapshots.new}={snapshots.tree.root}",
+            f"-DNIGHTLY_{short_hash(str(generated))}",
         ]
-        line = " && ".join(commands) + comment
-        lines = self._steps.setdefault(source, [])
-        lines.append(f"build {name}: {rule}\n")
-        lines.append(f"  line = {line.replace('$', '$$')}\n")
-        lines.append(f"  source = {source.replace('$', '$$')}\n")
+        if self.debug:
+            flags += ["-O0", "-g"]
+        for unit in self.units:
+            yield self._step("new", f"{unit.stem}.o", unit, self.compiler.command(unit, snapshots.new, *flags))
+            if unit.path in snapshots.old_files:
+                command = self.compiler.command(unit, snapshots.old, "-w", "-O0", "-g1")
+                yield self._step("old", f"{unit.stem}.old", unit, command)
 
-    def add(self, source: str, kind: SourceKind, content: object) -> None:
-        """ninja goes by times, and would miss a file that was replaced by an older one. So the content counts too."""
-        for number, command in enumerate(self.compiler.commands_for(self.compiler.root / source, kind)):
-            name = f"{short_hash(source)}-{number}.o"
-            command += ["-MD", "-MF", f"{name}.d"]
-            self._add_step("new", name, source, command, comment=f" # {short_hash(str(content))}")
-            self.objects.setdefault(source, []).append(name)
-
-    def add_old(self, source: str, kind: SourceKind, text: str) -> None:
-        """Only its symbols are wanted, and those come sooner without optimising."""
-        copy = self.folder / "old" / source
-        write_atomically(copy, text)
-        command = self.compiler.commands_for(copy, kind)[0]
-        command += ["-O0", f"-I{(self.compiler.root / source).parent}"]
-        self.old_objects[source] = f"{short_hash(source)}-old.o"
-        self._add_step("old", self.old_objects[source], source, command)
-
-    def drop(self, sources: Collection[str]) -> None:
-        self.objects = without_keys(self.objects, sources)
-        self._steps = without_keys(self._steps, sources)
-
-    @property
-    def all_objects(self) -> list[str]:
-        return [name for names in self.objects.values() for name in names]
-
-    def run(self) -> str | None:
-        """Return the compiler's errors, if it has failed."""
+    def run(self, jobs: int | None) -> None:
+        command = [self.program, "-k4"]
+        if jobs:
+            command.append(f"-j{jobs}")
         with Lock(self.folder / "lock") as lock:
             lock.acquire(self.log, self.folder)  # a ninja may have outlived a killed run
-            steps = [line for lines in self._steps.values() for line in lines]
-            write_atomically(self.folder / "build.ninja", _NINJA_RULES + "".join(steps))
-            write_atomically(self.folder / "nothing.map", "{ local: *; };\n")
+            write_atomically(self.folder / "build.ninja", _NINJA_RULES + "".join(self._steps()))
             meter = ChildMeter(self.log, "Compiling")
-            env = {"NINJA_STATUS": "[%f/%t] "}
-            output = run_child(self.log, [self.program, "-k0"], cwd=self.folder, env=env, inherit=[lock], meter=meter)
-        said = _NINJAS_OWN_LINE.sub("", output.text).strip()
-        if not output.ok:
-            return said or output.tail
-        if said:
-            self.log.warn(f"the compiler says:\n{said}")
-        return None
+            env = {"NINJA_STATUS": "[%f/%t] ", "LC_ALL": "C"}
+            output = run_child(
+                self.log, command, cwd=self.folder, env=env, timeout=FOREVER, inherit=[lock], meter=meter
+            )
+        if output.ok:
+            return
+        errors = _NINJAS_OWN_LINE.sub("", output.text).replace(f"{self.snapshots.new}/", "").strip() or output.tail
+        remedies = [self.compiler.recipe.source_of(missing["name"]) for missing in _MISSING_HEADER.finditer(errors)]
+        remedy = "\n".join(unique(filter(None, remedies))) or f"Correct the source, and run `{PROGRAM} build` again."
+        raise _CompileError(f"the compiler failed, so nothing was changed:\n{errors}", remedy)
 
-    def headers_of(self, source: str) -> set[Path]:
-        listing = run_child(
-            self.log, [self.program, "-t", "deps", *self.objects[source]], cwd=self.folder, log_output=False
-        )
-        return {Path(line.strip()) for line in listing.text.splitlines()}
+    def require_decided_macros(self, with_headers: bool) -> None:
+        for unit in self.units:
+            files = [self.snapshots.new / unit.path]
+            if with_headers:
+                listing = _tool_output(self.log, self.program, "-t", "deps", f"{unit.stem}.o", cwd=self.folder)
+                files += map(Path, re.findall(rf"{re.escape(str(self.snapshots.new))}/.*", listing))
+            if names := self.compiler.undecided_macros(unit, set().union(*map(self._tested_in, files))):
+                raise _Refusal(
+                    f"{unit.path} depends on {listed(names)}, and the build does not tell whether CMake set that. "
+                    f"If you know, say so as in CXX='c++ -D{names[0]}' or CXX='c++ -U{names[0]}'",
+                    paths=[unit.path],
+                )
+
+    def old_code(self, unit: _Unit) -> _OldCode:
+        old = self.snapshots.old
+        listing = self.folder / f"{unit.stem}.old"
+        if unit.path in self.snapshots.old_files and not listing.exists():
+            cause = f"{unit.path} does not compile as the build's commit has it (see {listing}.log)"
+            raise _Refusal(cause, paths=[unit.path])
+        return _OldCode.parse(read_text(listing), {str(old / path) for path in (unit.path, *self.snapshots.changed)})
 
 
-# ---- Reading symbols -----------------------------------------------------------------
+# ---- Redirecting the old code --------------------------------------------------------
 
-_NM_LINE = re.compile(  # of `nm -P`
-    r"""
-    ^ (?P<name> [^\s@]+ ) \S*    # a version may follow
-    \  (?P<kind> \w ) \ ? (?P<address> [0-9a-f]* ) [^\t\n]*
-    ( \t (?P<file> .* ) : \d+ )? $
-    """,
-    re.VERBOSE | re.MULTILINE,
+# A new extension module loads the objects, and then the build's own module. Its constructor runs
+# before any of the libraries has started, and patches their code in memory. No file of the wheel changes.
+
+_ORIGINAL_MODULE = "_nightly.original.so"  # it lies beside the module, as do the libraries of objects
+_ANY_CPU = "NIGHTLY_IS_PROBING"  # a variable
+_STARTUP_PREFIXES = ("_GLOBAL__sub_I_", "_ZL24__sti____cudaRegisterAll")
+_FILES_OWN_DATA = ("_ZT", "DW.ref.")  # vtables and type information
+_RELOCATION_LINE = re.compile(  # of `objdump -R`
+    r"^(?P<offset>[0-9a-f]+) R_X86_64_(?P<kind>\w+) +(?P<name>[^\s@+]+)[^\s+]*(\+0x(?P<addend>[0-9a-f]+))?$",
+    re.MULTILINE,
 )
-_LIBRARY_IN_LDD = re.compile(r"(?:=> |\t)(?P<path>/.*) \(0x")
-_CALL_TO_OWN_EXPORT = re.compile(r"_JUMP_SLOT +0*[1-9a-f]")  # a relocation whose symbol has an address
-_TOOLCHAINS_PREFIXES = ("__", "_GLOBAL_")  # every library has its own of these
-# The kinds of symbols, as nm writes them.
-_STRONG_KINDS = "TDBR"
-_FUNCTION_KIND = "T"
-_WEAK_FUNCTION_KIND = "W"
-_HIDDEN_KINDS = "tdbr"
-_HIDDEN_FUNCTION_KIND = "t"
-_UNDEFINED_KIND = "U"
-
-
-def _demangled(log: Log, symbols: Collection[str]) -> dict[str, str]:
-    """Each symbol's name, without the parameters."""
-    if not symbols:
-        return {}
-    names = _tool_output(log, "c++filt", "--no-params", stdin="\n".join(sorted(symbols))).splitlines()
-    return dict(zip(sorted(symbols), names, strict=True))
-
-
-def _is_shared_instance(symbol: str, name: str) -> bool:
-    """Is that weak function an instance of a template, which other files may use without having it?
-
-    Of an inline function they have their own copy, and what is local to a function they cannot name.
-    """
-    is_local = symbol.startswith("_ZZ")
-    return "<" in name and not is_local and not name.startswith(("std::", "__gnu_cxx::"))
-
-
-class _Symbol(NamedTuple):
-    name: str
-    kind: str
-    address: int
-
-    @staticmethod
-    def parse(line: re.Match[str]) -> _Symbol:
-        return _Symbol(line["name"], line["kind"], int(line["address"] or "0", 16))
-
-
-class _Libraries:
-    """The symbols of all that the build's module loads. nm takes seconds, so its answers are kept."""
-
-    def __init__(self, log: Log, recipe: Recipe, module: Path, folder: Path) -> None:
-        self.log = log
-        self._folder = folder
-        listing = read_text(self._kept("libraries", partial(_tool_output, log, "ldd", module)))
-        self._paths = {name_of(path): path for path in _LIBRARY_IN_LDD.findall(listing)}
-        self._exports = {library: self._exports_of(library) for library in self._paths}
-        own_names = {name for kind in recipe.kinds for name in kind.libraries}
-        self.other_exports = set().union(*without_keys(self._exports, own_names).values())
-        self.exports = set().union(*self._exports.values()) - self.other_exports  # the project's own
-
-    def _kept(self, name: str, read: Callable[[], str]) -> Path:
-        path = self._folder / f"{name}.txt"
-        if not path.exists() or starts_with_zeros(path):
-            write_atomically(path, read())
-        return path
-
-    def _exports_of(self, library: str) -> set[str]:
-        def read() -> str:
-            listing = _tool_output(self.log, "nm", "-D", "-P", "-p", "--defined-only", self._paths[library])
-            return "\n".join(line["name"] for line in _NM_LINE.finditer(listing))
-
-        return set(self._kept(f"{library}.exported", read).read_text("utf-8").splitlines())
-
-    def _read_table(self, library: str) -> str:
-        path = self._paths[library]
-        if not _CALL_TO_OWN_EXPORT.search(_tool_output(self.log, "readelf", "--relocs", "--wide", path)):
-            return ""
-        return _tool_output(self.log, "nm", "-P", "-p", "--defined-only", path)
-
-    def tables_for(self, kind: SourceKind) -> dict[str, Path]:
-        """All the symbols of each library that may hold such sources.
-
-        A table is empty if the library is stripped, or is linked so that it always calls its own definitions.
-        """
-        names = [name for name in kind.libraries if name in self._paths]
-        return {name: self._kept(f"{name}.symbols", partial(self._read_table, name)) for name in names}
-
-    def hidden_among(self, names: Collection[str], table: Path) -> dict[str, _Symbol]:
-        """A table has half a million lines, which grep reads far sooner than we would."""
-        listing = _tool_output(self.log, "grep", "-Fw", "-f-", table, stdin="\n".join(names))
-        symbols = map(_Symbol.parse, _NM_LINE.finditer(listing))
-        return {symbol.name: symbol for symbol in symbols if symbol.kind in _HIDDEN_KINDS and symbol.name in names}
-
-    def landmark_in(self, table: Path, replaced: Collection[str]) -> _Symbol:
-        """An exported function that the loader can find only in that library."""
-        listing = _tool_output(self.log, "grep", "--max-count=1000", f"^_ZN[0-9][^ ]* {_FUNCTION_KIND} ", table)
-        for symbol in map(_Symbol.parse, _NM_LINE.finditer(listing)):
-            if symbol.name not in replaced and sum(symbol.name in names for names in self._exports.values()) == 1:
-                return symbol
-        raise UnusableBuild(f"found no exported function in {table}", ANOTHER_BUILD_ADVICE)
-
-
-class _CompiledSource(NamedTuple):
-    """A source, and the symbols of its objects."""
-
-    path: str
-    kind: SourceKind
-    defined: set[str]  # by the source itself, and not by a header
-    templates: set[str]  # the instances of its own function templates, which other files may use
-    undefined: set[str]
-    startup: set[str]  # all that can be reached from what runs while it is loaded
-    hidden: dict[str, dict[str, _Symbol]]  # by library: the defined and undefined symbols that it hides
-    needed_by: str | None = None  # if it is unchanged: the user's source whose hidden function it calls
-
-    @staticmethod
-    def read(ninja: _Ninja, libraries: _Libraries, path: str, kind: SourceKind, old: bool = False) -> _CompiledSource:
-        """The old version is not optimised, so it has many instances that the library lacks. They define nothing."""
-        objects = ninja.objects[path]
-        if old:
-            objects = [ninja.old_objects[path]]
-        source = _CompiledSource(path, kind, set(), set(), set(), set(), hidden={})
-        weak = set()
-        for name in objects:
-            for line in _NM_LINE.finditer(read_text(ninja.folder / f"{name}.symbols")):
-                if line["kind"] in _STRONG_KINDS:
-                    source.defined.add(line["name"])
-                elif line["kind"] == _UNDEFINED_KIND:
-                    source.undefined.add(line["name"])
-                elif line["kind"] == _WEAK_FUNCTION_KIND and (line["file"] or "").endswith(f"/{path}"):
-                    weak.add(line["name"])
-            for line in _NM_LINE.finditer(read_text(ninja.folder / f"{name}.startup")):
-                source.startup.add(line["name"])
-        for symbol, name in _demangled(ninja.log, weak).items():
-            if _is_shared_instance(symbol, name):
-                source.templates.add(symbol)
-        if not old:
-            source.defined.update(source.templates)
-        names = {name for name in source.defined | source.undefined if not name.startswith(_TOOLCHAINS_PREFIXES)}
-        for library, table in libraries.tables_for(kind).items():
-            source.hidden[library] = libraries.hidden_among(names, table)
-        return source
-
-    @property
-    def has_code(self) -> bool:
-        """Many sources only include their header. Any that includes <iostream> sets the streams up."""
-        calls = [name for name in self.undefined if not name.startswith((*_TOOLCHAINS_PREFIXES, "_ZNSt8ios_base"))]
-        return bool(self.defined or self.templates or calls)
-
-
-# ---- Linking -------------------------------------------------------------------------
-
-# The objects make one library. A new extension module loads that library, and then the build's
-# own module. The loader takes the first definition that it finds of an exported symbol, so even
-# the calls inside the build's libraries come to ours.
-
-_EDITS_LIBRARY = "_nightly.edits.so"  # these two lie beside the module
-_ORIGINAL_MODULE = "_nightly.original.so"
+# This calls what an object would have run by itself as it is loaded.
+_STARTER_SOURCE = """
+extern void (*__start_{stem}[])(void) __attribute__((weak, visibility("hidden")));
+extern void (*__stop_{stem}[])(void) __attribute__((weak, visibility("hidden")));
+void start_{stem}(void) {{ for (void (**next)(void) = __start_{stem}; next < __stop_{stem}; next++) (*next)(); }}
+"""
 _MODULE_SOURCE = r"""
+#define _GNU_SOURCE
 #include <dlfcn.h>
+#include <errno.h>
+#include <link.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
 
-__attribute__((constructor)) static void start(void) {
-  /* Or an extension that is loaded later would find the build's own definitions. */
-  dlopen(EDITS_LIBRARY, RTLD_NOW | RTLD_NOLOAD | RTLD_GLOBAL);
-  const char *wanted = getenv(CAPABILITY_VARIABLE);
-  if (wanted && *wanted && strstr(MISSING_CAPABILITIES, wanted)) {
-    fprintf(stderr, "warning: your CPU kernels do not run, as they were not compiled for %s=%s; "
-                    "run `nightly.py build` with that variable set\n", CAPABILITY_VARIABLE, wanted);
+enum kind { END, ADDRESS, TLS_MODULE, TLS_OFFSET, COPY, JUMP, RETURN, TRAP, SHORT_TRAP, START };
+struct library { const char *path; struct dl_phdr_info loaded; };
+struct patch { enum kind kind; int library; long offset; int source; long source_offset, size; const char *name; };
+#include "patches.h"
+
+static char folder[4096], failure[8192];
+static int is_past_module;
+
+static char *at(int library, long offset) { return (char *)libraries[library].loaded.dlpi_addr + offset; }
+
+static const char *path_of(const char *name) {
+  static char path[8192];
+  snprintf(path, sizeof path, "%s/%s", folder, name);
+  return path;
+}
+
+/* The loader lists the libraries in the order in which it has loaded them. */
+static int note_library(struct dl_phdr_info *loaded, size_t size, void *module) {
+  struct stat theirs, ours;
+  is_past_module |= (void *)loaded->dlpi_addr == module;
+  for (struct library *library = libraries; library->path; library++) {
+    if (strcmp(basename(loaded->dlpi_name), basename(library->path))) continue;
+    if (stat(loaded->dlpi_name, &theirs) || stat(path_of(library->path), &ours)) continue;
+    if (theirs.st_ino != ours.st_ino) continue;
+    library->loaded = *loaded;
+    if (!is_past_module)
+      snprintf(failure, sizeof failure, "%s was loaded earlier. Import " PACKAGE " first", loaded->dlpi_name);
   }
-  __builtin_cpu_init();
-  if (!wanted && strstr(MISSING_CAPABILITIES, "avx512") && __builtin_cpu_supports("avx512vl")) {
-    fprintf(stderr, "warning: your CPU kernels may not run, as they were compiled on a machine without AVX512; "
-                    "run `nightly.py build` on this one\n");
+  return 0;
+}
+
+static void protect(struct dl_phdr_info *loaded, int more) {
+  for (const ElfW(Phdr) *part = loaded->dlpi_phdr; part < loaded->dlpi_phdr + loaded->dlpi_phnum; part++) {
+    unsigned long start = (loaded->dlpi_addr + part->p_vaddr) & -4096;
+    unsigned long end = loaded->dlpi_addr + part->p_vaddr + part->p_memsz;
+    int mode = PROT_READ | (part->p_flags & PF_X ? PROT_EXEC : 0) | (part->p_flags & PF_W ? PROT_WRITE : 0);
+    if (part->p_type == PT_LOAD && mprotect((void *)start, end - start, mode | more))
+      snprintf(failure, sizeof failure, "this system forbids writing to code (mprotect: %s)", strerror(errno));
+    if (part->p_type == PT_GNU_RELRO && !more) mprotect((void *)start, (end & -4096) - start, PROT_READ);
   }
 }
+
+__attribute__((force_align_arg_pointer)) static void trapped(void) {
+  for (const struct patch *patch = patches; patch->kind; patch++)
+    if (at(patch->library, patch->offset) + 13 == __builtin_return_address(0))
+      fprintf(stderr, "error: the build's old code for %s was called, and your edit has no function in its place\n"
+                      "help: If you have removed or changed it, change its callers too. "
+                      "Otherwise this edit needs a full build.\n", patch->name);
+  abort();
+}
+
+/* movabs $target, %r11; and then jmp or call *%r11 */
+static void write_branch(char *place, void *target, const char *branch) {
+  memcpy(place, "\x49\xbb", 2);
+  memcpy(place + 2, &target, 8);
+  memcpy(place + 10, branch, 3);
+}
+
+static void apply(const struct patch *patch) {
+  char *place = at(patch->library, patch->offset), *source = at(patch->source, patch->source_offset);
+  switch (patch->kind) {
+    case ADDRESS: memcpy(place, &source, 8); break;
+    case TLS_MODULE: memcpy(place, &libraries[patch->source].loaded.dlpi_tls_modid, 8); break;
+    case TLS_OFFSET: memcpy(place, &patch->source_offset, 8); break;
+    case COPY: memcpy(place, source, patch->size); break;
+    case JUMP: write_branch(place, source, "\x41\xff\xe3"); break;
+    case RETURN: *place = '\xc3'; break;
+    case TRAP: write_branch(place, trapped, "\x41\xff\xd3"); break;
+    case SHORT_TRAP: *place = '\xcc'; break;
+    default: break;
+  }
+}
+
+__attribute__((constructor)) static void redirect(void) {
+  Dl_info module;
+  dladdr(redirect, &module);
+  snprintf(folder, sizeof folder, "%.*s", (int)(basename(module.dli_fname) - module.dli_fname), module.dli_fname);
+  dl_iterate_phdr(note_library, module.dli_fbase);
+  for (struct library *library = libraries; library->path && !*failure; library++) {
+    if (!library->loaded.dlpi_phdr)
+      snprintf(failure, sizeof failure, "another %s than the build's was loaded. See LD_LIBRARY_PATH", library->path);
+    protect(&library->loaded, PROT_WRITE);
+  }
+  for (const struct patch *patch = patches; patch->kind && !*failure; patch++) apply(patch);
+  for (struct library *library = libraries; library->path; library++) protect(&library->loaded, 0);
+}
+
+extern void *PyExc_ImportError, *PyErr_Format(void *, const char *, ...);
+
+void *MODULE_INIT(void) {
+  void *original = dlopen(path_of(ORIGINAL_MODULE), RTLD_NOW | RTLD_NOLOAD);
+  int (*capability)(void) = dlsym(original, CAPABILITY_FUNCTION);
+  if (!*failure && CAPABILITIES && !getenv(ANY_CPU) && !(capability && CAPABILITIES & 1 << capability()))
+    strcpy(failure, "your CPU kernels are for another CPU or " CAPABILITY_VARIABLE ". Run `nightly.py build` here");
+  if (*failure) return PyErr_Format(PyExc_ImportError, "your C++ edits cannot take effect: %s.", failure);
+  /* Or an extension that is loaded later would find the build's own copies of exported variables. */
+  for (struct library *library = libraries; library->path; library++)
+    if (!strncmp(library->path, "_nightly.", 9)) dlopen(path_of(library->path), RTLD_NOW | RTLD_NOLOAD | RTLD_GLOBAL);
+  for (const struct patch *patch = patches; patch->kind; patch++)
+    if (patch->kind == START) ((void (*)(void))at(patch->source, patch->source_offset))();
+  return ((void *(*)(void))dlsym(original, __func__))();
+}
 """
-# The loader does not find a hidden function, but it lies at a known distance from an exported one.
-_JUMP_TO_HIDDEN_FUNCTION = """
-.text
-.globl {name}
-.hidden {name}
-{name}: jmp *1f(%rip)
-.data
-.balign 8
-1: .quad {landmark}{distance:+d}
-"""
 
 
-def _jumps_to_hidden_functions(sources: Sequence[_CompiledSource], libraries: _Libraries) -> str:
-    """Assembly code that defines those which the sources call."""
-    defined = {name for source in sources for name in source.defined}
-    landmark_in = cache(partial(libraries.landmark_in, replaced=defined))
-    jumps: dict[str, str] = {}
-    for source in sources:
-        for library, table in libraries.tables_for(source.kind).items():
-            for name, symbol in without_keys(source.hidden[library], defined).items():
-                is_exported = name in libraries.exports or name in libraries.other_exports
-                if symbol.kind == _HIDDEN_FUNCTION_KIND and not is_exported:
-                    landmark = landmark_in(table)
-                    distance = symbol.address - landmark.address
-                    jumps.setdefault(
-                        name, _JUMP_TO_HIDDEN_FUNCTION.format(name=name, landmark=landmark.name, distance=distance)
-                    )
-    return "".join(jumps.values())
+class _Place(NamedTuple):
+    library: str  # its path from the module's folder
+    offset: int
 
 
-def _link_overlay(ninja: _Ninja, jumps: str, original: Path, capabilities: Collection[str]) -> None:
-    """Make the library, and `module.so`, beside the objects."""
-    recipe = ninja.compiler.recipe
-    write_atomically(ninja.folder / "jumps.s", jumps)
-    write_atomically(ninja.folder / "module.c", _MODULE_SOURCE)
-    (ninja.folder / _ORIGINAL_MODULE).write_bytes(original.read_bytes())
-    missing = []
-    if capabilities:
-        missing = [name.lower() for name in recipe.capability_flags if name not in capabilities]
-    library = [
-        *ninja.all_objects,
-        "jumps.s",
-        "-o",
-        _EDITS_LIBRARY,
-        f"-Wl,-z,now,-z,noexecstack,-soname,{_EDITS_LIBRARY}",
-    ]
-    module = ["-fPIC", "-xc", "module.c", "-o", "module.so"]
-    module.append(f'-DEDITS_LIBRARY="{_EDITS_LIBRARY}"')
-    module.append(f'-DCAPABILITY_VARIABLE="{recipe.capability_variable}"')
-    module.append(f'-DMISSING_CAPABILITIES="{" ".join(missing)}"')
-    module += ["-Wl,--no-as-needed", "-L.", f"-l:{_EDITS_LIBRARY}", f"-l:{_ORIGINAL_MODULE}", "-ldl"]
-    module.append("-Wl,-rpath,$ORIGIN")  # the original module finds the libraries, by its own search path
-    for arguments in (library, module):
-        output = run_child(ninja.log, [*ninja.compiler.cxx, "-shared", *arguments], cwd=ninja.folder)
-        if not output.ok:
-            raise _CompileError(f"the linker failed, so nothing was changed:{output.tail}", _CORRECT_THE_SOURCE)
+class _Patch(NamedTuple):
+    kind: str  # as `_MODULE_SOURCE` has them
+    place: _Place
+    source: _Place
+    size: int = 0
+    name: str = ""
 
 
-# ---- Finding callers -----------------------------------------------------------------
+class _Replacement:
+    """Links the objects for one library, and works out the patches that put them in the place of its old code."""
 
-# The libraries do not tell who calls a hidden function. But every caller has its name in its text,
-# and there are none unless another file declares it.
-
-_LINE_COMMENT = re.compile(r"(^|\s)//.*")
-_INCLUDE_OF_SOURCE = re.compile(r'\s*#\s*include\s*[<"](?P<name>[^>"]*\.(cpp|c|cu))[>"]')
-_DECLARED_FUNCTION = re.compile(  # in the first column; with `_API`, generated code that the tree lacks may call it
-    r"^(?!.*_API|return)(?P<type>\w[\w:<>,&* ]* [&*]?)\w+(?=\()"
-)
-_DECLARED_VARIABLE = re.compile(r"^(?!.*_API)(?P<type>extern [\w:<>,&* ]* [&*]?)\w+(?=[\[;])")
-
-
-def _search_sources(tree: Tree, recipe: Recipe, flags: Sequence[str], patterns: Iterable[str]) -> list[tuple[str, str]]:
-    """Each path and matching line, in the tree's sources and in the wheel's generated headers."""
-    folders = [folder for folder in recipe.caller_folders if (tree.root / folder).is_dir()]
-    plain = ("--no-index", "-I", "-z", "--no-color", "--no-line-number", "--no-column")
-    stdin = os.fsencode("\n".join(patterns))
-    output = tree.git.attempt("grep", *plain, *flags, "-f", "-", "--", *folders, stdin=stdin, log_output=False)
-    if output.code not in (0, 1):
-        raise Error(f"`git grep` failed:{indented(output.errors)}")
-    return [line.partition("\0")[::2] for line in output.text.split("\n") if line]
-
-
-def _included_sources(tree: Tree, recipe: Recipe) -> list[tuple[str, str]]:
-    """Each file that includes a source as if that were a header, and the name that it includes."""
-    # git finds the end of such a line ten times as quickly as all of it.
-    found = _search_sources(tree, recipe, ["--extended-regexp"], [r'\.(cpp|c|cu)[>"]'])
-    return [(path, match["name"]) for path, line in found if (match := _INCLUDE_OF_SOURCE.match(line))]
-
-
-class _Spelling(NamedTuple):
-    """How other code would name something: `b` and `foo`, for `a::b::foo<float>`. A global has no scope."""
-
-    scope: str
-    word: str
-
-    @staticmethod
-    def of(name: str, capabilities: Collection[str]) -> _Spelling:
-        """A capability's namespace is opened through a macro, so it does not count."""
-        qualified = re.split(r"[<(\[]", name.replace("(anonymous namespace)", ""))[0]
-        words = ["", *re.findall(r"\w+", qualified)]
-        if len(words) == 1:
-            return _Spelling("", name)
-        scopes = [word for word in words[:-1] if word not in capabilities]
-        return _Spelling(scopes[-1], words[-1])
-
-    def may_be_declared_in(self, text: str) -> bool:
-        """Does that file open the namespace or class, and have the word with nothing in front of it?"""
-        scope, word = map(re.escape, self)
-        opens_scope = not scope or re.search(rf"(?i:namespace|class|struct)[^;{{}}]*\b{scope}\b", text)
-        return bool(opens_scope and re.search(rf"(?<!::)(?<!\w\.)\b{word}\b", text))
-
-
-def _words_used(path: str, line: str) -> set[str]:
-    """A comment or a declaration calls nothing."""
-    if path.endswith(_COMPILED_SUFFIXES + _HEADER_SUFFIXES):
-        line = _LINE_COMMENT.sub("", line)
-        for declaration in (_DECLARED_FUNCTION, _DECLARED_VARIABLE):
-            line = declaration.sub(r"\g<type>", line)
-    return set(re.findall(r"\w+", line))
-
-
-def _may_be_part_of(recipe: Recipe, library: str, path: str) -> bool:
-    """A header may be part of any library, unless it is one of CUDA's."""
-    kind = recipe.kind_of(path)
-    if path.endswith(_COMPILED_SUFFIXES + _OTHER_SOURCE_SUFFIXES):
-        return not recipe.exclusion_of(path) and (kind is None or library in kind.libraries)
-    return kind is None or not kind.is_cuda or recipe.is_cuda_library(library)
-
-
-class _Use(NamedTuple):
-    name: str
-    library: str
-    path: str  # of a file that may use it
-
-
-class _Callers:
-    """Finds the files of a library that may use a symbol, and that are not being compiled."""
-
-    def __init__(self, ninja: _Ninja) -> None:
-        self.ninja = ninja
-        self.recipe = ninja.compiler.recipe
-        tree = ninja.compiler.workspace.tree
-        self._text_of = cache(lambda path: read_text(tree.root / path))
-        self._search = cache(partial(_search_sources, tree, self.recipe, ("--word-regexp", "--fixed-strings")))
-        self._inclusions = cache(partial(_included_sources, tree, self.recipe))
-
-    def of(self, symbols: Collection[str], library: str) -> Iterator[_Use]:
-        demangled = _demangled(self.ninja.log, symbols).values()
-        names = {_Spelling.of(name, self.recipe.capability_flags): name for name in demangled}
-        if not names:
-            return
-        found = self._search(frozenset(spelling.word for spelling in names))
-        lines = [(path, line) for path, line in found if path not in self.ninja.objects]
-        for spelling, name in names.items():
-            mentions = [(path, line) for path, line in lines if spelling.word in line]
-            paths = unique(path for path, _ in mentions)
-            if not any(spelling.may_be_declared_in(self._text_of(path)) for path in paths):
-                continue
-            for path, line in mentions:
-                if _may_be_part_of(self.recipe, library, path) and spelling.word in _words_used(path, line):
-                    yield _Use(name, library, path)
-
-    def of_hidden(self, source: _CompiledSource, defined: set[str]) -> Iterator[_Use]:
-        for library, hidden in source.hidden.items():
-            yield from self.of(defined & hidden.keys(), library)
-
-    def including(self, source: str) -> Iterator[str]:
-        for path, included in self._inclusions():
-            if f"/{source}".endswith(f"/{included}") and path not in self.ninja.objects:
-                yield path
-
-
-# ---- Can an edit take effect? --------------------------------------------------------
-
-# Only if nothing can reach the file's old code any more. The ways to that code are a call to a
-# hidden symbol, and whatever it has registered at start-up.
-
-_PYTHONS_SYMBOL = re.compile(r"_?Py\w+")
-_MACRO_TEST = re.compile(r"^[ \t]*#[ \t]*(?:if|elif)(?:.*\\\n)*.*", re.MULTILINE)
-
-
-class _EffectCheck:
-    """Finds the reasons why linked sources would not take effect."""
-
-    def __init__(self, callers: _Callers, libraries: _Libraries, sources: Sequence[_CompiledSource]) -> None:
-        ninja = callers.ninja
-        self.callers = callers
-        self.ninja = ninja
+    def __init__(self, ninja: _Ninja, library: _Library, path: str) -> None:
         self.log = ninja.log
-        self.tree = ninja.compiler.workspace.tree
-        self.recipe = ninja.compiler.recipe
-        self.config = ninja.compiler.config
-        self.libraries = libraries
-        self._defined = {name for source in sources for name in source.defined}
-        self._used = {name for source in sources for name in source.undefined}
-        listing = _tool_output(self.log, "nm", "-D", "-P", "--undefined-only", ninja.folder / _EDITS_LIBRARY)
-        needed = {line["name"] for line in _NM_LINE.finditer(listing) if not _PYTHONS_SYMBOL.fullmatch(line["name"])}
-        self._unresolved = needed - libraries.exports - libraries.other_exports
+        self.folder = ninja.folder
+        self.cxx = ninja.compiler.cxx
+        self.path = path  # of the library, from the module's folder
+        self.name = f"_nightly.{library.path.name}"  # of the library of objects
+        units = [unit for unit in ninja.units if unit.library == library.path.name]
+        self._old = {unit: ninja.old_code(unit) for unit in units}
+        self._new = {unit: _Symbol.shared_by(self.log, self.folder / f"{unit.stem}.o") for unit in units}
+        names = {symbol.name for symbols in self._new.values() for symbol in symbols}
+        self._defined = {symbol.name for symbols in self._new.values() for symbol in symbols if symbol.is_defined}
+        self._found = library.find(names.union(*(old.names for old in self._old.values())))
+        self._hidden = {name: symbol for name, symbol in self._found.shared.items() if symbol.is_local}
+        self._borrowed = (names - self._defined) & self._hidden.keys()  # which the loader would not find
+        self._link()
+        self._linked = {symbol.name: symbol for symbol in _Symbol.all_in(self._run("objdump", "-t", self.name))}
 
-    def _named(self, symbols: Collection[str]) -> str:
-        return listed(unique(_demangled(self.log, symbols).values()), 2)
+    def _run(self, tool: str, *arguments: str, stdin: str = "") -> str:
+        return _tool_output(self.log, _binutil(tool), *arguments, stdin=stdin, cwd=self.folder)
 
-    def objections_to(self, source: _CompiledSource) -> Iterator[str]:
-        for library, table in self.libraries.tables_for(source.kind).items():
-            if not table.stat().st_size:
-                yield f"{library} is stripped, or is linked so that its functions cannot be replaced"
-        yield from self._unknown_macros(source)
-        for path in self.callers.including(source.path):
-            yield f"{path} includes it, and has the old code inlined"
-        if source.path in self.ninja.old_objects:
-            old = _CompiledSource.read(self.ninja, self.libraries, source.path, source.kind, old=True)
-            yield from self._ways_to_old_code(old, source)
+    def _refuse(self, unit: _Unit, symbol: str, fault: str) -> NoReturn:
+        raise _Refusal(f"{self._run('c++filt', '--no-params', symbol)} in {unit.path} {fault}", paths=[unit.path])
+
+    def _link(self) -> None:
+        starters = "".join(_STARTER_SOURCE.format(stem=unit.stem) for unit in self._new)
+        write_atomically(self.folder / "starters.c", starters)
+        write_atomically(self.folder / "borrowed.txt", "\n".join(["#", *self._borrowed, ""]))
+        for unit in self._new:
+            changes = ["--weaken-symbols=borrowed.txt", f"--rename-section=.init_array={unit.stem}"]
+            self._run("objcopy", *changes, f"{unit.stem}.o", f"{unit.stem}.linked.o")
+        # Another library's copy of an inline function would use that library's hidden variables.
+        weak = {one.name for symbols in self._new.values() for one in symbols if one.is_function and not one.is_strong}
+        private = weak.difference(self._found.shared.keys() - self._hidden.keys())
+        write_atomically(
+            self.folder / "private.map", "{ local: none; " + "".join(f"{name};\n" for name in private) + "};"
+        )
+        objects = [f"{unit.stem}.linked.o" for unit in self._new]
+        flags = ["-shared", "-fPIC", "-o", self.name]
+        flags.append(f"-Wl,-z,now,-z,noexecstack,--version-script=private.map,-soname,{self.name}")
+        _tool_output(self.log, *self.cxx, *flags, *objects, "-xc", "starters.c", cwd=self.folder)
+
+    def _patch(self, kind: str, old: _Symbol, new: str) -> _Patch:
+        linked = self._linked[new]
+        return _Patch(kind, _Place(self.path, old.address), _Place(self.name, linked.address), linked.size)
+
+    def _local_symbols_of(self, unit: _Unit) -> list[_Symbol]:
+        """Return the old file that shares most symbols with a source of this base name."""
+        old = self._old[unit]
+        if old.strong and old.strong.isdisjoint(self._found.shared):
+            self._refuse(unit, min(old.strong), f"is not in {unit.library}, nor is anything else of that file")
+        files = [symbols for name, symbols in self._found.by_file if name == unit.name_in_library and old.names]
+        scores = [sum(symbol.base_name in old.names for symbol in symbols) for symbols in files]
+        best = [symbols for symbols, score in zip(files, scores, strict=True) if score == max(scores)]
+        if len(best) > 1 and old.has_variables and max(scores):
+            raise _Refusal(f"{unit.path} cannot be told from its namesakes in {unit.library}", paths=[unit.path])
+        if len(best) != 1:
+            return []
+        return best[0]
+
+    def _function_patches(self, unit: _Unit) -> Iterator[_Patch]:
+        """Yield a trap for each old function, and then a jump for each that has a successor."""
+        own = self._old[unit].own
+        local = [symbol for symbol in self._local_symbols_of(unit) if symbol.is_function and ".cold" not in symbol.name]
+        names = own.union(symbol.name for symbol in self._new[unit] if symbol.is_strong)
+        shared = [symbol for name in names if (symbol := self._found.shared.get(name)) and symbol.is_function]
+        for symbol in (*local, *shared):
+            place = _Place(self.path, symbol.address)
+            if symbol.base_name in own and self._found.has_room_at(symbol):
+                yield _Patch("TRAP", place, place, name=symbol.name)
+            elif symbol.base_name in own:
+                yield _Patch("SHORT_TRAP", place, place)
+        for symbol in shared:
+            if symbol.name in self._defined and self._found.has_room_at(symbol):
+                yield self._patch("JUMP", symbol, symbol.name)
+            elif symbol.name in self._defined and symbol.is_local:
+                self._refuse(unit, symbol.name, "is too short in the build for a jump to your version")
+            elif symbol.name not in self._defined and symbol.name in self._linked:
+                self._refuse(unit, symbol.name, "is no longer defined, and your sources still call it")
+        # The new start-up code runs once, and in the old order if there was any.
+        startup = []
+        if any(name.startswith(_STARTUP_PREFIXES) for name in self._old[unit].names):
+            startup = [symbol for symbol in local if symbol.name.startswith(_STARTUP_PREFIXES)]
+        starter = f"start_{unit.stem}"
+        roomy = first(filter(self._found.has_room_at, startup))
+        yield from (self._patch("RETURN", symbol, starter) for symbol in startup)
+        if roomy:
+            yield self._patch("JUMP", roomy, starter)
         else:
-            yield from self._hidden_definitions(source, source.defined)
-        if missing := source.undefined & self._unresolved:
-            yield f"it uses {self._named(missing)}, which the libraries do not export"
+            place = _Place(self.name, self._linked[starter].address)
+            yield _Patch("START", place, place)
 
-    def _ways_to_old_code(self, old: _CompiledSource, new: _CompiledSource) -> Iterator[str]:
-        exports = self.libraries.exports
-        if not old.startup:
-            yield "it does not compile as the build's commit has it, so what it defined there is unknown"
-        yield from self._second_startup(old)
-        yield from self._second_startup(new)
-        if gone := (old.defined & exports) - self._defined:
-            yield f"it no longer defines {self._named(gone)} as the libraries call it, so they would run the old code"
-        if gone := ((old.defined | old.templates) & self._used) - self._defined:
-            yield f"it no longer defines {self._named(gone)} as your sources call it, so they would run the old code"
-        for use in self.callers.of((old.templates & exports) - self._defined, old.kind.libraries[0]):
-            yield f"it no longer instantiates {use.name}, so other files would call the old code (see {use.path})"
-        yield from self._hidden_definitions(new, new.defined)
-        yield from self._hidden_definitions(old, old.defined - new.defined)
-        # A condition may have left out the code that the libraries have.
-        may_have_code = old.has_code or _MACRO_TEST.search(read_text(self.tree.root / new.path))
-        is_called = new.defined & exports or new.defined & self._used or self._registers_cuda_kernels(new)
-        if may_have_code and not is_called:
-            yield "it defines nothing that the libraries export, so nothing would call it"
+    def _bound_symbols(self, unit: _Unit) -> Iterator[_Symbol]:
+        """Yield the hidden symbols that keep their old addresses, since the other files have those compiled in."""
+        for symbol in self._new[unit]:
+            old = self._hidden.get(symbol.name)
+            if not old or symbol.name.startswith(("__dso_handle", "_GLOBAL_OFFSET_TABLE_")):
+                continue
+            if not symbol.is_defined:
+                is_bound = symbol.name in self._borrowed
+            elif symbol.is_function:  # its address may be compared; that of a CUDA kernel selects the kernel
+                is_bound = symbol.is_strong and not symbol.is_hidden and not unit.path.endswith(".cu")
+            else:
+                is_bound = not symbol.name.startswith(_FILES_OWN_DATA) and (symbol.is_strong or symbol.is_writable)
+                if is_bound and symbol.size > old.size:
+                    self._refuse(unit, symbol.name, "has grown, and other files may use the old one: make it static")
+                if is_bound and symbol.is_strong and ".tdata" in (symbol.section[:6], old.section):
+                    self._refuse(unit, symbol.name, "is hidden and thread-local, so its first value cannot change")
+                if is_bound and symbol.is_writable and not old.is_writable:
+                    self._refuse(unit, symbol.name, "is read-only in the build, and now has to be written")
+            if is_bound and symbol.is_hidden:
+                self._refuse(unit, symbol.name, "is declared hidden, so it cannot be shared with the other files")
+            if is_bound:
+                yield symbol
 
-    def _registers_cuda_kernels(self, source: _CompiledSource) -> bool:
-        return source.kind.is_cuda and any("_stub" in name for name in source.startup & source.undefined)
+    def patches(self) -> list[_Patch]:
+        """A later patch takes the place of an earlier one. Variables are copied once their pointers are right."""
+        bound = {symbol.name: symbol for unit in self._new for symbol in self._bound_symbols(unit)}
+        patches = []
+        for line in _RELOCATION_LINE.finditer(self._run("objdump", "-R", self.name)):
+            is_own_call = line["kind"] == "JUMP_SLOT" and line["name"] in self._defined
+            if line["name"] in bound and not is_own_call:
+                kind = {"DTPMOD64": "TLS_MODULE", "DTPOFF64": "TLS_OFFSET"}.get(line["kind"], "ADDRESS")
+                address = self._hidden[line["name"]].address + int(line["addend"] or "0", 16)
+                patches.append(_Patch(kind, _Place(self.name, int(line["offset"], 16)), _Place(self.path, address)))
+        for name, symbol in bound.items():
+            if symbol.is_defined and not symbol.is_function and not symbol.is_thread_local:
+                patches.append(self._patch("COPY", self._hidden[name], name))
+        in_code = [patch for unit in self._new for patch in self._function_patches(unit)]
+        in_code.sort(key=lambda patch: not patch.kind.endswith("TRAP"))
+        return [*patches, *{patch.place: patch for patch in in_code}.values()]
 
-    def _second_startup(self, source: _CompiledSource) -> Iterator[str]:
-        """The old code's start-up runs too. A CUDA kernel may register itself, as the last one to do so wins."""
-        hidden = {name for symbols in source.hidden.values() for name in symbols} - self.libraries.other_exports
-        shared = source.startup & (source.defined | (source.undefined & self.libraries.exports) | hidden)
-        if self._registers_cuda_kernels(source):
-            shared = set(filter(self.recipe.is_cuda_registration, source.startup))
-        if shared:
-            named = self._named(shared)
-            yield f"it registers or constructs something at start-up, which would happen twice (that code uses {named})"
 
-    def _hidden_definitions(self, source: _CompiledSource, defined: set[str]) -> Iterator[str]:
-        """One is harmless if no other file of its library has its name in it."""
-        for use in self.callers.of_hidden(source, defined):
-            yield f"{use.name} is hidden in {use.library}, so other files would call the old code (see {use.path})"
-
-    def _unknown_macros(self, source: _CompiledSource) -> Iterator[str]:
-        conditions = _MACRO_TEST.findall(read_text(self.tree.root / source.path))
-        tested = set(re.findall(r"\w+", "\n".join(conditions)))
-        unknown = [
-            name for name in self.config.unknown_macros if name in tested and f"-D{name}" not in source.kind.flags
-        ]
-        if unknown:
-            yield f"it depends on {listed(unknown)}, and the build does not tell whether that was set"
+def _link_module(compiler: _Compiler, replacements: Sequence[_Replacement], capabilities: Collection[str]) -> None:
+    """Make `module.so` beside the objects."""
+    recipe = compiler.recipe
+    patches = [patch for replacement in replacements for patch in replacement.patches()]
+    libraries = [path for replacement in replacements for path in (replacement.name, replacement.path)]
+    symbols = "".join(f"{patch.name}.\n" for patch in patches)
+    names = _tool_output(compiler.log, _binutil("c++filt"), "--no-params", stdin=symbols.replace(".", " ."))
+    rows = []
+    for patch, name in zip(patches, names.split("\n"), strict=True):
+        places = [f"{libraries.index(place.library)}, {place.offset}" for place in (patch.place, patch.source)]
+        rows.append(
+            f"{{{patch.kind}, {', '.join(places)}, {patch.size}, {json.dumps(name.partition(' .')[0][:200])}}},"
+        )
+    macros = {
+        "PACKAGE": json.dumps(compiler.workspace.project.package),
+        "MODULE_INIT": recipe.module_init,
+        "ORIGINAL_MODULE": json.dumps(_ORIGINAL_MODULE),
+        "ANY_CPU": json.dumps(_ANY_CPU),
+        "CAPABILITIES": sum(1 << bit for bit, name in enumerate(recipe.capability_flags) if name in capabilities),
+        "CAPABILITY_FUNCTION": json.dumps(recipe.capability_function),
+        "CAPABILITY_VARIABLE": json.dumps(recipe.capability_variable),
+    }
+    lines = [f"#define {name} {value}" for name, value in macros.items()]
+    lines += ["static struct library libraries[] = {", *(f"{{{json.dumps(path)}}}," for path in libraries), "{0}};"]
+    lines += ["static const struct patch patches[] = {", *rows, "{END}};\n"]
+    write_atomically(compiler.folder / "patches.h", "\n".join(lines))
+    write_atomically(compiler.folder / "module.c", _MODULE_SOURCE)
+    needed = [*(replacement.name for replacement in replacements), _ORIGINAL_MODULE]
+    command = [*compiler.cxx, "-shared", "-fPIC", "-xc", "module.c", "-o", "module.so"]
+    command += ["-Wl,-z,initfirst,--no-as-needed", "-L.", *(f"-l:{name}" for name in needed), "-ldl"]
+    command.append("-Wl,-rpath,$ORIGIN")  # the original module finds the libraries, by its own search path
+    _tool_output(compiler.log, *command, cwd=compiler.folder)
 
 
 # ---- The whole build -----------------------------------------------------------------
 
 _READ_ONLY_PROGRAM = 0o555
-_MOST_CALLERS = 8  # that are compiled beside the user's sources; each takes seconds
+_SOURCE_LIST = re.compile(r"^(?P<name>\w+) = .*(\n(?!\w).*)*", re.MULTILINE)
 
 
 class NativeBuild:
     """Makes an import run the user's changed sources, or changes nothing."""
 
-    def __init__(self, workspace: Workspace, options: BuildOptions) -> None:
+    def __init__(self, workspace: Workspace, jobs: int | None = None) -> None:
         project = workspace.project
         receipt = workspace.receipt
-        if obstacle := _obstacle_to_building(project):
+        if obstacle := obstacle_to_building(project):
             raise Error(obstacle, f"For a change to native code, run `{PROGRAM} clean` and build the project.")
         assert project.recipe, "its lack is an obstacle"
         if not receipt.build or not receipt.venv or workspace.venv_fault():
@@ -13222,11 +13690,17 @@ class NativeBuild:
         self.log = workspace.log
         self.recipe = project.recipe
         self.build = receipt.build
-        self.options = options
-        self.folder = _objects_folder(workspace)
+        self.jobs = jobs or first_number_in(variable("MAX_JOBS") or "")
+        self.options = BuildOptions.last_used(self.tree)
         self.old = receipt.overlay
-        for folder in set(self.tree.build_dir.glob("v1-*")) - {self.folder}:
+        self.folder = objects_folder(workspace, self.build)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        for folder in set(self.tree.build_dir.glob("v[0-9]-*")) - {self.folder}:
             remove(folder)
+
+    @cached_property
+    def _compiler(self) -> _Compiler:
+        return _Compiler(self.workspace, self.build, self.recipe)
 
     @cached_property
     def _module(self) -> str:
@@ -13238,146 +13712,134 @@ class NativeBuild:
     def _beside_module(self, name: str) -> str:
         return f"{parent_of(self._module)}/{name}"
 
-    @cached_property
+    @property
     def _original(self) -> Path:
         """Where the wheel's own module is now."""
-        placed = self.workspace.receipt.files
-        found = inspect_files(self.tree.root, {path: placed[path] for path in {self._module, *self.old.files}})
-        if damaged := [*found.missing, *found.altered]:
-            raise Error(
-                f"{listed(damaged)} is missing or was changed", f"To repair it, {repair_advice(self.workspace)}."
-            )
         if self.old.files:
             return self.tree.root / self._beside_module(_ORIGINAL_MODULE)
         return self.tree.root / self._module
 
-    def run(self, changes: NativeChanges) -> Workspace:
-        """Return the workspace as it is then."""
-        _BUILD_OPTIONS_FORMAT.write(self.tree.build_dir / _BUILD_OPTIONS_FILE, self.options)
-        own = changes_to_build(self.tree.project, self.build, changes)
-        all_reasons = {path: _why_not_buildable(self.workspace, path, change) for path, change in own.items()}
-        reasons = {path: reason for path, reason in all_reasons.items() if reason}
-        overlay = Overlay(_fingerprints_of(self.tree.root, without_keys(own, reasons)))
-        kinds = self._kinds_of(overlay.sources)
-        if not kinds and reasons:
-            raise _NeedsFullBuild(reasons, notes=[])
-        if not kinds:
-            return self._put_in_place(overlay, {})
-        has_changed_header = any(path.endswith(_HEADER_SUFFIXES) for path in reasons)
-        compiler = _Compiler(self.workspace, self.recipe, self.options.debug, prefer_tree_headers=has_changed_header)
-        libraries = Task(partial(self._read_libraries, self._original, kinds.values()))
-        ninja = _Ninja(compiler, self.folder)
-        callers = _Callers(ninja)
-        if errors := self._compile(ninja, kinds, new_headers=without_keys(overlay.sources, kinds)):
-            raise self._compile_error(errors, reasons, changes)
-        overlay = overlay._replace(objects=short_hash(str(_fingerprints_of(self.folder, ninja.all_objects))))
-        is_same_code = (overlay.sources, overlay.objects) == (self.old.sources, self.old.objects)
-        if is_same_code and self.old.capabilities in ((), compiler.capabilities) and not reasons:
-            return self.workspace
-        sources = self._with_callers(callers, libraries.result(), kinds, changes)
-        if any(source.kind.is_cpu_kernel for source in sources):
-            overlay = overlay._replace(capabilities=compiler.capabilities)
-            self._note_requested_capability()
-        objections = self._link(callers, libraries.result(), sources, overlay.capabilities, changes)
-        _REFUSALS_FORMAT.write(self.folder / _REFUSALS_FILE, _Refusals(objections, overlay.sources))
-        if reasons or objections:
-            raise _NeedsFullBuild(reasons | objections, [f"There were no errors in compiling {listed(kinds)}."])
-        return self._put_in_place(overlay, self._linked_files())
+    @cached_property
+    def _libraries(self) -> dict[str, _Library]:
+        """All the build's compiled files, by name. Those that can be replaced come first."""
+        placed = without_keys(self.workspace.receipt.files, [self._module, *self.old.files])
+        paths = [self.tree.root / path for path in placed if path.endswith(".so") and not placed[path].is_symlink]
+        paths = [path for path in paths if _is_elf(path)]
+        paths.sort(key=lambda path: path.name not in self.recipe.libraries)
+        return {path.name: _Library(self.log, path, self.folder) for path in paths}
 
-    def _kinds_of(self, paths: Iterable[str]) -> dict[str, SourceKind]:
-        """Of those that are compiled."""
-        compiled = [path for path in paths if path.endswith(_COMPILED_SUFFIXES)]
-        return {path: kind for path in compiled if (kind := self.recipe.kind_of(path))}
+    @cached_property
+    def _source_lists(self) -> list[re.Match[str]]:
+        return list(_SOURCE_LIST.finditer(read_text(self.tree.root / self.recipe.source_lists)))
 
-    def _note_requested_capability(self) -> None:
-        if requested := _requested_capability(self.recipe):
-            self.log.say("Note", f"{self.recipe.capability_variable} is set, so kernels are built for {requested} too")
+    def _library_with(self, source: str, likeliest: str | None) -> str | None:
+        """Return the library that has a file of that name. One that is stripped may have any."""
+        as_kernel = _Unit(source, "", first(self.recipe.capability_flags)).name_in_library
+        for name in sorted(self._libraries, key=lambda name: name != likeliest):
+            sources = self._libraries[name].sources
+            if name_of(source) in sources or as_kernel in sources or (name == likeliest and not sources):
+                return name
+        return None
 
-    def _read_libraries(self, module: Path, kinds: Iterable[SourceKind]) -> _Libraries:
-        libraries = _Libraries(self.log, self.recipe, module, self.folder)
-        for kind in kinds:
-            libraries.tables_for(kind)  # while the compiler works
-        return libraries
-
-    def _compile(
-        self, ninja: _Ninja, kinds: Mapping[str, SourceKind], new_headers: Mapping[str, Fingerprint]
-    ) -> str | None:
-        """Return the compiler's errors, if it has failed."""
-        for source, fingerprint in _fingerprints_of(self.tree.root, kinds).items():
-            ninja.add(source, kinds[source], content=(fingerprint, new_headers))
-        for source, text in self.tree.git.read_files(self.build.commit, list(kinds)).items():
-            ninja.add_old(source, kinds[source], text)
-        with self.log.step("Compiling", listed(kinds, 3)):
-            return ninja.run()
-
-    def _compile_error(self, errors: str, reasons: Mapping[str, str], changes: NativeChanges) -> Error:
-        if reasons:
-            return _NeedsFullBuild(reasons, [f"The other sources do not compile against this build:\n{errors}"])
-        remedy = _CORRECT_THE_SOURCE
-        if "No such file" in errors or "file not found" in errors:
-            remedy = (
-                "If that header is a submodule's, run `git submodule update --init --depth=1 third_party/NAME`. "
-                "pip has MKL's as mkl-include. For one that is generated, this edit needs a full build."
+    def _units_of(self, path: str, is_new: bool) -> list[_Unit]:
+        """Return the objects that a source makes: none if no library has it."""
+        list_name = first(match["name"] for match in self._source_lists if f'"{path}"' in match[0])
+        kind = self.recipe.kind_of(f"{path} {list_name or ''}".strip())
+        if not self.tree.project.may_be_compiled_into(self.build.family, path):
+            return []
+        name = kind.library
+        if not is_new:
+            name = self._library_with(path, likeliest=kind.library)
+            if name is None:
+                return []
+        if not kind.library or name not in self.recipe.libraries or name not in self._libraries:
+            raise _Refusal(
+                f"{path} is compiled into {name or 'a library'}, in which it cannot be replaced", paths=[path]
             )
-        elif changes.others:
-            remedy += f" If it needs newer headers than the build has, {self.build.restack_advice()}."
-        return _CompileError(f"the compiler failed, so nothing was changed:\n{errors}", remedy)
+        if not self._libraries[name].is_replaceable:
+            raise _Refusal(f"{name} is stripped, or is linked so that its code cannot be replaced", paths=[path])
+        if kind.is_cpu_kernel:
+            return [_Unit(path, name, capability) for capability in self._compiler.capabilities]
+        return [_Unit(path, name)]
 
-    def _with_callers(
-        self, callers: _Callers, libraries: _Libraries, kinds: Mapping[str, SourceKind], changes: NativeChanges
-    ) -> list[_CompiledSource]:
-        """The user's sources, and the unchanged ones that call their hidden functions, which are compiled here."""
-        ninja = callers.ninja
-        sources = [_CompiledSource.read(ninja, libraries, path, kind) for path, kind in kinds.items()]
-        for source in sources:  # it grows, as a caller may have callers
-            paths = {use.path for use in callers.of_hidden(source, source.defined)}
-            unchanged = [path for path in sorted(paths) if path not in changes.own and path not in changes.others]
-            more = self._kinds_of(path for path in unchanged if not self.recipe.exclusion_of(path))
-            if not more or len(more) < len(paths) or len(sources) + len(more) > len(kinds) + _MOST_CALLERS:
-                continue
-            if self._compile(ninja, more, new_headers={}):
-                ninja.drop(more)  # so the source is refused for its hidden functions
-                continue
-            for path, kind in more.items():
-                caller = _CompiledSource.read(ninja, libraries, path, kind)
-                sources.append(caller._replace(needed_by=source.needed_by or source.path))
-        return sources
+    def _units_for(self, snapshots: _Snapshots) -> list[_Unit]:
+        """Return every object whose input has changed, those of the user's own sources first."""
+        snapshots.run_generators(snapshots.edits)
+        dependents = snapshots.dependents()
+        if self.build.family != "cpu" and (header := first(filter(self.recipe.is_used_outside, dependents))):
+            raise _Refusal(f"it changes {header}, which submodules in the GPU libraries include too")
+        paths = [path for path in dependents if path.endswith(COMPILED_SUFFIXES) and path in snapshots.new_files]
+        paths = [path for path in paths if not any(generator.reads(path) for generator in self.recipe.generators)]
+        paths.sort(key=lambda path: (path not in snapshots.changed, path))
+        limit = self.options.file_limit
+        units = []
+        if len(paths) <= 3 * limit:
+            units = [unit for path in paths for unit in self._units_of(path, is_new=path not in snapshots.old_files)]
+            paths = unique(unit.path for unit in units)
+        if len(set(paths) - snapshots.edits.keys()) > limit:
+            raise _Refusal(
+                f"{len(paths):,} files would have to be compiled{self.recipe.cause_of_many(snapshots.changed)}. "
+                f"`{PROGRAM} build --max-files {len(paths) + limit}` does that. If only code that is compiled at run "
+                f"time has to see a header, as Inductor's does, `{PROGRAM} run --no-build` is enough"
+            )
+        return units
 
-    def _link(
-        self,
-        callers: _Callers,
-        libraries: _Libraries,
-        sources: Sequence[_CompiledSource],
-        capabilities: Collection[str],
-        changes: NativeChanges,
-    ) -> dict[str, str]:
-        """Return an objection to each of the user's sources that would not take effect."""
-        ninja = callers.ninja
-        objections: dict[str, str] = {}
-        with self.log.step("Linking", plural(len(ninja.all_objects), "object")):
-            _link_overlay(ninja, _jumps_to_hidden_functions(sources, libraries), self._original, capabilities)
-            check = _EffectCheck(callers, libraries, sources)
-            for source in sources:
-                reason = self._newer_than_build(ninja, source.path, changes) or first(check.objections_to(source))
-                if reason and source.needed_by:
-                    reason = f"{source.path} calls a hidden function of it, and cannot be replaced: {reason}"
-                if reason:
-                    objections.setdefault(source.needed_by or source.path, reason)
-        return objections
+    def run(self, sources: NativeSources) -> Workspace:
+        """Return the workspace as it is then."""
+        if sources.unbuildable:
+            raise _NeedsFullBuild(sources.unbuildable)
+        overlay = Overlay(compiler=chosen_compiler(), debug=self.options.debug)
+        if not sources.edits:
+            return self._put_in_place(Overlay(), {})
+        if not sources.unbuilt and (self.old.compiler, self.old.debug) == (overlay.compiler, overlay.debug):
+            return self.workspace
+        edits = {path: read_edit(self.tree.root, path) for path in sources.edits}
+        sources = sources._replace(edits={path: OwnFile(content).fingerprint for path, content in edits.items()})
+        try:
+            return self._replace_code(overlay._replace(sources=sources.edits), edits, sources.changes)
+        except _Refusal as refusal:
+            paths = [path for path in refusal.paths if path in edits]
+            paths = paths or [path for path in edits if not path.endswith(COMPILED_SUFFIXES)] or list(edits)
+            reasons = dict.fromkeys(paths, str(refusal))
+            sources.remember_refusals(self.workspace, self.build, reasons)
+            raise _NeedsFullBuild(reasons) from None
 
-    def _linked_files(self) -> dict[str, OwnFile]:
-        names = {self._beside_module(name): name for name in (_EDITS_LIBRARY, _ORIGINAL_MODULE)}
+    def _replace_code(self, overlay: Overlay, edits: Mapping[str, bytes], changes: NativeChanges) -> Workspace:
+        compiler = self._compiler
+        reading_config = Task(lambda: compiler.config)
+        snapshots = _Snapshots(compiler, edits)
+        for path in edits:
+            if changes.own[path].old and path not in snapshots.old_files:
+                raise _Refusal(f"others have added it since the build; {self.build.restack_advice()}", paths=[path])
+        reading_config.result()
+        units = self._units_for(snapshots)
+        compiled = unique(unit.path for unit in units)
+        unused = [path for path in edits if not units or (path.endswith(COMPILED_SUFFIXES) and path not in compiled)]
+        overlay = overlay._replace(unused=tuple(unused))
+        if not units:
+            return self._put_in_place(overlay, {})
+        ninja = _Ninja(compiler, snapshots, units, self.options.debug)
+        ninja.require_decided_macros(with_headers=False)
+        with self.log.step("Compiling", f"{plural(len(compiled), 'file')}: {listed(compiled, 3)}"):
+            ninja.run(self.jobs)
+        ninja.require_decided_macros(with_headers=True)
+        if any(unit.capability for unit in units):
+            overlay = overlay._replace(capabilities=compiler.capabilities, node=compiler.config.node)
+        with self.log.step("Linking", plural(len(units), "object")):
+            files = self._link(ninja, overlay.capabilities)
+        return self._put_in_place(overlay, files)
+
+    def _link(self, ninja: _Ninja, capabilities: Collection[str]) -> dict[str, OwnFile]:
+        """Return the files to place."""
+        replacements = []
+        for name in unique(unit.library for unit in ninja.units):
+            library = self._libraries[name]
+            replacements.append(_Replacement(ninja, library, os.path.relpath(library.path, self._original.parent)))
+        (self.folder / _ORIGINAL_MODULE).write_bytes(self._original.read_bytes())
+        _link_module(ninja.compiler, replacements, capabilities)
+        names = {self._beside_module(name): name for name in (_ORIGINAL_MODULE, *(one.name for one in replacements))}
         names[self._module] = "module.so"
         return {path: OwnFile((self.folder / name).read_bytes(), _READ_ONLY_PROGRAM) for path, name in names.items()}
-
-    def _newer_than_build(self, ninja: _Ninja, source: str, changes: NativeChanges) -> str | None:
-        """An objection if the source depends on other people's changes, which are not compiled."""
-        others = {self.tree.root / path for path in changes.others if not path.endswith(_COMPILED_SUFFIXES)}
-        if others and (header := first(sorted(others & ninja.headers_of(source)))):
-            return f"it includes {self.tree.relative(header)}, which others have changed; {self.build.restack_advice()}"
-        if source in changes.own and changes.own[source].old and source not in ninja.old_objects:
-            return f"others have added it since the build; {self.build.restack_advice()}"
-        return None
 
     def _put_in_place(self, overlay: Overlay, files: Mapping[str, OwnFile]) -> Workspace:
         workspace = self.workspace
@@ -13405,17 +13867,21 @@ class NativeBuild:
             raise ImportFailure(failure, "Nothing was changed. If your source is right, this edit needs a full build.")
 
     def write_compile_commands(self) -> int:
-        """For every source that the recipe covers. Return their number."""
+        """Write one for every C and C++ source that `build` takes, and return their number."""
         tree = self.tree
         if os.path.lexists(tree.root / COMPILE_COMMANDS) and not tree.has_our_compile_commands():
             raise Error(f"{tree.root / COMPILE_COMMANDS} is yours, or was changed", "Move it away, and run this again.")
-        compiler = _Compiler(self.workspace, self.recipe, self.options.debug, prefer_tree_headers=True)
+        built = tree.tracked_at(self.build.commit)
         entries = []
-        for source in sorted({*tree.git.records("ls-files"), *tree.new_native_files()}):
-            kind = self.recipe.kind_of(source)
-            if kind and source.endswith((".cpp", ".c")) and not kind.is_cuda:
-                arguments = compiler.commands_for(tree.root / source, kind)[0]
-                entries.append({"directory": str(tree.root), "file": str(tree.root / source), "arguments": arguments})
+        for path in sorted(
+            {*tree.git.records("ls-files", "--", *self.recipe.source_folders.split()), *tree.new_native_files()}
+        ):
+            if not path.endswith((".cpp", ".cc", ".c")) or any(one.reads(path) for one in self.recipe.generators):
+                continue
+            with contextlib.suppress(_Refusal):
+                for unit in self._units_of(path, is_new=path not in built)[:1]:
+                    arguments = self._compiler.command(unit, tree.root)
+                    entries.append({"directory": str(tree.root), "file": str(tree.root / path), "arguments": arguments})
         text = json.dumps(entries, indent=1) + "\n"
         with Journal(tree, self.workspace.venv, self.workspace.receipt) as journal:
             for folder in (tree.build_dir, tree.root):
@@ -13656,14 +14122,11 @@ def _conflict_problems(workspace: Workspace) -> Iterator[str]:
                 yield f"{text}: upgrade or uninstall it, or have `{PROGRAM} sync --with {name}` choose its version."
 
 
-def _is_registered(project: Project, own: Dist, build: Build, compare_content: bool) -> bool:
+def _is_registered(own: Dist, build: Build, compare_content: bool) -> bool:
     if not version_matches(build.registered_version, own.version):
         return False
     if not own.is_checkout:  # the user's `pip install -e`
         return True
-    hook = import_hook_paths(project, parent_of(own.own_folder))
-    if not all((own.venv_path / path).exists() for path in hook):
-        return False
     return own.is_whole and own.has_all_files() and not (compare_content and own.has_zeroed_files())
 
 
@@ -13683,7 +14146,7 @@ def venv_problems(workspace: Workspace, build: Build, compare_content: bool) -> 
         return
     dists = venv.dists_by_name()
     own = dists.get(name)
-    if not own or not _is_registered(workspace.project, own, build, compare_content):
+    if not own or not _is_registered(own, build, compare_content):
         yield f"{name} {build.registered_version} is not fully registered in the venv: {repair}."
         return
     if zeroed := venv.zeroed_settings():
@@ -13763,20 +14226,12 @@ class Status(NamedTuple):
     workspace: Workspace
     problems: Sequence[str]  # each with the command that fixes it
     position: _Position | None = None
-    native_changes: Sequence[str] = ()
+    sources: NativeSources = NativeSources()
     warnings: Sequence[str] = ()  # shown wherever the problems are, but the tree may work all the same
-    upstream_changes: Sequence[str] = ()  # those of the native changes that are other people's
-    sources: SourceStates = SourceStates()  # the user's own
-
-    @property
-    def needing_full_build(self) -> list[str]:
-        """Of the user's own changes."""
-        others = {*self.upstream_changes, *self.sources.live, *self.sources.stale}
-        return [path for path in self.native_changes if path not in others]
 
     @property
     def passes_check(self) -> bool:
-        return not (self.problems or self.upstream_changes or self.sources.stale or self.needing_full_build)
+        return not (self.problems or self.sources.upstream or self.sources.unbuilt)
 
     def as_json(self) -> Json:
         workspace = self.workspace
@@ -13798,11 +14253,12 @@ class Status(NamedTuple):
             "venv": venv,
             "python": python,
             "extras": list(extras),
-            "native_changes": list(self.native_changes),
-            "upstream_changes": list(self.upstream_changes),
+            "native_changes": self.sources.paths,
+            "upstream_changes": list(self.sources.upstream),
             "native_live": list(self.sources.live),
-            "native_stale": list(self.sources.stale),
-            "native_unbuildable": self.needing_full_build,
+            "native_stale": [*self.sources.stale, *self.sources.reverted],
+            "native_unbuildable": sorted(self.sources.unbuildable),
+            "native_unused": list(self.sources.unused),
             "problems": [redact(problem) for problem in self.problems],
             "warnings": [redact(warning) for warning in self.warnings],
         }
@@ -13823,9 +14279,18 @@ class Status(NamedTuple):
             yield "with", listed(build.extras, 20)
         if following := placed_live_links(workspace.project, workspace.receipt.files):
             files = listed(sorted(following), 3)
-            yield "linked", f"{files}: code that is compiled at run time uses your version; the libraries do not"
-        for command in workspace.project.generator_commands(self.native_changes):
+            yield "linked", f"{files}: code that is compiled at run time uses your version"
+        for command in workspace.project.generator_commands(filter(self._awaits_stubs, self.sources.unused)):
             yield "stubs", f"a .pyi.in has changed; `{command}` regenerates the stubs"
+
+    def _awaits_stubs(self, source: str) -> bool:
+        """Return whether no stub has been generated since that source was last saved."""
+        root = self.workspace.tree.root
+        saved = lstat(root / source)
+        for path in self.workspace.altered_among(filter(is_stub, self.workspace.receipt.files)):
+            if saved and (root / path).stat().st_mtime_ns >= saved.st_mtime_ns:
+                return False
+        return True
 
     def describe_problems(self) -> list[Row]:
         rows = [("warning", warning) for warning in self.warnings]
@@ -13834,14 +14299,14 @@ class Status(NamedTuple):
     def warn_of_source(self, build: Build) -> None:
         """At the end of a command that changes the tree. `status` prints `describe_native_changes` instead."""
         log = self.workspace.log
-        if stale := self.sources.stale:
+        if stale := [*self.sources.stale, *self.sources.reverted]:
             log.warn(f"your changes to {listed(stale)} are not compiled yet: run `{PROGRAM} build`")
-        if own := self.needing_full_build:
+        if own := self.sources.unbuildable:
             log.warn(f"only a full build would run your changes to {listed(own)}")
         mismatch = self.position and self.position.mismatch
         if mismatch and mismatch.warning:
             log.warn(mismatch.warning)
-        elif others := self.upstream_changes:
+        elif others := self.sources.upstream:
             sources = plural(len(others), "native source")
             log.warn(f"others have changed {sources} since the build ({listed(others, 3)}); {build.restack_advice()}")
 
@@ -13856,13 +14321,14 @@ class Status(NamedTuple):
         yield from self.describe_live_sources(every_file)
         title = f"your changes to {plural(len(sources.stale), 'source')} are not compiled yet; run `{PROGRAM} build`:"
         yield from _describe_paths("stale", title, sources.stale, every_file)
-        own = [
-            f"{path}: {sources.unbuildable.get(path, 'it is the source of a stub')}" for path in self.needing_full_build
-        ]
+        title = f"an import still runs edits that you have taken back; run `{PROGRAM} build`:"
+        yield from _describe_paths("stale", title, sources.reverted, every_file)
+        yield from _describe_paths("unused", "no library of this build depends on:", sources.unused, every_file)
+        own = [f"{path}: {reason}" for path, reason in sorted(sources.unbuildable.items())]
         title = f"only a full build would run your changes to {plural(len(own), 'source')}:"
         yield from _describe_paths("native", title, own, every_file)
         if build := self.workspace.receipt.build:
-            others = self.upstream_changes
+            others = sources.upstream
             title = f"others have changed {plural(len(others), 'native source')}; {build.restack_advice()}:"
             yield from _describe_paths("upstream", title, others, every_file)
 
@@ -13872,7 +14338,6 @@ class Status(NamedTuple):
         check_files: bool = True,
         thorough: bool = False,
         base: str | None = None,
-        known_changes: NativeChanges | None = None,
     ) -> Status:
         """What is in place, and what is wrong with it.
 
@@ -13893,7 +14358,7 @@ class Status(NamedTuple):
             problem = f"A local build has replaced the binaries: run `{PROGRAM} clean` to take the rest of them away."
             return Status(workspace, [*problems, problem])
 
-        listing = Task(lambda: known_changes or NativeChanges.since(tree, build, workspace.head.commit))
+        listing = Task(partial(NativeSources.read, workspace, build, base))
         locating = Task(partial(_position_of_head, tree, build))
         hiding = Task(lambda: [*find_shadowing_causes(workspace, build), *_other_active_venv(workspace)])
         if check_files:
@@ -13909,22 +14374,11 @@ class Status(NamedTuple):
             problems.append(failure)
         if position is _COMMIT_IS_MISSING:
             return Status(workspace, problems, position)
-        changes = listing.result()
-        problems += live_file_problems(workspace, changes)
+        sources = listing.result()
+        problems += live_file_problems(workspace, sources.changes)
         if base:
-            changes = NativeChanges(own=tree.native_changes(base))
-        own = compiled_sources(tree.project, build, changes.own)
-        others = compiled_sources(tree.project, build, changes.others)
-        sources = SourceStates.of(workspace, changes_to_build(tree.project, build, changes))
-        return Status(
-            workspace,
-            problems,
-            position,
-            native_changes=sorted([*own, *others]),
-            warnings=hiding.result(),
-            upstream_changes=others,
-            sources=sources,
-        )
+            sources = sources._replace(upstream=())
+        return Status(workspace, problems, position, sources, warnings=hiding.result())
 
 
 def build_json(build: Build | None) -> Json:
@@ -14412,6 +14866,9 @@ def _next_receipt(
     failed_tools = tuple(packages.failed_tools)
     if is_same_venv and build == old.build:
         failed_tools = tuple(unique(old.failed_tools + failed_tools))
+    overlay = Overlay()
+    if build.has_binaries_of(old.build):
+        overlay = old.overlay.if_among(tree.placed)
     tools = old.tools
     if plan.target and plan.target.tools is not None:
         tools = tuple(plan.target.tools)
@@ -14426,7 +14883,7 @@ def _next_receipt(
         tools=tools,
         failed_tools=failed_tools,
         files=tree.placed,
-        overlay=old.overlay.if_among(tree.placed),
+        overlay=overlay,
         is_pinned=plan.is_pinned,
     )
 
@@ -14579,6 +15036,8 @@ class Options(NamedTuple):
     event: str | None = None
     # build
     debug: bool = False
+    jobs: int | None = None
+    max_files: int = DEFAULT_FILE_LIMIT
     compile_commands: bool = False
     # prep-editable
     no_install: bool = False
@@ -15096,6 +15555,14 @@ def changing_tree(tree: Tree, options: Options) -> Iterator[tuple[Workspace, Sou
         Hooks(tree).update()
 
 
+def recovered_workspace(tree: Tree, options: Options) -> Workspace:
+    """Return the workspace, once any other run has ended or has been undone. It takes no lock otherwise."""
+    if options.may_wait and tree.has_open_journal():
+        with Workspace.locked(tree, None, dry_run=False, wait=True) as workspace:
+            return workspace
+    return Workspace.of(tree)
+
+
 class Update(NamedTuple):
     """A command that gives a tree a build. Commands differ only in the build and the move that they pass."""
 
@@ -15173,8 +15640,8 @@ class Update(NamedTuple):
         if move:
             before.tree.suggest_fetching(cached.build)
         changed = plan.has_changes or after.receipt.build != before.receipt.build
-        status = Status.read(after, check_files=False, known_changes=plan.native_changes)
-        after.write_import_notes(status.sources.stale)
+        status = Status.read(after, check_files=False)
+        after.write_import_notes(status.sources.unbuilt)
         _report_update(status, cached.build, changed, self.options)
 
     @staticmethod
@@ -15260,7 +15727,7 @@ def _report_update(status: Status, build: Build, changed: bool, options: Options
         "commit": build.commit,
         "venv": venv,
         "changed": json.dumps(changed),
-        "native_changes": json.dumps(status.native_changes),
+        "native_changes": json.dumps(status.sources.paths),
     }
     log.write_step_outputs(outputs)
     if options.json:
@@ -15765,7 +16232,7 @@ def _show_status(invocation: Invocation) -> int:
         base = workspace.tree.git.merge_base_with(options.base)
     with log.step_if_slow("Checking", "the tree and the venv"):
         status = Status.read(workspace, thorough=options.check, base=base)
-    log.write_step_outputs({"native_changes": json.dumps(status.native_changes)})
+    log.write_step_outputs({"native_changes": json.dumps(status.sources.paths)})
     if options.json:
         log.json(status.as_json())
     else:
@@ -15845,11 +16312,39 @@ Command(
 # ======================================================================================
 
 
+def _count_argument(text: str) -> int:
+    if not re.fullmatch(r"[1-9][0-9]{0,8}", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
+    return int(text)
+
+
 def _add_build_flags(flags: Flags) -> None:
     flags.add_switch("--debug", help="compile with -O0 -g, for a debugger")
+    flags.add("-j", "--jobs", type=_count_argument, metavar="N", help="run that many compilers at once (MAX_JOBS)")
+    flags.add(
+        "--max-files",
+        type=_count_argument,
+        metavar="N",
+        help=f"compile up to that many files that you have not changed (default: {DEFAULT_FILE_LIMIT})",
+    )
     flags.add_switch("--compile-commands", help=f"only write {COMPILE_COMMANDS}, for clangd and clang-tidy")
     flags.add_base_flag()
     flags.add_json_flag()
+
+
+def compile_edits(workspace: Workspace, sources: NativeSources, jobs: int | None = None) -> Workspace:
+    """Build in a workspace that is locked, and say once what the result does not show."""
+    after = NativeBuild(workspace, jobs).run(sources)
+    old = workspace.receipt.overlay
+    new = after.receipt.overlay
+    if unused := [path for path in new.unused if path not in old.unused]:
+        after.log.say("Note", f"no library of this build depends on your changes to {listed(unused)}")
+    headers = [path for path in new.sources if path not in old.sources and not path.endswith(COMPILED_SUFFIXES)]
+    shipped = [path for path in headers if set(after.project.placed_copies_of(path)) & after.receipt.files.keys()]
+    dists = after.venv.dists_by_name()
+    if shipped and (companions := [name for name in after.project.companions if name in dists]):
+        after.log.warn(f"{listed(companions)} in the venv was compiled against the old {listed(shipped, 3)}")
+    return after
 
 
 def _report_build(status: Status, changed: bool, as_json: bool) -> None:
@@ -15860,39 +16355,39 @@ def _report_build(status: Status, changed: bool, as_json: bool) -> None:
         log.json({**status.as_json(), "changed": changed})
         return
     if not status.sources.live:
-        log.result("You have changed no native source, so an import runs the build's own code.")
+        log.result("You have changed no native source of this build, so an import runs the build's own code.")
     elif changed:
         log.result("Ready.")
     else:
         log.result("Already up to date.")
-    log.table(status.describe_live_sources(every_file=False))
+    log.table(status.describe_native_changes(every_file=False))
     log.table(status.describe_problems())
 
 
 def _build_sources(invocation: Invocation) -> None:
     options = invocation.options
     tree = invocation.find_tree_and_open_log()
-    with Workspace.locked(tree, None, dry_run=False, wait=options.may_wait) as workspace:
-        build_options = BuildOptions(options.debug)
-        if options.base is not None and workspace.receipt.build:
-            base = tree.git.merge_base_with(options.base)
-            build_options = BuildOptions(options.debug, base, built_from=workspace.receipt.build.commit)
-        native_build = NativeBuild(workspace, build_options)
+    workspace = recovered_workspace(tree, options)
+    build = NativeBuild(workspace).build
+    base = None
+    if options.base is not None:
+        base = tree.git.merge_base_with(options.base)
+    BuildOptions(options.debug, base, build.commit, options.max_files).remember(tree)
+    if variable(CALLED_FROM_OUR_GIT):
+        raise InUse(f"another run is using {tree.root}")
+    _, sources = make_binaries_fit(invocation, workspace, build)
+    with Workspace.locked(tree, None, dry_run=False, wait=True) as workspace:
         if options.compile_commands:
-            count = native_build.write_compile_commands()
+            count = NativeBuild(workspace).write_compile_commands()
             if options.json:
                 tree.log.json({"schema_version": 1, "path": str(tree.root / COMPILE_COMMANDS), "sources": count})
             else:
                 tree.log.result(f"Wrote {COMPILE_COMMANDS}, for {plural(count, 'source')}.")
             return
-        changes = build_options.changes(workspace, native_build.build)
-        after = native_build.run(changes)
-    if options.base is not None:
-        changes = NativeChanges(changes.own)
-    status = Status.read(after, check_files=False, known_changes=changes)
-    after.write_import_notes(status.sources.stale, fits_head=not status.problems)
-    changed = after.receipt.files != workspace.receipt.files
-    _report_build(status, changed, options.json)
+        after = compile_edits(workspace, sources, options.jobs)
+    status = Status.read(after, check_files=False, base=base)
+    after.write_import_notes(status.sources.unbuilt)
+    _report_build(status, after.receipt.files != workspace.receipt.files, options.json)
 
 
 Command(
@@ -15975,14 +16470,59 @@ def _follow_head(invocation: Invocation, tree: Tree, for_run: bool, repair: bool
         return update.apply(update.plan(cached))
 
 
-def _news_of_move(before: Build, after: Workspace, changes: NativeChanges) -> list[str]:
-    build = after.receipt.build or before
+def _news_of_move(before: Build, build: Build, sources: NativeSources) -> list[str]:
     news = []
     if build.version != before.version:
-        news.append(f"now on {after.project.name} {build.version}")
-    if compiled_sources(after.project, build, changes.others):
+        news.append(f"now on {build.main_wheel.name} {build.version}")
+    if sources.upstream:
         news.append(f"others have changed native sources since the build: {build.restack_advice()}")
     return news
+
+
+def _problems_for_run(workspace: Workspace, build: Build, sources: NativeSources) -> list[str]:
+    """Return the reasons why a command would not get this tree's package, with the binaries that fit its files."""
+    venv = workspace.venv
+    problems = [*file_problems(workspace.without_headers(), compare_content=False)]
+    problems += live_file_problems(workspace, sources.changes)
+    if workspace.receipt.venv:
+        problems += venv_problems(workspace, build, compare_content=False)
+        if not all((venv.path / path).exists() for path in import_hook_paths(workspace.project, venv.relative_site)):
+            problems.append(f"The venv lacks the import hook: {repair_advice(workspace)}.")
+    return problems
+
+
+def make_binaries_fit(invocation: Invocation, workspace: Workspace, build: Build) -> tuple[Workspace, NativeSources]:
+    """Check the tree and its venv, and repair what needs no network. Refuse if that is not enough."""
+    tree = workspace.tree
+    owner = workspace.venv.checkouts().get(tree.project.name)
+    if owner and not workspace.is_own_registration(owner):
+        raise Error(
+            f"the venv {workspace.venv.path} now has the {owner.name} of {owner.editable_source}",
+            f"To take it back, {tree.project.sync_advice()}. With -p, that makes another venv.",
+        )
+    sources = NativeSources.read(workspace, build)
+    problems = _problems_for_run(workspace, build, sources)
+    has_moved = workspace.receipt.head != workspace.head.commit
+    if not (problems or has_moved or sources.upstream):
+        return workspace, sources
+    dists = workspace.venv.dists()
+    try:
+        with point_of_no_return:
+            after = _follow_head(invocation, tree, for_run=True, repair=bool(problems))
+    except Error as error:
+        cause = f"cannot get the binaries and the requirements for this commit from the cache: {error}"
+        raise Error("\n".join([cause, *problems]), f"To download them, {tree.project.sync_advice()}.") from None
+    new_build = after.receipt.build or build
+    if problems or after.receipt != workspace.receipt:
+        sources = NativeSources.read(after, new_build)
+        if problems := _problems_for_run(after, new_build, sources):
+            raise Error("this tree does not have its build as it should:" + indented("\n".join(problems)))
+    news = _news_of_move(build, new_build, sources)
+    if new_build == build:
+        news += [f"put back {dist}, as the build requires" for dist in after.venv.dists() if dist not in dists]
+    for text in news:
+        tree.log.say("Note", text)
+    return after, sources
 
 
 # ---- run -----------------------------------------------------------------------------
@@ -16031,73 +16571,28 @@ def _foreign_python_of(program: str, venv: Venv, path: str) -> str | None:
     return python
 
 
-def _problems_for_run(workspace: Workspace, build: Build, changes: NativeChanges) -> list[str]:
-    """Return the reasons why a command would not get this tree's package, with the binaries that fit its files."""
-    return [
-        *file_problems(workspace.without_headers(), compare_content=False),
-        *venv_problems(workspace, build, compare_content=False),
-        *live_file_problems(workspace, changes),
-    ]
-
-
-def _repair_for_run(invocation: Invocation, workspace: Workspace, problems: Sequence[str]) -> Workspace:
-    tree = workspace.tree
-    try:
-        return _follow_head(invocation, tree, for_run=True, repair=bool(problems))
-    except Error as error:
-        cause = "\n".join(
-            [f"cannot get the binaries and the requirements for this commit from the cache: {error}", *problems]
-        )
-        raise Error(cause, f"To download them, {tree.project.sync_advice()}.") from None
-
-
 def _prepare_to_run(invocation: Invocation, workspace: Workspace) -> None:
     """See to it that the command gets this tree's package, with binaries that fit its files, or refuse."""
     tree = workspace.tree
-    before = workspace.receipt.build
-    if not before or workspace.has_local_build():  # after `clean`, too, the user may be compiling
+    build = workspace.receipt.build
+    if not build or workspace.has_local_build():  # after `clean`, too, the user may be compiling
         return
-    owner = workspace.venv.checkouts().get(tree.project.name)
-    if owner and not workspace.is_own_registration(owner):
-        raise Error(
-            f"the venv {workspace.venv.path} now has the {owner.name} of {owner.editable_source}",
-            f"To take it back, {tree.project.sync_advice()}. With -p, that makes another venv.",
-        )
-    options = BuildOptions.last_used(tree) or BuildOptions()
-    changes = options.changes(workspace, before)
-    problems = _problems_for_run(workspace, before, changes)
-    build = before
-    if problems or changes.others or workspace.receipt.head != workspace.head.commit or tree.has_open_journal():
-        versions = versions_of(workspace.venv.dists_by_name())
-        repaired = _repair_for_run(invocation, workspace, problems)
-        build = repaired.receipt.build or before
-        if problems or repaired.receipt != workspace.receipt:
-            changes = options.changes(repaired, build)
-            if problems := _problems_for_run(repaired, build, changes):
-                raise Error("the command would not get this tree's build:" + indented("\n".join(problems)))
-        workspace = repaired
-        news = _news_of_move(before, workspace, changes)
-        dists = workspace.venv.dists_by_name()
-        if build == before:
-            news += [
-                f"put back {dist}, which the build requires"
-                for dist in dists.values()
-                if versions.get(dist.name) != dist.version
-            ]
-        for text in news:
-            tree.log.say("Note", text)
-    states = SourceStates.of(workspace, changes_to_build(tree.project, build, changes))
-    unbuilt = [*states.stale, *states.unbuildable]
-    if unbuilt and not invocation.options.no_build:
-        invocation.open_log(tree.root / OUR_FOLDER)
-        with Workspace.locked(tree, None, dry_run=False, wait=True) as locked:
-            try:
-                workspace = NativeBuild(locked, options).run(changes)
-            except Error as error:
-                error.remedy = f"{error.remedy}\nTo run with the binaries as they are, use `{PROGRAM} run --no-build`."
-                raise
-        unbuilt = []
-    workspace.write_import_notes(unbuilt)
+    workspace, sources = make_binaries_fit(invocation, workspace, build)
+    workspace.write_import_notes(sources.unbuilt)
+    if not sources.unbuilt or invocation.options.no_build:
+        return
+    invocation.open_log(tree.root / OUR_FOLDER)
+    with Workspace.locked(tree, None, dry_run=False, wait=True) as workspace:
+        try:
+            workspace = compile_edits(workspace, sources)
+        except Error as error:
+            remedy = f"To run with the binaries as they are, use `{PROGRAM} run --no-build`."
+            error.remedy = "\n".join(filter(None, [error.remedy, remedy]))
+            raise
+    workspace.write_import_notes(unbuilt=())
+    assert workspace.receipt.build, "it has just been built against"
+    if NativeSources.read(workspace, workspace.receipt.build).unbuilt:  # a file was saved meanwhile
+        _prepare_to_run(invocation, workspace)
 
 
 def _hand_over_to(command: Sequence[str], env: Mapping[str, str], replace_process: bool) -> int:
@@ -16115,7 +16610,7 @@ def _hand_over_to(command: Sequence[str], env: Mapping[str, str], replace_proces
 def _run_in_venv(invocation: Invocation) -> int:
     options = invocation.options
     tree = Tree.around(invocation.log, invocation.start_folder(), offline=True)
-    workspace = Workspace.of(tree)
+    workspace = recovered_workspace(tree, options)
     if not workspace.receipt.venv or not workspace.venv.exists:
         raise Error("this tree has no venv", f"To make one, {tree.project.sync_advice()}.")
     if fault := workspace.venv_fault():
@@ -16189,12 +16684,11 @@ def _follow_head_for_hook(invocation: Invocation, workspace: Workspace) -> str:
     workspace = _follow_head(invocation, tree, for_run=False)
     build = workspace.receipt.build or before
     head = workspace.head.commit
-    changes = NativeChanges.since(tree, build, head, at=head)
-    news = _news_of_move(before, workspace, changes)
-    stale = SourceStates.of(workspace, changes_to_build(tree.project, build, changes)).stale
-    if stale and BuildOptions.last_used(tree):
+    sources = NativeSources.of(workspace, build, NativeChanges.since(tree, build, head, at=head))
+    news = _news_of_move(before, build, sources)
+    if (stale := [*sources.stale, *sources.reverted]) and tree.build_dir.exists():
         news.append(f"your changes to {listed(stale, 3)} are not compiled yet: run `{PROGRAM} build`")
-    workspace.write_import_notes(stale)
+    workspace.write_import_notes(sources.stale)
     return "; ".join(news)
 
 
@@ -16487,13 +16981,15 @@ def _scratch_worktree(tree: Tree, cache: Cache, offline: bool) -> Iterator[Tree]
 
 
 def _scripts_named_in(command: Sequence[str]) -> list[int]:
-    """Return the CRC of each file, module, and Python file in a folder, that a command names."""
-    words = [*command, shutil.which(command[0]) or "", *_PATH_IN_ARGUMENT.findall(" ".join(command))]
-    paths = [*words, *(word.replace(".", "/") + ".py" for word in words)]
+    """Return the CRC of each text file that is an argument, and of each script that a command names in any way."""
+    words = _PATH_IN_ARGUMENT.findall(" ".join(command))
+    paths = [*command, *(word for word in words if word.endswith((".py", ".sh")))]
+    paths += [word.replace(".", "/") + ".py" for word in words]  # a module
+    if not command[0].startswith("python"):
+        paths.append(shutil.which(command[0]) or "")
     for folder in filter(os.path.isdir, command):
         paths += sorted(join(folder, path) for path in walk(Path(folder)) if path.endswith(".py"))
-    # It may also name gigabytes of data.
-    return [crc_of(path) for path in paths if os.path.isfile(path) and os.path.getsize(path) < 100 * MB]
+    return [crc_of(path) for path in paths if os.path.isfile(path) and not is_binary(path)]
 
 
 class _BuildTester:
@@ -16526,7 +17022,7 @@ class _BuildTester:
         if self.options.timeout != FOREVER:
             timeout = self.options.timeout
         question = [os.getcwd(), self.options.child_command, timeout, self.options.extras]
-        return short_hash(json.dumps([*question, _scripts_named_in(self.options.child_command)]))
+        return short_hash(json.dumps([*question, *_scripts_named_in(self.options.child_command)]))
 
     def _resume(self) -> None:
         earlier = _BISECTION_FORMAT.read_if_intact(self._path)

@@ -80,70 +80,22 @@ def test_sizes(monkeypatch, text, size):
 
 
 @pytest.mark.parametrize(
-    ("name", "text", "declares"),
+    ("source", "library", "families"),
     [
-        ("at::native::gemv<short>", "namespace at::native {\ntemplate <class T>\nvoid gemv(T);", True),
-        ("at::native::gemv", "namespace at {\nnamespace native {\n  vector<int>gemv();", True),
-        ("at::native::AVX2::gemv", "namespace at::native { inline namespace CPU_CAPABILITY { void gemv();", True),
-        ("torch::only::gemv", "HIDDEN_NAMESPACE_BEGIN(torch, only)\nvoid gemv();", True),
-        ("c10::Pool::grow", "struct C10_API\n    Pool : Base {\n  void grow();", True),
-        ("c10::Pool<int>::grow", "namespace c10 {\ntemplate <class T> class Pool;", True),
-        ("c10::operator<<", "namespace c10 {\nostream& operator<<(ostream&, Type);", True),
-        ("gemv", "void gemv();", True),
-        ("at::native::gemv", "#include <ATen/native/A.h>\nnamespace at {\nstruct Iterator { void gemv(); };", False),
-        ("at::native::gemv", "namespace at::native {\nvoid f() { Iterator::gemv(); it.gemv(); my_gemv(); }", False),
+        ("c10/util/A.cpp", "libc10.so", "cpu cuda rocm xpu"),
+        ("c10/cuda/A.cpp", "libc10_cuda.so", "cuda rocm"),
+        ("c10/test/A.cpp", None, ""),
+        ("aten/src/ATen/native/A.cpp", "libtorch_cpu.so", "cpu cuda rocm xpu"),
+        ("aten/src/ATen/native/cuda/A.cu", "libtorch_cuda.so", "cuda rocm"),
+        ("aten/src/ATen/native/mps/A.mm", None, ""),
+        ("aten/src/ATen/hip/impl/A.cpp", None, "rocm"),
+        ("torch/csrc/jit/codegen/cuda/interface.cpp core_sources", "libtorch_cpu.so", "cpu cuda rocm xpu"),
+        ("torch/csrc/jit/python/init.cpp libtorch_python_core_sources", "libtorch_python.so", "cpu cuda rocm xpu"),
+        ("torch/csrc/cuda/Module.cpp libtorch_python_cuda_sources", "libtorch_python.so", "cuda rocm"),
+        ("torch/csrc/cuda/nccl.cpp", "libtorch_cuda.so", "cuda rocm"),
+        ("build_variables.bzl", None, ""),
     ],
 )
-def test_which_files_may_declare_a_hidden_function(name, text, declares):
-    assert nightly._Spelling.of(name, ["AVX2"]).may_be_declared_in(text) == declares
-
-
-@pytest.mark.parametrize(
-    ("line", "uses"),
-    [
-        ("void gemv(int n);", False),
-        ("extern const int64_t gemv[MAXDIM];", False),
-        ("extern float *gemv;", False),
-        ("f(); // gemv", False),
-        ("  gemv(1);", True),
-        ("return gemv(1);", True),
-        ("int n = gemv[0];", True),
-        ("extern int sizes[gemv];", True),
-        ("TORCH_API void gemv(int n);", True),
-        ("extern TORCH_API int gemv;", True),
-    ],
-)
-def test_which_lines_may_use_a_hidden_name(line, uses):
-    assert ("gemv" in nightly._words_used("a.h", line)) == uses
-
-
-@pytest.mark.parametrize(
-    ("path", "libraries"),
-    [
-        ("c10/util/A.cpp", "c10"),
-        ("c10/util/A.h", "c10 torch_cpu torch_cuda"),
-        ("aten/src/ATen/native/native_functions.yaml", "c10 torch_cpu torch_cuda"),
-        ("aten/src/ATen/native/mps/A.cpp", ""),
-        ("aten/src/ATen/cuda/A.h", "torch_cuda"),
-        ("torch/include/ATen/cuda/A.h", "torch_cuda"),
-        ("c10/cuda/A.h", "torch_cuda"),
-        ("caffe2/core/a.cc", "c10 torch_cpu torch_cuda"),
-    ],
-)
-def test_which_libraries_may_have_a_files_code(path, libraries):
-    recipe = nightly.project_named("torch").recipe
-    names = ("c10", "torch_cpu", "torch_cuda")
-    assert [name for name in names if nightly._may_be_part_of(recipe, f"lib{name}.so", path)] == libraries.split()
-
-
-@pytest.mark.parametrize(
-    ("symbol", "name", "is_shared"),
-    [
-        ("_ZN2at4gemvIfEEvT_", "at::gemv<float>", True),
-        ("_ZN2at4gemvEf", "at::gemv", False),
-        ("_ZNSt6vectorIiE5clearEv", "std::vector<int>::clear", False),
-        ("_ZZN2at4gemvEfENKUlT_E_clIiEEDaS0_", "at::gemv(float)::{lambda(auto:1)#1}::operator()<int>", False),
-    ],
-)
-def test_which_weak_functions_other_files_may_use(symbol, name, is_shared):
-    assert nightly._is_shared_instance(symbol, name) == is_shared
+def test_which_library_and_which_builds_have_a_source(source, library, families):
+    kind = nightly.project_named("torch").recipe.kind_of(source)
+    assert (kind.library, kind.families) == (library, tuple(families.split()))

@@ -1,4 +1,4 @@
-"""build, where it has nothing to compile. tests/real_wheels/test_building.py has the rest."""
+"""build, where it has nothing to compile."""
 
 import pytest
 

@@ -1,0 +1,131 @@
+"""Which files are compiled, from which headers, and with which macros."""
+
+import json
+import os
+import subprocess
+
+import pytest
+
+from standins.native import API, FORMULA, GENERATED, GENERATOR, HEADER, LATE, TABLE, edit, publish, values
+from standins.world import write
+
+pytestmark = pytest.mark.linux
+
+
+def test_a_header_replaces_all_that_include_it_and_extensions_see_it(dev):
+    edit(dev, HEADER, "long value = 3;", "long first = 1; long value = 30;")
+    assert f"Compiling 2 files: {API}, {FORMULA}" in dev.run("build").stderr
+    assert (values(dev, "box"), dev.status()["native_live"]) == ([30], [HEADER])
+    assert "long first" in (dev / "torch/include/ATen/Formula.h").read_text()
+    dev.run("status", "--check")
+
+
+def test_too_many_files_are_refused_with_the_count_and_the_ways_on(dev):
+    edit(dev, HEADER, "= 3", "= 30")
+    said = dev.run("build", "--max-files", "1", code=1).stderr
+    assert "2 files would have to be compiled" in said
+    assert "`nightly.py run --no-build`" in said
+    dev.run(*said.split("`")[1].split()[1:])
+    assert values(dev, "box") == [30]
+
+
+def test_a_companion_that_has_the_old_header_is_named(world, dev):
+    dev.install(world.release("torchvision", "1"))
+    edit(dev, HEADER, "= 3", "= 30")
+    assert f"torchvision in the venv was compiled against the old {HEADER}" in dev.run("build").stderr
+
+
+def test_generated_sources_follow_their_input(dev):
+    write(dev.path, {TABLE: "6\n"})
+    assert f"Compiling 1 file: {GENERATED}.cpp" in dev.run("build").stderr
+    assert (values(dev, "generated"), dev.git("status", "--porcelain")) == ([6], f"M {TABLE}")
+
+
+def test_a_generator_that_does_not_give_the_wheels_headers_is_refused(clone, upstream):
+    publish(upstream, 19, **{f"torch/include/{GENERATED}.h": "int generated();"})
+    clone.run("checkout", "--no-verify")
+    write(clone.path, {TABLE: "6\n"})
+    assert "Functions.h comes out otherwise" in clone.refuses("build")
+
+
+def test_what_is_in_no_library_blocks_nothing_and_is_named_once(dev):
+    evident = [
+        "aten/src/ATen/native/cuda/A.cu",
+        "aten/src/ATen/native/mps/A.mm",
+        "c10/test/A.cpp",
+        "build_variables.bzl",
+    ]
+    found_out = ["aten/src/ATen/Inductor.h", "aten/src/ATen/NotListed.cpp", GENERATOR]
+    write(dev.path, dict.fromkeys([*evident, *found_out[:2]], "// A change\n"))
+    edit(dev, GENERATOR, "import pathlib", "import pathlib  # A comment")
+    assert "no library of this build depends on your changes to" in dev.run("run", "--", "true").stderr
+    assert (dev.run("run", "--", "true").stderr, dev.status()["native_unused"]) == ("", sorted(evident + found_out))
+    edit(dev, FORMULA, "- 1", "+ 100")
+    dev.run("build")
+    assert values(dev, "formula") == [109]
+    dev.run("status", "--check")
+
+
+def test_new_files_and_their_headers_are_followed_even_back_in_time(dev):
+    header = "aten/src/ATen/Word.h"
+    write(dev.path, {header: "#define WORD 5\n"})
+    write(dev.path, {"aten/src/ATen/word.c": "#include <ATen/Word.h>\nlong word(void) { return WORD; }\n"})
+    edit(dev, LATE, "EXPORT long get_late() { return 1", "EXPORT long word();\nEXPORT long get_late() { return word()")
+    dev.run("build")
+    edit(dev, header, "5", "6")
+    os.utime(dev / header, (0, 0))
+    assert values(dev, "late") == [5]
+    dev.run("build")
+    assert values(dev, "late") == [6]
+
+
+def test_other_peoples_newer_headers_stay_out(dev):
+    edit(dev, HEADER, "long value = 3;", "long theirs = 1; long value = 3;")
+    dev.commit({"aten/src/ATen/Theirs.cpp": "", HEADER: (dev / HEADER).read_text()})
+    edit(dev, FORMULA, "return box.value", "return box.value + 1")
+    dev.git("commit", "--all", "-m", "Mine")
+    dev.run("build", "--base", "HEAD^")
+    dev.run("status", "--check", "--base", "HEAD^")
+    assert values(dev, "box") == [4]
+    edit(dev, FORMULA, "value + 1", "value + 2")
+    assert dev.run("run", "--", "python", "-c", "import torch; print(torch.get('box'))").stdout == "5\n"
+    write(dev.path, {"aten/src/ATen/Theirs.cpp": "// Built upon\n"})
+    assert "others have added it since the build" in dev.refuses("build", "--base", "HEAD^")
+
+
+@pytest.mark.parametrize(
+    ("path", "macro", "is_refused"),
+    [
+        (FORMULA, "SUPPORTS_NAMES", True),
+        (HEADER, "SUPPORTS_NAMES", True),
+        (API, "ONLY_API", True),
+        (FORMULA, "ONLY_API", False),
+        (FORMULA, "ONLY_THERE", False),
+    ],
+)
+def test_a_macro_that_cmake_may_have_set_for_the_file_is_refused(dev, path, macro, is_refused):
+    write(dev.path, {path: (dev / path).read_text() + f"#if 0 || \\\n defined({macro})\n#endif\n"})
+    assert (f"depends on {macro}" in dev.run("build", code=int(is_refused)).stderr) == is_refused
+    dev.run("build", env={"CXX": f"c++ -U{macro}"})
+
+
+@pytest.mark.parametrize(
+    ("header", "remedy"),
+    [
+        ("fbgemm/Fbgemm.h", "`git submodule update --init --recursive --depth=1 third_party/fbgemm`"),
+        ("mkl_dfti.h", "`nightly.py sync --with mkl-include`"),
+    ],
+)
+def test_a_missing_header_comes_with_the_command_that_gets_it(dev, header, remedy):
+    write(dev.path, {FORMULA: f"#include <{header}>\n"})
+    assert remedy in dev.refuses("build")
+
+
+def test_compile_commands_compile_and_never_replace_the_users(dev):
+    dev.run("build", "--compile-commands")
+    entries = json.loads((dev / "compile_commands.json").read_text())
+    assert (len(entries), dev.git("status", "--porcelain")) == (5, "")
+    for entry in entries:
+        subprocess.run([*entry["arguments"], "-fsyntax-only"], check=True)
+    write(dev.path, {"compile_commands.json": "[]"})
+    assert "is yours" in dev.refuses("build", "--compile-commands")

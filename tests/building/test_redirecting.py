@@ -1,0 +1,147 @@
+"""The old code of a replaced file never runs, and none of its variables exists twice."""
+
+import subprocess
+
+import pytest
+
+from standins.native import API, BINDING, FORMULA, KERNEL, LATE, STATE, compiled_files, edit, publish, values
+from standins.world import write
+
+pytestmark = pytest.mark.linux
+EVERYTHING = ("formula", "calls", "limit", "depth", "started", "own_started", "same_address", "kernel")
+UNCHANGED = [8, 11, 7, 6, 123, 0, 1, 100]
+
+
+def failure_of(tree, code, **options):
+    done = tree.program("python", "-c", code, check=False, **options)
+    assert done.returncode
+    return done.stderr
+
+
+@pytest.mark.parametrize("flags", [pytest.param([], marks=pytest.mark.fast), ["--debug"]])
+def test_a_comment_changes_nothing_whichever_files_are_replaced(dev, flags):
+    assert values(dev, *EVERYTHING) == UNCHANGED
+    for paths in ([FORMULA], [API, BINDING], [LATE, KERNEL]):
+        write(dev.path, {path: (dev / path).read_text() + "// A comment\n" for path in paths})
+        dev.run("build", *flags)
+        assert values(dev, *EVERYTHING) == UNCHANGED
+
+
+def test_hidden_functions_variables_and_start_up_code_follow_the_edit(dev):
+    for old, new in [
+        ("- 1", "+ 100"),
+        ("calls = 10", "calls = 20"),
+        ("limit = 7", "limit = 9"),
+        ("start(2)", "start(8)"),
+    ]:
+        edit(dev, FORMULA, old, new)
+    edit(dev, FORMULA, "return depth", "return depth + 1")
+    dev.run("build")
+    assert values(dev, *EVERYTHING) == [109, 21, 9, 7, 183, 0, 1, 100]
+    assert (dev / "torch/lib/libtorch_cpu.so").read_bytes() == compiled_files()["torch/lib/libtorch_cpu.so"]
+
+
+def test_start_up_code_may_come_and_go(dev):
+    edit(dev, FORMULA, "static Start start(2);", "")
+    edit(dev, BINDING, "EXPORT long setting;", "EXPORT long setting;\nstatic Start start(5);")
+    dev.run("build")
+    assert values(dev, "started", "own_started") == [13, 5]
+
+
+def test_an_exported_variable_is_one_for_all_libraries_and_for_later_extensions(dev, tmp_path):
+    edit(dev, API, "setting = 4", "setting = 5")
+    dev.run("build")
+    source = "extern long setting; long get(void) { return setting; }"
+    command = [
+        "cc",
+        "-shared",
+        "-fPIC",
+        "-xc",
+        "-",
+        "-o",
+        tmp_path / "later.so",
+        f"-L{dev / 'torch/lib'}",
+        "-ltorch_cpu",
+    ]
+    subprocess.run(command, input=source, text=True, check=True)
+    later = dev.python(f"import ctypes, torch; print(ctypes.CDLL('{tmp_path}/later.so').get())")
+    assert (values(dev, "setting"), later) == ([5], "5")
+
+
+def test_a_removed_function_stops_the_process_and_is_named(dev):
+    edit(dev, FORMULA, "long count_call() { return ++calls; }", "")
+    dev.run("build")
+    said = failure_of(dev, "import torch; torch.get('calls')")
+    assert "old code for count_call was called" in said
+    assert "change its callers too" in said
+
+
+def test_an_old_static_function_traps(dev):
+    symbols = subprocess.check_output(["nm", dev / "torch/lib/libtorch_cpu.so"], text=True).split()
+    offset = int(symbols[symbols.index("_ZL6helperl") - 2], 16) - int(symbols[symbols.index("get_late") - 2], 16)
+    address = f"ctypes.cast(ctypes.CDLL(torch._C.__file__).get_late, ctypes.c_void_p).value + {offset}"
+    call = f"import ctypes, torch; print(ctypes.CFUNCTYPE(ctypes.c_long, ctypes.c_long)({address})(2))"
+    assert dev.python(call) == "9"
+    edit(dev, FORMULA, "- 1", "+ 100")
+    dev.run("build")
+    assert "old code for helper was called" in failure_of(dev, call)
+
+
+@pytest.mark.parametrize(
+    ("path", "old", "new", "reason"),
+    [
+        (FORMULA, "thread_local long depth;", "thread_local long depth = 1;", "depth in"),
+        (STATE, "static long digits; return digits;", "static long digits[2]; return *digits;", "has grown"),
+        (STATE, "inline long&", '__attribute__((visibility("hidden"))) inline long&', "is declared hidden"),
+        (FORMULA, "long formula(long x) { return helper(x) - 1; }", "", "is no longer defined"),
+    ],
+)
+def test_what_cannot_be_shared_with_the_old_code_is_refused(dev, path, old, new, reason):
+    edit(dev, path, old, new)
+    assert reason in dev.refuses("build")
+
+
+def test_a_kernel_and_another_cpu_capability(dev):
+    other = {"ATEN_CPU_CAPABILITY": "default"}
+    edit(dev, KERNEL, "100", "200")
+    dev.run("build")
+    assert values(dev, "kernel") == [200]
+    assert "ImportError: your C++ edits cannot take effect: your CPU kernels" in failure_of(
+        dev, "import torch", env=other
+    )
+    assert KERNEL in dev.run("status", "--check", env=other, code=1).stdout
+    dev.run("build", env=other)
+    assert values(dev, "kernel", env=other) == values(dev, "kernel") == [200]
+
+
+def test_the_import_fails_if_the_library_was_loaded_earlier_or_is_another(dev, tmp_path):
+    edit(dev, FORMULA, "- 1", "+ 100")
+    dev.run("build")
+    library = dev / "torch/lib/libtorch_cpu.so"
+    assert "was loaded earlier" in failure_of(dev, f"import ctypes; ctypes.CDLL('{library}'); import torch")
+    write(tmp_path, {library.name: library.read_bytes()})
+    assert "than the build's was loaded" in failure_of(dev, "import torch", env={"LD_LIBRARY_PATH": str(tmp_path)})
+
+
+def test_the_import_fails_where_code_may_not_be_written(dev, tmp_path):
+    edit(dev, FORMULA, "- 1", "+ 100")
+    dev.run("build")
+    forbidding = """#include <errno.h>
+#include <sys/syscall.h>
+long syscall(long, ...);
+int mprotect(void *at, long size, int mode) {
+  return (mode & 6) == 6 ? (errno = EACCES, -1) : syscall(SYS_mprotect, at, size, mode);
+}
+"""
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "no.so"], input=forbidding, text=True, check=True
+    )
+    assert "forbids writing to code" in failure_of(dev, "import torch", env={"LD_PRELOAD": str(tmp_path / "no.so")})
+
+
+@pytest.mark.parametrize("flag", ["-s", "-Wl,-Bsymbolic"])
+def test_a_library_that_cannot_be_patched_is_refused(clone, upstream, flag):
+    publish(upstream, 19, flag)
+    clone.run("checkout", "--no-verify")
+    edit(clone, FORMULA, "- 1", "+ 100")
+    assert "libtorch_cpu.so is stripped, or is linked so that" in clone.refuses("build")
