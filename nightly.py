@@ -1390,9 +1390,7 @@ point_of_no_return = contextlib.ExitStack()
 
 # Git sets these for its hooks. They would point our children at the wrong repository.
 _HOOK_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
-ORPHAN_PATIENCE = 60  # seconds to wait for a child that has outlived a killed run
 _running_children: set[subprocess.Popen[bytes]] = set()
-killed_children: list[int] = []  # those that had no chance to clear up
 
 
 class Output(NamedTuple):
@@ -1512,15 +1510,14 @@ def _wait_for_child(child: subprocess.Popen[bytes], may_go_on: Callable[[], bool
                 return None
         return waiting.result()
     finally:
-        is_running = child.returncode is None
         if own_group:
             kill_group(child)
+        elif HOST is WINDOWS:  # Ctrl-C has reached it too, and `terminate` would not let git remove its locks
+            waiting.wait(2)
         child.terminate()
         if not waiting.wait(5):
             child.kill()
             waiting.wait(5)
-        if is_running or child.returncode < 0:  # on Windows, the code of a terminated child is positive
-            killed_children.append(child.pid)
         _running_children.discard(child)
 
 
@@ -5607,6 +5604,10 @@ class Tree:
                 f"`git {name}` is in progress",
                 f"Finish it with `git {name} --continue`, or `git {name} --abort`.",
             )
+        self.require_unlocked_index()
+
+    def require_unlocked_index(self) -> None:
+        """A git that is killed leaves its lock files. They do not name their owner, so only the user can remove one."""
         index_lock = self.git_dir / "index.lock"
         if index_lock.exists():
             raise Error(
@@ -5779,72 +5780,6 @@ class Tree:
                 "Resolve them, and `git add` the files.",
                 conflicts,
             )
-
-
-# ---- Git's lock files ----------------------------------------------------------------
-
-# A git that is killed leaves its lock files, and no git works until they are gone. But they
-# do not name their owner. So while a git of ours runs, a folder shows when it began, and
-# when it was last seen alive: the lock files from that time are its own.
-
-_WATCH_PREFIX = "git-"
-_HEARTBEAT = 0.2  # seconds
-TIME_SLACK = 1.0  # seconds
-_LOCKS_OF_A_WORKTREE = ("*.lock", "reftable/*.lock", "logs/**/*.lock")
-_LOCKS_OF_A_CLONE = ("refs/**/*.lock", "logs/refs/**/*.lock", "reftable/*.lock", "packed-refs.*", "shallow.lock")
-
-
-class GitLocks(NamedTuple):
-    """The lock files that our own git commands take in a clone."""
-
-    tree: Tree
-
-    def remove_between(self, since: float, until: float) -> None:
-        """Those that were last written between two times."""
-        paths = [path for pattern in _LOCKS_OF_A_WORKTREE for path in self.tree.git_dir.glob(pattern)]
-        paths += [path for pattern in _LOCKS_OF_A_CLONE for path in self.tree.common_dir.glob(pattern)]
-        for path in paths:
-            status = lstat(path)
-            if status and since <= status.st_mtime <= until:
-                self.tree.log.debug(f"removing {path}, which our own git left")
-                remove(path)
-
-    def remove_left_over(self) -> None:
-        for folder in self.tree.state_dir.glob(f"{_WATCH_PREFIX}*"):
-            began = lstat(folder / "began")
-            last_seen = lstat(folder / "alive")
-            with Lock(folder / "alive") as lock:
-                # The git may have outlived us.
-                lock.acquire(self.tree.log, self.tree.root, give_up_after=ORPHAN_PATIENCE)
-                if not lock.try_acquire():
-                    continue
-            if began and last_seen:
-                self.remove_between(began.st_mtime, last_seen.st_mtime + TIME_SLACK)
-            remove(folder)
-
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[Git]:
-        """The git for commands that take locks in the clone."""
-        folder = self.tree.state_dir / f"{_WATCH_PREFIX}{os.getpid()}"
-        has_ended = threading.Event()
-
-        def beat() -> None:
-            while not has_ended.wait(_HEARTBEAT):
-                os.utime(folder / "alive")
-
-        with Lock(folder / "alive") as lock:
-            lock.try_acquire()
-            (folder / "began").touch()
-            deaths_before = len(killed_children)
-            Task(beat)
-            try:
-                yield self.tree.git.but_with(inherit=[lock])
-            finally:
-                has_ended.set()
-                if len(killed_children) > deaths_before:
-                    self.remove_between((folder / "began").stat().st_mtime, FOREVER)
-                lock.release()
-                remove(folder)
 
 
 # ---- Hiding placed files from git ----------------------------------------------------
@@ -6112,9 +6047,8 @@ class Upstream:
             flags.append("--depth=1")
 
         def fetch_from(remote: _Remote) -> Output:
-            step = self.git.log.step("Fetching", f"{commit[:12]} from {remote.name}")
-            with step, GitLocks(self.tree).watching() as git:
-                return git.fetch(remote.name, [commit], flags)
+            with self.git.log.step("Fetching", f"{commit[:12]} from {remote.name}"):
+                return self.git.fetch(remote.name, [commit], flags)
 
         self._fetch_from_any_remote(f"the commit {commit}", fetch_from)
 
@@ -7605,17 +7539,15 @@ def _work_ref(tree: Tree) -> str:
     return f"refs/nightly/work-{short_hash(tree.git_dir.name)}"
 
 
-def release_work(tree: Tree, git: Git) -> None:
-    git.run("update-ref", "-d", _work_ref(tree))
+def release_work(tree: Tree) -> None:
+    tree.git.without_hooks().run("update-ref", "-d", _work_ref(tree))
 
 
 def hand_over_work(tree: Tree) -> None:
     """Put on the stash list any uncommitted work that a run has taken out of the tree, and not put back."""
     if stash := tree.git.resolve(_work_ref(tree)):
-        with GitLocks(tree).watching() as git:
-            git = _with_identity(git.without_hooks())
-            git.run("stash", "store", "-m", _STASH_MESSAGE, stash)
-            release_work(tree, git)
+        _with_identity(tree.git.without_hooks()).run("stash", "store", "-m", _STASH_MESSAGE, stash)
+        release_work(tree)
         tree.log.warn(
             f"your uncommitted work from before that run is kept in `git stash`, as {_STASH_MESSAGE!r}; "
             f"`git stash apply {stash[:12]}` brings it back"
@@ -7800,9 +7732,9 @@ def _remove_worktree(tree: Tree, folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def temporary_worktree(tree: Tree, git: Git, folder: Path, *arguments: str) -> Iterator[None]:
+def temporary_worktree(tree: Tree, folder: Path, *arguments: str) -> Iterator[None]:
     """A worktree of which the clone keeps no trace afterwards."""
-    git = git.without_hooks().but_with([("worktree.useRelativePaths", "false")])  # which changes the config for good
+    git = tree.git.without_hooks().but_with([("worktree.useRelativePaths", "false")])  # it would change the config
     _remove_worktree(tree, folder)
     try:
         git.run("worktree", "add", "--quiet", "--detach", str(folder), *arguments)
@@ -7819,7 +7751,8 @@ def _rehearsal_folder(tree: Tree) -> Path:
 class Rehearsal:
     """git in a scratch worktree, with the settings of the user's. It adds objects to the clone, and nothing else."""
 
-    def __init__(self, tree: Tree, git: Git, head: Head, env: Mapping[str, str]) -> None:
+    def __init__(self, tree: Tree, head: Head, env: Mapping[str, str]) -> None:
+        git = tree.git
         self.tree = tree
         self.head = head
         self.method: Sequence[str] = ()  # of the last rebase, with the flags that it turned out to need
@@ -7918,8 +7851,8 @@ class Rehearsal:
     @contextlib.contextmanager
     def start(tree: Tree, head: Head, env: Mapping[str, str] | None = None) -> Iterator[Rehearsal]:
         folder = _rehearsal_folder(tree)
-        with GitLocks(tree).watching() as git, temporary_worktree(tree, git, folder, "--no-checkout", head.commit):
-            yield Rehearsal(tree, git, head, env or {})
+        with temporary_worktree(tree, folder, "--no-checkout", head.commit):
+            yield Rehearsal(tree, head, env or {})
 
 
 def _movable_branches(tree: Tree, branches: Mapping[str, BranchMove]) -> dict[str, BranchMove]:
@@ -8182,7 +8115,6 @@ class InPlaceMoveStep(NamedTuple):
     move: _InPlaceMove
     before: Head
     after: Head | None  # None unless git had finished
-    began: float | None  # None if git had failed by itself, and so left no lock files
 
 
 GitStep = MoveStep | HeadStep | WorkStep | InPlaceMoveStep
@@ -8264,7 +8196,7 @@ class _MoveUndoing:
         self._move_refs_back()
         _check_out_work(git, clean, {path: wanted[path] for path in returning})
         if step.stash and all(wanted[path] == clean[path] for path in users):
-            release_work(self.tree, git)
+            release_work(self.tree)
         return True
 
     def _move_refs_back(self) -> None:
@@ -8313,8 +8245,6 @@ def _earlier_releases_move(git: Git, step: MoveStep, *results: str) -> MoveStep:
 def _abort_in_place_move(tree: Tree, git: Git, step: InPlaceMoveStep) -> HeadStep:
     """Return the move that is then left to undo."""
     move = step.move
-    if step.began is not None:
-        GitLocks(tree).remove_between(since=step.began - TIME_SLACK, until=FOREVER)
     markers = ("MERGE_HEAD", "rebase-merge/onto", "rebase-apply/onto")
     if any(read_text(tree.git_dir / marker).strip() == move.commit for marker in markers):
         tree.save(tree.root, git.changes("HEAD"), "was changed by you, or by a git command that was interrupted")
@@ -8453,8 +8383,8 @@ _PART_OF_A_BARE_VENV = re.compile(
 def _undo_step(tree: Tree, step: _Step) -> bool:
     """Return False if it has to stay, as the user has built on it."""
     if isinstance(step, GitStep):
-        with GitLocks(tree).watching() as git:
-            return undo_git_step(tree, git.without_hooks(), step)
+        tree.require_unlocked_index()
+        return undo_git_step(tree, tree.git.without_hooks(), step)
     if isinstance(step, _FilesStep):
         _undo_files(tree, step)
     elif isinstance(step, _VenvStep):
@@ -8564,6 +8494,7 @@ def _undo_packages(tree: Tree, venv: Venv, step: _PackagesStep) -> None:
 _CLOSED_JOURNAL = "journal-done"
 _JOURNAL_HEADER_FILE = "run.json"
 _CHILDREN_LOCK = "children.lock"
+_ORPHAN_PATIENCE = 60  # seconds to wait for a child that has outlived a killed run
 
 
 def _undo_folder_prefix(tree: Tree) -> str:
@@ -8591,11 +8522,13 @@ def _undo_steps(tree: Tree, steps: Mapping[Path, _Step]) -> None:
             if not isinstance(step, GitStep):
                 break
     if failure:
-        raise Error(
-            f"could not undo the changes, so the tree may not work: {failure}",
-            f"Once that cause is gone, run `{PROGRAM} {tree.project.sync_command}` to undo the rest. "
-            f"To leave things as they are, delete {tree.journal_dir} first.",
+        remedy = (
+            f"Once that cause is gone, {tree.project.sync_advice()} to undo the rest. "
+            f"To leave things as they are, delete {tree.journal_dir} first."
         )
+        if isinstance(failure, Error) and failure.remedy:
+            remedy = f"{failure.remedy}\n{remedy}"
+        raise Error(f"could not undo the changes, so the tree may not work: {failure}", remedy)
 
 
 def _close_journal(tree: Tree) -> None:
@@ -8710,17 +8643,11 @@ class Journal:
             if error:
                 self._undo(error)
                 receipt = self._old_receipt
-            else:
-                self._release_work()
+            elif any(isinstance(step, MoveStep) and step.stash for step in self._steps.values()):
+                release_work(self.tree)
             _close_journal(self.tree)
             with self.log.step_if_slow("Deleting", "the files that were replaced"):
                 _remove_undo_data(self.tree, self._steps.values(), keep=receipt.replaced_packages)
-
-    def _release_work(self) -> None:
-        for step in self._steps.values():
-            if isinstance(step, MoveStep) and step.stash:
-                with GitLocks(self.tree).watching() as git:
-                    release_work(self.tree, git.without_hooks())
 
     def _undo(self, cause: BaseException) -> None:
         if self._steps:
@@ -8830,14 +8757,14 @@ class Journal:
 
     def move_git(self, move: Move, before: Head) -> Move:
         """Return the move as it was made."""
-        with GitLocks(self.tree).watching() as git:
-            if move.is_review:  # a hook may lie in the tree, or run what does
-                git = git.without_hooks()
-            move = ask_users_hooks(self.tree, git, move)
-            if move.in_place:
-                return move.make_in_place(self.tree, git, before)
-            self._begin(move.journal_step(git, before))
-            move.make(self.tree, git, before)
+        git = self.tree.git.but_with(inherit=[self.children_lock])
+        if move.is_review:  # a hook may lie in the tree, or run what does
+            git = git.without_hooks()
+        move = ask_users_hooks(self.tree, git, move)
+        if move.in_place:
+            return move.make_in_place(self.tree, git, before)
+        self._begin(move.journal_step(git, before))
+        move.make(self.tree, git, before)
         return move
 
     @staticmethod
@@ -8845,8 +8772,7 @@ class Journal:
         """Undo a run that was killed or could not be undone, and finish clearing up after one."""
         if tree.has_open_journal():
             with Lock(tree.journal_dir / _CHILDREN_LOCK) as lock:
-                lock.acquire(tree.log, tree.root, give_up_after=ORPHAN_PATIENCE)
-        GitLocks(tree).remove_left_over()
+                lock.acquire(tree.log, tree.root, give_up_after=_ORPHAN_PATIENCE)
         Rehearsal.remove_left_over(tree)
         if tree.has_open_journal():
             with tree.log.step("Recovering", "from an interrupted run"):
@@ -9407,7 +9333,7 @@ def _require_own_git_dir(tree: Tree) -> None:
 #   Publishers                 which build to take: the newest, the one for HEAD, its companions; CUTLASS
 #   Targets                    `Target`: a build with its requirements, and the tools that the checkout pins
 #   Installers                 pip and uv with their settings: `get_installers`, `Installation`, `BuildIndex`
-#   Native sources             `NativeSources`: which edits an import runs, and which await `build`
+#   Native sources             `NativeSources`: which edits an import runs, and which are not compiled yet
 #   Planning                   `Plan`: which files to place and which packages to change (--dry-run)
 #   Compiling                  `NativeBuild` compiles edits, and redirects the libraries' old code to them
 #   Status                     `Status`: the problems and warnings that commands show, as text and as JSON
@@ -14929,8 +14855,7 @@ def apply(workspace: Workspace, plan: Plan, sources: Sources, installer_name: st
             journal.write_receipt(receipt)
     sources.claim.keep(receipt.builds)
     if plan.move and plan.move.delete_branch:
-        with GitLocks(tree).watching() as git:
-            tree.delete_branch(git, plan.move.delete_branch, at=workspace.head.commit)
+        tree.delete_branch(tree.git, plan.move.delete_branch, at=workspace.head.commit)
     return after
 
 
@@ -16971,7 +16896,7 @@ def _scratch_worktree(tree: Tree, cache: Cache, offline: bool) -> Iterator[Tree]
     name = SCRATCH_WORKTREE_PREFIX + short_hash(str(tree.git_dir))
     with Lock(tree.state_dir / "bisect.lock") as lock, cache.scratch() as folder:
         lock.acquire(log, "this tree to bisect")
-        with temporary_worktree(tree, tree.git, folder / name, "HEAD"):
+        with temporary_worktree(tree, folder / name, "HEAD"):
             scratch = Tree.around(log, folder / name, offline, tree.git.settings_against_hooks())
             try:
                 yield scratch

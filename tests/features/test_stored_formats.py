@@ -68,9 +68,7 @@ def test_a_record_of_releases_of_format_1():
 def test_the_records_of_build():
     overlay = nightly.RECEIPT_FORMAT.read(SAMPLES / "2/receipt-with-overlay.json").overlay
     assert (overlay.sources, overlay.capabilities) == ({"c10/core/Device.cpp": (6, 305419896)}, ("AVX2",))
-    assert nightly._BUILD_OPTIONS_FORMAT.read(SAMPLES / "1/build-options.json") == (True, "b" * 40, "a" * 40)
-    config = nightly._BUILD_CONFIG_FORMAT.read(SAMPLES / "1/build-config.json")
-    assert config == (("-O2", "-std=c++20"), ("USE_ITT",), "AVX2", "node1")
+    assert nightly._BUILD_OPTIONS_FORMAT.read(SAMPLES / "1/build-options.json") == (True, "b" * 40, "a" * 40, 50)
     refusals = nightly._REFUSALS_FORMAT.read(SAMPLES / "1/build-refusals.json")
     assert refusals.reasons == {"c10/util/Logging.cpp": "a reason"}
 

@@ -104,6 +104,7 @@ def kill_in_hook(tree, hook, *arguments):
     """Kill the tool and its git together, from inside one of git's hooks."""
     tree.hook_once(hook, "kill -9 0")
     tree.run(*arguments, code=-signal.SIGKILL, start_new_session=True)
+    tree.remove_git_locks()
 
 
 @pytest.mark.parametrize(
@@ -137,8 +138,9 @@ def test_a_half_written_checkout_is_undone(world, tree, upstream):
     tree.git("config", "filter.die.smudge", "kill -9 0")
     tree.run("pull", code=-signal.SIGKILL, start_new_session=True)
     assert (tree / "a.txt").exists()
-    assert (tree / ".git/index.lock").exists()
     (tree / ".git/info/attributes").unlink()
+    assert f"run `rm {tree.path}/.git/index.lock`" in tree.run("sync", code=1).stderr
+    (tree / ".git/index.lock").unlink()
     tree.run("sync")
     assert tree.state() == before
 
@@ -253,7 +255,7 @@ def test_a_killed_clean_all_is_finished_or_undone(tree):
         assert sorted(path.name for path in tree.path.iterdir()) == [".git", ".gitignore", "README.md", "torch"]
 
 
-def test_the_lock_of_our_killed_fetch_goes_and_an_older_one_stays(world, upstream):
+def test_the_lock_of_a_killed_fetch_is_named_and_none_is_removed(world, upstream):
     clone = world.clone(upstream, "clone", "--depth=1")
     upstream.publish(18)
     write(clone.path, {".git/theirs.lock": ""})
@@ -261,6 +263,8 @@ def test_the_lock_of_our_killed_fetch_goes_and_an_older_one_stays(world, upstrea
     world.fake_program("git", f'[ "$1 $GIT_DIR" = "fetch " ] && : > .git/shallow.lock && kill -9 0\nexec {git} "$@"')
     clone.run("checkout", code=-signal.SIGKILL, start_new_session=True)
     (world.root / "programs/git").unlink()
+    assert "shallow.lock" in clone.run("checkout", code=1).stderr
+    (clone / ".git/shallow.lock").unlink()
     clone.run("checkout")
     assert [path.name for path in clone.path.glob(".git/*.lock")] == ["theirs.lock"]
 

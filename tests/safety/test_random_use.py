@@ -139,6 +139,8 @@ class Contributor:
         was_recovering = (self.tree / ".git/nightly/journal").exists()
         done = self.tree.run(*words, code=None, **options)
         self.world.cdn.faults.clear()
+        if fault == "hook":
+            self.tree.remove_git_locks()
         for hook in HOOKS:
             (self.tree / f".git/hooks/{hook}").unlink(missing_ok=True)
         assert done.returncode in (0, 1, 130, -9), done.stderr

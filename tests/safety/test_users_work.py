@@ -20,6 +20,7 @@ def saved(tree, path):
 def kill_in_hook(tree, hook, *arguments):
     tree.hook_once(hook, "kill -9 0")
     tree.run(*arguments, code=-signal.SIGKILL, start_new_session=True)
+    tree.remove_git_locks()
 
 
 def copy_of(tree):
@@ -81,8 +82,6 @@ def test_a_merge_that_the_user_began_after_a_kill(tree, upstream):
 def test_the_users_own_move_to_the_same_commit_after_a_kill(tree, upstream):
     upstream.publish(19)
     kill_in_hook(tree, "reference-transaction", "pull")
-    for lock in tree.path.glob(".git/*.lock"):
-        lock.unlink()
     tree.git("merge", upstream.commits[19])
     tree.run("sync")
     assert tree.sees() == ("source 19", "cpu 19")

@@ -204,6 +204,12 @@ class Repo:
         origin = {"url": source.as_uri(), "dir_info": {"editable": True}}
         next(self.site.glob(f"{name}-*/direct_url.json")).write_text(json.dumps(origin))
 
+    def remove_git_locks(self):
+        """As the user has to, after a kill in the middle of a git command."""
+        for pattern in (".git/*.lock", ".git/ref*/**/*.lock", ".git/logs/**/*.lock", ".git/packed-refs.*"):
+            for path in self.path.glob(pattern):
+                path.unlink()
+
     def hook_once(self, name, script):
         """Have git run a shell script the next time that it calls that hook."""
         write(self.path, {f".git/hooks/{name}": f'#!/bin/sh\nrm "$0"\n{script}\n'})
