@@ -1740,7 +1740,7 @@ class Project(NamedTuple):
     upstream: str  # on GitHub
     package: str  # what `import` calls it
     marker: str  # a path that only its checkouts track
-    publishing: Literal["nightlies", "releases"] = "nightlies"  # a key of PUBLISHERS
+    publishing: Literal["nightlies", "releases"] = "nightlies"  # a key of _WHEEL_SOURCES
     sync_command: str = "sync"  # the command that gives a tree the right binaries, and leaves git alone
     source: str = ""  # the folder that goes on sys.path, ending in a slash
     other_packages: tuple[str, ...] = ()  # which its wheel has beside the main one
@@ -5116,7 +5116,7 @@ class Fetcher:
 #   Git                        `Git` runs it, `Tree` is a checkout, `Upstream` fetches; `NativeChanges`
 #   Placing files              `Placer` links or copies one `Item`; `inspect_files` finds damage
 #   Venvs                      `Python`, `Venv`, `Dist`, `Registration`; `Ownership`: which packages we may remove
-#   Moving git                 `rehearse` tries a merge or rebase aside; `Move` makes it, with --autostash
+#   Moving git                 `work_out_move` tries a merge or rebase aside; `Move` makes it, with --autostash
 #   The journal                `Journal` makes every change, and undoes a failed or killed run
 #   Git hooks                  `Hooks` installs and removes their scripts; what they do is in "run and hooks"
 #   Workspaces                 `Workspace`: a tree with its venv and receipt; the import check
@@ -7564,7 +7564,7 @@ _FLAGS_OF_METHODS = {
     "merge": ("--ff", "--commit", "--no-squash", "--no-edit"),
     "rebase": ("--merge", "--no-fork-point"),
 }
-_REHEARSAL_SETTINGS = (
+_TRIAL_SETTINGS = (
     _FULL_INDEX,
     ("core.sparseCheckout", "true"),
     ("core.sparseCheckoutCone", "false"),
@@ -7744,11 +7744,11 @@ def temporary_worktree(tree: Tree, folder: Path, *arguments: str) -> Iterator[No
             _remove_worktree(tree, folder)
 
 
-def _rehearsal_folder(tree: Tree) -> Path:
+def _trial_folder(tree: Tree) -> Path:
     return tree.state_dir / f"nightly-rehearsal-{short_hash(tree.git_dir.name)}"
 
 
-class Rehearsal:
+class TrialMerge:
     """git in a scratch worktree, with the settings of the user's. It adds objects to the clone, and nothing else."""
 
     def __init__(self, tree: Tree, head: Head, env: Mapping[str, str]) -> None:
@@ -7756,13 +7756,13 @@ class Rehearsal:
         self.tree = tree
         self.head = head
         self.method: Sequence[str] = ()  # of the last rebase, with the flags that it turned out to need
-        folder = _rehearsal_folder(tree)
+        folder = _trial_folder(tree)
         git_dir = tree.common_dir / "worktrees" / folder.name
         self._hook = git_dir / "post-rewrite"
         write_atomically(git_dir / "info/sparse-checkout", _FILES_THAT_STEER_A_MERGE)
         write_atomically(self._hook, _RECORDING_HOOK)
         self._hook.chmod(0o755)
-        settings = [*git.config(_SETTINGS_THAT_SHAPE_COMMITS), *_REHEARSAL_SETTINGS, ("core.hooksPath", str(git_dir))]
+        settings = [*git.config(_SETTINGS_THAT_SHAPE_COMMITS), *_TRIAL_SETTINGS, ("core.hooksPath", str(git_dir))]
         if merge_options := git.first_setting(f"branch.{head.branch}.mergeOptions"):
             settings.append(("branch.HEAD.mergeOptions", merge_options))
         self.git = _with_identity(git).without_hooks().but_with(settings, env, folder)
@@ -7770,7 +7770,7 @@ class Rehearsal:
     @staticmethod
     def remove_left_over(tree: Tree) -> None:
         """The worktree of a run that was killed."""
-        _remove_worktree(tree, _rehearsal_folder(tree))
+        _remove_worktree(tree, _trial_folder(tree))
 
     def _run_at(self, commit: str, command: Sequence[str], subject: str) -> None:
         self.git.run("reset", "--quiet", "--hard", commit, "--")
@@ -7849,10 +7849,10 @@ class Rehearsal:
 
     @staticmethod
     @contextlib.contextmanager
-    def start(tree: Tree, head: Head, env: Mapping[str, str] | None = None) -> Iterator[Rehearsal]:
-        folder = _rehearsal_folder(tree)
+    def start(tree: Tree, head: Head, env: Mapping[str, str] | None = None) -> Iterator[TrialMerge]:
+        folder = _trial_folder(tree)
         with temporary_worktree(tree, folder, "--no-checkout", head.commit):
-            yield Rehearsal(tree, head, env or {})
+            yield TrialMerge(tree, head, env or {})
 
 
 def _movable_branches(tree: Tree, branches: Mapping[str, BranchMove]) -> dict[str, BranchMove]:
@@ -7866,7 +7866,7 @@ def _movable_branches(tree: Tree, branches: Mapping[str, BranchMove]) -> dict[st
     return {name: move for name, move in movable.items() if tree.git.has_commit(move.new)}
 
 
-def rehearse(tree: Tree, head: Head, move: Move, autostash: bool | None, keep_conflicts: bool = False) -> Move:
+def work_out_move(tree: Tree, head: Head, move: Move, autostash: bool | None, keep_conflicts: bool = False) -> Move:
     """Work out the commit that a merge or a rebase ends at, and what becomes of the uncommitted work."""
     if move.after.branch in tree.branches_of_other_worktrees():
         raise Error(f"another worktree is on {move.after.branch} too", "Run `git switch --detach` in one of the two.")
@@ -7878,18 +7878,18 @@ def rehearse(tree: Tree, head: Head, move: Move, autostash: bool | None, keep_co
         uncommitted = tree.uncommitted_paths()
     result = move
     if makes_commits or uncommitted:
-        with tree.log.step_if_slow("Checking", "for conflicts"), Rehearsal.start(tree, head) as rehearsal:
+        with tree.log.step_if_slow("Checking", "for conflicts"), TrialMerge.start(tree, head) as trial:
             try:
                 if move.is_rebase:
-                    result = rehearsal.rebase(move)
+                    result = trial.rebase(move)
                 elif makes_commits:
-                    result = rehearsal.merge(move)
+                    result = trial.merge(move)
                 if uncommitted:
-                    result = result._replace(work=rehearsal.carry(uncommitted, onto=result.after.commit))
+                    result = result._replace(work=trial.carry(uncommitted, onto=result.after.commit))
             except Conflict:
                 if not keep_conflicts:
                     raise
-                return move._replace(method=rehearsal.method or move.method, in_place=True)
+                return move._replace(method=trial.method or move.method, in_place=True)
     return result._replace(branches=_movable_branches(tree, result.branches))
 
 
@@ -7911,11 +7911,11 @@ class _AppliedChange(NamedTuple):
 class _RebaseCheck:
     """Refuses a rebase that would lose a change of the branch, or add one of upstream's to it."""
 
-    def __init__(self, rehearsal: Rehearsal, move: Move) -> None:
-        self.tree = rehearsal.tree
-        self.git = rehearsal.git
-        self.apply_change = rehearsal.apply_change
-        self.tip = rehearsal.head.commit
+    def __init__(self, trial: TrialMerge, move: Move) -> None:
+        self.tree = trial.tree
+        self.git = trial.git
+        self.apply_change = trial.apply_change
+        self.tip = trial.head.commit
         self.onto = move.onto
         self.base = move.since or self.git.run("merge-base", self.tip, self.onto)
         self.expected = self.apply_change(self.base, self.tip, self.onto)
@@ -8139,7 +8139,7 @@ def _was_last_moved_by_us(git: Git) -> bool:
     return last_action.startswith((_REFLOG_ACTION, "checkout:"))
 
 
-class _MoveUndoing:
+class _MoveRecovery:
     """Takes a move back from wherever it was stopped, unless the user has built on it."""
 
     def __init__(self, tree: Tree, git: Git, step: MoveStep) -> None:
@@ -8268,7 +8268,7 @@ def undo_git_step(tree: Tree, git: Git, step: GitStep) -> bool:
     if isinstance(step, WorkStep):
         head = Head(git.head().branch, step.head)
         step = _earlier_releases_move(git, MoveStep(head, head, stash=step.stash), *step.before, *step.after)
-    return _MoveUndoing(tree, git, step).run()
+    return _MoveRecovery(tree, git, step).run()
 
 
 # ======================================================================================
@@ -8773,7 +8773,7 @@ class Journal:
         if tree.has_open_journal():
             with Lock(tree.journal_dir / _CHILDREN_LOCK) as lock:
                 lock.acquire(tree.log, tree.root, give_up_after=_ORPHAN_PATIENCE)
-        Rehearsal.remove_left_over(tree)
+        TrialMerge.remove_left_over(tree)
         if tree.has_open_journal():
             with tree.log.step("Recovering", "from an interrupted run"):
                 _undo_open_journal(tree, wait)
@@ -9229,7 +9229,7 @@ class Workspace(NamedTuple):
         if releases := tuple(self.releases()):
             _RELEASES_FORMAT.write(self.tree.common_dir / OUR_FOLDER / _RELEASES_FILE, _Releases(releases))
 
-    def spare_dists(self) -> list[Dist]:
+    def replaced_dists(self) -> list[Dist]:
         """The packages that the last changes replaced."""
         return [dist for folder in self.receipt.replaced_packages for dist in Venv(self.venv.path / folder).dists()]
 
@@ -9330,7 +9330,7 @@ def _require_own_git_dir(tree: Tree) -> None:
 #
 #   Hardware                   `Hardware`: the GPUs, and the variants that they run (--auto)
 #   Searches                   `Sources` is all that reaches the network; `Selection`; `BuildSearch`
-#   Publishers                 which build to take: the newest, the one for HEAD, its companions; CUTLASS
+#   Wheel sources              which build to take: the newest, the one for HEAD, its companions; CUTLASS
 #   Targets                    `Target`: a build with its requirements, and the tools that the checkout pins
 #   Installers                 pip and uv with their settings: `get_installers`, `Installation`, `BuildIndex`
 #   Native sources             `NativeSources`: which edits an import runs, and which are not compiled yet
@@ -9690,10 +9690,10 @@ def with_local_hash(wheel: Wheel, cache: Cache) -> Wheel:
 
 
 # ======================================================================================
-# Publishers
+# Wheel sources
 # ======================================================================================
 
-# ---- What a publisher does -----------------------------------------------------------
+# ---- What a wheel source does---------------------------------------------------------
 
 
 class Mismatch(NamedTuple):
@@ -9718,7 +9718,7 @@ class Distance(NamedTuple):
         return f"HEAD is {' and '.join(steps) or 'there'}"
 
 
-class _Publisher(Protocol):
+class _WheelSource(Protocol):
     """A way in which projects publish their wheels."""
 
     commands: tuple[str, ...]  # those that only its projects have
@@ -10229,7 +10229,7 @@ def base_version(search: BuildSearch, wheel: Wheel, requirement: Requirement, in
         is_other_series = not is_of_same_release(wheel.name, wheel.version, version)
         return is_other_kind, time_between(wheel.version, version), is_other_series, series_of(version)
 
-    at_hand = [*search.workspace.venv.dists(), *search.workspace.spare_dists()]  # so that a rollback needs no index
+    at_hand = [*search.workspace.venv.dists(), *search.workspace.replaced_dists()]  # so that a rollback needs no index
     versions = [dist.version for dist in at_hand if dist.name == name and fits(dist.version)]
     if not any(pinned_version(requirement) or not time_between(wheel.version, version) for version in versions):
         on_index = search.python.best_wheels(search.sources.wheels_of(name, index))
@@ -10309,7 +10309,7 @@ def nightly_build(search: BuildSearch, wheel: Wheel, index_url: str | None) -> C
             f"{wheel.filename} was built from {git_version}, and the manifest pins {pinned.commit}",
             "Give the manifest that this build was made from, or another --index-url.",
         )
-    index = publisher_of(search.project).requirement_index(search.project, search.sources, entry)
+    index = wheel_source_of(search.project).requirement_index(search.project, search.sources, entry)
     companions = _find_companions(search, entry, index)
     for member in (wheel, *companions):
         search = _with_device_extras(search, search.sources.fetcher.fetch(member).description)
@@ -10848,11 +10848,11 @@ class _CutlassReleases:
 
 # ---- The table -----------------------------------------------------------------------
 
-_PUBLISHERS: Mapping[str, _Publisher] = {"nightlies": _Nightlies(), "releases": _CutlassReleases()}
+_WHEEL_SOURCES: Mapping[str, _WheelSource] = {"nightlies": _Nightlies(), "releases": _CutlassReleases()}
 
 
-def publisher_of(project: Project) -> _Publisher:
-    return _PUBLISHERS[project.publishing]
+def wheel_source_of(project: Project) -> _WheelSource:
+    return _WHEEL_SOURCES[project.publishing]
 
 
 def repair_advice(workspace: Workspace, *flags: str) -> str:
@@ -10861,7 +10861,7 @@ def repair_advice(workspace: Workspace, *flags: str) -> str:
     receipt = workspace.receipt
     if not receipt.build:
         return project.sync_advice(*flags)
-    return project.sync_advice(*publisher_of(project).repair_flags(receipt, receipt.build), *flags)
+    return project.sync_advice(*wheel_source_of(project).repair_flags(receipt, receipt.build), *flags)
 
 
 # ======================================================================================
@@ -11041,7 +11041,7 @@ class Target(NamedTuple):
         project = search.project
         build = cached.build
         search.sources.upstream.fetch(build.commit)
-        index = publisher_of(project).requirement_index(project, search.sources, cached.entries[0])
+        index = wheel_source_of(project).requirement_index(project, search.sources, cached.entries[0])
         own_names = {entry.wheel.name for entry in cached.all_entries}
         requirements = []
         on_base = None  # what all the wheels require of the project that they are built against
@@ -12223,27 +12223,27 @@ def wanted_in_venv(receipt: Receipt, build: Build, requirements: Iterable[str]) 
 
 
 def _fill_unmet_from(
-    dists: Mapping[str, Dist], wanted: Sequence[str], spares: Mapping[str, Dist], markers: Markers
+    dists: Mapping[str, Dist], wanted: Sequence[str], fallbacks: Mapping[str, Dist], markers: Markers
 ) -> dict[str, Dist]:
     """The packages, with a spare one put in wherever that meets a requirement which they do not."""
     chosen = dict(dists)
-    unused = dict(spares)
+    unused = dict(fallbacks)
 
-    def has_spare(requirement: Requirement) -> bool:
-        spare = unused.get(required_name(requirement))
-        return spare is not None and accepts(requirement, spare.version)
+    def has_fallback(requirement: Requirement) -> bool:
+        fallback = unused.get(required_name(requirement))
+        return fallback is not None and accepts(requirement, fallback.version)
 
-    while requirements := list(filter(has_spare, unmet_at_any_depth(wanted, chosen, markers))):
+    while requirements := list(filter(has_fallback, unmet_at_any_depth(wanted, chosen, markers))):
         for name in set(map(required_name, requirements)):
             chosen[name] = unused.pop(name)
     return chosen
 
 
-def _restorable(spares: Iterable[Dist], dists: Mapping[str, Dist]) -> dict[str, Dist]:
+def _restorable(fallbacks: Iterable[Dist], dists: Mapping[str, Dist]) -> dict[str, Dist]:
     """Replaced packages, unless a checkout or a local build stands there by now."""
     taken = {name for name, dist in dists.items() if dist.was_built_here}
     taken.update(name for name in SOURCE_NAMES if editable_for(name, dists))
-    return {dist.name: dist for dist in spares if dist.is_whole and dist.name not in taken}
+    return {dist.name: dist for dist in fallbacks if dist.is_whole and dist.name not in taken}
 
 
 def _rolled_back(
@@ -14127,7 +14127,7 @@ def _position_of_head(tree: Tree, build: Build) -> _Position:
     if behind and tree.shallow_ends() and not tree.git.merge_base(build.commit, "HEAD"):
         return _position_in_shallow_clone(tree.git, build)
     distance = Distance(ahead, behind)
-    return _Position(str(distance), publisher_of(tree.project).mismatch(tree, build, distance))
+    return _Position(str(distance), wheel_source_of(tree.project).mismatch(tree, build, distance))
 
 
 # ---- The whole status ----------------------------------------------------------------
@@ -14427,10 +14427,10 @@ def _requirements_keeping_editables(
         inner = []
         if dist and accepts(requirement, dist.version):
             inner = readable_requirements(dist, markers, requirement.extras)
-        spared = list(filter(would_replace_editable, inner))
-        if spared:
-            installation.log.warn(f"{dist} wants {listed(spared)}, but your editable install of that is kept")
-            texts += [str(other) for other in inner if other not in spared]
+        kept = list(filter(would_replace_editable, inner))
+        if kept:
+            installation.log.warn(f"{dist} wants {listed(kept)}, but your editable install of that is kept")
+            texts += [str(other) for other in inner if other not in kept]
         else:
             texts.append(text)
     return unique(texts)
@@ -15557,7 +15557,7 @@ class Update(NamedTuple):
         try:
             after = self.apply(plan)
         except ImportFailure as error:
-            if advice := publisher_of(before.project).import_advice(self.search, cached.build):
+            if advice := wheel_source_of(before.project).import_advice(self.search, cached.build):
                 error.remedy = f"{advice}\n{error.remedy}"
             raise
         if move and move.in_place:
@@ -15572,8 +15572,8 @@ class Update(NamedTuple):
     @staticmethod
     def require_command(tree: Tree, command: str) -> None:
         """Refuse a command that belongs to another kind of project."""
-        own_commands = publisher_of(tree.project).commands
-        titles = [project.title for project in PROJECTS if command in publisher_of(project).commands]
+        own_commands = wheel_source_of(tree.project).commands
+        titles = [project.title for project in PROJECTS if command in wheel_source_of(project).commands]
         if titles and command not in own_commands:
             raise Error(
                 f"{command} needs a checkout of {' or '.join(titles)}, and {tree.root} is not one",
@@ -15733,8 +15733,8 @@ class _PullRequest(NamedTuple):
         if not upstream.is_ancestor(base, onto):
             move = move._replace(since=base)
         try:
-            with Rehearsal.start(upstream.tree, Head(None, tip), self._identity) as rehearsal:
-                return rehearsal.rebase(move).after.commit
+            with TrialMerge.start(upstream.tree, Head(None, tip), self._identity) as trial:
+                return trial.rebase(move).after.commit
         except (Conflict, LossyRebase) as error:
             cause = f"pull request {self.number} does not apply to the build: {error}"
             raise Conflict(cause, remedy, error.paths) from None
@@ -15746,8 +15746,8 @@ class _PullRequest(NamedTuple):
         if since == tip:
             return onto
         try:
-            with Rehearsal.start(upstream.tree, Head(None, tip)) as rehearsal:
-                return rehearsal.rebase(Move(Head(None, onto), ["rebase"], onto, since)).after.commit
+            with TrialMerge.start(upstream.tree, Head(None, tip)) as trial:
+                return trial.rebase(Move(Head(None, onto), ["rebase"], onto, since)).after.commit
         except (Conflict, LossyRebase) as conflict:
             raise Conflict(
                 f"your commits on {self.branch} do not apply to the new push: {conflict}",
@@ -15848,7 +15848,7 @@ def _checkout(invocation: Invocation) -> None:
         if move.after == workspace.head:
             update.carry_out(cached)
         else:
-            update.carry_out(cached, rehearse(tree, workspace.head, move, options.autostash))
+            update.carry_out(cached, work_out_move(tree, workspace.head, move, options.autostash))
 
 
 Command(
@@ -15969,7 +15969,7 @@ def _pull(invocation: Invocation) -> None:
         tree.require_shared_history("HEAD", commit)
         move = Move(Head(workspace.head.branch, commit), settings.method, onto=commit, since=since)
         try:
-            move = rehearse(tree, workspace.head, move, settings.autostash, options.keep_conflicts)
+            move = work_out_move(tree, workspace.head, move, settings.autostash, options.keep_conflicts)
         except Conflict as conflict:
             conflict.remedy = "Add --keep-conflicts to have git stop there, so that you can resolve it."
             raise
@@ -16005,7 +16005,7 @@ def _sync(invocation: Invocation) -> None:
     tree = invocation.find_tree_and_open_log()
     with changing_tree(tree, options) as (workspace, sources):
         update = Update.start(workspace, sources, options)
-        update.carry_out(publisher_of(tree.project).build_for_head(update.search))
+        update.carry_out(wheel_source_of(tree.project).build_for_head(update.search))
 
 
 Command(
@@ -16111,7 +16111,7 @@ def _rollback(invocation: Invocation) -> None:
         update = Update.start(workspace, sources, options)
         move = _move_back(workspace, previous, options)
         if move:
-            move = rehearse(tree, workspace.head, move, options.autostash)
+            move = work_out_move(tree, workspace.head, move, options.autostash)
         build = previous.build
         # One that has a checkout in the venv by now needs no wheel.
         companions = [wheel for wheel in build.companions if wheel.name not in update.search.editables]
@@ -16210,7 +16210,7 @@ def _list_builds(invocation: Invocation) -> None:
     workspace = Workspace.of(invocation.find_tree(), options.venv_path)
     sources = Sources(workspace, options.source_options(workspace.project))
     search = options.start_search(workspace, sources, uses_venv=False)
-    wheels = publisher_of(workspace.project).available_wheels(search)
+    wheels = wheel_source_of(workspace.project).available_wheels(search)
     entries = sources.cache.entries_of(workspace.project.name)
     rows = [_wheel_json(wheel, entries, workspace.receipt.build) for wheel in wheels]
     if options.json:
@@ -16382,7 +16382,7 @@ def _follow_head(invocation: Invocation, tree: Tree, for_run: bool, repair: bool
         if is_choice_clear and _is_still_in_place(workspace, last, NativeChanges.since(tree, last, head, at=head)):
             return workspace
         update = Update.start(workspace, sources, options._replace(no_install=not workspace.receipt.venv))
-        cached = publisher_of(tree.project).build_for_head(update.search)
+        cached = wheel_source_of(tree.project).build_for_head(update.search)
         sources.upstream.fetch(cached.build.commit)
         if for_run and _suits_files_better(workspace, last, cached.build):
             cached = sources.fetcher.fetch_build(last)

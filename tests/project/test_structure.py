@@ -98,14 +98,14 @@ def test_no_part_uses_a_later_one():
     assert forward == []
 
 
-def test_no_project_is_named_outside_the_table_and_the_publishers():
+def test_no_project_is_named_outside_the_table_and_the_wheel_sources():
     names = {name for project in nightly.PROJECTS for name in (project.name, project.package)}
     naming = re.compile(rf"\b({'|'.join(names)})\b(?!-backend)")  # which is a setting of uv
     sections = {section_of(node) for node in MODULE.body if any(map(naming.search, strings_in(node)))}
-    assert sections == {"Projects", "Publishers"}
+    assert sections == {"Projects", "Wheel sources"}
 
 
-@pytest.mark.parametrize(("attribute", "place"), [("publishing", "Publishers"), ("command", "Part 6")])
+@pytest.mark.parametrize(("attribute", "place"), [("publishing", "Wheel sources"), ("command", "Part 6")])
 def test_what_only_one_place_may_ask(attribute, place):
     """How a project is published, and which command is running."""
     asking = re.compile(rf"(project|options)\.{attribute}\b")
