@@ -1674,6 +1674,7 @@ class CodeGenerator(NamedTuple):
 
     title: str
     inputs: str  # a pattern
+    table: str  # the input without which it cannot run
     module: str  # to run at the root
     flags: tuple[str, ...]  # each is given only if the module's source knows it
 
@@ -1712,6 +1713,9 @@ class Recipe(NamedTuple):
 
     def refusal_of(self, path: str) -> str | None:
         return first(reason for pattern, reason in self.refusals.items() if _matches(pattern, path))
+
+    def is_generators_input(self, path: str) -> bool:
+        return any(generator.reads(path) for generator in self.generators)
 
     def is_cmake_file(self, path: str) -> bool:
         return _matches(self.cmake_files, path)
@@ -1951,10 +1955,10 @@ for project in pathlib.Path("third_party/ideep/mkl-dnn").glob("CMakeLists.txt"):
     configure(project.parent / "include", "oneapi/dnnl/*.h.in")
 configure(pathlib.Path("third_party/gloo"), "gloo/config.h.in")
 for script in pathlib.Path("third_party/onnx/onnx").glob("gen_proto.py"):
-    if not (output / "onnx/onnx-ml.pb.h").exists():
-        subprocess.run([sys.executable, "-I", script, "-p", "onnx_torch", "-o", output / "onnx", "--ml", "onnx"])
-        protocol = output / "onnx/onnx_onnx_torch-ml.proto"
-        subprocess.run(["torch/bin/protoc", "-I", output, "--cpp_out", output, protocol])
+    if not (output / "onnx/onnx-data_onnx_torch.pb.h").exists():
+        flags = ["-p", "onnx_torch", "-o", output / "onnx", "--ml", "onnx", "onnx-operators", "onnx-data"]
+        subprocess.run([sys.executable, "-I", script, *flags])
+        subprocess.run(["torch/bin/protoc", "-I", output, "--cpp_out", output, *output.glob("onnx/*_torch*.proto")])
 """
 _CUDA = ("cuda", "rocm")  # ROCm's libraries are made from the CUDA sources
 _TORCH_RECIPE = Recipe(
@@ -1999,6 +2003,7 @@ _TORCH_RECIPE = Recipe(
         CodeGenerator(
             "ATen's code",
             r"torchgen/.*\.py | aten/src/ATen/templates/.* | aten/src/ATen/native/(native_functions|tags)\.yaml",
+            "aten/src/ATen/native/tags.yaml",
             "torchgen.gen",
             ("--install-dir=aten/src/ATen", "--headeronly-install-dir=torch/headeronly/core", "--per-operator-headers"),
         ),
@@ -2008,6 +2013,7 @@ _TORCH_RECIPE = Recipe(
                 (torchgen|tools/(autograd|jit|setup_helpers)) / .*
                 | aten/src/ATen/ ( native/\w+\.yaml | templates/(Lazy|DispatchKeyNative|ViewMeta).* )
             """,
+            "tools/autograd/derivatives.yaml",
             "tools.setup_helpers.generate_code",
             (
                 "--native-functions-path=aten/src/ATen/native/native_functions.yaml",
@@ -2043,7 +2049,7 @@ _TORCH_RECIPE = Recipe(
     venv_includes=("nvidia/*/include", "cusparselt/include", "triton/backends/nvidia/include"),
     header_sources={
         r"mkl.*": f"MKL's headers come with `{PROGRAM} sync --with mkl-include`.",
-        r"(crt|nv|cuda|thrust|cub)/.* | cu[\w-]*\.h": "Install the CUDA toolkit, and set CUDA_HOME to its folder.",
+        r"(crt|nv|cuda|thrust|cub)/.* | (cu|nv)[\w-]*\.h": "Install the CUDA toolkit, and set CUDA_HOME to its folder.",
     },
     submodules={
         "cpp-httplib": r"httplib\.h",
@@ -7794,7 +7800,7 @@ class TrialMerge:
         check = _RebaseCheck(self, move)
         check.refuse_foreign_commits()
         check.refuse_changes_that_need_newer_base()
-        if check.skips_reverted_commit():
+        if check.skips_needed_commit():
             move = move._replace(method=[*move.method, "--reapply-cherry-picks"])
         self.method = move.method
         try:
@@ -7958,10 +7964,19 @@ class _RebaseCheck:
         revert = self.git.squash(commit, f"{commit}^")
         return self.git.run("cherry", self.onto, revert, commit).startswith("-")
 
-    def skips_reverted_commit(self) -> bool:
-        """git skips a commit whose patch is in upstream's history, whatever became of it there."""
-        skipped = re.findall(r"- (\w+)", self.git.run("cherry", self.onto, self.tip, self.base))
-        return any(map(self._is_reverted, skipped))
+    def skips_needed_commit(self) -> bool:
+        """git skips a commit whose patch is in upstream's history, even if upstream or the branch has reverted it."""
+        listing = self.git.run("cherry", self.onto, self.tip, self.base)
+        if "-" not in listing:
+            return False
+        replayed_paths: set[str] = set()
+        for sign, commit in map(str.split, listing.split("\n")):
+            paths = self.git.changes(f"{commit}^", commit)
+            if sign == "+":
+                replayed_paths.update(paths)
+            elif replayed_paths & paths.keys() or self._is_reverted(commit):
+                return True
+        return False
 
     def refuse_edits_in_merges(self) -> None:
         """git replays no merge commit's own edit. This is for results that cannot be compared in full."""
@@ -9693,7 +9708,7 @@ def with_local_hash(wheel: Wheel, cache: Cache) -> Wheel:
 # Wheel sources
 # ======================================================================================
 
-# ---- What a wheel source does---------------------------------------------------------
+# ---- What a wheel source does --------------------------------------------------------
 
 
 class Mismatch(NamedTuple):
@@ -11713,7 +11728,7 @@ class NativeSources(NamedTuple):
             stale=[path for path in edits if path not in built and path not in unbuildable],
             unbuildable=unbuildable,
             unused=sorted([*unused, *(path for path in built if path in overlay.unused)]),
-            reverted=[path for path in overlay.sources if path not in own and path not in overlay.unused],
+            reverted=[path for path in overlay.sources if path not in own and overlay.files],
         )
 
     def remember_refusals(self, workspace: Workspace, build: Build, reasons: Mapping[str, str]) -> None:
@@ -12713,6 +12728,10 @@ class _Symbol(NamedTuple):
         return self.section.startswith((".tbss", ".tdata"))
 
     @property
+    def is_variable(self) -> bool:
+        return not self.is_function and self.is_writable and "__ioinit" not in self.name
+
+    @property
     def is_writable(self) -> bool:
         return not self.section.startswith((".rodata", ".data.rel.ro"))
 
@@ -12767,7 +12786,8 @@ class _Library:
         """The hidden symbols follow a file entry without a name. With -Bsymbolic, it keeps its own variables."""
         return "" in self.sources and "SYMBOLIC" not in "".join(itertools.islice(self._lines(), 200))
 
-    def find(self, names: Collection[str]) -> _FoundSymbols:
+    def find(self, names: Collection[str], sources: Collection[str]) -> _FoundSymbols:
+        """Return the shared symbols of those names, and all local symbols of those sources."""
         found = _FoundSymbols({}, [("crt", [])], set())
         for line in self._lines():
             if _FILE_ENTRY in line:
@@ -12776,10 +12796,10 @@ class _Library:
             if line[23:24] == "F" and line[15] != "0":
                 found.starts.add(int(line[:16], 16))
             name = self._name_in(line)
-            if name.partition(".")[0] not in names and not name.startswith(_STARTUP_PREFIXES):
+            source, own_symbols = found.by_file[-1]
+            if name not in names and source not in sources:
                 continue
             for symbol in _Symbol.all_in(line):
-                source, own_symbols = found.by_file[-1]
                 if source and symbol.is_local:
                     own_symbols.append(symbol)
                 elif symbol.is_defined:
@@ -13015,18 +13035,19 @@ def _files_in(folder: Path) -> dict[str, str]:
     return {path: join(folder, path) for path in walk(folder)}
 
 
-def _fill(folder: Path, files: _Files) -> None:
-    """Have a folder hold just those files. Only one that changes gets a new time, by which ninja goes."""
+def _fill(folder: Path, files: _Files, dates_links: bool = False) -> list[str]:
+    """Put files in a folder, and return the others that it holds. ninja goes by times, so only a change gets one."""
     present = _files_in(folder)
-    for path in present.keys() - files.keys():
-        remove(present[path])
     for path, file in files.items():
         if isinstance(file, str) and path not in present:
             link_or_copy(file, join(folder, path))
+            if dates_links:
+                os.utime(join(folder, path))
         elif isinstance(file, str) and os.path.samefile(file, present[path]):
             continue
         elif path not in present or _content_of(present[path]) != _content_of(file):
             write_atomically(folder / path, decode_exactly(_content_of(file)))
+    return list(without_keys(present, files).values())
 
 
 class _Snapshots:
@@ -13044,7 +13065,7 @@ class _Snapshots:
         self.old_files: dict[str, str] = dict(self._tracked)
         self.new_files: dict[str, str | bytes] = {**self._tracked, **edits}
         self.changed = set(edits)  # with the generators' outputs that differ
-        self._generators: set[CodeGenerator] = set()
+        self.included: Collection[str] = ()  # the base names that `#include` lines have
 
     def _made_once(self, name: str, make: Callable[[Path], None]) -> Path:
         folder = self.compiler.folder / name
@@ -13076,21 +13097,17 @@ class _Snapshots:
 
         return _files_in(self._made_once(f"generated-{short_hash(str((generator, sorted(inputs.items()))))}", generate))
 
-    def run_generators(self, paths: Collection[str]) -> bool:
-        """Add the outputs of the generators that read any of those files. Return whether there were any more."""
-        generators = {generator for generator in self.recipe.generators if any(map(generator.reads, paths))}
-        for generator in sorted(generators - self._generators):
-            old = self._outputs_of(generator, edits={})
-            self._require_wheels_headers(generator, old)
+    def _run_generator(self, generator: CodeGenerator) -> None:
+        old = self._outputs_of(generator, edits={})
+        self._require_wheels_headers(generator, old)
+        new = old
+        if any(map(generator.reads, self.edits)):
             new = self._outputs_of(generator, self.edits)
-            self.old_files |= old
-            self.new_files |= {**dict.fromkeys(old, b""), **new}
-            for path in {*old, *new}:
-                if path not in old or _content_of(old[path]) != _content_of(self.new_files[path]):
-                    self.changed.add(path)
-        has_run = not generators <= self._generators
-        self._generators |= generators
-        return has_run
+        self.old_files |= old
+        self.new_files |= {**dict.fromkeys(old, b""), **new}
+        for path in {*old, *new}:
+            if path not in old or (new is not old and _content_of(old[path]) != _content_of(self.new_files[path])):
+                self.changed.add(path)
 
     def _require_wheels_headers(self, generator: CodeGenerator, outputs: Mapping[str, str]) -> None:
         """The wheel may have wrapped a header in a condition, and a comment names the template's path."""
@@ -13102,10 +13119,6 @@ class _Snapshots:
                         f"{generator.title} cannot be made as the build has it: {placed} comes out otherwise"
                     )
 
-    def write(self) -> None:
-        _fill(self.old, self.old_files)
-        _fill(self.new, self.new_files)
-
     def _includes(self) -> dict[str, list[re.Match[str]]]:
         """Return the `#include` lines of the sources, the templates and the wheel's headers, by base name."""
         folders = [self.new, self.tree.root / self.recipe.wheel_headers]
@@ -13115,28 +13128,44 @@ class _Snapshots:
             includes.setdefault(name_of(line["name"]), []).append(line)
         return includes
 
-    def dependents(self) -> set[str]:
+    def _dependents(self) -> set[str]:
         """Return the changed files and all that may include one, directly or not. Too many would only be slow."""
-        while True:
-            self.write()
-            includes = self._includes()
-            found = set(self.changed)
-            waiting = list(found)
-            for header in waiting:
-                for line in includes.get(name_of(header), ()):
-                    path = line["path"].removeprefix(f"{self.new}/")
-                    name = re.sub(r"^(\.\.?/)+", "", line["name"])
-                    is_system_header = line["quote"] == "<" and "/" not in name
-                    if path not in found and not is_system_header and f"/{header}".endswith(f"/{name}"):
-                        found.add(path)
-                        waiting.append(path)
-            if not self._may_generate(found) or not self.run_generators(found):
-                return found
+        includes = self._includes()
+        self.included = includes.keys()
+        found = set(self.changed)
+        waiting = list(found)
+        for header in waiting:
+            for line in includes.get(name_of(header), ()):
+                path = line["path"].removeprefix(f"{self.new}/")
+                name = re.sub(r"^(\.\.?/)+", "", line["name"])
+                is_system_header = line["quote"] == "<" and "/" not in name
+                if path not in found and not is_system_header and f"/{header}".endswith(f"/{name}"):
+                    found.add(path)
+                    waiting.append(path)
+        return found
 
-    def _may_generate(self, found: Collection[str]) -> bool:
-        """Generating takes a minute, which is wasted if the tracked sources alone are too many."""
-        sources = [path for path in found if path.endswith(COMPILED_SUFFIXES)]
-        return len(sources) <= 3 * BuildOptions.last_used(self.tree).file_limit
+    def sources_among(self, paths: Iterable[str]) -> list[str]:
+        """Return those that are compiled, which a template is not."""
+        sources = [path for path in paths if path.endswith(COMPILED_SUFFIXES) and path in self.new_files]
+        return [path for path in sources if not self.recipe.is_generators_input(path)]
+
+    def write(self, give_up_at: int) -> set[str]:
+        """Write both snapshots, and return the files whose input has changed.
+
+        Generating takes a minute. It is left out if that many tracked sources depend on the edits.
+        """
+        left_over = _fill(self.new, self.new_files, dates_links=True)
+        found = self._dependents()
+        only_sources = len(self.sources_among(found)) == len(found)
+        if not only_sources and len(self.sources_among(found - self.changed)) < give_up_at:
+            for generator in self.recipe.generators:
+                if generator.table in self._tracked:
+                    self._run_generator(generator)
+            left_over = _fill(self.new, self.new_files, dates_links=True)
+            found = self._dependents()
+        for path in (*left_over, *_fill(self.old, self.old_files)):
+            remove(path)
+        return found
 
 
 # ---- Running the compiler ------------------------------------------------------------
@@ -13220,6 +13249,7 @@ class _Ninja:
         generated = sorted(path for path in snapshots.changed - snapshots.edits.keys() if path.endswith(".h"))
         flags = [
             "-w",
+            "-Wno-psabi",
             f"-ffile-prefix-map={snapshots.new}={snapshots.tree.root}",
             f"-DNIGHTLY_{short_hash(str(generated))}",
         ]
@@ -13434,7 +13464,8 @@ class _Replacement:
         self._new = {unit: _Symbol.shared_by(self.log, self.folder / f"{unit.stem}.o") for unit in units}
         names = {symbol.name for symbols in self._new.values() for symbol in symbols}
         self._defined = {symbol.name for symbols in self._new.values() for symbol in symbols if symbol.is_defined}
-        self._found = library.find(names.union(*(old.names for old in self._old.values())))
+        old_names = [old.names for old in self._old.values()]
+        self._found = library.find(names.union(*old_names), {unit.name_in_library for unit in units})
         self._hidden = {name: symbol for name, symbol in self._found.shared.items() if symbol.is_local}
         self._borrowed = (names - self._defined) & self._hidden.keys()  # which the loader would not find
         self._link()
@@ -13469,18 +13500,21 @@ class _Replacement:
         return _Patch(kind, _Place(self.path, old.address), _Place(self.name, linked.address), linked.size)
 
     def _local_symbols_of(self, unit: _Unit) -> list[_Symbol]:
-        """Return the old file that shares most symbols with a source of this base name."""
+        """Return the local symbols of a source. A library has only base names, so the best match among them counts."""
         old = self._old[unit]
         if old.strong and old.strong.isdisjoint(self._found.shared):
             self._refuse(unit, min(old.strong), f"is not in {unit.library}, nor is anything else of that file")
         files = [symbols for name, symbols in self._found.by_file if name == unit.name_in_library and old.names]
-        scores = [sum(symbol.base_name in old.names for symbol in symbols) for symbols in files]
-        best = [symbols for symbols, score in zip(files, scores, strict=True) if score == max(scores)]
-        if len(best) > 1 and old.has_variables and max(scores):
+        if not files or (len(files) == 1 and old.strong):
+            return first(files) or []
+        scores = [2 * sum(one.base_name in old.names for one in symbols) - len(symbols) for symbols in files]
+        best = files[scores.index(max(scores))]
+        has_foreign_variable = any(symbol.is_variable and symbol.base_name not in old.names for symbol in best)
+        if scores.count(max(scores)) == 1 and not has_foreign_variable:
+            return best
+        if old.has_variables:
             raise _Refusal(f"{unit.path} cannot be told from its namesakes in {unit.library}", paths=[unit.path])
-        if len(best) != 1:
-            return []
-        return best[0]
+        return []
 
     def _function_patches(self, unit: _Unit) -> Iterator[_Patch]:
         """Yield a trap for each old function, and then a jump for each that has a successor."""
@@ -13494,9 +13528,14 @@ class _Replacement:
                 yield _Patch("TRAP", place, place, name=symbol.name)
             elif symbol.base_name in own:
                 yield _Patch("SHORT_TRAP", place, place)
-        for symbol in shared:
+        successors: dict[int, int] = {}
+        for symbol in sorted(shared, key=lambda symbol: not symbol.is_local):
             if symbol.name in self._defined and self._found.has_room_at(symbol):
-                yield self._patch("JUMP", symbol, symbol.name)
+                target = self._linked[symbol.name].address
+                if successors.setdefault(symbol.address, target) == target:
+                    yield self._patch("JUMP", symbol, symbol.name)
+                elif symbol.is_local:  # the loader sees to the callers of an exported one
+                    self._refuse(unit, symbol.name, "shares its code with another function in the build")
             elif symbol.name in self._defined and symbol.is_local:
                 self._refuse(unit, symbol.name, "is too short in the build for a jump to your version")
             elif symbol.name not in self._defined and symbol.name in self._linked:
@@ -13514,6 +13553,22 @@ class _Replacement:
             place = _Place(self.name, self._linked[starter].address)
             yield _Patch("START", place, place)
 
+    def _has_other_first_value(self, unit: _Unit, symbol: _Symbol) -> bool:
+        """Compare the section that holds the first value of a thread-local variable."""
+        section = ".tdata"
+        if not symbol.is_strong:
+            section += f".{symbol.name}"
+        if symbol.name not in self._old[unit].names:
+            return False
+        return len({self._run("readelf", "-x", section, f"{unit.stem}{end}") for end in (".o", ".old.o")}) > 1
+
+    def refuse_lost_variables(self) -> None:
+        """Refuse an edit after which other files would go on using a variable that its own file has dropped."""
+        for unit, old in self._old.items():
+            for name in old.strong.intersection(self._found.shared) - self._defined:
+                if self._found.shared[name].is_variable:
+                    self._refuse(unit, name, "is no longer defined, and other files may use the old one")
+
     def _bound_symbols(self, unit: _Unit) -> Iterator[_Symbol]:
         """Yield the hidden symbols that keep their old addresses, since the other files have those compiled in."""
         for symbol in self._new[unit]:
@@ -13527,8 +13582,8 @@ class _Replacement:
             else:
                 is_bound = not symbol.name.startswith(_FILES_OWN_DATA) and (symbol.is_strong or symbol.is_writable)
                 if is_bound and symbol.size > old.size:
-                    self._refuse(unit, symbol.name, "has grown, and other files may use the old one: make it static")
-                if is_bound and symbol.is_strong and ".tdata" in (symbol.section[:6], old.section):
+                    self._refuse(unit, symbol.name, "has grown, and other files may use the old one")
+                if is_bound and symbol.is_thread_local and self._has_other_first_value(unit, symbol):
                     self._refuse(unit, symbol.name, "is hidden and thread-local, so its first value cannot change")
                 if is_bound and symbol.is_writable and not old.is_writable:
                     self._refuse(unit, symbol.name, "is read-only in the build, and now has to be written")
@@ -13690,16 +13745,14 @@ class NativeBuild:
 
     def _units_for(self, snapshots: _Snapshots) -> list[_Unit]:
         """Return every object whose input has changed, those of the user's own sources first."""
-        snapshots.run_generators(snapshots.edits)
-        dependents = snapshots.dependents()
+        limit = self.options.file_limit
+        far_too_many = 3 * limit  # to look up which of them this build has
+        dependents = snapshots.write(give_up_at=far_too_many)
         if self.build.family != "cpu" and (header := first(filter(self.recipe.is_used_outside, dependents))):
             raise _Refusal(f"it changes {header}, which submodules in the GPU libraries include too")
-        paths = [path for path in dependents if path.endswith(COMPILED_SUFFIXES) and path in snapshots.new_files]
-        paths = [path for path in paths if not any(generator.reads(path) for generator in self.recipe.generators)]
-        paths.sort(key=lambda path: (path not in snapshots.changed, path))
-        limit = self.options.file_limit
+        paths = sorted(snapshots.sources_among(dependents), key=lambda path: (path not in snapshots.changed, path))
         units = []
-        if len(paths) <= 3 * limit:
+        if len(set(paths) - snapshots.edits.keys()) < far_too_many:
             units = [unit for path in paths for unit in self._units_of(path, is_new=path not in snapshots.old_files)]
             paths = unique(unit.path for unit in units)
         if len(set(paths) - snapshots.edits.keys()) > limit:
@@ -13740,7 +13793,10 @@ class NativeBuild:
         reading_config.result()
         units = self._units_for(snapshots)
         compiled = unique(unit.path for unit in units)
-        unused = [path for path in edits if not units or (path.endswith(COMPILED_SUFFIXES) and path not in compiled)]
+        unused = list(edits)
+        if units:
+            left_out = set(snapshots.sources_among(edits)).difference(compiled)
+            unused = [path for path in edits if path in left_out and name_of(path) not in snapshots.included]
         overlay = overlay._replace(unused=tuple(unused))
         if not units:
             return self._put_in_place(overlay, {})
@@ -13761,6 +13817,8 @@ class NativeBuild:
         for name in unique(unit.library for unit in ninja.units):
             library = self._libraries[name]
             replacements.append(_Replacement(ninja, library, os.path.relpath(library.path, self._original.parent)))
+            if all(path.endswith(COMPILED_SUFFIXES) for path in ninja.snapshots.changed):  # or its users are compiled
+                replacements[-1].refuse_lost_variables()
         (self.folder / _ORIGINAL_MODULE).write_bytes(self._original.read_bytes())
         _link_module(ninja.compiler, replacements, capabilities)
         names = {self._beside_module(name): name for name in (_ORIGINAL_MODULE, *(one.name for one in replacements))}
@@ -13802,7 +13860,7 @@ class NativeBuild:
         for path in sorted(
             {*tree.git.records("ls-files", "--", *self.recipe.source_folders.split()), *tree.new_native_files()}
         ):
-            if not path.endswith((".cpp", ".cc", ".c")) or any(one.reads(path) for one in self.recipe.generators):
+            if not path.endswith((".cpp", ".cc", ".c")) or self.recipe.is_generators_input(path):
                 continue
             with contextlib.suppress(_Refusal):
                 for unit in self._units_of(path, is_new=path not in built)[:1]:

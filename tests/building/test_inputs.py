@@ -129,3 +129,44 @@ def test_compile_commands_compile_and_never_replace_the_users(dev):
         subprocess.run([*entry["arguments"], "-fsyntax-only"], check=True)
     write(dev.path, {"compile_commands.json": "[]"})
     assert "is yours" in dev.refuses("build", "--compile-commands")
+
+
+def test_an_earlier_formula_comes_back_after_a_build_without_it(dev):
+    for number in (6, 7):
+        write(dev.path, {TABLE: f"{number}\n"})
+        dev.run("build")
+    dev.git("checkout", TABLE)
+    edit(dev, FORMULA, "- 1", "+ 100")
+    dev.run("build")
+    write(dev.path, {TABLE: "6\n"})
+    dev.run("build")
+    assert values(dev, "generated") == [6]
+
+
+def test_the_limit_does_not_count_the_users_own_sources(dev):
+    edit(dev, FORMULA, "- 1", "+ 100")
+    write(dev.path, {f"aten/src/ATen/New{n}.c": "" for n in range(4)})
+    dev.run("build", "--max-files=1")
+    assert values(dev, "formula") == [109]
+
+
+def test_a_header_that_only_generated_code_includes_by_a_computed_name(dev_with):
+    word = "aten/src/ATen/add.h"
+    source = "#include <ATen/%s.h>\nlong generated() { return WORD; }"
+    script = f"pathlib.Path('{GENERATED}.cpp').write_text({source!r} % 'add')\n"
+    dev = dev_with({word: "#define WORD 5\n", GENERATOR: script})
+    edit(dev, word, "5", "6")
+    dev.run("build")
+    assert values(dev, "generated") == [6]
+
+
+def test_a_source_that_another_includes_is_live_and_can_be_reverted(dev_with):
+    part = "aten/src/ATen/Part.cpp"
+    dev = dev_with({part: "EXPORT long get_part() { return 1; }\n", API: '#include "Part.cpp"\n'})
+    edit(dev, part, "1", "2")
+    dev.run("build")
+    assert values(dev, "part") == [2]
+    dev.git("checkout", part)
+    dev.run("run", "--", "true")
+    dev.run("status", "--check")
+    assert values(dev, "part") == [1]

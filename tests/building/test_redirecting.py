@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from standins.native import API, BINDING, FORMULA, KERNEL, LATE, STATE, compiled_files, edit, publish, values
+from standins.native import API, BINDING, FORMULA, HEADER, KERNEL, LATE, STATE, compiled_files, edit, publish, values
 from standins.world import write
 
 pytestmark = pytest.mark.linux
@@ -145,3 +145,42 @@ def test_a_library_that_cannot_be_patched_is_refused(clone, upstream, flag):
     clone.run("checkout", "--no-verify")
     edit(clone, FORMULA, "- 1", "+ 100")
     assert "libtorch_cpu.so is stripped, or is linked so that" in clone.refuses("build")
+
+
+def test_a_source_is_told_from_a_namesake_that_has_more_of_its_headers(dev_with):
+    helpers = "static inline long twice(long x) { return 2 * x; }\nstatic inline long half(long x) { return x / 2; }\n"
+    user = "EXPORT long get_two() { return twice(half(2)); }\n"
+    dev = dev_with({STATE: helpers, FORMULA: "long (*steps[])(long) = {twice, half};\n", LATE: user})
+    edit(dev, LATE, "1 *", "2 *")
+    dev.run("build")
+    assert values(dev, "started", "late") == [123, 2]
+
+
+def test_a_source_of_no_library_does_not_take_its_namesakes_place(dev_with):
+    other = "aten/src/ATen/other/Api.cpp"
+    dev = dev_with({other: "#include <ATen/State.h>\nstatic Start other(9);\n"})
+    edit(dev, other, "9", "8")
+    assert "cannot be told from its namesakes" in dev.refuses("build")
+
+
+def test_functions_that_the_compiler_has_folded_cannot_part(dev_with):
+    functions = "".join(f"long Op::{name}(long x) {{ return x * x * x + x / 3; }}\n" for name in "ab")
+    dev = dev_with({HEADER: "struct Op { virtual long a(long), b(long); };\n", FORMULA: functions})
+    edit(dev, FORMULA, "Op::a(long x) { return", "Op::a(long x) { return 100 +")
+    assert "shares its code with another function" in dev.refuses("build")
+
+
+def test_an_inline_functions_thread_local_keeps_its_first_value_or_is_refused(dev_with):
+    level = "inline long& level() { static thread_local long value = 1; return value; }\n"
+    dev = dev_with({HEADER: level, API: "EXPORT long get_level() { return level()++; }\n"})
+    edit(dev, API, "level()++", "10 + level()++")
+    dev.run("build")
+    assert values(dev, "level", "level") == [11, 12]
+    edit(dev, HEADER, "value = 1;", "value = 2;")
+    assert "its first value cannot change" in dev.refuses("build")
+
+
+def test_a_variable_that_becomes_static_is_refused(dev_with):
+    dev = dev_with({FORMULA: "int hits;\n", API: "extern int hits;\nEXPORT long get_hits() { return hits; }\n"})
+    edit(dev, FORMULA, "int hits;", "static long hits;")
+    assert "hits in aten/src/ATen/Formula.cpp is no longer defined" in dev.refuses("build")

@@ -158,3 +158,14 @@ def test_random_histories_keep_every_change_of_the_users(tree, upstream, seed):
     tree.run("pull", "--no-rebase", "--no-verify")
     assert [name for name in history.mine if not (tree / name).exists()] == []
     assert [name for name in history.reverted if (tree / name).exists()] == []
+
+
+def test_a_commit_that_the_branch_has_reverted_and_applied_again_survives_its_landing(tree, upstream):
+    tree.commit({"mine.txt": "mine\n"}, "Feature")
+    tree.git("revert", "--no-edit", "HEAD")
+    tree.git("revert", "--no-edit", "HEAD")
+    upstream.commit({"other.txt": ""})
+    upstream.commit({"mine.txt": "mine\n"}, "Feature, landed")
+    upstream.publish(19)
+    tree.run("pull", "--rebase")
+    assert (tree / "mine.txt").read_text() == "mine\n"

@@ -122,12 +122,16 @@ PyMODINIT_FUNC PyInit__C() { return PyModule_Create(&definition); }
 """
 
 
+def sources_with(more):
+    return SOURCES | {path: SOURCES.get(path, "") + text for path, text in more}
+
+
 @cache
-def compiled_files(*link_flags):
+def compiled_files(*link_flags, more=()):
     """The members that the wheel has beside the tracked files."""
     with TemporaryDirectory() as name:
         folder = Path(name)
-        write(folder, {**SOURCES, "stub.cpp": MODULE})
+        write(folder, {**sources_with(more), "stub.cpp": MODULE})
         subprocess.run([sys.executable, GENERATOR], cwd=folder, check=True)
         kernels = {
             f"Kernel.cpp.{name}.cpp": f'#define CPU_CAPABILITY {name}\n#include "{KERNEL}"' for name in CAPABILITIES
@@ -149,9 +153,9 @@ def compiled_files(*link_flags):
         return {member: (folder / path).read_bytes() for member, path in files.items()}
 
 
-def publish(upstream, number, *link_flags, **members):
-    changes = {**SOURCES, "day.txt": str(number)}
-    upstream.publish(number, changes, generated=compiled_files(*link_flags) | members)
+def publish(upstream, number, *link_flags, more=(), **members):
+    changes = {**sources_with(more), "day.txt": str(number)}
+    upstream.publish(number, changes, generated=compiled_files(*link_flags, more=more) | members)
 
 
 def edit(tree, path, old, new):
