@@ -6215,17 +6215,20 @@ class _Inspection(NamedTuple):
     altered: list[str]
     missing: list[str]
     zeroed: list[str]  # with their size and time, but without their content
+    shared: set[str]  # writable, and with more links than `Placer` gives such a file
 
 
 def inspect_files(root: Path, placed: Mapping[str, PlacedFile], compare_content: bool = False) -> _Inspection:
     """Without `compare_content`, a file is read only if its size or time is not the recorded one."""
     scan = FolderScan(root)
-    found = _Inspection(intact={}, altered=[], missing=[], zeroed=[])
+    found = _Inspection(intact={}, altered=[], missing=[], zeroed=[], shared=set())
     for path, record in placed.items():
         status = scan.status(path)
         if status is None:
             found.missing.append(path)
             continue
+        if status.st_nlink > 1 + is_stub(path) and status.st_mode & stat.S_IWUSR and HOST is not WINDOWS:
+            found.shared.add(path)
         looks_unchanged = status.st_mtime_ns == record.mtime_ns and status.st_size == record.size
         if looks_unchanged and not compare_content:
             found.intact[path] = record
@@ -11788,7 +11791,7 @@ class SetupOptions(NamedTuple):
     force: bool = False
     verify: bool = True
     follow_sources: bool = True
-    by_hook: bool = False
+    by_hook: bool = False  # `rollback` skips such a change
     is_pinned: bool = False  # the user has named the build
     compare_content: bool = False  # of every placed file, where otherwise its size and time are trusted
 
@@ -11833,7 +11836,7 @@ class FileChanges(NamedTuple):
         going = altered + found.zeroed
         for path, record in found.intact.items():
             is_wanted = path in wanted and record.has(wanted[path].fingerprint)
-            if is_wanted and not _would_share_an_edit(tree.root, path):
+            if is_wanted and path not in found.shared:
                 keep[path] = record
             else:
                 going.append(path)
@@ -11958,14 +11961,6 @@ def _shadowing_files(tree: Tree, wanted: Collection[str]) -> list[str]:
     return [tree.relative(path) for pattern in patterns for path in tree.root.glob(pattern)]
 
 
-def _would_share_an_edit(root: Path, path: str) -> bool:
-    """Return whether a placed file is writable, and has more links than `Placer` gives such a file."""
-    status = os.lstat(join(root, path))
-    if is_stub(path):
-        return status.st_nlink > 2
-    return status.st_nlink > 1 and bool(status.st_mode & stat.S_IWUSR) and HOST is not WINDOWS
-
-
 def _refuse_move_into_our_folders(workspace: Workspace, paths: Iterable[str]) -> None:
     """git overwrites ignored files, and a file in the venv or the cache may run without being asked to."""
     files = workspace.tree.folded(paths)
@@ -12074,7 +12069,8 @@ def _plan_files(
     tracked_after = (tracked_now - tree.folded(effect.deleted)) | tree.folded(effect.added)
     tracked = listing_built.result() | tracked_after
     _link_packages_beside(tree, items, tracked)
-    _follow_sources(tree, items, changed_sources)
+    if setup.follow_sources:
+        _follow_sources(tree, items, changed_sources)
     _hide_stubs_from_linters(workspace, items, tracked)
     if project.version_file:
         items[project.source + project.version_file] = OwnFile(f"{cached.build.registered_version}\n".encode())
@@ -12111,16 +12107,6 @@ def damaged_originals(tree: Tree, entries: Sequence[Entry], intact: Collection[s
             if entry.is_unpacked(name) and not entry.is_intact(name, compare_content=True):
                 damaged.append(WheelFile(entry, name, member.fingerprint))
     return damaged
-
-
-def _is_all_in_place(workspace: Workspace, cached: CachedBuild, links: Collection[str]) -> bool:
-    """Is the tree as the last run left it, for this same build? That is far quicker to see than to plan."""
-    receipt = workspace.receipt
-    if receipt.build != cached.as_stored() or receipt.head != workspace.head.commit:
-        return False
-    if workspace.project.shadowing_files or any(path not in receipt.files for path in links):
-        return False
-    return inspect_files(workspace.tree.root, receipt.files).intact == receipt.files
 
 
 # ---- Planning the venv ---------------------------------------------------------------
@@ -12479,16 +12465,10 @@ class Plan(NamedTuple):
     files: FileChanges
     venv: VenvPlan | None = None  # None to leave venvs alone
     move: Move | None = None
-    # The present links to GPU libraries, to be made anew once the installer has run. None leaves them as they are.
-    links_to_renew: Collection[str] | None = None
-    force: bool = False  # those links may replace what is in their way
+    setup: SetupOptions = SetupOptions()
+    links: Collection[str] = ()  # the present ones to GPU libraries
     damaged_in_cache: Sequence[WheelFile] = ()  # although the tree's own copies are intact
-    check_cache_content: bool = False  # of the files to place
-    rewrite_excludes: bool = True
-    verify: bool = False
     delete: Sequence[Path] = ()  # whole folders
-    by_hook: bool = False  # `rollback` skips such a change
-    is_pinned: bool = False  # as in the receipt
     stays_verified: bool = False  # an earlier import check still holds
 
     @property
@@ -12496,6 +12476,19 @@ class Plan(NamedTuple):
         if self.venv and self.venv.has_changes:
             return True
         return self.files.has_changes or self.move is not None or bool(self.delete)
+
+    @property
+    def renews_links(self) -> bool:
+        """Whether the links to GPU libraries are made anew, once the installer has run."""
+        if not self.target or not self.venv or not self.venv.packages.has_changes:
+            return False
+        return _needs_library_links(self.target.project, self.target.build)
+
+    @property
+    def checks_import(self) -> bool:
+        if self.stays_verified or (self.move and self.move.in_place):  # git may stop at a conflict
+            return False
+        return self.setup.verify and self.setup.use_venv
 
     @staticmethod
     def make(
@@ -12509,57 +12502,24 @@ class Plan(NamedTuple):
         """Work out how the workspace gets to the target. This changes nothing, and needs no network."""
         receipt = workspace.receipt
         tree = workspace.tree
-        listing = None
-        if setup.follow_sources:
-            listing = Task(partial(_native_changes_after, workspace, target.build, move))
-        venv_plan = None
-        links = {}
+        listing = Task(partial(_native_changes_after, workspace, target.build, move))
+        venv = None
         if setup.use_venv:
-            venv_plan = _plan_venv(workspace, target, setup, settings, rolling_back)
-            if not venv_plan.create_with:
-                links = library_links(tree.project, workspace.venv, target.build)
-        changes_venv = venv_plan is not None and venv_plan.has_changes
-        is_idle = not (move or changes_venv or setup.compare_content) and _is_all_in_place(
-            workspace, target.cached, links
-        )
-        changes = NativeChanges()
-        if listing:
-            changes = listing.result()
-        if is_idle and stale_live_files(tree, changes.own, receipt.files):
-            is_idle = False
-        if is_idle:
-            files = FileChanges(keep=receipt.files)
-        else:
-            files = _plan_files(workspace, target.cached, setup, move, links, changes.own)
-        relink = None
-        if venv_plan and venv_plan.packages.has_changes and _needs_library_links(tree.project, target.build):
-            relink = links.keys()
-        # Without a receipt, our own files look like obstacles.
-        force = setup.force or workspace.receipt_is_damaged
-        if not force:
+            venv = _plan_venv(workspace, target, setup, settings, rolling_back)
+        links = {}
+        if venv and not venv.create_with:
+            links = library_links(tree.project, workspace.venv, target.build)
+        changes = listing.result()
+        files = _plan_files(workspace, target.cached, setup, move, links, changes.own)
+        if not setup.force:
             files.refuse_obstacles()
-        damaged_in_cache = []
+        damaged = []
         if setup.compare_content:
-            damaged_in_cache = damaged_originals(workspace.tree, target.cached.entries, files.keep)
-        plan = Plan(
-            target,
-            files,
-            venv_plan,
-            move,
-            links_to_renew=relink,
-            force=force,
-            damaged_in_cache=damaged_in_cache,
-            check_cache_content=setup.compare_content or setup.verify,
-            rewrite_excludes=not is_idle or not ExcludeBlock(workspace.tree).read(),
-            by_hook=setup.by_hook,
-            is_pinned=setup.is_pinned or rolling_back is not None,
-        )
-        can_import = setup.use_venv and not (move and move.in_place)  # git may stop at a conflict
-        is_same_build = not plan.has_changes and receipt.build == target.cached.as_stored()
+            damaged = damaged_originals(tree, target.cached.entries, files.keep)
+        plan = Plan(target, files, venv, move, setup, links, damaged)
+        is_unchanged = not plan.has_changes and receipt.build == target.cached.as_stored()
         may_need_newer_build = changes.others and receipt.head != workspace.head.commit
-        if receipt.verified and is_same_build and not may_need_newer_build:
-            return plan._replace(stays_verified=True)
-        return plan._replace(verify=setup.verify and can_import)
+        return plan._replace(stays_verified=receipt.verified and is_unchanged and not may_need_newer_build)
 
     @staticmethod
     def for_cleaning(workspace: Workspace, settings: PipSettings, delete: Sequence[Path]) -> Plan:
@@ -12601,7 +12561,7 @@ class Plan(NamedTuple):
             yield "remove", files(removed)
         if self.files.place:
             yield "place", files(self.files.place)
-        if self.links_to_renew is not None:
+        if self.renews_links:
             yield "link", "the packages' GPU libraries, if they bring any"
         if self.move and self.move.delete_branch:
             yield "git", f"delete the branch {self.move.delete_branch}"
@@ -14734,15 +14694,15 @@ def _renew_library_links(
 ) -> Mapping[str, PlacedFile]:
     """Link the libraries that the installer has just brought. Return all that is placed then."""
     tree = journal.tree
-    if plan.links_to_renew is None or plan.target is None:
+    if not plan.renews_links or not plan.target:
         return placed
-    old_links = {path: placed[path] for path in plan.links_to_renew if path in placed and placed[path].is_symlink}
+    old_links = {path: placed[path] for path in plan.links if path in placed and placed[path].is_symlink}
     others = without_keys(placed, old_links)
     tracked = tree.tracked_now()
     links = library_links(tree.project, venv, plan.target.build)
     wanted = {path: link for path, link in links.items() if path not in others and tree.fold(path) not in tracked}
     files = FileChanges.between(tree, wanted, old_links, tracked)
-    if not plan.force:
+    if not plan.setup.force:
         files.refuse_obstacles()
     _save_obstacles(tree, files)
     return {**others, **files.keep, **journal.replace_files(tree.root, files.remove, files.place)}
@@ -14773,7 +14733,7 @@ def _update_tree(journal: Journal, workspace: Workspace, plan: Plan) -> _TreeOut
     placed = _renew_library_links(journal, workspace.venv, plan, {**plan.files.keep, **new_files})
     if not plan.target:
         journal.write_excludes([])
-    elif plan.rewrite_excludes:
+    else:
         journal.write_excludes(ExcludeBlock.patterns_for(tree, placed))
     return _TreeOutcome(head, move, placed)
 
@@ -14786,7 +14746,7 @@ def _unpack_and_check_ahead(tree: Tree, plan: Plan, target: Target, fetcher: Fet
     coming = [item for item in plan.files.place.values() if isinstance(item, WheelFile)]
     for entry in target.cached.all_entries:
         names = [item.name for item in (*coming, *plan.damaged_in_cache) if item.entry is entry]
-        fetcher.unpack(entry, names, plan.check_cache_content)
+        fetcher.unpack(entry, names, plan.setup.compare_content or plan.setup.verify)
     makes_first_venv = plan.venv and plan.venv.create_with and not plan.venv.replaces_old_venv
     if not makes_first_venv:  # which can be done while the wheels arrive
         target.cached.wait()
@@ -14828,7 +14788,7 @@ def _next_receipt(
     previous = old.previous
     before_hooks = old.before_hooks
     if old.build and (plan.move or not build.has_content_of(old.build)):
-        if not plan.by_hook:
+        if not plan.setup.by_hook:
             before_hooks = None
         elif previous and not previous.by_hook:
             before_hooks = previous
@@ -14841,7 +14801,7 @@ def _next_receipt(
             branches=move.branches,
             replaced_packages=packages.replaced_packages,
             added_packages=packages.added_packages,
-            by_hook=plan.by_hook,
+            by_hook=plan.setup.by_hook,
         )
     elif previous and not is_same_venv:
         previous = previous.without_packages()
@@ -14863,12 +14823,12 @@ def _next_receipt(
         previous=previous,
         before_hooks=before_hooks,
         head=tree.head.commit,
-        verified=plan.verify or plan.stays_verified,
+        verified=plan.checks_import or plan.stays_verified,
         tools=tools,
         failed_tools=failed_tools,
         files=tree.placed,
         overlay=overlay,
-        is_pinned=plan.is_pinned,
+        is_pinned=plan.setup.is_pinned,
     )
 
 
@@ -14898,7 +14858,7 @@ def apply(workspace: Workspace, plan: Plan, sources: Sources, installer_name: st
             target.cached.wait()
         build = _with_installed_companions(target.cached, workspace.venv, sources.fetcher).as_stored()
         outcome = _update_tree(journal, workspace, plan)
-        if plan.verify:
+        if plan.checks_import:
             _verify(workspace, build, outcome.placed)
         receipt = _next_receipt(workspace, plan, build, packages, outcome)
         if plan.venv:
@@ -15567,6 +15527,10 @@ class Update(NamedTuple):
         options = self.options
         target = Target.resolve(search, cached)
         setup = options.setup()
+        if search.workspace.receipt_is_damaged:  # without it, our own files look like obstacles
+            setup = setup._replace(force=True)
+        if rolling_back:
+            setup = setup._replace(is_pinned=True)
         commit = search.workspace.head.commit
         if move:
             commit = move.after.commit
@@ -16389,17 +16353,8 @@ Command(
 # ---- Following HEAD ------------------------------------------------------------------
 
 
-def _is_still_in_place(workspace: Workspace, build: Build, committed: NativeChanges) -> bool:
-    """Return whether git's move can have changed nothing that we placed."""
-    receipt = workspace.receipt
-    tree = workspace.tree
-    if not build.has_binaries_of(receipt.build) or not receipt.head:
-        return False
-    if any(file_problems(workspace.without_headers(), compare_content=False)):
-        return False
-    if stale_live_files(tree, committed.own, receipt.files) or not tree.git.has_commit(receipt.head):
-        return False
-    return receipt.files.keys().isdisjoint(tree.git.changes(receipt.head, "HEAD"))
+def _problems_with_files(workspace: Workspace, changes: NativeChanges) -> list[str]:
+    return [*file_problems(workspace.without_headers(), compare_content=False), *live_file_problems(workspace, changes)]
 
 
 def _suits_files_better(workspace: Workspace, present: Build, other: Build) -> bool:
@@ -16417,27 +16372,12 @@ def _suits_files_better(workspace: Workspace, present: Build, other: Build) -> b
     return is_newer and len(tree.native_changes(present.commit)) < len(tree.native_changes(other.commit))
 
 
-def _has_newest_under_head(workspace: Workspace, build: Build, cache: Cache) -> bool:
-    """Is that the cache's newest nightly, and does HEAD have its commit? Then there is no choice to make."""
-    if workspace.project.built_against or workspace.releases():
-        return False
-    wheels = [entry.wheel for entry in cache.entries_of(workspace.project.name)]
-    if build.main_wheel not in wheels or not all(wheel.is_nightly for wheel in wheels):
-        return False
-    versions = {wheel.version for wheel in wheels if wheel.variant == build.main_wheel.variant}
-    return newest_first(versions)[0] == build.version and workspace.tree.git.is_ancestor(build.commit, "HEAD")
-
-
-def _follow_head(invocation: Invocation, tree: Tree, for_run: bool, repair: bool = False) -> Workspace:
+def _follow_head(invocation: Invocation, tree: Tree, for_run: bool, repair: bool) -> Workspace:
     """Give the tree the cached build that belongs with HEAD. Return the workspace as it is then."""
     options = invocation.options._replace(offline=True, no_verify=True, no_dev_tools=True, automatic=True)
     with tree.log.quietly(), changing_tree(tree, options) as (workspace, sources):
         last = workspace.receipt.build
-        head = workspace.head.commit
         if not last:
-            return workspace
-        is_choice_clear = not repair and _has_newest_under_head(workspace, last, sources.cache)
-        if is_choice_clear and _is_still_in_place(workspace, last, NativeChanges.since(tree, last, head, at=head)):
             return workspace
         update = Update.start(workspace, sources, options._replace(no_install=not workspace.receipt.venv))
         cached = wheel_source_of(tree.project).build_for_head(update.search)
@@ -16445,9 +16385,7 @@ def _follow_head(invocation: Invocation, tree: Tree, for_run: bool, repair: bool
         if for_run and _suits_files_better(workspace, last, cached.build):
             cached = sources.fetcher.fetch_build(last)
             update = update._replace(options=update.options._replace(keeps_pin=workspace.receipt.is_pinned))
-        if not repair and _is_still_in_place(
-            workspace, cached.build, NativeChanges.since(tree, cached.build, head, at=head)
-        ):
+        if not repair and cached.build.has_binaries_of(last):
             return workspace
         invocation.open_log(tree.root / OUR_FOLDER)
         return update.apply(update.plan(cached))
@@ -16465,8 +16403,7 @@ def _news_of_move(before: Build, build: Build, sources: NativeSources) -> list[s
 def _problems_for_run(workspace: Workspace, build: Build, sources: NativeSources) -> list[str]:
     """Return the reasons why a command would not get this tree's package, with the binaries that fit its files."""
     venv = workspace.venv
-    problems = [*file_problems(workspace.without_headers(), compare_content=False)]
-    problems += live_file_problems(workspace, sources.changes)
+    problems = _problems_with_files(workspace, sources.changes)
     if workspace.receipt.venv:
         problems += venv_problems(workspace, build, compare_content=False)
         if not all((venv.path / path).exists() for path in import_hook_paths(workspace.project, venv.relative_site)):
@@ -16664,10 +16601,13 @@ def _follow_head_for_hook(invocation: Invocation, workspace: Workspace) -> str:
     before = workspace.receipt.build
     if not before or workspace.has_local_build():  # after `clean`, too, the user may be compiling
         return ""
-    workspace = _follow_head(invocation, tree, for_run=False)
-    build = workspace.receipt.build or before
     head = workspace.head.commit
-    sources = NativeSources.of(workspace, build, NativeChanges.since(tree, build, head, at=head))
+    changes = NativeChanges.since(tree, before, head, at=head)
+    workspace = _follow_head(invocation, tree, for_run=False, repair=bool(_problems_with_files(workspace, changes)))
+    build = workspace.receipt.build or before
+    if build != before:
+        changes = NativeChanges.since(tree, build, head, at=head)
+    sources = NativeSources.of(workspace, build, changes)
     news = _news_of_move(before, build, sources)
     if (stale := [*sources.stale, *sources.reverted]) and tree.build_dir.exists():
         news.append(f"your changes to {listed(stale, 3)} are not compiled yet: run `{PROGRAM} build`")
