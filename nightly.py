@@ -2411,6 +2411,18 @@ def pinned_version(requirement: Requirement) -> str | None:
     return first(clause.version for clause in requirement.specifier if clause.operator == "==")
 
 
+def walk_requirements(
+    start: Iterable[Requirement], needs_of: Callable[[Requirement], Iterable[Requirement]]
+) -> list[Requirement]:
+    """Return those requirements and all that they lead to, each once, and the direct ones first."""
+    found: dict[str, Requirement] = {}
+    waiting = list(start)
+    for requirement in waiting:
+        if found.setdefault(str(requirement), requirement) is requirement:
+            waiting += needs_of(requirement)
+    return list(found.values())
+
+
 def requirements_file_entries(text: str) -> list[str]:
     """As pip reads them: without comments, and with continued lines joined."""
     lines = [_TRAILING_COMMENT.sub("", line) for line in content_lines(text)]
@@ -4251,18 +4263,10 @@ def _archive_errors(wheel: Wheel) -> Iterator[None]:
         raise BadWheel(wheel, str(error)) from None
 
 
-class _Seekable(Protocol):
-    """A file on disk, or a RangeReader."""
-
-    def seek(self, offset: int, whence: int = ..., /) -> int: ...
-
-    def read(self, size: int = ..., /) -> bytes: ...
-
-
 class _LimitedReader:
     """Keeps zipfile from reading a directory of any size into memory."""
 
-    def __init__(self, archive: _Seekable) -> None:
+    def __init__(self, archive: IO[bytes] | _RangeReader) -> None:
         self._archive = archive
 
     def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
@@ -4309,7 +4313,7 @@ def _checked_member(info: ZipInfo, data_end: int) -> _PackedMember:
     )
 
 
-def _list_members(archive: _Seekable) -> list[_PackedMember]:
+def _list_members(archive: IO[bytes] | _RangeReader) -> list[_PackedMember]:
     """The archive's files in stored order, provided that all of them are safe to unpack."""
     import zipfile
 
@@ -4333,7 +4337,7 @@ def _list_members(archive: _Seekable) -> list[_PackedMember]:
 class _MemberReader:
     """Reads members' contents. Unlike zipfile, it can do so while the archive is still arriving."""
 
-    def __init__(self, archive: _Seekable, download: _Download | None = None) -> None:
+    def __init__(self, archive: IO[bytes] | _RangeReader, download: _Download | None = None) -> None:
         self._archive = archive
         self._download = download
         self._zlib = fastest_zlib()
@@ -4389,7 +4393,7 @@ class _WheelContents(NamedTuple):
         return sum(packed.member.size for packed in self.members)
 
 
-def _read_contents(wheel: Wheel, archive: _Seekable) -> _WheelContents:
+def _read_contents(wheel: Wheel, archive: IO[bytes] | _RangeReader) -> _WheelContents:
     """A wheel's members, and the few texts that describe it."""
     with _archive_errors(wheel):
         members = _list_members(archive)
@@ -5097,6 +5101,9 @@ class Fetcher:
             with self._locked(entry.key, entry.wheel):
                 self._repair_archive(entry)
         return entry.archive
+
+    def cached_archive(self, wheel: Wheel) -> Path:
+        return self.intact_archive(self.fetch(wheel))
 
     def _repair_archive(self, entry: Entry) -> None:
         if entry.archive.exists() and sha256_of(entry.archive).hexdigest() == entry.wheel.sha256:
@@ -6498,22 +6505,6 @@ _INSTALLERS_OF_MARKS: Mapping[Mark, str] = {
 _DIST_SUFFIXES = (".dist-info", ".egg-info", ".egg-link")
 
 
-class Package(Protocol):
-    """A distribution that a venv has, or will have."""
-
-    @property
-    def version(self) -> str: ...
-
-    @property
-    def metadata(self) -> Metadata: ...
-
-    @property
-    def is_editable(self) -> bool: ...
-
-    @property
-    def is_users_editable(self) -> bool: ...
-
-
 class _RecordRow(NamedTuple):
     hash: str = ""
     size: str = ""
@@ -6894,13 +6885,13 @@ class ShadowingInstalls(NamedTuple):
 
 
 def readable_requirements(
-    package: Package | WheelInfo, markers: Markers, extras: Collection[str] = ()
+    package: Package | WheelInfo | None, markers: Markers, extras: Collection[str] = ()
 ) -> list[Requirement]:
     """Of a package that is not ours. Old metadata that only installers understand counts as requiring nothing."""
-    try:
-        return package.metadata.requirements(markers, extras)
-    except Error:
-        return []
+    with contextlib.suppress(Error):
+        if package:
+            return package.metadata.requirements(markers, extras)
+    return []
 
 
 def editable_for(name: str, packages: Mapping[str, Package]) -> Package | None:
@@ -6909,55 +6900,45 @@ def editable_for(name: str, packages: Mapping[str, Package]) -> Package | None:
     return first(package for package in candidates if package and package.is_users_editable)
 
 
-def _requirements_to_check(requirement: Requirement, package: Package, markers: Markers) -> list[Requirement]:
-    """What a package needs in turn. Of a checkout, that is only what its extras add: its own runs see to the rest.
-
-    Otherwise, torchvision's pin on yesterday's torch would hold PyTorch's checkout back.
-    """
-    inner = readable_requirements(package, markers, requirement.extras)
-    if not project_named(required_name(requirement)) or not package.is_editable:
-        return inner
-    own = set(map(str, readable_requirements(package, markers)))
-    return [other for other in inner if str(other) not in own]
+def package_for(requirement: Requirement, packages: Mapping[str, Package]) -> Package | None:
+    """Return the package that meets a requirement."""
+    package = packages.get(required_name(requirement))
+    if package and accepts(requirement, package.version):
+        return package
+    return None
 
 
 def unmet_at_any_depth(wanted: Iterable[str], packages: Mapping[str, Package], markers: Markers) -> list[Requirement]:
-    """The requirements, direct or not, whose own package is absent or has another version."""
-    waiting = list(map(parse_requirement, wanted))
-    visited = set()
-    unmet = []
-    while waiting:
-        requirement = waiting.pop(0)
-        name = required_name(requirement)
-        package = packages.get(name)
-        if package is None or not accepts(requirement, package.version):
-            if not editable_for(name, packages):
-                unmet.append(requirement)
-        elif (name, frozenset(requirement.extras)) not in visited:
-            visited.add((name, frozenset(requirement.extras)))
-            waiting += _requirements_to_check(requirement, package, markers)
-    return unmet
+    """Return the requirements, direct or not, whose own package is absent or has another version.
+
+    Of a checkout, only what its extras add counts, or torchvision's pin on yesterday's torch would hold PyTorch back.
+    """
+
+    def needs_of(requirement: Requirement) -> list[Requirement]:
+        package = package_for(requirement, packages)
+        if package is None:
+            return []
+        left_out = []
+        if project_named(required_name(requirement)) and package.is_editable:
+            left_out = list(map(str, readable_requirements(package, markers)))
+        return [one for one in readable_requirements(package, markers, requirement.extras) if str(one) not in left_out]
+
+    found = walk_requirements(map(parse_requirement, wanted), needs_of)
+    return [one for one in found if not package_for(one, packages) and not editable_for(required_name(one), packages)]
 
 
 def unmet_requirements(wanted: Iterable[str], packages: Mapping[str, Package], markers: Markers) -> list[str]:
     """Those that the packages do not meet, with all that they need in turn. This spares starting an installer."""
-    wanted = list(wanted)
-    if not unmet_at_any_depth(wanted, packages, markers):
-        return []
     return [text for text in wanted if unmet_at_any_depth([text], packages, markers)]
 
 
 def reachable_names(wanted: Iterable[str], packages: Mapping[str, Package], markers: Markers) -> set[str]:
     """The names of those requirements, and of all that the packages need for them in turn."""
-    waiting = list(map(parse_requirement, wanted))
-    visited = set()
-    while waiting:
-        requirement = waiting.pop()
-        name = required_name(requirement)
-        if name in packages and (name, frozenset(requirement.extras)) not in visited:
-            waiting += readable_requirements(packages[name], markers, requirement.extras)
-        visited.add((name, frozenset(requirement.extras)))
-    return {name for name, _ in visited}
+
+    def needs_of(requirement: Requirement) -> list[Requirement]:
+        return readable_requirements(packages.get(required_name(requirement)), markers, requirement.extras)
+
+    return set(map(required_name, walk_requirements(map(parse_requirement, wanted), needs_of)))
 
 
 def broken_dists(
@@ -6966,17 +6947,16 @@ def broken_dists(
     """Those of the needed packages that an installer takes for installed, although they are not all there."""
 
     def is_broken(dist: Dist) -> bool:
-        if dist.is_whole and not compare_content:
-            return False
         if dist.is_checkout or dist.was_built_here:
             return False
         is_complete = dist.is_whole and dist.has_all_files()
         return not is_complete or dist.has_zeroed_files() or dist.has_altered_shared_library()
 
-    if not compare_content and all(dist.is_whole for dist in dists.values()):
+    suspects = [dist for dist in dists.values() if compare_content or not dist.is_whole]
+    if not suspects:
         return []
     needed = reachable_names(["pip", *wanted], dists, markers)
-    return [dist for name, dist in dists.items() if name in needed and is_broken(dist)]
+    return [dist for dist in suspects if dist.name in needed and is_broken(dist)]
 
 
 # ---- Scripts -------------------------------------------------------------------------
@@ -7266,6 +7246,9 @@ class Registration(NamedTuple):
         record_path = f"{info}/RECORD"
         files[record_path] = OwnFile(_record_text(site, record_path, files).encode())
         return files | unrecorded
+
+
+Package = Dist | Registration  # a distribution that a venv has, or will have
 
 
 def _path_file_text(folder: Path) -> str:
@@ -9576,6 +9559,10 @@ class Sources:
             return [entry.wheel for entry in self.cache.entries_of(name)]
         return wheels_among(self.links_of(name, index), index, name) + self.wheels_in_use(name, public_url(index))
 
+    def newest_wheel(self, requirement: Requirement, indexes: Iterable[str], python: Python) -> Wheel | None:
+        wheels = [wheel for index in indexes for wheel in self.wheels_of(required_name(requirement), index)]
+        return first(wheel for wheel in python.best_wheels(wheels) if accepts(requirement, wheel.version))
+
     def wheels_in_use(self, name: str, listed_on: str | None) -> list[Wheel]:
         """The tree's own. A file that is no longer listed stays on the server for a while."""
         return [wheel for wheel in self._wheels_in_use if wheel.name == name and wheel.listed_on == listed_on]
@@ -10145,20 +10132,21 @@ def _parts_of_build(search: BuildSearch, main: Entry, index: str | None) -> list
     """The wheels that the main one requires at its own version, and whose files lie inside its package."""
     sources = search.sources
     markers = search.python.markers
-    version = main.wheel.version
     parts: dict[str, Wheel] = {}
-    waiting = main.metadata.requirements(markers, extras_for(search.selection.extras, main.wheel.name))
-    while waiting:
-        requirement = waiting.pop(0)
+
+    def needs_of(requirement: Requirement) -> list[Requirement]:
         name = required_name(requirement)
-        is_sibling = parse_version(pinned_version(requirement) or "") == parse_version(version)
-        if not is_sibling or name in (main.wheel.name, search.project.built_against, *parts):
-            continue
-        wheels = search.python.best_wheels(sources.wheels_of(name, index or sources.pip_settings.main_index))
-        wheel = first(wheel for wheel in wheels if accepts(requirement, wheel.version))
-        if wheel and _lies_inside_package(search.project, sources.fetcher.fetch(wheel)):
-            parts[name] = wheel
-            waiting += sources.fetcher.fetch(wheel).metadata.requirements(markers, requirement.extras)
+        is_sibling = parse_version(pinned_version(requirement) or "") == parse_version(main.wheel.version)
+        if not is_sibling or name in (main.wheel.name, search.project.built_against):
+            return []
+        wheel = sources.newest_wheel(requirement, [index or sources.pip_settings.main_index], search.python)
+        if not wheel or not _lies_inside_package(search.project, sources.fetcher.fetch(wheel)):
+            return []
+        parts[name] = wheel
+        return sources.fetcher.fetch(wheel).metadata.requirements(markers, requirement.extras)
+
+    extras = extras_for(search.selection.extras, main.wheel.name)
+    walk_requirements(main.metadata.requirements(markers, extras), needs_of)
     return list(parts.values())
 
 
@@ -10781,15 +10769,18 @@ def _wheels_of_release(search: BuildSearch, main: Wheel, requirements: Sequence[
     """The main wheel, and those of the project's that it requires, up to the first that is whole by itself."""
     project = search.project
     wheels = {main.name: main}
-    entry = search.sources.fetcher.fetch(main)
-    waiting = list(requirements)
-    while waiting and not _holds_whole_package(project, entry):
-        requirement = waiting.pop(0)
+    fetch = search.sources.fetcher.fetch
+
+    def needs_of(requirement: Requirement) -> list[Requirement]:
         name = required_name(requirement)
-        if project.includes(name) and name not in wheels:
-            wheels[name] = _sibling_wheel(search, main, name, pinned_version(requirement) or main.version)
-            entry = search.sources.fetcher.fetch(wheels[name])
-            waiting += entry.metadata.requirements(search.python.markers)
+        if not project.includes(name) or name in wheels:
+            return []
+        if any(_holds_whole_package(project, fetch(wheel)) for wheel in wheels.values()):
+            return []
+        wheels[name] = _sibling_wheel(search, main, name, pinned_version(requirement) or main.version)
+        return fetch(wheels[name]).metadata.requirements(search.python.markers)
+
+    walk_requirements(requirements, needs_of)
     return list(wheels.values())
 
 
@@ -11159,34 +11150,6 @@ _FILE_IN_USE = re.compile(r"(os error|WinError) (5|32)\b")  # as uv and pip repo
 _MEANS_NOT_SET = ("0", "n", "no", "f", "false", "off", "disabled", "auto", ":none:")
 
 
-class Installer(Protocol):
-    """pip or uv. Both follow the user's pip settings, and may reach the network."""
-
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def offline(self) -> bool: ...
-
-    @property
-    def settings(self) -> PipSettings: ...
-
-    def version(self, log: Log, venv: Venv, python: Python) -> str:
-        """For the log."""
-
-    def command(self, venv: Venv, python: Python) -> list[str]:
-        """The command that installs, up to its requirements."""
-
-    def environment(self, constraints: Path) -> Mapping[str, str | None]:
-        """Indexes go through the environment, where other users do not see their passwords.
-
-        Other files that it needs may be written beside the constraints.
-        """
-
-    def hindering_settings(self) -> list[str]:
-        """The user's settings that are known to stop an install such as ours."""
-
-
 class _Pip(NamedTuple):
     settings: PipSettings
     offline: bool
@@ -11352,6 +11315,10 @@ class _Uv(NamedTuple):
             if words:
                 env[name] = " ".join([*os.environ.get(name, "").split(), *words])
         return env
+
+
+# Both follow the user's pip settings. They get the indexes through variables, where other users see no password.
+Installer = _Pip | _Uv
 
 
 def _settings_only_pip_follows(settings: PipSettings) -> list[str]:
@@ -11533,33 +11500,27 @@ class BuildIndex(NamedTuple):
         version = pinned_version(requirement) or ""
         return bool(local_part(version)) or self._has_no_other_source(requirement)
 
-    def _newest_on(self, indexes: Iterable[str], requirement: Requirement) -> Wheel | None:
-        name = required_name(requirement)
-        wheels = self.python.best_wheels(wheel for index in indexes for wheel in self.sources.wheels_of(name, index))
-        return first(wheel for wheel in wheels if accepts(requirement, wheel.version))
-
     def find_gaps(self, wanted: Sequence[str], venv: Venv) -> list[str]:
         """The wheels that the user's indexes lack, among those requirements and what their pins lead to."""
-        fetcher = self.sources.fetcher
+        sources = self.sources
         dists = venv.dists_by_name()
-        waiting = unmet_at_any_depth(wanted, dists, self.python.markers)
-        seen = {"pip", *venv.checkouts()}
-        files = []
+        markers = self.python.markers
+        gaps: dict[str, Wheel] = {}
+
+        def needs_of(requirement: Requirement) -> list[Requirement]:
+            if sources.offline or required_name(requirement) in ("pip", *venv.checkouts(), *gaps):
+                return []
+            wheel = sources.newest_wheel(requirement, sources.pip_settings.all_indexes, self.python)
+            if not wheel and (wheel := sources.newest_wheel(requirement, [self.url], self.python)):
+                gaps[wheel.name] = wheel
+            elif not wheel or not is_pinned(requirement):
+                return []
+            inner = readable_requirements(sources.fetcher.describe(wheel), markers, requirement.extras)
+            return unmet_at_any_depth(map(str, inner), dists, markers)
+
         with contextlib.suppress(HttpError):  # the installer will tell
-            while waiting and not self.sources.offline:
-                requirement = waiting.pop(0)
-                if required_name(requirement) in seen:
-                    continue
-                seen.add(required_name(requirement))
-                wheel = self._newest_on(self.sources.pip_settings.all_indexes, requirement)
-                if wheel and not is_pinned(requirement):
-                    continue
-                if not wheel and (wheel := self._newest_on([self.url], requirement)):
-                    files.append(str(fetcher.intact_archive(fetcher.fetch(wheel))))
-                if wheel:
-                    inner = readable_requirements(fetcher.describe(wheel), self.python.markers, requirement.extras)
-                    waiting += unmet_at_any_depth(map(str, inner), dists, self.python.markers)
-        return files
+            walk_requirements(unmet_at_any_depth(wanted, dists, markers), needs_of)
+        return [str(sources.fetcher.cached_archive(wheel)) for wheel in gaps.values()]
 
     def _has_no_other_source(self, requirement: Requirement) -> bool:
         """Anyone could publish such a name or date on PyPI. A local version cannot be published there."""
@@ -11586,7 +11547,7 @@ class BuildIndex(NamedTuple):
         versions = [version for version in {*wheels, *archives} if accepts(requirement, version)]
         version = first(newest_first(versions))
         if version in wheels:
-            return sources.fetcher.intact_archive(sources.fetcher.fetch(wheels[version]))
+            return sources.fetcher.cached_archive(wheels[version])
         if version in archives:
             return sources.fetcher.download_file(archives[version], self.url, folder / name)
         if not self._has_no_other_source(requirement):
@@ -12230,11 +12191,7 @@ def _fill_unmet_from(
     chosen = dict(dists)
     unused = dict(fallbacks)
 
-    def has_fallback(requirement: Requirement) -> bool:
-        fallback = unused.get(required_name(requirement))
-        return fallback is not None and accepts(requirement, fallback.version)
-
-    while requirements := list(filter(has_fallback, unmet_at_any_depth(wanted, chosen, markers))):
+    while requirements := [one for one in unmet_at_any_depth(wanted, chosen, markers) if package_for(one, unused)]:
         for name in set(map(required_name, requirements)):
             chosen[name] = unused.pop(name)
     return chosen
@@ -14434,17 +14391,13 @@ def _requirements_keeping_editables(
         return list(requirements)
 
     def would_replace_editable(requirement: Requirement) -> bool:
-        name = required_name(requirement)
-        is_met = name in dists and accepts(requirement, dists[name].version)
-        return not is_met and editable_for(name, dists) is not None
+        return not package_for(requirement, dists) and editable_for(required_name(requirement), dists) is not None
 
     texts = []
     for text in requirements:
         requirement = parse_requirement(text)
-        dist = dists.get(required_name(requirement))
-        inner = []
-        if dist and accepts(requirement, dist.version):
-            inner = readable_requirements(dist, markers, requirement.extras)
+        dist = package_for(requirement, dists)
+        inner = readable_requirements(dist, markers, requirement.extras)
         kept = list(filter(would_replace_editable, inner))
         if kept:
             installation.log.warn(f"{dist} wants {listed(kept)}, but your editable install of that is kept")
@@ -14562,7 +14515,7 @@ def _constraints_on_companions(target: Target, fetcher: Fetcher) -> str:
     lines = []
     for name, wheel in target.cached.possible_companions.items():
         if wheel:
-            lines.append(f"{name} @ {fetcher.intact_archive(fetcher.fetch(wheel)).as_uri()}\n")
+            lines.append(f"{name} @ {fetcher.cached_archive(wheel).as_uri()}\n")
         else:
             lines.append(f"{name}==0+no.nightly.for.this.build\n")
     return "".join(lines)
