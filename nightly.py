@@ -13123,6 +13123,14 @@ class _OldCode(NamedTuple):
     own: set[str]  # the functions that the source itself or an edited header defines
     has_variables: bool
 
+    def weight_of(self, symbol: _Symbol) -> int:
+        """Return how far a local symbol of some file suggests that it is this one. Functions of headers tell nothing."""
+        if symbol.name.startswith(_STARTUP_PREFIXES):
+            return 0
+        if symbol.base_name not in self.names:
+            return -1
+        return symbol.is_variable or symbol.base_name in self.own
+
     @staticmethod
     def parse(listing: str, own_files: Collection[str]) -> _OldCode:
         lines = list(_NM_LINE.finditer(listing))
@@ -13424,10 +13432,10 @@ class _Replacement:
         files = [symbols for name, symbols in self._found.by_file if name == unit.name_in_library and old.names]
         if not files or (len(files) == 1 and old.strong):
             return first(files) or []
-        scores = [2 * sum(one.base_name in old.names for one in symbols) - len(symbols) for symbols in files]
+        scores = [sum(map(old.weight_of, symbols)) for symbols in files]
         best = files[scores.index(max(scores))]
         has_foreign_variable = any(symbol.is_variable and symbol.base_name not in old.names for symbol in best)
-        if scores.count(max(scores)) == 1 and not has_foreign_variable:
+        if scores.count(max(scores)) == 1 and not has_foreign_variable and (old.strong or max(scores) > 0):
             return best
         if old.has_variables:
             raise _Refusal(f"{unit.path} cannot be told from its namesakes in {unit.library}", paths=[unit.path])

@@ -177,7 +177,7 @@ def test_an_inline_functions_thread_local_keeps_its_first_value_or_is_refused(de
     dev.run("build")
     assert values(dev, "level", "level") == [11, 12]
     edit(dev, HEADER, "value = 1;", "value = 2;")
-    assert "its first value cannot change" in dev.refuses("build")
+    assert "its first value cannot change" in dev.run("build", code=1).stderr
 
 
 def test_a_variable_that_becomes_static_is_refused(dev_with):
