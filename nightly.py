@@ -2560,18 +2560,16 @@ def _is_row_of_numbers(record: type) -> bool:
     return record in _ROW_RECORDS and all(field.kind in (int, bool) for field in _stored_fields(record))
 
 
-def encode(value: Any, kind: Any = None) -> Any:
+def encode(value: Any) -> Any:
     """A value as JSON holds it."""
     record: type = type(value)
-    if value is None and kind == str | None:
-        return ""  # the first release takes no null for a string
     if isinstance(value, dict):
         return {key: encode(item) for key, item in value.items()}
     if not isinstance(value, tuple | list) or _is_row_of_numbers(record):
         return value
     if record in (tuple, list):
         return [encode(item) for item in value]
-    values = {field.key: encode(getattr(value, field.name), field.kind) for field in _stored_fields(record)}
+    values = {field.key: encode(getattr(value, field.name)) for field in _stored_fields(record)}
     if record in _ROW_RECORDS:
         return list(values.values())
     return values
@@ -2879,7 +2877,6 @@ class PastChange(NamedTuple):
     replaced_packages: Annotated[str | None, "stash"]  # the folder in the venv that holds their files
     added_packages: Annotated[tuple[str, ...], "added"]
     by_hook: bool = False
-    were_users: Annotated[tuple[str, ...], "users"] = ()  # from an earlier release, as `Receipt.unmarked` is
     branches: Mapping[str, BranchMove] = {}  # the lower ones of a stack
 
     def without_packages(self) -> PastChange:
@@ -2907,6 +2904,7 @@ class Overlay(NamedTuple):
 class Receipt(NamedTuple):
     """What we have done to a tree."""
 
+    format: int = 3  # an earlier one stays until `upgrade_receipt` has run
     root: str | None = None  # where the tree was at the time
     venv: str | None = None  # relative to the tree, if it is inside
     build: Build | None = None
@@ -2917,7 +2915,6 @@ class Receipt(NamedTuple):
     verified: bool = False  # the import check has passed
     tools: tuple[str, ...] = ()  # the requirements for development, as the checkout last gave them
     failed_tools: tuple[str, ...] = ()  # not tried again until the build changes, or `sync` is run
-    unmarked: Annotated[Mapping[str, str], "installed"] = {}  # the versions that an earlier release installed
     files: Mapping[str, PlacedFile] = {}
     venv_state: str | None = None  # `Venv.state` when it was last seen to meet the requirements
     overlay: Overlay = Overlay()
@@ -2958,7 +2955,7 @@ class Receipt(NamedTuple):
         return self.previous
 
 
-RECEIPT_FORMAT = Format[Receipt]("receipt", 2, Receipt)
+RECEIPT_FORMAT = Format[Receipt]("receipt", Receipt().format, Receipt)
 
 
 # ---- Manifest files ------------------------------------------------------------------
@@ -5130,6 +5127,7 @@ class Fetcher:
 #   Placing files              `Placer` links or copies one `Item`; `inspect_files` finds damage
 #   Venvs                      `Python`, `Venv`, `Dist`, `Registration`; `Ownership`: which packages we may remove
 #   Moving git                 `work_out_move` tries a merge or rebase aside; `Move` makes it, with --autostash
+#   Earlier formats            `upgrade_receipt` and `upgrade_journal` rewrite them as today's
 #   The journal                `Journal` makes every change, and undoes a failed or killed run
 #   Git hooks                  `Hooks` installs and removes their scripts; what they do is in "run and hooks"
 #   Workspaces                 `Workspace`: a tree with its venv and receipt; the import check
@@ -6494,7 +6492,7 @@ Mark = Literal[
     "requested",  # ours: pip, a tool, a companion, or what --with names
     "requirement",  # ours, for as long as something needs it
 ]
-OUR_MARKS = ("requested", "requirement")
+_OUR_MARKS = ("requested", "requirement")
 _INSTALLER_NAME = "nightly.py"  # of a checkout's registration
 _INSTALLERS_OF_MARKS: Mapping[Mark, str] = {
     "users": "pip",
@@ -6588,6 +6586,10 @@ class Dist(NamedTuple):
         return "requirement"
 
     @property
+    def is_ours(self) -> bool:
+        return self.mark in _OUR_MARKS
+
+    @property
     def is_editable(self) -> bool:
         return self.editable_source is not None
 
@@ -6659,18 +6661,22 @@ class Dist(NamedTuple):
                 suspects.append(path)
         return self.has_altered(suspects)
 
-    def files_for_mark(self, mark: Mark) -> dict[str, OwnFile | None]:
-        """The files, relative to the venv, that give a package that mark. None stands for a file to remove."""
+    def write_mark(self, mark: Mark) -> None:
+        """Say whose the package is, in new files: the old ones are hard links into our snapshot."""
         if self.mark == mark or self.info.suffix != ".dist-info" or not self.is_whole:
-            return {}
+            return
         installer, requested, record = (f"{self.own_folder}/{name}" for name in ("INSTALLER", "REQUESTED", "RECORD"))
         files = {installer: OwnFile(f"{_INSTALLERS_OF_MARKS[mark]}\n".encode())}
-        if mark != "requirement":
+        if mark == "requirement":
+            remove(self.venv_path / requested)
+        else:
             files[requested] = OwnFile(b"")
         rewritten = tuple(f"{self.info.name}/{name_of(path)}," for path in (installer, requested, record))
         other_rows = [row + "\n" for row in self.read("RECORD").splitlines() if not row.startswith(rewritten)]
+        for path, file in files.items():
+            write_atomically(self.venv_path / path, file.data.decode())
         text = "".join(other_rows) + _record_text(parent_of(self.own_folder), record, files)
-        return {requested: None, **files, record: OwnFile(text.encode())}
+        write_atomically(self.venv_path / record, text)
 
     def pin_of(self, name: str) -> str | None:
         """The exact version of another package that it requires."""
@@ -7322,15 +7328,6 @@ def constraints_text(pins: Mapping[str, str], settings: PipSettings) -> str:
 VALID_NAME = re.compile(r"[a-z0-9]+(-[a-z0-9]+)*")  # and not what pip leaves as `~orch`
 
 
-def _write_mark(dist: Dist, mark: Mark) -> None:
-    """As new files: the old ones are hard links into uv's cache, and into our snapshot."""
-    for path, file in dist.files_for_mark(mark).items():
-        if file:
-            write_atomically(dist.venv_path / path, file.data.decode())
-        else:
-            remove(dist.venv_path / path)
-
-
 class Ownership(NamedTuple):
     """Whose the packages are before a change, which decides whose they are after it."""
 
@@ -7346,7 +7343,7 @@ class Ownership(NamedTuple):
         comes_back = restored is not None and restored.version == dist.version
         if before is None and restored:
             before = restored.mark
-        if before in (None, *OUR_MARKS):
+        if before in (None, *_OUR_MARKS):
             if before == "requested" or dist.name in self.requested:
                 return "requested"
             return "requirement"
@@ -7364,45 +7361,21 @@ class Ownership(NamedTuple):
         asked_for = self.names_asked_for(venv, markers)
         for name, dist in venv.dists_by_name().items():
             if name in asked_for and not dist.was_built_here:
-                _write_mark(dist, self.mark_after(dist))
+                dist.write_mark(self.mark_after(dist))
 
 
 def unneeded_packages(
-    packages: Mapping[str, Package], marks: Mapping[str, Mark], needs: Sequence[str], markers: Markers
+    packages: Mapping[str, Package], installed_by_us: Iterable[str], needs: Sequence[str], markers: Markers
 ) -> list[str]:
     """Return the GPU packages that we installed as requirements, and that nothing needs now.
 
     They have to go: torch would load a left-over CUDA 12 library in preference to CUDA 13's.
     """
-    candidates = {name for name in packages if marks.get(name) == "requirement" and is_gpu_package(name)}
+    candidates = set(filter(is_gpu_package, installed_by_us))
     roots = [*needs, *filter(VALID_NAME.fullmatch, packages.keys() - candidates)]
     # A package that gets another version brings its own requirements.
     outgoing = set(map(required_name, unmet_at_any_depth(needs, packages, markers)))
     return sorted(candidates - reachable_names(roots, without_keys(packages, outgoing), markers))
-
-
-def marks_for_earlier_release(
-    receipt: Receipt, venv: Venv, dists: Mapping[str, Dist], project: str, markers: Markers
-) -> dict[str, Mark]:
-    """Earlier releases marked nothing. The second kept a list; of the first, only the build's pins tell."""
-    has_no_marks = venv.was_made_by_us and all(dist.mark == "users" for dist in dists.values())
-    if not receipt.unmarked and not has_no_marks:
-        return {}
-    required = []
-    if project in dists and dists[project].is_checkout:
-        required = readable_requirements(dists[project], markers)
-    ours = {name for name, dist in dists.items() if receipt.unmarked.get(name) == dist.version}
-    if has_no_marks:
-        if receipt.build:
-            ours.update(wheel.name for wheel in receipt.build.companions)
-        pins = [str(requirement) for requirement in required if is_pinned(requirement)]
-        ours.update(reachable_names(pins, dists, markers) - receipt.unmarked.keys())
-    needed = reachable_names(map(str, required), dists, markers) - set(map(leading_name, receipt.tools))
-    marks: dict[str, Mark] = dict.fromkeys(ours, "requested")
-    marks.update(dict.fromkeys(ours & needed, "requirement"))
-    if receipt.previous:
-        marks.update(dict.fromkeys(ours.intersection(receipt.previous.were_users), "adjusted"))
-    return {name: mark for name, mark in marks.items() if name in dists and not dists[name].was_built_here}
 
 
 # ======================================================================================
@@ -7427,7 +7400,10 @@ class _PathState(NamedTuple):
     file: str | None
 
 
-def _file_versions(states: Mapping[str, _PathState]) -> Versions:
+_States = Mapping[str, _PathState]
+
+
+def _file_versions(states: _States) -> Versions:
     return {path: state.file for path, state in states.items()}
 
 
@@ -7438,7 +7414,7 @@ def _write_tree(git: Git, versions: Versions, base: str = "--empty") -> str:
         return own.run("write-tree", "--missing-ok")
 
 
-def _states_in(git: Git, work: _TrackedState, paths: Iterable[str]) -> dict[str, _PathState]:
+def _states_in(git: Git, work: _TrackedState, paths: Iterable[str]) -> _States:
     """The states that two trees hold for those paths."""
     listings: dict[str, dict[str, str]] = {name: {} for name in work}
     for name, listing in listings.items():
@@ -7446,6 +7422,10 @@ def _states_in(git: Git, work: _TrackedState, paths: Iterable[str]) -> dict[str,
             mode, _, blob, path = re.split(r"[ \t]", record, maxsplit=3)
             listing[path] = f"{mode} {blob}"
     return {path: _PathState(listings[work.staged].get(path), listings[work.files].get(path)) for path in paths}
+
+
+def _committed_states(git: Git, commit: str, paths: Iterable[str]) -> _States:
+    return _states_in(git, _TrackedState(commit, commit), paths)
 
 
 def _read_index_entries(git: Git) -> tuple[dict[str, str], set[str]]:
@@ -7460,7 +7440,7 @@ def _read_index_entries(git: Git) -> tuple[dict[str, str], set[str]]:
     return versions, skipped
 
 
-def _present_states(git: Git, paths: Collection[str]) -> dict[str, _PathState]:
+def _present_states(git: Git, paths: Collection[str]) -> _States:
     """The files are read, so neither --assume-unchanged nor --skip-worktree hides an edit."""
     staged, skipped = _read_index_entries(git)
     scan = FolderScan(git.folder)
@@ -7476,7 +7456,7 @@ def _present_states(git: Git, paths: Collection[str]) -> dict[str, _PathState]:
     return {path: _PathState(staged.get(path), files.get(path)) for path in paths}
 
 
-def _check_out_states(git: Git, present: Mapping[str, _PathState], wanted: Mapping[str, _PathState]) -> None:
+def _check_out_states(git: Git, present: _States, wanted: _States) -> None:
     """Have git bring those paths from their present states to the wanted ones."""
     present = {path: present[path] for path in wanted if present[path] != wanted[path]}
     wanted = {path: wanted[path] for path in present}
@@ -7497,7 +7477,7 @@ def _check_out_states(git: Git, present: Mapping[str, _PathState], wanted: Mappi
     tidy_after(git.folder, [path for path in wanted if path.endswith(".py")])
 
 
-def _check_out_work(git: Git, clean: Mapping[str, _PathState], work: Mapping[str, _PathState]) -> None:
+def _check_out_work(git: Git, clean: _States, work: _States) -> None:
     """An edit outside a sparse checkout needs its file as well."""
     _check_out_states(git.but_with([("core.sparseCheckout", "false")]), clean, work)
 
@@ -7511,7 +7491,7 @@ def _with_identity(git: Git) -> Git:
     return git.but_with(env=env)
 
 
-def _stash_commit(git: Git, head: str, work: Mapping[str, _PathState]) -> str:
+def _stash_commit(git: Git, head: str, work: _States) -> str:
     """A stash of only those paths. `git stash push` would add all that is staged, and drop hidden edits."""
     commit = ("commit-tree", "-m", _STASH_MESSAGE, "-p", head)
     staged = {path: state.staged for path, state in work.items()}
@@ -7576,8 +7556,8 @@ class _CarriedWork(NamedTuple):
 
     files_before: str  # trees, with all of the work
     files_after: str
-    going: Mapping[str, _PathState]  # the work on those paths before the move
-    coming: Mapping[str, _PathState]  # and after it
+    going: _States  # the work on those paths before the move
+    coming: _States  # and after it
     stash: str | None  # of what goes
 
 
@@ -7640,7 +7620,7 @@ class Move(NamedTuple):
         return [*command, self.onto]
 
     def journal_step(self, git: Git, before: Head) -> MoveStep:
-        written = _versions_written(git, before.commit, [self.after.commit])
+        written = versions_written(git, before.commit, [self.after.commit])
         stash = None
         if self.work:
             stash = self.work.stash
@@ -7653,9 +7633,7 @@ class Move(NamedTuple):
         work = self.work
         if work and work.stash:
             quiet_git.run("update-ref", _work_ref(tree), work.stash)
-            _check_out_states(
-                quiet_git, work.going, _states_in(git, _TrackedState(before.commit, before.commit), work.going)
-            )
+            _check_out_states(quiet_git, work.going, _committed_states(git, before.commit, work.going))
         _move_head(git, self, before)
         _move_branches(git, _movable_branches(tree, self.branches))
         if self.is_rebase:
@@ -7666,7 +7644,7 @@ class Move(NamedTuple):
         if work and work.coming:
             _check_out_work(
                 quiet_git,
-                _states_in(git, _TrackedState(self.after.commit, self.after.commit), work.coming),
+                _committed_states(git, self.after.commit, work.coming),
                 work.coming,
             )
         tree.remove_stale_bytecode(since=before.commit)
@@ -7707,7 +7685,7 @@ def _save_what_git_may_drop(tree: Tree, onto: str) -> None:
     tree.save(tree.root, filter(FolderScan(tree.root).status, paths), "is not committed, and git may overwrite it")
 
 
-def _versions_written(git: Git, start: str, results: Iterable[str]) -> dict[str, tuple[str, ...]]:
+def versions_written(git: Git, start: str, results: Iterable[str]) -> dict[str, tuple[str, ...]]:
     """What git writes at each path, on the way from one tree to any of the others."""
     written: dict[str, tuple[str, ...]] = {}
     for result in results:
@@ -7833,7 +7811,7 @@ class TrialMerge:
             *git.changes(before.files, after.files),
         }
         going = {path: state for path, state in work.items() if path in touched}
-        coming = _states_in(git, after, touched.intersection(_versions_written(git, onto, after)))
+        coming = _states_in(git, after, touched.intersection(versions_written(git, onto, after)))
         stash = None
         if going:
             stash = _stash_commit(git, self.head.commit, going)
@@ -7987,7 +7965,7 @@ class _RebaseCheck:
 
 # ---- Making a move -------------------------------------------------------------------
 
-_REFLOG_ACTION = "nightly.py pull"
+REFLOG_ACTION = "nightly.py pull"
 _FOR_USERS_HOOKS = {"GIT_LITERAL_PATHSPECS": "0"}  # they inherit our variables, and may use globs
 _GIT_WITH_HOOK_RUN = (2, 40)  # the first whose `git hook run` passes input on
 
@@ -8037,7 +8015,7 @@ def _move_head(git: Git, move: Move, before: Head) -> None:
     after = move.after
     env = dict(_FOR_USERS_HOOKS)
     if move.method or (after.branch and after.branch == before.branch):
-        env["GIT_REFLOG_ACTION"] = _REFLOG_ACTION  # not for a switch: `git switch -` reads git's own words
+        env["GIT_REFLOG_ACTION"] = REFLOG_ACTION  # not for a switch: `git switch -` reads git's own words
     if move.method and not move.is_rebase:
         command = ["merge", "--quiet", "--ff-only", "--no-squash", "--no-autostash", after.commit]
     elif after.branch:
@@ -8056,7 +8034,7 @@ def _move_head(git: Git, move: Move, before: Head) -> None:
 def _move_branches(git: Git, branches: Mapping[str, BranchMove]) -> None:
     if branches:
         commands = "".join(f"update refs/heads/{name} {move.new} {move.old}\n" for name, move in branches.items())
-        git.run("update-ref", "-m", _REFLOG_ACTION, "--stdin", stdin=os.fsencode(commands))
+        git.run("update-ref", "-m", REFLOG_ACTION, "--stdin", stdin=os.fsencode(commands))
 
 
 def reversed_moves(branches: Mapping[str, BranchMove]) -> dict[str, BranchMove]:
@@ -8078,47 +8056,11 @@ class MoveStep(NamedTuple):
     written: Mapping[str, tuple[str, ...]] = {}
 
 
-class HeadStep(NamedTuple):
-    """An earlier release's MoveStep, without the uncommitted work. We only undo such a step."""
-
-    before: Head
-    after: Head
-    creates_branch: bool
-
-
-@stored_as_row
 class _TrackedState(NamedTuple):
     """The state of a checkout's tracked files, as two trees in git."""
 
     staged: str
     files: str
-
-
-class WorkStep(NamedTuple):
-    """An earlier release took uncommitted work out of the tree, or put it in. We only undo such a step."""
-
-    head: str
-    before: _TrackedState
-    after: _TrackedState
-    stash: str | None  # the commit that holds the work which is taken out
-
-
-class _InPlaceMove(NamedTuple):
-    how: str  # "switch", "merge" or "rebase"
-    commit: str  # that was switched to, merged or rebased onto
-    branch: str | None
-    creates_branch: Annotated[bool, "new"]
-
-
-class InPlaceMoveStep(NamedTuple):
-    """Version 1 switched, merged and rebased in the user's own files. We only undo such a step."""
-
-    move: _InPlaceMove
-    before: Head
-    after: Head | None  # None unless git had finished
-
-
-GitStep = MoveStep | HeadStep | WorkStep | InPlaceMoveStep
 
 
 def _is_half_written(git: Git, path: str, versions: Iterable[str | None]) -> bool:
@@ -8136,18 +8078,19 @@ def _is_half_written(git: Git, path: str, versions: Iterable[str | None]) -> boo
 
 def _was_last_moved_by_us(git: Git) -> bool:
     """As far as the reflog, which can be turned off, tells."""
-    last_action = git.ask("reflog", "-1", "--format=%gs") or _REFLOG_ACTION
-    return last_action.startswith((_REFLOG_ACTION, "checkout:"))
+    last_action = git.ask("reflog", "-1", "--format=%gs") or REFLOG_ACTION
+    return last_action.startswith((REFLOG_ACTION, "checkout:"))
 
 
-class _MoveRecovery:
+class MoveRecovery:
     """Takes a move back from wherever it was stopped, unless the user has built on it."""
 
-    def __init__(self, tree: Tree, git: Git, step: MoveStep) -> None:
+    def __init__(self, tree: Tree, step: MoveStep) -> None:
+        tree.require_unlocked_index()
         self.tree = tree
-        self.git = git
+        self.git = tree.git.without_hooks()
         self.step = step
-        self.now = git.head()
+        self.now = self.git.head()
         self.has_moved = self.now != step.before
 
     def run(self) -> bool:
@@ -8170,41 +8113,50 @@ class _MoveRecovery:
         git = self.git
         step = self.step
         present = _present_states(git, step.written)
-        clean = _states_in(git, _TrackedState(step.before.commit, step.before.commit), step.written)
+        clean = _committed_states(git, step.before.commit, step.written)
         if self.has_moved and not self._may_move_head_back():
             self._clear_half_done_move(present, clean)
             return False
-        wanted = clean
         if step.stash and not git.has_commit(step.stash):  # it was never out of the tree, or is back, and was pruned
             return not self.has_moved
+        original = clean
         if step.stash:
-            wanted = _states_in(git, _work_in(step.stash), step.written)
-        known = {path: {None, *versions, *clean[path], *wanted[path]} for path, versions in step.written.items()}
-        users = {path for path, state in present.items() if state.staged not in known[path]}
-        if users and self.has_moved:
+            original = _states_in(git, _work_in(step.stash), step.written)
+        known = {path: {None, *versions, *clean[path], *original[path]} for path, versions in step.written.items()}
+        staged_since = {path for path, state in present.items() if state.staged not in known[path]}
+        if staged_since and self.has_moved:
             return False
-        edited = {path for path, state in present.items() if state.file not in known[path]} - users
-        if not self.has_moved:  # git may have refused to move because of them
-            users.update(path for path in edited if not _is_half_written(git, path, known[path]))
-        self.tree.save(self.tree.root, edited - users, "was changed by you, or by a git command that was interrupted")
-        if step.stash:
-            git.run("update-ref", _work_ref(self.tree), step.stash)
-        returning = [path for path in present if path not in users and present[path] != wanted[path]]
+        edited_since = {path for path, state in present.items() if state.file not in known[path]}
+        staying = staged_since
+        if not self.has_moved:  # git may have refused to move because of those edits
+            staying |= {path for path in edited_since if not _is_half_written(git, path, known[path])}
+        self.tree.save(
+            self.tree.root, edited_since - staying, "was changed by you, or by a git command that was interrupted"
+        )
+        self._restore(present, clean, original, staying)
+        return True
+
+    def _restore(self, present: _States, clean: _States, original: _States, staying: Collection[str]) -> None:
+        """Bring back the commit's files, then HEAD, and then the uncommitted work. Some paths stay as they are."""
+        git = self.git
+        stash = self.step.stash
+        if stash:
+            git.run("update-ref", _work_ref(self.tree), stash)
+        returning = [path for path in present if path not in staying and present[path] != original[path]]
         if returning:
             self.tree.log.say("Restoring", listed(returning))
-        # Files first: if this is stopped too, HEAD still shows how far the move had come.
+        # If this is stopped too, HEAD still shows how far the move had come.
         _check_out_states(git, present, {path: clean[path] for path in returning})
         self._move_refs_back()
-        _check_out_work(git, clean, {path: wanted[path] for path in returning})
-        if step.stash and all(wanted[path] == clean[path] for path in users):
+        _check_out_work(git, clean, {path: original[path] for path in returning})
+        if stash and all(original[path] == clean[path] for path in staying):
             release_work(self.tree)
-        return True
 
     def _move_refs_back(self) -> None:
         git = self.git
         before = self.step.before
         after = self.step.after
-        reason = ("-m", f"{_REFLOG_ACTION}: undo")
+        reason = ("-m", f"{REFLOG_ACTION}: undo")
         if self.has_moved and before.branch is None:
             git.run("update-ref", *reason, "--no-deref", "HEAD", before.commit)
         elif self.has_moved and before.branch == after.branch:
@@ -8215,13 +8167,13 @@ class _MoveRecovery:
         if self.step.creates_branch and after.branch:
             self.tree.delete_branch(git, after.branch, at=after.commit)
 
-    def _clear_half_done_move(self, present: Mapping[str, _PathState], clean: Mapping[str, _PathState]) -> None:
+    def _clear_half_done_move(self, present: _States, clean: _States) -> None:
         """git writes the files before it moves HEAD. The user may have gone on with those in the tree."""
         git = self.git
         step = self.step
         if git.is_ancestor(step.after.commit, self.now.commit):
             return
-        committed = _states_in(git, _TrackedState(self.now.commit, self.now.commit), step.written)
+        committed = _committed_states(git, self.now.commit, step.written)
         ours = [path for path, state in committed.items() if state.file in step.written[path]]
         if ours and git.is_ancestor(step.before.commit, self.now.commit):
             self.tree.log.warn(f"your commits hold {listed(ours)} as the interrupted run wrote them; see `git show`")
@@ -8235,41 +8187,97 @@ class _MoveRecovery:
             _check_out_states(git, present, left_over)
 
 
-def _earlier_releases_move(git: Git, step: MoveStep, *results: str) -> MoveStep:
-    """They did not record what git would write. What `git gc` has pruned since is not known, and is left."""
-    trees = [result for result in (step.before.commit, *results) if git.resolve(f"{result}^{{tree}}")]
+# ======================================================================================
+# Earlier formats
+# ======================================================================================
+
+# A run that has a tree to itself first rewrites these as today's. No other code knows of them.
+
+_ANY_RECORD = Format[Json]("record", RECEIPT_FORMAT.version, dict)
+
+
+def _earlier_marks(old: Json, venv: Venv, project: str) -> dict[Dist, Mark]:
+    """Work out which packages are ours. A receipt of version 2 may list them; otherwise only the build's pins tell."""
+    markers = Python.running().markers
+    dists = venv.dists_by_name()
+    versions = old.get("installed", {})
+    required = readable_requirements(venv.checkouts().get(project), markers)
+    ours = {name for name, dist in dists.items() if versions.get(name) == dist.version}
+    if venv.was_made_by_us and all(dist.mark == "users" for dist in dists.values()):
+        ours.update(decode(wheel, Wheel).name for wheel in (old.get("build") or {}).get("companions", ()))
+        ours.update(reachable_names(map(str, filter(is_pinned, required)), dists, markers) - versions.keys())
+    needed = reachable_names(map(str, required), dists, markers) - set(map(leading_name, old.get("tools", ())))
+    marks: dict[str, Mark] = dict.fromkeys(ours, "requested")
+    marks |= dict.fromkeys(ours & needed, "requirement")
+    marks |= dict.fromkeys(ours.intersection((old.get("previous") or {}).get("users", ())), "adjusted")
+    return {dist: marks[name] for name, dist in dists.items() if name in marks and not dist.was_built_here}
+
+
+def upgrade_receipt(tree: Tree, receipt: Receipt) -> Receipt:
+    """Mark the packages that an earlier receipt accounts for, and write it in today's version."""
+    path = tree.state_dir / RECEIPT_FILE
+    if receipt.venv:
+        for dist, mark in _earlier_marks(
+            _ANY_RECORD.read(path) or {}, Venv(tree.root / receipt.venv), tree.project.name
+        ).items():
+            dist.write_mark(mark)
+    build = receipt.build
+    if receipt.format == 1 and build and tree.project.split_into and len(build.wheels) > 2:
+        build = build._replace(preferred_variant=build.variant)
+    receipt = receipt._replace(format=RECEIPT_FORMAT.version, build=build)
+    RECEIPT_FORMAT.write(path, receipt)
+    return receipt
+
+
+def _abort_move_in_place(tree: Tree, move: Json, before: Head) -> Head:
+    """Abort a merge or a rebase that version 1 ran in the user's files. Return the HEAD that it leads to."""
+    git = tree.git.without_hooks().but_with(env={"GIT_REFLOG_ACTION": REFLOG_ACTION})
+    markers = ("MERGE_HEAD", "rebase-merge/onto", "rebase-apply/onto")
+    if any(read_text(tree.git_dir / marker).strip() == move["commit"] for marker in markers):
+        tree.save(tree.root, git.changes("HEAD"), "was changed by you, or by a git command that was interrupted")
+        git.run(decode(move["how"], Literal["merge", "rebase"]), "--abort")
+    now = git.head()
+    if move["how"] == "switch":
+        return Head(move["branch"] or None, move["commit"])
+    if now != before and now.branch == before.branch:
+        return now
+    return Head(before.branch, move["commit"])
+
+
+def _as_move_step(tree: Tree, old: Json, branch: str | None) -> MoveStep:
+    """Convert a step of the kind `work`, `head` or `git`. What `git gc` has pruned since is not known, and is left."""
+    if old["kind"] == "work":
+        step = MoveStep(Head(branch, old["head"]), Head(branch, old["head"]), stash=old["stash"] or None)
+        results = [*old["before"], *old["after"]]
+    else:
+        before = decode(old["before"], Head)
+        if old["kind"] == "git":
+            step = MoveStep(before, _abort_move_in_place(tree, old["move"], before), old["move"]["new"])
+        else:
+            step = decode(old, MoveStep)
+        results = [step.after.commit]
+    trees = [result for result in (step.before.commit, *results) if tree.git.resolve(f"{result}^{{tree}}")]
     if step.before.commit not in trees:
         return step
-    return step._replace(written=_versions_written(git, step.before.commit, trees))
+    return step._replace(written=versions_written(tree.git, step.before.commit, trees))
 
 
-def _abort_in_place_move(tree: Tree, git: Git, step: InPlaceMoveStep) -> HeadStep:
-    """Return the move that is then left to undo."""
-    move = step.move
-    markers = ("MERGE_HEAD", "rebase-merge/onto", "rebase-apply/onto")
-    if any(read_text(tree.git_dir / marker).strip() == move.commit for marker in markers):
-        tree.save(tree.root, git.changes("HEAD"), "was changed by you, or by a git command that was interrupted")
-        git.but_with(env={"GIT_REFLOG_ACTION": _REFLOG_ACTION}).run(move.how, "--abort")
-    now = git.head()
-    if move.how == "switch":
-        after = Head(move.branch, move.commit)
-    elif now != step.before and now.branch == step.before.branch:
-        after = now
-    else:
-        after = Head(step.before.branch, move.commit)
-    return HeadStep(step.before, after, move.creates_branch)
-
-
-def undo_git_step(tree: Tree, git: Git, step: GitStep) -> bool:
-    """Return False if git has to stay."""
-    if isinstance(step, InPlaceMoveStep):
-        step = _abort_in_place_move(tree, git, step)
-    if isinstance(step, HeadStep):
-        step = _earlier_releases_move(git, MoveStep(step.before, step.after, step.creates_branch), step.after.commit)
-    if isinstance(step, WorkStep):
-        head = Head(git.head().branch, step.head)
-        step = _earlier_releases_move(git, MoveStep(head, head, stash=step.stash), *step.before, *step.after)
-    return _MoveRecovery(tree, git, step).run()
+def upgrade_journal(tree: Tree) -> None:
+    """Rewrite the steps that an interrupted run of an earlier version has left."""
+    head = None  # as it will be once the later steps are undone
+    for path in sorted(tree.state_dir.glob("journal*/[0-9]*"), reverse=True):
+        step = _ANY_RECORD.read_if_intact(path) or {}
+        if step.get("added"):
+            stamps = {name: lstat(tree.root / step["base"] / name) for name in step.pop("added")}
+            step["written"] = {name: [found.st_size, found.st_mtime_ns] for name, found in stamps.items() if found}
+            _ANY_RECORD.write(path, step)
+        elif step.get("kind") in ("work", "head", "git"):
+            if path.parent != tree.journal_dir or path.suffix != ".json":
+                remove(path)
+                continue
+            move = _as_move_step(tree, step, (head or tree.git.head()).branch)
+            head = move.before
+            _ANY_RECORD.write(path, {"format": 2, "kind": "move", **encode(move)})
 
 
 # ======================================================================================
@@ -8313,7 +8321,6 @@ class _PackagesStep(NamedTuple):
     state: str  # "copying" the snapshot, "installing" or "installed"
     # Once it is "installed":
     written: Mapping[str, _FileStamp] = {}
-    added: tuple[str, ...] = ()  # version 1 has these paths in place of `written`
     dists: tuple[str, ...] = ()  # the names of the venv's .dist-info folders
 
 
@@ -8323,16 +8330,13 @@ class _ExcludeStep(NamedTuple):
     old_patterns: Annotated[tuple[str, ...], "patterns"]
 
 
-_Step = _FilesStep | _VenvStep | _PackagesStep | _ExcludeStep | GitStep
+_Step = _FilesStep | _VenvStep | _PackagesStep | _ExcludeStep | MoveStep
 _STEP_KINDS: Mapping[str, type[_Step]] = {
     "files": _FilesStep,
     "venv": _VenvStep,
     "packages": _PackagesStep,
     "exclude": _ExcludeStep,
     "move": MoveStep,
-    "head": HeadStep,
-    "work": WorkStep,
-    "git": InPlaceMoveStep,
 }
 
 
@@ -8383,9 +8387,8 @@ _PART_OF_A_BARE_VENV = re.compile(
 
 def _undo_step(tree: Tree, step: _Step) -> bool:
     """Return False if it has to stay, as the user has built on it."""
-    if isinstance(step, GitStep):
-        tree.require_unlocked_index()
-        return undo_git_step(tree, tree.git.without_hooks(), step)
+    if isinstance(step, MoveStep):
+        return MoveRecovery(tree, step).run()
     if isinstance(step, _FilesStep):
         _undo_files(tree, step)
     elif isinstance(step, _VenvStep):
@@ -8467,7 +8470,6 @@ def _undo_packages(tree: Tree, venv: Venv, step: _PackagesStep) -> None:
     now = _stamps_below(venv.path)
     returning = {path for path, stamp in before.items() if now.get(path) != stamp}
     ours = {path for path, stamp in now.items() if step.written.get(path) == stamp}
-    ours.update(now.keys() & step.added)
     going = ours | (returning & now.keys())
     if step.state == "installing":  # what it wrote is not known
         going.update(path for path in now.keys() - before if path.startswith(f"{venv.relative_site}/"))
@@ -8508,7 +8510,7 @@ def _undo_steps(tree: Tree, steps: Mapping[Path, _Step]) -> None:
     failure = None
     for path, step in sorted(steps.items(), reverse=True):
         # Each step builds on the ones before it, except that none on files needs git to be back.
-        if failure and isinstance(step, GitStep):
+        if failure and isinstance(step, MoveStep):
             continue
         try:
             if not _undo_step(tree, step):
@@ -8520,7 +8522,7 @@ def _undo_steps(tree: Tree, steps: Mapping[Path, _Step]) -> None:
             path.rename(path.with_suffix(".undone"))
         except (Error, OSError) as error:
             failure = failure or error
-            if not isinstance(step, GitStep):
+            if not isinstance(step, MoveStep):
                 break
     if failure:
         remedy = (
@@ -8775,6 +8777,7 @@ class Journal:
             with Lock(tree.journal_dir / _CHILDREN_LOCK) as lock:
                 lock.acquire(tree.log, tree.root, give_up_after=_ORPHAN_PATIENCE)
         TrialMerge.remove_left_over(tree)
+        upgrade_journal(tree)
         if tree.has_open_journal():
             with tree.log.step("Recovering", "from an interrupted run"):
                 _undo_open_journal(tree, wait)
@@ -8875,7 +8878,6 @@ if {condition}; then
 fi
 """
 _PYTHONS_IN_HOOK = re.compile(r"for python in (?P<words>.*); do")
-_COMMAND_IN_FIRST_HOOKS = re.compile(r"; then (env ('[^']*'|\S+) )?(?P<words>.*) hooks run")  # version 1
 
 
 class _HookRecord(NamedTuple):
@@ -8956,13 +8958,8 @@ class Hooks:
             return None
         if len(scripts) < len(_HOOK_CONDITIONS):
             return "Some of the hooks were deleted or replaced"
-        text = decode_exactly(scripts[0].read_bytes())
-        can_run = True
-        if pythons := _PYTHONS_IN_HOOK.search(text):
-            can_run = bool(self._copies()) and any(map(shutil.which, shlex.split(pythons["words"])))
-        elif command := _COMMAND_IN_FIRST_HOOKS.search(text):
-            can_run = all(map(os.path.exists, shlex.split(command["words"])))
-        if not can_run:
+        pythons = _PYTHONS_IN_HOOK.search(decode_exactly(scripts[0].read_bytes()))
+        if pythons and not (self._copies() and any(map(shutil.which, shlex.split(pythons["words"])))):
             return "The nightly.py or the Python that the hooks run has gone"
         return None
 
@@ -9054,7 +9051,7 @@ class Hooks:
 # ======================================================================================
 
 _DEFAULT_VENV = "venv"
-_RELEASES_FILE = "releases.json"
+_RELEASES_FILE = f"{OUR_FOLDER}/releases.json"
 SCRATCH_WORKTREE_PREFIX = "nightly-bisect-"
 
 
@@ -9219,16 +9216,16 @@ class Workspace(NamedTuple):
             return not version_matches(build.registered_version, own.version)
         return bool(self.rewritten_version() and self.altered_among(filter(COMPILED_FILE.search, self.receipt.files)))
 
-    def releases(self) -> list[_Release]:
-        """Those that the clone has had, the latest first. An earlier nightly.py left them only in the receipt."""
-        builds = [build for build in self.receipt.builds_with_commits if is_release(build.version)]
-        recent = [_Release(build.version, build.variant, build.commit, build.index_url) for build in builds]
-        record = _RELEASES_FORMAT.read_if_intact(self.tree.common_dir / OUR_FOLDER / _RELEASES_FILE) or _Releases()
-        return unique([*recent, *record.releases])
+    def releases(self) -> tuple[_Release, ...]:
+        """Return the releases that the clone has had, the latest first."""
+        record = _RELEASES_FORMAT.read_if_intact(self.tree.common_dir / _RELEASES_FILE) or _Releases()
+        return record.releases
 
     def record_releases(self) -> None:
-        if releases := tuple(self.releases()):
-            _RELEASES_FORMAT.write(self.tree.common_dir / OUR_FOLDER / _RELEASES_FILE, _Releases(releases))
+        builds = [build for build in self.receipt.builds_with_commits if is_release(build.version)]
+        if recent := [_Release(build.version, build.variant, build.commit, build.index_url) for build in builds]:
+            releases = tuple(unique([*recent, *self.releases()]))
+            _RELEASES_FORMAT.write(self.tree.common_dir / _RELEASES_FILE, _Releases(releases))
 
     def replaced_dists(self) -> list[Dist]:
         """The packages that the last changes replaced."""
@@ -9262,6 +9259,10 @@ class Workspace(NamedTuple):
                 raise Error("an earlier run was cut short, and must be undone first", "Run this without --dry-run.")
             workspace = Workspace.of(tree, venv_path, salvage)
             with workspace.venv.locked(tree.log, wait):
+                if workspace.receipt.format < RECEIPT_FORMAT.version and not dry_run:
+                    workspace = workspace._replace(receipt=upgrade_receipt(tree, workspace.receipt))
+                    workspace.record_releases()
+                    Hooks(tree).update()
                 yield workspace
 
     def import_failure(self, build: Build) -> str | None:
@@ -10731,9 +10732,6 @@ def _preferred_flavour(selection: Selection, last: Build | None, flavours: Colle
         return max(flavours)
     if last is None:
         return None
-    # The first release did not record it. A split release's other flavours are had only by choice.
-    if last.preferred_variant is None and len(last.wheels) > 2 and last.variant in list(flavours)[1:]:
-        return last.variant
     return last.preferred_variant
 
 
@@ -12141,10 +12139,6 @@ def versions_of(dists: Mapping[str, Dist]) -> dict[str, str]:
     return {name: dist.version for name, dist in dists.items()}
 
 
-def _marks_of(dists: Mapping[str, Dist]) -> dict[str, Mark]:
-    return {name: dist.mark for name, dist in dists.items()}
-
-
 def _compare_venv_files(venv: Venv, wanted: Mapping[str, OwnFile | None], unwanted: set[str]) -> _VenvFiles:
     going = sorted(unwanted.difference(wanted))
     write = {}
@@ -12206,15 +12200,14 @@ def _restorable(fallbacks: Iterable[Dist], dists: Mapping[str, Dist]) -> dict[st
 
 def _rolled_back(
     dists: Mapping[str, Dist],
-    marks: Mapping[str, Mark],
     earlier: Mapping[str, Dist],
     added: Collection[str],
     needs: Sequence[str],
     markers: Markers,
 ) -> dict[str, Dist]:
     """The packages once a change is taken back. What the user has installed since stays, with all that it needs."""
-    going = {name for name in added if marks.get(name) in OUR_MARKS}
-    going.update(name for name in earlier if marks.get(name) != "users")
+    going = [name for name, dist in dists.items() if name in added and dist.is_ours]
+    going += [name for name, dist in dists.items() if name in earlier and dist.mark != "users"]
     staying = without_keys(dists, going)
     wanted = [*needs, *filter(VALID_NAME.fullmatch, staying)]
     for dist in staying.values():
@@ -12224,13 +12217,9 @@ def _rolled_back(
 
 
 def _packages_after_going_back(
-    workspace: Workspace,
-    target: Target,
-    dists: Mapping[str, Dist],
-    marks: Mapping[str, Mark],
-    change: PastChange | None,
+    workspace: Workspace, target: Target, dists: Mapping[str, Dist], change: PastChange | None
 ) -> dict[str, Dist]:
-    """The packages for `rollback`, which names the change to take back, or for a hook. This needs no index."""
+    """Return the packages for `rollback`, which names the change to take back, or for a hook. This needs no index."""
     receipt = workspace.receipt
     markers = target.python.markers
     needs = target.needs
@@ -12241,29 +12230,23 @@ def _packages_after_going_back(
         return _restorable(Venv(workspace.venv.path / change.replaced_packages).dists(), dists)
 
     last = receipt.previous
-    if (
-        not change
-        and last
-        and last.build.has_binaries_of(target.build)
-        and not last.build.has_binaries_of(receipt.build)
-    ):
+    is_new_build = not target.build.has_binaries_of(receipt.build)
+    if not change and is_new_build and last and last.build.has_binaries_of(target.build):
         # Newer packages that suit both builds stay: a later hook might not get them back.
-        has_replaced_users = any(marks.get(name) not in (None, *OUR_MARKS) for name in replaced_by(last))
-        if has_replaced_users or unmet_requirements(needs, dists, markers):
+        has_replaced_users = any(name in dists and not dists[name].is_ours for name in replaced_by(last))
+        if has_replaced_users or unmet_at_any_depth(needs, dists, markers):
             change = last
             needs = [*receipt.tools, *needs]
     after = dict(dists)
     if change:
-        after = _rolled_back(dists, marks, replaced_by(change), change.added_packages, needs, markers)
+        after = _rolled_back(dists, replaced_by(change), change.added_packages, needs, markers)
     # Where the user's packages and the build disagree, the build wins.
     for kept in filter(None, (change, last, receipt.before_hooks)):
         after = _fill_unmet_from(after, target.needs, replaced_by(kept), markers)
     return after
 
 
-def _plan_tools(
-    receipt: Receipt, target: Target, dists: Mapping[str, Dist], marks: Mapping[str, Mark], retry_failed: bool
-) -> ToolChanges:
+def _plan_tools(receipt: Receipt, target: Target, dists: Mapping[str, Dist], retry_failed: bool) -> ToolChanges:
     """Install the tools that are missing, and change those that we installed if their pins have changed."""
     given_up: Collection[str] = ()
     if dists and target.build.has_binaries_of(receipt.build) and not retry_failed:
@@ -12272,11 +12255,10 @@ def _plan_tools(
     keep = []
     users_choice = []
     for tool in target.tools or ():
-        requirement = parse_requirement(tool)
-        dist = dists.get(required_name(requirement))
-        if dist and accepts(requirement, dist.version):
+        dist = dists.get(leading_name(tool))
+        if package_for(parse_requirement(tool), dists):
             keep.append(tool)
-        elif dist and marks[dist.name] not in OUR_MARKS:
+        elif dist and not dist.is_ours:
             if parse_version(dist.version):
                 keep.append(f"{dist.name}=={dist.version}")
             if tool not in receipt.tools:
@@ -12286,64 +12268,62 @@ def _plan_tools(
     return ToolChanges(install, keep, users_choice)
 
 
-def _outdated_companions(old: Build, new: Build) -> set[str]:
-    """Return those that the new build lacks, or has as another file of one version, which installers skip."""
+def _outdated_companions(old: Build | None, new: Build) -> Iterator[str]:
+    """Yield those that the new build lacks, or has as another file of one version, which installers skip."""
     successors = {wheel.name: wheel for wheel in new.companions}
-    outdated = set()
-    for wheel in old.companions:
+    for wheel in (old or new).companions:
         successor = successors.get(wheel.name)
         if not successor or (successor.version == wheel.version and not successor.is_same_as(wheel)):
-            outdated.add(wheel.name)
-    return outdated
+            yield wheel.name
 
 
 def _plan_packages(
     workspace: Workspace,
     target: Target,
-    registrations: Sequence[Registration],
+    own: Mapping[str, Registration],
     dists: Mapping[str, Dist],
-    marks: Mapping[str, Mark],
     setup: SetupOptions,
     rolling_back: PastChange | None,
 ) -> PackageChanges:
-    """What to remove, restore and install, beside the registrations."""
+    """Work out which packages come back from an earlier change, which go, and what the installer then has to bring."""
     receipt = workspace.receipt
     markers = target.python.markers
-    own = {registration.name: registration for registration in registrations}
     companions = {wheel.name for wheel in target.build.companions}
     tools = list(map(leading_name, (*receipt.tools, *(target.tools or ()))))
-    # What the venv will hold by the time that the installer starts.
-    after = dict(dists)
+
+    kept = dict(dists)
     if rolling_back or setup.by_hook:
-        after = without_keys(_packages_after_going_back(workspace, target, dists, marks, rolling_back), own)
-    restore = {name: dist for name, dist in after.items() if dist != dists.get(name)}
+        kept = without_keys(_packages_after_going_back(workspace, target, dists, rolling_back), own)
+    restored = {name: dist for name, dist in kept.items() if dist != dists.get(name)}
+
+    removable = [name for name, dist in without_keys(kept, restored).items() if dist.is_ours]
     if receipt.build != target.cached.as_stored():
-        if receipt.build:
-            dropped = _outdated_companions(receipt.build, target.build).difference(restore)
-            after = without_keys(after, [name for name in dropped if marks.get(name) in OUR_MARKS])
-        unneeded = unneeded_packages({**after, **own}, without_keys(marks, restore), [*target.needs, *tools], markers)
-        after = without_keys(after, unneeded)
-    unchanged = without_keys(after, restore)
+        kept = without_keys(kept, set(_outdated_companions(receipt.build, target.build)).intersection(removable))
+        leftovers = [name for name in removable if dists[name].mark == "requirement"]
+        kept = without_keys(kept, unneeded_packages({**kept, **own}, leftovers, [*target.needs, *tools], markers))
     wanted = wanted_in_venv(receipt, target.build, target.requirements)
-    broken = broken_dists(unchanged, wanted, markers, setup.compare_content)
-    after = without_keys(after, [dist.name for dist in broken])
-    packages: dict[str, Package] = {**after, **own}
+    broken = broken_dists(without_keys(kept, restored), wanted, markers, setup.compare_content)
+    kept = without_keys(kept, [dist.name for dist in broken])
+
+    packages: dict[str, Package] = {**kept, **own}
 
     def is_installed(wheel: Wheel) -> bool:
         return wheel.name in packages and version_matches(wheel.version, packages[wheel.name].version)
 
+    marks = {name: dist.mark for name, dist in dists.items()}
     requested = {"pip", *tools, *companions, *target.project.companions, *map(leading_name, target.other_extras)}
-    asked_for = [*target.needs, *tools, *(target.tools or ())]
     return PackageChanges(
         empty_folders=[dist for dist in workspace.venv.dists() if dist.is_empty and not setup.fresh],
-        uninstall=list(without_keys(dists, after)),
+        uninstall=list(without_keys(dists, kept)),
         reinstall=[dist for dist in broken if dist.name not in companions],
-        restore=list(restore.values()),
+        restore=list(restored.values()),
         requirements=unmet_requirements(["pip", *target.requirements], packages, markers),
         companions=[entry for entry in target.cached.companion_entries if not is_installed(entry.wheel)],
         extras=unmet_requirements(target.other_extras, packages, markers),
-        tools=_plan_tools(receipt, target, after, {**_marks_of(restore), **marks}, retry_failed=setup.compare_content),
-        ownership=Ownership(marks, versions_of(dists), restore, requested, asked_for),
+        tools=_plan_tools(receipt, target, kept, retry_failed=setup.compare_content),
+        ownership=Ownership(
+            marks, versions_of(dists), restored, requested, [*target.needs, *tools, *(target.tools or ())]
+        ),
     )
 
 
@@ -12379,18 +12359,12 @@ def _plan_venv(
         wanted = own_files(venv.relative_site, venv.read_pip_config())
         if ".gitignore" in venv.zeroed_settings():
             wanted[".gitignore"] = OwnFile(b"*\n")  # without our mark, as the venv may be the user's
-        marks = _marks_of(dists)
-        if not workspace.former_venv:
-            marks |= marks_for_earlier_release(workspace.receipt, venv, dists, tree.project.name, target.python.markers)
-        for name, mark in marks.items():
-            wanted |= dists[name].files_for_mark(mark)
         files = _compare_venv_files(venv, wanted, unwanted=files_of(old_copies).union(shadowing.files))
         strays = set(shadowing.files) - files_of(shadowing.dists)
         irreplaceable = sorted(strays | irreplaceable_files([*old_copies, *shadowing.dists]))
         plan = VenvPlan(venv, files, shadowing=shadowing.dists, irreplaceable=irreplaceable)
     else:
         dists = {}
-        marks = {}
         old_copies = []
         wanted = own_files(target.python.site_packages, pip_config=b"")
         plan = VenvPlan(
@@ -12407,7 +12381,9 @@ def _plan_venv(
     for wheel in target.build.companions:
         pins[wheel.name] = wheel.version
     return plan._replace(
-        packages=_plan_packages(workspace, target, registrations, dists, marks, setup, rolling_back),
+        packages=_plan_packages(
+            workspace, target, {one.name: one for one in registrations}, dists, setup, rolling_back
+        ),
         constraints=constraints_text(pins, settings),
     )
 
@@ -13124,7 +13100,7 @@ class _OldCode(NamedTuple):
     has_variables: bool
 
     def weight_of(self, symbol: _Symbol) -> int:
-        """Return how far a local symbol of some file suggests that it is this one. Functions of headers tell nothing."""
+        """Return how far a local symbol of some file suggests that it is this one. A header's tells nothing."""
         if symbol.name.startswith(_STARTUP_PREFIXES):
             return 0
         if symbol.base_name not in self.names:
@@ -13432,7 +13408,9 @@ class _Replacement:
         files = [symbols for name, symbols in self._found.by_file if name == unit.name_in_library and old.names]
         if not files or (len(files) == 1 and old.strong):
             return first(files) or []
-        scores = [sum(map(old.weight_of, symbols)) for symbols in files]
+        # The linker keeps a file's symbols together, so a local one may lie beside one that is known to be its own.
+        places = {self._found.shared[name].address // 128 for name in old.strong.intersection(self._found.shared)}
+        scores = [sum(old.weight_of(one) + (one.address // 128 in places) for one in symbols) for symbols in files]
         best = files[scores.index(max(scores))]
         has_foreign_variable = any(symbol.is_variable and symbol.base_name not in old.names for symbol in best)
         if scores.count(max(scores)) == 1 and not has_foreign_variable and (old.strong or max(scores) > 0):
@@ -14007,7 +13985,7 @@ def users_conflicts(venv: Venv, markers: Markers) -> dict[str, str]:
     dists = venv.dists_by_name()
     conflicts = {}
     for dist in dists.values():
-        if dist.mark in OUR_MARKS or dist.is_checkout:
+        if dist.is_ours or dist.is_checkout:
             continue
         for requirement in readable_requirements(dist, markers):
             name = required_name(requirement)
@@ -14829,7 +14807,6 @@ def apply(workspace: Workspace, plan: Plan, sources: Sources, installer_name: st
             tree.save(tree.state_dir, [RECEIPT_FILE], f"was damaged, and is made anew; {LOST_FLAGS_ADVICE}")
         after = Workspace(tree, workspace.venv, receipt, outcome.head)
         if receipt != workspace.receipt:
-            workspace.record_releases()
             after.record_releases()
             journal.write_receipt(receipt)
     sources.claim.keep(receipt.builds)
@@ -14851,7 +14828,7 @@ def apply_cleaning(workspace: Workspace, plan: Plan) -> None:
             root = old.root  # with which a venv that has moved is still known as one
             if workspace.venv.path in plan.delete:
                 root = str(tree.root)
-            journal.write_receipt(Receipt(root=root, venv=old.venv, cleaned=old.last_build, unmarked=old.unmarked))
+            journal.write_receipt(Receipt(root=root, venv=old.venv, cleaned=old.last_build))
         for path in plan.delete:
             # Renamed aside, it goes even if we are killed while deleting it.
             with contextlib.suppress(CannotRenameFolder):

@@ -10,13 +10,13 @@ from standins.world import TOOL, day, version, write
 
 FIRST_RELEASE = "664e4b4"
 SECOND_RELEASE = "707f2b2"
+THIRD_RELEASE = "d6d28a5"
 
 
 def release(world, commit):
     """Options for `Repo.run` that run an earlier release."""
     shown = subprocess.run(["git", "show", f"{commit}:nightly.py"], cwd=TOOL.parent, capture_output=True)
-    if shown.returncode:
-        pytest.skip("needs this repository's history")
+    assert shown.returncode == 0, "These tests need the project's history: run `git fetch --unshallow`."
     write(world.root, {f"{commit}/nightly.py": shown.stdout})
     return {"launcher": (sys.executable, world.root / commit / "nightly.py")}
 
@@ -58,7 +58,7 @@ def test_its_tree_needs_only_marks_on_its_packages_and_rolls_back(old_tree, firs
     assert without_marks(old_tree) == before
 
 
-@pytest.mark.parametrize("commit", [FIRST_RELEASE, SECOND_RELEASE])
+@pytest.mark.parametrize("commit", [FIRST_RELEASE, SECOND_RELEASE, THIRD_RELEASE])
 def test_what_it_installed_for_a_build_goes_and_the_users_packages_stay(world, clone, upstream, commit):
     for name in ("nvidia-blas", "mine", "extra"):
         world.release(name, "1")
@@ -97,11 +97,11 @@ def test_a_package_of_the_users_that_the_second_release_upgraded_stays_theirs(wo
     ],
 )
 def test_its_killed_run_is_undone(old_tree, first, hook, arguments):
-    before = old_tree.state()
+    before = without_marks(old_tree)
     old_tree.hook_once(hook, "kill -9 0")
     old_tree.run(*arguments.split(), code=-signal.SIGKILL, start_new_session=True, **first)
     old_tree.run("sync", "--date", day(1), code=1)  # it recovers, and then finds no such build
-    assert old_tree.state() == before
+    assert without_marks(old_tree) == before
 
 
 @pytest.mark.posix
@@ -119,12 +119,12 @@ def test_the_second_releases_killed_autostash_is_undone_even_after_gc(old_tree, 
     write(old_tree.path, {"mine.txt": "staged"})
     old_tree.git("add", "mine.txt")
     write(old_tree.path, {"mine.txt": "unstaged", "torch/other.py": None})
-    before = old_tree.state()
+    before = without_marks(old_tree)
     old_tree.hook_once(hook, script)
     old_tree.run("pull", "--autostash", code=-signal.SIGKILL, start_new_session=True, **second)
     old_tree.git("gc", "--prune=now")
     old_tree.run("sync", "--date", day(1), code=1)
-    assert (old_tree.state(), old_tree.git("show", ":mine.txt")) == (before, "staged")
+    assert (without_marks(old_tree), old_tree.git("show", ":mine.txt")) == (before, "staged")
     assert old_tree.git("for-each-ref", "refs/nightly") == ""
 
 

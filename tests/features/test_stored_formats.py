@@ -19,7 +19,7 @@ def holds(new, old):
     """Has it all the old keys with their values, at every depth?"""
     if isinstance(old, dict):
         return all(key in new and holds(new[key], value) for key, value in old.items())
-    return new == old or (new, old) == ("", None)  # every release reads both as no string
+    return new == old or (new, old) == (None, "")  # every release reads both as no string
 
 
 def test_a_receipt_of_format_1():
@@ -33,22 +33,22 @@ def test_a_receipt_of_format_1():
 
 def test_a_receipt_of_format_2():
     receipt = nightly.RECEIPT_FORMAT.read(SAMPLES / "2/receipt.json")
-    assert (receipt.tools, receipt.unmarked) == (("ruff==0.9.8",), {"ruff": "0.9.8"})
+    assert receipt.tools == ("ruff==0.9.8",)
     assert (receipt.build.preferred_variant, receipt.venv_state) == ("cu13", "dbad2afbfb")
     assert receipt.files["torch/include/c10/util/Half.h"].is_symlink
-    rewritten = json.loads(nightly.RECEIPT_FORMAT.dump(receipt)) | {"format": 2}
-    assert holds(rewritten, json.loads((SAMPLES / "2/receipt.json").read_text()))
+    old = json.loads((SAMPLES / "2/receipt.json").read_text())
+    del old["installed"], old["previous"]["users"]  # these become the packages' marks: see test_earlier_releases.py
+    assert holds(json.loads(nightly.RECEIPT_FORMAT.dump(receipt)), old)
 
 
-def test_a_journal_of_format_2():
-    paths = sorted(SAMPLES.glob("2/journal/0*.json"))
-    venv, packages, files, work, head, exclude = steps = list(map(nightly._STEP_FORMAT.read, paths))
+def test_a_journal_of_format_2(clone):
+    folder = shutil.copytree(SAMPLES / "2/journal", clone / ".git/nightly/journal")
+    nightly.upgrade_journal(nightly.Tree.around(nightly.Log(), clone.path))
+    venv, packages, files, work, head, exclude = map(nightly._STEP_FORMAT.read, sorted(folder.glob("0*.json")))
     assert (venv.base, packages.dists, files.set_aside) == ("venv", ("dep-3.0.dist-info",), ("torch/version.py",))
-    assert (work.before.files, work.stash, head.after) == ("d" * 40, "e" * 40, (None, "b" * 40))
+    assert (work.before, work.stash, head.after) == (("work", "a" * 40), "e" * 40, (None, "b" * 40))
     assert exclude.old_patterns == ("__pycache__/",)
-    for path, step in zip(paths, steps, strict=True):
-        assert holds(json.loads(nightly._STEP_FORMAT.dump(step)) | {"format": 2}, json.loads(path.read_text()))
-    assert nightly._JOURNAL_HEADER_FORMAT.read(SAMPLES / "2/journal/run.json") == ("/home/user/pytorch", "venv")
+    assert nightly._JOURNAL_HEADER_FORMAT.read(folder / "run.json") == ("/home/user/pytorch", "venv")
 
 
 def test_a_record_of_hooks_of_format_1():

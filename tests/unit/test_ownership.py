@@ -50,7 +50,7 @@ class MadeUpVenv:
         files = {f"{name}.py": version, f"{info}/METADATA": f"Name: {name}\n{requires}", f"{info}/INSTALLER": "uv"}
         rows = "".join(record_row(*file) + "\n" for file in files.items())
         write(self.site, files | {f"{info}/RECORD": f"{rows}{info}/RECORD,,\n"})
-        nightly._write_mark(self.dists[name], mark)
+        self.dists[name].write_mark(mark)
 
     def install(self, wanted):
         """Return the names of what was written."""
@@ -65,10 +65,11 @@ class MadeUpVenv:
         after = dists
         if takes_last_change_back and self.changes:
             earlier, added = self.changes[-1]
-            after = nightly._rolled_back(dists, marks, earlier, added, needs, MARKERS)
+            after = nightly._rolled_back(dists, earlier, added, needs, MARKERS)
             after = nightly._fill_unmet_from(after, needs, earlier, MARKERS)
         restore = {name: dist for name, dist in after.items() if dist != dists.get(name)}
-        after = nightly.without_keys(after, nightly.unneeded_packages(after, marks, needs, MARKERS))
+        ours = [name for name in after if marks.get(name) == "requirement"]
+        after = nightly.without_keys(after, nightly.unneeded_packages(after, ours, needs, MARKERS))
         snapshot = nightly.Venv(self.venv.path / f".nightly-undo/{len(self.changes)}")
         nightly.swap_files(snapshot.path, (), self.venv.path, nightly.files_of(dists.values()))
         changes = nightly.PackageChanges(uninstall=list(dists.keys() - after), restore=list(restore.values()))
@@ -107,7 +108,8 @@ def test_what_goes(venv, marks, needs, going):
     for name, mark in marks.items():
         venv.put(name, "1", mark)
     assert venv.marks == marks
-    assert nightly.unneeded_packages(venv.dists, venv.marks, needs, MARKERS) == going
+    ours = [name for name in marks if marks[name] == "requirement"]
+    assert nightly.unneeded_packages(venv.dists, ours, needs, MARKERS) == going
 
 
 @pytest.mark.parametrize(
@@ -140,7 +142,7 @@ def test_a_mark_keeps_the_record_valid_and_writes_through_no_link(venv, marks):
     originals = {path.name: path.read_bytes() for path in info.iterdir()}
     nightly.swap_files(venv.venv.path / "cache", (), info, originals)
     for mark in marks:
-        nightly._write_mark(venv.dists["blas-cu13"], mark)
+        venv.dists["blas-cu13"].write_mark(mark)
     files = [path for path in venv.site.rglob("*") if path.is_file() and path.name != "RECORD"]
     rows = [record_row(path.relative_to(venv.site).as_posix(), path.read_bytes()) for path in files]
     assert sorted((info / "RECORD").read_text().splitlines()) == sorted([*rows, f"{info.name}/RECORD,,"])

@@ -122,9 +122,13 @@ def test_the_build_wins_over_a_tools_pin():
     ],
 )
 def test_a_tool_follows_its_pin_unless_the_user_chose_a_version(installed, mark, last_time, install, keep, warns):
-    dists = {"ruff": Package("ruff", installed)} if installed else {}
+    dists = (
+        {"ruff": SimpleNamespace(name="ruff", version=installed, is_ours=mark in ("requested", "requirement"))}
+        if installed
+        else {}
+    )
     target = SimpleNamespace(tools=["ruff==2"], build=build_of("1"))
-    plan = nightly._plan_tools(nightly.Receipt(tools=(last_time,)), target, dists, {"ruff": mark}, retry_failed=False)
+    plan = nightly._plan_tools(nightly.Receipt(tools=(last_time,)), target, dists, retry_failed=False)
     assert (plan.install, plan.keep, bool(plan.users_choice)) == (install, keep, warns)
 
 
@@ -132,4 +136,4 @@ def test_a_tool_follows_its_pin_unless_the_user_chose_a_version(installed, mark,
 def test_a_tool_that_failed_is_tried_again_by_sync_or_with_another_build(version, retry, install):
     receipt = nightly.Receipt(build=build_of("1"), failed_tools=("x",))
     target = SimpleNamespace(tools=["x"], build=build_of(version))
-    assert nightly._plan_tools(receipt, target, VENV, {}, retry).install == install
+    assert nightly._plan_tools(receipt, target, VENV, retry).install == install
