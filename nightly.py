@@ -13097,7 +13097,7 @@ class _OldCode(NamedTuple):
     names: set[str]  # all its symbols, with those from headers
     strong: set[str]  # those that no other file can define
     own: set[str]  # the functions that the source itself or an edited header defines
-    has_variables: bool
+    has_variables: bool  # which its start-up code may fill
 
     def weight_of(self, symbol: _Symbol) -> int:
         """Return how far a local symbol of some file suggests that it is this one. A header's tells nothing."""
@@ -13118,7 +13118,7 @@ class _OldCode(NamedTuple):
                 for line in lines
                 if line["kind"] == "T" or os.path.normpath(line["file"] or "") in own_files
             },
-            has_variables=any(line["kind"] in "bBdD" and "__ioinit" not in line["name"] for line in lines),
+            has_variables=any(line["kind"] in "bBD" and "__ioinit" not in line["name"] for line in lines),
         )
 
 
@@ -13233,7 +13233,7 @@ _MODULE_SOURCE = r"""
 #include <sys/mman.h>
 #include <sys/stat.h>
 
-enum kind { END, ADDRESS, TLS_MODULE, TLS_OFFSET, COPY, JUMP, RETURN, TRAP, SHORT_TRAP, START };
+enum kind { END, ADDRESS, TLS_MODULE, TLS_OFFSET, COPY, JUMP, RETURN, TRAP, SHORT_TRAP, START, CHECK_CPU };
 struct library { const char *path; struct dl_phdr_info loaded; };
 struct patch { enum kind kind; int library; long offset; int source; long source_offset, size; const char *name; };
 #include "patches.h"
@@ -13324,9 +13324,9 @@ extern void *PyExc_ImportError, *PyErr_Format(void *, const char *, ...);
 
 void *MODULE_INIT(void) {
   void *original = dlopen(path_of(ORIGINAL_MODULE), RTLD_NOW | RTLD_NOLOAD);
-  int (*capability)(void) = dlsym(original, CAPABILITY_FUNCTION);
-  if (!*failure && CAPABILITIES && !getenv(ANY_CPU) && !(capability && CAPABILITIES & 1 << capability()))
-    strcpy(failure, "your CPU kernels are for another CPU or " CAPABILITY_VARIABLE ". Run `nightly.py build` here");
+  for (const struct patch *patch = patches; patch->kind && !*failure && !getenv(ANY_CPU); patch++)
+    if (patch->kind == CHECK_CPU && !(patch->size & 1 << ((int (*)(void))at(patch->library, patch->offset))()))
+      strcpy(failure, "your CPU kernels are for another CPU or " CAPABILITY_VARIABLE ". Run `nightly.py build` here");
   if (*failure) return PyErr_Format(PyExc_ImportError, "your C++ edits cannot take effect: %s.", failure);
   /* Or an extension that is loaded later would find the build's own copies of exported variables. */
   for (struct library *library = libraries; library->path; library++)
@@ -13357,7 +13357,7 @@ class _Replacement:
     def __init__(self, ninja: _Ninja, library: _Library, path: str) -> None:
         self.log = ninja.log
         self.folder = ninja.folder
-        self.cxx = ninja.compiler.cxx
+        self.compiler = ninja.compiler
         self.path = path  # of the library, from the module's folder
         self.name = f"_nightly.{library.path.name}"  # of the library of objects
         units = [unit for unit in ninja.units if unit.library == library.path.name]
@@ -13365,7 +13365,7 @@ class _Replacement:
         self._new = {unit: _Symbol.shared_by(self.log, self.folder / f"{unit.stem}.o") for unit in units}
         names = {symbol.name for symbols in self._new.values() for symbol in symbols}
         self._defined = {symbol.name for symbols in self._new.values() for symbol in symbols if symbol.is_defined}
-        old_names = [old.names for old in self._old.values()]
+        old_names = [{self.compiler.recipe.capability_function}, *(old.names for old in self._old.values())]
         self._found = library.find(names.union(*old_names), {unit.name_in_library for unit in units})
         self._hidden = {name: symbol for name, symbol in self._found.shared.items() if symbol.is_local}
         self._borrowed = (names - self._defined) & self._hidden.keys()  # which the loader would not find
@@ -13394,7 +13394,7 @@ class _Replacement:
         objects = [f"{unit.stem}.linked.o" for unit in self._new]
         flags = ["-shared", "-fPIC", "-o", self.name]
         flags.append(f"-Wl,-z,now,-z,noexecstack,--version-script=private.map,-soname,{self.name}")
-        _tool_output(self.log, *self.cxx, *flags, *objects, "-xc", "starters.c", cwd=self.folder)
+        _tool_output(self.log, *self.compiler.cxx, *flags, *objects, "-xc", "starters.c", cwd=self.folder)
 
     def _patch(self, kind: str, old: _Symbol, new: str) -> _Patch:
         linked = self._linked[new]
@@ -13409,8 +13409,8 @@ class _Replacement:
         if not files or (len(files) == 1 and old.strong):
             return first(files) or []
         # The linker keeps a file's symbols together, so a local one may lie beside one that is known to be its own.
-        places = {self._found.shared[name].address // 128 for name in old.strong.intersection(self._found.shared)}
-        scores = [sum(old.weight_of(one) + (one.address // 128 in places) for one in symbols) for symbols in files]
+        places = {self._found.shared[name].address // 16 for name in old.strong.intersection(self._found.shared)}
+        scores = [sum(old.weight_of(one) + (one.address // 16 in places) for one in symbols) for symbols in files]
         best = files[scores.index(max(scores))]
         has_foreign_variable = any(symbol.is_variable and symbol.base_name not in old.names for symbol in best)
         if scores.count(max(scores)) == 1 and not has_foreign_variable and (old.strong or max(scores) > 0):
@@ -13495,6 +13495,16 @@ class _Replacement:
             if is_bound:
                 yield symbol
 
+    def _check_of_cpu(self) -> _Patch:
+        """Return the patch that fails the import if the library would choose a kernel that was not compiled."""
+        recipe = self.compiler.recipe
+        function = self._found.shared.get(recipe.capability_function)
+        if function is None:
+            raise _Refusal("the build does not tell which CPU kernels it chooses")
+        place = _Place(self.path, function.address)
+        bits = [1 << bit for bit, name in enumerate(recipe.capability_flags) if name in self.compiler.capabilities]
+        return _Patch("CHECK_CPU", place, place, size=sum(bits))
+
     def patches(self) -> list[_Patch]:
         """A later patch takes the place of an earlier one. Variables are copied once their pointers are right."""
         bound = {symbol.name: symbol for unit in self._new for symbol in self._bound_symbols(unit)}
@@ -13508,12 +13518,14 @@ class _Replacement:
         for name, symbol in bound.items():
             if symbol.is_defined and not symbol.is_function and not symbol.is_thread_local:
                 patches.append(self._patch("COPY", self._hidden[name], name))
+        if any(unit.capability for unit in self._new):
+            patches.append(self._check_of_cpu())
         in_code = [patch for unit in self._new for patch in self._function_patches(unit)]
         in_code.sort(key=lambda patch: not patch.kind.endswith("TRAP"))
         return [*patches, *{patch.place: patch for patch in in_code}.values()]
 
 
-def _link_module(compiler: _Compiler, replacements: Sequence[_Replacement], capabilities: Collection[str]) -> None:
+def _link_module(compiler: _Compiler, replacements: Sequence[_Replacement]) -> None:
     """Make `module.so` beside the objects."""
     recipe = compiler.recipe
     patches = [patch for replacement in replacements for patch in replacement.patches()]
@@ -13531,8 +13543,6 @@ def _link_module(compiler: _Compiler, replacements: Sequence[_Replacement], capa
         "MODULE_INIT": recipe.module_init,
         "ORIGINAL_MODULE": json.dumps(_ORIGINAL_MODULE),
         "ANY_CPU": json.dumps(_ANY_CPU),
-        "CAPABILITIES": sum(1 << bit for bit, name in enumerate(recipe.capability_flags) if name in capabilities),
-        "CAPABILITY_FUNCTION": json.dumps(recipe.capability_function),
         "CAPABILITY_VARIABLE": json.dumps(recipe.capability_variable),
     }
     lines = [f"#define {name} {value}" for name, value in macros.items()]
@@ -13711,10 +13721,10 @@ class NativeBuild:
         if any(unit.capability for unit in units):
             overlay = overlay._replace(capabilities=compiler.capabilities, node=compiler.config.node)
         with self.log.step("Linking", plural(len(units), "object")):
-            files = self._link(ninja, overlay.capabilities)
+            files = self._link(ninja)
         return self._put_in_place(overlay, files)
 
-    def _link(self, ninja: _Ninja, capabilities: Collection[str]) -> dict[str, OwnFile]:
+    def _link(self, ninja: _Ninja) -> dict[str, OwnFile]:
         """Return the files to place."""
         replacements = []
         for name in unique(unit.library for unit in ninja.units):
@@ -13723,7 +13733,7 @@ class NativeBuild:
             if all(path.endswith(COMPILED_SUFFIXES) for path in ninja.snapshots.changed):  # or its users are compiled
                 replacements[-1].refuse_lost_variables()
         (self.folder / _ORIGINAL_MODULE).write_bytes(self._original.read_bytes())
-        _link_module(ninja.compiler, replacements, capabilities)
+        _link_module(ninja.compiler, replacements)
         names = {self._beside_module(name): name for name in (_ORIGINAL_MODULE, *(one.name for one in replacements))}
         names[self._module] = "module.so"
         return {path: OwnFile((self.folder / name).read_bytes(), _READ_ONLY_PROGRAM) for path, name in names.items()}

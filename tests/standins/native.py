@@ -66,7 +66,7 @@ EXPORT long get_started() { return started(); }
 EXPORT long get_same_address() { return address_of_formula() == formula; }
 EXPORT long get_generated() { return generated(); }
 namespace at::native {
-__attribute__((visibility("default"))) int get_cpu_capability() { return !getenv("ATEN_CPU_CAPABILITY"); }
+__attribute__((noipa)) int get_cpu_capability() { return !getenv("ATEN_CPU_CAPABILITY"); }
 }
 EXPORT long get_kernel() { return kernels[at::native::get_cpu_capability()](); }
 """,
