@@ -14855,8 +14855,8 @@ def apply_cleaning(workspace: Workspace, plan: Plan) -> None:
 
 # Each has its own flags, and prints its result. Only this part knows which is running.
 #
-#   Options                    `Options` has a field for every flag; `Flags` has those that commands share
-#   What commands share        `Command`, `Invocation`; `Update` plans, applies and reports a change
+#   Options                    `Flags` adds those that commands share, and `Options` has their values
+#   What commands share        `subcommand`, `Invocation`; `Update` plans, applies and reports a change
 #   checkout                   switch to a build's commit, or put a pull request on it
 #   pull                       merge or rebase, by the flags and by git's settings
 #   sync and prep-editable     get the build for HEAD, without moving it
@@ -14877,7 +14877,7 @@ def apply_cleaning(workspace: Workspace, plan: Plan) -> None:
 
 
 class Options(NamedTuple):
-    """The command line. Each field is the `dest` of a flag, whose help says what it means."""
+    """The flags that several commands share. Each field is the `dest` of one, whose help says what it means."""
 
     command: str
     directory: str = "."
@@ -14912,44 +14912,12 @@ class Options(NamedTuple):
     repair: bool = False  # no flag: `sync` sets it
     automatic: bool = False  # no flag: the hooks and `run` set it
     keeps_pin: bool = False  # no flag: `run` sets it
-    no_build: bool = False
-    # checkout, pull, rollback, status, clean, cache and hooks
-    branch: str | None = None
-    rebase: bool | None = None  # None leaves it to git's settings
-    autostash: bool | None = None
-    restack: bool = False
-    keep_conflicts: bool = False
-    pull_request: int | None = None
-    check: bool = False
-    base: str | None = None
-    everything: bool = False
-    action: str | None = None
-    event: str | None = None
-    # build
-    debug: bool = False
-    jobs: int | None = None
-    max_files: int = DEFAULT_FILE_LIMIT
-    compile_commands: bool = False
-    # prep-editable
+    autostash: bool | None = None  # None leaves it to git's settings
+    event: str | None = None  # the git hook that has called us
     no_install: bool = False
     editable_version: str | None = None
-    # bisect
-    good: date | None = None
-    bad: date | None = None
-    timeout: float = FOREVER
-    restart: bool = False
     child_command: Sequence[str] = ()
-    # manifest
-    rocm_version: str = ""
-    version_suffix: str | None = None
-    platform: str | None = None
-    output: str | None = None
-    manifest_dir: str = "."
-    therock_commit: str | None = None
-    therock_repo: str | None = None
-    therock_branch: str | None = None
-    projects: Sequence[str] = ()
-    pytorch_git_refs: Sequence[str] = ()
+    own: Mapping[str, Any] = {}  # the command's other flags, which its function takes as keywords
 
     @property
     def may_wait(self) -> bool:
@@ -15298,19 +15266,30 @@ class Invocation(NamedTuple):
         return tree
 
 
-class Command(NamedTuple):
-    name: str
+_CommandFunction = Callable[..., int | None]  # returns the exit code, if that is not 0
+
+
+class _Command(NamedTuple):
     summary: str
     example: str
+    usage: str  # what follows the options
     add_flags: Callable[[Flags], None]
-    run: Callable[[Invocation], int | None]  # returns the exit code, if that is not 0
-    usage: str = ""  # what follows the options
-
-    def register(self) -> None:
-        COMMANDS[self.name] = self
+    run: _CommandFunction
 
 
-COMMANDS: dict[str, Command] = {}  # in the order of the help
+COMMANDS: dict[str, _Command] = {}  # in the order of the help
+
+
+def subcommand(
+    name: str, add_flags: Callable[[Flags], None], summary: str, example: str, usage: str = ""
+) -> Callable[[_CommandFunction], _CommandFunction]:
+    """Declare a function as a command. It takes an `Invocation`, and the flags that `Options` lacks as keywords."""
+
+    def declare(run: _CommandFunction) -> _CommandFunction:
+        COMMANDS[name] = _Command(summary, example, usage, add_flags, run)
+        return run
+
+    return declare
 
 
 def _log_header(log: Log) -> list[str]:
@@ -15747,7 +15726,6 @@ def _add_checkout_flags(flags: Flags) -> None:
     flags.add("-b", "--branch", help="create this branch there (default: detach)")
     flags.add(
         "--pr",
-        dest="pull_request",
         type=_pull_request_argument,
         metavar="N",
         help="put that pull request's commits on top (default branch: pr-N)",
@@ -15794,16 +15772,18 @@ def _refuse_to_leave_commits_behind(workspace: Workspace, destination: str) -> N
         )
 
 
-def _checkout(invocation: Invocation) -> None:
+@subcommand(
+    "checkout", _add_checkout_flags, "switch to a build's commit, and get its binaries and a venv", "-b my-fix --cuda"
+)
+def _checkout(invocation: Invocation, branch: str | None = None, pr: int | None = None) -> None:
     options = invocation.options
     tree = invocation.find_tree_and_open_log()
     with changing_tree(tree, options) as (workspace, sources):
         tree.require_movable(options.autostash)
-        branch = options.branch
         pull_request = None
-        if options.pull_request is not None:
-            branch = branch or f"pr-{options.pull_request}"
-            pull_request = _PullRequest(options.pull_request, branch)
+        if pr is not None:
+            branch = branch or f"pr-{pr}"
+            pull_request = _PullRequest(pr, branch)
         if branch is not None and not (pull_request and branch in tree.git.branch_tips()):
             _require_new_branch(tree.git, branch)
         update = Update.start(workspace, sources, options)
@@ -15819,15 +15799,6 @@ def _checkout(invocation: Invocation) -> None:
             update.carry_out(cached)
         else:
             update.carry_out(cached, work_out_move(tree, workspace.head, move, options.autostash))
-
-
-Command(
-    name="checkout",
-    summary="switch to a build's commit, and get its binaries and a venv",
-    example="-b my-fix --cuda",
-    add_flags=_add_checkout_flags,
-    run=_checkout,
-).register()
 
 
 # ======================================================================================
@@ -15852,20 +15823,17 @@ class _PullSettings(NamedTuple):
     autostash: bool
 
     @staticmethod
-    def of(workspace: Workspace, options: Options) -> _PullSettings:
+    def of(workspace: Workspace, rebase: bool | None, autostash: bool | None) -> _PullSettings:
         git = workspace.tree.git
         method = ["merge"]
-        if options.restack and options.rebase is False:
-            raise UsageError("--restack is a rebase", "Leave out --no-rebase.")
-        if options.rebase or options.restack:
+        if rebase:
             method = ["rebase"]
-        elif options.rebase is None:
+        elif rebase is None:
             setting = git.first_setting(f"branch.{workspace.head.branch}.rebase", "pull.rebase")
             if setting in ("merges", "m"):
                 method = ["rebase", "--rebase-merges"]
             elif setting not in (None, "false"):
                 method = ["rebase"]
-        autostash = options.autostash
         if autostash is None:
             autostash = git.first_setting("pull.autoStash", f"{method[0]}.autoStash") == "true"
         return _PullSettings(method, autostash)
@@ -15917,18 +15885,23 @@ def _refuse_to_merge_another_series(workspace: Workspace, sources: Sources, whee
         )
 
 
-def _pull(invocation: Invocation) -> None:
+@subcommand("pull", _add_pull_flags, "merge or rebase onto the newest build's commit, and get its binaries", "--rebase")
+def _pull(
+    invocation: Invocation, rebase: bool | None = None, restack: bool = False, keep_conflicts: bool = False
+) -> None:
+    if restack and rebase is False:
+        raise UsageError("--restack is a rebase", "Leave out --no-rebase.")
     options = invocation.options
     tree = invocation.find_tree_and_open_log()
     with changing_tree(tree, options) as (workspace, sources):
         update = Update.start(workspace, sources, options)
-        settings = _PullSettings.of(workspace, options)
+        settings = _PullSettings.of(workspace, restack or rebase, options.autostash)
         tree.require_movable(settings.autostash)
         cached = choose_nightly(update.search, newest_without_downgrade)
         commit = cached.build.commit
         sources.upstream.fetch(commit)
         since = None
-        if options.restack:
+        if restack:
             since = _upstream_part_to_drop(workspace, sources.upstream, commit)
         if not since and sources.upstream.is_ancestor(commit, workspace.head.commit):
             _refuse_downgrade(workspace, sources.upstream, cached.build)
@@ -15939,20 +15912,11 @@ def _pull(invocation: Invocation) -> None:
         tree.require_shared_history("HEAD", commit)
         move = Move(Head(workspace.head.branch, commit), settings.method, onto=commit, since=since)
         try:
-            move = work_out_move(tree, workspace.head, move, settings.autostash, options.keep_conflicts)
+            move = work_out_move(tree, workspace.head, move, settings.autostash, keep_conflicts)
         except Conflict as conflict:
             conflict.remedy = "Add --keep-conflicts to have git stop there, so that you can resolve it."
             raise
         update.carry_out(cached, move)
-
-
-Command(
-    name="pull",
-    summary="merge or rebase onto the newest build's commit, and get its binaries",
-    example="--rebase",
-    add_flags=_add_pull_flags,
-    run=_pull,
-).register()
 
 
 # ======================================================================================
@@ -15970,28 +15934,16 @@ def _add_prep_editable_flags(flags: Flags) -> None:
     flags.add_venv_flags()
 
 
+@subcommand("prep-editable", _add_prep_editable_flags, "make CUTLASS's CuTeDSL importable from source", "--cuda 13")
+@subcommand(
+    "sync", Flags.add_flags_with_manifest, "get the binaries for the commit you are on, without moving HEAD", "--auto"
+)
 def _sync(invocation: Invocation) -> None:
     options = invocation.options._replace(repair=True)
     tree = invocation.find_tree_and_open_log()
     with changing_tree(tree, options) as (workspace, sources):
         update = Update.start(workspace, sources, options)
         update.carry_out(wheel_source_of(tree.project).build_for_head(update.search))
-
-
-Command(
-    name="sync",
-    summary="get the binaries for the commit you are on, without moving HEAD",
-    example="--auto",
-    add_flags=Flags.add_flags_with_manifest,
-    run=_sync,
-).register()
-Command(
-    name="prep-editable",
-    summary="make CUTLASS's CuTeDSL importable from source",
-    example="--cuda 13",
-    add_flags=_add_prep_editable_flags,
-    run=_sync,
-).register()
 
 
 # ======================================================================================
@@ -16067,6 +16019,7 @@ def _move_back(workspace: Workspace, previous: PastChange, options: Options) -> 
     return move._replace(after=Head(None, before.commit))
 
 
+@subcommand("rollback", _add_rollback_flags, "return to the previous build", "--offline")
 def _rollback(invocation: Invocation) -> None:
     tree = invocation.find_tree_and_open_log()
     with changing_tree(tree, invocation.options) as (workspace, sources):
@@ -16093,15 +16046,6 @@ def _rollback(invocation: Invocation) -> None:
         update.carry_out(sources.fetcher.fetch_build(build), move, rolling_back=previous)
 
 
-Command(
-    name="rollback",
-    summary="return to the previous build",
-    example="--offline",
-    add_flags=_add_rollback_flags,
-    run=_rollback,
-).register()
-
-
 # ======================================================================================
 # status and list
 # ======================================================================================
@@ -16118,15 +16062,15 @@ def _add_status_flags(flags: Flags) -> None:
     flags.add_json_flag()
 
 
-def _show_status(invocation: Invocation) -> int:
+@subcommand("status", _add_status_flags, "show the build in place, and what is wrong", "--check")
+def _show_status(invocation: Invocation, check: bool = False, base: str | None = None) -> int:
     log = invocation.log
     options = invocation.options
     workspace = Workspace.of(invocation.find_tree(), salvage=True)
-    base = None
-    if options.base is not None:
-        base = workspace.tree.git.merge_base_with(options.base)
+    if base is not None:
+        base = workspace.tree.git.merge_base_with(base)
     with log.step_if_slow("Checking", "the tree and the venv"):
-        status = Status.read(workspace, thorough=options.check, base=base)
+        status = Status.read(workspace, thorough=check, base=base)
     log.write_step_outputs({"native_changes": json.dumps(status.sources.paths)})
     if options.json:
         log.json(status.as_json())
@@ -16134,18 +16078,9 @@ def _show_status(invocation: Invocation) -> int:
         log.table(status.describe())
         log.table(status.describe_native_changes(every_file=options.verbose))
         log.table(status.describe_problems())
-    if options.check and not status.passes_check:
+    if check and not status.passes_check:
         return 1
     return 0
-
-
-Command(
-    name="status",
-    summary="show the build in place, and what is wrong",
-    example="--check",
-    add_flags=_add_status_flags,
-    run=_show_status,
-).register()
 
 
 # ---- list ----------------------------------------------------------------------------
@@ -16174,6 +16109,7 @@ def _wheel_json(wheel: Wheel, entries: Sequence[Entry], in_place: Build | None) 
     }
 
 
+@subcommand("list", _add_list_flags, "show the builds on the index", "--cuda 13.0")
 def _list_builds(invocation: Invocation) -> None:
     log = invocation.log
     options = invocation.options
@@ -16191,15 +16127,6 @@ def _list_builds(invocation: Invocation) -> None:
         marks = [key.replace("_", " ") for key in ("in_place", "cached") if row[key]]
         line = f"{row['date'] or '-':10}  {row['version']:{width}}  {', '.join(marks)}"
         log.result(line.rstrip())
-
-
-Command(
-    name="list",
-    summary="show the builds on the index",
-    example="--cuda 13.0",
-    add_flags=_add_list_flags,
-    run=_list_builds,
-).register()
 
 
 # ======================================================================================
@@ -16259,39 +16186,39 @@ def _report_build(status: Status, changed: bool, as_json: bool) -> None:
     log.table(status.describe_problems())
 
 
-def _build_sources(invocation: Invocation) -> None:
+@subcommand(
+    "build", _add_build_flags, "compile the C++ and CUDA files that you have changed, and make them run", "--debug"
+)
+def _build_sources(
+    invocation: Invocation,
+    debug: bool = False,
+    jobs: int | None = None,
+    max_files: int = DEFAULT_FILE_LIMIT,
+    compile_commands: bool = False,
+    base: str | None = None,
+) -> None:
     options = invocation.options
     tree = invocation.find_tree_and_open_log()
     workspace = recovered_workspace(tree, options)
     build = NativeBuild(workspace).build
-    base = None
-    if options.base is not None:
-        base = tree.git.merge_base_with(options.base)
-    BuildOptions(options.debug, base, build.commit, options.max_files).remember(tree)
+    if base is not None:
+        base = tree.git.merge_base_with(base)
+    BuildOptions(debug, base, build.commit, max_files).remember(tree)
     if variable(CALLED_FROM_OUR_GIT):
         raise InUse(f"another run is using {tree.root}")
     _, sources = make_binaries_fit(invocation, workspace, build)
     with Workspace.locked(tree, None, dry_run=False, wait=True) as workspace:
-        if options.compile_commands:
+        if compile_commands:
             count = NativeBuild(workspace).write_compile_commands()
             if options.json:
                 tree.log.json({"schema_version": 1, "path": str(tree.root / COMPILE_COMMANDS), "sources": count})
             else:
                 tree.log.result(f"Wrote {COMPILE_COMMANDS}, for {plural(count, 'source')}.")
             return
-        after = compile_edits(workspace, sources, options.jobs)
+        after = compile_edits(workspace, sources, jobs)
     status = Status.read(after, check_files=False, base=base)
     after.write_import_notes(status.sources.unbuilt)
     _report_build(status, after.receipt.files != workspace.receipt.files, options.json)
-
-
-Command(
-    name="build",
-    summary="compile the C++ and CUDA files that you have changed, and make them run",
-    example="--debug",
-    add_flags=_add_build_flags,
-    run=_build_sources,
-).register()
 
 
 # ======================================================================================
@@ -16439,7 +16366,7 @@ def _foreign_python_of(program: str, venv: Venv, path: str) -> str | None:
     return python
 
 
-def _prepare_to_run(invocation: Invocation, workspace: Workspace) -> None:
+def _prepare_to_run(invocation: Invocation, workspace: Workspace, no_build: bool = False) -> None:
     """See to it that the command gets this tree's package, with binaries that fit its files, or refuse."""
     tree = workspace.tree
     build = workspace.receipt.build
@@ -16447,7 +16374,7 @@ def _prepare_to_run(invocation: Invocation, workspace: Workspace) -> None:
         return
     workspace, sources = make_binaries_fit(invocation, workspace, build)
     workspace.write_import_notes(sources.unbuilt)
-    if not sources.unbuilt or invocation.options.no_build:
+    if not sources.unbuilt or no_build:
         return
     invocation.open_log(tree.root / OUR_FOLDER)
     with Workspace.locked(tree, None, dry_run=False, wait=True) as workspace:
@@ -16475,7 +16402,14 @@ def _hand_over_to(command: Sequence[str], env: Mapping[str, str], replace_proces
     return code
 
 
-def _run_in_venv(invocation: Invocation) -> int:
+@subcommand(
+    "run",
+    _add_run_flags,
+    "run a command in this tree's venv, with the binaries for HEAD",
+    "-- pytest test/test_nn.py",
+    usage="-- COMMAND...",
+)
+def _run_in_venv(invocation: Invocation, no_build: bool = False) -> int:
     options = invocation.options
     tree = Tree.around(invocation.log, invocation.start_folder(), offline=True)
     workspace = recovered_workspace(tree, options)
@@ -16485,7 +16419,7 @@ def _run_in_venv(invocation: Invocation) -> int:
         raise Error(f"the venv {workspace.venv.path} {fault}", f"To rebuild it, {repair_advice(workspace, '--fresh')}.")
     if not variable(CALLED_FROM_OUR_GIT):  # the run that has called the user's hook is changing the tree
         with point_of_no_return:
-            _prepare_to_run(invocation, workspace)
+            _prepare_to_run(invocation, workspace, no_build)
     env = _activated(workspace.venv)
     name, *arguments = options.child_command
     with contextlib.ExitStack() as stack:
@@ -16503,16 +16437,6 @@ def _run_in_venv(invocation: Invocation) -> int:
                 f"Install it in the venv, as with `{PROGRAM} sync --with NAME`, or put `python` before it.",
             )
         return _hand_over_to([program, *arguments], env, replace_process=invocation.owns_process)
-
-
-Command(
-    name="run",
-    usage="-- COMMAND...",
-    summary="run a command in this tree's venv, with the binaries for HEAD",
-    example="-- pytest test/test_nn.py",
-    add_flags=_add_run_flags,
-    run=_run_in_venv,
-).register()
 
 
 # ---- hooks ---------------------------------------------------------------------------
@@ -16591,8 +16515,14 @@ def _run_as_hook(invocation: Invocation) -> None:
         log.console.write(printable(f"{PROGRAM}: {news}"))
 
 
-def _manage_hooks(invocation: Invocation) -> None:
-    action = invocation.options.action
+@subcommand(
+    "hooks",
+    _add_hooks_flags,
+    "have the binaries follow a switch, merge or rebase by themselves",
+    "install",
+    usage="[install | remove]",
+)
+def _manage_hooks(invocation: Invocation, action: str | None) -> None:
     if action == "run":
         _run_as_hook(invocation)
         return
@@ -16614,16 +16544,6 @@ def _manage_hooks(invocation: Invocation) -> None:
         invocation.log.result(f"The hooks are installed, in {hooks.active_folder()}. The binaries follow git.")
     else:
         invocation.log.result(f"The hooks are not installed. `{PROGRAM} hooks install` makes the binaries follow git.")
-
-
-Command(
-    name="hooks",
-    usage="[install | remove]",
-    summary="have the binaries follow a switch, merge or rebase by themselves",
-    example="install",
-    add_flags=_add_hooks_flags,
-    run=_manage_hooks,
-).register()
 
 
 # ======================================================================================
@@ -16668,8 +16588,6 @@ def _may_delete_venv(workspace: Workspace, options: Options) -> bool:
 
 
 def _folders_to_delete(workspace: Workspace, options: Options) -> list[Path]:
-    if not options.everything:
-        return []
     folders = []
     logs = workspace.tree.root / OUR_FOLDER / "log"
     if logs.exists():
@@ -16679,23 +16597,27 @@ def _folders_to_delete(workspace: Workspace, options: Options) -> list[Path]:
     return folders
 
 
-def _clean(invocation: Invocation) -> None:
+@subcommand("clean", _add_clean_flags, "remove the binaries from the tree, and the tree from the venv", "--all")
+def _clean(invocation: Invocation, everything: bool = False) -> None:
     options = invocation.options
-    if options.everything:
+    if everything:
         invocation.open_log(Cache.home())  # the checkout's logs are about to go
         tree = invocation.find_tree()
     else:
         tree = invocation.find_tree_and_open_log()
     with Workspace.locked(tree, None, options.dry_run, options.may_wait) as workspace:
         settings = PipSettings.for_venv(workspace.venv.path)
-        plan = Plan.for_cleaning(workspace, settings, delete=_folders_to_delete(workspace, options))
+        folders_to_delete = []
+        if everything:
+            folders_to_delete = _folders_to_delete(workspace, options)
+        plan = Plan.for_cleaning(workspace, settings, folders_to_delete)
         if options.dry_run:
             show_plan(workspace, plan, options)
             return
         size_limit = Cache.size_limit()
         apply_cleaning(workspace, plan)
     prune_to_limit(tree.log, size_limit)
-    if options.everything:
+    if everything:
         mention_uv_cache(tree.log)
     removed = [plural(len(plan.files.remove), "file")]
     if plan.venv and plan.venv.has_changes:
@@ -16710,15 +16632,6 @@ def _clean(invocation: Invocation) -> None:
         tree.log.result(f"Removed {listed(removed)}.")
     else:
         tree.log.result("Nothing to clean.")
-
-
-Command(
-    name="clean",
-    summary="remove the binaries from the tree, and the tree from the venv",
-    example="--all",
-    add_flags=_add_clean_flags,
-    run=_clean,
-).register()
 
 
 # ---- cache ---------------------------------------------------------------------------
@@ -16762,15 +16675,16 @@ def _show_entries(log: Log, wheels: Sequence[Json]) -> str:
     return f"{plural(len(wheels), 'wheel')}, {human_size(size)}"
 
 
-def _manage_cache(invocation: Invocation) -> None:
+@subcommand("cache", _add_cache_flags, "list the cached builds, or prune them", "prune", usage="[dir | prune]")
+def _manage_cache(invocation: Invocation, action: str | None) -> None:
     log = invocation.log
     options = invocation.options
-    if options.action == "dir" and not options.json:
+    if action == "dir" and not options.json:
         log.result(str(Cache.home()))
         return
     cache = Cache()
     limit = Cache.size_limit()
-    if options.action == "prune":
+    if action == "prune":
         invocation.open_log(Cache.home())
         with log.step_if_slow("Pruning", "the cache"):
             entries = cache.prune(limit, partial(entries_of_branches, log), everything=True, dry_run=options.dry_run)
@@ -16779,23 +16693,13 @@ def _manage_cache(invocation: Invocation) -> None:
     wheels = _entries_json(log, entries)
     if options.json:
         log.json({"schema_version": 1, "folder": str(Cache.home()), "limit": int(limit), "wheels": wheels})
-    elif options.action != "prune":
+    elif action != "prune":
         log.result(f"{_show_entries(log, wheels)} (the limit is {human_size(limit)}) in {Cache.home()}")
     elif options.dry_run:
         log.result(f"Would drop {_show_entries(log, wheels)}.")
     else:
         log.result(f"Dropped {_show_entries(log, wheels)}.")
     mention_uv_cache(log)
-
-
-Command(
-    name="cache",
-    usage="[dir | prune]",
-    summary="list the cached builds, or prune them",
-    example="prune",
-    add_flags=_add_cache_flags,
-    run=_manage_cache,
-).register()
 
 
 # ======================================================================================
@@ -16866,8 +16770,11 @@ def _scripts_named_in(command: Sequence[str]) -> list[int]:
 class _BuildTester:
     """Runs the user's command on builds, in a scratch tree, and remembers the verdicts."""
 
-    def __init__(self, search: BuildSearch, options: Options, scratch: Tree, index_url: str | None) -> None:
+    def __init__(
+        self, search: BuildSearch, options: Options, scratch: Tree, index_url: str | None, timeout: float | None
+    ) -> None:
         self.log = search.log
+        self.timeout = timeout
         self.scratch = scratch
         self.index_url = index_url
         self.venv = Venv(scratch.root.parent / "venv")
@@ -16885,17 +16792,12 @@ class _BuildTester:
         self._path = search.workspace.tree.state_dir / "bisect.json"
         self._question = self._hash_of_question()
         self._verdicts: dict[str, _Verdict] = {}
-        if not options.restart:
-            self._resume()
 
     def _hash_of_question(self) -> str:
-        timeout = None
-        if self.options.timeout != FOREVER:
-            timeout = self.options.timeout
-        question = [os.getcwd(), self.options.child_command, timeout, self.options.extras]
+        question = [os.getcwd(), self.options.child_command, self.timeout, self.options.extras]
         return short_hash(json.dumps([*question, *_scripts_named_in(self.options.child_command)]))
 
-    def _resume(self) -> None:
+    def resume(self) -> None:
         earlier = _BISECTION_FORMAT.read_if_intact(self._path)
         if earlier and earlier.question == self._question:
             self._verdicts.update(earlier.verdicts)
@@ -16961,7 +16863,7 @@ class _BuildTester:
         program, *arguments = self.options.child_command
         command = [shutil.which(program, path=env["PATH"]) or program, *arguments]
         output = run_child(
-            self.log, command, env=env, timeout=self.options.timeout, own_group=True, log_arguments=False
+            self.log, command, env=env, timeout=self.timeout or FOREVER, own_group=True, log_arguments=False
         )
         verdict: _Verdict = "bad"
         if output.ok:
@@ -17192,7 +17094,20 @@ def _report_finding(tree: Tree, boundary: _BisectRange, finding: _BisectResult, 
             log.result(f"  {commit} {subjects[commit]}")
 
 
-def _bisect(invocation: Invocation) -> None:
+@subcommand(
+    "bisect",
+    _add_bisect_flags,
+    "find the nightly, then the commit, that broke something",
+    "--good 2026-12-01 -- python repro.py",
+    usage="-- COMMAND...\n\nCOMMAND exits 0 for good, 125 to skip, anything else for bad.",
+)
+def _bisect(
+    invocation: Invocation,
+    good: date | None = None,
+    bad: date | None = None,
+    timeout: float | None = None,
+    restart: bool = False,
+) -> None:
     options = invocation.options
     tree = invocation.find_tree_and_open_log()
     Update.require_command(tree, options.command)
@@ -17200,23 +17115,15 @@ def _bisect(invocation: Invocation) -> None:
     with Sources(workspace, options.source_options(workspace.project)) as sources:
         search = options.start_search(workspace, sources, uses_venv=False)
         candidates = builds_in_series(search, find_candidates(search))
-        wheels = _builds_between(search, candidates, options.good, options.bad)
+        wheels = _builds_between(search, candidates, good, bad)
         with _scratch_worktree(tree, sources.cache, options.offline) as scratch:
-            tester = _BuildTester(search, options, scratch, candidates.index_url)
-            boundary = _find_boundary(sources, tester, wheels, first_is_good=options.good is not None)
+            tester = _BuildTester(search, options, scratch, candidates.index_url, timeout)
+            if not restart:
+                tester.resume()
+            boundary = _find_boundary(sources, tester, wheels, first_is_good=good is not None)
             finding = _find_cause(tree, tester, boundary)
     tester.forget()
     _report_finding(tree, boundary, finding, options.json)
-
-
-Command(
-    name="bisect",
-    usage="-- COMMAND...\n\nCOMMAND exits 0 for good, 125 to skip, anything else for bad.",
-    summary="find the nightly, then the commit, that broke something",
-    example="--good 2026-12-01 -- python repro.py",
-    add_flags=_add_bisect_flags,
-    run=_bisect,
-).register()
 
 
 # ======================================================================================
@@ -17412,6 +17319,19 @@ _WINDOWS_TRITON_PIN_FILE = "external-builds/pytorch/ci_commit_pins/triton-window
 _LOGIN_OR_QUERY = re.compile(r"(?<=://)(?!git@)\S*@|[?#].*")
 
 
+class _ManifestOptions(NamedTuple):
+    rocm_version: str
+    version_suffix: str | None = None
+    platform: str | None = None
+    output: str | None = None
+    manifest_dir: str = "."
+    therock_commit: str | None = None
+    therock_repo: str | None = None
+    therock_branch: str | None = None
+    projects: Sequence[str] = ()
+    pytorch_git_refs: Sequence[str] = ()
+
+
 def _list_argument(text: str) -> list[str]:
     return unique(re.findall(r"[^;,\s]+", text))
 
@@ -17476,7 +17396,7 @@ def _is_therock(git: Git, root: Path) -> bool:
     return (root / "external-builds/pytorch").is_dir() or any("/therock" in url.lower() for url in urls)
 
 
-def _pin_therock(git: Git, options: Options) -> PinnedSource:
+def _pin_therock(git: Git, options: _ManifestOptions) -> PinnedSource:
     """From the flags, else from the checkout that we run in."""
 
     def from_checkout(what: str, question: Sequence[str], fallback: str = "unknown") -> str:
@@ -17533,7 +17453,7 @@ def _windows_triton_commit(git: Git, refs: Sequence[str]) -> str:
     return _read_commit_pin(read_text(path), str(path))
 
 
-def _version_suffix(options: Options) -> str:
+def _version_suffix(options: _ManifestOptions) -> str:
     rocm = parse_version(options.rocm_version)
     if rocm is None:
         raise Error(
@@ -17549,7 +17469,7 @@ def _version_suffix(options: Options) -> str:
     return suffix
 
 
-def _check_manifest_output(options: Options) -> None:
+def _check_manifest_output(options: _ManifestOptions) -> None:
     output = options.output
     if output is None:
         return
@@ -17562,7 +17482,7 @@ def _check_manifest_output(options: Options) -> None:
         raise Error(f"{output} is a folder", "Name a file after --output, or use --manifest-dir.")
 
 
-def _manifest_path(options: Options, platform: str, ref: str) -> Path:
+def _manifest_path(options: _ManifestOptions, platform: str, ref: str) -> Path:
     if options.output:
         return Path(options.output)
     name = f"therock-manifest_torch_{platform}_{ref.replace('/', '-')}.json"
@@ -17591,9 +17511,15 @@ def _write_all_or_none(files: Mapping[Path, str]) -> None:
         undo.pop_all()
 
 
-def _write_manifests(invocation: Invocation) -> None:
+@subcommand(
+    "manifest",
+    _add_manifest_flags,
+    "pin the sources of a ROCm PyTorch build",
+    "--rocm-version 7.10.0 --manifest-dir manifests",
+)
+def _write_manifests(invocation: Invocation, **flags: Any) -> None:
     log = invocation.log
-    options = invocation.options
+    options = _ManifestOptions(**flags)
     git = Git(log, invocation.start_folder())
     invocation.open_log(Cache.home())
     _check_manifest_output(options)
@@ -17625,15 +17551,6 @@ def _write_manifests(invocation: Invocation) -> None:
     else:
         _write_all_or_none(files)
         log.result("\n".join(map(str, files)))
-
-
-Command(
-    name="manifest",
-    summary="pin the sources of a ROCm PyTorch build",
-    example="--rocm-version 7.10.0 --manifest-dir manifests",
-    add_flags=_add_manifest_flags,
-    run=_write_manifests,
-).register()
 
 
 # ======================================================================================
@@ -17695,16 +17612,16 @@ def _make_parsers(argv: Sequence[str]) -> tuple[_Parser, Mapping[str, _Parser]]:
     parser.add_argument("--version", action="version", version=f"nightly.py {__version__}")
     Flags(parser).add_general_flags()
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", title="commands")
-    for command in COMMANDS.values():
+    for name, command in COMMANDS.items():
         summary = command.summary
         subparser = subparsers.add_parser(
-            command.name,
+            name,
             help=summary,
             usage=f"%(prog)s [options] {command.usage}".rstrip(),
             description=f"{summary[0].upper()}{summary[1:]}.",
-            epilog=f"example:\n  {PROGRAM} {command.name} {command.example}",
+            epilog=f"example:\n  {PROGRAM} {name} {command.example}",
         )
-        if command.name in argv:
+        if name in argv:
             command.add_flags(Flags(subparser))
             Flags(subparser).add_general_flags()
     return parser, subparsers.choices
@@ -17727,7 +17644,8 @@ def _parse_arguments(argv: Sequence[str]) -> Options:
     if command is None:
         parser.print_help()
         raise SystemExit(0)
-    return Options(**vars(namespace), child_command=child_command)
+    own = without_keys(vars(namespace), Options._fields)
+    return Options(**without_keys(vars(namespace), own), child_command=child_command, own=own)
 
 
 # ---- Running a command ---------------------------------------------------------------
@@ -17819,7 +17737,7 @@ def _run_command(log: Log, argv: Sequence[str], owns_process: bool) -> int:
     invocation = Invocation(log, options, argv, owns_process)
     invocation.start_folder()
     try:
-        return COMMANDS[options.command].run(invocation) or 0
+        return COMMANDS[options.command].run(invocation, **options.own) or 0
     except InUse as error:  # a failure would make the hook fail, and with it the other run's git
         log.say("Skipping", f"{options.command}, because {error}")
         return 0
