@@ -203,10 +203,6 @@ def encode_exactly(text: str) -> bytes:
     return text.encode("utf-8", "surrogateescape")
 
 
-def first_line(text: str) -> str:
-    return text.partition("\n")[0]
-
-
 def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
     """Stripped lines and their numbers, without the blank ones and the comments."""
     for number, raw in enumerate(text.split("\n"), start=1):
@@ -1187,74 +1183,51 @@ _STEPS_DONE = re.compile(r"\[[1-9][0-9]*/[0-9]+\]")
 _PROGRESS_LINE_EVERY = 5  # seconds, where there is no terminal to draw on
 
 
-class DownloadMeter:
-    """Shows how far a download is: as a bar on a terminal, else as a line now and then."""
+class Meter:
+    """Shows how far some work is: in one line on a terminal, else in a new line now and then."""
 
     BAR_WIDTH = 24
-
-    def __init__(self, log: Log, total: int | None, resumed_at: int) -> None:
-        self.log = log
-        self.total = total
-        self.resumed_at = resumed_at
-        self._began = time.monotonic()
-        self._last_shown = self._began
-
-    def update(self, done: int) -> None:
-        since_shown = time.monotonic() - self._last_shown
-        if done == self.total:
-            self.log.say("Downloaded", self._describe(done))
-        elif self.log.console.is_live:
-            if since_shown >= 0.1 and self.log.verbosity != _QUIET:
-                self._draw_bar(done)
-        elif since_shown >= _PROGRESS_LINE_EVERY:
-            self.log.say("Downloaded", self._describe(done))
-            self._last_shown = time.monotonic()
-
-    def _draw_bar(self, done: int) -> None:
-        bar = ""
-        if self.total:
-            bar = "=" * (self.BAR_WIDTH * done // self.total)
-        self.log.console.show_progress(f"{'':{_LABEL_WIDTH}} [{bar:{self.BAR_WIDTH}}] {self._describe(done)}")
-        self._last_shown = time.monotonic()
-
-    def _describe(self, done: int) -> str:
-        seconds = max(time.monotonic() - self._began, 0.001)
-        rate = max(done - self.resumed_at, 1) / seconds
-        if not self.total:
-            return f"{human_size(done)} of ?, {human_size(rate)}/s"
-        text = f"{human_size(done)} of {human_size(self.total)}, {human_size(rate)}/s"
-        if done < self.total:
-            text += f", {(self.total - done) / rate:.0f} s left"
-        return text
-
-
-class ChildMeter:
-    """Shows how long a child has worked, and what it said last."""
 
     def __init__(self, log: Log, verb: str) -> None:
         self.log = log
         self.verb = verb
         self._began = time.monotonic()
         self._last_said = self._began
-        self._last_line: str | None = None
+        self._last_news: object = None
 
-    def update(self, last_line: str) -> None:
+    def _show(self, text: str, news: object, bar: str = "", pause: float = 0.1) -> None:
         now = time.monotonic()
         console = self.log.console
-        text = f"{now - self._began:.0f} s so far"
-        if steps := _STEPS_DONE.match(last_line):
-            done, total = numbers_in(steps[0])
-            text += f", about {(now - self._began) / done * (total - done):.0f} s left"
-        if last_line:
-            text += f": {printable(last_line)[:80]}"
         if console.is_live:
-            # A download's bar is drawn more often, and so keeps the line while it lasts.
-            if now - console.progress_shown_at >= 0.25 and self.log.verbosity != _QUIET:
-                console.show_progress(f"{'':{_LABEL_WIDTH}} {text}")
-        elif now - self._last_said >= _PROGRESS_LINE_EVERY and last_line != self._last_line:
+            if now - console.progress_shown_at >= pause and self.log.verbosity != _QUIET:
+                console.show_progress(f"{'':{_LABEL_WIDTH}} {bar}{text}")
+        elif now - self._last_said >= _PROGRESS_LINE_EVERY and news != self._last_news:
             self.log.say(self.verb, text)
             self._last_said = now
-            self._last_line = last_line
+            self._last_news = news
+
+    def show_download(self, done: int, total: int | None, resumed_at: int) -> None:
+        rate = max(done - resumed_at, 1) / max(time.monotonic() - self._began, 0.001)
+        if not total:
+            self._show(f"{human_size(done)} of ?, {human_size(rate)}/s", done)
+            return
+        text = f"{human_size(done)} of {human_size(total)}, {human_size(rate)}/s"
+        if done == total:
+            self.log.say(self.verb, text)
+        else:
+            bar = "=" * (self.BAR_WIDTH * done // total)
+            self._show(f"{text}, {(total - done) / rate:.0f} s left", done, f"[{bar:{self.BAR_WIDTH}}] ")
+
+    def show_child(self, last_line: str) -> None:
+        """Show how long a child has worked, and what it said last."""
+        seconds = time.monotonic() - self._began
+        text = f"{seconds:.0f} s so far"
+        if steps := _STEPS_DONE.match(last_line):
+            done, total = numbers_in(steps[0])
+            text += f", about {seconds / done * (total - done):.0f} s left"
+        if last_line:
+            text += f": {printable(last_line)[:80]}"
+        self._show(text, last_line, pause=0.25)  # a download is drawn more often, and so keeps the line
 
 
 # ======================================================================================
@@ -1431,7 +1404,7 @@ def run_child(
     inherit: Sequence[Lock] = (),
     own_group: bool = False,
     output_limit: int | None = None,
-    meter: ChildMeter | None = None,
+    meter: Meter | None = None,
     log_arguments: bool = True,
 ) -> Output:
     """Run a child, and log it. With `own_group`, whatever it started ends with it."""
@@ -1466,7 +1439,7 @@ def run_child(
 
         def may_go_on() -> bool:
             if meter:
-                meter.update(_last_line_of(output_file) or _last_line_of(error_file))
+                meter.show_child(_last_line_of(output_file) or _last_line_of(error_file))
             printed = sum(os.fstat(file.fileno()).st_size for file in (output_file, error_file))
             return printed <= (output_limit or FOREVER) and time.monotonic() <= deadline
 
@@ -4101,7 +4074,8 @@ class _Download:
 
     def _receive(self, response: HTTPResponse) -> str:
         hasher = sha256_of(self.path)
-        meter = DownloadMeter(self.http.log, self.remote_version.size, resumed_at=self.received)
+        meter = Meter(self.http.log, "Downloaded")
+        resumed_at = self.received
         with self.path.open("ab") as file:
             while chunk := self._read(response):
                 file.write(chunk)
@@ -4109,7 +4083,7 @@ class _Download:
                 hasher.update(chunk)
                 self._set_received(self.received + len(chunk))
                 require_size(self.url, self.received, WHEEL_LIMIT)
-                meter.update(self.received)
+                meter.show_download(self.received, self.remote_version.size, resumed_at)
         return hasher.hexdigest()
 
     def _read(self, response: HTTPResponse) -> bytes:
@@ -6548,7 +6522,7 @@ class Dist(NamedTuple):
     def editable_source(self) -> Path | None:
         """The folder that it is an editable install of."""
         if self.info.suffix == ".egg-link":
-            return self.info.parent / first_line(read_text(self.info)).strip()
+            return self.info.parent / read_text(self.info).partition("\n")[0].strip()
         try:
             origin = json.loads(self.read("direct_url.json"))
             if not origin["dir_info"]["editable"]:
@@ -8395,16 +8369,9 @@ def _undo_step(tree: Tree, step: _Step) -> bool:
         _undo_venv(tree.log, Venv(tree.root / step.base))
     elif isinstance(step, _PackagesStep):
         _undo_packages(tree, Venv(tree.root / step.base), step)
-    elif isinstance(step, _ExcludeStep):
-        ExcludeBlock(tree).write(step.old_patterns)
     else:
-        _unhandled(step)
+        ExcludeBlock(tree).write(step.old_patterns)
     return True
-
-
-def _unhandled(value: NoReturn) -> NoReturn:
-    """mypy refuses a call of this that can be reached."""
-    raise AssertionError(value)
 
 
 def _undo_files(tree: Tree, step: _FilesStep) -> None:
@@ -9857,65 +9824,52 @@ def _candidates_on_mirror(search: BuildSearch) -> Candidates:
     return Candidates(mirror.page_url(variant), search.python.best_wheels(wheels), wheels)
 
 
-def _is_last_wheel(receipt: Receipt, wheel: Wheel) -> bool:
-    return receipt.last_build is not None and wheel in receipt.last_build.wheels
+def _known_wheels(search: BuildSearch, belongs: Callable[[Wheel], bool]) -> dict[Wheel, Variant | None]:
+    """Return the cache's wheels that belong with an index, and the tree's last one, each with its variant."""
+    last = search.workspace.receipt.last_build
+    entries = search.sources.cache.entries_of(search.project.name)
+    return {one.wheel: one.variant for one in entries if belongs(one.wheel) or (last and one.wheel in last.wheels)}
 
 
-def _candidates_in_cache(search: BuildSearch, index_url: str | None) -> Candidates:
-    """What the cache has of the index that would be read."""
+def _variant_on_index(search: BuildSearch, variants: Sequence[Variant], has_one_family: bool) -> Variant:
+    """Return the variant to look for among those that an index has."""
+    if has_one_family and search.selection.auto and variants[0].family == "rocm" and Hardware.detect(search.log).amd:
+        return Variant("rocm")  # the wheel itself tells which cards it has kernels for
+    return _wanted_variant(search, lambda kind: list(filter(kind.covers, variants)))
 
-    def belongs(wheel: Wheel) -> bool:
-        if search.selection.wheel_version or _is_last_wheel(search.workspace.receipt, wheel):
-            return True
+
+def _candidates_on_index(search: BuildSearch, index_url: str | None) -> Candidates:
+    """Return the builds of one variant on an index that may have several. Offline, the cache stands in for it."""
+    name = search.project.name
+    selection = search.selection
+
+    def would_be_listed(wheel: Wheel) -> bool:
         if index_url:
             return wheel.listed_on == public_url(index_url)
         return wheel.is_nightly  # and not a release that another clone has fetched
 
-    name = search.project.name
-    entries = search.sources.cache.entries_of(name)
-    variants: dict[Wheel, Variant | None] = {entry.wheel: entry.variant for entry in entries if belongs(entry.wheel)}
-    if not variants:
-        raise Error(f"the cache has no wheel of {name}", RUN_ONLINE_ADVICE)
-    return _candidates_of_one_variant(search, "the cache", variants, index_url)
+    if index_url and not search.sources.offline:
+        where = folder_url(index_url, name)
+        remedy = "Check --index-url."
+        variant_of = {
+            one: one.variant for one in wheels_among(search.sources.links_of(name, index_url), index_url, name)
+        }
+    else:
+        where = "the cache"
+        remedy = RUN_ONLINE_ADVICE
+        variant_of = _known_wheels(search, lambda wheel: bool(selection.wheel_version) or would_be_listed(wheel))
+    if not variant_of:
+        raise Error(f"{where} has no wheel of {name}", remedy)
 
-
-def _candidates_on_index(search: BuildSearch, index_url: str) -> Candidates:
-    name = search.project.name
-    where = folder_url(index_url, name)
-    wheels = wheels_among(search.sources.links_of(name, index_url), index_url, name)
-    if not wheels:
-        raise Error(f"{where} has no wheel of {name}", "Check --index-url.")
-    return _candidates_of_one_variant(search, where, {wheel: wheel.variant for wheel in wheels}, index_url)
-
-
-def _candidates_of_one_variant(
-    search: BuildSearch,
-    where: str,
-    variant_of: Mapping[Wheel, Variant | None],
-    index_url: str | None,
-) -> Candidates:
-    """Out of wheels among which several variants may lie side by side."""
     variants = sorted(set(filter(None, variant_of.values())), reverse=True)
-    selection = search.selection
-    versions = {wheel.version for wheel in variant_of}
     has_one_family = index_url is not None and len({variant.family for variant in variants}) == 1
-    if selection.auto and has_one_family and variants[0].family == "rocm" and Hardware.detect(search.log).amd:
-        wanted = Variant("rocm")  # the wheel itself tells which cards it has kernels for
-    else:
-        wanted = _wanted_variant(search, lambda kind: list(filter(kind.covers, variants)))
+    wanted = _variant_on_index(search, variants, has_one_family)
     chosen = first(filter(wanted.covers, variants))
-    is_implied = has_one_family and not selection.names_variant
+    if variants and not chosen and (selection.names_variant or not has_one_family):
+        raise Error(f"{where} has no {wanted} build of {name}", f"It has: {listed(variants, 20)}.")
     names_version = selection.variant is not None and bool(selection.variant.numbers)
-    is_rolling = has_one_family and not names_version and all(map(has_dated_local_part, versions))
-    if not variants or (is_implied and not chosen) or (is_rolling and chosen):
-        wheels = list(variant_of)
-    elif chosen:
-        wheels = [wheel for wheel, variant in variant_of.items() if variant == chosen]
-    else:
-        raise Error(
-            f"{where} has no {wanted} build of {search.project.name}",
-            f"It has: {listed(variants, 20)}.",
-        )
+    is_rolling = has_one_family and not names_version and all(has_dated_local_part(one.version) for one in variant_of)
+    wheels = [wheel for wheel, variant in variant_of.items() if is_rolling or chosen in (None, variant)]
     return Candidates(where, search.python.best_wheels(wheels), wheels, index_url and public_url(index_url), is_rolling)
 
 
@@ -9953,9 +9907,7 @@ def _remembered_index(search: BuildSearch, follows_head: bool) -> str | None:
 def find_candidates(search: BuildSearch, follows_head: bool = False) -> Candidates:
     """From the index that is named, else the one that is remembered, else the mirror."""
     index_url = search.sources.index_url or _remembered_index(search, follows_head)
-    if search.sources.offline:
-        candidates = _candidates_in_cache(search, index_url)
-    elif index_url:
+    if index_url or search.sources.offline:
         candidates = _candidates_on_index(search, index_url)
     else:
         candidates = _candidates_on_mirror(search)
@@ -9967,19 +9919,15 @@ def find_candidates(search: BuildSearch, follows_head: bool = False) -> Candidat
 def _including_cached(search: BuildSearch, candidates: Candidates) -> Candidates:
     """Add what the index no longer lists, or never did, but the cache has or the tree has used."""
     sample = candidates.wheels[0]
-    receipt = search.workspace.receipt
-    variant = sample.variant or CPU
+    kind = sample.variant or CPU
     if candidates.is_rolling:
-        variant = Variant(variant.family)
-    wheels = list(candidates.wheels)
-    for entry in search.sources.cache.entries_of(search.project.name):
-        belongs = entry.wheel.listed_on == sample.listed_on or _is_last_wheel(receipt, entry.wheel)
-        if belongs and variant.covers(entry.variant):
-            wheels.append(entry.wheel)
+        kind = Variant(kind.family)
+    known = _known_wheels(search, lambda wheel: wheel.listed_on == sample.listed_on)
     if not search.sources.offline:
-        in_use = search.sources.wheels_in_use(search.project.name, sample.listed_on)
-        wheels += [wheel for wheel in in_use if variant.covers(wheel.variant or CPU)]
-    return candidates._replace(wheels=search.python.best_wheels(wheels))
+        for wheel in search.sources.wheels_in_use(search.project.name, sample.listed_on):
+            known.setdefault(wheel, wheel.variant)
+    others = [wheel for wheel, variant in known.items() if kind.covers(variant or CPU)]
+    return candidates._replace(wheels=search.python.best_wheels([*candidates.wheels, *others]))
 
 
 # ---- Release series ------------------------------------------------------------------
@@ -11359,7 +11307,7 @@ class Installation:
         elif not any(os.access(folder, os.W_OK) for folder in (home, f"{home}/.cache")):
             env["XDG_CACHE_HOME"] = variable("XDG_CACHE_HOME") or str(Cache.home())
         env[HIDES_CHECKOUT] = "1"
-        output = run_child(self.log, command, env=env, inherit=[self._lock], meter=ChildMeter(self.log, "Installing"))
+        output = run_child(self.log, command, env=env, inherit=[self._lock], meter=Meter(self.log, "Installing"))
         if not output.ok:
             self._last_failure = " ".join(_UP_TO_FIRST_ERROR.sub("", output.errors).split())[:200] or output.ending
         return output
@@ -11692,6 +11640,15 @@ class NativeSources(NamedTuple):
             unused=sorted([*unused, *(path for path in built if path in overlay.unused)]),
             reverted=[path for path in overlay.sources if path not in own and overlay.files],
         )
+
+    def warnings(self, build: Build) -> Iterator[str]:
+        if stale := [*self.stale, *self.reverted]:
+            yield f"your changes to {listed(stale, 3)} are not compiled yet: run `{PROGRAM} build`"
+        if self.unbuildable:
+            yield f"only a full build would run your changes to {listed(self.unbuildable)}"
+        if others := self.upstream:
+            sources = plural(len(others), "native source")
+            yield f"others have changed {sources} since the build ({listed(others, 3)}); {build.restack_advice()}"
 
     def remember_refusals(self, workspace: Workspace, build: Build, reasons: Mapping[str, str]) -> None:
         refusals = _Refusals(reasons, self.edits, BuildOptions.last_used(workspace.tree), chosen_compiler())
@@ -13169,7 +13126,7 @@ class _Ninja:
         with Lock(self.folder / "lock") as lock:
             lock.acquire(self.log, self.folder)  # a ninja may have outlived a killed run
             write_atomically(self.folder / "build.ninja", _NINJA_RULES + "".join(self._steps()))
-            meter = ChildMeter(self.log, "Compiling")
+            meter = Meter(self.log, "Compiling")
             env = {"NINJA_STATUS": "[%f/%t] ", "LC_ALL": "C"}
             output = run_child(
                 self.log, command, cwd=self.folder, env=env, timeout=FOREVER, inherit=[lock], meter=meter
@@ -14196,26 +14153,17 @@ class Status(NamedTuple):
     def warn_of_source(self, build: Build) -> None:
         """At the end of a command that changes the tree. `status` prints `describe_native_changes` instead."""
         log = self.workspace.log
-        if stale := [*self.sources.stale, *self.sources.reverted]:
-            log.warn(f"your changes to {listed(stale)} are not compiled yet: run `{PROGRAM} build`")
-        if own := self.sources.unbuildable:
-            log.warn(f"only a full build would run your changes to {listed(own)}")
-        mismatch = self.position and self.position.mismatch
-        if mismatch and mismatch.warning:
-            log.warn(mismatch.warning)
-        elif others := self.sources.upstream:
-            sources = plural(len(others), "native source")
-            log.warn(f"others have changed {sources} since the build ({listed(others, 3)}); {build.restack_advice()}")
-
-    def describe_live_sources(self, every_file: bool) -> Iterator[Row]:
-        live = self.sources.live
-        return _describe_paths(
-            "live", f"an import runs your version of {plural(len(live), 'native source')}:", live, every_file
-        )
+        sources = self.sources
+        if self.position and self.position.mismatch and self.position.mismatch.warning:
+            log.warn(self.position.mismatch.warning)
+            sources = sources._replace(upstream=())  # they only seem to have changed them
+        for text in sources.warnings(build):
+            log.warn(text)
 
     def describe_native_changes(self, every_file: bool) -> Iterator[Row]:
         sources = self.sources
-        yield from self.describe_live_sources(every_file)
+        title = f"an import runs your version of {plural(len(sources.live), 'native source')}:"
+        yield from _describe_paths("live", title, sources.live, every_file)
         title = f"your changes to {plural(len(sources.stale), 'source')} are not compiled yet; run `{PROGRAM} build`:"
         yield from _describe_paths("stale", title, sources.stale, every_file)
         title = f"an import still runs edits that you have taken back; run `{PROGRAM} build`:"
@@ -15745,8 +15693,7 @@ def _is_valid_branch_name(git: Git, branch: str) -> bool:
 def _require_new_branch(git: Git, branch: str) -> None:
     if not _is_valid_branch_name(git, branch):
         raise Error(f"{branch!r} is not a valid branch name", "Choose another after -b.")
-    existing = git.run("for-each-ref", "--format=%(refname:lstrip=2)", "refs/heads", log_output=False)
-    for other in existing.split("\n"):
+    for other in git.branch_tips():
         if other == branch:
             raise Error(
                 f"the branch {branch} exists already",
@@ -16270,9 +16217,7 @@ def _news_of_move(before: Build, build: Build, sources: NativeSources) -> list[s
     news = []
     if build.version != before.version:
         news.append(f"now on {build.main_wheel.name} {build.version}")
-    if sources.upstream:
-        news.append(f"others have changed native sources since the build: {build.restack_advice()}")
-    return news
+    return [*news, *sources.warnings(build)]
 
 
 def _problems_for_run(workspace: Workspace, build: Build, sources: NativeSources) -> list[str]:
@@ -16312,7 +16257,7 @@ def make_binaries_fit(invocation: Invocation, workspace: Workspace, build: Build
         sources = NativeSources.read(after, new_build)
         if problems := _problems_for_run(after, new_build, sources):
             raise Error("this tree does not have its build as it should:" + indented("\n".join(problems)))
-    news = _news_of_move(build, new_build, sources)
+    news = _news_of_move(build, new_build, NativeSources(upstream=sources.upstream))
     if new_build == build:
         news += [f"put back {dist}, as the build requires" for dist in after.venv.dists() if dist not in dists]
     for text in news:
@@ -16480,11 +16425,10 @@ def _follow_head_for_hook(invocation: Invocation, workspace: Workspace) -> str:
     if build != before:
         changes = NativeChanges.since(tree, build, head, at=head)
     sources = NativeSources.of(workspace, build, changes)
-    news = _news_of_move(before, build, sources)
-    if (stale := [*sources.stale, *sources.reverted]) and tree.build_dir.exists():
-        news.append(f"your changes to {listed(stale, 3)} are not compiled yet: run `{PROGRAM} build`")
     workspace.write_import_notes(sources.stale)
-    return "; ".join(news)
+    if not tree.build_dir.exists():  # the user has never built
+        sources = NativeSources(upstream=sources.upstream)
+    return "; ".join(_news_of_move(before, build, sources._replace(unbuildable={})))
 
 
 def _run_as_hook(invocation: Invocation) -> None:
@@ -16826,7 +16770,7 @@ class _BuildTester:
                 # This is not remembered, as the cause may pass.
                 self.last_skip = error
                 self.last_output = indented(str(error))
-                self.log.say("Skipped", first_line(str(error)).rstrip(":"))
+                self.log.say("Skipped", str(error).partition("\n")[0].rstrip(":"))
                 return "skip"
         _BISECTION_FORMAT.write(self._path, _Bisection(self._question, self._verdicts))
         return self._verdicts[key]
@@ -17232,16 +17176,9 @@ def _read_remote_commit(url: str, ref: str, sha: str, paths: Sequence[str], git:
             )
 
     fetch([sha], "--depth=1")
-    blobs = {}
-    for record in git.records("ls-tree", sha, "--", *paths):
-        details, _, path = record.partition("\t")
-        _, kind, name = details.split()
-        if kind == "blob":
-            blobs[path] = name
-    if blobs:
-        fetch(sorted(set(blobs.values())))
-    files = {path: decode_text(git.attempt("cat-file", "blob", blob).data) for path, blob in blobs.items()}
-    return _RemoteFiles(url, ref, git.commit_of(sha) or sha, files)
+    if blobs := re.findall(r"(?m)^\w+ blob (\w+)", git.run("ls-tree", sha, "--", *paths)):
+        fetch(unique(blobs))
+    return _RemoteFiles(url, ref, git.commit_of(sha) or sha, git.read_files(sha, paths))
 
 
 class _Remotes:
