@@ -130,7 +130,7 @@ class UsageError(Error):
 
 
 class CannotRenameFolder(Error):
-    """As on some network file systems, and in a container for a folder that came with its image."""
+    """A folder that cannot be renamed, as on some network file systems, or in a container whose image holds it."""
 
 
 class UnusableBuild(Error):
@@ -166,7 +166,7 @@ class UncommittedWork(Error):
 
 
 def _program_name() -> str:
-    """What the user types to run us: `nightly` once installed, else the file's name."""
+    """Return what the user types to run us: `nightly` once installed, else the file's name."""
     if Path(sys.argv[0]).name in ("nightly", "nightly.exe"):
         return "nightly"
     return "nightly.py"
@@ -185,7 +185,7 @@ GB = 1000 * MB
 
 
 def decode_text(data: bytes, encoding: str = "utf-8") -> str:
-    """Text as people save it: with any line ends, and with any byte-order mark, which overrules the encoding."""
+    """Decode text as people save it: with any line ends, and any byte-order mark, which overrules the encoding."""
     if data.startswith(b"\xef\xbb\xbf"):
         encoding = "utf-8-sig"
     elif data.startswith((b"\xff\xfe", b"\xfe\xff")):
@@ -195,7 +195,7 @@ def decode_text(data: bytes, encoding: str = "utf-8") -> str:
 
 
 def decode_exactly(data: bytes) -> str:
-    """Text that `encode_exactly` turns back into the same bytes, whatever they are."""
+    """Decode any bytes to text that `encode_exactly` turns back into the same bytes."""
     return data.decode("utf-8", "surrogateescape")
 
 
@@ -204,7 +204,7 @@ def encode_exactly(text: str) -> bytes:
 
 
 def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
-    """Stripped lines and their numbers, without the blank ones and the comments."""
+    """Yield each line's number and stripped text, skipping blank lines and comments."""
     for number, raw in enumerate(text.split("\n"), start=1):
         line = raw.strip()
         if line and not line.startswith("#"):
@@ -212,7 +212,7 @@ def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
 
 
 def content_lines(text: str) -> list[str]:
-    """Stripped lines, without the blank ones and the comments."""
+    """Return the stripped lines, without blank ones and comments."""
     return [line for _, line in numbered_lines(text)]
 
 
@@ -233,7 +233,7 @@ def first(values: Iterable[T]) -> T | None:
 
 
 def unique(values: Iterable[T]) -> list[T]:
-    """Each value once, in the order of first appearance."""
+    """Return each value once, in the order of first appearance."""
     return list(dict.fromkeys(values))
 
 
@@ -256,7 +256,7 @@ def plural(number: int, noun: str) -> str:
 
 
 def listed(names: Iterable[object], limit: int = 6) -> str:
-    """A list that fits in a sentence."""
+    """Join the names into a list that is short enough for a sentence."""
     words = [str(name) for name in names]
     if not words:
         return "none"
@@ -267,7 +267,7 @@ def listed(names: Iterable[object], limit: int = 6) -> str:
 
 
 def indented(text: str) -> str:
-    """The last lines of a text, to go under the first line of a message."""
+    """Return the last lines of a text, indented to go under the first line of a message."""
     lines = text.strip().splitlines()
     return "".join(f"\n  {line}" for line in lines[-25:])
 
@@ -281,7 +281,7 @@ def human_size(size: float) -> str:
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A sentence to start a remedy with. It is empty if no choice is close."""
+    """Return a sentence that suggests the closest choice, to start a remedy with, or "" if none is close."""
     import difflib
 
     close = difflib.get_close_matches(word, list(choices), n=1)
@@ -296,12 +296,12 @@ _QUANTITY = re.compile(r"(?P<number>[0-9]{1,15}(\.[0-9]+)?) *(?P<unit>\w*)")
 
 
 def variable(name: str) -> str | None:
-    """An environment variable's value. A blank one counts as not set."""
+    """Return an environment variable's value, or None if it is blank or not set."""
     return os.environ.get(name, "").strip() or None
 
 
 def number_variable(name: str, default: float, units: Mapping[str, float]) -> float:
-    """The number in an environment variable, which may end in one of the units."""
+    """Return the number in an environment variable, which may end in one of the units."""
     text = variable(name)
     if text is None:
         return default
@@ -316,7 +316,7 @@ def number_variable(name: str, default: float, units: Mapping[str, float]) -> fl
 
 
 def network_timeout() -> float:
-    """The seconds for which a server may stay silent."""
+    """Return the seconds for which a server may stay silent."""
     default = 30
     one_day = 86_400  # sockets refuse much longer ones
     seconds = number_variable("NIGHTLY_TIMEOUT", default, {"s": 1})
@@ -331,7 +331,7 @@ def network_timeout() -> float:
 
 
 def pip_wheel_in(standard_library: str, distributors_folder: str | None) -> str | None:
-    """The pip wheel that came with a Python, if its distributor kept it."""
+    """Return the path of the pip wheel that came with a Python, or None if its distributor left it out."""
     folders = filter(None, [distributors_folder, f"{standard_library}/ensurepip/_bundled"])
     return first(str(wheel) for folder in folders for wheel in Path(folder).glob("pip-*.whl"))
 
@@ -351,7 +351,7 @@ def _is_importable(name: str) -> bool:
 
 
 def import_or_borrow(name: str) -> ModuleType:
-    """A library that the lone file may have to do without. pip has a copy, which is then imported under that name."""
+    """Import a library that may not be installed. If it is not, pip's copy is imported under the same name."""
     if not _is_importable(name):
         if not _is_importable("pip") and (wheel := bundled_pip()):
             sys.path.append(wheel)
@@ -401,7 +401,7 @@ class System(NamedTuple):
 
     @staticmethod
     def of(platform: str) -> System:
-        """The system with that `sys.platform`."""
+        """Return the system that has that `sys.platform`."""
         return {"win32": WINDOWS, "darwin": MACOS}.get(platform, LINUX)
 
 
@@ -437,7 +437,7 @@ HOST = System.of(sys.platform)
 
 
 def expand_folder(template: str) -> list[Path]:
-    """The folders that `~/x` or `$VARIABLE/x` stands for: none if the variable is not set."""
+    """Return the folders that `~/x` or `$VARIABLE/x` stands for: none if the variable is not set."""
     if not template.startswith("$"):
         return [Path(os.path.expanduser(template))]
     name, _, rest = template[1:].partition("/")
@@ -508,7 +508,7 @@ NO_SUCH_FILE = (FileNotFoundError, NotADirectoryError)
 
 
 def user_path(text: str) -> Path:
-    """A path that the user gave."""
+    """Return a path that the user gave as an absolute one, with `~` expanded."""
     return Path(os.path.expanduser(text)).absolute()
 
 
@@ -520,12 +520,8 @@ def name_of(path: str) -> str:
     return path.rpartition("/")[2]
 
 
-def top_folder_of(path: str) -> str:
-    return path.partition("/")[0]
-
-
 def folders_of(paths: Iterable[str]) -> set[str]:
-    """Every folder above those relative paths."""
+    """Return every folder above those relative paths."""
     folders: set[str] = set()
     for path in paths:
         folder = parent_of(path)
@@ -547,7 +543,7 @@ def is_real_folder(path: str | Path) -> bool:
 
 
 def walk(base: Path, start: str = "") -> Iterator[str]:
-    """The files and symlinks below base/start, relative to base. Bytecode and undo data are left out."""
+    """Yield the files and symlinks below base/start, relative to base. Bytecode and undo data are left out."""
     try:
         entries = list(os.scandir(join(base, start)))
     except NO_SUCH_FILE:
@@ -568,7 +564,7 @@ def _chunks_of(path: str | Path) -> Iterator[bytes]:
 
 @cache
 def fastest_zlib() -> ModuleType:
-    """isal's inflates twice as fast as Python's own, and has the same functions."""
+    """Return isal's zlib, which has the same functions and inflates twice as fast, or else Python's own."""
     try:
         return importlib.import_module("isal.isal_zlib")
     except ImportError:
@@ -590,7 +586,7 @@ def sha256_of(path: str | Path) -> hashlib._Hash:
 
 
 def starts_with_zeros(path: str | Path) -> bool:
-    """A file does so if a power cut has lost its content."""
+    """Return whether a file starts with zeros, as it does if a power cut has lost its content."""
     if not os.path.isfile(path):
         return False
     with open(path, "rb", buffering=0) as file:
@@ -650,7 +646,7 @@ def link_or_copy(source: str, target: str) -> None:
 
 
 def is_binary(path: str) -> bool:
-    """Only such files are shared through hard links. Into a text file, someone will put a print."""
+    """Return whether a file is binary. Only those are hard-linked, since someone will add a print to a text file."""
     if COMPILED_FILE.search(path):
         return True
     with open(path, "rb", buffering=0) as file:
@@ -702,7 +698,10 @@ def remove_if_empty(folder: str | Path) -> None:
 
 
 def remove_bytecode(base: Path, paths: Iterable[str]) -> None:
-    """Python trusts bytecode whose source has the same size and second, as two builds' `version.py` can."""
+    """Delete the bytecode of those Python files.
+
+    Python trusts bytecode whose source has the same size and second, as two builds' `version.py` can.
+    """
     modules: dict[str, set[str]] = {}
     for path in paths:
         if path.endswith(".py"):
@@ -781,12 +780,12 @@ class FolderScan:
         return lstat(join(self._root_text, path))
 
     def has_file(self, path: str) -> bool:
-        """Is there a file or a symlink at that path?"""
+        """Return whether there is a file or a symlink at that path."""
         status = self.status(path)
         return status is not None and not stat.S_ISDIR(status.st_mode)
 
     def occupants(self, path: str) -> list[str]:
-        """The files that stand where this one should go: at, above or below its path."""
+        """Return the files that are in the way of a new one: at, above or below its path."""
         if blocker := self.folder(parent_of(path)).blocked_by:
             return [blocker]
         status = self.status(path)
@@ -866,7 +865,7 @@ def remember_secret(value: str) -> None:
 
 
 def remember_logins_in(text: str) -> None:
-    """In a setting that we were given, all that stands before a URL's `@` is a login, whatever it looks like."""
+    """Remember the logins and tokens in a setting's URLs. All before a URL's `@` is a login, whatever it looks like."""
     for login in _GIVEN_LOGIN.finditer(text):
         if login["password"]:
             _known_secrets.add(f"{login['user']}:{login['password']}")
@@ -913,7 +912,7 @@ def redacted_command(words: Iterable[str]) -> str:
 
 
 def public_url(url: str) -> str:
-    """The URL as it may be stored: without credentials, query or fragment."""
+    """Return the URL as it may be stored: without credentials, query or fragment."""
     parts = urlsplit(url)
     if not parts.netloc:
         return url.partition("#")[0]
@@ -955,7 +954,7 @@ def is_terminal(stream: IO[str] | None) -> bool:
 
 
 def printable(text: str) -> str:
-    """Redacted, and free of the control codes that a child or a server may have sent."""
+    """Return the text redacted, and without the control codes that a child or a server may have sent."""
     return redact(_mask_known_secrets(_CONTROL_CODE.sub("", text)))
 
 
@@ -1023,7 +1022,7 @@ class Log:
         self._private_words: list[str] = []
 
     def keep_out_of_files(self, arguments: Sequence[str]) -> None:
-        """Any argument of a user's command may be a secret, and the command may print it."""
+        """Hide the arguments of a user's command in log files. Any may be a secret, and the command may print it."""
         words = {*arguments, *(word.partition("=")[2] for word in arguments)}
         self._private_words = sorted((word for word in words if len(word) >= _SHORTEST_SECRET), key=len, reverse=True)
 
@@ -1074,7 +1073,7 @@ class Log:
     def _record(self, text: str) -> None:
         now = datetime.now().time().isoformat("milliseconds")
         line = f"{now} {self._for_file(text)}\n"
-        # A full disk must not stop the undoing.
+        # A full disk must not stop a rollback.
         with self._mutex, contextlib.suppress(OSError):
             if self._file:
                 self._file.write(line)
@@ -1146,7 +1145,7 @@ class Log:
 
     @contextlib.contextmanager
     def step_if_slow(self, verb: str, text: str) -> Iterator[None]:
-        """For a step that is most often over at once: announce it only when it has taken a second."""
+        """Announce a step only once it has taken a second. This is for steps that are usually over at once."""
         timer = threading.Timer(1, self.say, (verb, text))
         timer.daemon = True
         timer.start()
@@ -1167,7 +1166,7 @@ class Log:
             self.verbosity = before
 
     def write_step_outputs(self, outputs: Mapping[str, str]) -> None:
-        """For the later steps of a GitHub Actions job."""
+        """Pass values on to the later steps of a GitHub Actions job."""
         path = variable("GITHUB_OUTPUT")
         if not self.on_github or not path:
             return
@@ -1280,7 +1279,7 @@ class Lock:
 
     @property
     def descriptor(self) -> int:
-        """A child that inherits this holds the lock too."""
+        """The lock's file descriptor. A child that inherits it holds the lock too."""
         return self._file.fileno()
 
     def try_acquire(self) -> bool:
@@ -1338,7 +1337,7 @@ def ignore_signal(number: int, frame: object) -> None:
 
 
 def raise_interrupt(number: int, frame: object) -> NoReturn:
-    """Only once, so that a second Ctrl-C cannot stop the undoing before it has begun."""
+    """Raise KeyboardInterrupt only once, so that a second Ctrl-C cannot stop the rollback before it has begun."""
     for other in signal.valid_signals():
         if signal.getsignal(other) is raise_interrupt:
             signal.signal(other, ignore_signal)
@@ -1347,7 +1346,10 @@ def raise_interrupt(number: int, frame: object) -> NoReturn:
 
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
-    """A terminal sends Ctrl-C to our children too. They inherit a blocked signal, and no handler."""
+    """Keep Ctrl-C, SIGTERM and SIGHUP from stopping us or our children for a while.
+
+    A terminal sends Ctrl-C to our children too. They inherit a blocked signal, but no handler.
+    """
     with on_signals(ignore_signal), contextlib.ExitStack() as stack:
         if sys.platform != "win32":
             blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
@@ -1377,7 +1379,10 @@ class Output(NamedTuple):
 
     @property
     def text(self) -> str:
-        """A path in it names the same file again. Unlike `os.fsdecode` on Windows, this takes any bytes."""
+        """The standard output as text, in which a path still names the same file.
+
+        Unlike `os.fsdecode` on Windows, this takes any bytes.
+        """
         return self.data.decode(sys.getfilesystemencoding(), "surrogateescape").rstrip("\r\n")
 
     @property
@@ -1388,7 +1393,7 @@ class Output(NamedTuple):
 
     @property
     def tail(self) -> str:
-        """The end of all it printed, to go under an error's first line."""
+        """The end of all that the child printed, to go under an error's first line."""
         return indented(f"{self.text}\n{self.errors}")
 
 
@@ -1456,7 +1461,7 @@ def run_child(
 
 
 def _last_line_of(file: IO[bytes]) -> str:
-    """The last whole line that a child has written: in a part of one, a secret could go unnoticed."""
+    """Return the last whole line that a child has written. In a part of a line, a secret could go unnoticed."""
     if not hasattr(os, "pread"):  # on Windows, reading would move the child's position in the file
         return ""
     start = max(os.fstat(file.fileno()).st_size - 4096, 0)
@@ -1467,13 +1472,13 @@ def _last_line_of(file: IO[bytes]) -> str:
 
 
 def _child_environment(changes: Mapping[str, str | None]) -> dict[str, str]:
-    """Ours, with those changes. None takes a variable away."""
+    """Return our environment with those changes, and without git's hook variables. None removes a variable."""
     environment = {**os.environ, **dict.fromkeys(_HOOK_VARIABLES), **changes}
     return {name: value for name, value in environment.items() if value is not None}
 
 
 def _wait_for_child(child: subprocess.Popen[bytes], may_go_on: Callable[[], bool], own_group: bool) -> int | None:
-    """Its exit code, or None if we stopped it. It is never left running, even if we are interrupted."""
+    """Return the child's exit code, or None if we stopped it. It is never left running, even if we are interrupted."""
     _running_children.add(child)
     # Popen's own timeout polls, which doubles the cost of a quick git call.
     waiting = Task(child.wait)
@@ -1745,7 +1750,7 @@ class Project(NamedTuple):
     recipe: Recipe | None = None
 
     def includes(self, distribution: str) -> bool:
-        """Is that one of the project's own distributions?"""
+        """Return whether that distribution is one of the project's own."""
         pattern = self.split_into or re.escape(self.name)
         return re.fullmatch(pattern, distribution) is not None
 
@@ -1754,13 +1759,13 @@ class Project(NamedTuple):
         return f"{self.source}{self.package}/version.py"
 
     def decides_version_of(self, distribution: str) -> bool:
-        """Does the choice of a build settle that distribution's version?"""
+        """Return whether the choice of a build settles that distribution's version."""
         if self.includes(distribution):
             return True
         return distribution in (self.built_against, *self.companions)
 
     def has_own_requirement(self, distribution: str) -> bool:
-        """May only the build's index supply it?"""
+        """Return whether only the build's index may supply that distribution."""
         return _matches(self.own_requirements, distribution)
 
     def is_native(self, path: str) -> bool:
@@ -1782,14 +1787,14 @@ class Project(NamedTuple):
         return [folder.placed + source.removeprefix(folder.source) for folder in folders]
 
     def destination_of(self, member: str) -> str | None:
-        """Where a wheel's member lands in the tree, if it does."""
+        """Return where a wheel's member lands in the tree, or None if it is not placed."""
         match = _verbose_pattern(self.members).fullmatch(member)
         if not match:
             return None
         return self.source + match["path"]
 
     def lacking_file(self, paths: Collection[str]) -> _RequiredFile | None:
-        """The first required file that is not among those paths of the tree."""
+        """Return the first required file that is not among those paths of the tree."""
         for required in self.required_files:
             pattern = _verbose_pattern(re.escape(self.source) + required.pattern)
             if not any(map(pattern.fullmatch, paths)):
@@ -1797,7 +1802,7 @@ class Project(NamedTuple):
         return None
 
     def generator_commands(self, changed: Iterable[str]) -> list[str]:
-        """The commands that bring the stubs up to date with those sources."""
+        """Return the commands that bring the stubs up to date with those sources."""
         commands = []
         for path in changed:
             matching = (generator for generator in self.stub_generators if re.fullmatch(generator.sources, path))
@@ -2209,7 +2214,7 @@ class Variant(NamedTuple):
 
     @staticmethod
     def of_version(version: str) -> Variant | None:
-        """What a version's local part says: `+cu126`, `+cpu.cxx11.abi`, `+rocm7.14.0a20260617`."""
+        """Return the variant that a version's local part names: `+cu126`, `+cpu.cxx11.abi`, `+rocm7.14.0a20260617`."""
         match = _VARIANT_IN_VERSION.search(version)
         if not match:
             return None
@@ -2230,7 +2235,7 @@ CPU = Variant("cpu")
 
 
 def variants_differ(version: str, other: str) -> bool:
-    """Do both versions name a variant, and not the same?"""
+    """Return whether both versions name a variant, and not the same one."""
     variants = {Variant.of_version(version), Variant.of_version(other)}
     return len(variants - {None}) > 1
 
@@ -2253,7 +2258,7 @@ def local_part(version: str) -> str:
 
 
 def date_from(match: re.Match[str] | None) -> date | None:
-    """The date in the groups `year`, `month` and `day`, if there is such a day."""
+    """Return the date in the groups `year`, `month` and `day`, or None if there is no such day."""
     if not match:
         return None
     try:
@@ -2263,17 +2268,20 @@ def date_from(match: re.Match[str] | None) -> date | None:
 
 
 def date_of(version: str) -> date | None:
-    """The build date in `2.15.0.dev20260820+cpu` or `2.10.0+rocm7.14.0a20260617`."""
+    """Return the build date in a version such as `2.15.0.dev20260820+cpu` or `2.10.0+rocm7.14.0a20260617`."""
     return date_from(_DATE_IN_VERSION.search(version))
 
 
 def has_dated_local_part(version: str) -> bool:
-    """As on AMD's indexes, where the ROCm version is part of each night's version, and no choice."""
+    """Return whether a version's local part has a date.
+
+    It has on AMD's indexes, where the ROCm version is part of each night's version, and cannot be chosen.
+    """
     return date_of(local_part(version)) is not None
 
 
 def time_between(version: str, other: str) -> timedelta:
-    """Between two builds. It is zero if either has no date."""
+    """Return the time between two builds, or zero if either has no date."""
     one_day = date_of(version)
     other_day = date_of(other)
     if one_day is None or other_day is None:
@@ -2298,20 +2306,20 @@ def version_order(version: str) -> _VersionOrder:
 
 
 def build_order(version: str) -> tuple[date, _VersionOrder]:
-    """Sorts nightlies. Their versions can go down, or belong to several series."""
+    """Return a key that sorts nightlies by date, since their versions can go down, or belong to several series."""
     order = version_order(version)
     return order.built, order
 
 
 def newest_first(versions: Collection[str]) -> list[str]:
-    """By the day on which they were built, if all tell that, and else by version."""
+    """Sort versions newest first: by build date if all have one, and else by version."""
     if all(map(date_of, versions)):
         return sorted(versions, key=build_order, reverse=True)
     return sorted(versions, key=version_order, reverse=True)
 
 
 def series_of(version: str) -> tuple[int, ...]:
-    """Its major and minor version."""
+    """Return a version's major and minor numbers."""
     return numbers_in(version)[:2]
 
 
@@ -2321,12 +2329,12 @@ def is_prerelease(version: str) -> bool:
 
 
 def is_release(version: str) -> bool:
-    """Not a nightly, nor a night's build of a release branch."""
+    """Return whether a version is a release: neither a nightly, nor a night's build of a release branch."""
     return not is_prerelease(version) and date_of(version) is None
 
 
 def version_matches(wanted: str, version: str) -> bool:
-    """As `==` does: a version without a local part stands for any."""
+    """Return whether a version matches the wanted one as `==` does: one without a local part stands for any."""
     if wanted == version:  # which spares `status` an import
         return True
     accepted = (parse_version(version), parse_version(public_part(version)))
@@ -2342,7 +2350,7 @@ _ONLY_FOR_AN_EXTRA = re.compile(r"""; *extra *== *["'][\w.-]+["']$""")
 
 
 def canonical(name: str) -> str:
-    """A distribution's name as indexes spell it."""
+    """Return a distribution's name as indexes spell it."""
     return re.sub(r"[-_.]+", "-", name).lower()
 
 
@@ -2365,7 +2373,7 @@ def required_name(requirement: Requirement | str) -> str:
 
 
 def leading_name(line: str) -> str:
-    """As `required_name`, but quick, and for a line that may be no requirement."""
+    """Return the name that a line starts with. Unlike `required_name`, this is quick, and takes any line."""
     return canonical(_NAME_AT_START.findall(line)[0])
 
 
@@ -2380,7 +2388,7 @@ def is_pinned(requirement: Requirement) -> bool:
 
 
 def pinned_version(requirement: Requirement) -> str | None:
-    """The version after `==`."""
+    """Return the version after a requirement's `==`, if it has one."""
     return first(clause.version for clause in requirement.specifier if clause.operator == "==")
 
 
@@ -2397,7 +2405,7 @@ def walk_requirements(
 
 
 def requirements_file_entries(text: str) -> list[str]:
-    """As pip reads them: without comments, and with continued lines joined."""
+    """Return a requirements file's entries as pip reads them: without comments, and with continued lines joined."""
     lines = [_TRAILING_COMMENT.sub("", line) for line in content_lines(text)]
     return content_lines("\n".join(lines).replace("\\\n", " "))
 
@@ -2427,11 +2435,11 @@ class Metadata:
         self._message = _parse_headers(headers + blank_line)
 
     def values(self, name: str) -> list[str]:
-        """Every header of that name, each on one line."""
+        """Return the value of every header of that name, each on one line."""
         return [" ".join(value.split()) for value in self._message.get_all(name, [])]
 
     def requirements(self, markers: Markers, extras: Collection[str] = ()) -> list[Requirement]:
-        """Those that apply to an interpreter, with their markers taken off."""
+        """Return the requirements that apply to an interpreter, with their markers taken off."""
         environments = [{**markers, "extra": extra} for extra in ("", *extras)]
         found = []
         for text in self.values("Requires-Dist"):
@@ -2445,7 +2453,7 @@ class Metadata:
         return found
 
     def rewritten(self, replacements: Mapping[str, Sequence[str]]) -> str:
-        """The file, with other values for some headers."""
+        """Return the file's text, with other values for some headers."""
         changed = {name: values for name, values in replacements.items() if list(values) != self.values(name)}
         replaced = {name.lower(): values for name, values in changed.items()}
         lines = []
@@ -2461,7 +2469,7 @@ class Metadata:
 
 
 def version_file_value(text: str, name: str) -> str | None:
-    """A string that `version.py` assigns. The file is matched, never run."""
+    """Return the string that a `version.py` assigns to a name. The file is matched, never run."""
     assignment = rf"""
         ^ [ \t]* {name} [ \t]*
         ( : [^=\n]* )?    # a type annotation
@@ -2529,12 +2537,15 @@ def _stored_fields(record: type) -> list[_StoredField]:
 
 @cache
 def _is_row_of_numbers(record: type) -> bool:
-    """Tens of thousands of these are stored, so their values are neither converted nor checked."""
+    """Return whether a record is stored as a row of numbers.
+
+    Tens of thousands of those are stored, so their values are neither converted nor checked.
+    """
     return record in _ROW_RECORDS and all(field.kind in (int, bool) for field in _stored_fields(record))
 
 
 def encode(value: Any) -> Any:
-    """A value as JSON holds it."""
+    """Return a value in the form that JSON holds."""
     record: type = type(value)
     if isinstance(value, dict):
         return {key: encode(item) for key, item in value.items()}
@@ -2549,7 +2560,7 @@ def encode(value: Any) -> Any:
 
 
 def decode(value: Any, kind: Any) -> Any:
-    """The value of that type which JSON holds. Raises TypeError, ValueError or LookupError if it holds none."""
+    """Return a JSON value as that type. Raise TypeError, ValueError or LookupError if it does not fit."""
     origin = typing.get_origin(kind)
     arguments = typing.get_args(kind)
     if type(None) in arguments:
@@ -2613,7 +2624,7 @@ class Format(Generic[T]):
         write_atomically(path, self.dump(value))
 
     def read(self, path: Path) -> T | None:
-        """The file's value, or None if there is no such file."""
+        """Return the file's value, or None if there is no such file."""
         try:
             content = json.loads(read_existing_text(path))
             if checked(content["format"], int) > self.version:
@@ -2625,7 +2636,7 @@ class Format(Generic[T]):
             raise DamagedFile(f"the {self.name} {path} is damaged", "Delete it, and run again.") from None
 
     def read_if_intact(self, path: Path) -> T | None:
-        """For files that can be made again: a damaged one counts as missing."""
+        """Read a file that can be made again, treating a damaged one as missing."""
         try:
             return self.read(path)
         except DamagedFile:
@@ -2662,7 +2673,7 @@ class Wheel(NamedTuple):
 
     @staticmethod
     def at(link: str, index: str | None = None) -> Wheel | None:
-        """The wheel that a link leads to, or None if it leads to something else."""
+        """Return the wheel that a link leads to, or None if it leads to something else."""
         parts = urlsplit(link)
         filename = unquote(name_of(parts.path))
         if len(filename) > _LONGEST_FILE_NAME:
@@ -2679,7 +2690,7 @@ class Wheel(NamedTuple):
         return Wheel(filename, url, sha256, index and public_url(index))
 
     def is_same_as(self, other: Wheel) -> bool:
-        """Return whether both are one file. A name may be used again: on another index, or for a new upload."""
+        """Return whether two wheels are one file. A name may be used again: on another index, or for a new upload."""
         if self.filename != other.filename:
             return False
         if self.sha256 and other.sha256:
@@ -2720,7 +2731,7 @@ class Wheel(NamedTuple):
 
     @property
     def is_nightly(self) -> bool:
-        """Was it built from upstream's nightly branch?"""
+        """Whether the wheel was built from upstream's nightly branch."""
         return ".dev" in self.version
 
 
@@ -2740,7 +2751,7 @@ class Build(NamedTuple):
 
     @property
     def main_wheel(self) -> Wheel:
-        """The one that names the build."""
+        """The wheel that names the build."""
         return self.wheels[0]
 
     @property
@@ -2762,7 +2773,7 @@ class Build(NamedTuple):
         return all(map(Wheel.is_same_as, self.wheels, other.wheels))
 
     def has_content_of(self, other: Build) -> bool:
-        """Return whether both also give a venv the same."""
+        """Return whether both builds have the same binaries, and also give a venv the same packages."""
 
         def additions(build: Build) -> object:
             return [wheel.sha256 for wheel in build.companions], build.extras, build.registered_version
@@ -2770,7 +2781,7 @@ class Build(NamedTuple):
         return self.has_binaries_of(other) and additions(self) == additions(other)
 
     def pin_flags(self) -> list[str]:
-        """The flags that ask for this very wheel."""
+        """Return the flags that ask for exactly this build's wheel."""
         wheel = self.main_wheel
         if wheel.listed_on:
             flags = ["--wheel-version", wheel.version]
@@ -2868,7 +2879,7 @@ class Overlay(NamedTuple):
     node: str | None = None  # the machine that chose them
 
     def if_among(self, placed: Mapping[str, PlacedFile]) -> Overlay:
-        """An empty one, if any of its files is not."""
+        """Return this overlay if all its files are among the placed ones, and else an empty one."""
         if all(path in placed and placed[path].has(fingerprint) for path, fingerprint in self.files.items()):
             return self
         return Overlay()
@@ -2917,12 +2928,12 @@ class Receipt(NamedTuple):
 
     @property
     def builds_with_commits(self) -> list[Build]:
-        """Those builds and the cleaned one. A build that was salvaged has no commit, and is left out."""
+        """`builds` and the cleaned build, except any that was salvaged and so has no commit."""
         return [build for build in (*self.builds, self.cleaned) if build and build.commit]
 
     @property
     def users_last_change(self) -> PastChange | None:
-        """What `rollback` undoes."""
+        """The change that `rollback` undoes."""
         if self.previous and self.previous.by_hook:
             return self.before_hooks
         return self.previous
@@ -2956,7 +2967,7 @@ class PinnedSource(NamedTuple):
 
 
 def read_manifest(path: Path) -> dict[str, PinnedSource]:
-    """The sources that a manifest pins, by their keys."""
+    """Return the sources that a manifest pins, by their keys."""
     try:
         content = json.loads(read_existing_text(path))
         if checked(content["schema_version"], int) > _MANIFEST_VERSION:
@@ -2972,7 +2983,7 @@ def read_manifest(path: Path) -> dict[str, PinnedSource]:
 
 
 def manifest_text(sources: Mapping[str, PinnedSource]) -> str:
-    """A manifest, in the same bytes as TheRock's generator writes."""
+    """Return a manifest's text, byte for byte as TheRock's generator writes it."""
     content: Json = {"schema_version": _MANIFEST_VERSION}
     for key, source in sources.items():
         content[key] = encode(source)
@@ -3000,7 +3011,7 @@ _SLASH_BEFORE_DRIVE = re.compile(r"^/(?=\w:)")
 
 
 def _path_with_server(file_url: str) -> str:
-    """The URL's path, still quoted. That of a Windows share starts with `//server`."""
+    """Return a file URL's path, still quoted. That of a Windows share starts with `//server`."""
     parts = urlsplit(file_url)
     if HOST is WINDOWS and parts.netloc not in ("", "localhost"):
         return f"//{parts.netloc}{parts.path}"
@@ -3029,7 +3040,7 @@ def _is_usable_url(url: str) -> bool:
 
 
 def as_url(location: str) -> str:
-    """A URL that we can fetch, from a URL or a path that the user gave."""
+    """Return a URL that we can fetch, for a URL or a path that the user gave."""
     location = location.strip()
     redacted = redact_argument(location)
     if "://" not in location and redacted == location:
@@ -3043,7 +3054,7 @@ def as_url(location: str) -> str:
 
 
 def folder_url(url: str, *names: str) -> str:
-    """The URL of a folder at or below that one. It ends in a slash, and keeps any query."""
+    """Return the URL of a folder at or below that one. It ends in a slash, and keeps any query."""
     parts = urlsplit(url)
     path = "/".join([parts.path.rstrip("/"), *names, ""])
     return parts._replace(path=path).geturl()
@@ -3071,7 +3082,7 @@ _CONSTRAINT_KEY = re.compile(r"^[ \t]*constraint[ \t]*[=:]", re.MULTILINE | re.I
 
 
 def without_our_constraint(config: str) -> str:
-    """A pip.conf as it was before `with_our_constraint`."""
+    """Return a pip.conf's text as it was before `with_our_constraint`."""
     if config and not config.endswith("\n"):
         return without_our_constraint(config + "\n")[:-1]
     for addition in (_OUR_SECTION, _OUR_LINE, _OUR_WORD):
@@ -3080,7 +3091,7 @@ def without_our_constraint(config: str) -> str:
 
 
 def with_our_constraint(config: str, venv: Path) -> str:
-    """A pip.conf that names the venv's constraints as well. It is edited as text, to keep its comments."""
+    """Return a pip.conf's text with the venv's constraints file added. It is edited as text, to keep its comments."""
     if config and not config.endswith("\n"):
         return with_our_constraint(config + "\n", venv)[:-1]
     config = without_our_constraint(config)
@@ -3100,7 +3111,7 @@ def with_our_constraint(config: str, venv: Path) -> str:
 
 
 def _pip_config_files(venv: Path) -> list[Path]:
-    """The files that pip reads for that venv. Later ones win."""
+    """Return the config files that pip reads for that venv. Later ones win."""
     chosen = os.environ.get("PIP_CONFIG_FILE", "")
     if chosen == os.devnull:
         return []
@@ -3115,7 +3126,7 @@ def _pip_config_files(venv: Path) -> list[Path]:
 
 
 def _read_pip_config(path: Path) -> dict[str, dict[str, str]]:
-    """The settings in each section of one file, apart from our own constraint."""
+    """Return the settings in each section of one pip config file, apart from our own constraint."""
     import configparser
     import locale
 
@@ -3182,7 +3193,7 @@ class PipSettings(NamedTuple):
         return [self.main_index, *map(as_url, self.words("extra-index-url"))]
 
     def ca_bundles(self) -> list[str]:
-        """The certificates that the user has given to pip."""
+        """Return the CA bundles that the user has given to pip."""
         bundles = (self.get("cert"), variable("REQUESTS_CA_BUNDLE"), variable("CURL_CA_BUNDLE"))
         return unique(os.path.expanduser(bundle) for bundle in bundles if bundle)
 
@@ -3194,7 +3205,7 @@ _NETRC_MACRO = re.compile(r"^[ \t]*macdef\b.*(\n.*\S.*)*", re.MULTILINE)  # it e
 
 
 def _parse_netrc(text: str) -> dict[str, str]:
-    """`user:password` for each host. The `default` entry names no host, so it goes to none."""
+    """Return `user:password` for each host of a netrc. The `default` entry names no host, so it goes to none."""
     import netrc
 
     # Its constructor takes only a path, and would stumble over a byte-order mark. Some
@@ -3245,7 +3256,7 @@ class _Credentials:
         return parts._replace(netloc=host).geturl()
 
     def header_for(self, url: str) -> str | None:
-        """The value of the Authorization header."""
+        """Return the value of the Authorization header for a URL, or None if its host has no login."""
         import base64
 
         parts = urlsplit(url)
@@ -3314,7 +3325,10 @@ class _TlsSettings:
         return self._checking
 
     def add_pips_roots(self) -> None:
-        """python.org's Python for macOS has no roots of its own. pip brings certifi's, and reads the keychain."""
+        """Trust the root certificates that pip trusts: certifi's and, on macOS, the keychain's.
+
+        python.org's Python for macOS has none of its own.
+        """
         import ssl
 
         if HOST is MACOS:
@@ -3363,7 +3377,7 @@ class NotFound(HttpError):
 
 
 def _requested_pause(response: HTTPResponse) -> float:
-    """The seconds in Retry-After, which may also hold a date."""
+    """Return the seconds to wait according to Retry-After, which may also hold a date."""
     from email.utils import mktime_tz, parsedate_tz
 
     text = response.headers.get("Retry-After", "").strip()
@@ -3425,7 +3439,7 @@ def network_errors(url: str) -> Iterator[None]:
 
 
 def full_size(response: HTTPResponse) -> int | None:
-    """The size of the whole file, also when the response holds a part of it."""
+    """Return the size of the whole file, even if the response holds only a part of it."""
     header = "Content-Length"
     if response.status == 206:
         header = "Content-Range"
@@ -3465,7 +3479,7 @@ class _PacedReader(io.RawIOBase):
 
 
 def _paced_handler(timeout: float, tls: SSLContext | None) -> BaseHandler:
-    """urllib's handler for http and https, with responses that are read through a PacedReader."""
+    """Return a urllib handler for http and https whose responses are read through a `_PacedReader`."""
     from http import client
     from urllib import request
 
@@ -3494,7 +3508,7 @@ def _paced_handler(timeout: float, tls: SSLContext | None) -> BaseHandler:
 
 
 def _gunzipped(url: str, body: bytes) -> bytes:
-    """Some proxies compress a page although we do not ask for that."""
+    """Decompress a page if it is gzipped, as some proxies send it although we do not ask for that."""
     if not body.startswith(_GZIP_MARK):
         return body
     inflater = zlib.decompressobj(zlib.MAX_WBITS + 16)
@@ -3547,7 +3561,7 @@ class Http:
         return proxy
 
     def _opener(self, url: str) -> OpenerDirector:
-        """A bare opener, which follows no redirect and raises for no status."""
+        """Return a bare opener, which follows no redirect and raises for no status."""
         from urllib import request
 
         opener = request.OpenerDirector()
@@ -3590,7 +3604,7 @@ class Http:
         return self._request(url, headers)
 
     def open(self, url: str, headers: Mapping[str, str] | None = None) -> HTTPResponse:
-        """One try at a GET, following redirects."""
+        """Try a GET once, following redirects."""
         if self.offline and not is_file_url(url):
             raise Error(f"{url} is not in the cache", RUN_ONLINE_ADVICE)
         for _ in range(_REDIRECTS):
@@ -3642,7 +3656,7 @@ class Http:
         return page
 
     def has_access_to(self, index: str) -> bool:
-        """Has its host shown us a page, or does it show the index's own?"""
+        """Return whether the index's host has served us a page, trying the index's own if it has not yet."""
         if urlsplit(index).netloc not in self._hosts_read:
             with contextlib.suppress(HttpError):
                 self.page(folder_url(index))
@@ -3667,7 +3681,7 @@ class Http:
             return _Page(decode_text(_gunzipped(url, bytes(body))), url)
 
     def links(self, index: str, *folders: str) -> list[str]:
-        """The links on a page below an index. A missing page has none, and some mirrors give a bare 403 for that."""
+        """Return the links on a page below an index, or none if it is missing. Some mirrors answer a bare 403 then."""
         try:
             return _links_in(self.page(folder_url(index, *folders)))
         except HttpError as error:
@@ -3687,7 +3701,7 @@ _SIGN_IN_PATH = re.compile(r"/(login|sign[_-]?in|sso|saml2?|oauth2?)\b", re.IGNO
 
 
 class _Tag(NamedTuple):
-    """Only what we read of it is kept, as a page can have millions of attributes."""
+    """An HTML start tag. Only what we read of it is kept, as a page can have millions of attributes."""
 
     name: str
     href: str | None
@@ -3700,7 +3714,7 @@ def _not_an_index_error(page: _Page, reason: str) -> HttpError:
 
 
 def _tags_in(page: _Page) -> list[_Tag]:
-    """The start tags of a page."""
+    """Return the start tags of a page."""
     from html.parser import HTMLParser
 
     tags = []
@@ -3762,7 +3776,7 @@ def _html_links(page: _Page) -> Iterator[str | None]:
 
 
 def _json_links(page: _Page) -> Iterator[str | None]:
-    """The links of a page in the simple API's JSON form."""
+    """Yield the links of a page in the simple API's JSON form."""
     if sum(map(page.text.count, "{[,")) > _TAG_LIMIT:
         raise _not_an_index_error(page, f"it has more than {_TAG_LIMIT:,} values")
     try:
@@ -3782,7 +3796,7 @@ def _json_links(page: _Page) -> Iterator[str | None]:
 
 
 def _links_in(page: _Page) -> list[str]:
-    """The absolute links of a simple-index page, without yanked files and foreign schemes."""
+    """Return the absolute links of a simple-index page, without yanked files and foreign schemes."""
     if _JSON_START.match(page.text):
         links = _json_links(page)
     else:
@@ -3792,7 +3806,7 @@ def _links_in(page: _Page) -> list[str]:
 
 
 def wheels_among(links: Iterable[str], index: str, name: str) -> list[Wheel]:
-    """Those of an index's links that lead to a wheel of that distribution."""
+    """Return the wheels of that distribution that an index's links lead to."""
     wheels = (Wheel.at(link, index) for link in links)
     return [wheel for wheel in wheels if wheel and wheel.name == name]
 
@@ -3816,7 +3830,7 @@ class Mirror:
 
     @cached_property
     def variants(self) -> list[Variant]:
-        """Those that are listed, highest first. The listing mixes them with the names of packages."""
+        """The variants that the mirror lists, highest first. Its listing mixes them with the names of packages."""
         found = set()
         for link in _links_in(self.http.page(folder_url(self.url))):
             folder = urlsplit(link).path.removesuffix("/index.html").removesuffix("/")
@@ -3831,7 +3845,7 @@ class Mirror:
         return [wheel for wheel in wheels_among(links, folder_url(self.url, str(variant)), self.name) if wheel.date]
 
     def wheels_by_variant(self, variants: Sequence[Variant]) -> dict[Variant, list[Wheel]]:
-        """Each variant's dated wheels. The pages are read in parallel, and once."""
+        """Return each variant's dated wheels. The pages are read in parallel, and only once."""
         for variant in variants:
             if variant not in self._pages:
                 self._pages[variant] = Task(partial(self._read, variant))
@@ -3841,7 +3855,7 @@ class Mirror:
         return self.wheels_by_variant([variant])[variant]
 
     def current_variants(self, kind: Variant) -> list[Variant]:
-        """The variants of a kind that are still being built, highest first."""
+        """Return the variants of a kind that are still being built, highest first."""
         candidates = list(filter(kind.covers, self.variants))
         pages = self.wheels_by_variant([CPU, *candidates])
         newest = max(map(last_date, pages.values()))
@@ -3862,7 +3876,7 @@ class Mirror:
         return True
 
     def no_variant_error(self, wanted: Variant) -> Error:
-        """The error for a variant that has no builds here. It names those that have."""
+        """Return the error for a variant that has no builds here. It names those that have."""
         try:
             pages = self.wheels_by_variant(self.variants[::-1])
         except NotFound as error:
@@ -3913,7 +3927,7 @@ def _remote_version_of(response: HTTPResponse) -> _RemoteVersion:
 
 
 def _urls_for(link: str, index: str | None) -> list[str]:
-    """Where to look for a file that an index lists, in order.
+    """Return the URLs to try, in order, for a file that an index lists.
 
     A mirror often copies pages whose links lead to the original's hosts, or to paths from its root.
     """
@@ -3930,12 +3944,15 @@ def _urls_for(link: str, index: str | None) -> list[str]:
 
 
 def _is_pytorch_host(url: str) -> bool:
-    """Is it on one of the hosts that a mirror stands in for?"""
+    """Return whether a URL is on one of the hosts that a mirror stands in for."""
     return f".{urlsplit(url).hostname}".endswith(f".{MIRRORED_DOMAIN}")
 
 
 def _is_worth_another_url(error: HttpError, url: str, other: str) -> bool:
-    """A host that says that it has no such file, or wants a login, is believed unless it is a mirror's."""
+    """Return whether to try the other URL after that error.
+
+    A host that says that it has no such file, or wants a login, is believed unless it is a mirror's.
+    """
     is_mirrors = _is_pytorch_host(other) or urlsplit(url).netloc == urlsplit(other).netloc
     return is_mirrors or error.status not in (401, 404, 410)
 
@@ -3961,7 +3978,7 @@ class _RemoteFile(NamedTuple):
         return self.http.open(self.url, {"Range": wanted, "If-Range": self.remote_version.validator or ""})
 
     def is_part_from(self, response: HTTPResponse, start: int) -> bool:
-        """Is this the same file from that offset? Servers may ignore If-Range."""
+        """Return whether a response holds this same file from that offset. Servers may ignore If-Range."""
         offset = first_number_in(response.headers.get("Content-Range", ""))
         return response.status == 206 and offset == start and _remote_version_of(response) == self.remote_version
 
@@ -4036,7 +4053,7 @@ class _Download:
         return min(self.path.stat().st_size, self.remote_version.size - 1)
 
     def _connect(self) -> tuple[HTTPResponse, int]:
-        """A response, and the offset at which it starts."""
+        """Request the file, resuming if possible. Return the response, and the offset at which it starts."""
         start = self._resumable_size()
         if not start:
             return self.http.open(self.url), 0
@@ -4127,7 +4144,7 @@ class _RangeReader:
         return self._blocks[offset][start - offset : end - offset]
 
     def _block_with(self, start: int, end: int) -> int:
-        """The offset of a block that covers those bytes. It is fetched if need be."""
+        """Return the offset of a block that covers those bytes, fetching it if need be."""
         for offset, block in self._blocks.items():
             if offset <= start and end <= offset + len(block):
                 return offset
@@ -4141,7 +4158,7 @@ class _RangeReader:
         return offset
 
     def matches(self, path: Path) -> bool:
-        """Is what was read ahead what arrived in the end? Only then does the hash cover it."""
+        """Return whether the parts read ahead match the downloaded file. Only then does its hash cover them."""
         with path.open("rb") as file:
             for offset, block in self._blocks.items():
                 file.seek(offset)
@@ -4263,7 +4280,7 @@ class _PackedMember(NamedTuple):
 
 
 def _checked_member(info: ZipInfo, data_end: int) -> _PackedMember:
-    """A record of the zip's directory, provided that it is safe to unpack."""
+    """Return the member that a record of the zip's directory describes. Raise ValueError if it is unsafe to unpack."""
     name = info.orig_filename  # `filename` has been tidied, which would hide what is wrong with it
     mode = info.external_attr >> 16
     if not 0 <= info.header_offset <= data_end - info.compress_size:
@@ -4285,7 +4302,7 @@ def _checked_member(info: ZipInfo, data_end: int) -> _PackedMember:
 
 
 def _list_members(archive: IO[bytes] | _RangeReader) -> list[_PackedMember]:
-    """The archive's files in stored order, provided that all of them are safe to unpack."""
+    """Return the archive's files in stored order. Raise ValueError if any is unsafe to unpack."""
     import zipfile
 
     try:
@@ -4338,7 +4355,7 @@ class _MemberReader:
                 data = inflater.unconsumed_tail
 
     def content(self, packed: _PackedMember) -> Iterator[bytes]:
-        """A member's content in pieces of bounded size, checked against the directory."""
+        """Yield a member's content in pieces of bounded size, and check it against the zip's directory."""
         size = 0
         crc = 0
         for piece in self._pieces(packed):
@@ -4365,7 +4382,7 @@ class _WheelContents(NamedTuple):
 
 
 def _read_contents(wheel: Wheel, archive: IO[bytes] | _RangeReader) -> _WheelContents:
-    """A wheel's members, and the few texts that describe it."""
+    """Read a wheel's list of members, and the few texts that describe it."""
     with _archive_errors(wheel):
         members = _list_members(archive)
         describing = {}
@@ -4395,7 +4412,7 @@ _BIG_MEMBER = 32 * MB  # packed; can take as long as all the others together
 
 
 def _batches_of(members: Sequence[_PackedMember]) -> list[list[_PackedMember]]:
-    """The work for the unpacking threads, in the order in which to start it.
+    """Split the members into batches for the unpacking threads, in the order in which to start them.
 
     The small members make one batch: more threads would only compete for the interpreter.
     The big ones follow, and then the others in the order of their arrival.
@@ -4407,7 +4424,7 @@ def _batches_of(members: Sequence[_PackedMember]) -> list[list[_PackedMember]]:
 
 
 def _write_member(path: str, pieces: Iterable[bytes], executable: bool, stamp: int) -> None:
-    """Without a file object, which costs as much as a small member's inflating."""
+    """Write a member to a new file. No file object is used, as one costs as much as inflating a small member."""
     flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
     mode = 0o666
     if executable:
@@ -4507,11 +4524,11 @@ class WheelInfo(NamedTuple):
         return Metadata(self.texts["METADATA"])
 
     def version_value(self, name: str) -> str | None:
-        """A string that its `version.py` assigns."""
+        """Return the string that the wheel's `version.py` assigns to a name."""
         return version_file_value(self.texts.get(f"{self.wheel.name}/version.py", ""), name)
 
     def git_version(self) -> str:
-        """The commit that a wheel was built from."""
+        """Return the commit that the wheel was built from."""
         wheel = self.wheel
         git_version = self.version_value("git_version")
         if not git_version or not re.fullmatch(SHA, git_version):
@@ -4537,7 +4554,7 @@ class _PendingEntry:
         return self._task is not None
 
     def start(self, wanted: Collection[str] = ()) -> Task[None]:
-        """Only the first call counts."""
+        """Start finishing the download, and return that task. Only the first call's `wanted` counts."""
         if self._task is None:
             self._task = Task(partial(self._finish, wanted))
         return self._task
@@ -4592,7 +4609,7 @@ class Entry:
 
     @property
     def variant(self) -> Variant:
-        """From the wheel's name or, since PyPI allows no local part there, from `version.py`."""
+        """The variant in the wheel's name or, since PyPI allows no local part there, in its `version.py`."""
         inner_version = self.description.version_value("__version__") or ""
         return self.wheel.variant or Variant.of_version(inner_version) or CPU
 
@@ -4608,7 +4625,7 @@ class Entry:
             os.utime(self.folder / _ENTRY_FILE)
 
     def wait(self) -> None:
-        """Until it has arrived."""
+        """Wait until any pending download has ended, and the entry is in its folder."""
         if self.pending:
             self.pending.start().result()
 
@@ -4619,7 +4636,7 @@ class Entry:
         return os.path.lexists(join(self.files, name))
 
     def is_readable(self) -> bool:
-        """Can its members be listed? That takes the list or the archive."""
+        """Return whether the entry's members can be listed, which takes the stored list or the archive."""
         if (self.folder / _MEMBERS_FILE).exists() and not starts_with_zeros(self.folder / _MEMBERS_FILE):
             return True
         try:
@@ -4628,7 +4645,10 @@ class Entry:
             return False
 
     def is_intact(self, name: str, compare_content: bool) -> bool:
-        """Is that member's file as it was unpacked? Without `compare_content`, its size and time are trusted."""
+        """Return whether a member's file is as it was unpacked.
+
+        Without `compare_content`, its size and time are trusted.
+        """
         member = self.members[name]
         path = join(self.files, name)
         status = lstat(path)
@@ -4658,7 +4678,10 @@ class Cache:
         self.root = Cache.home() / _CACHE_LAYOUT
 
     def lock(self, name: str) -> Lock:
-        """All writing to the cache starts with a lock."""
+        """Return the cache's lock of that name.
+
+        All writing to the cache starts with a lock, so a cache that is not writable is reported here.
+        """
         try:
             return Lock(self.root / "locks" / name)
         except OSError as error:
@@ -4687,7 +4710,7 @@ class Cache:
         return first(entry for entry in entries if entry.wheel.is_same_as(wheel))
 
     def key_for(self, wheel: Wheel) -> str:
-        """The name of the entry that has, or will have, that wheel."""
+        """Return the name of the entry that has, or will have, that wheel."""
         if entry := self.find(wheel):
             return entry.key
         origin = wheel.sha256 or wheel.listed_on or wheel.url
@@ -4698,7 +4721,7 @@ class Cache:
         return self.root / "compiled" / short_hash(str(git_dir)) / self.key_for(wheel)
 
     def source_commit(self, git_version: str) -> str | None:
-        """The source commit behind a wheel's `git_version`, if it has been looked up before."""
+        """Return the source commit behind a wheel's `git_version`, if it has been looked up before."""
         commit = read_text(self.root / "commits" / git_version)
         if not re.fullmatch(SHA, commit):
             return None
@@ -4714,7 +4737,7 @@ class Cache:
             write_atomically(path, text)
 
     def users(self) -> dict[str, list[str]]:
-        """The trees that claim each entry."""
+        """Return the trees that claim each entry."""
         users: dict[str, list[str]] = {}
         for path in sorted(self.root.glob("trees/*.json")):
             claim = _CLAIM_FORMAT.read_if_intact(path)
@@ -4780,7 +4803,7 @@ class Cache:
 
     @contextlib.contextmanager
     def scratch(self) -> Iterator[Path]:
-        """An empty folder for a while. If we are killed, the next run takes it over or sweeps it."""
+        """Yield an empty temporary folder. If we are killed, the next run takes it over or deletes it."""
         for number in itertools.count():
             folder = self.root / "scratch" / f"scratch-{number}"
             with self.lock(folder.name) as lock:
@@ -4865,7 +4888,7 @@ class CachedBuild(NamedTuple):
             entry.wait()
 
     def as_stored(self) -> Build:
-        """The build with its wheels as the cache has them: once they have arrived, with hashes and no secrets."""
+        """Return the build with its wheels as the cache has them: once they have arrived, with hashes, no secrets."""
         return self.build._replace(
             wheels=tuple(entry.wheel for entry in self.entries),
             companions=tuple(entry.wheel for entry in self.companion_entries),
@@ -4880,7 +4903,10 @@ def _verified_sha256(wheel: Wheel, download: _Download) -> str:
 
 
 def _describe_download(wheel: Wheel, download: _Download) -> tuple[_WheelContents, _RangeReader | None]:
-    """What the wheel holds: read ahead if that is possible and worth it, else once it has arrived."""
+    """Return a wheel's contents, and the reader that read them ahead, if any.
+
+    They are read ahead if that is possible and worth it, and else once the wheel has arrived.
+    """
     download.wait_for(1)
     if download.remote.is_worth_reading_ahead:
         reader = _RangeReader(download.remote)
@@ -4897,7 +4923,10 @@ def _describe_download(wheel: Wheel, download: _Download) -> tuple[_WheelContent
 
 @contextlib.contextmanager
 def _discarding_on_failure(folder: Path) -> Iterator[None]:
-    """A download that was cut short is kept, to be resumed. A bad one is not, nor one that filled the disk."""
+    """Clean up a download's folder if the block fails.
+
+    A download that was cut short is kept, to be resumed. A bad one is not, nor one that filled the disk.
+    """
     try:
         yield
     except (BadWheel, OSError):
@@ -4930,13 +4959,13 @@ class Fetcher:
         self._stop = threading.Event()
 
     def fetch(self, wheel: Wheel) -> Entry:
-        """The wheel's entry, as soon as it is described. `unpack` gets its files, and `Entry.wait` waits for them."""
+        """Return the wheel's entry as soon as it is described. `unpack` gets its files; `Entry.wait` waits for them."""
         if wheel not in self._entries:
             self._entries[wheel] = self._load_or_download(wheel)
         return self._entries[wheel]
 
     def describe(self, wheel: Wheel) -> WheelInfo:
-        """What a wheel says of itself. Of a large one, only the parts that say it are downloaded."""
+        """Return what a wheel says of itself. Of a large one, only the parts that say it are downloaded."""
         if wheel not in self._descriptions:
             self._descriptions[wheel] = self._peek(wheel) or self._describe_whole(wheel)
         return self._descriptions[wheel]
@@ -5066,7 +5095,7 @@ class Fetcher:
         _ENTRY_FORMAT.write(entry.folder / _ENTRY_FILE, entry.record._replace(size=size))
 
     def intact_archive(self, entry: Entry) -> Path:
-        """The wheel itself, for an installer."""
+        """Return the path of the wheel file, for an installer. A missing or damaged one is downloaded again."""
         entry.wait()
         if not entry.pending:
             with self._locked(entry.key, entry.wheel):
@@ -5118,7 +5147,7 @@ _GIT_SETTINGS = (
     # Maintenance would outlive the command that starts it.
     ("gc.auto", "0"),
     ("maintenance.auto", "false"),
-    # This would change more than our undoing puts back.
+    # This would change more than our rollback puts back.
     ("submodule.recurse", "false"),
     # These keep the output as we parse it.
     ("diff.autoRefreshIndex", "true"),
@@ -5143,7 +5172,7 @@ class Change(NamedTuple):
 
     @staticmethod
     def parse(record: str) -> Change:
-        """From the raw form, `:old_mode new_mode old_object new_object status`."""
+        """Parse a record of git's raw diff format, `:old_mode new_mode old_object new_object status`."""
         old_mode, new_mode, old_object, new_object, status = record.removeprefix(":").split()
         old = f"{old_mode} {old_object}"
         new = f"{new_mode} {new_object}"
@@ -5159,7 +5188,7 @@ class Change(NamedTuple):
 
 
 def _git_environment(settings: Sequence[_Setting]) -> dict[str, str]:
-    """Settings go through the environment, where other users and the log do not see a password."""
+    """Return the variables to run git with. Settings go there, so that other users and the log see no password."""
     defaults = {
         "GIT_HTTP_LOW_SPEED_LIMIT": "1",
         "GIT_HTTP_LOW_SPEED_TIME": f"{4 * network_timeout() + 1:.0f}",
@@ -5180,7 +5209,7 @@ def _git_environment(settings: Sequence[_Setting]) -> dict[str, str]:
 
 
 def _subjects_in(log_text: str) -> dict[str, str]:
-    """Each commit's subject, from `--pretty=oneline`."""
+    """Return each commit's subject, from the output of `--pretty=oneline`."""
     subjects = {}
     for line in filter(None, log_text.split("\n")):
         commit, _, subject = line.partition(" ")
@@ -5218,12 +5247,12 @@ class Git:
         folder: Path | None = None,
         inherit: Sequence[Lock] = (),
     ) -> Git:
-        """The same git, with more settings, variables and locks to hold, or in another folder."""
+        """Return a copy of this `Git` with more settings, variables and locks to hold, or in another folder."""
         env = {**self._own_env, **(env or {})}
         return Git(self.log, folder or self.folder, [*self._settings, *settings], env, [*self._inherit, *inherit])
 
     def settings_against_hooks(self) -> list[_Setting]:
-        """From git 2.54 on, the config can define hooks too."""
+        """Return the settings that turn off all hooks, including those that the config can define from git 2.54 on."""
         names = [key.removesuffix(".command") for key, _ in self.config(r"^hook\..*\.command$")]
         return [("core.hooksPath", os.devnull), *((f"{name}.enabled", "false") for name in names)]
 
@@ -5259,14 +5288,14 @@ class Git:
         return output.text
 
     def ask(self, *arguments: str) -> str | None:
-        """The answer, or None if git has none."""
+        """Run a command, and return its output, or None if it fails or prints nothing."""
         output = self.attempt(*arguments)
         if not output.ok:
             return None
         return output.text or None
 
     def records(self, command: str, *arguments: str) -> list[str]:
-        """The records, often paths, that a command lists with `-z`."""
+        """Return the records, often paths, that a command lists with `-z`."""
         text = self.run(command, "-z", *arguments, log_output=False)
         return [record for record in text.split("\0") if record]
 
@@ -5281,11 +5310,11 @@ class Git:
         return settings
 
     def first_setting(self, *keys: str) -> str | None:
-        """The value of the first of those keys that is set. A boolean comes as `true` or `false`."""
+        """Return the value of the first of those keys that is set. A boolean comes as `true` or `false`."""
         return first(filter(None, (self.ask("config", "--type=bool-or-str", key) for key in keys)))
 
     def transport_settings(self) -> list[_Setting]:
-        """This clone's own mirrors and credentials, for a scratch repository to use as well."""
+        """Return this clone's own settings for mirrors and credentials, for a scratch repository to use as well."""
         return self.config(_TRANSPORT_SETTINGS, "--local", "--includes")
 
     def head(self) -> Head:
@@ -5301,14 +5330,17 @@ class Git:
         return self.resolve(f"{ref}^{{commit}}")
 
     def commits_at(self, *patterns: str) -> list[str]:
-        """What the refs that match those globs point at."""
+        """Return the commits that the refs matching those globs point at."""
         return self.run("for-each-ref", "--format=%(objectname)", *patterns).split()
 
     def branch_tip(self, branch: str) -> str | None:
         return self.commit_of(f"refs/heads/{branch}")
 
     def subjects(self, *commits: str) -> dict[str, str]:
-        """Of those commits that are here. Unlike cat-file, this does not make a partial clone fetch."""
+        """Return the subject of each of those commits that the clone has.
+
+        Unlike cat-file, this does not make a partial clone fetch.
+        """
         flags = ("--no-walk", "--ignore-missing", "--missing=allow-any", "--pretty=oneline")
         return _subjects_in(self.run("rev-list", *flags, *commits, "--"))
 
@@ -5319,26 +5351,29 @@ class Git:
         return older == newer or self.attempt("merge-base", "--is-ancestor", older, newer).ok
 
     def has_commits_beyond(self, tips: Sequence[str], others: Sequence[str]) -> bool:
-        """Do those tips contain a commit that none of the others contains?"""
+        """Return whether those tips contain a commit that none of the others contains."""
         return bool(self.run("rev-list", "--ignore-missing", "--max-count=1", *tips, "--not", *others, "--"))
 
     def merge_base(self, one: str, other: str) -> str | None:
         return self.ask("merge-base", one, other)
 
     def is_under_head(self, commit: str) -> bool:
-        """A shallow clone hides HEAD's parents from merge-base, so HEAD itself is read too."""
+        """Return whether HEAD contains a commit.
+
+        A shallow clone hides HEAD's parents from merge-base, so HEAD itself is read too.
+        """
         headers = self.run("cat-file", "commit", "HEAD").partition("\n\n")[0]
         return f"parent {commit}" in headers.split("\n") or self.is_ancestor(commit, "HEAD")
 
     def changes(self, *arguments: str) -> dict[str, Change]:
-        """What `git diff` lists for those arguments."""
+        """Return the change to each path that `git diff` lists for those arguments."""
         flags = ("--raw", "--no-abbrev", "--no-renames", "--no-relative")
         records = self.records("diff", *flags, *arguments, "--")
         changes = map(Change.parse, records[::2])
         return dict(zip(records[1::2], changes, strict=True))
 
     def read_files(self, commit: str, paths: Sequence[str]) -> dict[str, str]:
-        """The texts of those of the files that a commit has."""
+        """Return the text of each of those files that the commit has."""
         requests = "".join(f"{commit}:{path}\n" for path in paths)
         answers = io.BytesIO(self.attempt("cat-file", "--batch", stdin=os.fsencode(requests), log_output=False).data)
         texts = {}
@@ -5358,7 +5393,7 @@ class Git:
         return unique(record.partition("\t")[2] for record in self.records("ls-files", "--unmerged"))
 
     def remote_refs(self, url: str, *arguments: str) -> dict[str, str]:
-        """The refs that `git ls-remote` lists, and what they point at."""
+        """Return the refs that `git ls-remote` lists, and what they point at."""
         output = self.attempt("ls-remote", *arguments, log_output=False)
         if not output.ok:
             raise Error(
@@ -5378,7 +5413,7 @@ class Git:
 
     @staticmethod
     def checked_version(log: Log) -> str:
-        """An older git would silently ignore the settings that we give it."""
+        """Return git's version line. Refuse a git that is too old, as it would silently ignore our settings."""
         text = run_child(log, ["git", "--version"]).text
         found = numbers_in(text)[:3]
         if found and found < _OLDEST_GIT:
@@ -5390,7 +5425,7 @@ class Git:
 
     @staticmethod
     def in_new_repository(log: Log, folder: Path, url: str, settings: Sequence[_Setting]) -> Git:
-        """An empty repository whose `origin` is the URL.
+        """Create an empty repository whose `origin` is the URL, and return a `Git` for it.
 
         Shallow and filtered fetches go here: in the user's clone they would change its depth
         and its config for good.
@@ -5470,7 +5505,7 @@ class Tree:
 
     @staticmethod
     def around(log: Log, start: Path, offline: bool = False, settings: Sequence[_Setting] = ()) -> Tree:
-        """The checkout that holds a folder."""
+        """Return the checkout that holds a folder."""
         upstreams = listed(project.upstream for project in PROJECTS)
         remedy = f"Run this in a clone of {upstreams}, or name one with -C."
         found = Git(log, start).attempt("rev-parse", "--show-toplevel", "--absolute-git-dir", "--git-common-dir")
@@ -5519,7 +5554,7 @@ class Tree:
         return bool(copy) and copy == read_text(self.root / COMPILE_COMMANDS)
 
     def relative(self, path: Path) -> str:
-        """A path as it is stored: `root / relative` finds it again after the tree has moved."""
+        """Return a path as it is stored: `root / relative` finds it again after the tree has moved."""
         if path.is_relative_to(self.root):
             return path.relative_to(self.root).as_posix()
         return path.as_posix()
@@ -5530,7 +5565,7 @@ class Tree:
 
     @cached_property
     def has_symlinks(self) -> bool:
-        """Git has found that out when it made the clone."""
+        """Whether the file system has symlinks, as git found when it made the clone."""
         return self.git.ask("config", "--bool", "core.symlinks") != "false"
 
     def fold(self, path: str) -> str:
@@ -5545,14 +5580,14 @@ class Tree:
         return set(paths)
 
     def tracked_now(self) -> set[str]:
-        """The folded paths that git tracks."""
+        """Return the folded paths that git tracks."""
         return self.folded(self.git.records("ls-files"))
 
     def tracked_at(self, commit: str) -> set[str]:
         return self.folded(self.git.records("ls-tree", "-r", "--name-only", commit))
 
     def shallow_ends(self) -> list[str]:
-        """The commits at which a shallow clone's history ends."""
+        """Return the commits at which a shallow clone's history ends."""
         return read_text(self.common_dir / "shallow").split()
 
     def operation_in_progress(self) -> str | None:
@@ -5562,11 +5597,11 @@ class Tree:
         return None
 
     def commits_being_merged(self) -> list[str]:
-        """While a merge waits for the user, the files have these commits, and HEAD does not."""
+        """Return the commits of a merge that waits for the user. The files have them, and HEAD does not."""
         return read_text(self.git_dir / "MERGE_HEAD").split()
 
     def branches_of_other_worktrees(self) -> set[str]:
-        """With those that they are rebasing or bisecting."""
+        """Return the branches that other worktrees are on, or are rebasing or bisecting."""
         refs = []
         for record in self.git.run("worktree", "list", "--porcelain").split("\n\n"):
             facts = dict(line.partition(" ")[::2] for line in record.split("\n"))
@@ -5592,7 +5627,10 @@ class Tree:
         self.require_unlocked_index()
 
     def require_unlocked_index(self) -> None:
-        """A git that is killed leaves its lock files. They do not name their owner, so only the user can remove one."""
+        """Refuse to go on while git's index is locked.
+
+        A git that is killed leaves its lock files. They do not name their owner, so only the user can remove one.
+        """
         index_lock = self.git_dir / "index.lock"
         if index_lock.exists():
             raise Error(
@@ -5601,7 +5639,10 @@ class Tree:
             )
 
     def uncommitted_paths(self) -> list[str]:
-        """Submodules do not count: they lag after every move, and a move leaves them alone."""
+        """Return the tracked paths that have uncommitted changes.
+
+        Submodules do not count: they lag after every move, and a move leaves them alone.
+        """
         flags = ("--porcelain", "--untracked-files=no", "--ignore-submodules=all", "--no-renames")
         return [record[len("XY ") :] for record in self.git.records("status", *flags)]
 
@@ -5617,7 +5658,7 @@ class Tree:
             )
 
     def native_changes(self, commit: str, at: str | None = None) -> dict[str, Change]:
-        """Native sources that differ from a commit: at another one, or else in the files, tracked or new."""
+        """Return the native sources that differ from a commit: in `at`, or else in the files, tracked or new."""
         if self.project.native_sources is None or at == commit:
             return {}
         if at:
@@ -5637,7 +5678,7 @@ class Tree:
         return {**found, **new_files.result()}
 
     def autostashed_changes(self) -> dict[str, Change]:
-        """Native ones. Git runs its hooks before it puts back what its own --autostash has taken away."""
+        """Return the native changes that git's own --autostash holds. Git runs its hooks before it puts them back."""
         for name in _AUTOSTASH_FILES:
             if stash := read_text(self.git_dir / name).strip():
                 return self.native_changes(f"{stash}^", at=stash)
@@ -5649,7 +5690,10 @@ class Tree:
         return dict.fromkeys(filter(self.project.is_native, untracked), addition)
 
     def _submodule_differs(self, path: str, commit: str) -> bool:
-        """Not if it only awaits `git submodule update`, as it does after every move."""
+        """Return whether a submodule differs from the commit's.
+
+        It does not if it only awaits `git submodule update`, as it does after every move.
+        """
         built = self.git.resolve(f"{commit}:{path}")
         if built is None or built != self.git.resolve(f":{path}") or not (self.root / path).is_dir():
             return True
@@ -5657,13 +5701,13 @@ class Tree:
         return submodule.is_ancestor(built, "HEAD")
 
     def remove_stale_bytecode(self, since: str) -> None:
-        """Of the Python files that git has rewritten since HEAD was at that commit."""
+        """Delete the bytecode of the Python files that git has rewritten since HEAD was at that commit."""
         diff = self.git.attempt("diff", "-z", "--name-only", "--no-renames", since, "HEAD", "--", log_output=False)
         changed = [path for path in diff.text.split("\0") if path.endswith(".py")]
         tidy_after(self.root, changed)
 
     def is_copy_of(self, root: str | None) -> bool:
-        """Is there still another checkout at the place where this one's records were written?"""
+        """Return whether another checkout still exists at the place where this one's records were written."""
         if root is None or not os.path.exists(f"{root}/.git"):
             return False
         return not os.path.samefile(root, self.root)
@@ -5718,7 +5762,10 @@ class Tree:
         raise Error(cause, f"Start from the build's commit with `{PROGRAM} checkout`.")
 
     def suggest_fetching(self, build: Build) -> None:
-        """We move no remote-tracking ref, so `origin/main..HEAD` may show other people's commits."""
+        """Suggest `git fetch` if upstream's remote-tracking branch is older than the build.
+
+        We move no remote-tracking ref, so `origin/main..HEAD` may show other people's commits.
+        """
         for remote in self.upstream_remotes():
             tip = self.git.commit_of(f"refs/remotes/{remote}/{_MAIN_BRANCH}")
             if tip and tip != build.commit and self.git.is_ancestor(tip, build.commit):
@@ -5727,12 +5774,12 @@ class Tree:
                 )
 
     def delete_branch(self, git: Git, branch: str, at: str) -> None:
-        """Provided that it is still at that commit, and that no other worktree is on it."""
+        """Delete a branch, provided that it is still at that commit, and that no other worktree is on it."""
         if branch not in self.branches_of_other_worktrees():
             git.attempt("update-ref", "-d", f"refs/heads/{branch}", at)
 
     def require_no_conflicts(self) -> None:
-        """After git's own merge or rebase."""
+        """Raise a Conflict if git's own merge or rebase has stopped, or its autostash has left conflicts."""
         paths = self.git.conflicts()
         sync = f"`{PROGRAM} {self.project.sync_command} --offline`"
         if name := self.operation_in_progress():
@@ -5750,7 +5797,7 @@ class Tree:
             )
 
     def has_open_journal(self) -> bool:
-        """Is a run under way, or is one not yet undone?"""
+        """Return whether a run is under way, or an interrupted one is not yet undone."""
         return self.journal_dir.exists()
 
     def require_movable(self, autostash: bool | None) -> None:
@@ -5786,7 +5833,7 @@ class ExcludeBlock:
         self._block = re.compile(rf"{self._start}\s(?P<patterns>.*?){self._end}[ \t\r]*\n?", re.DOTALL)
 
     def _read_file(self) -> str:
-        """Byte for byte, as the rest of the file is the user's."""
+        """Read the exclude file byte for byte, as all but our block is the user's."""
         if not self.path.exists():
             return ""
         return decode_exactly(self.path.read_bytes())
@@ -5812,11 +5859,11 @@ class ExcludeBlock:
 
     @staticmethod
     def patterns_for(tree: Tree, placed: Collection[str]) -> list[str]:
-        """A pattern for each placed file that the project's .gitignore misses.
+        """Return patterns for the project's by-products, and one for each placed file that its .gitignore misses.
 
         One for a whole folder would also hide what the user adds to it later.
         """
-        top_folders = sorted(set(map(top_folder_of, placed)))
+        top_folders = sorted({path.partition("/")[0] for path in placed})
         visible = tree.git.records("ls-files", "--others", "--exclude-per-directory=.gitignore", "--", *top_folders)
         names = [path for path in visible if path in placed]
         if tree.has_our_compile_commands():
@@ -5858,7 +5905,10 @@ class NightlyCommit(NamedTuple):
 
     @staticmethod
     def under_head(git: Git) -> NightlyCommit | None:
-        """If HEAD is on upstream's nightly branch, as a checkout from a manifest is, or a few commits beyond."""
+        """Return the commit of upstream's nightly branch that HEAD is at, or a few commits beyond, if there is one.
+
+        A checkout from a manifest is on that branch.
+        """
         recent = git.run(
             "rev-list", "--max-count=200", "--first-parent", "--pretty=oneline", "HEAD", "--", log_output=False
         )
@@ -5878,7 +5928,7 @@ def _is_upstream(project: Project, url: str) -> bool:
 
 
 def _find_remote(tree: Tree, chosen: str | None) -> _Remote:
-    """What --remote names, else the clone's remote that points at upstream, else upstream's URL."""
+    """Return what --remote names, else the clone's remote that points at upstream, else upstream's URL."""
     urls = tree.remote_urls
     matching = first(name for name, url in urls.items() if _is_upstream(tree.project, url))
     name = chosen or matching or f"{GITHUB}{tree.project.upstream}.git"
@@ -5920,7 +5970,7 @@ class Upstream:
             raise Error(f"{what} is not in the clone, and --offline forbids fetching it", RUN_ONLINE_ADVICE)
 
     def _remotes(self) -> Iterator[_Remote]:
-        """A private copy's commits, or those of AMD's fork, are only on `origin`."""
+        """Yield the remote, and then `origin`: a private copy's commits, or those of AMD's fork, are only there."""
         yield self.remote
         with contextlib.suppress(Error):  # there is no such remote
             origin = _find_remote(self.tree, "origin")
@@ -5941,7 +5991,7 @@ class Upstream:
         )
 
     def _remote_log(self, what: str, ref: str, depth: int) -> dict[str, str]:
-        """Commits and their subjects, read from a remote without any of their files."""
+        """Return a ref's commits and their subjects, read from a remote without any of their files."""
         subjects = {}
 
         def read(remote: _Remote) -> Output:
@@ -5959,7 +6009,10 @@ class Upstream:
         return subjects
 
     def source_commit(self, git_version: str) -> str:
-        """A nightly is built from a commit that names its source. A release is built from the source itself."""
+        """Return the source commit behind a wheel's `git_version`.
+
+        A nightly is built from a commit that names its source. A release is built from the source itself.
+        """
         if known := self.cache.source_commit(git_version):
             return known
         subjects = self.git.subjects(git_version)
@@ -5972,7 +6025,7 @@ class Upstream:
         return commit
 
     def nightly_sources(self, since: date) -> dict[str, list[str]]:
-        """The source commits of each day, from the subjects on the `nightly` branch."""
+        """Return the source commits of each day, from the subjects on the `nightly` branch."""
         days = max((today() - since).days, 0)
         depth = 2 * days + 400  # a day may have several commits
         sources: dict[str, list[str]] = {}
@@ -5982,7 +6035,7 @@ class Upstream:
         return sources
 
     def _history(self, commit: str) -> set[str]:
-        """A commit's ancestors, as far as a remote can tell."""
+        """Return a commit's ancestors, as far as a remote can tell."""
         if commit not in self._histories:
             self._histories[commit] = set()
             try:
@@ -5992,7 +6045,7 @@ class Upstream:
         return self._histories[commit]
 
     def is_ancestor(self, older: str, newer: str) -> bool:
-        """Beyond the end of a shallow clone's history, the remote is asked."""
+        """Return whether `newer` contains `older`. Beyond the end of a shallow clone's history, the remote is asked."""
         if older == newer:
             return True
         is_here = older in self._whole_commits or self.git.has_commit(older)
@@ -6012,7 +6065,7 @@ class Upstream:
         return True
 
     def _has_whole_commit(self, commit: str) -> bool:
-        """With all that it needs: a killed fetch can leave a commit without its files."""
+        """Return whether the clone has a commit with all its objects. A killed fetch can leave out its files."""
         if not self.git.has_commit(commit):
             return False
         flags = ("--quiet", "--objects", "--missing=allow-promisor")
@@ -6114,7 +6167,7 @@ class NativeChanges(NamedTuple):
 
     @staticmethod
     def since(tree: Tree, build: Build, head: str, at: str | None = None) -> NativeChanges:
-        """On a branch that ends at `head`: in that commit or tree, or else in the files."""
+        """Return the native changes of a branch that ends at `head`: in the commit or tree `at`, else in the files."""
         changes = tree.native_changes(build.commit, at)
         if not changes or head == build.commit:
             return NativeChanges(changes)
@@ -6127,7 +6180,7 @@ class NativeChanges(NamedTuple):
 
     @staticmethod
     def since_base(tree: Tree, build: Build, base: str) -> NativeChanges:
-        """In the files, given the commit at which the user's own work starts."""
+        """Return the native changes in the files, given the commit at which the user's own work starts."""
         own = tree.native_changes(base)
         return NativeChanges(own, without_keys(tree.native_changes(build.commit, at=base), own))
 
@@ -6176,7 +6229,7 @@ def is_stub(path: str) -> bool:
 
 
 def has_fingerprint(path: str, fingerprint: Fingerprint) -> bool:
-    """Does the file or symlink at that path have that content?"""
+    """Return whether the file or symlink at that path has that content."""
     status = lstat(path)
     if status is None:
         return False
@@ -6198,7 +6251,10 @@ class _Inspection(NamedTuple):
 
 
 def inspect_files(root: Path, placed: Mapping[str, PlacedFile], compare_content: bool = False) -> _Inspection:
-    """Without `compare_content`, a file is read only if its size or time is not the recorded one."""
+    """Sort the placed files into intact, altered, missing and zeroed ones.
+
+    Without `compare_content`, a file is read only if its size or time is not the recorded one.
+    """
     scan = FolderScan(root)
     found = _Inspection(intact={}, altered=[], missing=[], zeroed=[], shared=set())
     for path, record in placed.items():
@@ -6320,7 +6376,7 @@ class Python(NamedTuple):
 
     @property
     def short_version(self) -> str:
-        """Such as 3.13, or 3.13t if it is free-threaded."""
+        """The minor version, such as 3.13, or 3.13t if it is free-threaded."""
         _, abi, _ = self.tags[0].split("-")
         if abi.rstrip("d").endswith("t"):
             return self.markers["python_version"] + "t"
@@ -6332,21 +6388,21 @@ class Python(NamedTuple):
 
     @property
     def site_packages(self) -> str:
-        """Where a venv of it will keep its packages."""
+        """The folder in which a venv of this Python will keep its packages."""
         name = "python"
         if self.markers["implementation_name"] == "pypy":
             name = "pypy"
         return HOST.site_packages.replace("*", name + self.short_version)
 
     def _rank_of(self, wheel_tag: str) -> int | None:
-        """Higher for a better fit, and None for no fit."""
+        """Return how well a wheel's tag fits this Python: higher for a better fit, and None for no fit."""
         from packaging.tags import parse_tag
 
         names = map(str, parse_tag(wheel_tag))
         return max((-self.tags.index(name) for name in names if name in self.tags), default=None)
 
     def best_wheels(self, wheels: Iterable[Wheel]) -> list[Wheel]:
-        """The best-fitting wheel of each version, newest first."""
+        """Return the best-fitting wheel of each version, newest first."""
         wheels = list(wheels)
         ranks = {tag: self._rank_of(tag) for tag in {wheel.tag for wheel in wheels}}
         fitting = [wheel for wheel in wheels if ranks[wheel.tag] is not None]
@@ -6357,11 +6413,11 @@ class Python(NamedTuple):
         return [best[version] for version in newest_first(best)]
 
     def takes(self, wheels: Iterable[Wheel]) -> bool:
-        """Does any of them fit?"""
+        """Return whether any of the wheels fits this Python."""
         return bool(self.best_wheels(wheels))
 
     def system_shortfall(self, wheels: Iterable[Wheel]) -> str | None:
-        """How the C library or macOS is older than every wheel for this processor needs."""
+        """Describe how the C library or macOS is too old for every wheel for this processor, or return None."""
         ours = first(filter(None, map(_VERSIONED_PLATFORM.search, self.tags)))
         if ours is None:
             return None
@@ -6375,7 +6431,7 @@ class Python(NamedTuple):
         return f"the wheels need {name} {dotted(needed)} or newer, and it has {dotted(found)}"
 
     def no_wheel_error(self, what: str, wheels: Sequence[Wheel]) -> Error:
-        """The error for wheels of which none fits."""
+        """Return the error for wheels of which none fits this Python."""
         if shortfall := self.system_shortfall(wheels):
             return Error(
                 f"this system is too old for {what}: {shortfall}",
@@ -6430,14 +6486,14 @@ class Python(NamedTuple):
 
 
 def _corrected_tags(tags: Iterable[str], is_free_threaded: bool) -> list[str]:
-    """Before 24.0, `packaging` takes a free-threaded Python for an ordinary one."""
+    """Correct the tags of a free-threaded Python, which `packaging` before 24.0 takes for an ordinary one."""
     if not is_free_threaded:
         return list(tags)
     return [_ORDINARY_ABI.sub(r"-\g<abi>t-", tag) for tag in tags if "-abi3-" not in tag]
 
 
 def _parse_probe_answer(line: str) -> Python | None:
-    """None for any other line that the program prints."""
+    """Return the Python that a line of the probe's output describes, or None for any other line."""
     from packaging.markers import default_environment
 
     if not line.startswith('["'):
@@ -6508,7 +6564,7 @@ class Dist(NamedTuple):
 
     @property
     def own_folder(self) -> str:
-        """`info`, relative to the venv."""
+        """The path of `info`, relative to the venv."""
         return self.info.relative_to(self.venv_path).as_posix()
 
     def read(self, name: str) -> str:
@@ -6520,7 +6576,7 @@ class Dist(NamedTuple):
 
     @property
     def editable_source(self) -> Path | None:
-        """The folder that it is an editable install of."""
+        """The folder that the package is an editable install of, if it is one."""
         if self.info.suffix == ".egg-link":
             return self.info.parent / read_text(self.info).partition("\n")[0].strip()
         try:
@@ -6533,19 +6589,19 @@ class Dist(NamedTuple):
 
     @property
     def was_built_here(self) -> bool:
-        """Was it installed from a folder, and not from an index or an archive?"""
+        """Whether the package was installed from a folder, and not from an index or an archive."""
         return self.info.suffix == ".egg-link" or '"dir_info"' in self.read("direct_url.json")
 
     @property
     def origin(self) -> str | None:
-        """What tells that no index has it: the file or folder that it came from, or a local build's version."""
+        """The sign that no index has the package: the file or folder that it came from, or a local build's version."""
         if self.info.is_dir() and local_part(self.version) and not Variant.of_version(self.version):
             return self.read("direct_url.json") or self.version
         return self.read("direct_url.json") or None
 
     @property
     def is_checkout(self) -> bool:
-        """Is it the registration of a checkout?"""
+        """Whether the package is the registration of a checkout."""
         return self.read("INSTALLER").strip() == _INSTALLER_NAME
 
     @property
@@ -6573,19 +6629,19 @@ class Dist(NamedTuple):
 
     @property
     def is_empty(self) -> bool:
-        """A killed installer can leave an empty .dist-info."""
+        """Whether the .dist-info is empty, as a killed installer can leave it."""
         return self.info.is_dir() and not os.listdir(self.info)
 
     @property
     def is_whole(self) -> bool:
-        """Has its installer finished describing it?"""
+        """Whether the installer has finished writing the package's METADATA and RECORD."""
         if self.info.suffix != ".dist-info":
             return True
         statuses = [lstat(self.info / name) for name in ("METADATA", "RECORD")]
         return all(status and status.st_size for status in statuses)
 
     def _record(self) -> dict[str, _RecordRow]:
-        """Return the rows of its RECORD, by their paths in the venv. Paths that lead elsewhere are left out."""
+        """Return the rows of the package's RECORD, by path in the venv. Paths that lead elsewhere are left out."""
         import csv
 
         site = self.info.parent.relative_to(self.venv_path).as_posix()
@@ -6602,7 +6658,7 @@ class Dist(NamedTuple):
         return set(self._record())
 
     def files(self) -> list[str]:
-        """Its files that exist, relative to the venv."""
+        """Return the package's files that exist, relative to the venv."""
         scan = FolderScan(self.venv_path)
         paths = self.recorded_paths().union(scan.occupants(self.own_folder))
         return sorted(filter(scan.has_file, paths))
@@ -6619,12 +6675,15 @@ class Dist(NamedTuple):
         return any(recorded != _record_hash(sha256_of(self.venv_path / path)) for path, recorded in hashes.items())
 
     def has_zeroed_files(self) -> bool:
-        """Other changes to a package's own files are the user's business."""
+        """Return whether any of the package's files has turned to zeros. Other changes are the user's business."""
         zeroed = [path for path in self.files() if starts_with_zeros(join(self.venv_path, path))]
         return "\0" in self.read("RECORD") or self.has_altered(zeroed)
 
     def has_altered_shared_library(self) -> bool:
-        """root can write through a hard link in any venv, although the file is read-only."""
+        """Return whether a hard-linked library of the package has been altered.
+
+        root can write through a hard link in any venv, although the file is read-only.
+        """
         record = lstat(self.info / "RECORD")
         suspects = []
         for path, row in self._record().items():
@@ -6653,13 +6712,13 @@ class Dist(NamedTuple):
         write_atomically(self.venv_path / record, text)
 
     def pin_of(self, name: str) -> str | None:
-        """The exact version of another package that it requires."""
+        """Return the exact version of another package that this one requires, if it pins one."""
         texts = [text for text in self.metadata.values("Requires-Dist") if leading_name(text) == name]
         return first(filter(None, map(pinned_version, map(parse_requirement, texts))))
 
 
 def _record_hash(hasher: hashlib._Hash) -> str:
-    """A hash as RECORD writes it."""
+    """Return a hash as RECORD writes it."""
     import base64
 
     return "sha256=" + base64.urlsafe_b64encode(hasher.digest()).decode().rstrip("=")
@@ -6693,7 +6752,7 @@ class Venv(NamedTuple):
 
     @property
     def site(self) -> Path:
-        """Its site-packages."""
+        """The venv's site-packages folder."""
         found = self.path.glob(self.system.site_packages)
         return max(found, default=self.path / "site-packages")
 
@@ -6723,7 +6782,7 @@ class Venv(NamedTuple):
         return self.pip_config.read_bytes()
 
     def zeroed_settings(self) -> list[str]:
-        """Of the files that we write at its top."""
+        """Return the names of the files that we write at the venv's top, and that have turned to zeros."""
         paths = [self.pip_config, self.path / CONSTRAINTS_FILE, self.path / ".gitignore"]
         return [path.name for path in paths if starts_with_zeros(path)]
 
@@ -6743,7 +6802,7 @@ class Venv(NamedTuple):
             )
 
     def activation_command(self) -> str:
-        """How to activate it in the user's shell. Neither cmd.exe nor PowerShell sets SHELL."""
+        """Return the command that activates the venv in the user's shell. Neither cmd.exe nor PowerShell sets SHELL."""
         shell = Path(variable("SHELL") or "").stem.lower()
         script = self.scripts / f"activate{_ACTIVATION_SUFFIXES.get(shell, '')}"
         quoted = str(self.scripts / "Activate.ps1").replace("'", "''")
@@ -6764,7 +6823,7 @@ class Venv(NamedTuple):
         return {dist.name: dist for dist in self.dists() if not dist.is_empty}
 
     def state(self) -> str:
-        """A hash that changes with its packages and its interpreter. It is far quicker than checking them."""
+        """Return a hash that changes with the venv's packages and interpreter. It is far quicker than checking them."""
         interpreter = os.path.realpath(self.python)
         facts: list[object] = [interpreter, os.stat(interpreter).st_mtime_ns]
         facts += [(dist.info.name, dist.is_whole) for dist in self.dists()]
@@ -6772,21 +6831,21 @@ class Venv(NamedTuple):
 
     @property
     def python_version(self) -> str | None:
-        """The version of Python that it was made with."""
+        """The version of Python that the venv was made with."""
         found = _VERSION_IN_VENV_CONFIG.search(read_text(self.path / "pyvenv.cfg"))
         if not found:
             return None
         return found["version"]
 
     def upgraded_from(self, python: Python) -> str | None:
-        """That version, if its interpreter is now of another minor version."""
+        """Return the version that the venv was made with, if its interpreter is now of another minor version."""
         made_with = self.python_version
         if made_with and numbers_in(made_with)[:2] != numbers_in(python.version)[:2]:
             return made_with
         return None
 
     def checkouts(self) -> dict[str, Dist]:
-        """The registrations of the checkouts that use this venv."""
+        """Return the registrations of the checkouts that use this venv."""
         return {dist.name: dist for dist in self.dists() if dist.is_checkout}
 
     def shadowing_installs(self, tree: Tree) -> ShadowingInstalls:
@@ -6800,7 +6859,7 @@ class Venv(NamedTuple):
         return ShadowingInstalls(dists, files_of(dists).union(package_files))
 
     def choose_python(self, log: Log, requested: str | None, fresh: bool) -> Python:
-        """The venv's interpreter, or the one to make it with."""
+        """Return the venv's interpreter, or the one to make the venv with."""
         if not self.is_whole or (fresh and requested):
             return Python.probe(log, requested or sys.executable)
         try:
@@ -6829,7 +6888,7 @@ class Venv(NamedTuple):
     def constraint_files(
         self, old_config: bytes, pins: Mapping[str, str], settings: PipSettings
     ) -> dict[str, OwnFile | None]:
-        """The venv's constraints, and its pip.conf if that has to change. None stands for a file to remove."""
+        """Return the venv's constraints file, and its pip.conf if that changes. None stands for a file to remove."""
         files: dict[str, OwnFile | None] = {CONSTRAINTS_FILE: None}
         text = without_our_constraint(decode_exactly(old_config))
         if pins:
@@ -6867,7 +6926,10 @@ class ShadowingInstalls(NamedTuple):
 def readable_requirements(
     package: Package | WheelInfo | None, markers: Markers, extras: Collection[str] = ()
 ) -> list[Requirement]:
-    """Of a package that is not ours. Old metadata that only installers understand counts as requiring nothing."""
+    """Return the requirements of a package that is not ours.
+
+    Old metadata that only installers understand counts as requiring nothing.
+    """
     with contextlib.suppress(Error):
         if package:
             return package.metadata.requirements(markers, extras)
@@ -6875,7 +6937,7 @@ def readable_requirements(
 
 
 def editable_for(name: str, packages: Mapping[str, Package]) -> Package | None:
-    """The user's own editable install of that package's source. It meets any requirement on it."""
+    """Return the user's own editable install of that package's source. It meets any requirement on the package."""
     candidates = (packages.get(name), packages.get(SOURCE_NAMES.get(name, name)))
     return first(package for package in candidates if package and package.is_users_editable)
 
@@ -6908,12 +6970,12 @@ def unmet_at_any_depth(wanted: Iterable[str], packages: Mapping[str, Package], m
 
 
 def unmet_requirements(wanted: Iterable[str], packages: Mapping[str, Package], markers: Markers) -> list[str]:
-    """Those that the packages do not meet, with all that they need in turn. This spares starting an installer."""
+    """Return the wanted requirements that are unmet, at any depth. This saves starting an installer."""
     return [text for text in wanted if unmet_at_any_depth([text], packages, markers)]
 
 
 def reachable_names(wanted: Iterable[str], packages: Mapping[str, Package], markers: Markers) -> set[str]:
-    """The names of those requirements, and of all that the packages need for them in turn."""
+    """Return the names of those requirements, and of all that the packages need for them in turn."""
 
     def needs_of(requirement: Requirement) -> list[Requirement]:
         return readable_requirements(packages.get(required_name(requirement)), markers, requirement.extras)
@@ -6924,7 +6986,7 @@ def reachable_names(wanted: Iterable[str], packages: Mapping[str, Package], mark
 def broken_dists(
     dists: Mapping[str, Dist], wanted: Iterable[str], markers: Markers, compare_content: bool
 ) -> list[Dist]:
-    """Those of the needed packages that an installer takes for installed, although they are not all there."""
+    """Return the needed packages that an installer takes for installed, although they are incomplete or damaged."""
 
     def is_broken(dist: Dist) -> bool:
         if dist.is_checkout or dist.was_built_here:
@@ -6967,7 +7029,7 @@ _LONGEST_SHEBANG = 120
 
 
 def _declared_scripts(entry_points: str) -> dict[str, str]:
-    """The name and the code of each script that a wheel declares."""
+    """Return the name and the code of each script that a wheel declares."""
     scripts = {}
     section = None
     for line in content_lines(entry_points):
@@ -6985,7 +7047,7 @@ def _declared_scripts(entry_points: str) -> dict[str, str]:
 
 
 def _shebang(python: str) -> str:
-    """A plain one takes no spaces and few characters."""
+    """Return a shebang for that Python. It goes through sh if the path has spaces, or is too long for a plain one."""
     if len(os.fsencode(python)) < _LONGEST_SHEBANG and not re.search(r"\s", python):
         return f"#!{python}\n"
     escaped = python.replace("'", "'\"'\"'").replace("\\", "'\\\\'")
@@ -6993,7 +7055,7 @@ def _shebang(python: str) -> str:
 
 
 def _windows_launcher(venv: Venv) -> bytes:
-    """The program that pip puts before a script on Windows."""
+    """Return the launcher program that pip puts before a script on Windows."""
     import zipfile
 
     name = "pip/_vendor/distlib/t64.exe"
@@ -7018,7 +7080,7 @@ def _windows_script(venv: Venv, code: str) -> bytes:
 
 
 def _script_files(venv: Venv, scripts: Mapping[str, str]) -> dict[str, OwnFile]:
-    """A program in the venv for each name and code."""
+    """Return a program file, by its path in the venv, for each script's name and code."""
     files = {}
     for name, code in scripts.items():
         path = f"{venv.system.scripts}/{name}{venv.system.exe_suffix}"
@@ -7169,10 +7231,16 @@ class Registration(NamedTuple):
         requirements: Sequence[str],
         editables: Mapping[str, str],
     ) -> list[Registration]:
-        """The project's own comes first. Others keep an installer from bringing a part that is in the tree."""
+        """Return a build's registrations, the project's own first.
+
+        The others keep an installer from bringing a part that is in the tree.
+        """
 
         def loosened(text: str) -> list[str]:
-            """Or the next `pip install` would replace an editable install, or fail once that checkout has moved on."""
+            """Return the lines that replace a requirement, without its pin if the package is an editable install.
+
+            Otherwise the next `pip install` would replace that install, or fail once its checkout has moved on.
+            """
             name = leading_name(text)
             pin, semicolon, marker = text.partition(";")
             if name not in editables:
@@ -7205,7 +7273,7 @@ class Registration(NamedTuple):
         ]
 
     def files(self, tree: Tree, venv: Venv, site: str) -> dict[str, OwnFile]:
-        """The files, relative to the venv, that make the tree an installed distribution."""
+        """Return the files, relative to the venv, that make the tree an installed distribution."""
         name = self.name.replace("-", "_")
         info = f"{site}/{name}-{self.version}.dist-info"
         origin = {"url": tree.source.as_uri(), "dir_info": {"editable": True}}
@@ -7232,14 +7300,17 @@ Package = Dist | Registration  # a distribution that a venv has, or will have
 
 
 def _path_file_text(folder: Path) -> str:
-    """Python reads a .pth in the locale's encoding, so only ASCII is safe. Type checkers need the plain form."""
+    """Return the text of a .pth file that puts a folder on sys.path.
+
+    Python reads a .pth in the locale's encoding, so only ASCII is safe. Type checkers need the plain form.
+    """
     if str(folder).isascii():
         return f"{folder}\n"
     return f"import sys; sys.path.append({str(folder)!a})\n"
 
 
 def _record_text(site: str, record_path: str, files: Mapping[str, OwnFile]) -> str:
-    """A RECORD for those files, whose paths are relative to the venv."""
+    """Return the text of a RECORD for those files, whose paths are relative to the venv."""
     import csv
 
     def from_site(path: str) -> str:
@@ -7270,7 +7341,7 @@ def _constraints_in(url: str, seen: set[str]) -> Iterator[str]:
 
 
 def _carried_constraints(url: str, projects: Sequence[Project]) -> list[str]:
-    """Lines that keep one of the user's constraints files in force, except on the versions that we choose."""
+    """Return the lines that keep a constraints file of the user's in force, except on the versions that we choose."""
 
     def is_ours_to_choose(entry: str) -> bool:
         name = leading_name(entry)
@@ -7299,8 +7370,6 @@ def constraints_text(pins: Mapping[str, str], settings: PipSettings) -> str:
 
 # ---- Whose package is whose ----------------------------------------------------------
 
-VALID_NAME = re.compile(r"[a-z0-9]+(-[a-z0-9]+)*")  # and not what pip leaves as `~orch`
-
 
 class Ownership(NamedTuple):
     """Whose the packages are before a change, which decides whose they are after it."""
@@ -7328,7 +7397,7 @@ class Ownership(NamedTuple):
         return "adjusted"
 
     def names_asked_for(self, venv: Venv, markers: Markers) -> set[str]:
-        """Any other package that is new in the venv, the user has installed meanwhile."""
+        """Return the names that the change installs or restores. The user installed any other new package meanwhile."""
         return reachable_names(self.wanted, venv.dists_by_name(), markers).union(self.restored)
 
     def write_marks(self, venv: Venv, markers: Markers) -> None:
@@ -7336,20 +7405,6 @@ class Ownership(NamedTuple):
         for name, dist in venv.dists_by_name().items():
             if name in asked_for and not dist.was_built_here:
                 dist.write_mark(self.mark_after(dist))
-
-
-def unneeded_packages(
-    packages: Mapping[str, Package], installed_by_us: Iterable[str], needs: Sequence[str], markers: Markers
-) -> list[str]:
-    """Return the GPU packages that we installed as requirements, and that nothing needs now.
-
-    They have to go: torch would load a left-over CUDA 12 library in preference to CUDA 13's.
-    """
-    candidates = set(filter(is_gpu_package, installed_by_us))
-    roots = [*needs, *filter(VALID_NAME.fullmatch, packages.keys() - candidates)]
-    # A package that gets another version brings its own requirements.
-    outgoing = set(map(required_name, unmet_at_any_depth(needs, packages, markers)))
-    return sorted(candidates - reachable_names(roots, without_keys(packages, outgoing), markers))
 
 
 # ======================================================================================
@@ -7389,7 +7444,7 @@ def _write_tree(git: Git, versions: Versions, base: str = "--empty") -> str:
 
 
 def _states_in(git: Git, work: _TrackedState, paths: Iterable[str]) -> _States:
-    """The states that two trees hold for those paths."""
+    """Return the states that the two trees of `work` hold for those paths."""
     listings: dict[str, dict[str, str]] = {name: {} for name in work}
     for name, listing in listings.items():
         for record in git.records("ls-tree", "-r", name):
@@ -7403,7 +7458,7 @@ def _committed_states(git: Git, commit: str, paths: Iterable[str]) -> _States:
 
 
 def _read_index_entries(git: Git) -> tuple[dict[str, str], set[str]]:
-    """Each path's staged version, and the paths that are marked skip-worktree."""
+    """Return each path's staged version, and the paths that are marked skip-worktree."""
     versions = {}
     skipped = set()
     for record in git.records("ls-files", "--stage", "-t"):
@@ -7415,7 +7470,10 @@ def _read_index_entries(git: Git) -> tuple[dict[str, str], set[str]]:
 
 
 def _present_states(git: Git, paths: Collection[str]) -> _States:
-    """The files are read, so neither --assume-unchanged nor --skip-worktree hides an edit."""
+    """Return each path's present state in the index and the working tree.
+
+    The files are read, so neither --assume-unchanged nor --skip-worktree hides an edit.
+    """
     staged, skipped = _read_index_entries(git)
     scan = FolderScan(git.folder)
     present = list(filter(scan.has_file, paths))
@@ -7452,12 +7510,12 @@ def _check_out_states(git: Git, present: _States, wanted: _States) -> None:
 
 
 def _check_out_work(git: Git, clean: _States, work: _States) -> None:
-    """An edit outside a sparse checkout needs its file as well."""
+    """Check out uncommitted work, even outside a sparse checkout, since an edit there needs its file as well."""
     _check_out_states(git.but_with([("core.sparseCheckout", "false")]), clean, work)
 
 
 def _with_identity(git: Git) -> Git:
-    """CI runners have no git identity."""
+    """Return a `Git` that uses our name where the user has no identity, as on CI runners."""
     env = {}
     for role in ("AUTHOR", "COMMITTER"):
         if not git.ask("var", f"GIT_{role}_IDENT"):
@@ -7466,7 +7524,7 @@ def _with_identity(git: Git) -> Git:
 
 
 def _stash_commit(git: Git, head: str, work: _States) -> str:
-    """A stash of only those paths. `git stash push` would add all that is staged, and drop hidden edits."""
+    """Return a stash commit of only those paths. `git stash push` adds all that is staged, and drops hidden edits."""
     commit = ("commit-tree", "-m", _STASH_MESSAGE, "-p", head)
     staged = {path: state.staged for path, state in work.items()}
     index = git.run(*commit, _write_tree(git, staged, base=head))
@@ -7560,7 +7618,7 @@ class Move(NamedTuple):
         return f"detach at {self.after.commit[:12]}"
 
     def announcement(self, before: Head) -> tuple[str, str]:
-        """A verb for the log, and what follows it."""
+        """Return a verb for the log, and the text that follows it."""
         name = self.after.branch or "HEAD"
         commit = self.after.commit[:12]
         if self.is_rebase:
@@ -7581,7 +7639,7 @@ class Move(NamedTuple):
 
     @property
     def resulting_tree(self) -> str:
-        """The commit or tree that the files will be as."""
+        """The commit or tree that the files will match after the move."""
         if self.work:
             return self.work.files_after
         return self.after.commit
@@ -7643,7 +7701,10 @@ class Move(NamedTuple):
 
 
 def _save_what_git_may_drop(tree: Tree, onto: str) -> None:
-    """git's autostash misses hidden edits and staged versions, and its rebase overwrites ignored files."""
+    """Save copies of uncommitted files before git's own merge or rebase, and refuse partly staged ones.
+
+    git's autostash misses hidden edits and staged versions, and its rebase overwrites ignored files.
+    """
     git = tree.git
     uncommitted = tree.uncommitted_paths()
     states = _present_states(git, git.records("ls-files"))
@@ -7669,7 +7730,7 @@ def versions_written(git: Git, start: str, results: Iterable[str]) -> dict[str, 
 
 
 def _remove_worktree(tree: Tree, folder: Path) -> None:
-    """Unlike `git worktree remove`, this also takes away what a killed git has half made."""
+    """Delete a worktree. Unlike `git worktree remove`, this also takes away what a killed git has half made."""
     remove(folder)
     remove(tree.common_dir / "worktrees" / folder.name)
     remove_if_empty(tree.common_dir / "worktrees")
@@ -7677,7 +7738,7 @@ def _remove_worktree(tree: Tree, folder: Path) -> None:
 
 @contextlib.contextmanager
 def temporary_worktree(tree: Tree, folder: Path, *arguments: str) -> Iterator[None]:
-    """A worktree of which the clone keeps no trace afterwards."""
+    """Add a worktree for a while. The clone keeps no trace of it afterwards."""
     git = tree.git.without_hooks().but_with([("worktree.useRelativePaths", "false")])  # it would change the config
     _remove_worktree(tree, folder)
     try:
@@ -7713,7 +7774,7 @@ class TrialMerge:
 
     @staticmethod
     def remove_left_over(tree: Tree) -> None:
-        """The worktree of a run that was killed."""
+        """Delete the trial worktree of a run that was killed."""
         _remove_worktree(tree, _trial_folder(tree))
 
     def _run_at(self, commit: str, command: Sequence[str], subject: str) -> None:
@@ -7728,7 +7789,10 @@ class TrialMerge:
         raise Conflict(f"{subject} would fail, so nothing was changed:{output.tail}", remedy, paths)
 
     def merge(self, move: Move) -> Move:
-        """The commit is made again in the user's tree, where the hooks see it and git signs it."""
+        """Return the merge with its result.
+
+        The commit is made again in the user's tree, where the hooks see it and git signs it.
+        """
         message = f"Merge commit '{move.onto}' into {self.head.branch or 'HEAD'}"
         self._run_at(self.head.commit, move.command("--quiet", "--no-gpg-sign", "-m", message), "the merge")
         return move._replace(after=Head(self.head.branch, self.git.head().commit))
@@ -7774,7 +7838,7 @@ class TrialMerge:
             return _AppliedChange(self.git, git.run("write-tree"), set(conflicts))
 
     def carry(self, paths: Sequence[str], onto: str) -> _CarriedWork:
-        """How the uncommitted work, staged and unstaged, comes to lie on another commit."""
+        """Work out how the uncommitted work, staged and unstaged, applies to another commit."""
         git = self.git
         work = _present_states(self.tree.git, paths)
         before = _work_in(_stash_commit(git, self.head.commit, work))
@@ -7800,7 +7864,7 @@ class TrialMerge:
 
 
 def _movable_branches(tree: Tree, branches: Mapping[str, BranchMove]) -> dict[str, BranchMove]:
-    """Without those that have moved on since, or that another worktree is on."""
+    """Return the branch moves, without branches that have moved on since, or that another worktree is on."""
     if not branches:
         return {}
     tips = without_keys(tree.git.branch_tips(), tree.branches_of_other_worktrees())
@@ -7889,7 +7953,10 @@ class _RebaseCheck:
             raise self._error("replay commits of upstream's as if they were yours:", foreign)
 
     def refuse_changes_that_need_newer_base(self) -> None:
-        """On an older base, a revert may have nothing to revert. The way back to the newer one shows that."""
+        """Refuse a rebase onto an older base that would lose a change.
+
+        On an older base, a revert may have nothing to revert. The way back to the newer one shows that.
+        """
         if self.base != self.onto and self.git.is_ancestor(self.onto, self.base):
             back = self.apply_change(self.onto, self.expected.tree, self.base)
             self._refuse_loss_of((back.differences_from(self.tip) | back.conflicts) - self.expected.conflicts)
@@ -7917,7 +7984,10 @@ class _RebaseCheck:
         return False
 
     def refuse_edits_in_merges(self) -> None:
-        """git replays no merge commit's own edit. This is for results that cannot be compared in full."""
+        """Refuse to rebase a merge commit that has edits of its own, as git does not replay them.
+
+        This is for results that cannot be compared in full.
+        """
         for merge in self._commits("--merges"):
             base = self.git.merge_base(f"{merge}^1", f"{merge}^2") or self.base
             again = self.apply_change(base, f"{merge}^2", f"{merge}^1")
@@ -7959,7 +8029,10 @@ def _run_hook(tree: Tree, git: Git, name: str, *arguments: str, text: str = "") 
 
 
 def ask_users_hooks(tree: Tree, git: Git, move: Move) -> Move:
-    """The user's hooks may refuse a rebase or a merge commit, and may change that commit's message."""
+    """Run the user's hooks for a rebase or a merge commit, and return the move.
+
+    They may refuse it, and may change the merge commit's message.
+    """
 
     def ask(name: str, *arguments: str) -> None:
         answer = _run_hook(tree, git, name, *arguments)
@@ -7985,7 +8058,7 @@ def ask_users_hooks(tree: Tree, git: Git, move: Move) -> Move:
 
 
 def _move_head(git: Git, move: Move, before: Head) -> None:
-    """Each of these commands refuses to overwrite an edit, and leaves alone what the move does not change."""
+    """Move HEAD and the files, with a git command that refuses to overwrite an edit and leaves other paths alone."""
     after = move.after
     env = dict(_FOR_USERS_HOOKS)
     if move.method or (after.branch and after.branch == before.branch):
@@ -8038,7 +8111,7 @@ class _TrackedState(NamedTuple):
 
 
 def _is_half_written(git: Git, path: str, versions: Iterable[str | None]) -> bool:
-    """Is the file the start of a version that git may have been writing?"""
+    """Return whether the file is the start of a version that git may have been writing."""
     location = git.folder / path
     if location.is_symlink():
         return False
@@ -8051,7 +8124,7 @@ def _is_half_written(git: Git, path: str, versions: Iterable[str | None]) -> boo
 
 
 def _was_last_moved_by_us(git: Git) -> bool:
-    """As far as the reflog, which can be turned off, tells."""
+    """Return whether we made HEAD's last move, as far as the reflog tells. It can be turned off."""
     last_action = git.ask("reflog", "-1", "--format=%gs") or REFLOG_ACTION
     return last_action.startswith((REFLOG_ACTION, "checkout:"))
 
@@ -8068,7 +8141,7 @@ class MoveRecovery:
         self.has_moved = self.now != step.before
 
     def run(self) -> bool:
-        """Return False if git has to stay."""
+        """Take the move back. Return False if HEAD has to stay where it is."""
         if self.tree.operation_in_progress() or self.git.conflicts():
             return False
         return self.git.has_commit(self.step.before.commit) and self._take_back()
@@ -8142,7 +8215,10 @@ class MoveRecovery:
             self.tree.delete_branch(git, after.branch, at=after.commit)
 
     def _clear_half_done_move(self, present: _States, clean: _States) -> None:
-        """git writes the files before it moves HEAD. The user may have gone on with those in the tree."""
+        """Restore the files that an interrupted move wrote, leaving HEAD where it is.
+
+        git writes the files before it moves HEAD. The user may have gone on with those in the tree.
+        """
         git = self.git
         step = self.step
         if git.is_ancestor(step.after.commit, self.now.commit):
@@ -8260,7 +8336,7 @@ def upgrade_journal(tree: Tree) -> None:
 
 # ---- Steps ---------------------------------------------------------------------------
 
-# A step says what is about to change, and holds all that its undoing needs. Folders are
+# A step says what is about to change, and holds all that its rollback needs. Folders are
 # relative to the tree if they are inside it. `Journal` makes the steps; `_undo_step` undoes them.
 
 
@@ -8315,7 +8391,7 @@ _STEP_KINDS: Mapping[str, type[_Step]] = {
 
 
 class _StepFormat(Format[_Step]):
-    """A step's file says which record it holds."""
+    """The format of a journal step, whose file says which kind of record it holds."""
 
     def encode(self, value: _Step) -> Json:
         kind = first(name for name, record in _STEP_KINDS.items() if isinstance(value, record))
@@ -8345,7 +8421,7 @@ _JOURNAL_HEADER_FORMAT = Format[_JournalHeader]("journal", 2, _JournalHeader)
 
 # ---- Undoing steps -------------------------------------------------------------------
 
-# The user may have worked since a step was made. So an undoing deletes only what it can
+# The user may have worked since a step was made. So recovery deletes only what it can
 # tell is ours and unchanged. Anything else is left or, if it is in the way, saved.
 # Undoing a step twice is harmless.
 
@@ -8360,7 +8436,7 @@ _PART_OF_A_BARE_VENV = re.compile(
 
 
 def _undo_step(tree: Tree, step: _Step) -> bool:
-    """Return False if it has to stay, as the user has built on it."""
+    """Undo one step. Return False if it has to stay, as the user has built on it."""
     if isinstance(step, MoveStep):
         return MoveRecovery(tree, step).run()
     if isinstance(step, _FilesStep):
@@ -8424,7 +8500,7 @@ def _stamps_below(folder: Path) -> dict[str, _FileStamp]:
 
 
 def _dist_folders(venv: Venv) -> tuple[str, ...]:
-    """Of the installers' packages, which a checkout's registration is not."""
+    """Return the names of the packages' .dist-info folders, without those of checkouts, which no installer wrote."""
     return tuple(dist.info.name for dist in venv.dists() if not dist.is_checkout)
 
 
@@ -8468,7 +8544,7 @@ _ORPHAN_PATIENCE = 60  # seconds to wait for a child that has outlived a killed 
 
 
 def _undo_folder_prefix(tree: Tree) -> str:
-    """Trees may share a venv, and with it an undo folder."""
+    """Return how this tree's undo folders are named. Trees may share a venv, and with it the folder that holds them."""
     return f"{UNDO_FOLDER}/{short_hash(str(tree.git_dir))}-"
 
 
@@ -8502,7 +8578,7 @@ def _undo_steps(tree: Tree, steps: Mapping[Path, _Step]) -> None:
 
 
 def _close_journal(tree: Tree) -> None:
-    """From this rename on, things stand as they are."""
+    """Close the journal by renaming it. From then on, its steps are no longer undone."""
     os.rename(tree.journal_dir, tree.state_dir / _CLOSED_JOURNAL)
 
 
@@ -8522,7 +8598,7 @@ def _remove_undo_data(tree: Tree, steps: Iterable[_Step], keep: Collection[str])
 
 
 def _changed_folder(tree: Tree, step: _Step) -> Path:
-    """The folder that holds all that a step changes."""
+    """Return the folder that holds all that a step changes."""
     if not isinstance(step, _FilesStep | _VenvStep | _PackagesStep):
         return tree.root
     if isinstance(step, _FilesStep) and not step.placed and len(step.set_aside) == 1:
@@ -8531,7 +8607,7 @@ def _changed_folder(tree: Tree, step: _Step) -> Path:
 
 
 def _read_steps(tree: Tree, folder: Path, suffixes: Collection[str]) -> dict[Path, _Step]:
-    """All are read before any is undone, so that one which we cannot undo stops us in time."""
+    """Read all of a journal's steps before any is undone, so that one which we cannot undo stops us in time."""
     run = _JOURNAL_HEADER_FORMAT.read_if_intact(folder / _JOURNAL_HEADER_FILE)
     is_copy = run and tree.is_copy_of(run.root)
     steps = {}
@@ -8549,7 +8625,7 @@ def _read_steps(tree: Tree, folder: Path, suffixes: Collection[str]) -> dict[Pat
 
 
 def _has_been_joined(venv: Venv, tree: Tree, since: float) -> bool:
-    """Has another checkout registered in the venv since that time?"""
+    """Return whether another checkout has registered in the venv since that time."""
     others = [dist for dist in venv.checkouts().values() if dist.editable_source != tree.source]
     return any((dist.info / "RECORD").stat().st_mtime > since for dist in others if dist.is_whole)
 
@@ -8636,7 +8712,7 @@ class Journal:
         self._steps[path] = step
 
     def _amend(self, step: _Step) -> None:
-        """Rewrite the last step. Should that fail, this run's own undoing still knows it."""
+        """Rewrite the last step. Should the write fail, this run's own rollback still knows the new one."""
         path = max(self._steps)
         self._steps[path] = step
         _STEP_FORMAT.write(path, step)
@@ -8726,7 +8802,7 @@ class Journal:
             block.write(patterns)
 
     def move_git(self, move: Move, before: Head) -> Move:
-        """Return the move as it was made."""
+        """Make a move, and return it as it was made."""
         git = self.tree.git.but_with(inherit=[self.children_lock])
         if move.is_review:  # a hook may lie in the tree, or run what does
             git = git.without_hooks()
@@ -8858,7 +8934,7 @@ _HOOKS_FORMAT = Format[_HookRecord]("record of hooks", 1, _HookRecord)
 
 
 def _hook_script(name: str, program: str, users_folder: str | None) -> str:
-    """`program` is the folder of our copy, relative to the hook."""
+    """Return the shell script of a hook. `program` is the folder of our copy, relative to the hook."""
     body = ""
     if name in _HOOK_CONDITIONS:
         pythons = [sys.executable, os.path.realpath(Python.running().executable), "python3", "python"]
@@ -8879,7 +8955,7 @@ def _hook_script(name: str, program: str, users_folder: str | None) -> str:
 
 
 def _with_hook_header(body: str) -> str:
-    """The header has a hash of the rest, so that an edit shows."""
+    """Return a hook's body with our header, which has a hash of the body so that an edit shows."""
     return f"#!/bin/sh\n{_HOOK_MARK} {short_hash(body)}\n{body}"
 
 
@@ -8916,7 +8992,7 @@ class Hooks:
         return list(filter(self._is_ours, paths))
 
     def fault(self) -> str | None:
-        """Why the hooks cannot do their work."""
+        """Return why the hooks cannot do their work, or None if nothing is wrong."""
         record = _HOOKS_FORMAT.read_if_intact(self._record_path)
         if record and record.folder != self.own_folder.as_posix():
             return "The clone has moved, and git no longer finds any hook"
@@ -8931,7 +9007,7 @@ class Hooks:
         return None
 
     def _copies(self) -> list[Path]:
-        """A copy is bytecode if the tool was run as such."""
+        """Return the copies of this program that the clone has. A copy is bytecode if the tool was run as such."""
         return [path for suffix in (".py", ".pyc") if (path := self._copy.with_suffix(suffix)).exists()]
 
     def _write_copy(self) -> None:
@@ -9002,7 +9078,7 @@ class Hooks:
         self._return_others_hooks()
 
     def _return_others_hooks(self) -> None:
-        """Another tool installs its hooks wherever git looks for them, which may have been our folder."""
+        """Move other tools' hooks out of our folder. They install wherever git looks, which may have been there."""
         for path in list(self.own_folder.glob("*")):
             target = self.active_folder() / path.name
             if os.path.lexists(target):
@@ -9061,7 +9137,7 @@ _IMPORT_NOTES_FORMAT = Format[_ImportNotes]("record for the import hook", 1, _Im
 
 
 def _salvaged_receipt(tree: Tree) -> Receipt:
-    """In place of a damaged one. The cache knows which wheels the tree has used, and so its variant."""
+    """Return a receipt to replace a damaged one. The cache knows which wheels the tree has used, and so its variant."""
     cache = Cache()
     users = cache.users()
     entries = [entry for entry in cache.entries_of(tree.project.name) if str(tree.root) in users.get(entry.key, ())]
@@ -9072,7 +9148,7 @@ def _salvaged_receipt(tree: Tree) -> Receipt:
 
 
 def _main_worktrees_build(tree: Tree) -> Build | None:
-    """The build whose variant, index and extras a new worktree starts from."""
+    """Return the main worktree's build, whose variant, index and extras a new worktree starts from."""
     if tree.git_dir == tree.common_dir or tree.git_dir.name.startswith(SCRATCH_WORKTREE_PREFIX):
         return None
     try:
@@ -9132,7 +9208,7 @@ class Workspace(NamedTuple):
 
     @property
     def venv_has_moved(self) -> bool:
-        """A venv that moved with the tree has scripts that name the old place."""
+        """Return whether the venv has moved with the tree, so that its scripts name the old place."""
         if not self.receipt.root or not self.receipt.venv:
             return False
         is_the_recorded_one = self.venv.path == self.tree.root / self.receipt.venv
@@ -9152,7 +9228,7 @@ class Workspace(NamedTuple):
         return self.tree.folded([OUR_FOLDER, UNDO_FOLDER, *map(self.tree.relative, folders)])
 
     def venv_fault(self) -> str | None:
-        """Why the venv cannot be used, in words that follow its name."""
+        """Return why the venv cannot be used, in words that follow its name."""
         if self.venv_has_moved:
             return "was moved"
         if not self.venv.is_whole:
@@ -9164,7 +9240,7 @@ class Workspace(NamedTuple):
         return inspect_files(self.tree.root, {path: placed[path] for path in paths if path in placed}).altered
 
     def rewritten_version(self) -> str | None:
-        """What version.py says, if not the build's version. A linter writes it anew, and so does a local build."""
+        """Return the version in version.py, if it is not the build's. A linter or a local build rewrites that file."""
         path = self.project.version_module
         if not self.receipt.build or not self.altered_among([path]):
             return None
@@ -9174,7 +9250,7 @@ class Workspace(NamedTuple):
         return version
 
     def has_local_build(self) -> bool:
-        """Has the user compiled the project since we placed its files: into the tree, or into the venv?"""
+        """Return whether the user has compiled the project, into the tree or the venv, since we placed its files."""
         build = self.receipt.build
         if not build or not self.project.native_sources:
             return False
@@ -9195,17 +9271,17 @@ class Workspace(NamedTuple):
             _RELEASES_FORMAT.write(self.tree.common_dir / _RELEASES_FILE, _Releases(releases))
 
     def replaced_dists(self) -> list[Dist]:
-        """The packages that the last changes replaced."""
+        """Return the packages that the last changes replaced."""
         return [dist for folder in self.receipt.replaced_packages for dist in Venv(self.venv.path / folder).dists()]
 
     def other_editables(self) -> dict[str, Dist]:
-        """The venv's editable installs of other projects."""
+        """Return the venv's editable installs of other projects."""
         dists = [dist for dist in self.venv.dists() if dist.is_editable]
         others = [dist for dist in dists if not self.project.includes(dist.name) and not self.is_own_registration(dist)]
         return {dist.name: dist for dist in others}
 
     def is_own_registration(self, dist: Dist) -> bool:
-        """Does it lead to this tree, or to where this tree was before it moved?"""
+        """Return whether a package is our registration of this tree, at its present path or the one before a move."""
         sources = [self.tree.source]
         if self.receipt.root:
             sources.append(Path(self.receipt.root, self.project.source))
@@ -9216,7 +9292,7 @@ class Workspace(NamedTuple):
     def locked(
         tree: Tree, venv_path: Path | None, dry_run: bool, wait: bool, salvage: bool = False
     ) -> Iterator[Workspace]:
-        """A workspace that this run has to itself, with any killed run undone."""
+        """Yield a workspace that this run has to itself, after rolling back any run that was killed."""
         _require_own_git_dir(tree)
         with tree.lock() as tree_lock:
             tree_lock.acquire_or_refuse(tree.log, tree.root, wait)
@@ -9233,7 +9309,7 @@ class Workspace(NamedTuple):
                 yield workspace
 
     def import_failure(self, build: Build) -> str | None:
-        """Why the package does not import from the checkout."""
+        """Return why the package does not import from the checkout, or None if it does."""
         package = self.project.package
         venv = self.venv
         modules = [wheel.name.replace("-", "_") for wheel in build.companions]
@@ -9281,7 +9357,7 @@ class Workspace(NamedTuple):
 
 
 def _require_own_git_dir(tree: Tree) -> None:
-    """A copy of a linked worktree shares the original's HEAD, index and receipt."""
+    """Refuse a copy of a linked worktree, because it shares the original's HEAD, index and receipt."""
     link = read_text(tree.git_dir / "gitdir").strip()
     original = str((tree.git_dir / link).parent)
     if link and tree.is_copy_of(original):
@@ -9331,7 +9407,7 @@ _DISPLAY_CLASS = "0x03"
 
 
 def _serves_capability(cuda: Variant, capability: str, is_arm: bool) -> bool:
-    """Do PyTorch's builds for that CUDA have kernels for such a card?"""
+    """Return whether PyTorch's builds for a CUDA version have kernels for a compute capability."""
     numbers = numbers_in(capability)
     if is_arm and numbers < (8, 0):
         return False
@@ -9368,7 +9444,7 @@ class Hardware(NamedTuple):
         return [family for family, found in present.items() if found]
 
     def objection_to(self, variant: Variant) -> str | None:
-        """Why the driver or the cards cannot run that build of PyTorch's. Of AMD's cards, one is enough."""
+        """Return why the driver or the cards cannot run a variant of PyTorch. One supported AMD card is enough."""
         if variant.family == "rocm" and not any(map(_SERVED_AMD_TARGET.fullmatch, self.amd)):
             return f"{variant} is not known to have kernels for {listed(self.amd)} (--rocm takes it all the same)"
         if variant.family != "cuda" or not self.driver:
@@ -9388,13 +9464,13 @@ class Hardware(NamedTuple):
 
     @staticmethod
     def detect(log: Log, root: Path = Path("/")) -> Hardware:
-        """With the help of the vendors' programs, which can take seconds."""
+        """Detect the GPUs with the help of the vendors' programs, which can take seconds."""
         cards = _query_driver(log, "nvidia-smi", "--query-gpu=driver_version,compute_cap", "--format=csv,noheader")
         return Hardware.from_kernel(root, cards, agents=_query_driver(log, "rocm_agent_enumerator"))
 
     @staticmethod
     def from_kernel(root: Path = Path("/"), cards: str = "", agents: str = "") -> Hardware:
-        """From the kernel's files, and from what those programs have printed."""
+        """Detect the GPUs from the kernel's files, and from any output of the vendors' programs that is given."""
         import platform
 
         reports = [
@@ -9416,7 +9492,7 @@ class Hardware(NamedTuple):
     def best_variant(
         self, system: System, available: Callable[[Variant], Sequence[Variant]]
     ) -> tuple[Variant, list[str]]:
-        """The best variant that the hardware runs, and why better ones were passed over."""
+        """Return the best variant that the hardware runs, and why better ones were passed over."""
         reasons = []
         for family in self.families:
             if family not in system.families:
@@ -9433,7 +9509,7 @@ class Hardware(NamedTuple):
 
 
 def _query_driver(log: Log, program: str, *arguments: str) -> str:
-    """What a vendor's program prints. One that is absent or fails prints nothing."""
+    """Return what a vendor's program prints, or an empty string if it is absent or fails."""
     path = shutil.which(program) or shutil.which(program, path=_WSL_PROGRAMS)
     if path:
         with contextlib.suppress(Error):
@@ -9462,7 +9538,10 @@ def _is_discrete_intel_card(device: Path) -> bool:
 
 
 def _amd_cards_of_kernel(root: Path) -> Iterator[str]:
-    """Where ROCm comes as wheels, only the kernel can tell. It writes gfx1151 as 110501, and gfx90a as 90010."""
+    """Yield the target name of each AMD card that the kernel lists.
+
+    Where ROCm comes as wheels, only the kernel can tell. It writes gfx1151 as 110501, and gfx90a as 90010.
+    """
     for path in root.glob("sys/class/kfd/kfd/topology/nodes/*/properties"):
         if match := _AMD_TARGET_NUMBER.search(_read_kernel_file(path)):
             major, rest = divmod(int(match["number"]), 10_000)
@@ -9514,7 +9593,7 @@ class Sources:
         self.fetcher.close()
 
     def with_credentials(self, index: str) -> str:
-        """A stored index's URL as the user gave it, if it is one of this run's."""
+        """Return a stored index URL as the user gave it, with its credentials, if this run was given that index."""
         on_mirror = folder_url(self.mirror, name_of(index.rstrip("/")))
         for url in (self.index_url, on_mirror):
             if url and public_url(url) == index:
@@ -9522,7 +9601,7 @@ class Sources:
         return index
 
     def wheels_of(self, name: str, index: str) -> list[Wheel]:
-        """A distribution's wheels on an index or, offline, in the cache."""
+        """Return a distribution's wheels on an index or, offline, in the cache."""
         if self.offline:
             return [entry.wheel for entry in self.cache.entries_of(name)]
         return wheels_among(self.links_of(name, index), index, name) + self.wheels_in_use(name, public_url(index))
@@ -9532,11 +9611,14 @@ class Sources:
         return first(wheel for wheel in python.best_wheels(wheels) if accepts(requirement, wheel.version))
 
     def wheels_in_use(self, name: str, listed_on: str | None) -> list[Wheel]:
-        """The tree's own. A file that is no longer listed stays on the server for a while."""
+        """Return a distribution's wheels that the tree has used from an index.
+
+        A file that is no longer listed stays on the server for a while.
+        """
         return [wheel for wheel in self._wheels_in_use if wheel.name == name and wheel.listed_on == listed_on]
 
     def links_of(self, name: str, index: str) -> list[str]:
-        """The links on a distribution's page, which is read once."""
+        """Return the links on a distribution's index page, which is read only once."""
         url = folder_url(index, name)
         if url not in self._links:
             self._links[url] = self.http.links(index, name)
@@ -9544,9 +9626,6 @@ class Sources:
 
 
 # ---- What is asked for ---------------------------------------------------------------
-
-
-Availability = Callable[[Variant], Sequence[Variant]]  # the variants of a kind that are published, highest first
 
 
 class Selection(NamedTuple):
@@ -9570,7 +9649,7 @@ class Selection(NamedTuple):
     def wanted_extras(
         project: Project, receipt: Receipt, added: Sequence[str], removed: Sequence[str]
     ) -> tuple[str, ...]:
-        """What --with has named, now or earlier, and --without has not."""
+        """Return the requirements that --with has named, now or earlier, and --without has not."""
         texts = list(added)
         if receipt.last_build:
             texts = [*receipt.last_build.extras, *added]
@@ -9608,7 +9687,7 @@ class BuildSearch(NamedTuple):
 
     @property
     def other_checkouts(self) -> dict[str, Dist]:
-        """Those among them that we have registered."""
+        """The editable installs of other folders that we have registered."""
         return {name: dist for name, dist in self.editables.items() if dist.is_checkout}
 
     @property
@@ -9634,7 +9713,7 @@ def _check_extra(project: Project, requirement: Requirement) -> None:
 
 
 def wheel_at(location: str, project: Project, python: Python, cache: Cache) -> Wheel:
-    """The wheel that --wheel names, by path or URL."""
+    """Return the wheel that --wheel names, by path or URL."""
     address, has_hash, sha256 = location.partition("#sha256=")
     wheel = Wheel.at(as_url(address) + has_hash + sha256)
     if not wheel or not project.includes(wheel.name):
@@ -9650,7 +9729,7 @@ def wheel_at(location: str, project: Project, python: Python, cache: Cache) -> W
 
 
 def with_local_hash(wheel: Wheel, cache: Cache) -> Wheel:
-    """A local file may have been rebuilt under its name, so its content tells which it is."""
+    """Return the wheel with its hash if it is a local file, which may have been rebuilt under the same name."""
     if wheel.sha256 or not is_file_url(wheel.url):
         return wheel
     path = path_of(wheel.url)
@@ -9697,22 +9776,22 @@ class _WheelSource(Protocol):
     commands: tuple[str, ...]  # those that only its projects have
 
     def available_wheels(self, search: BuildSearch) -> Sequence[Wheel]:
-        """The builds that fit the interpreter, newest first."""
+        """Return the main wheel of each build that fits the interpreter, newest first."""
 
     def build_for_head(self, search: BuildSearch) -> CachedBuild:
-        """The build that the flags pin, else the one that belongs with the source as it is."""
+        """Return the build that the flags pin, else the one that belongs with the source as it is."""
 
     def requirement_index(self, project: Project, sources: Sources, entry: Entry) -> str | None:
-        """The index that has what belongs with a wheel, besides the user's own."""
+        """Return the index, besides the user's own, that has the packages which belong with a wheel."""
 
     def mismatch(self, tree: Tree, build: Build, distance: Distance) -> Mismatch | None:
-        """Why the build does not belong with the source."""
+        """Return why the build does not belong with the source, or None if it does."""
 
     def import_advice(self, search: BuildSearch, build: Build) -> str | None:
-        """What to try if the source does not import with the build."""
+        """Return what to try if the source does not import with the build."""
 
     def repair_flags(self, receipt: Receipt, build: Build) -> list[str]:
-        """The flags with which the project's `sync_command` sets that tree up again."""
+        """Return the flags with which the project's `sync_command` sets the receipt's tree up again."""
 
 
 # ---- The nightlies on an index -------------------------------------------------------
@@ -9759,8 +9838,11 @@ class Candidates(NamedTuple):
         )
 
 
-def _wanted_variant(search: BuildSearch, available: Availability) -> Variant:
-    """What was asked for, else what the pinned version, a checkout in the venv or the last build implies."""
+_Availability = Callable[[Variant], Sequence[Variant]]  # the variants of a kind that are published, highest first
+
+
+def _wanted_variant(search: BuildSearch, available: _Availability) -> Variant:
+    """Return the variant asked for, else what the pinned version, a checkout in the venv or the last build implies."""
     selection = search.selection
     if selection.auto:
         hardware = Hardware.detect(search.log)
@@ -9788,7 +9870,7 @@ def _require_published_for(system: System, variant: Variant) -> None:
 
 
 def _fitting_variants(mirror: Mirror, python: Python, kind: Variant) -> list[Variant]:
-    """The variants of a kind that are still built, and have a wheel for the interpreter."""
+    """Return the variants of a kind that are still built, and have a wheel for the interpreter."""
     return [variant for variant in mirror.current_variants(kind) if python.takes(mirror.wheels(variant))]
 
 
@@ -9874,14 +9956,17 @@ def _candidates_on_index(search: BuildSearch, index_url: str | None) -> Candidat
 
 
 def _leads_to_mirror(selection: Selection, last: Build) -> bool:
-    """Do the flags ask to leave the index of the last build? On AMD's, --auto asks for the card's kernels."""
+    """Return whether the flags ask to leave the last build's index for the mirror.
+
+    On AMD's index, --auto asks for the card's kernels instead.
+    """
     if selection.variant or selection.names_mirror:
         return True
     return selection.auto and not has_dated_local_part(last.version)
 
 
 def _remembered_index(search: BuildSearch, follows_head: bool) -> str | None:
-    """The --index-url of an earlier run, or None for the mirror.
+    """Return the --index-url of an earlier run, or None for the mirror.
 
     As the checkout goes between a release and the main branch, each gets the index that it had.
     """
@@ -9905,7 +9990,7 @@ def _remembered_index(search: BuildSearch, follows_head: bool) -> str | None:
 
 
 def find_candidates(search: BuildSearch, follows_head: bool = False) -> Candidates:
-    """From the index that is named, else the one that is remembered, else the mirror."""
+    """Return the builds on the index that is named, else on the one that is remembered, else on the mirror."""
     index_url = search.sources.index_url or _remembered_index(search, follows_head)
     if index_url or search.sources.offline:
         candidates = _candidates_on_index(search, index_url)
@@ -9943,7 +10028,10 @@ class Series(NamedTuple):
 
     @staticmethod
     def of_checkout(workspace: Workspace) -> Series | None:
-        """PyTorch's release branches keep a version.txt like `2.8.0a0`, so tags and names count too."""
+        """Return the series that the checkout is on, or None if version.txt has no version.
+
+        PyTorch's release branches keep a version.txt like `2.8.0a0`, so tags and branch names count too.
+        """
         git = workspace.tree.git
         declared = first(content_lines(read_text(workspace.tree.root / VERSION_FILE))) or ""
         if not parse_version(declared):
@@ -9969,7 +10057,7 @@ class Series(NamedTuple):
         return Series(declared, is_release=False)
 
     def wheels_among(self, wheels: Sequence[Wheel]) -> list[Wheel]:
-        """Out of an index that may have several series side by side, as AMD's has."""
+        """Return the wheels of this series. An index may have several series side by side, as AMD's has."""
         own = [wheel for wheel in wheels if series_of(wheel.version) == series_of(self.version)]
         if self.is_release:
             return [wheel for wheel in own if not is_prerelease(wheel.version)]
@@ -9985,7 +10073,7 @@ class Series(NamedTuple):
         return own
 
     def release_advice(self, sources: Sources, variant: Variant | None) -> str:
-        """The command that takes a release's own wheel, which lies beside the nightlies."""
+        """Return advice with the command that takes a release's own wheel, which lies beside the nightlies."""
         mirror = public_url(sources.mirror).rstrip("/")
         if not mirror.endswith("/nightly"):
             mirror = DEFAULT_MIRROR
@@ -9994,7 +10082,7 @@ class Series(NamedTuple):
 
 
 def _has_commits_of_release(workspace: Workspace, series: str) -> bool:
-    """Does HEAD share commits with that series' release branch or tags that the main branch lacks?"""
+    """Return whether HEAD shares commits with a series' release branch or tags that the main branch lacks."""
     git = workspace.tree.git
     releases = git.commits_at(
         f"refs/heads/release/{series}", f"refs/remotes/*/release/{series}", f"refs/tags/v{series}.*"
@@ -10013,7 +10101,7 @@ def _has_commits_of_release(workspace: Workspace, series: str) -> bool:
 
 
 def _last_release_under_head(workspace: Workspace, series: str) -> str | None:
-    """The highest of that series' releases that HEAD contains, by the tags and the builds that the clone has had."""
+    """Return the highest release of a series that HEAD contains, going by tags and the builds the clone has had."""
     git = workspace.tree.git
     tags = git.run("tag", "--merged", "HEAD", "--list", f"v{series}.*").split()
     versions = [release["version"] for release in map(_RELEASE_TAG.fullmatch, tags) if release]
@@ -10024,7 +10112,7 @@ def _last_release_under_head(workspace: Workspace, series: str) -> str | None:
 
 
 def _filter_by_series(candidates: Candidates, series: Series | None) -> Candidates:
-    """All the candidates, if none is of that series."""
+    """Return the candidates of a series, or all of them if none is of that series."""
     if series is None or not (wheels := series.wheels_among(candidates.wheels)):
         return candidates
     # One wheel of each version is enough to tell which is the newest.
@@ -10039,13 +10127,16 @@ DEVICE_EXTRA = "device-"  # AMD's kernels come with an extra for each kind of ca
 
 
 def extras_for(with_packages: Iterable[str], name: str) -> set[str]:
-    """Those in the brackets of `--with NAME[...]`."""
+    """Return the extras in the brackets of `--with NAME[...]`."""
     requirements = map(parse_requirement, with_packages)
     return {extra for requirement in requirements if required_name(requirement) == name for extra in requirement.extras}
 
 
 def _with_device_extras(search: BuildSearch, description: WheelInfo) -> BuildSearch:
-    """With --auto, ask for the kernels of this machine's cards. Warn if a wheel will have none."""
+    """Return the search with extras for the kernels of this machine's cards, if --auto was given.
+
+    Warn if the wheel will have no kernels.
+    """
     name = description.wheel.name
     offered = [extra for extra in description.metadata.values("Provides-Extra") if extra.startswith(DEVICE_EXTRA)]
     if not offered:
@@ -10078,7 +10169,7 @@ def _lies_inside_package(project: Project, entry: Entry) -> bool:
 
 
 def _parts_of_build(search: BuildSearch, main: Entry, index: str | None) -> list[Wheel]:
-    """The wheels that the main one requires at its own version, and whose files lie inside its package."""
+    """Return the wheels that the main one requires at its own version, and whose files lie inside its package."""
     sources = search.sources
     markers = search.python.markers
     parts: dict[str, Wheel] = {}
@@ -10100,7 +10191,7 @@ def _parts_of_build(search: BuildSearch, main: Entry, index: str | None) -> list
 
 
 def is_of_same_release(name: str, version: str, base_version: str) -> bool:
-    """Does a project's version go with that of what it is built against, as far as their numbers tell?"""
+    """Return whether a project's version goes with that of what it is built against, as far as their numbers tell."""
     project = project_named(name)
     if project is None or project.minor_version_lead is None:
         return True
@@ -10109,7 +10200,10 @@ def is_of_same_release(name: str, version: str, base_version: str) -> bool:
 
 
 def is_built_for(wheel: Wheel, requirement: Requirement, base_version: str) -> bool:
-    """AMD's wheels require any version, although they work only with their own release or with the main branch."""
+    """Return whether a wheel works with a version of the project that it is built against.
+
+    AMD's wheels accept any version, although they work only with their own release or with the main branch.
+    """
     if requirement.specifier:
         return accepts(requirement, base_version)
     are_from_main = is_prerelease(wheel.version) and is_prerelease(base_version)
@@ -10117,7 +10211,7 @@ def is_built_for(wheel: Wheel, requirement: Requirement, base_version: str) -> b
 
 
 def _nearest_fitting(search: BuildSearch, wheels: Iterable[Wheel], name: str, version: str) -> Wheel | None:
-    """Of the wheels whose metadata accepts that version of that package, the nearest to it in date."""
+    """Return the wheel nearest in date to a package's version, among those whose metadata accepts that version."""
     is_dated = date_of(version) is not None
     variants = (Variant.of_version(version), None)
     candidates = [wheel for wheel in wheels if wheel.variant in variants and bool(wheel.date) == is_dated]
@@ -10138,7 +10232,7 @@ def _nearest_fitting(search: BuildSearch, wheels: Iterable[Wheel], name: str, ve
 
 
 def _extras_with_indirect_companions(search: BuildSearch) -> list[str]:
-    """What --with names, and the companions that those packages need, as far as the venv can tell."""
+    """Return the packages that --with names, and the companions that they need, as far as the venv can tell."""
     extras = search.selection.extras
     if not extras:
         return []
@@ -10147,7 +10241,7 @@ def _extras_with_indirect_companions(search: BuildSearch) -> list[str]:
 
 
 def _companion_candidates(search: BuildSearch, names: Iterable[str], index: str | None) -> dict[str, list[Wheel]]:
-    """For each of those packages that follows the build, its wheels. One that has a checkout in the venv needs none."""
+    """Return the wheels of each named package that follows the build. One with a checkout in the venv needs none."""
     project = search.project
     last = search.workspace.receipt.last_build
     known = set(project.companions)
@@ -10169,7 +10263,10 @@ def _companion_candidates(search: BuildSearch, names: Iterable[str], index: str 
 
 
 def base_version(search: BuildSearch, wheel: Wheel, requirement: Requirement, index: str | None) -> str | None:
-    """The build that a wheel is built against: its requirement alone would take any variant, or a release."""
+    """Return the version of the build that a wheel is built against.
+
+    The wheel's requirement alone would accept any variant, or a release.
+    """
     if not index or not (wheel.date or wheel.variant):
         return None
     name = required_name(requirement)
@@ -10179,7 +10276,10 @@ def base_version(search: BuildSearch, wheel: Wheel, requirement: Requirement, in
         return is_same_kind and is_built_for(wheel, requirement, version)
 
     def distance(version: str) -> tuple[bool, timedelta, bool, tuple[int, ...]]:
-        """Out of several series of one day, it goes with its own, or else with the oldest that it accepts."""
+        """Return a sort key that puts the best version for the wheel first.
+
+        Out of several series of one day, the wheel goes with its own, or else with the oldest that it accepts.
+        """
         is_other_kind = is_prerelease(version) != is_prerelease(wheel.version)
         is_other_series = not is_of_same_release(wheel.name, wheel.version, version)
         return is_other_kind, time_between(wheel.version, version), is_other_series, series_of(version)
@@ -10195,7 +10295,7 @@ def base_version(search: BuildSearch, wheel: Wheel, requirement: Requirement, in
 
 
 def _companions_base(search: BuildSearch, main: Wheel, index: str | None) -> tuple[str, str]:
-    """The name and the version of what the companions have to be built against, as the main wheel may be too."""
+    """Return the name and version of what the companions must be built against, as the main wheel may be too."""
     if checkout := search.base_checkout:
         return checkout.name, checkout.version
     if name := search.project.built_against:
@@ -10206,7 +10306,7 @@ def _companions_base(search: BuildSearch, main: Wheel, index: str | None) -> tup
 
 
 def _find_companions(search: BuildSearch, entry: Entry, index: str | None) -> list[Wheel]:
-    """The wheels that follow the build. A release never stands in for a nightly."""
+    """Return the companion wheels that follow the build. A release never stands in for a nightly."""
     main = entry.wheel
     companions = []
     for name, wheels in _companion_candidates(search, _extras_with_indirect_companions(search), index).items():
@@ -10229,7 +10329,10 @@ def _find_companions(search: BuildSearch, entry: Entry, index: str | None) -> li
 
 
 def _possible_companions(search: BuildSearch, build: Build, index: str | None) -> dict[str, Wheel | None]:
-    """Only the installer can tell whether a package that is not in the venv yet needs one of these."""
+    """Return the matching wheel, or None, for each companion that a package of --with may turn out to need.
+
+    Only the installer can tell whether a package that is not in the venv yet needs one of them.
+    """
     own_names = {wheel.name for wheel in build.all_wheels}
     others = [text for text in build.extras if required_name(text) not in own_names]
     if not others or not build.main_wheel.date:
@@ -10248,7 +10351,7 @@ _DAYS_TO_GO_BACK = 14  # for a build that has its companions
 
 
 def nightly_build(search: BuildSearch, wheel: Wheel, index_url: str | None) -> CachedBuild:
-    """The build that a wheel stands for, with its commit and its companions."""
+    """Return the build that a wheel stands for, with its commit and its companions."""
     search.log.say("Selected", f"{wheel.name} {wheel.version}")
     entry = search.sources.fetcher.fetch(wheel)
     wanted = search.selection.variant
@@ -10283,7 +10386,7 @@ def nightly_build(search: BuildSearch, wheel: Wheel, index_url: str | None) -> C
 
 
 def choose_nightly(search: BuildSearch, rule: _WheelRule, follows_head: bool = False) -> CachedBuild:
-    """The build that the flags pin, else the one that the rule picks."""
+    """Return the build that the flags pin, else the one that the rule picks."""
     selection = search.selection
     sources = search.sources
     if selection.wheel:
@@ -10303,7 +10406,7 @@ def choose_nightly(search: BuildSearch, rule: _WheelRule, follows_head: bool = F
 
 
 def _listed_in_series(search: BuildSearch, candidates: Candidates) -> Candidates:
-    """The listed builds of the checkout's series. If the index has only one, git need not be asked."""
+    """Return the listed builds of the checkout's series. If the index has only one series, git need not be asked."""
     if len({(series_of(wheel.version), is_prerelease(wheel.version)) for wheel in candidates.wheels}) == 1:
         return candidates
     return _filter_by_series(candidates, Series.of_checkout(search.workspace))
@@ -10314,7 +10417,7 @@ def builds_in_series(search: BuildSearch, candidates: Candidates) -> Candidates:
 
 
 def _first_with_companions(search: BuildSearch, wheels: Sequence[Wheel]) -> Wheel:
-    """Of some builds, newest first, the first that has the wheels to go with it."""
+    """Return the first of the wheels, given newest first, that has its companions. Fall back to the newest."""
     newest = wheels[0]
     if not newest.date or not newest.listed_on:
         return newest
@@ -10340,7 +10443,7 @@ def newest_with_companions(search: BuildSearch, candidates: Candidates) -> Wheel
 
 
 def newest_usable(search: BuildSearch, candidates: Candidates) -> Wheel:
-    """The newest build or, beside a checkout of what it is built against, the one that goes with that."""
+    """Return the newest build or, if the venv has a checkout of what it is built against, the one that matches."""
     base = search.base_checkout
     if base and candidates.wheels[0].date and (day := date_of(base.version)):
         search.log.say("Matching", f"{base} from {base.editable_source}")
@@ -10350,7 +10453,7 @@ def newest_usable(search: BuildSearch, candidates: Candidates) -> Wheel:
 
 
 def _ancestor_for_base(search: BuildSearch, wheels: Sequence[Wheel], series: Series | None) -> Wheel | None:
-    """The build that goes with the checkout that it is built against, if HEAD contains its source."""
+    """Return the build that goes with the checkout that it is built against, if HEAD contains its source."""
     base = search.base_checkout
     if base and (wheel := _nearest_fitting(search, wheels, base.name, base.version)):
         return _AncestorFinder(search, [wheel]).find(series)
@@ -10358,7 +10461,7 @@ def _ancestor_for_base(search: BuildSearch, wheels: Sequence[Wheel], series: Ser
 
 
 def newest_without_downgrade(search: BuildSearch, candidates: Candidates) -> Wheel:
-    """The newest build, unless the tree is ahead of the index."""
+    """Return the newest build, or the present one if the tree is ahead of the index."""
     wheel = newest_usable(search, candidates)
     last = search.workspace.receipt.build
     if not last or last.main_wheel.variant != wheel.variant:
@@ -10426,7 +10529,10 @@ class _AncestorFinder:
             return False
 
     def _search_by_description(self, wheels: Sequence[Wheel]) -> Wheel | None:
-        """No branch lists these builds' commits, so each has to be asked. Those that fit are the older ones."""
+        """Return the newest wheel whose commit HEAD contains, by a binary search: those that fit are the older ones.
+
+        No branch lists these builds' commits, so each wheel has to be asked for its own.
+        """
         if not wheels or self._fits_by_description(wheels[0]):
             return first(wheels)
         position = bisect_left(wheels, True, lo=1, key=self._fits_by_description)
@@ -10543,7 +10649,7 @@ _FLAVOUR_SUFFIX = re.compile(r"-libs-(?P<flavour>cu[0-9]+)$")
 
 
 def _declared_versions(tree: Tree) -> dict[str, str]:
-    """The versions that a checkout claims, best first, each with the file that says so."""
+    """Return the versions that a checkout declares, best first, each with the file that says so."""
     versions = {}
     header = read_text(tree.root / _VERSION_HEADER)
     numbers = {define["part"]: define["number"] for define in _VERSION_DEFINE.finditer(header)}
@@ -10585,7 +10691,7 @@ def _released_wheel(sources: Sources, python: Python, name: str, version: str) -
 
 
 def _sibling_wheel(search: BuildSearch, main: Wheel, name: str, version: str) -> Wheel:
-    """Another wheel of a release: from beside a --wheel that is a file, else from the index."""
+    """Return another wheel of a release: from beside a --wheel that is a file, else from the index."""
     beside = []
     if search.selection.wheel and is_file_url(main.url):
         for path in path_of(main.url).parent.glob("*.whl"):
@@ -10598,7 +10704,7 @@ def _sibling_wheel(search: BuildSearch, main: Wheel, name: str, version: str) ->
 
 
 def _pinned_release(search: BuildSearch) -> Wheel | None:
-    """The wheel that --wheel or --wheel-version names."""
+    """Return the wheel that --wheel or --wheel-version names, if either was given."""
     selection = search.selection
     name = search.project.name
     if selection.wheel:
@@ -10615,7 +10721,7 @@ def _pinned_release(search: BuildSearch) -> Wheel | None:
 
 
 def _declared_release(search: BuildSearch) -> Wheel:
-    """The wheel of the first declared version that has one."""
+    """Return the wheel of the first declared version that has one."""
     name = search.project.name
     declared = _declared_versions(search.workspace.tree)
     if not declared:
@@ -10644,7 +10750,10 @@ def _declared_release(search: BuildSearch) -> Wheel:
 
 
 def _overruled_version(workspace: Workspace, chosen: str) -> str | None:
-    """Between two tags, the source may need a later release than it declares."""
+    """Return the declared version, if a later one was chosen and HEAD is not at the declared version's tag.
+
+    Between two tags, the source may need a later release than it declares.
+    """
     declared = first(_declared_versions(workspace.tree))
     if declared is None or version_order(chosen) <= version_order(declared):
         return None
@@ -10654,7 +10763,7 @@ def _overruled_version(workspace: Workspace, chosen: str) -> str | None:
 
 
 def _flavour_of(distribution: str) -> str | None:
-    """The CUDA flavour in a name like `nvidia-cutlass-dsl-libs-cu13`."""
+    """Return the CUDA flavour in a name like `nvidia-cutlass-dsl-libs-cu13`."""
     match = _FLAVOUR_SUFFIX.search(distribution)
     if not match:
         return None
@@ -10662,7 +10771,7 @@ def _flavour_of(distribution: str) -> str | None:
 
 
 def _offered_flavours(metadata: Metadata, markers: Markers) -> dict[str, Requirement]:
-    """The requirement for each CUDA flavour of a release, the default one first."""
+    """Return the requirement for each CUDA flavour of a release, the default one first."""
     plain = metadata.requirements(markers)
     optional = metadata.requirements(markers, extras=metadata.values("Provides-Extra"))
     flavours = {}
@@ -10673,7 +10782,7 @@ def _offered_flavours(metadata: Metadata, markers: Markers) -> dict[str, Require
 
 
 def _preferred_flavour(selection: Selection, last: Build | None, flavours: Collection[str]) -> str | None:
-    """The one that the user asks for, or asked for last."""
+    """Return the CUDA flavour that the user asks for, or asked for last."""
     if selection.variant and selection.variant.numbers:
         return f"cu{selection.variant.numbers[0]}"
     if selection.variant and flavours:
@@ -10684,7 +10793,10 @@ def _preferred_flavour(selection: Selection, last: Build | None, flavours: Colle
 
 
 def _choose_flavour(search: BuildSearch, main: Wheel, flavours: Collection[str], preferred: str | None) -> str | None:
-    """In 4.4 and 4.5 the base wheel is a CUDA 12 build too, but git's source matches only the flavour's wheel."""
+    """Return the preferred CUDA flavour if the release has it, else the release's default.
+
+    In 4.4 and 4.5 the base wheel is a CUDA 12 build too, but git's source matches only the flavour's wheel.
+    """
     if preferred and preferred in flavours:
         return preferred
     default = first(flavours)
@@ -10712,7 +10824,7 @@ def _holds_whole_package(project: Project, entry: Entry) -> bool:
 
 
 def _wheels_of_release(search: BuildSearch, main: Wheel, requirements: Sequence[Requirement]) -> list[Wheel]:
-    """The main wheel, and those of the project's that it requires, up to the first that is whole by itself."""
+    """Return the main wheel and the project's wheels that it requires, up to the first with the whole package."""
     project = search.project
     wheels = {main.name: main}
     fetch = search.sources.fetcher.fetch
@@ -10731,7 +10843,7 @@ def _wheels_of_release(search: BuildSearch, main: Wheel, requirements: Sequence[
 
 
 def _usual_editable_version(version: str) -> str:
-    """As upstream writes it."""
+    """Return the version that upstream gives to an editable install of a release."""
     release, is_dev, number = public_part(version).partition(".dev")
     if is_dev:
         return f"{release}.dev{int(number) + 1}"
@@ -10811,7 +10923,7 @@ def wheel_source_of(project: Project) -> _WheelSource:
 
 
 def repair_advice(workspace: Workspace, *flags: str) -> str:
-    """The words for the command that makes the tree work again."""
+    """Return advice that names the command which makes the tree work again."""
     project = workspace.project
     receipt = workspace.receipt
     if not receipt.build:
@@ -10838,7 +10950,7 @@ _QUOTED_PIN = re.compile(r"""(?P<quote>['"])(?P<text>[\w.-]+==[^\n]*?)(?P=quote)
 
 
 def _plain_requirements(texts: Iterable[str], markers: Markers) -> list[Requirement]:
-    """Those of the texts that name a package for this interpreter, with their markers taken off."""
+    """Return the requirements among the texts that name a package for this interpreter, without their markers."""
     found = []
     for text in texts:
         with contextlib.suppress(Error):
@@ -10876,7 +10988,7 @@ def _parse_toml(text: str) -> dict[str, Any]:
 
 
 def _dev_group_lines(pyproject: str) -> list[str] | None:
-    """The dependency group `dev`, with the groups that it includes."""
+    """Return the requirements of the dependency group `dev` and of the groups it includes, or None if it is absent."""
     if "dependency-groups" not in pyproject:
         return None
     groups = {canonical(name): items for name, items in _parse_toml(pyproject).get("dependency-groups", {}).items()}
@@ -10894,7 +11006,7 @@ def _dev_group_lines(pyproject: str) -> list[str] | None:
 
 
 def _with_pin(requirement: Requirement, pin: Requirement | None) -> Requirement:
-    """The requirement, narrowed by a pin that does not contradict it."""
+    """Narrow a requirement by a pin that does not contradict it, and return the requirement."""
     if pin is None:
         return requirement
     version = pinned_version(pin)
@@ -10915,7 +11027,7 @@ def _linter_pins(git: Git, commit: str, config: str) -> list[str]:
 
 
 def _tools_of_checkout(tree: Tree, commit: str, markers: Markers) -> list[str]:
-    """The requirements for development at a commit, each at the version that the commit pins."""
+    """Return the requirements for development at a commit, each at the version that the commit pins."""
     project = tree.project
     files = project.tool_files
     if files is None:
@@ -10949,7 +11061,7 @@ def _tools_of_checkout(tree: Tree, commit: str, markers: Markers) -> list[str]:
 
 
 def _tools_beside_build(project: Project, tools: Iterable[str], required: Iterable[str]) -> list[str]:
-    """What the build requires, and what --with names, wins over a tool's pin."""
+    """Return the tools that do not compete with the build. What it requires, or --with names, wins over their pins."""
     required_names = set(map(required_name, required))
     kept = []
     for tool in map(parse_requirement, tools):
@@ -10980,7 +11092,7 @@ class Target(NamedTuple):
 
     @property
     def other_extras(self) -> list[str]:
-        """What --with names, apart from the build's own wheels: what their extras bring is among the requirements."""
+        """The packages that --with names, except the build's own wheels, whose extras are among the requirements."""
         own_names = {wheel.name for wheel in self.build.all_wheels}
         return [text for text in self.build.extras if required_name(text) not in own_names]
 
@@ -11031,7 +11143,7 @@ class Target(NamedTuple):
 
 
 def _check_editable(log: Log, dist: Dist, wheel: Wheel, requirement: Requirement) -> None:
-    """A checkout in the venv stands for a requirement, whatever its version."""
+    """Warn if an editable install does not meet a requirement. It stands for that requirement all the same."""
     fits = accepts(requirement, dist.version)
     if project_named(dist.name):
         fits = is_built_for(wheel, requirement, dist.version)
@@ -11041,7 +11153,7 @@ def _check_editable(log: Log, dist: Dist, wheel: Wheel, requirement: Requirement
 
 
 def _base_requirement(search: BuildSearch, build: Build, requirement: Requirement, index: str | None) -> str:
-    """The requirement on what the project is built against, pinned to one build."""
+    """Return the requirement on what the project is built against, pinned to one build."""
     wheel = build.main_wheel
     if version := base_version(search, wheel, requirement, index):
         devices = sorted(extra for extra in extras_for(build.extras, wheel.name) if extra.startswith(DEVICE_EXTRA))
@@ -11102,12 +11214,15 @@ class _Pip(NamedTuple):
     name: str = "pip"
 
     def version(self, log: Log, venv: Venv, python: Python) -> str:
-        """pip is too slow to ask, so the way it is started has to tell."""
+        """Return pip's version in the venv, else the path that it is run from. pip is too slow to ask."""
         return str(venv.dists_by_name().get("pip") or self._launcher(venv, python)[-1])
 
     @staticmethod
     def _launcher(venv: Venv, python: Python) -> list[str]:
-        """An old pip does not run on a newer Python, so the one of the venv's own Python comes first."""
+        """Return the arguments with which the venv's Python runs pip.
+
+        An old pip does not run on a newer Python, so the pip of the venv's own Python comes first.
+        """
         if (venv.site / "pip").is_dir():
             return ["-m", "pip"]
         spec = importlib.util.find_spec("pip")
@@ -11131,7 +11246,7 @@ class _Pip(NamedTuple):
         return command
 
     def environment(self, constraints: Path) -> Mapping[str, str | None]:
-        """pip gets all its settings from us, as no variable can take back what a file sets."""
+        """Return variables that give pip all its settings, because no variable can take back what a file sets."""
         env: dict[str, str | None] = {name: None for name in os.environ if name.startswith("PIP_")}
         for key, value in without_keys(self.settings.values, _DIVERTING_PIP_SETTINGS).items():
             env["PIP_" + key.upper().replace("-", "_")] = value
@@ -11144,7 +11259,7 @@ class _Pip(NamedTuple):
 
 
 def _uv_config_files(here: Path) -> dict[Path, str]:
-    """The files from which uv takes settings in a folder, best first, each with its part for uv."""
+    """Return the files from which uv takes settings in a folder, best first, each with its part for uv."""
     if chosen := variable("UV_CONFIG_FILE"):
         return {Path(chosen): read_text(Path(chosen))}
     if variable("UV_NO_CONFIG"):
@@ -11195,7 +11310,10 @@ class _Uv(NamedTuple):
         }
 
     def _strategy_for_pips_indexes(self) -> str | None:
-        """uv stops at the first index that has a name. With this, it goes on if no version there will do."""
+        """Return the index strategy that uv needs for pip's extra indexes, unless uv has index settings of its own.
+
+        uv stops at the first index that has a name. With this strategy, it goes on if no version there will do.
+        """
         has_own_indexes = variable("UV_INDEX") or variable("UV_EXTRA_INDEX_URL")
         if has_own_indexes or not self.settings.get("extra-index-url"):
             return None
@@ -11204,7 +11322,10 @@ class _Uv(NamedTuple):
         return "unsafe-first-match"
 
     def _certificates(self, folder: Path) -> dict[str, str]:
-        """uv trusts one bundle, or the system's store, or its own roots. pip trusts them all."""
+        """Return the variables that make uv trust the certificates which pip trusts.
+
+        uv trusts one bundle, or the system's store, or its own roots. pip trusts them all.
+        """
         import ssl
 
         own = self.settings.ca_bundles()
@@ -11245,7 +11366,7 @@ class _Uv(NamedTuple):
         return found
 
     def environment(self, constraints: Path) -> Mapping[str, str | None]:
-        """uv reads none of pip's settings, so they are translated. Its own variables still win."""
+        """Return pip's settings as variables for uv, which reads none of them. uv's own variables still win."""
         env = self._without_diversions(constraints.parent)
         env.update(self._certificates(constraints.parent))
         if self.settings.is_on("no-proxy-env"):
@@ -11268,12 +11389,15 @@ Installer = _Pip | _Uv
 
 
 def _settings_only_pip_follows(settings: PipSettings) -> list[str]:
-    """Those of the user's that uv is not given."""
+    """Return the user's pip settings that uv is not given."""
     return [key for key in _PIP_ONLY_SETTINGS if (settings.get(key) or "no").lower() not in _MEANS_NOT_SET]
 
 
 def _with_bundled_pip(requirement: str, wheel: str | None) -> str:
-    """Python's own wheel of pip needs no network, so it stands for any pip, and for its own version."""
+    """Return Python's bundled pip wheel in place of a requirement on any pip or on that wheel's version.
+
+    That wheel needs no network. Other requirements are returned as they are.
+    """
     if requirement.partition("==")[0] != "pip" or not wheel:
         return requirement
     version = Path(wheel).name.split("-")[1]
@@ -11313,7 +11437,7 @@ class Installation:
         return output
 
     def change_installer(self) -> bool:
-        """Go on with the next one, if there is one."""
+        """Switch to the next installer, and return whether there was one."""
         if not self._others:
             return False
         self.log.say("Using", f"{self._others[0].name}, because {self.installer.name} failed: {self._last_failure}")
@@ -11321,7 +11445,10 @@ class Installation:
         return True
 
     def install(self, requirements: Sequence[str], *flags: str, find_gaps: Callable[[], list[str]] = list) -> None:
-        """A second try gets the files that the user's indexes lack or, if there are none, the next installer."""
+        """Install the requirements, or raise an error.
+
+        A second try gets the files that the user's indexes lack or, if there are none, the next installer.
+        """
         output = self.attempt(requirements, *flags)
         if not output.ok and ((files := find_gaps()) or self.change_installer()):
             output = self.attempt([*files, *requirements], *flags)  # pip looks for a name that no file has come before
@@ -11366,7 +11493,7 @@ _UV_PROGRAM = re.compile(r"[^/]+\.data/scripts/uv(\.exe)?")
 
 
 def _uv_wheel(sources: Sources) -> Wheel:
-    """The newest release in the cache, else on the first of pip's indexes that has one."""
+    """Return uv's newest wheel in the cache, else its newest release on the first of pip's indexes that has one."""
     python = Python.running()
     if cached := python.best_wheels(entry.wheel for entry in sources.cache.entries_of("uv")):
         return cached[0]
@@ -11380,7 +11507,7 @@ def _uv_wheel(sources: Sources) -> Wheel:
 
 
 def _fetch_uv(sources: Sources) -> str:
-    """The program in uv's wheel, which is run from the cache."""
+    """Fetch uv's wheel, and return the path of its program, which is run from the cache."""
     entry = sources.fetcher.fetch(_uv_wheel(sources))
     name = first(filter(_UV_PROGRAM.fullmatch, entry.members))
     if name is None:
@@ -11395,7 +11522,7 @@ def _fetch_uv(sources: Sources) -> str:
 
 
 def get_installers(sources: Sources, chosen: str | None, folder: Path) -> list[Installer]:
-    """The installer to use and, where pip may succeed although uv has failed, pip after it."""
+    """Return the installer to use and, where pip may succeed although uv has failed, pip after it."""
     settings = sources.pip_settings
     pip = _Pip(settings, sources.offline)
     if chosen == "pip":
@@ -11447,7 +11574,10 @@ class BuildIndex(NamedTuple):
         return bool(local_part(version)) or self._has_no_other_source(requirement)
 
     def find_gaps(self, wanted: Sequence[str], venv: Venv) -> list[str]:
-        """The wheels that the user's indexes lack, among those requirements and what their pins lead to."""
+        """Fetch the wheels that the user's indexes lack, and return their paths.
+
+        This covers the wanted requirements, and what their pins lead to.
+        """
         sources = self.sources
         dists = venv.dists_by_name()
         markers = self.python.markers
@@ -11469,12 +11599,15 @@ class BuildIndex(NamedTuple):
         return [str(sources.fetcher.cached_archive(wheel)) for wheel in gaps.values()]
 
     def _has_no_other_source(self, requirement: Requirement) -> bool:
-        """Anyone could publish such a name or date on PyPI. A local version cannot be published there."""
+        """Return whether only the build's index is trusted for a requirement.
+
+        Anyone could publish such a name or date on PyPI. A local version cannot be published there.
+        """
         is_dated = date_of(pinned_version(requirement) or "") is not None
         return is_dated or self.project.has_own_requirement(required_name(requirement))
 
     def _source_archives(self, name: str) -> dict[str, str]:
-        """The link for each version."""
+        """Return the link to a distribution's source archive for each version."""
         links = {}
         for link in self.sources.links_of(name, self.url):
             archive = _SOURCE_ARCHIVE.fullmatch(unquote(name_of(urlsplit(link).path)))
@@ -11483,7 +11616,7 @@ class BuildIndex(NamedTuple):
         return links
 
     def supply(self, requirement: Requirement, folder: Path) -> Path | None:
-        """The newest file that meets it. A source archive goes into that folder."""
+        """Fetch the newest file that meets a requirement, and return its path. A source archive goes into `folder`."""
         sources = self.sources
         name = required_name(requirement)
         wheels = {wheel.version: wheel for wheel in self.python.best_wheels(sources.wheels_of(name, self.url))}
@@ -11570,7 +11703,10 @@ def _why_not_buildable(project: Project, path: str, change: Change) -> str | Non
 
 
 def objects_folder(workspace: Workspace, build: Build) -> Path:
-    """Each build and place has its own, so that nothing in it outlives the files that it was made from."""
+    """Return the folder in which `build` compiles.
+
+    Each build and tree location has its own, so that nothing in it outlives the files that it was made from.
+    """
     return workspace.tree.build_dir / f"v2-{short_hash(f'{build.main_wheel.sha256} {workspace.tree.root}')}"
 
 
@@ -11605,7 +11741,10 @@ class NativeSources(NamedTuple):
 
     @staticmethod
     def read(workspace: Workspace, build: Build, base: str | None = None) -> NativeSources:
-        """The user's own work starts at `base`, else where `build` was last told, else after upstream's commits."""
+        """Return the native sources that differ from the build's commit.
+
+        The user's own work starts at `base`, else where `build` was last told, else after upstream's commits.
+        """
         tree = workspace.tree
         options = BuildOptions.last_used(tree)
         if not base and options.base and options.built_from == build.commit and tree.git.is_under_head(options.base):
@@ -11742,7 +11881,7 @@ class FileChanges(NamedTuple):
         written_by_git: Collection[str] = (),
         compare_content: bool = False,
     ) -> FileChanges:
-        """What has to go and to come. What git tracks now is git's alone to touch."""
+        """Return the changes from the placed files to the wanted ones. What git tracks now is git's alone to touch."""
         scan = FolderScan(tree.root)
         still_ours = {path: record for path, record in placed.items() if tree.fold(path) not in tracked}
         found = inspect_files(tree.root, still_ours, compare_content)
@@ -11768,7 +11907,7 @@ class FileChanges(NamedTuple):
 
 
 def _wheel_files(project: Project, entries: Sequence[Entry]) -> dict[str, Item]:
-    """Where each member of the wheels would land in the tree."""
+    """Return the members of the wheels, by the path at which each would land in the tree."""
     items: dict[str, Item] = {}
     for entry in entries:
         for name, member in entry.members.items():
@@ -11806,9 +11945,10 @@ def _link_packages_beside(tree: Tree, items: dict[str, Item], tracked: Collectio
 
 
 def library_links(project: Project, venv: Venv, build: Build) -> dict[str, Item]:
-    """GPU libraries look for their vendor's beside the package, where site-packages normally is.
+    """Return symlinks to the vendor's GPU libraries in the venv.
 
-    Each file has its own symlink. Through one for a folder, `setup.py clean` would delete files in the venv.
+    The build's libraries look for them beside the package, where site-packages normally is. Each file has its own
+    symlink: through one for a folder, `setup.py clean` would delete files in the venv.
     """
     links: dict[str, Item] = {}
     if not _needs_library_links(project, build):
@@ -11833,7 +11973,7 @@ def _needs_library_links(project: Project, build: Build) -> bool:
 
 
 def _live_links(project: Project, changes: Mapping[str, Change], placed: Collection[str]) -> dict[str, Symlink]:
-    """A symlink to each changed source that the wheel has a copy of, and to each new one of their kind."""
+    """Return a symlink to each changed source that the wheel has a copy of, and to each new one of their kind."""
 
     def kind_of(path: str) -> tuple[str, str]:
         return parent_of(path), os.path.splitext(path)[1]
@@ -11858,7 +11998,7 @@ def placed_live_links(project: Project, placed: Mapping[str, PlacedFile]) -> set
 
 
 def stale_live_files(tree: Tree, changes: Mapping[str, Change], placed: Mapping[str, PlacedFile]) -> list[str]:
-    """The placed files that should start, or stop, following their sources."""
+    """Return the placed files that should start, or stop, following their sources."""
     stale = _live_links(tree.project, changes, placed).keys() ^ placed_live_links(tree.project, placed)
     if not stale or not tree.has_symlinks:
         return []
@@ -11866,7 +12006,7 @@ def stale_live_files(tree: Tree, changes: Mapping[str, Change], placed: Mapping[
 
 
 def _shadowing_files(tree: Tree, wanted: Collection[str]) -> list[str]:
-    """Files under other names that would be loaded in place of the wanted ones."""
+    """Return the files under other names that would be loaded in place of the wanted ones."""
     if not wanted:
         return []
     patterns = [tree.project.source + pattern for pattern in tree.project.shadowing_files]
@@ -11878,7 +12018,10 @@ def _shadowing_files(tree: Tree, wanted: Collection[str]) -> list[str]:
 
 
 def _refuse_move_into_our_folders(workspace: Workspace, paths: Iterable[str]) -> None:
-    """git overwrites ignored files, and a file in the venv or the cache may run without being asked to."""
+    """Refuse a commit that has files in or over the folders that we use.
+
+    git overwrites ignored files, and a file in the venv or the cache may run without being asked to.
+    """
     files = workspace.tree.folded(paths)
     reserved = workspace.reserved_folders()
     if clashes := (folders_of(files) | files) & reserved | files & folders_of(reserved):
@@ -11889,7 +12032,7 @@ def _refuse_move_into_our_folders(workspace: Workspace, paths: Iterable[str]) ->
 
 
 def _refuse_clashes(workspace: Workspace, paths: Collection[str], tracked: set[str]) -> None:
-    """A wheel's file must not stand where a tracked or reserved path has a folder, nor the other way round."""
+    """Refuse a wheel that has a file where a tracked or reserved path has a folder, or the other way round."""
     files = workspace.tree.folded(paths)
     taken = tracked | workspace.reserved_folders()
     clashes = folders_of(files) & taken
@@ -11907,7 +12050,7 @@ class _MoveEffect(NamedTuple):
 
 
 def _effect_of(git: Git, move: Move | None) -> _MoveEffect:
-    """The files that a move makes git create and delete."""
+    """Return the files that a move makes git create and delete."""
     if move is None:
         return _MoveEffect()
     start = "HEAD"
@@ -11930,7 +12073,10 @@ def _follow_sources(tree: Tree, items: dict[str, Item], changes: Mapping[str, Ch
 
 
 def _hide_stubs_from_linters(workspace: Workspace, items: dict[str, Item], tracked: Collection[str]) -> None:
-    """Given a folder, the ruff that PyTorch pins overlooks the .gitignore above it. It does read an .ignore inside."""
+    """Add an .ignore file that lists the placed stubs.
+
+    Given a folder, the ruff that PyTorch pins overlooks the .gitignore above it. It does read an .ignore inside.
+    """
     tree = workspace.tree
     package = tree.project.source + tree.project.package
     path = f"{package}/.ignore"
@@ -11944,7 +12090,7 @@ def _hide_stubs_from_linters(workspace: Workspace, items: dict[str, Item], track
 
 
 def _keep_regenerated_stubs(files: FileChanges, placed: Mapping[str, PlacedFile]) -> FileChanges:
-    """A stub that the user has generated anew is theirs."""
+    """Return the changes without replacing the stubs that the user has regenerated, which are theirs."""
     stubs = set(filter(is_stub, files.altered)) & files.place.keys()
     return files._replace(
         keep={**files.keep, **{path: placed[path] for path in stubs}},
@@ -11955,7 +12101,7 @@ def _keep_regenerated_stubs(files: FileChanges, placed: Mapping[str, PlacedFile]
 
 
 def _intact_overlay_files(workspace: Workspace, compare_content: bool) -> dict[str, PlacedFile]:
-    """All of those that `build` has placed, or none."""
+    """Return the files that `build` has placed if all of them are intact, and otherwise none."""
     receipt = workspace.receipt
     placed = {path: receipt.files[path] for path in receipt.overlay.files if path in receipt.files}
     intact = inspect_files(workspace.tree.root, placed, compare_content).intact
@@ -11972,7 +12118,7 @@ def _plan_files(
     links: Mapping[str, Item],
     changed_sources: Mapping[str, Change],
 ) -> FileChanges:
-    """The placement rule: every member that git tracks neither at the build's commit nor after the move."""
+    """Plan to place every wheel member that git tracks neither at the build's commit nor after the move."""
     tree = workspace.tree
     project = tree.project
     receipt = workspace.receipt
@@ -12007,7 +12153,7 @@ def _plan_files(
 
 
 def damaged_originals(tree: Tree, entries: Sequence[Entry], intact: Collection[str]) -> list[WheelFile]:
-    """The cache's files that are damaged, out of those that the tree has intact copies of."""
+    """Return the cache's files that are damaged, out of those that the tree has intact copies of."""
     damaged = []
     for entry in entries:
         if entry.pending:  # it is checked as it is unpacked
@@ -12026,6 +12172,9 @@ def damaged_originals(tree: Tree, entries: Sequence[Entry], intact: Collection[s
 
 
 # ---- Planning the venv ---------------------------------------------------------------
+
+
+_VALID_NAME = re.compile(r"[a-z0-9]+(-[a-z0-9]+)*")  # and not what pip leaves as `~orch`
 
 
 class _VenvFiles(NamedTuple):
@@ -12131,14 +12280,14 @@ def _plan_unregistration(workspace: Workspace, venv: Venv, settings: PipSettings
 
 
 def wanted_in_venv(receipt: Receipt, build: Build, requirements: Iterable[str]) -> list[str]:
-    """All that we may have installed for a build."""
+    """Return all the requirements that we may have installed for a build."""
     return [*requirements, *build.extras, *receipt.tools]
 
 
 def _fill_unmet_from(
     dists: Mapping[str, Dist], wanted: Sequence[str], fallbacks: Mapping[str, Dist], markers: Markers
 ) -> dict[str, Dist]:
-    """The packages, with a spare one put in wherever that meets a requirement which they do not."""
+    """Return the packages, with a fallback put in wherever it meets a requirement that they do not."""
     chosen = dict(dists)
     unused = dict(fallbacks)
 
@@ -12149,7 +12298,7 @@ def _fill_unmet_from(
 
 
 def _restorable(fallbacks: Iterable[Dist], dists: Mapping[str, Dist]) -> dict[str, Dist]:
-    """Replaced packages, unless a checkout or a local build stands there by now."""
+    """Return the replaced packages that are whole, unless a checkout or a local build has taken their place."""
     taken = {name for name, dist in dists.items() if dist.was_built_here}
     taken.update(name for name in SOURCE_NAMES if editable_for(name, dists))
     return {dist.name: dist for dist in fallbacks if dist.is_whole and dist.name not in taken}
@@ -12162,11 +12311,11 @@ def _rolled_back(
     needs: Sequence[str],
     markers: Markers,
 ) -> dict[str, Dist]:
-    """The packages once a change is taken back. What the user has installed since stays, with all that it needs."""
+    """Return the packages after a change is rolled back. What the user has installed since stays, with all it needs."""
     going = [name for name, dist in dists.items() if name in added and dist.is_ours]
     going += [name for name, dist in dists.items() if name in earlier and dist.mark != "users"]
     staying = without_keys(dists, going)
-    wanted = [*needs, *filter(VALID_NAME.fullmatch, staying)]
+    wanted = [*needs, *filter(_VALID_NAME.fullmatch, staying)]
     for dist in staying.values():
         if dist.is_editable:  # whose requirements `_fill_unmet_from` would not look at
             wanted += map(str, readable_requirements(dist, markers))
@@ -12204,7 +12353,7 @@ def _packages_after_going_back(
 
 
 def _plan_tools(receipt: Receipt, target: Target, dists: Mapping[str, Dist], retry_failed: bool) -> ToolChanges:
-    """Install the tools that are missing, and change those that we installed if their pins have changed."""
+    """Plan to install the missing tools, and to change those that we installed if their pins have changed."""
     given_up: Collection[str] = ()
     if dists and target.build.has_binaries_of(receipt.build) and not retry_failed:
         given_up = receipt.failed_tools
@@ -12223,6 +12372,20 @@ def _plan_tools(receipt: Receipt, target: Target, dists: Mapping[str, Dist], ret
         elif tool not in given_up:
             install.append(tool)
     return ToolChanges(install, keep, users_choice)
+
+
+def _unneeded_packages(
+    packages: Mapping[str, Package], installed_by_us: Iterable[str], needs: Sequence[str], markers: Markers
+) -> list[str]:
+    """Return the GPU packages that we installed as requirements, and that nothing needs now.
+
+    They have to go: torch would load a left-over CUDA 12 library in preference to CUDA 13's.
+    """
+    candidates = set(filter(is_gpu_package, installed_by_us))
+    roots = [*needs, *filter(_VALID_NAME.fullmatch, packages.keys() - candidates)]
+    # A package that gets another version brings its own requirements.
+    outgoing = set(map(required_name, unmet_at_any_depth(needs, packages, markers)))
+    return sorted(candidates - reachable_names(roots, without_keys(packages, outgoing), markers))
 
 
 def _outdated_companions(old: Build | None, new: Build) -> Iterator[str]:
@@ -12257,7 +12420,7 @@ def _plan_packages(
     if receipt.build != target.cached.as_stored():
         kept = without_keys(kept, set(_outdated_companions(receipt.build, target.build)).intersection(removable))
         leftovers = [name for name in removable if dists[name].mark == "requirement"]
-        kept = without_keys(kept, unneeded_packages({**kept, **own}, leftovers, [*target.needs, *tools], markers))
+        kept = without_keys(kept, _unneeded_packages({**kept, **own}, leftovers, [*target.needs, *tools], markers))
     wanted = wanted_in_venv(receipt, target.build, target.requirements)
     broken = broken_dists(without_keys(kept, restored), wanted, markers, setup.compare_content)
     kept = without_keys(kept, [dist.name for dist in broken])
@@ -12291,7 +12454,7 @@ def _plan_venv(
     settings: PipSettings,
     rolling_back: PastChange | None,
 ) -> VenvPlan:
-    """How the venv comes to hold the tree and what the build requires."""
+    """Plan how the venv comes to hold the tree and what the build requires."""
     tree = workspace.tree
     venv = workspace.venv
     registrations = Registration.of_build(tree.project, target.cached, target.requirements, target.editables)
@@ -12460,7 +12623,7 @@ class Plan(NamedTuple):
 
 
 def _native_changes_after(workspace: Workspace, build: Build, move: Move | None) -> NativeChanges:
-    """The native sources that will differ from the build's commit."""
+    """Return the native sources that will differ from the build's commit after the move."""
     tree = workspace.tree
     if move is None:
         return NativeSources.read(workspace, build).changes.with_own(tree.autostashed_changes())
@@ -12558,7 +12721,7 @@ class _Symbol(NamedTuple):
 
     @property
     def is_local(self) -> bool:
-        """In a library, the hidden ones are local too."""
+        """Return whether the symbol is local. In a library, the hidden symbols are local too."""
         return self.flags.startswith("l")
 
     @property
@@ -12633,7 +12796,11 @@ class _Library:
 
     @property
     def is_replaceable(self) -> bool:
-        """The hidden symbols follow a file entry without a name. With -Bsymbolic, it keeps its own variables."""
+        """Return whether the library's code can be replaced.
+
+        That needs its hidden symbols, which follow a file entry without a name. A library that was linked with
+        -Bsymbolic keeps its own variables, and so is ruled out.
+        """
         return "" in self.sources and "SYMBOLIC" not in "".join(itertools.islice(self._lines(), 200))
 
     def find(self, names: Collection[str], sources: Collection[str]) -> _FoundSymbols:
@@ -12728,7 +12895,7 @@ class _Compiler:
 
     @cached_property
     def config(self) -> _BuildConfig:
-        """The build's flags. They are kept, because asking for them takes an import."""
+        """Return the build's flags. They are cached, because asking for them imports the package."""
         path = self.folder / "config.json"
         config = _BUILD_CONFIG_FORMAT.read_if_intact(path)
         if config and config.node == os.uname().nodename:
@@ -12742,7 +12909,10 @@ class _Compiler:
 
     @cached_property
     def capabilities(self) -> tuple[str, ...]:
-        """Most kernels have no AVX512 version, and use the one for AVX2 on such a machine."""
+        """Return the CPU capabilities to compile kernels for.
+
+        Most kernels have no AVX512 version, and use the one for AVX2 on such a machine.
+        """
         names = {self.config.capability, requested_capability(self.recipe)}
         if "AVX512" in names:
             names.add("AVX2")
@@ -12826,7 +12996,7 @@ class _Compiler:
 
     @cached_property
     def _cmake_commands(self) -> list[re.Match[str]]:
-        """Those of the build's commit that may set a macro. The build itself tells CMAKE_CXX_FLAGS."""
+        """The CMake commands of the build's commit that may set a macro. The build itself tells CMAKE_CXX_FLAGS."""
         git = self.workspace.tree.git
         paths = filter(self.recipe.is_cmake_file, git.records("ls-tree", "-r", "--name-only", self.build.commit))
         text = re.sub(r"#.*", "", "\n".join(git.read_files(self.build.commit, list(paths)).values()))
@@ -12960,7 +13130,11 @@ class _Snapshots:
                 self.changed.add(path)
 
     def _require_wheels_headers(self, generator: CodeGenerator, outputs: Mapping[str, str]) -> None:
-        """The wheel may have wrapped a header in a condition, and a comment names the template's path."""
+        """Refuse if a generated header differs from the wheel's copy.
+
+        The wheel may have wrapped a header in a condition, and a comment names the template's path. Neither counts as a
+        difference.
+        """
         for path in filter(lambda path: path.endswith(".h"), outputs):
             for placed in self.tree.project.placed_copies_of(path):
                 theirs = _COMMENT_LINE.sub("", read_text(self.tree.root / placed))
@@ -13463,7 +13637,10 @@ class _Replacement:
         return _Patch("CHECK_CPU", place, place, size=sum(bits))
 
     def patches(self) -> list[_Patch]:
-        """A later patch takes the place of an earlier one. Variables are copied once their pointers are right."""
+        """Return the patches in the order in which to apply them.
+
+        A later patch takes the place of an earlier one. Variables are copied once their pointers are right.
+        """
         bound = {symbol.name: symbol for unit in self._new for symbol in self._bound_symbols(unit)}
         patches = []
         for line in _RELOCATION_LINE.finditer(self._run("objdump", "-R", self.name)):
@@ -13565,7 +13742,7 @@ class NativeBuild:
 
     @property
     def _original(self) -> Path:
-        """Where the wheel's own module is now."""
+        """The present path of the wheel's own extension module."""
         if self.old.files:
             return self.tree.root / self._beside_module(_ORIGINAL_MODULE)
         return self.tree.root / self._module
@@ -13634,7 +13811,7 @@ class NativeBuild:
         return units
 
     def run(self, sources: NativeSources) -> Workspace:
-        """Return the workspace as it is then."""
+        """Compile the edits and put them in place. Return the workspace as it is then."""
         if sources.unbuildable:
             raise _NeedsFullBuild(sources.unbuildable)
         overlay = Overlay(compiler=chosen_compiler(), debug=self.options.debug)
@@ -13682,7 +13859,7 @@ class NativeBuild:
         return self._put_in_place(overlay, files)
 
     def _link(self, ninja: _Ninja) -> dict[str, OwnFile]:
-        """Return the files to place."""
+        """Link the objects and the extension module, and return the files to place."""
         replacements = []
         for name in unique(unit.library for unit in ninja.units):
             library = self._libraries[name]
@@ -13721,7 +13898,7 @@ class NativeBuild:
             raise ImportFailure(failure, "Nothing was changed. If your source is right, this edit needs a full build.")
 
     def write_compile_commands(self) -> int:
-        """Write one for every C and C++ source that `build` takes, and return their number."""
+        """Write a compile command for every C and C++ source that `build` takes, and return their number."""
         tree = self.tree
         if os.path.lexists(tree.root / COMPILE_COMMANDS) and not tree.has_our_compile_commands():
             raise Error(f"{tree.root / COMPILE_COMMANDS} is yours, or was changed", "Move it away, and run this again.")
@@ -13787,7 +13964,7 @@ def _other_active_venv(workspace: Workspace) -> Iterator[str]:
 
 
 def _committed_generated_files(tree: Tree, build: Build) -> Iterator[str]:
-    """The wheel's files that git is told to ignore, and yet has come to track since the build's commit."""
+    """Yield a warning if git is told to ignore files of the wheel, yet has come to track them since the build."""
     git = tree.git
     added = git.attempt("diff", "-z", "--cached", "--name-only", "--no-renames", "--diff-filter=A", build.commit, "--")
     if not added.data:
@@ -13808,7 +13985,10 @@ def _committed_generated_files(tree: Tree, build: Build) -> Iterator[str]:
 
 
 def _libraries_of_another_cuda(workspace: Workspace) -> Iterator[str]:
-    """As `nvidia-cublas-cu12` beside `nvidia-cublas`. One of ours stays only while a package of the user's needs it."""
+    """Yield a warning if the venv has libraries for another CUDA, such as `nvidia-cublas-cu12` beside `nvidia-cublas`.
+
+    One that we installed stays only while a package of the user's needs it.
+    """
     dists = workspace.venv.dists_by_name()
     stems = Counter(_CUDA_SUFFIX.sub("", name) for name in dists)
     namesakes = [name for name in dists if stems[_CUDA_SUFFIX.sub("", name)] > 1]
@@ -13824,7 +14004,7 @@ def _libraries_of_another_cuda(workspace: Workspace) -> Iterator[str]:
 
 
 def find_shadowing_causes(workspace: Workspace, build: Build) -> list[str]:
-    """What Python or the loader may find in place of the checkout's files. All of it is the user's to remove."""
+    """Describe what Python or the loader may find in place of the checkout's files. It is all the user's to remove."""
     return [
         *_stale_egg_infos(workspace, build),
         *_diverting_variables(workspace),
@@ -13898,7 +14078,7 @@ def _describe_shadowing(shadowing: ShadowingInstalls) -> str:
 
 
 def _paired_versions(project: Project, build: Build, own: Dist) -> dict[str, str]:
-    """The other projects whose binaries must be of one exact version."""
+    """Return the exact version that the build needs of each other project whose binaries are paired with it."""
     versions = {wheel.name: wheel.version for wheel in build.companions}
     base = project.built_against
     if base and (version := own.pin_of(base)):
@@ -13907,7 +14087,7 @@ def _paired_versions(project: Project, build: Build, own: Dist) -> dict[str, str
 
 
 def package_problems(workspace: Workspace, build: Build, compare_content: bool) -> Iterator[str]:
-    """What is wrong with the venv's interpreter, and with the packages that the build needs."""
+    """Yield what is wrong with the venv's interpreter, and with the packages that the build needs."""
     venv = workspace.venv
     project = workspace.project
     repair = repair_advice(workspace)
@@ -14033,7 +14213,10 @@ _COMMIT_IS_MISSING = _Position("not in this clone", Mismatch("The build's commit
 
 
 def _position_in_shallow_clone(git: Git, build: Build) -> _Position:
-    """Without a shared history, the dates have to tell whether HEAD can contain the build's commit."""
+    """Return how HEAD stands to the build in a shallow clone.
+
+    Without a shared history, the dates have to tell whether HEAD can contain the build's commit.
+    """
     built_from = int(git.run("log", "-1", "--format=%ct", build.commit, "--"))
     history_ends = numbers_in(git.run("log", "--max-parents=0", "--format=%ct", "HEAD", "--"))
     words = "beyond this shallow clone's history"
@@ -14151,7 +14334,10 @@ class Status(NamedTuple):
         return rows + [("problem", problem) for problem in self.problems]
 
     def warn_of_source(self, build: Build) -> None:
-        """At the end of a command that changes the tree. `status` prints `describe_native_changes` instead."""
+        """Warn of differences between the source and the binaries, at the end of a command that changes the tree.
+
+        `status` prints `describe_native_changes` instead.
+        """
         log = self.workspace.log
         sources = self.sources
         if self.position and self.position.mismatch and self.position.mismatch.warning:
@@ -14184,9 +14370,9 @@ class Status(NamedTuple):
         thorough: bool = False,
         base: str | None = None,
     ) -> Status:
-        """What is in place, and what is wrong with it.
+        """Return what is in place, and what is wrong with it.
 
-        To be thorough is to compare content, and to import. Native changes count from `base`, else from the build.
+        `thorough` also compares content, and imports. Native changes count from `base`, else from the build.
         """
         tree = workspace.tree
         receipt = workspace.receipt
@@ -14329,7 +14515,10 @@ def _install_from_build_index(installation: Installation, build_index: BuildInde
 def _requirements_keeping_editables(
     installation: Installation, requirements: Sequence[str], markers: Markers
 ) -> list[str]:
-    """An installer would replace the user's editable for a package's pin, so it is told only what else that needs."""
+    """Return the requirements to give the installer, so that it keeps the user's editable installs.
+
+    It would replace an editable for a package's pin, so it is told only what else that package needs.
+    """
     dists = installation.venv.dists_by_name()
     if not any(dist.is_users_editable for dist in dists.values()):
         return list(requirements)
@@ -14387,7 +14576,7 @@ def _is_supplied(build_index: BuildIndex | None, requirement: str) -> bool:
 
 
 def _install_tools(installation: Installation, tools: ToolChanges, requirements: Sequence[str]) -> list[str]:
-    """Return those that would not install. Where only a pin is at fault, any version is taken."""
+    """Install the tools, and return those that would not install. Where only a pin is at fault, take any version."""
     keeping = [*requirements, *tools.keep]
     failed = installation.install_what_can_be(tools.install, keeping)
     if len(failed) == len(tools.install) and installation.change_installer():
@@ -14424,7 +14613,7 @@ def _update_registration(journal: Journal, plan: VenvPlan) -> None:
 
 
 def _require_installed(venv: Venv, target: Target) -> None:
-    """An installer can succeed without having installed anything here."""
+    """Raise an error if the venv lacks a requirement. An installer can succeed without installing anything there."""
     installed = venv.dists_by_name()
     missing = [text for text in target.requirements if required_name(text) not in installed]
     if missing:
@@ -14435,7 +14624,7 @@ def _require_installed(venv: Venv, target: Target) -> None:
 
 
 def _require_editables(venv: Venv, names: Iterable[str]) -> None:
-    """An installer may have replaced one, for the sake of some package's pin."""
+    """Raise an error if the installer has replaced a user's editable install, as it may for some package's pin."""
     dists = venv.dists_by_name()
     if lost := [name for name in names if not editable_for(name, dists)]:
         raise UnusableBuild(
@@ -14445,7 +14634,7 @@ def _require_editables(venv: Venv, names: Iterable[str]) -> None:
 
 
 def _venv_state_if_complete(workspace: Workspace, plan: VenvPlan, target: Target) -> str | None:
-    """The venv's state after the plan, provided that it meets the requirements."""
+    """Return the venv's state after the plan, or None if it does not meet the requirements."""
     if plan.packages.has_changes:
         wanted = [*target.requirements, *target.build.extras]
         whole = {name: dist for name, dist in workspace.venv.dists_by_name().items() if dist.is_whole}
@@ -14455,7 +14644,10 @@ def _venv_state_if_complete(workspace: Workspace, plan: VenvPlan, target: Target
 
 
 def _constraints_on_companions(target: Target, fetcher: Fetcher) -> str:
-    """If a package needs a companion, it gets the build's own or none: a release breaks beside a nightly."""
+    """Return constraints under which a package that needs a companion gets the build's own, or none.
+
+    A release breaks beside a nightly.
+    """
     lines = []
     for name, wheel in target.cached.possible_companions.items():
         if wheel:
@@ -14524,7 +14716,10 @@ _LARGEST_OBSTACLE_KEPT = 1 * MB
 
 
 def _require_unchanged(workspace: Workspace, move: Move | None) -> None:
-    """Downloading and installing can take minutes, in which the user may have worked on."""
+    """Refuse if HEAD, the branch or the working tree has changed in a way that upsets the plan.
+
+    Downloading and installing can take minutes, in which the user may have kept working.
+    """
     git = workspace.tree.git
     branch_has_appeared = move and move.after.branch and move.creates_branch and git.branch_tip(move.after.branch)
     reset = move and move.branches.get(move.after.branch or "")
@@ -14656,7 +14851,7 @@ def _unpack_and_check_ahead(tree: Tree, plan: Plan, target: Target, fetcher: Fet
 
 
 def _verify(workspace: Workspace, build: Build, placed: Mapping[str, PlacedFile]) -> None:
-    """The import check. If it fails, the files' content tells whether the build or this copy is at fault."""
+    """Run the import check. If it fails, the files' content tells whether the build or this copy is at fault."""
     with workspace.log.step("Checking", f"import {workspace.project.package}"):
         failure = workspace.import_failure(build)
     if failure is None:
@@ -14869,7 +15064,7 @@ class Options(NamedTuple):
 
     @property
     def may_wait(self) -> bool:
-        """A hook must not wait for another run, which may be the one whose git has called it."""
+        """Return whether this run may wait for another. A hook must not: the other run's git may have called it."""
         return self.event is None and not variable(CALLED_FROM_OUR_GIT)
 
     @property
@@ -14945,7 +15140,10 @@ class Options(NamedTuple):
         )
 
     def start_search(self, workspace: Workspace, sources: Sources, uses_venv: bool) -> BuildSearch:
-        """Unless the venv will be used, --python may name another interpreter than the venv's."""
+        """Start the search for a build.
+
+        Unless the venv will be used, --python may name another interpreter than the venv's.
+        """
         log = workspace.log
         venv = workspace.venv
         if self.interpreter and not uses_venv:
@@ -15074,14 +15272,14 @@ class Flags:
         group.add_switch("--auto", help="the best that this machine's hardware runs")
 
     def add_pin_flags(self) -> Flags:
-        """Returns their group."""
+        """Add the flags that pin a build, and return their group."""
         group = self.group("a particular build").exclusive_group()
         group.add("--wheel-version", type=version_argument, metavar="V", help="of that version")
         group.add("--wheel", type=path_argument, metavar="PATH|URL", help="that wheel; may end in #sha256=HASH")
         return group
 
     def add_index_flags(self) -> Flags:
-        """Returns their group."""
+        """Add --index-url and --offline, and return their group."""
         group = self.group("sources")
         group.add("--index-url", metavar="URL", help="one exact simple index (NIGHTLY_INDEX_URL)")
         group.add_switch("--offline", help="use only the cache and the clone")
@@ -15133,7 +15331,7 @@ class Flags:
         group.add_extra_flags()
 
     def add_nightly_flags(self) -> Flags:
-        """All that checkout, pull and sync share. Returns the group of those that pin a build."""
+        """Add the flags that checkout, pull and sync share. Return the group of those that pin a build."""
         self.add_change_flags()
         self.add_variant_flags()
         pins = self.add_pin_flags()
@@ -15199,7 +15397,7 @@ class Invocation(NamedTuple):
                 self.log.open(home / "log", [PROGRAM, *before_double_dash(self.argv)], header)
 
     def find_tree_and_open_log(self) -> Tree:
-        """The log goes into the checkout or, if there is none, into the cache."""
+        """Return the tree, and open the log in the checkout or, if there is none, in the cache."""
         if self.options.dry_run:
             Git.checked_version(self.log)
             return self.find_tree()
@@ -15241,7 +15439,7 @@ def subcommand(
 
 
 def _log_header(log: Log) -> list[str]:
-    """What someone else needs to reproduce a run."""
+    """Return the log's first lines, which say what someone else needs to reproduce a run."""
     import platform
 
     lines = [
@@ -15273,7 +15471,7 @@ def confirm(question: str) -> bool:
 
 
 def entries_of_branches(log: Log) -> dict[str, list[str]]:
-    """The local branches that each entry would serve, in the trees that use the cache."""
+    """Return the local branches that each cache entry would serve, in the trees that use the cache."""
     cache = Cache()
     entries = cache.entries()
     by_key = {entry.key: entry for entry in entries}
@@ -15301,20 +15499,6 @@ def entries_of_branches(log: Log) -> dict[str, list[str]]:
                 if new and (entry is build or is_of_that_day):
                     branches.setdefault(entry.key, []).extend(sorted(new))
     return branches
-
-
-def mention_uv_cache(log: Log) -> None:
-    program = shutil.which("uv") or first(Cache().root.glob("wheels/uv-*/files/*.data/scripts/uv*"))
-    if program is None:
-        return
-    with contextlib.suppress(Error):
-        folder = run_child(log, [program, "cache", "dir"]).text
-        if os.path.isdir(folder):
-            command = shlex.join([str(program), "cache", "clean"])
-            log.say(
-                "Note",
-                f"uv has its own copies of the packages that it installed, in {folder}; `{command}` deletes them",
-            )
 
 
 def prune_to_limit(log: Log, size_limit: float) -> None:
@@ -15423,7 +15607,10 @@ class Update(NamedTuple):
         return apply(self.search.workspace, plan, self.search.sources, self.options.installer)
 
     def _finish_after_git(self, workspace: Workspace, cached: CachedBuild) -> Workspace:
-        """git's own merge or rebase is not undone, so what depends on its result is a change of its own."""
+        """Plan and apply what depends on the result of git's own merge or rebase.
+
+        That is a separate change, because git's result is not rolled back.
+        """
         workspace.write_import_notes(unbuilt=())
         workspace.tree.require_no_conflicts()
         update = Update(self.options._replace(fresh=False), self.search._replace(workspace=workspace))
@@ -15497,7 +15684,7 @@ def _warn_of_new_variant(workspace: Workspace, build: Build) -> None:
 
 
 def _warn_of_dependent_checkouts(workspace: Workspace, build: Build) -> None:
-    """Checkouts in the same venv that are built against this one have to follow it."""
+    """Warn of checkouts in the same venv that are built against this one, and have yet to follow it."""
     name = workspace.project.name
     for dist in workspace.venv.checkouts().values():
         project = project_named(dist.name)
@@ -15606,7 +15793,7 @@ class _PullRequest(NamedTuple):
         return commit
 
     def _squashed(self, git: Git, base: str, tip: str) -> str:
-        """Return one commit with all of its change. Its merge commits may hold edits, as ghstack's do."""
+        """Return one commit with the pull request's whole change. Its merge commits may hold edits, as ghstack's do."""
         name, email, moment = git.run("log", "-1", "--format=%an%n%ae%n%aI", tip, "--").split("\n")
         author = {"GIT_AUTHOR_NAME": name, "GIT_AUTHOR_EMAIL": email, "GIT_AUTHOR_DATE": moment}
         return git.but_with(env={**author, **self._identity}).squash(base, tip, f"Pull request {self.number}")
@@ -15653,7 +15840,7 @@ class _PullRequest(NamedTuple):
             ) from None
 
     def move(self, upstream: Upstream, head: Head, built: str) -> Move:
-        """To a branch with its commits on the build's, and with any that the user has added on top."""
+        """Return the move to a branch with the pull request's commits on the build's, and any of the user's on top."""
         with upstream.git.log.step("Rebasing", f"pull request {self.number} onto {built[:12]}"):
             commit = self._rebased(upstream, built)
             if commit == built:
@@ -15707,7 +15894,7 @@ def _require_new_branch(git: Git, branch: str) -> None:
 
 
 def _refuse_to_leave_commits_behind(workspace: Workspace, destination: str) -> None:
-    """Commits that were made on a detached HEAD would be left on no branch."""
+    """Refuse to leave a detached HEAD whose commits would be left on no branch."""
     if workspace.head.branch:
         return
     known = ["--branches", "--tags", "--remotes", destination]
@@ -15914,7 +16101,7 @@ def _choices_of_build(build: Build) -> list[str]:
 
 
 def _refuse_after_users_own_update(workspace: Workspace) -> None:
-    """A hook has brought a newer build, after a merge or a rebase that the user made with git."""
+    """Refuse a rollback if a hook brought the newer build, after a merge or a rebase that the user made with git."""
     receipt = workspace.receipt
     last = receipt.previous
     if not receipt.build or not last or not last.by_hook:
@@ -15941,7 +16128,7 @@ def _later_work_error(workspace: Workspace, previous: PastChange) -> Error:
 
 
 def _move_back(workspace: Workspace, previous: PastChange, options: Options) -> Move | None:
-    """The move that undoes the last change's, provided that it drops nothing."""
+    """Return the move that undoes the last change's move. Refuse if that would drop later work."""
     before = previous.before
     after = previous.after
     if before in (after, workspace.head):
@@ -16288,7 +16475,10 @@ def _add_run_flags(flags: Flags) -> None:
 
 
 def _activated(venv: Venv) -> dict[str, str]:
-    """Our variables as they are in that venv. What only the active one has is not found: it may import another tree."""
+    """Return our environment variables as they would be with a venv activated.
+
+    The venv that is active now is taken off PATH, because a program that only it has may import another tree.
+    """
     folders = os.environ.get("PATH", os.defpath).split(os.pathsep)
     if active := variable("VIRTUAL_ENV"):
         folders = [folder for folder in folders if Path(folder) != Venv(Path(active)).scripts]
@@ -16403,7 +16593,10 @@ def _add_hooks_flags(flags: Flags) -> None:
 
 
 def _is_in_the_middle_of_a_rebase(tree: Tree, event: str | None) -> bool:
-    """post-rewrite ends a rebase. One with no commits to replay has only its post-checkout."""
+    """Return whether a hook was called before the end of a rebase.
+
+    post-rewrite ends a rebase. One with no commits to replay has only its post-checkout.
+    """
     if tree.operation_in_progress() != "rebase" or event == "post-rewrite":
         return False
     state = tree.git_dir / "rebase-merge"
@@ -16413,7 +16606,7 @@ def _is_in_the_middle_of_a_rebase(tree: Tree, event: str | None) -> bool:
 
 
 def _follow_head_for_hook(invocation: Invocation, workspace: Workspace) -> str:
-    """Return what there is to say."""
+    """Make the binaries follow HEAD, and return what the hook should say."""
     tree = workspace.tree
     before = workspace.receipt.build
     if not before or workspace.has_local_build():  # after `clean`, too, the user may be compiling
@@ -16432,7 +16625,7 @@ def _follow_head_for_hook(invocation: Invocation, workspace: Workspace) -> str:
 
 
 def _run_as_hook(invocation: Invocation) -> None:
-    """This uses no network, says one line at most, and never fails."""
+    """Do the work of a git hook. This uses no network, says one line at most, and never fails."""
     if variable(CALLED_FROM_OUR_GIT):
         return
     log = invocation.log
@@ -16495,6 +16688,20 @@ def _manage_hooks(invocation: Invocation, action: str | None) -> None:
 # ======================================================================================
 
 # ---- clean ---------------------------------------------------------------------------
+
+
+def _mention_uv_cache(log: Log) -> None:
+    program = shutil.which("uv") or first(Cache().root.glob("wheels/uv-*/files/*.data/scripts/uv*"))
+    if program is None:
+        return
+    with contextlib.suppress(Error):
+        folder = run_child(log, [program, "cache", "dir"]).text
+        if os.path.isdir(folder):
+            command = shlex.join([str(program), "cache", "clean"])
+            log.say(
+                "Note",
+                f"uv has its own copies of the packages that it installed, in {folder}; `{command}` deletes them",
+            )
 
 
 def _add_clean_flags(flags: Flags) -> None:
@@ -16562,7 +16769,7 @@ def _clean(invocation: Invocation, everything: bool = False) -> None:
         apply_cleaning(workspace, plan)
     prune_to_limit(tree.log, size_limit)
     if everything:
-        mention_uv_cache(tree.log)
+        _mention_uv_cache(tree.log)
     removed = [plural(len(plan.files.remove), "file")]
     if plan.venv and plan.venv.has_changes:
         removed.append(f"{tree.project.name}'s entry in the venv")
@@ -16609,7 +16816,7 @@ def _entries_json(log: Log, entries: Sequence[Entry]) -> list[Json]:
 
 
 def _show_entries(log: Log, wheels: Sequence[Json]) -> str:
-    """Print a line for each, and return the words for their total."""
+    """Print a line for each wheel, and return the words for their total."""
     titles = [f"{wheel['name']} {wheel['version']}" for wheel in wheels]
     width = max(map(len, titles), default=0)
     for title, wheel in zip(titles, wheels, strict=True):
@@ -16643,7 +16850,7 @@ def _manage_cache(invocation: Invocation, action: str | None) -> None:
         log.result(f"Would drop {_show_entries(log, wheels)}.")
     else:
         log.result(f"Dropped {_show_entries(log, wheels)}.")
-    mention_uv_cache(log)
+    _mention_uv_cache(log)
 
 
 # ======================================================================================
@@ -16685,7 +16892,7 @@ _BISECTION_FORMAT = Format[_Bisection]("bisection", 1, _Bisection)
 
 @contextlib.contextmanager
 def _scratch_worktree(tree: Tree, cache: Cache, offline: bool) -> Iterator[Tree]:
-    """A worktree in the cache, of which the clone keeps no trace afterwards."""
+    """Yield a temporary worktree in the cache, of which the clone keeps no trace afterwards."""
     log = tree.log
     name = SCRATCH_WORKTREE_PREFIX + short_hash(str(tree.git_dir))
     with Lock(tree.state_dir / "bisect.lock") as lock, cache.scratch() as folder:
@@ -16752,7 +16959,7 @@ class _BuildTester:
         remove(self._path)
 
     def test(self, wheel: Wheel, steps_left: int | None = None, source: str | None = None) -> _Verdict:
-        """The verdict on a build, or on its binaries under the source of another commit."""
+        """Return the verdict on a build, or on its binaries under the source of another commit."""
         key = subject = wheel.version
         if source:
             key += f" {source}"
@@ -16864,9 +17071,9 @@ def _add_bisect_flags(flags: Flags) -> None:
 
 
 def _narrow(items: Sequence[T], test: Callable[[T, int], _Verdict]) -> Sequence[T]:
-    """From a good first item and a bad last one, to the last good and the first bad.
+    """Bisect from a good first item and a bad last one. Return the items from the last good to the first bad.
 
-    Any that remain between them were skipped. `test` is also told how many steps are left.
+    Any that remain between those two were skipped. `test` is also told how many steps are left.
     """
     good = 0
     bad = len(items) - 1
@@ -16883,7 +17090,7 @@ def _narrow(items: Sequence[T], test: Callable[[T, int], _Verdict]) -> Sequence[
 
 
 def _search_backwards(tester: _BuildTester, wheels: Sequence[Wheel]) -> Sequence[Wheel]:
-    """From a bad last build, in doubling strides, to a stretch that starts with a good one."""
+    """Search back from a bad last build, in doubling strides, and return a stretch that starts with a good one."""
     bad = len(wheels) - 1
     position = bad
     stride = 1
@@ -16905,7 +17112,7 @@ def _search_backwards(tester: _BuildTester, wheels: Sequence[Wheel]) -> Sequence
 def _builds_between(
     search: BuildSearch, candidates: Candidates, good: date | None, bad: date | None
 ) -> Sequence[Wheel]:
-    """The builds from --good to --bad, oldest first."""
+    """Return the builds from --good to --bad, oldest first."""
     dated = [wheel for wheel in candidates.wheels if wheel.date]
     if not dated:
         raise Error(
@@ -17091,7 +17298,7 @@ def _bad_line_error(where: str, number: int, fault: str) -> Error:
 
 
 def _single_value(text: str, where: str, kind: str, is_valid: Callable[[str], object]) -> str:
-    """The one line of a pin file or a version file."""
+    """Return the one line of a pin file or a version file."""
     value = None
     for number, line in numbered_lines(text):
         if not is_valid(line):
@@ -17117,7 +17324,7 @@ class _RelatedCommit(NamedTuple):
 
 
 def _read_related_commits(text: str, where: str) -> dict[str, _RelatedCommit]:
-    """The row of each project. There is usually one for each Linux distribution, and they must agree."""
+    """Return the row of each project. There is usually one for each Linux distribution, and they must agree."""
     rows: dict[str, _RelatedCommit] = {}
     for number, line in numbered_lines(text):
         cells = [cell.strip() for cell in line.split("|")]
@@ -17150,7 +17357,10 @@ class _RemoteFiles(NamedTuple):
         return _single_value(self.text(path), self.where(path), "a version", parse_version)
 
     def related_commit(self, project: str) -> _RelatedCommit:
-        """Only the row that is used has to be valid: real files have held `TODO` in others."""
+        """Return a project's row of `related_commits`.
+
+        Only that row has to be valid: real files have held `TODO` in others.
+        """
         where = self.where(_RELATED_COMMITS_FILE)
         row = _read_related_commits(self.text(_RELATED_COMMITS_FILE), where).get(project)
         if row is None:
@@ -17233,7 +17443,7 @@ class _Remotes:
         return self.read(url, ref, (VERSION_FILE, _RELATED_COMMITS_FILE, _TRITON_PIN_FILE, _TRITON_VERSION_FILE))
 
     def default_refs(self) -> list[str]:
-        """The newest release branches that pin their companions, oldest first, and `nightly`."""
+        """Return the newest release branches that pin their companions, oldest first, and then `nightly`."""
         branches = [name.removeprefix("refs/heads/") for name in self.refs(_ROCM_PYTORCH)]
         waiting = sorted(filter(_RELEASE_BRANCH.fullmatch, branches), key=numbers_in, reverse=True)
         found: list[str] = []
@@ -17292,7 +17502,7 @@ def _add_manifest_flags(flags: Flags) -> None:
 
 
 def _pin_component(remotes: _Remotes, key: str, ref: str, windows_triton: str | None) -> PinnedSource:
-    """Where one project comes from, for a ref of PyTorch. The version lacks its suffix."""
+    """Return where one project comes from, for a ref of PyTorch. The version lacks its suffix."""
     component = COMPONENTS[key]
     repository = GITHUB + component.repository
     if key == "pytorch":
@@ -17317,7 +17527,7 @@ def _pin_components(
     refs: Sequence[str],
     windows_triton: str | None,
 ) -> dict[str, dict[str, PinnedSource]]:
-    """For each ref, where each project comes from."""
+    """Return where each project comes from, for each ref."""
     tasks = {}
     for ref, key in itertools.product(refs, keys):
         tasks[ref, key] = Task(partial(_pin_component, remotes, key, ref, windows_triton))
@@ -17328,13 +17538,13 @@ def _pin_components(
 
 
 def _is_therock(git: Git, root: Path) -> bool:
-    """By its files or, for a sparse checkout, by its remotes."""
+    """Return whether a checkout is TheRock's, judging by its files or, for a sparse checkout, by its remotes."""
     urls = git.remote_urls().values()
     return (root / "external-builds/pytorch").is_dir() or any("/therock" in url.lower() for url in urls)
 
 
 def _pin_therock(git: Git, options: _ManifestOptions) -> PinnedSource:
-    """From the flags, else from the checkout that we run in."""
+    """Return TheRock's pinned source, from the flags or else from the checkout that we run in."""
 
     def from_checkout(what: str, question: Sequence[str], fallback: str = "unknown") -> str:
         answer = git.ask(*question)
@@ -17360,7 +17570,7 @@ def _pin_therock(git: Git, options: _ManifestOptions) -> PinnedSource:
 
 
 def _wanted_components(names: Sequence[str], platform: str) -> list[str]:
-    """In the order of the table."""
+    """Return the projects that are named, else all for the platform, in the order of `COMPONENTS`."""
     for name in names:
         if name not in COMPONENTS:
             raise Error(
@@ -17516,7 +17726,10 @@ class _Parser(argparse.ArgumentParser):
         return set(re.findall(r"--[\w-]+", self.format_help()))
 
     def _hint_for_flag(self, flag: str) -> str:
-        """Only a slip of the fingers is corrected: a flag that merely looks similar has another purpose."""
+        """Return a hint for an unknown flag: the commands that have it, or the flag that was probably meant.
+
+        Only a typo is corrected: a flag that merely looks similar has another purpose.
+        """
         import difflib
 
         _, parsers = _make_parsers(list(COMMANDS))
@@ -17540,7 +17753,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _make_parsers(argv: Sequence[str]) -> tuple[_Parser, Mapping[str, _Parser]]:
-    """The main parser, and each command's. Only the commands that are named get their flags, to save time."""
+    """Return the main parser, and each command's. Only the commands that are named get their flags, to save time."""
     parser = _Parser(
         prog=PROGRAM,
         description="Work on PyTorch without compiling it: link a nightly wheel's binaries into your checkout.",
@@ -17565,7 +17778,7 @@ def _make_parsers(argv: Sequence[str]) -> tuple[_Parser, Mapping[str, _Parser]]:
 
 
 def _parse_arguments(argv: Sequence[str]) -> Options:
-    """Like argparse, this raises SystemExit once it has printed the help or the version."""
+    """Parse the command line. Like argparse, raise SystemExit after printing the help or the version."""
     parser, subparsers = _make_parsers(argv)
     own_arguments = before_double_dash(argv)
     child_command = list(argv[len(own_arguments) + 1 :])

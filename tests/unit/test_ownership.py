@@ -40,7 +40,7 @@ class MadeUpVenv:
 
     @property
     def marks(self):
-        return nightly._marks_of(self.dists)
+        return {name: dist.mark for name, dist in self.dists.items()}
 
     def put(self, name, version, mark="users"):
         """As an installer does."""
@@ -69,7 +69,7 @@ class MadeUpVenv:
             after = nightly._fill_unmet_from(after, needs, earlier, MARKERS)
         restore = {name: dist for name, dist in after.items() if dist != dists.get(name)}
         ours = [name for name in after if marks.get(name) == "requirement"]
-        after = nightly.without_keys(after, nightly.unneeded_packages(after, ours, needs, MARKERS))
+        after = nightly.without_keys(after, nightly._unneeded_packages(after, ours, needs, MARKERS))
         snapshot = nightly.Venv(self.venv.path / f".nightly-undo/{len(self.changes)}")
         nightly.swap_files(snapshot.path, (), self.venv.path, nightly.files_of(dists.values()))
         changes = nightly.PackageChanges(uninstall=list(dists.keys() - after), restore=list(restore.values()))
@@ -109,7 +109,7 @@ def test_what_goes(venv, marks, needs, going):
         venv.put(name, "1", mark)
     assert venv.marks == marks
     ours = [name for name in marks if marks[name] == "requirement"]
-    assert nightly.unneeded_packages(venv.dists, ours, needs, MARKERS) == going
+    assert nightly._unneeded_packages(venv.dists, ours, needs, MARKERS) == going
 
 
 @pytest.mark.parametrize(
