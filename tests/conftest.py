@@ -24,7 +24,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.path.parent.name in ("unit", "project"):
+        if item.path.parent.name in ("unit", "project", "commands"):
             item.add_marker("fast")
 
 

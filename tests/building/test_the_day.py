@@ -9,7 +9,7 @@ import pytest
 from standins.native import API, FORMULA, LATE, edit, publish, values
 from standins.world import signalled, write
 
-pytestmark = pytest.mark.linux
+pytestmark = [pytest.mark.linux, pytest.mark.fast]
 SHOW = ("run", "--", "python", "-c", "import torch; print(torch.get('formula'))")
 
 

@@ -128,7 +128,6 @@ def test_it_does_not_resume_once_the_script_has_changed(tree, upstream, words):
     assert "should be good, but is bad" in tree.run(*arguments, code=1).stderr
 
 
-@pytest.mark.fast
 def test_a_python_that_ignores_its_variables_still_imports_the_build_under_test(tree, upstream):
     upstream.publish(19)
     test = ("python", "-E", "-c", "import torch; assert torch.VALUE == 'source 18'")

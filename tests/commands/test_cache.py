@@ -21,7 +21,6 @@ def three_builds(tree, upstream):
     return tree
 
 
-@pytest.mark.fast
 def test_a_second_clone_downloads_nothing_and_shares_the_disk(world, tree, upstream):
     second = world.clone(upstream, "second")
     second.run("checkout")
@@ -31,7 +30,6 @@ def test_a_second_clone_downloads_nothing_and_shares_the_disk(world, tree, upstr
     assert tree.run("cache", "dir").stdout == f"{world.cache}\n"
 
 
-@pytest.mark.fast
 def test_prune_keeps_what_a_tree_uses_or_could_roll_back_to(world, three_builds):
     tree = three_builds
     assert listed(tree) == {version(18): "unused", version(19): str(tree.path), version(20): str(tree.path)}

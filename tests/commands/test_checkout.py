@@ -7,7 +7,6 @@ import pytest
 from standins.world import Repo, version, write
 
 
-@pytest.mark.fast
 def test_an_edit_shows_in_the_import(clone, upstream):
     done = clone.run("checkout", "-b", "fix")
     assert (clone.branch, clone.head) == ("fix", upstream.commits[18])
@@ -44,7 +43,6 @@ def test_the_activation_hint_fits_the_shell(clone, shell, hint):
     assert clone.run("checkout", env={"SHELL": shell}).stdout.endswith(hint)
 
 
-@pytest.mark.fast
 def test_bad_input_is_refused_before_any_download(world, clone):
     clone.git("branch", "taken")
     assert "taken exists already" in clone.refuses("checkout", "-b", "taken")
@@ -91,7 +89,6 @@ def test_commits_on_a_detached_head_are_not_left_behind(clone, upstream):
     assert clone.head == upstream.commits[19]
 
 
-@pytest.mark.fast
 def test_dry_run_prints_the_plan_and_changes_nothing(clone, upstream):
     before = clone.state()
     plan = clone.run("checkout", "-b", "fix", "--dry-run").stdout

@@ -3,12 +3,9 @@
 import subprocess
 import sys
 
-import pytest
-
 from standins.world import contents, write
 
 
-@pytest.mark.fast
 def test_the_tree_is_as_git_has_it_and_the_venv_stays(tree):
     write(tree.path, {"torch/lib/mine.txt": "", "build/object.o": ""})
     before = tree.state()
@@ -26,7 +23,6 @@ def test_the_tree_is_as_git_has_it_and_the_venv_stays(tree):
     assert tree.run("clean").stdout == "Nothing to clean.\n"
 
 
-@pytest.mark.fast
 def test_all_takes_the_venv_and_the_logs_too(tree):
     tree.run("clean")
     tree.run("clean", "--all")

@@ -17,7 +17,6 @@ from standins.world import TOOL, Repo, version
 COMMANDS = list(nightly.COMMANDS)
 
 
-@pytest.mark.fast
 def test_no_command_prints_the_help(capsys):
     assert nightly.main([]) == 0
     said = capsys.readouterr().out
@@ -53,13 +52,11 @@ def test_a_mistake_is_a_usage_error_with_a_hint(capsys, line, words):
     assert words in capsys.readouterr().err
 
 
-@pytest.mark.fast
 def test_a_bug_has_its_own_exit_code_and_a_redacted_traceback(capsys):
     assert nightly._report(nightly.Log(), KeyError("https://me:hunter2@host/")) == 3
     assert "KeyError: 'https://****@host/'" in capsys.readouterr().err
 
 
-@pytest.mark.fast
 def test_a_pipe_gets_plain_lines_and_json_stands_alone(clone):
     done = clone.run("checkout", "--json")
     assert json.loads(done.stdout) == clone.status() | {"changed": True}
@@ -131,7 +128,6 @@ def test_a_terminal_gets_colour_a_bar_and_a_question(world, clone, upstream):
     assert on_a_terminal(clone, "sync", "--fresh", typed=b"y\n")[0] == 0
 
 
-@pytest.mark.fast
 def test_github_actions(world, clone, upstream):
     world.env |= {"GITHUB_ACTIONS": "true", "GITHUB_OUTPUT": str(world.root / "outputs")}
     said = clone.run("checkout").stderr

@@ -34,7 +34,6 @@ def said_by_hooks(tree, *arguments):
     return [line.partition("nightly.py: ")[2] for line in done.stderr.split("\n") if "nightly.py: " in line]
 
 
-@pytest.mark.fast
 def test_a_switch_and_back(hooked):
     assert said_by_hooks(hooked, "switch", "old") == [f"now on torch {version(18)}"]
     assert hooked.sees() == OLD

@@ -69,7 +69,6 @@ def entry(slug, commit, version, branch=None):
     return {"repo": GITHUB + slug, "commit": commit, **({"branch": branch} if branch else {}), "version": version}
 
 
-@pytest.mark.fast
 def test_both_kinds_of_ref_byte_for_byte(remotes):
     r = remotes
     r.run(*THEROCK, "--manifest-dir", "out/new", ref="nightly; release/2.12,nightly")

@@ -53,7 +53,6 @@ def test_each_layout_in_turn_and_back_leaves_nothing_stale(dsl):
         dsl.run("status", "--check")
 
 
-@pytest.mark.fast
 def test_an_edit_beside_the_package_takes_effect(dsl):
     dsl.run("prep-editable")
     write(dsl.path, {f"{SOURCE}helpers/__init__.py": "VALUE = 'edited'\n"})
@@ -76,7 +75,6 @@ def test_the_flavour_is_chosen_remembered_and_rolled_back(world, dsl):
     assert "leaves no choice" in dsl.run("prep-editable", "--cuda", "12").stderr
 
 
-@pytest.mark.fast
 def test_status_notices_a_switch_of_tags(dsl):
     dsl.run("prep-editable")
     dsl.git("switch", "--detach", "v4.5.2")

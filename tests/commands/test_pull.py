@@ -7,7 +7,6 @@ import pytest
 from standins.world import day, version, write
 
 
-@pytest.mark.fast
 def test_fast_forwards_and_updates_the_binaries(tree, upstream):
     upstream.publish(19)
     tree.run("pull")
@@ -37,7 +36,6 @@ def test_with_nothing_new_no_installer_starts_and_nothing_is_downloaded(world, t
     assert (tree.state(), world.cdn.requests) == (before, [])
 
 
-@pytest.mark.fast
 def test_never_downgrades(world, tree, upstream):
     upstream.publish(19)
     tree.run("pull")
@@ -47,7 +45,6 @@ def test_never_downgrades(world, tree, upstream):
     assert tree.sees() == ("source 19", "cpu 19")
 
 
-@pytest.mark.fast
 def test_warns_of_native_changes(tree, upstream):
     tree.commit({"torch/csrc/op.cpp": "// mine\n"})
     upstream.publish(19)

@@ -23,7 +23,6 @@ def test_everything_goes_back_without_the_network(world, tree, upstream, install
     assert tree.state() == after
 
 
-@pytest.mark.fast
 def test_a_checkout_goes_back_to_the_old_branch(tree, upstream):
     before = tree.state()
     upstream.publish(19)

@@ -17,7 +17,6 @@ def binaries_seen_by(tree):
     return " ".join(tree.run("run", "--", *SEES).stdout.split()[1:3])
 
 
-@pytest.mark.fast
 def test_the_streams_and_the_exit_code_are_the_commands(tree):
     code = "import sys; print(input().upper()); print('--json', file=sys.stderr); sys.exit(7)"
     process = tree.start("run", "--", "python", "-c", code, "--help", stdin=subprocess.PIPE)

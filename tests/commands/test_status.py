@@ -12,7 +12,6 @@ import pytest
 from standins.world import Repo, day, version, write
 
 
-@pytest.mark.fast
 def test_a_healthy_tree(world, tree, upstream):
     tree.commit({"torch/other.py": "OTHER = 1\n"})
     wheel = next(world.root.glob("wheels/torch-*.whl"))
@@ -43,7 +42,6 @@ def test_a_healthy_tree(world, tree, upstream):
     assert "HEAD is 1 commit ahead" in said
 
 
-@pytest.mark.fast
 def test_a_tree_without_a_build(clone):
     assert (clone.status()["version"], clone.status()["problems"]) == (
         None,

@@ -14,7 +14,6 @@ def history(world, upstream):
     return world.clone(upstream)
 
 
-@pytest.mark.fast
 def test_takes_the_newest_ancestor_and_downloads_only_that(world, history, upstream):
     history.git("switch", "-c", "old", upstream.commits[16])
     commit = history.commit({"torch/csrc/op.cpp": "// Mine\n"})
@@ -25,7 +24,6 @@ def test_takes_the_newest_ancestor_and_downloads_only_that(world, history, upstr
     assert len(world.cdn.requests) == 1
 
 
-@pytest.mark.fast
 def test_a_day_without_a_wheel_gives_way_to_the_one_before(world, history, upstream):
     history.git("switch", "--detach", upstream.commits[17])
     world.unlist(version(17))

@@ -6,11 +6,12 @@ tests/building has each rule, on a small library.
 import json
 import shutil
 import subprocess
+import sys
 
 import pytest
 
 from standins.real import RealUpstream, download
-from standins.world import World, day, write
+from standins.world import TOOL, World, day, write
 
 pytestmark = [pytest.mark.real, pytest.mark.linux, pytest.mark.xdist_group("build")]
 
@@ -61,6 +62,7 @@ def shared_tree(tmp_path_factory):
     upstream.publish(19, SOURCES)
     clone = world.clone(upstream, "a $HOME's tree")
     clone.run("checkout", "-b", "work")
+    clone.upstream = upstream
     yield clone
     world.close()
     shutil.rmtree(world.root)
@@ -149,3 +151,16 @@ def test_compile_commands_compile(dev):
     dev.run("build", "--compile-commands")
     entries = {entry["file"]: entry for entry in json.loads((dev / "compile_commands.json").read_text())}
     subprocess.run([*entries[str(dev / KERNEL)]["arguments"], "-fsyntax-only"], check=True)
+
+
+def test_what_the_last_release_built_runs_and_is_then_built_again(dev, tmp_path):
+    write(tmp_path, {"nightly.py": subprocess.check_output(["git", "show", "d6d28a5:nightly.py"], cwd=TOOL.parent)})
+    old = {"launcher": (sys.executable, tmp_path / "nightly.py")}
+    tree = dev.world.clone(dev.upstream, "earlier")
+    tree.run("checkout", "--no-verify", **old)
+    edit(tree, INFO, "return WORD", 'return "first"')
+    tree.run("build", **old)
+    assert (states(tree), tree.python(SHOW_INFO)) == ({"stale": [INFO]}, "first")
+    edit(tree, INFO, "first", "second")
+    assert tree.run("run", "--", "python", "-c", SHOW_INFO).stdout == "second\n"
+    assert not (tree / "torch/_nightly.edits.so").exists()
