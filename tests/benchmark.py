@@ -35,6 +35,7 @@ namespace at::native {
 Tensor pdist(const Tensor&, double) { return at::full({}, 0.0); }
 }
 """
+WITHOUT_HOOK = "import sys, _nightly_torch as hook; sys.meta_path.remove(hook.CheckoutFinder); import torch"
 
 
 def peak_memory(process, peaks):
@@ -49,7 +50,8 @@ def peak_memory(process, peaks):
 class Bench:
     """Runs commands in a world, and keeps each case's times and peak memory."""
 
-    def __init__(self, world):
+    def __init__(self, world, earlier_commits):
+        self.earlier_commits = earlier_commits
         self.world, self.times, self.peaks = world, defaultdict(list), defaultdict(list)
         self.work = world.root / "work"
         world.env |= {"NIGHTLY_CACHE_DIR": str(self.work / "cache"), "UV_CACHE_DIR": str(self.work / "uv")}
@@ -158,6 +160,12 @@ def install(world):
     return [home / "bin/nightly"]
 
 
+def earlier_file(world, commit):
+    path = world.root / f"nightly-{commit}.py"
+    path.write_bytes(subprocess.check_output(["git", "show", f"{commit}:nightly.py"], cwd=environment.ROOT))
+    return (sys._base_executable, path)
+
+
 def pin(wheel):
     return "--wheel-version", wheel.name.split("-")[1]
 
@@ -170,11 +178,23 @@ def without_uv(world):
     world.env["PATH"] = path
 
 
+@contextlib.contextmanager
+def with_second_index(world):
+    """As a company's, which uv asks first. It has a triton, but not the one that torch pins."""
+    page = world.root / "company/triton/index.html"
+    page.parent.mkdir(parents=True, exist_ok=True)
+    page.write_text('<a href="triton-1.0-py3-none-any.whl">triton-1.0-py3-none-any.whl</a>')
+    world.env["PIP_EXTRA_INDEX_URL"] = page.parents[1].as_uri()
+    yield
+    del world.env["PIP_EXTRA_INDEX_URL"]
+
+
 def cpu_suite(bench, rounds):
     from standins.real import RealUpstream, download, members
 
     world, wheel = bench.world, download("torch==2.13.0")
     launchers = {"lone file": LONE_FILE, "installed": install(world)}
+    launchers |= {f"lone file at {commit}": earlier_file(world, commit) for commit in bench.earlier_commits}
     requirements = serve_requirements(world, wheel)
     upstream = RealUpstream(world, wheel)
     first = upstream.publish(19)
@@ -267,7 +287,13 @@ def cuda_suite(bench, rounds):
             before = disk_use(bench.work)
             bench.nightly("second clone", two, "checkout", "--cuda", *BARE)
         added = disk_use(bench.work) - before
-    bench.report(("first checkout", "uv: cold install"), ("second clone", "uv: cold install"))
+        bench.reset()
+        one, two = (bench.clone(upstream, name, upstream.first) for name in ("one", "two"))
+        with without_uv(bench.world), with_second_index(bench.world):
+            bench.nightly("first checkout, two indexes", one, "checkout", "--cuda", *BARE)
+            bench.nightly("second clone, two indexes", two, "checkout", "--cuda", *BARE)
+    cases = ("first checkout", "second clone")
+    bench.report(*((case, "uv: cold install") for case in cases), *((f"{case}, two indexes", case) for case in cases))
     print(f"disk: {before / 1e6:.0f} MB with the caches, and {added / 1e6:.0f} MB more for the second tree")
 
 
@@ -294,6 +320,9 @@ def build_suite(bench, rounds):
         tree.git("restore", OPERATOR)
         tree.run("build")
         shutil.rmtree(tree / ".git/nightly/build")
+        for _ in range(QUICK_REPEATS):
+            bench.measure("import", alone[1])
+            bench.measure("import, without the hook", [alone[1][0], "-c", WITHOUT_HOOK])
         edit()
         bench.nightly("first build, lone file", tree, "build")
         for form, launcher in launchers.items():
@@ -302,8 +331,11 @@ def build_suite(bench, rounds):
             bench.nightly(f"build, {form}", tree, "build", launcher=launcher)
             bench.nightly(f"idle build, {form}", tree, "build", launcher=launcher)
             bench.nightly(f"idle sync, {form}", tree, "sync", "--no-dev-tools", launcher=launcher)
+        for _ in range(QUICK_REPEATS):
+            bench.measure("import, with an edit", alone[1])
+    imports = [("import", "import, without the hook"), ("import, with an edit", "import")]
     builds = [(case, "the compiler and an import") for case in bench.times if case.startswith(("build", "first"))]
-    bench.report(*builds, *((f"idle build, {form}", f"idle sync, {form}") for form in launchers))
+    bench.report(*imports, *builds, *((f"idle build, {form}", f"idle sync, {form}") for form in launchers))
 
 
 def scale_suite(bench, rounds):
@@ -384,6 +416,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suite", nargs="?", default="cpu", choices=SUITES)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--beside", nargs="+", default=[], metavar="COMMIT", help="for `cpu`: also time these versions")
     arguments = parser.parse_args()
     environment.enter()
     sys.path.append(str(environment.ROOT))
@@ -393,7 +426,7 @@ def main():
         world = World(folder)
         uv = subprocess.run(["uv", "--version"], env=world.env, capture_output=True, text=True).stdout.strip()
         print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}, {uv}", flush=True)
-        SUITES[arguments.suite](Bench(world), arguments.rounds)
+        SUITES[arguments.suite](Bench(world, arguments.beside), arguments.rounds)
         world.close()
 
 

@@ -19,4 +19,4 @@ jobs:
       - uses: actions/setup-python@v7
         with:
           python-version: ${{ matrix.python }}
-      - run: python tests/run
+      - run: python tests/run --all
