@@ -12699,7 +12699,7 @@ class _Symbol(NamedTuple):
     size: int
     section: str
     flags: str
-    is_hidden: bool  # by its declaration, in an object
+    is_hidden: bool
 
     @staticmethod
     def all_in(listing: str) -> Iterator[_Symbol]:
@@ -12794,14 +12794,15 @@ class _Library:
         """The base names of the files that were compiled into it."""
         return {self._source_in(line) for line in self._lines() if _FILE_ENTRY in line}
 
-    @property
+    @cached_property
     def is_replaceable(self) -> bool:
-        """Return whether the library's code can be replaced.
+        """Whether it shows its hidden symbols, and lets the loader bind the others, as -Bsymbolic does not.
 
-        That needs its hidden symbols, which follow a file entry without a name. A library that was linked with
-        -Bsymbolic keeps its own variables, and so is ruled out.
+        GNU ld lists the hidden ones after a file entry without a name. gold marks them.
         """
-        return "" in self.sources and "SYMBOLIC" not in "".join(itertools.islice(self._lines(), 200))
+        if any(line.startswith("  SYMBOLIC ") for line in itertools.islice(self._lines(), 200)):
+            return False
+        return "" in self.sources or any(" .hidden " in line for line in self._lines())
 
     def find(self, names: Collection[str], sources: Collection[str]) -> _FoundSymbols:
         """Return the shared symbols of those names, and all local symbols of those sources."""
@@ -12817,7 +12818,7 @@ class _Library:
             if name not in names and source not in sources:
                 continue
             for symbol in _Symbol.all_in(line):
-                if source and symbol.is_local:
+                if source and symbol.is_local and not symbol.is_hidden:
                     own_symbols.append(symbol)
                 elif symbol.is_defined:
                     found.shared[name] = symbol

@@ -184,3 +184,11 @@ def test_a_variable_that_becomes_static_is_refused(dev_with):
     dev = dev_with({FORMULA: "int hits;\n", API: "extern int hits;\nEXPORT long get_hits() { return hits; }\n"})
     edit(dev, FORMULA, "int hits;", "static long hits;")
     assert "hits in aten/src/ATen/Formula.cpp is no longer defined" in dev.refuses("build")
+
+
+def test_a_library_that_gold_has_linked(clone, upstream):
+    publish(upstream, 19, "-fuse-ld=gold")
+    clone.run("checkout", "--no-verify")
+    edit(clone, FORMULA, "- 1", "+ 1")
+    clone.run("build")
+    assert values(clone, *EVERYTHING) == [UNCHANGED[0] + 2, *UNCHANGED[1:]]
