@@ -107,7 +107,9 @@ def test_where_a_download_is_needed_one_line_names_the_command(hooked, upstream)
     assert line.endswith("run `nightly.py sync`")
     upstream.publish(20, {"torch/csrc/op.cpp": "// Later\n"})
     (line,) = said_by_hooks(hooked, "pull")
-    assert line.startswith("others have changed native sources since the build: `nightly.py pull --restack`")
+    assert line.startswith(
+        "others have changed 1 native source since the build (torch/csrc/op.cpp); `nightly.py pull --restack`"
+    )
 
 
 def test_a_branch_on_a_later_main_is_told_from_the_users_own_change(hooked, upstream):
@@ -118,7 +120,7 @@ def test_a_branch_on_a_later_main_is_told_from_the_users_own_change(hooked, upst
     upstream.commit({"torch/csrc/op.cpp": "// Later\n"})
     hooked.git("fetch", "origin", "main:theirs")
     (line,) = said_by_hooks(hooked, "switch", "theirs")
-    assert line.startswith("others have changed native sources")
+    assert line.startswith("others have changed 1 native source")
     assert said_by_hooks(hooked, "switch", "mine") == []
 
 

@@ -46,9 +46,11 @@ def test_never_downgrades(world, tree, upstream):
 
 
 def test_warns_of_native_changes(tree, upstream):
-    tree.commit({"torch/csrc/op.cpp": "// mine\n"})
+    tree.commit({"torch/csrc/op.cpp": "// mine\n", "CMakeLists.txt": ""})
     upstream.publish(19)
-    assert "only a full build would run your changes to torch/csrc/op.cpp" in tree.run("pull").stderr
+    said = tree.run("pull").stderr
+    assert "only a full build would run your changes to CMakeLists.txt" in said
+    assert "your changes to torch/csrc/op.cpp are not compiled yet" in said
 
 
 @pytest.mark.parametrize("flags", [(), ("--rebase",)])

@@ -34,6 +34,7 @@ def test_a_healthy_tree(world, tree, upstream):
         "native_live": [],
         "native_stale": [],
         "native_unbuildable": [],
+        "native_unused": [],
         "problems": [],
         "warnings": [],
     }
@@ -56,7 +57,7 @@ def test_native_changes_committed_or_not(tree):
     tree.commit(dict.fromkeys(committed + harmless, ""))
     write(tree.path, {"torch/csrc/op.cpp": "// Edited\n", "c10/new kernel.cu": ""})
     assert tree.status()["native_changes"] == sorted([*committed, "c10/new kernel.cu", "torch/csrc/op.cpp"])
-    assert "  c10/new kernel.cu: this build has no libc10.so\n" in tree.run("status").stdout
+    assert "  CMakeLists.txt: CMake may change the flags of any file" in tree.run("status").stdout
     tree.run("status", "--check", code=1)
 
 

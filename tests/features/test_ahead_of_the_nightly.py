@@ -30,7 +30,7 @@ def test_messages_tell_whose_the_changes_are(ahead):
     assert status["native_changes"] == ["torch/csrc/op.cpp", "torch/csrc/theirs.cpp"]
     assert status["upstream_changes"] == ["torch/csrc/theirs.cpp"]
     for said in (ahead.run("status").stdout, ahead.run("sync", "--no-verify").stderr):
-        assert "only a full build would run your changes to" in said
+        assert "are not compiled yet" in said
         assert "torch/csrc/op.cpp" in said
         assert "others have changed 1 native source" in said
         assert "`nightly.py pull --restack`" in said

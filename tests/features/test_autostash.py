@@ -142,6 +142,7 @@ def test_a_git_that_was_killed_among_the_files_is_undone_after_gc(busy):
     busy.git("config", "filter.die.smudge", "tee ../written; if grep -q theirs ../written; then kill -9 0; fi")
     busy.run("pull", "--autostash", code=-signal.SIGKILL, start_new_session=True)
     (busy / ".git/info/attributes").unlink()
+    busy.remove_git_locks()
     busy.git("gc", "--prune=now")
     busy.run("sync", "--date", day(1), code=1)
     assert (busy.state(), work(busy)) == before

@@ -37,7 +37,7 @@ def test_a_receipt_of_format_2():
     assert (receipt.build.preferred_variant, receipt.venv_state) == ("cu13", "dbad2afbfb")
     assert receipt.files["torch/include/c10/util/Half.h"].is_symlink
     old = json.loads((SAMPLES / "2/receipt.json").read_text())
-    del old["installed"], old["previous"]["users"]  # these become the packages' marks: see test_earlier_releases.py
+    del old["installed"]  # it becomes the packages' marks: see test_earlier_releases.py
     assert holds(json.loads(nightly.RECEIPT_FORMAT.dump(receipt)), old)
 
 

@@ -85,6 +85,7 @@ def test_a_disk_that_fills_at_any_step_is_recovered_from(pending):
     before = pending.state()
     for code in every_step(pending, "FULL", "pull", stride=2):
         assert code == 1
+        pending.remove_git_locks()  # unlike a full disk, the limit on a file's size kills git
         pending.run("sync", "--date", day(1), code=1)
         assert old_or_new(pending) == NEW or pending.state() == before
         assert (pending.status()["problems"], leftovers(pending)) == ([], [])
@@ -255,7 +256,7 @@ def test_a_killed_clean_all_is_finished_or_undone(tree):
         assert sorted(path.name for path in tree.path.iterdir()) == [".git", ".gitignore", "README.md", "torch"]
 
 
-def test_the_lock_of_a_killed_fetch_is_named_and_none_is_removed(world, upstream):
+def test_the_lock_of_a_killed_fetch_and_another_gits_are_left_alone(world, upstream):
     clone = world.clone(upstream, "clone", "--depth=1")
     upstream.publish(18)
     write(clone.path, {".git/theirs.lock": ""})
@@ -263,10 +264,8 @@ def test_the_lock_of_a_killed_fetch_is_named_and_none_is_removed(world, upstream
     world.fake_program("git", f'[ "$1 $GIT_DIR" = "fetch " ] && : > .git/shallow.lock && kill -9 0\nexec {git} "$@"')
     clone.run("checkout", code=-signal.SIGKILL, start_new_session=True)
     (world.root / "programs/git").unlink()
-    assert "shallow.lock" in clone.run("checkout", code=1).stderr
-    (clone / ".git/shallow.lock").unlink()
     clone.run("checkout")
-    assert [path.name for path in clone.path.glob(".git/*.lock")] == ["theirs.lock"]
+    assert sorted(path.name for path in clone.path.glob(".git/*.lock")) == ["shallow.lock", "theirs.lock"]
 
 
 def test_what_the_user_takes_from_upstream_after_a_kill_in_a_hook_stays(pending, upstream):
@@ -288,6 +287,7 @@ def test_a_kill_while_git_has_a_branch_of_a_stack_locked(pending, with_any_refs,
     )
     hook.chmod(0o755)
     pending.run("pull", "--rebase", code=-signal.SIGKILL, start_new_session=True)
+    pending.remove_git_locks()
     pending.run("sync")
     assert (pending.state(), leftovers(pending)) == (before, [])
 

@@ -139,7 +139,7 @@ class Contributor:
         was_recovering = (self.tree / ".git/nightly/journal").exists()
         done = self.tree.run(*words, code=None, **options)
         self.world.cdn.faults.clear()
-        if fault == "hook":
+        if fault in ("hook", "FULL"):  # both kill git
             self.tree.remove_git_locks()
         for hook in HOOKS:
             (self.tree / f".git/hooks/{hook}").unlink(missing_ok=True)
