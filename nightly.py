@@ -1952,7 +1952,7 @@ _TORCH_RECIPE = Recipe(
         _SourceKind(r".*/(test|benchmarks?)/.* | .*\.(bzl|bazel|mm|m|metal) | .*/(BUCK|TARGETS)", families=()),
         _SourceKind(r"(aten/src/ATen(/native)?/mps | aten/src/ATen/native/(metal|vulkan) | c10/metal)/.*", families=()),
         _SourceKind(r".*/hip/.*\.cpp\b.* | aten/src/ATen/miopen/.*\.cpp | .*\.hip", families=("rocm",)),
-        _SourceKind(r".*/xpu/.*\.cpp\b.*", families=("xpu",)),
+        _SourceKind(r".*/xpu/.*\.cpp\b.* | third_party/xpu\.txt", families=("xpu",)),
         _SourceKind(r"c10/cuda/.*\.cpp\b.*", "libc10_cuda.so", _CUDA),
         _SourceKind(r"c10/.*", "libc10.so"),
         _SourceKind(r"torch/csrc/cuda/.*\ \w*python\w*", "libtorch_python.so", _CUDA),

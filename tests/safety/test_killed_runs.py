@@ -237,6 +237,7 @@ def test_a_kill_while_recovery_moves_git_back(tree, upstream):
     tree.git("config", "filter.die.smudge", "kill -9 0")
     tree.run("sync", code=-signal.SIGKILL, start_new_session=True)
     (tree / ".git/info/attributes").unlink()
+    tree.remove_git_locks()
     tree.run("sync")
     assert (tree.state(), leftovers(tree)) == (before, [])
 
