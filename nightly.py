@@ -13501,7 +13501,12 @@ class _Replacement:
         self._found = library.find(names.union(*old_names), {unit.name_in_library for unit in units})
         self._hidden = {name: symbol for name, symbol in self._found.shared.items() if symbol.is_local}
         self._borrowed = (names - self._defined) & self._hidden.keys()  # which the loader would not find
-        self._link()
+        optional = set(self._borrowed)
+        if ninja.debug:  # dead code stays, and may use what the optimised library has done without
+            for unit in filter(lambda unit: self._old[unit].names, units):
+                old_symbols = _Symbol.shared_by(self.log, self.folder / f"{unit.stem}.old.o")
+                optional.update(symbol.name for symbol in old_symbols if not symbol.is_defined)
+        self._link(optional - self._defined)
         self._linked = {symbol.name: symbol for symbol in _Symbol.all_in(self._run("objdump", "-t", self.name))}
 
     def _run(self, tool: str, *arguments: str, stdin: str = "") -> str:
@@ -13510,12 +13515,13 @@ class _Replacement:
     def _refuse(self, unit: _Unit, symbol: str, fault: str) -> NoReturn:
         raise _Refusal(f"{self._run('c++filt', '--no-params', symbol)} in {unit.path} {fault}", paths=[unit.path])
 
-    def _link(self) -> None:
+    def _link(self, optional: Collection[str]) -> None:
+        """Link the objects. The loader need not find the optional symbols."""
         starters = "".join(_STARTER_SOURCE.format(stem=unit.stem) for unit in self._new)
         write_atomically(self.folder / "starters.c", starters)
-        write_atomically(self.folder / "borrowed.txt", "\n".join(["#", *self._borrowed, ""]))
+        write_atomically(self.folder / "optional.txt", "\n".join(["#", *optional, ""]))
         for unit in self._new:
-            changes = ["--weaken-symbols=borrowed.txt", f"--rename-section=.init_array={unit.stem}"]
+            changes = ["--weaken-symbols=optional.txt", f"--rename-section=.init_array={unit.stem}"]
             self._run("objcopy", *changes, f"{unit.stem}.o", f"{unit.stem}.linked.o")
         # Another library's copy of an inline function would use that library's hidden variables.
         weak = {one.name for symbols in self._new.values() for one in symbols if one.is_function and not one.is_strong}

@@ -192,3 +192,11 @@ def test_a_library_that_gold_has_linked(clone, upstream):
     edit(clone, FORMULA, "- 1", "+ 1")
     clone.run("build")
     assert values(clone, *EVERYTHING) == [UNCHANGED[0] + 2, *UNCHANGED[1:]]
+
+
+def test_debug_code_may_name_what_the_optimiser_has_dropped(dev_with):
+    dead = "extern long nowhere;\nstatic long pick(bool far) { return far ? nowhere : 5; }\n"
+    dev = dev_with({LATE: dead + "EXPORT long get_near() { return pick(false); }\n"})
+    edit(dev, LATE, ": 5", ": 6")
+    dev.run("build", "--debug")
+    assert values(dev, "near") == [6]
