@@ -117,14 +117,14 @@ class Bench:
         )
 
     def report(self, *comparisons):
-        print(f"\n{'':44}{'median':>8}{'min-max':>15}{'peak':>9}")
+        print(f"\n{'':52}{'median':>8}{'min-max':>15}{'peak':>9}")
         for case, times in self.times.items():
             spread = f"{min(times):.2f}-{max(times):.2f}"
-            print(f"{case:44}{statistics.median(times):7.2f}s{spread:>15}{max(self.peaks[case], default=0):6.0f} MB")
+            print(f"{case:52}{statistics.median(times):7.2f}s{spread:>15}{max(self.peaks[case], default=0):6.0f} MB")
         print()
         for case, peer in comparisons:
             ratio = statistics.median(self.times[case]) / statistics.median(self.times[peer])
-            print(f"{case:44}{ratio:6.2f} x {peer}")
+            print(f"{case:52}{ratio:6.2f} x {peer}")
 
 
 def serve_requirements(world, wheel, tools=()):
@@ -217,14 +217,19 @@ def cpu_suite(bench, rounds):
         for _ in range(QUICK_REPEATS):
             bench.nightly(f"idle pull, {form}", one, "pull", *BARE, launcher=launcher)
             bench.nightly(f"status, {form}", one, "status", launcher=launcher)
-            bench.nightly(f"run -- true, {form}", one, "run", "--", "true", launcher=launcher)
+            if " at " not in form:  # not every earlier version has the command
+                bench.nightly(f"run -- true, {form}", one, "run", "--", "true", launcher=launcher)
         bench.nightly(f"rollback, {form}", one, "rollback", "--no-verify", launcher=launcher)
-        three.commit({"mine.py": ""})
-        three.run("hooks", "install", launcher=launcher)
-        three.git("switch", "--detach", "HEAD^")  # the first call writes the bytecode
+        idle_hook(f"idle hook, {form}", three, launcher)
+        idle_hook(f"idle hook on an older build, {form}", one, launcher)
+
+    def idle_hook(case, clone, launcher):
+        clone.commit({"mine.py": ""})
+        clone.run("hooks", "install", launcher=launcher)
+        clone.git("switch", "--detach", "HEAD^")  # the first call writes the bytecode
         for _ in range(QUICK_REPEATS):
-            three.git("-c", "core.hooksPath=/dev/null", "checkout", "-")
-            bench.measure(f"idle hook, {form}", ["env", "-C", three.path, ".git/hooks/post-checkout", "a", "b", "1"])
+            clone.git("-c", "core.hooksPath=/dev/null", "checkout", "-")
+            bench.measure(case, ["env", "-C", clone.path, ".git/hooks/post-checkout", "a", "b", "1"])
 
     for _ in range(rounds):
         bench.reset()
