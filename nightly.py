@@ -7721,7 +7721,7 @@ def _save_what_git_may_drop(tree: Tree, onto: str) -> None:
 
 
 def versions_written(git: Git, start: str, results: Iterable[str]) -> dict[str, tuple[str, ...]]:
-    """What git writes at each path, on the way from one tree to any of the others."""
+    """Return the blobs that git writes at each path, on the way from one tree to any of the others."""
     written: dict[str, tuple[str, ...]] = {}
     for result in results:
         for path, change in git.changes(start, result).items():
@@ -12389,7 +12389,7 @@ def _unneeded_packages(
 
 
 def _outdated_companions(old: Build | None, new: Build) -> Iterator[str]:
-    """Yield those that the new build lacks, or has as another file of one version, which installers skip."""
+    """Yield the companions that the new build lacks, or has in another file of the same version: installers skip it."""
     successors = {wheel.name: wheel for wheel in new.companions}
     for wheel in (old or new).companions:
         successor = successors.get(wheel.name)
@@ -13218,9 +13218,14 @@ class _NeedsFullBuild(Error):
     kind = "needs-full-build"
 
     def __init__(self, reasons: Mapping[str, str]) -> None:
-        lines = "".join(f"\n  {path}: {reason}" for path, reason in sorted(reasons.items()))
+        lines = ""
+        for reason in unique(reasons.values()):
+            paths = sorted(path for path in reasons if reasons[path] == reason)
+            lines += f"\n  {', '.join(paths)}: {reason}"
         remedy = f"Set those changes aside with `git stash`, or run `{PROGRAM} clean` and build the project."
-        super().__init__(f"this edit cannot be built, so nothing was changed:{lines}", remedy, sorted(reasons))
+        super().__init__(
+            f"this edit cannot be built, so the compiled code stays as it was:{lines}", remedy, sorted(reasons)
+        )
 
 
 class _OldCode(NamedTuple):
@@ -13802,8 +13807,13 @@ class NativeBuild:
         limit = self.options.file_limit
         far_too_many = 3 * limit  # to look up which of them this build has
         dependents = snapshots.write(give_up_at=far_too_many)
+        cause = self.recipe.cause_of_many(snapshots.changed)
+        quick_way = (
+            "If only code that is compiled at run time has to see a header, as Inductor's does, "
+            f"`{PROGRAM} run --no-build` is enough"
+        )
         if self.build.family != "cpu" and (header := first(filter(self.recipe.is_used_outside, dependents))):
-            raise _Refusal(f"it changes {header}, which submodules in the GPU libraries include too")
+            raise _Refusal(f"submodules in the GPU libraries include {header}, which this affects{cause}. {quick_way}")
         paths = sorted(snapshots.sources_among(dependents), key=lambda path: (path not in snapshots.changed, path))
         units = []
         if len(set(paths) - snapshots.edits.keys()) < far_too_many:
@@ -13811,9 +13821,8 @@ class NativeBuild:
             paths = unique(unit.path for unit in units)
         if len(set(paths) - snapshots.edits.keys()) > limit:
             raise _Refusal(
-                f"{len(paths):,} files would have to be compiled{self.recipe.cause_of_many(snapshots.changed)}. "
-                f"`{PROGRAM} build --max-files {len(paths) + limit}` does that. If only code that is compiled at run "
-                f"time has to see a header, as Inductor's does, `{PROGRAM} run --no-build` is enough"
+                f"about {len(paths):,} files would have to be compiled{cause}. "
+                f"`{PROGRAM} build --max-files {len(paths) + limit}` does that. {quick_way}"
             )
         return units
 

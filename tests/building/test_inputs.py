@@ -29,6 +29,21 @@ def test_too_many_files_are_refused_with_the_count_and_the_ways_on(dev):
     assert values(dev, "box") == [30]
 
 
+def test_a_header_that_the_gpu_submodules_include_is_refused_and_the_reason_is_said_once(clone, upstream):
+    publish(
+        upstream,
+        19,
+        more=(("aten/src/ATen/ATen.h", "#include <ATen/Formula.h>\n#include <ATen/State.h>\n"),),
+        variant="cu126",
+    )
+    clone.run("checkout", "--cuda", "--no-verify")
+    for header in (HEADER, "aten/src/ATen/State.h"):
+        write(clone.path, {header: (clone / header).read_text() + "// A change\n"})
+    said = clone.run("build", code=1).stderr
+    assert f"{HEADER}, aten/src/ATen/State.h: submodules in the GPU libraries include aten/src/ATen/ATen.h" in said
+    assert said.count("`nightly.py run --no-build`") == 1
+
+
 def test_a_companion_that_has_the_old_header_is_named(world, dev):
     dev.install(world.release("torchvision", "1"))
     edit(dev, HEADER, "= 3", "= 30")

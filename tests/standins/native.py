@@ -153,9 +153,9 @@ def compiled_files(*link_flags, more=()):
         return {member: (folder / path).read_bytes() for member, path in files.items()}
 
 
-def publish(upstream, number, *link_flags, more=(), **members):
+def publish(upstream, number, *link_flags, more=(), variant="cpu", **members):
     changes = {**sources_with(more), "day.txt": str(number)}
-    upstream.publish(number, changes, generated=compiled_files(*link_flags, more=more) | members)
+    upstream.publish(number, changes, [variant], generated=compiled_files(*link_flags, more=more) | members)
 
 
 def edit(tree, path, old, new):
