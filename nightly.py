@@ -645,12 +645,20 @@ def link_or_copy(source: str, target: str) -> None:
         shutil.copy2(source, target, follow_symlinks=False)
 
 
-def is_binary(path: str) -> bool:
-    """Return whether a file is binary. Only those are hard-linked, since someone will add a print to a text file."""
+def content_if_text(path: str) -> bytes | None:
+    """Return None for a binary file. Only those are hard-linked, since someone will add a print to a text file."""
     if COMPILED_FILE.search(path):
-        return True
+        return None
     with open(path, "rb", buffering=0) as file:
-        return b"\0" in file.read(1024)
+        start = file.read(1024)
+        if b"\0" in start:
+            return None
+        return start + file.readall()
+
+
+def write_new_file(path: str, data: bytes, mode: int) -> None:
+    with open(path, "xb", opener=partial(os.open, mode=mode)) as file:
+        file.write(data)
 
 
 def make_read_only(path: str) -> None:
@@ -663,11 +671,13 @@ def stop_sharing(path: str, staging: str) -> None:
     status = os.lstat(path)
     if status.st_nlink == 1 or not stat.S_ISREG(status.st_mode):
         return
-    if is_binary(path):
+    text = content_if_text(path)
+    if text is None:
         with contextlib.suppress(PermissionError):
             make_read_only(path)
     else:
-        shutil.copy2(path, staging)
+        write_new_file(staging, text, status.st_mode)
+        os.utime(staging, ns=(status.st_atime_ns, status.st_mtime_ns))
         os.replace(staging, path)
 
 
@@ -6285,20 +6295,25 @@ class Placer:
         self._can_link = True
 
     def place(self, item: Item, path: str) -> PlacedFile:
-        if isinstance(item, WheelFile) and self._try_link(item, path):
-            return PlacedFile(*item.fingerprint, item.entry.stamp_ns)
+        fingerprint = item.fingerprint
+        if isinstance(item, WheelFile):
+            original = join(item.entry.files, item.name)
+            # A stub is linked into the first tree alone. If it is regenerated, the cache unpacks its own again.
+            is_first_stub = is_stub(path) and os.stat(original).st_nlink == 1
+            text = None if is_first_stub else content_if_text(original)
+            if text is not None:
+                item = OwnFile(text, 0o777 if item.entry.members[item.name].executable else 0o666)
+            elif self._try_link(original, path, stays_writable=is_first_stub):
+                return PlacedFile(*fingerprint, item.entry.stamp_ns)
         self._stage(item, path)
         os.rename(self.staging, path)
-        return PlacedFile(*item.fingerprint, os.lstat(path).st_mtime_ns)
+        return PlacedFile(*fingerprint, os.lstat(path).st_mtime_ns)
 
-    def _try_link(self, item: WheelFile, path: str) -> bool:
-        original = join(item.entry.files, item.name)
-        # A stub is linked into the first tree alone. If it is regenerated, the cache repairs its own from the wheel.
-        is_first_stub = is_stub(path) and os.stat(original).st_nlink == 1
-        if not self._can_link or not (is_first_stub or is_binary(original)):
+    def _try_link(self, original: str, path: str, stays_writable: bool) -> bool:
+        if not self._can_link:
             return False
         try:
-            if not is_first_stub:
+            if not stays_writable:
                 make_read_only(original)
             os.link(original, path)
         except OSError as error:
@@ -6320,8 +6335,7 @@ class Placer:
         if isinstance(item, WheelFile):
             shutil.copy(join(item.entry.files, item.name), self.staging)
         elif isinstance(item, OwnFile):
-            with open(self.staging, "xb", opener=partial(os.open, mode=item.mode)) as file:
-                file.write(item.data)
+            write_new_file(self.staging, item.data, item.mode)
         else:
             try:
                 os.symlink(item.target, self.staging, target_is_directory=item.is_folder)
@@ -16931,7 +16945,7 @@ def _scripts_named_in(command: Sequence[str]) -> list[int]:
         paths.append(shutil.which(command[0]) or "")
     for folder in filter(os.path.isdir, command):
         paths += sorted(join(folder, path) for path in walk(Path(folder)) if path.endswith(".py"))
-    return [crc_of(path) for path in paths if os.path.isfile(path) and not is_binary(path)]
+    return [crc_of(path) for path in paths if os.path.isfile(path) and content_if_text(path) is not None]
 
 
 class _BuildTester:
