@@ -1893,9 +1893,10 @@ macros = [
 common = [flag for flag in torch.__config__._cxx_flags().split() if not flag.startswith(("-W", "-fdiagnostics"))]
 common += ["-O3", "-g1", "-fopenmp", "-std=c++" + re.search(r"C\+\+ Version: 20(\d\d)", config)[1]]
 common.append("-isystem" + sysconfig.get_path("include"))
-common.append("-DPYBIND11_NAMESPACE=pybind11")  # or its variables would be hidden, and could not be shared
 flags = {"": common, r"\.cu$": ["--expt-relaxed-constexpr", "--expt-extended-lambda"]}
 flags[r"\.cu$"] += [flag for line in re.findall("CUDA_FLAGS=[^,]*", config) for flag in re.findall(r"-D\S+", line)]
+# What pybind11 and Dynamo declare hidden could not be shared with the library's other files.
+flags[r"(?<!\.cu)$"] = ['-Dvisibility(kind)=visibility("default")']
 # Unless a row above gives them, these are not set in a wheel for Linux, or make no difference to it.
 absent = [
     r"AT_DISABLE_JITERATOR|USE_C10D_NCCL|USE_NVSHMEM|PYBIND11_NO_ASSERT_GIL_HELD_INCREF_DECREF",

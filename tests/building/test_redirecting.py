@@ -41,6 +41,17 @@ def test_hidden_functions_variables_and_start_up_code_follow_the_edit(dev):
     assert (dev / "torch/lib/libtorch_cpu.so").read_bytes() == compiled_files()["torch/lib/libtorch_cpu.so"]
 
 
+def test_what_a_header_declares_hidden_is_shared_all_the_same(dev_with):
+    hidden = '__attribute__((visibility("hidden")))'
+    declarations = f"{hidden} long next_id();\n{hidden} inline long& last_id() {{ static long id; return id; }}\n"
+    definition = "long next_id() { return ++last_id(); }\n"
+    use = "EXPORT long get_id() { next_id(); return last_id() + 10; }\n"
+    dev = dev_with({STATE: declarations, FORMULA: definition, API: use})
+    edit(dev, API, "last_id() + 10", "last_id() + 20")
+    dev.run("build")
+    assert values(dev, "id", "id") == [21, 22]
+
+
 def test_start_up_code_may_come_and_go(dev):
     edit(dev, FORMULA, "static Start start(2);", "")
     edit(dev, BINDING, "EXPORT long setting;", "EXPORT long setting;\nstatic Start start(5);")
@@ -92,7 +103,7 @@ def test_an_old_static_function_traps(dev):
     [
         (FORMULA, "thread_local long depth;", "thread_local long depth = 1;", "depth in"),
         (STATE, "static long digits; return digits;", "static long digits[2]; return *digits;", "has grown"),
-        (STATE, "inline long&", '__attribute__((visibility("hidden"))) inline long&', "is declared hidden"),
+        (STATE, "inline long&", "#pragma GCC visibility push(hidden)\ninline long&", "is declared hidden"),
         (FORMULA, "long formula(long x) { return helper(x) - 1; }", "", "is no longer defined"),
     ],
 )
