@@ -11683,12 +11683,13 @@ class BuildOptions(NamedTuple):
 
 
 class _Refusals(NamedTuple):
-    """Why `build` last refused some sources. It holds until the sources or the flags change."""
+    """Why `build` last refused some sources. It holds until the sources, the flags or this program change."""
 
     reasons: Mapping[str, str] = {}
     sources: Mapping[str, Fingerprint] = {}
     options: BuildOptions | None = None
     compiler: str | None = None
+    release: str = __version__
 
 
 _BUILD_OPTIONS_FORMAT = Format[BuildOptions]("record of build's flags", 1, BuildOptions)

@@ -61,6 +61,15 @@ def test_a_repeated_refusal_starts_no_compiler(world, dev):
     assert ((world.root / "started").exists(), states(dev)) == (False, {"unbuildable": [FORMULA]})
 
 
+def test_another_release_does_not_repeat_a_refusal_without_trying(dev):
+    edit(dev, FORMULA, "thread_local long depth;", "thread_local long depth = 1;")
+    dev.refuses("build")
+    (record,) = (dev / ".git/nightly/build").glob("*/refusals.json")
+    stored = json.loads(record.read_text())
+    record.write_text(json.dumps(stored | {"release": stored["release"] + ".1"}))
+    assert states(dev) == {"stale": [FORMULA]}
+
+
 def test_a_file_that_is_saved_during_the_compile_is_compiled_again_before_a_run(world, dev):
     world.fake_program("saving", f'sed -i "s/+ 100/+ 200/" "{dev / FORMULA}"; exec c++ "$@"')
     edit(dev, FORMULA, "- 1", "+ 100")
