@@ -13364,7 +13364,8 @@ class _Ninja:
 _ORIGINAL_MODULE = "_nightly.original.so"  # it lies beside the module, as do the libraries of objects
 _ANY_CPU = "NIGHTLY_IS_PROBING"  # a variable
 _STARTUP_PREFIXES = ("_GLOBAL__sub_I_", "_ZL24__sti____cudaRegisterAll")
-_FILES_OWN_DATA = ("_ZT", "DW.ref.")  # vtables and type information
+# Vtables, type information, and the state of NVTX (which CUB includes): it is made to exist once in each library.
+_FILES_OWN_DATA = ("_ZT", "DW.ref.", "nvtxGlobals_", "InitializeInjectionNvtx")
 _RELOCATION_LINE = re.compile(  # of `objdump -R`
     r"^(?P<offset>[0-9a-f]+) R_X86_64_(?P<kind>\w+) +(?P<name>[^\s@+]+)[^\s+]*(\+0x(?P<addend>[0-9a-f]+))?$",
     re.MULTILINE,

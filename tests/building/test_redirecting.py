@@ -52,6 +52,14 @@ def test_what_a_header_declares_hidden_is_shared_all_the_same(dev_with):
     assert values(dev, "id", "id") == [21, 22]
 
 
+def test_the_hidden_state_of_nvtx_blocks_nothing(dev_with):
+    state = "__attribute__((weak)) long nvtxGlobals_v3 = 1, InitializeInjectionNvtx2_fnptr;"
+    dev = dev_with({STATE: f"#pragma GCC visibility push(hidden)\n{state}\n#pragma GCC visibility pop\n"})
+    edit(dev, FORMULA, "- 1", "+ 100")
+    dev.run("build")
+    assert values(dev, "formula") == [109]
+
+
 def test_start_up_code_may_come_and_go(dev):
     edit(dev, FORMULA, "static Start start(2);", "")
     edit(dev, BINDING, "EXPORT long setting;", "EXPORT long setting;\nstatic Start start(5);")
