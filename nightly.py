@@ -656,9 +656,17 @@ def content_if_text(path: str) -> bytes | None:
         return start + file.readall()
 
 
-def write_new_file(path: str, data: bytes, mode: int) -> None:
-    with open(path, "xb", opener=partial(os.open, mode=mode)) as file:
-        file.write(data)
+def write_new_file(path: str, pieces: Iterable[bytes], mode: int) -> None:
+    """Create a file. No file object is used, as one costs as much as inflating a wheel's small member."""
+    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
+    descriptor = os.open(path, flags, mode)
+    try:
+        for piece in pieces:
+            while piece:
+                written = os.write(descriptor, piece)
+                piece = piece[written:]
+    finally:
+        os.close(descriptor)
 
 
 def make_read_only(path: str) -> None:
@@ -676,7 +684,7 @@ def stop_sharing(path: str, staging: str) -> None:
         with contextlib.suppress(PermissionError):
             make_read_only(path)
     else:
-        write_new_file(staging, text, status.st_mode)
+        write_new_file(staging, [text], status.st_mode)
         os.utime(staging, ns=(status.st_atime_ns, status.st_mtime_ns))
         os.replace(staging, path)
 
@@ -4231,6 +4239,13 @@ class _Member(NamedTuple):
     def fingerprint(self) -> Fingerprint:
         return Fingerprint(self.size, self.crc)
 
+    @property
+    def mode(self) -> int:
+        """The file's permissions, before the umask."""
+        if self.executable:
+            return 0o777
+        return 0o666
+
 
 class _MemberList(NamedTuple):
     members: Mapping[str, _Member]
@@ -4434,23 +4449,6 @@ def _batches_of(members: Sequence[_PackedMember]) -> list[list[_PackedMember]]:
     return [small, *([packed] for packed in others)]
 
 
-def _write_member(path: str, pieces: Iterable[bytes], executable: bool, stamp: int) -> None:
-    """Write a member to a new file. No file object is used, as one costs as much as inflating a small member."""
-    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
-    mode = 0o666
-    if executable:
-        mode = 0o777
-    descriptor = os.open(path, flags, mode)
-    try:
-        for piece in pieces:
-            while piece:
-                written = os.write(descriptor, piece)
-                piece = piece[written:]
-    finally:
-        os.close(descriptor)
-    os.utime(path, (stamp, stamp))
-
-
 def _unpack(
     record: _EntryRecord,
     folder: Path,
@@ -4472,7 +4470,8 @@ def _unpack(
                     return
                 if packed.name in wanted:
                     path = join(files, packed.name)
-                    _write_member(path, reader.content(packed), packed.member.executable, record.stamp)
+                    write_new_file(path, reader.content(packed), packed.member.mode)
+                    os.utime(path, (record.stamp, record.stamp))
                 else:
                     reader.check(packed)
 
@@ -6303,7 +6302,7 @@ class Placer:
             is_first_stub = is_stub(path) and os.stat(original).st_nlink == 1
             text = None if is_first_stub else content_if_text(original)
             if text is not None:
-                item = OwnFile(text, 0o777 if item.entry.members[item.name].executable else 0o666)
+                item = OwnFile(text, item.entry.members[item.name].mode)
             elif self._try_link(original, path, stays_writable=is_first_stub):
                 return PlacedFile(*fingerprint, item.entry.stamp_ns)
         self._stage(item, path)
@@ -6336,7 +6335,7 @@ class Placer:
         if isinstance(item, WheelFile):
             shutil.copy(join(item.entry.files, item.name), self.staging)
         elif isinstance(item, OwnFile):
-            write_new_file(self.staging, item.data, item.mode)
+            write_new_file(self.staging, [item.data], item.mode)
         else:
             try:
                 os.symlink(item.target, self.staging, target_is_directory=item.is_folder)
@@ -16948,7 +16947,8 @@ def _scripts_named_in(command: Sequence[str]) -> list[int]:
         paths.append(shutil.which(command[0]) or "")
     for folder in filter(os.path.isdir, command):
         paths += sorted(join(folder, path) for path in walk(Path(folder)) if path.endswith(".py"))
-    return [crc_of(path) for path in paths if os.path.isfile(path) and content_if_text(path) is not None]
+    texts = map(content_if_text, filter(os.path.isfile, paths))
+    return [zlib.crc32(text) for text in texts if text is not None]
 
 
 class _BuildTester:
