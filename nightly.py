@@ -100,7 +100,7 @@ T = TypeVar("T")
 #   Errors and text            `Error` and its kinds, `listed` and `plural` for messages, `variable`
 #   The system                 `HOST`, and all that differs on Windows; `import_or_borrow`
 #   Files                      relative paths, `read_text`, `write_atomically`, `FolderScan`
-#   The log                    `Log`, through which all output goes; `redact`
+#   The log                    `log`, through which all output goes; `redact`
 #   Threads and processes      `Task`, `Lock`, `uninterrupted`, `run_child`
 
 # ======================================================================================
@@ -1196,6 +1196,8 @@ class Log:
             self.warn(f"cannot write the step's outputs: {error}")
 
 
+log = Log()  # each call of `main` starts a new one
+
 _STEPS_DONE = re.compile(r"\[[1-9][0-9]*/[0-9]+\]")
 _PROGRESS_LINE_EVERY = 5  # seconds, where there is no terminal to draw on
 
@@ -1205,8 +1207,7 @@ class Meter:
 
     BAR_WIDTH = 24
 
-    def __init__(self, log: Log, verb: str) -> None:
-        self.log = log
+    def __init__(self, verb: str) -> None:
         self.verb = verb
         self._began = time.monotonic()
         self._last_said = self._began
@@ -1214,12 +1215,12 @@ class Meter:
 
     def _show(self, text: str, news: object, bar: str = "", pause: float = 0.1) -> None:
         now = time.monotonic()
-        console = self.log.console
+        console = log.console
         if console.is_live:
-            if now - console.progress_shown_at >= pause and self.log.verbosity != _QUIET:
+            if now - console.progress_shown_at >= pause and log.verbosity != _QUIET:
                 console.show_progress(f"{'':{_LABEL_WIDTH}} {bar}{text}")
         elif now - self._last_said >= _PROGRESS_LINE_EVERY and news != self._last_news:
-            self.log.say(self.verb, text)
+            log.say(self.verb, text)
             self._last_said = now
             self._last_news = news
 
@@ -1230,7 +1231,7 @@ class Meter:
             return
         text = f"{human_size(done)} of {human_size(total)}, {human_size(rate)}/s"
         if done == total:
-            self.log.say(self.verb, text)
+            log.say(self.verb, text)
         else:
             bar = "=" * (self.BAR_WIDTH * done // total)
             self._show(f"{text}, {(total - done) / rate:.0f} s left", done, f"[{bar:{self.BAR_WIDTH}}] ")
@@ -1309,7 +1310,7 @@ class Lock:
                 "Keep the checkout and NIGHTLY_CACHE_DIR on one that has, or mount it with locking turned on.",
             ) from None
 
-    def acquire(self, log: Log, subject: object, give_up_after: float = FOREVER) -> None:
+    def acquire(self, subject: object, give_up_after: float = FOREVER) -> None:
         if self.try_acquire():
             return
         log.say("Waiting", f"for another run that is using {subject}")
@@ -1326,9 +1327,9 @@ class Lock:
     def __exit__(self, *exception: object) -> None:
         self.release()
 
-    def acquire_or_refuse(self, log: Log, subject: Path, wait: bool) -> None:
+    def acquire_or_refuse(self, subject: Path, wait: bool) -> None:
         if wait:
-            self.acquire(log, subject)
+            self.acquire(subject)
         elif not self.try_acquire():
             raise InUse(f"another run is using {subject}")
 
@@ -1416,7 +1417,6 @@ class Output(NamedTuple):
 
 
 def run_child(
-    log: Log,
     argv: Sequence[str | Path],
     *,
     cwd: Path | None = None,
@@ -1474,7 +1474,7 @@ def run_child(
     if code is None and time.monotonic() > deadline:
         errors += f"\ntimed out after {timeout:g} s"
     output = Output(code, data, errors)
-    _log_child_output(log, output, log_output)
+    _log_child_output(output, log_output)
     return output
 
 
@@ -1517,7 +1517,7 @@ def _wait_for_child(child: subprocess.Popen[bytes], may_go_on: Callable[[], bool
         _running_children.discard(child)
 
 
-def _log_child_output(log: Log, output: Output, in_full: bool) -> None:
+def _log_child_output(output: Output, in_full: bool) -> None:
     if in_full:
         lines = output.text.splitlines()
     else:
@@ -3246,8 +3246,7 @@ def _parse_netrc(text: str) -> dict[str, str]:
 class _Credentials:
     """The logins from URLs and from netrc. Each goes only to its own host."""
 
-    def __init__(self, log: Log) -> None:
-        self.log = log
+    def __init__(self) -> None:
         self._from_urls: dict[tuple[str, str], str] = {}
 
     @cached_property
@@ -3260,7 +3259,7 @@ class _Credentials:
             try:
                 logins.update(_parse_netrc(read_text(path)))
             except (OSError, ValueError) as error:
-                self.log.warn(f"ignoring {path}: {error}")
+                log.warn(f"ignoring {path}: {error}")
         for login in logins.values():
             remember_secret(login.partition(":")[2])
         return logins
@@ -3549,12 +3548,11 @@ class _Page(NamedTuple):
 class Http:
     """Requests through the user's proxy and certificates."""
 
-    def __init__(self, log: Log, settings: PipSettings, offline: bool) -> None:
-        self.log = log
+    def __init__(self, settings: PipSettings, offline: bool) -> None:
         self.settings = settings
         self.offline = offline
         self.timeout = network_timeout()
-        self.credentials = _Credentials(log)
+        self.credentials = _Credentials()
         self.trust = _TlsSettings(settings)
         self._hosts_read: set[str] = set()
 
@@ -3607,7 +3605,7 @@ class Http:
         if authorization := self.credentials.header_for(url):
             request.add_header("Authorization", authorization)
         response: HTTPResponse = self._opener(url).open(request, timeout=self.timeout)
-        self.log.debug(f"GET {url} {headers.get('Range', '')} -> {response.status}")
+        log.debug(f"GET {url} {headers.get('Range', '')} -> {response.status}")
         return response
 
     def _trusting_request(self, url: str, headers: Mapping[str, str]) -> HTTPResponse:
@@ -3663,13 +3661,13 @@ class Http:
                 if error.retry_after is None or failures > _RETRIES or (error.is_unreachable and can_go_elsewhere):
                     raise
                 pause = max(error.retry_after, 0.125 * 2**failures)
-                self.log.say("Retrying", f"in {pause:.1f} s: {error}")
+                log.say("Retrying", f"in {pause:.1f} s: {error}")
                 time.sleep(pause)
 
     def page(self, url: str) -> _Page:
         if is_file_url(url):
             url += "index.html"
-        with self.log.step_if_slow("Reading", url):
+        with log.step_if_slow("Reading", url):
             page = self.retrying(partial(self._read_page, url))
         self._hosts_read.add(urlsplit(url).netloc)
         return page
@@ -4053,7 +4051,7 @@ class _Download:
         except HttpError as error:
             if fallback is None or not _is_worth_another_url(error, self.url, fallback):
                 raise
-            self.http.log.say("Trying", f"{fallback}, because {error}")
+            log.say("Trying", f"{fallback}, because {error}")
             self.url = fallback
             try:
                 return self.http.retrying(self._attempt, lambda: self.received)
@@ -4083,7 +4081,7 @@ class _Download:
                 raise
             return self.http.open(self.url), 0
         if self.remote.is_part_from(response, start):
-            self.http.log.say("Resuming", f"after {human_size(start)}")
+            log.say("Resuming", f"after {human_size(start)}")
             return response, start
         if response.status == 206:  # a part of another upload
             response.close()
@@ -4110,7 +4108,7 @@ class _Download:
 
     def _receive(self, response: HTTPResponse) -> str:
         hasher = sha256_of(self.path)
-        meter = Meter(self.http.log, "Downloaded")
+        meter = Meter("Downloaded")
         resumed_at = self.received
         with self.path.open("ab") as file:
             while chunk := self._read(response):
@@ -4960,7 +4958,6 @@ class Fetcher:
     """Brings wheels into the cache. Only code that is given this can start a download."""
 
     def __init__(self, http: Http, cache: Cache, claim: TreeClaim) -> None:
-        self.log = http.log
         self.http = http
         self.cache = cache
         self.claim = claim
@@ -5002,7 +4999,7 @@ class Fetcher:
         path = folder / unquote(name_of(urlsplit(link).path))
         url, _, fragment = link.partition("#")
         folder.mkdir(parents=True, exist_ok=True)
-        self.log.say("Downloading", url)
+        log.say("Downloading", url)
         sha256 = _Download(self.http, _urls_for(url, public_url(index)), path, self._stop).sha256()
         published = SHA256_IN_FRAGMENT.search(fragment)
         if published and published["hash"].lower() != sha256:
@@ -5023,7 +5020,7 @@ class Fetcher:
         lock = self.cache.lock(key)
         if not lock.try_acquire():
             self._start_pending()  # or two runs could each hold an entry that the other waits for
-            lock.acquire(self.log, wheel.filename)
+            lock.acquire(wheel.filename)
         return lock
 
     def _start_pending(self) -> list[Task[None]]:
@@ -5047,7 +5044,7 @@ class Fetcher:
         folder.mkdir(parents=True, exist_ok=True)
         began = time.monotonic()
         urls = _urls_for(wheel.url, wheel.listed_on)
-        self.log.say("Downloading", urls[0])
+        log.say("Downloading", urls[0])
         download = _Download(self.http, urls, folder / wheel.filename, self._stop)
         with _discarding_on_failure(folder):
             contents, reader = _describe_download(wheel, download)
@@ -5067,7 +5064,7 @@ class Fetcher:
                 stored_wheel = wheel._replace(url=public_url(wheel.url), sha256=sha256)
                 entry.record = entry.record._replace(wheel=stored_wheel, size=size + entry.size_of(wanted))
                 _publish_entry(entry, folder)
-            self.log.debug(f"Downloading and unpacking took {time.monotonic() - began:.2f} s; sha256 {sha256}")
+            log.debug(f"Downloading and unpacking took {time.monotonic() - began:.2f} s; sha256 {sha256}")
 
         entry.pending = _PendingEntry(finish)
         if size <= _SMALLEST_TO_READ_AHEAD:  # nothing is gained by putting it off
@@ -5087,7 +5084,7 @@ class Fetcher:
     def _unpack_from_kept_archive(self, entry: Entry, names: set[str]) -> None:
         altered = sorted(filter(entry.is_unpacked, names))
         if altered:
-            self.log.say("Repairing", f"{plural(len(altered), 'altered file')} in the cache: {listed(altered, 3)}")
+            log.say("Repairing", f"{plural(len(altered), 'altered file')} in the cache: {listed(altered, 3)}")
         require_space(entry.folder, entry.size_of(names), f"unpack {entry.wheel.filename}")
         self._repair_archive(entry)
         # New files, so that what other trees have linked is left alone.
@@ -5236,13 +5233,11 @@ class Git:
 
     def __init__(
         self,
-        log: Log,
         folder: Path,
         settings: Sequence[_Setting] = (),
         env: Mapping[str, str] | None = None,
         inherit: Sequence[Lock] = (),
     ) -> None:
-        self.log = log
         self.folder = folder
         self._inherit = inherit
         self._timeout = 120 * network_timeout()
@@ -5259,7 +5254,7 @@ class Git:
     ) -> Git:
         """Return a copy of this `Git` with more settings, variables and locks to hold, or in another folder."""
         env = {**self._own_env, **(env or {})}
-        return Git(self.log, folder or self.folder, [*self._settings, *settings], env, [*self._inherit, *inherit])
+        return Git(folder or self.folder, [*self._settings, *settings], env, [*self._inherit, *inherit])
 
     def settings_against_hooks(self) -> list[_Setting]:
         """Return the settings that turn off all hooks, including those that the config can define from git 2.54 on."""
@@ -5280,7 +5275,6 @@ class Git:
     def attempt(self, *arguments: str, stdin: bytes = b"", log_output: bool = True) -> Output:
         """Run a command that may fail."""
         return run_child(
-            self.log,
             ["git", *arguments],
             cwd=self.folder,
             env=self._env,
@@ -5422,9 +5416,9 @@ class Git:
         return self.attempt("fetch", "--quiet", *only_objects, *flags, "--", remote, *refs)
 
     @staticmethod
-    def checked_version(log: Log) -> str:
+    def checked_version() -> str:
         """Return git's version line. Refuse a git that is too old, as it would silently ignore our settings."""
-        text = run_child(log, ["git", "--version"]).text
+        text = run_child(["git", "--version"]).text
         found = numbers_in(text)[:3]
         if found and found < _OLDEST_GIT:
             raise Error(
@@ -5434,7 +5428,7 @@ class Git:
         return text
 
     @staticmethod
-    def in_new_repository(log: Log, folder: Path, url: str, settings: Sequence[_Setting]) -> Git:
+    def in_new_repository(folder: Path, url: str, settings: Sequence[_Setting]) -> Git:
         """Create an empty repository whose `origin` is the URL, and return a `Git` for it.
 
         Shallow and filtered fetches go here: in the user's clone they would change its depth
@@ -5444,7 +5438,7 @@ class Git:
         (folder / "refs").mkdir()
         (folder / "HEAD").write_bytes(b"ref: refs/heads/scratch\n")
         (folder / "config").write_bytes(b"[core]\nrepositoryformatversion = 0\nbare = true\n")
-        return Git(log, folder, [*settings, ("remote.origin.url", url)], env={"GIT_DIR": "."})
+        return Git(folder, [*settings, ("remote.origin.url", url)], env={"GIT_DIR": "."})
 
     def remote_urls(self) -> dict[str, str]:
         return {key.removeprefix("remote.").removesuffix(".url"): url for key, url in self.config(r"^remote\..*\.url$")}
@@ -5502,7 +5496,6 @@ class Tree:
     """A checkout of a known project."""
 
     def __init__(self, git: Git, git_dir: Path, common_dir: Path, project: Project) -> None:
-        self.log = git.log
         self.git = git
         self.root = git.folder
         self.git_dir = git_dir
@@ -5514,11 +5507,11 @@ class Tree:
         self.build_dir = self.state_dir / "build"
 
     @staticmethod
-    def around(log: Log, start: Path, offline: bool = False, settings: Sequence[_Setting] = ()) -> Tree:
+    def around(start: Path, offline: bool = False, settings: Sequence[_Setting] = ()) -> Tree:
         """Return the checkout that holds a folder."""
         upstreams = listed(project.upstream for project in PROJECTS)
         remedy = f"Run this in a clone of {upstreams}, or name one with -C."
-        found = Git(log, start).attempt("rev-parse", "--show-toplevel", "--absolute-git-dir", "--git-common-dir")
+        found = Git(start).attempt("rev-parse", "--show-toplevel", "--absolute-git-dir", "--git-common-dir")
         if "safe.directory" in found.errors:
             raise Error(
                 f"the checkout around {start} belongs to another user, so git refuses it:{found.tail}",
@@ -5530,7 +5523,7 @@ class Tree:
         env = {CALLED_FROM_OUR_GIT: "1"}
         if offline:
             env["GIT_ALLOW_PROTOCOL"] = "none"  # or a partial clone would fetch by itself
-        git = Git(log, root, settings, env)
+        git = Git(root, settings, env)
         markers = [project.marker for project in PROJECTS]
         tracked = git.ask("ls-tree", "--name-only", "HEAD", "--", *markers) or ""
         for project in PROJECTS:
@@ -5548,7 +5541,7 @@ class Tree:
         owner = self.root.stat()
         if user_id() == 0 and owner.st_uid != 0:
             chown = shlex.join(["chown", "-R", f"{owner.st_uid}:{owner.st_gid}", str(self.root)])
-            self.log.warn(f"you are root in another user's checkout; to let its owner go on afterwards, run `{chown}`")
+            log.warn(f"you are root in another user's checkout; to let its owner go on afterwards, run `{chown}`")
 
     def lock(self) -> Lock:
         return Lock(self.state_dir / "lock")
@@ -5707,7 +5700,7 @@ class Tree:
         built = self.git.resolve(f"{commit}:{path}")
         if built is None or built != self.git.resolve(f":{path}") or not (self.root / path).is_dir():
             return True
-        submodule = Git(self.log, self.root / path)
+        submodule = Git(self.root / path)
         return submodule.is_ancestor(built, "HEAD")
 
     def remove_stale_bytecode(self, since: str) -> None:
@@ -5735,7 +5728,7 @@ class Tree:
             for file in scan.occupants(path):
                 make_parent(join(folder, file))
                 shutil.copy2(join(base, file), join(folder, file), follow_symlinks=False)
-        self.log.warn(f"{listed(paths)} {reason}; copies are in {folder}")
+        log.warn(f"{listed(paths)} {reason}; copies are in {folder}")
 
     def is_upstream(self, remote: _Remote) -> bool:
         """Return whether a remote is upstream, and no fork. NIGHTLY_REMOTE counts only if no URL tells."""
@@ -5779,9 +5772,7 @@ class Tree:
         for remote in self.upstream_remotes():
             tip = self.git.commit_of(f"refs/remotes/{remote}/{_MAIN_BRANCH}")
             if tip and tip != build.commit and self.git.is_ancestor(tip, build.commit):
-                self.log.say(
-                    "Note", f"{remote}/{_MAIN_BRANCH} is older than this build; `git fetch {remote}` updates it"
-                )
+                log.say("Note", f"{remote}/{_MAIN_BRANCH} is older than this build; `git fetch {remote}` updates it")
 
     def delete_branch(self, git: Git, branch: str, at: str) -> None:
         """Delete a branch, provided that it is still at that commit, and that no other worktree is on it."""
@@ -5856,7 +5847,7 @@ class ExcludeBlock:
 
     def write(self, patterns: Sequence[str]) -> None:
         with Lock(self.tree.common_dir / OUR_FOLDER / "exclude.lock") as lock:
-            lock.acquire(self.tree.log, "info/exclude")
+            lock.acquire("info/exclude")
             if self.read() == list(patterns):
                 return
             text = self._block.sub("", self._read_file())
@@ -5969,7 +5960,7 @@ class Upstream:
         self._histories: dict[str, set[str]] = {}
         self._whole_commits = {head.commit}
         if chosen_remote:  # a mistake in it shows before any download
-            tree.log.debug(f"remote: {self.remote.url}")
+            log.debug(f"remote: {self.remote.url}")
 
     @cached_property
     def remote(self) -> _Remote:
@@ -6006,7 +5997,7 @@ class Upstream:
 
         def read(remote: _Remote) -> Output:
             with self.cache.scratch() as folder:
-                git = Git.in_new_repository(self.git.log, folder, remote.url, self.git.transport_settings())
+                git = Git.in_new_repository(folder, remote.url, self.git.transport_settings())
                 output = git.fetch("origin", [f"{ref}:refs/heads/scratch"], [f"--depth={depth}", "--filter=tree:0"])
                 if output.ok:
                     subjects.update(
@@ -6014,7 +6005,7 @@ class Upstream:
                     )
                 return output
 
-        with self.git.log.step_if_slow("Looking up", what):
+        with log.step_if_slow("Looking up", what):
             self._fetch_from_any_remote(what, read)
         return subjects
 
@@ -6051,7 +6042,7 @@ class Upstream:
             try:
                 self._histories[commit].update(self._remote_log(f"the history of {commit}", commit, _HISTORY_DEPTH))
             except Error as error:
-                self.git.log.debug(str(error))
+                log.debug(str(error))
         return self._histories[commit]
 
     def is_ancestor(self, older: str, newer: str) -> bool:
@@ -6095,14 +6086,14 @@ class Upstream:
             flags.append("--depth=1")
 
         def fetch_from(remote: _Remote) -> Output:
-            with self.git.log.step("Fetching", f"{commit[:12]} from {remote.name}"):
+            with log.step("Fetching", f"{commit[:12]} from {remote.name}"):
                 return self.git.fetch(remote.name, [commit], flags)
 
         self._fetch_from_any_remote(f"the commit {commit}", fetch_from)
 
     def _refs(self, what: str, *arguments: str) -> dict[str, str]:
         self._require_online(what)
-        with self.git.log.step_if_slow("Looking up", what):
+        with log.step_if_slow("Looking up", what):
             return self.git.remote_refs(self.remote.url, *arguments)
 
     @cached_property
@@ -6289,8 +6280,7 @@ def inspect_files(root: Path, placed: Mapping[str, PlacedFile], compare_content:
 class Placer:
     """Puts items in their places, each by a single link or rename."""
 
-    def __init__(self, log: Log, staging: str) -> None:
-        self.log = log
+    def __init__(self, staging: str) -> None:
         self.staging = staging  # a free path on the same file system
         self._can_link = True
 
@@ -6326,7 +6316,7 @@ class Placer:
 
     def _stop_linking(self, error: OSError) -> None:
         self._can_link = False
-        self.log.warn(
+        log.warn(
             f"cannot hard-link from the cache ({error.strerror}), so files are copied; "
             "set NIGHTLY_CACHE_DIR to a folder on the checkout's file system to save time and space"
         )
@@ -6463,7 +6453,7 @@ class Python(NamedTuple):
         return Error(cause, "Use one of those Pythons with --python (and --fresh, if the venv exists).")
 
     @staticmethod
-    def probe(log: Log, executable: str | Path) -> Python:
+    def probe(executable: str | Path) -> Python:
         # This is the usual case, and a child costs 80 ms.
         if os.path.realpath(executable) == os.path.realpath(sys.executable):
             return Python.running()
@@ -6472,7 +6462,7 @@ class Python(NamedTuple):
         module = packaging.__name__  # pip's copy has a longer one
         import_root = Path(packaging.__file__).parents[module.count(".") + 1]
         command = [executable, "-I", "-S", "-c", _PROBE, import_root, module]
-        output = run_child(log, command, timeout=60, log_output=False, own_group=True, output_limit=MB)
+        output = run_child(command, timeout=60, log_output=False, own_group=True, output_limit=MB)
         python = first(filter(None, map(_parse_probe_answer, output.text.splitlines())))
         if python is None and (found := _PROBED_VERSION.match(output.text)) and numbers_in(found[0]) < _OLDEST_PYTHON:
             version = dotted(numbers_in(found[0]))
@@ -6872,12 +6862,12 @@ class Venv(NamedTuple):
                 dists.append(dist)
         return ShadowingInstalls(dists, files_of(dists).union(package_files))
 
-    def choose_python(self, log: Log, requested: str | None, fresh: bool) -> Python:
+    def choose_python(self, requested: str | None, fresh: bool) -> Python:
         """Return the venv's interpreter, or the one to make the venv with."""
         if not self.is_whole or (fresh and requested):
-            return Python.probe(log, requested or sys.executable)
+            return Python.probe(requested or sys.executable)
         try:
-            python = Python.probe(log, self.python)
+            python = Python.probe(self.python)
         except Error as error:
             if fresh:
                 return Python.running()
@@ -6888,7 +6878,7 @@ class Venv(NamedTuple):
                 "Add --fresh to rebuild it.",
             )
         if requested:
-            other = Python.probe(log, requested)
+            other = Python.probe(requested)
             if str(other) != str(python):
                 raise Error(
                     f"the venv {self.path} has {python}, but --python is {other}",
@@ -6921,9 +6911,9 @@ class Venv(NamedTuple):
         return files
 
     @contextlib.contextmanager
-    def locked(self, log: Log, wait: bool) -> Iterator[None]:
+    def locked(self, wait: bool) -> Iterator[None]:
         with Cache().lock(f"venv-{short_hash(str(self.path))}") as lock:
-            lock.acquire_or_refuse(log, self.path, wait)
+            lock.acquire_or_refuse(self.path, wait)
             yield
 
 
@@ -7566,7 +7556,7 @@ def hand_over_work(tree: Tree) -> None:
     if stash := tree.git.resolve(_work_ref(tree)):
         _with_identity(tree.git.without_hooks()).run("stash", "store", "-m", _STASH_MESSAGE, stash)
         release_work(tree)
-        tree.log.warn(
+        log.warn(
             f"your uncommitted work from before that run is kept in `git stash`, as {_STASH_MESSAGE!r}; "
             f"`git stash apply {stash[:12]}` brings it back"
         )
@@ -7884,7 +7874,7 @@ def _movable_branches(tree: Tree, branches: Mapping[str, BranchMove]) -> dict[st
     tips = without_keys(tree.git.branch_tips(), tree.branches_of_other_worktrees())
     movable = {name: move for name, move in branches.items() if tips.get(name) == move.old}
     if staying := [name for name, move in branches.items() if tips.get(name) not in move]:
-        tree.log.warn(f"not moving {listed(staying)}: it has changed since, or another worktree is on it")
+        log.warn(f"not moving {listed(staying)}: it has changed since, or another worktree is on it")
     return {name: move for name, move in movable.items() if tree.git.has_commit(move.new)}
 
 
@@ -7900,7 +7890,7 @@ def work_out_move(tree: Tree, head: Head, move: Move, autostash: bool | None, ke
         uncommitted = tree.uncommitted_paths()
     result = move
     if makes_commits or uncommitted:
-        with tree.log.step_if_slow("Checking", "for conflicts"), TrialMerge.start(tree, head) as trial:
+        with log.step_if_slow("Checking", "for conflicts"), TrialMerge.start(tree, head) as trial:
             try:
                 if move.is_rebase:
                     result = trial.rebase(move)
@@ -8018,7 +8008,7 @@ class _RebaseCheck:
         if landed or self.expected.conflicts:
             self.refuse_edits_in_merges()
         if landed:
-            self.git.log.say("Dropping", f"{self._named(landed)}, which the new base has already")
+            log.say("Dropping", f"{self._named(landed)}, which the new base has already")
 
 
 # ---- Making a move -------------------------------------------------------------------
@@ -8089,7 +8079,7 @@ def _move_head(git: Git, move: Move, before: Head) -> None:
     # `git checkout` also exits with the code of its post-checkout hook, which decides nothing.
     if git.head() != after or git.changes(before.commit, after.commit).keys() & git.changes("HEAD"):
         raise Error(f"git could not {move}:{output.tail}")
-    git.log.warn(f"your post-checkout hook has failed{output.tail}")
+    log.warn(f"your post-checkout hook has failed{output.tail}")
 
 
 def _move_branches(git: Git, branches: Mapping[str, BranchMove]) -> None:
@@ -8205,7 +8195,7 @@ class MoveRecovery:
             git.run("update-ref", _work_ref(self.tree), stash)
         returning = [path for path in present if path not in staying and present[path] != original[path]]
         if returning:
-            self.tree.log.say("Restoring", listed(returning))
+            log.say("Restoring", listed(returning))
         # If this is stopped too, HEAD still shows how far the move had come.
         _check_out_states(git, present, {path: clean[path] for path in returning})
         self._move_refs_back()
@@ -8240,14 +8230,14 @@ class MoveRecovery:
         committed = _committed_states(git, self.now.commit, step.written)
         ours = [path for path, state in committed.items() if state.file in step.written[path]]
         if ours and git.is_ancestor(step.before.commit, self.now.commit):
-            self.tree.log.warn(f"your commits hold {listed(ours)} as the interrupted run wrote them; see `git show`")
+            log.warn(f"your commits hold {listed(ours)} as the interrupted run wrote them; see `git show`")
         left_over = {}
         for path, state in present.items():
             if committed[path] == clean[path] != state and set(state) <= {None, *step.written[path], *clean[path]}:
                 left_over[path] = clean[path]
         # Some of them may be the user's own work, which only the stash would hold then.
         if left_over and (not step.stash or git.resolve(_work_ref(self.tree))):
-            self.tree.log.say("Restoring", listed(left_over))
+            log.say("Restoring", listed(left_over))
             _check_out_states(git, present, left_over)
 
 
@@ -8456,7 +8446,7 @@ def _undo_step(tree: Tree, step: _Step) -> bool:
     if isinstance(step, _FilesStep):
         _undo_files(tree, step)
     elif isinstance(step, _VenvStep):
-        _undo_venv(tree.log, Venv(tree.root / step.base))
+        _undo_venv(Venv(tree.root / step.base))
     elif isinstance(step, _PackagesStep):
         _undo_packages(tree, Venv(tree.root / step.base), step)
     else:
@@ -8485,7 +8475,7 @@ def _undo_files(tree: Tree, step: _FilesStep) -> None:
     ours = {path for path in present & step.placed.keys() if has_fingerprint(join(base, path), step.placed[path])}
     in_the_way = (present - ours) & originals.keys()
     if left := sorted(present - ours - in_the_way):
-        tree.log.warn(f"leaving {listed(left)}, which changed after the run had begun")
+        log.warn(f"leaving {listed(left)}, which changed after the run had begun")
     tree.save(base, in_the_way, "changed after the run had begun")
     for path in ours | in_the_way:
         remove(join(base, path))
@@ -8495,7 +8485,7 @@ def _undo_files(tree: Tree, step: _FilesStep) -> None:
         os.replace(originals[path], join(base, path))
 
 
-def _undo_venv(log: Log, venv: Venv) -> None:
+def _undo_venv(venv: Venv) -> None:
     """Delete the venv, provided that it holds no more than a new one."""
     if not venv.path.is_dir():
         return
@@ -8571,7 +8561,7 @@ def _undo_steps(tree: Tree, steps: Mapping[Path, _Step]) -> None:
             continue
         try:
             if not _undo_step(tree, step):
-                tree.log.warn(
+                log.warn(
                     f"HEAD was not moved back, as you have worked in the tree since ({tree.git.head()}); "
                     f"`{PROGRAM} {tree.project.sync_command}` gets the binaries for it"
                 )
@@ -8630,7 +8620,7 @@ def _read_steps(tree: Tree, folder: Path, suffixes: Collection[str]) -> dict[Pat
             continue
         step = _STEP_FORMAT.read_if_intact(path)
         if step is None:
-            tree.log.warn(
+            log.warn(
                 f"{path} is damaged, and cannot be undone; `{PROGRAM} {tree.project.sync_command}` repairs the tree"
             )
         elif not is_copy or _changed_folder(tree, step).is_relative_to(tree.root):
@@ -8651,11 +8641,11 @@ def _undo_open_journal(tree: Tree, wait: bool) -> None:
     with contextlib.ExitStack() as stack:
         if run:
             venv = Venv(tree.root / run.venv)
-            stack.enter_context(venv.locked(tree.log, wait))
+            stack.enter_context(venv.locked(wait))
             if not tree.is_copy_of(run.root) and _has_been_joined(
                 venv, tree, (folder / _JOURNAL_HEADER_FILE).stat().st_mtime
             ):
-                tree.log.warn(f"leaving {venv.path} as it is, since another checkout has come to use it")
+                log.warn(f"leaving {venv.path} as it is, since another checkout has come to use it")
                 steps = {path: step for path, step in steps.items() if _changed_folder(tree, step) != venv.path}
         stack.enter_context(uninterrupted())
         _undo_steps(tree, steps)
@@ -8672,7 +8662,6 @@ class Journal:
 
     def __init__(self, tree: Tree, venv: Venv, receipt: Receipt) -> None:
         self.tree = tree
-        self.log = tree.log
         self.folder = tree.journal_dir
         self._run = _JournalHeader(str(tree.root), tree.relative(venv.path))
         self._old_receipt = receipt
@@ -8687,7 +8676,7 @@ class Journal:
             _rename(empty, self.folder)
             # Children that change things hold this lock too, so that recovery can wait for an orphan.
             self.children_lock = Lock(self.folder / _CHILDREN_LOCK)
-            self.children_lock.acquire(self.log, self.folder)
+            self.children_lock.acquire(self.folder)
         except BaseException:
             remove(empty)
             remove(self.folder)
@@ -8706,12 +8695,12 @@ class Journal:
             elif any(isinstance(step, MoveStep) and step.stash for step in self._steps.values()):
                 release_work(self.tree)
             _close_journal(self.tree)
-            with self.log.step_if_slow("Deleting", "the files that were replaced"):
+            with log.step_if_slow("Deleting", "the files that were replaced"):
                 _remove_undo_data(self.tree, self._steps.values(), keep=receipt.replaced_packages)
 
     def _undo(self, cause: BaseException) -> None:
         if self._steps:
-            self.log.say("Undoing", "the changes so far")
+            log.say("Undoing", "the changes so far")
         try:
             _undo_steps(self.tree, self._steps)
         except Error as unfinished:
@@ -8750,7 +8739,7 @@ class Journal:
         for number, path in enumerate(step.set_aside):
             _rename(join(base, path), join(base, f"{step.undo_folder}/{number}"))
         _make_real_folders(base, folders_of(coming))
-        placer = Placer(self.log, staging=join(base, f"{step.undo_folder}/new"))
+        placer = Placer(staging=join(base, f"{step.undo_folder}/new"))
         placed = {path: placer.place(item, join(base, path)) for path, item in coming.items()}
         remove_bytecode(base, coming)
         tidy_after(base, step.set_aside)
@@ -8770,7 +8759,7 @@ class Journal:
         command = [python.executable, "-I", "-S", "-m", "venv", "--without-pip"]
         if numbers_in(python.version) >= (3, 13):
             command.append("--without-scm-ignore-files")  # or it would replace ours
-        output = run_child(self.log, [*command, venv.path], inherit=[self.children_lock])
+        output = run_child([*command, venv.path], inherit=[self.children_lock])
         if not output.ok:
             raise Error(f"cannot make a venv at {venv.path}:{output.tail}", "Choose another -p or --python.")
 
@@ -8785,7 +8774,7 @@ class Journal:
         snapshot = venv.path / step.undo_folder
         self._begin(step)
         make_ignored_folder(venv.path / UNDO_FOLDER)
-        with self.log.step_if_slow("Saving", "a snapshot of the venv"):
+        with log.step_if_slow("Saving", "a snapshot of the venv"):
             before = _stamps_below(venv.path)
             for path in before:
                 link_or_copy(join(venv.path, path), join(snapshot, path))
@@ -8803,7 +8792,7 @@ class Journal:
                 self._amend(
                     step._replace(state="installed", written=without_keys(written, files_of(users)), dists=dists)
                 )
-        with self.log.step_if_slow("Copying", "the packages' text files out of the installer's cache"):
+        with log.step_if_slow("Copying", "the packages' text files out of the installer's cache"):
             _trim_snapshot(Venv(snapshot), unchanged=after.keys() - written.keys())
             for path in written:
                 stop_sharing(join(venv.path, path), staging=f"{snapshot}.new")
@@ -8832,11 +8821,11 @@ class Journal:
         """Undo a run that was killed or could not be undone, and finish clearing up after one."""
         if tree.has_open_journal():
             with Lock(tree.journal_dir / _CHILDREN_LOCK) as lock:
-                lock.acquire(tree.log, tree.root, give_up_after=_ORPHAN_PATIENCE)
+                lock.acquire(tree.root, give_up_after=_ORPHAN_PATIENCE)
         TrialMerge.remove_left_over(tree)
         upgrade_journal(tree)
         if tree.has_open_journal():
-            with tree.log.step("Recovering", "from an interrupted run"):
+            with log.step("Recovering", "from an interrupted run"):
                 _undo_open_journal(tree, wait)
         hand_over_work(tree)
         closed = tree.state_dir / _CLOSED_JOURNAL
@@ -9096,7 +9085,7 @@ class Hooks:
         for path in list(self.own_folder.glob("*")):
             target = self.active_folder() / path.name
             if os.path.lexists(target):
-                self.git.log.warn(f"git no longer runs {path}, which another tool put there; merge it into {target}")
+                log.warn(f"git no longer runs {path}, which another tool put there; merge it into {target}")
             else:
                 make_parent(str(target))
                 shutil.move(path, target)
@@ -9203,10 +9192,6 @@ class Workspace(NamedTuple):
         return Workspace(tree, venv, receipt, head.result(), is_damaged)
 
     @property
-    def log(self) -> Log:
-        return self.tree.log
-
-    @property
     def project(self) -> Project:
         return self.tree.project
 
@@ -9309,13 +9294,13 @@ class Workspace(NamedTuple):
         """Yield a workspace that this run has to itself, after rolling back any run that was killed."""
         _require_own_git_dir(tree)
         with tree.lock() as tree_lock:
-            tree_lock.acquire_or_refuse(tree.log, tree.root, wait)
+            tree_lock.acquire_or_refuse(tree.root, wait)
             if not dry_run:
                 Journal.recover(tree, wait)
             elif tree.has_open_journal():
                 raise Error("an earlier run was cut short, and must be undone first", "Run this without --dry-run.")
             workspace = Workspace.of(tree, venv_path, salvage)
-            with workspace.venv.locked(tree.log, wait):
+            with workspace.venv.locked(wait):
                 if workspace.receipt.format < RECEIPT_FORMAT.version and not dry_run:
                     workspace = workspace._replace(receipt=upgrade_receipt(tree, workspace.receipt))
                     workspace.record_releases()
@@ -9329,7 +9314,7 @@ class Workspace(NamedTuple):
         modules = [wheel.name.replace("-", "_") for wheel in build.companions]
         names = [package, *(module for module in modules if (venv.site / module).is_dir())]
         command: list[str | Path] = [venv.python, "-c", _IMPORT_CHECK, *names]
-        output = run_child(self.log, command, cwd=venv.scripts, env={SILENCES_IMPORT: "1"}, timeout=600)
+        output = run_child(command, cwd=venv.scripts, env={SILENCES_IMPORT: "1"}, timeout=600)
         answers = re.findall(r'(?m)^\[".*"\]', output.text)
         if not output.ok or not answers:
             return printable(f"`import {', '.join(names)}` fails ({output.ending}):{output.tail}")
@@ -9477,10 +9462,10 @@ class Hardware(NamedTuple):
         return None
 
     @staticmethod
-    def detect(log: Log, root: Path = Path("/")) -> Hardware:
+    def detect(root: Path = Path("/")) -> Hardware:
         """Detect the GPUs with the help of the vendors' programs, which can take seconds."""
-        cards = _query_driver(log, "nvidia-smi", "--query-gpu=driver_version,compute_cap", "--format=csv,noheader")
-        return Hardware.from_kernel(root, cards, agents=_query_driver(log, "rocm_agent_enumerator"))
+        cards = _query_driver("nvidia-smi", "--query-gpu=driver_version,compute_cap", "--format=csv,noheader")
+        return Hardware.from_kernel(root, cards, agents=_query_driver("rocm_agent_enumerator"))
 
     @staticmethod
     def from_kernel(root: Path = Path("/"), cards: str = "", agents: str = "") -> Hardware:
@@ -9522,13 +9507,13 @@ class Hardware(NamedTuple):
         return CPU, reasons
 
 
-def _query_driver(log: Log, program: str, *arguments: str) -> str:
+def _query_driver(program: str, *arguments: str) -> str:
     """Return what a vendor's program prints, or an empty string if it is absent or fails."""
     path = shutil.which(program) or shutil.which(program, path=_WSL_PROGRAMS)
     if path:
         with contextlib.suppress(Error):
             with log.step_if_slow("Running", program):
-                output = run_child(log, [path, *arguments], timeout=15)
+                output = run_child([path, *arguments], timeout=15)
             if output.ok:
                 return output.text
     return ""
@@ -9584,12 +9569,11 @@ class Sources:
 
     def __init__(self, workspace: Workspace, options: SourceOptions) -> None:
         tree = workspace.tree
-        self.log = tree.log
         self.offline = options.offline
         self.mirror = as_url(options.mirror)
         self.index_url = options.index_url and as_url(options.index_url)
         self.pip_settings = PipSettings.for_venv(workspace.venv.path)
-        self.http = Http(tree.log, self.pip_settings, options.offline)
+        self.http = Http(self.pip_settings, options.offline)
         self.cache = Cache()
         self.claim = TreeClaim(self.cache, tree.root, tree.git_dir, workspace.receipt.builds)
         self.fetcher = Fetcher(self.http, self.cache, self.claim)
@@ -9685,10 +9669,6 @@ class BuildSearch(NamedTuple):
     selection: Selection
     interpreter: Task[Python]  # it is probed while the index is read
     editables: Mapping[str, Dist]  # the editable installs of other folders that the venv will keep
-
-    @property
-    def log(self) -> Log:
-        return self.workspace.log
 
     @property
     def project(self) -> Project:
@@ -9820,7 +9800,7 @@ class Candidates(NamedTuple):
     index_url: str | None = None  # to remember, if they are not from the mirror
     is_rolling: bool = False  # its variant changes from one night to another, and is no choice
 
-    def warn_if_newest_does_not_fit(self, log: Log) -> None:
+    def warn_if_newest_does_not_fit(self) -> None:
         wheel = self.wheels[0]
         latest_version = newest_first({other.version for other in self.all_wheels})[0]
         if (public_part(latest_version), date_of(latest_version)) != (public_part(wheel.version), wheel.date):
@@ -9859,9 +9839,9 @@ def _wanted_variant(search: BuildSearch, available: _Availability) -> Variant:
     """Return the variant asked for, else what the pinned version, a checkout in the venv or the last build implies."""
     selection = search.selection
     if selection.auto:
-        hardware = Hardware.detect(search.log)
+        hardware = Hardware.detect()
         variant, reasons = hardware.best_variant(search.python.system, available)
-        search.log.say("Detected", "; ".join([str(hardware), *reasons, f"using the {variant} build"]))
+        log.say("Detected", "; ".join([str(hardware), *reasons, f"using the {variant} build"]))
         return variant
     implied = Variant.of_version(selection.wheel_version or "")
     if not implied and search.base_checkout:
@@ -9888,7 +9868,7 @@ def _fitting_variants(mirror: Mirror, python: Python, kind: Variant) -> list[Var
     return [variant for variant in mirror.current_variants(kind) if python.takes(mirror.wheels(variant))]
 
 
-def _highest_variant(log: Log, mirror: Mirror, python: Python, kind: Variant) -> Variant:
+def _highest_variant(mirror: Mirror, python: Python, kind: Variant) -> Variant:
     try:
         current = mirror.current_variants(kind)
     except NotFound as error:
@@ -9911,12 +9891,12 @@ def _candidates_on_mirror(search: BuildSearch) -> Candidates:
     if variant != CPU:
         _require_published_for(search.python.system, variant)
     if not variant.is_exact:
-        variant = _highest_variant(search.log, mirror, search.python, variant)
+        variant = _highest_variant(mirror, search.python, variant)
     wheels = mirror.wheels(variant)
     if not wheels:
         raise mirror.no_variant_error(variant)
     if mirror.is_stale(variant):
-        search.log.warn(f"{variant} is no longer being built: its last wheel is of {last_date(wheels)}")
+        log.warn(f"{variant} is no longer being built: its last wheel is of {last_date(wheels)}")
     return Candidates(mirror.page_url(variant), search.python.best_wheels(wheels), wheels)
 
 
@@ -9929,7 +9909,7 @@ def _known_wheels(search: BuildSearch, belongs: Callable[[Wheel], bool]) -> dict
 
 def _variant_on_index(search: BuildSearch, variants: Sequence[Variant], has_one_family: bool) -> Variant:
     """Return the variant to look for among those that an index has."""
-    if has_one_family and search.selection.auto and variants[0].family == "rocm" and Hardware.detect(search.log).amd:
+    if has_one_family and search.selection.auto and variants[0].family == "rocm" and Hardware.detect().amd:
         return Variant("rocm")  # the wheel itself tells which cards it has kernels for
     return _wanted_variant(search, lambda kind: list(filter(kind.covers, variants)))
 
@@ -10157,7 +10137,7 @@ def _with_device_extras(search: BuildSearch, description: WheelInfo) -> BuildSea
         return search
     extras = extras_for(search.selection.extras, name)
     if search.selection.auto:
-        cards = Hardware.detect(search.log).amd
+        cards = Hardware.detect().amd
         extras.update(set(offered) & {DEVICE_EXTRA + card for card in cards})
         if extras.isdisjoint(offered):
             raise Error(
@@ -10165,7 +10145,7 @@ def _with_device_extras(search: BuildSearch, description: WheelInfo) -> BuildSea
                 "Use --cpu in place of --auto, and leave out --index-url.",
             )
     if extras.isdisjoint(offered):
-        search.log.warn(
+        log.warn(
             f"{name} on this index has no GPU kernels of its own; add --auto, or name your card as in "
             f"--with '{name}[{offered[0]}]'. There are: {listed(offered, 40)}"
         )
@@ -10337,7 +10317,7 @@ def _find_companions(search: BuildSearch, entry: Entry, index: str | None) -> li
                 f"Choose another --date, or go on --without {name}.",
             )
         if time_between(wheel.version, main.version) > STALE_AFTER:
-            search.log.warn(f"the nearest {name} is of {wheel.date}, and may not work with a build of {main.date}")
+            log.warn(f"the nearest {name} is of {wheel.date}, and may not work with a build of {main.date}")
         companions.append(wheel)
     return companions
 
@@ -10366,7 +10346,7 @@ _DAYS_TO_GO_BACK = 14  # for a build that has its companions
 
 def nightly_build(search: BuildSearch, wheel: Wheel, index_url: str | None) -> CachedBuild:
     """Return the build that a wheel stands for, with its commit and its companions."""
-    search.log.say("Selected", f"{wheel.name} {wheel.version}")
+    log.say("Selected", f"{wheel.name} {wheel.version}")
     entry = search.sources.fetcher.fetch(wheel)
     wanted = search.selection.variant
     if wanted and not wanted.covers(entry.variant):
@@ -10394,7 +10374,7 @@ def nightly_build(search: BuildSearch, wheel: Wheel, index_url: str | None) -> C
         extras=search.selection.extras,
         index_url=index_url,
     )
-    search.log.debug(f"build: {wheel.url}, variant {build.variant}, source commit {build.commit}")
+    log.debug(f"build: {wheel.url}, variant {build.variant}, source commit {build.commit}")
     cached = search.sources.fetcher.fetch_build(build)
     return cached._replace(possible_companions=_possible_companions(search, build, index))
 
@@ -10445,14 +10425,14 @@ def _first_with_companions(search: BuildSearch, wheels: Sequence[Wheel]) -> Whee
         missing = [name for name in candidates if not _nearest_fitting(search, candidates[name], base, version)]
         if not missing:
             if lacking:
-                search.log.warn(f"there is no {listed(unique(lacking))} for {newest.date} yet; taking {wheel.version}")
+                log.warn(f"there is no {listed(unique(lacking))} for {newest.date} yet; taking {wheel.version}")
             return wheel
         lacking += missing
     return newest
 
 
 def newest_with_companions(search: BuildSearch, candidates: Candidates) -> Wheel:
-    candidates.warn_if_newest_does_not_fit(search.log)
+    candidates.warn_if_newest_does_not_fit()
     return _first_with_companions(search, candidates.wheels)
 
 
@@ -10460,7 +10440,7 @@ def newest_usable(search: BuildSearch, candidates: Candidates) -> Wheel:
     """Return the newest build or, if the venv has a checkout of what it is built against, the one that matches."""
     base = search.base_checkout
     if base and candidates.wheels[0].date and (day := date_of(base.version)):
-        search.log.say("Matching", f"{base} from {base.editable_source}")
+        log.say("Matching", f"{base} from {base.editable_source}")
         candidates = builds_in_series(search, candidates)
         return _nearest_fitting(search, candidates.wheels, base.name, base.version) or candidates.of_day(day)
     return newest_with_companions(search, _listed_in_series(search, candidates))
@@ -10484,9 +10464,7 @@ def newest_without_downgrade(search: BuildSearch, candidates: Candidates) -> Whe
         return wheel
     if not search.workspace.tree.git.is_ancestor(last.commit, "HEAD"):
         return wheel
-    search.log.warn(
-        f"the newest build on the index is {wheel.version}; keeping {last.version}, as pull never downgrades"
-    )
+    log.warn(f"the newest build on the index is {wheel.version}; keeping {last.version}, as pull never downgrades")
     return last.main_wheel
 
 
@@ -10506,7 +10484,7 @@ class _AncestorFinder:
     @cached_property
     def _sources_by_day(self) -> dict[str, list[str]]:
         oldest = min(wheel.date for wheel in self.wheels if wheel.date)
-        with self.search.log.step("Reading", "the nightly branch"):
+        with log.step("Reading", "the nightly branch"):
             return self.upstream.nightly_sources(since=oldest)
 
     def _is_under_head(self, commit: str) -> bool:
@@ -10539,7 +10517,7 @@ class _AncestorFinder:
         try:
             return self._fits(description)
         except Error as error:  # its commit is in a fork that this clone knows nothing of
-            self.search.log.debug(str(error))
+            log.debug(str(error))
             return False
 
     def _search_by_description(self, wheels: Sequence[Wheel]) -> Wheel | None:
@@ -10572,7 +10550,7 @@ def _newest_ancestor(search: BuildSearch, candidates: Candidates) -> Wheel:
         advice = series.release_advice(search.sources, wheels[0].variant)
         if wheel is None:
             raise Error(f"HEAD is on the release {series.version}, of which {candidates.where} has no build", advice)
-        search.log.warn(f"HEAD is on the release {series.version}, and this build is from before it. {advice}")
+        log.warn(f"HEAD is on the release {series.version}, and this build is from before it. {advice}")
     if wheel is None:
         raise _no_ancestor_error(search, candidates.where, wheels, series)
     return _first_with_companions(search, wheels[wheels.index(wheel) :])
@@ -10727,10 +10705,10 @@ def _pinned_release(search: BuildSearch) -> Wheel | None:
         wheel = _released_wheel(search.sources, search.python, name, selection.wheel_version)
     else:
         return None
-    search.log.say("Selected", f"{name} {wheel.version}, as you asked")
+    log.say("Selected", f"{name} {wheel.version}, as you asked")
     declared = first(_declared_versions(search.workspace.tree))
     if declared and not version_matches(declared, wheel.version):
-        search.log.warn(f"the checkout is at {declared}, so {wheel.version} may import, yet fail to compile")
+        log.warn(f"the checkout is at {declared}, so {wheel.version} may import, yet fail to compile")
     return wheel
 
 
@@ -10758,7 +10736,7 @@ def _declared_release(search: BuildSearch) -> Wheel:
         choice = f"{name} {version}, from {path}"
         if errors:
             choice += f" ({listed(errors)} has no wheel)"
-        search.log.say("Selected", choice)
+        log.say("Selected", choice)
         return wheel
     raise next(iter(errors.values()))
 
@@ -10817,7 +10795,7 @@ def _choose_flavour(search: BuildSearch, main: Wheel, flavours: Collection[str],
     if search.selection.variant and preferred:
         if len(flavours) > 1:
             raise Error(f"{main.name} {main.version} has no flavour {preferred}", f"It has: {listed(flavours)}.")
-        search.log.warn(f"{main.version} leaves no choice of CUDA flavour; taking {default or 'its only build'}")
+        log.warn(f"{main.version} leaves no choice of CUDA flavour; taking {default or 'its only build'}")
     return default
 
 
@@ -10825,7 +10803,7 @@ def _warn_of_placeholder_version(tree: Tree) -> None:
     path = f"{tree.project.source}{tree.project.package}/__init__.py"
     version = version_file_value(read_text(tree.root / path), "__version__")
     if version and not parse_version(version):
-        tree.log.warn(
+        log.warn(
             f"{path} has the placeholder {version!r} for __version__, so code that parses it fails, as some "
             f"examples do; importlib.metadata.version({tree.project.name!r}) gives the real one"
         )
@@ -11051,7 +11029,7 @@ def _tools_of_checkout(tree: Tree, commit: str, markers: Markers) -> list[str]:
     try:
         lines = _dev_group_lines(texts[files.pyproject])
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        tree.log.warn(f"cannot read the dependency groups in {files.pyproject}: {error}")
+        log.warn(f"cannot read the dependency groups in {files.pyproject}: {error}")
         lines = None
     if lines is None:
         lines = list(_requirements_file_lines(tree.git, commit, files.requirements))
@@ -11137,7 +11115,7 @@ class Target(NamedTuple):
                 if project.includes(name) or name in own_names:
                     continue
                 if checkout := search.editables.get(name) or search.editables.get(SOURCE_NAMES.get(name, name)):
-                    _check_editable(search.log, checkout, entry.wheel, requirement)
+                    _check_editable(checkout, entry.wheel, requirement)
                     editables[name] = checkout.name
                 elif name != project.built_against:
                     requirements.append(str(requirement))
@@ -11156,7 +11134,7 @@ class Target(NamedTuple):
         return self._replace(tools=_tools_beside_build(workspace.project, tools, required))
 
 
-def _check_editable(log: Log, dist: Dist, wheel: Wheel, requirement: Requirement) -> None:
+def _check_editable(dist: Dist, wheel: Wheel, requirement: Requirement) -> None:
     """Warn if an editable install does not meet a requirement. It stands for that requirement all the same."""
     fits = accepts(requirement, dist.version)
     if project_named(dist.name):
@@ -11227,7 +11205,7 @@ class _Pip(NamedTuple):
     offline: bool
     name: str = "pip"
 
-    def version(self, log: Log, venv: Venv, python: Python) -> str:
+    def version(self, venv: Venv, python: Python) -> str:
         """Return pip's version in the venv, else the path that it is run from. pip is too slow to ask."""
         return str(venv.dists_by_name().get("pip") or self._launcher(venv, python)[-1])
 
@@ -11296,8 +11274,8 @@ class _Uv(NamedTuple):
     folder: Path  # in and above which it looks for its settings
     name: str = "uv"
 
-    def version(self, log: Log, venv: Venv, python: Python) -> str:
-        return run_child(log, [self.program, "--version"]).text
+    def version(self, venv: Venv, python: Python) -> str:
+        return run_child([self.program, "--version"]).text
 
     def command(self, venv: Venv, python: Python) -> list[str]:
         command = [self.program, "pip", "install", "--directory", str(self.folder), "--python", str(venv.python)]
@@ -11424,16 +11402,15 @@ class Installation:
     """Installers at work on one venv. They get only the user's own indexes."""
 
     def __init__(
-        self, log: Log, installers: Sequence[Installer], venv: Venv, python: Python, constraints: Path, lock: Lock
+        self, installers: Sequence[Installer], venv: Venv, python: Python, constraints: Path, lock: Lock
     ) -> None:
-        self.log = log
         self.installer, *self._others = installers
         self.venv = venv
         self.python = python
         self.constraints = constraints
         self._lock = lock
         self._last_failure = ""
-        log.debug(f"installer: {self.installer.version(log, venv, python)}")
+        log.debug(f"installer: {self.installer.version(venv, python)}")
 
     def attempt(self, requirements: Sequence[str], *flags: str) -> Output:
         command = [*self.installer.command(self.venv, self.python), *flags, "--"]
@@ -11445,7 +11422,7 @@ class Installation:
         elif not any(os.access(folder, os.W_OK) for folder in (home, f"{home}/.cache")):
             env["XDG_CACHE_HOME"] = variable("XDG_CACHE_HOME") or str(Cache.home())
         env[HIDES_CHECKOUT] = "1"
-        output = run_child(self.log, command, env=env, inherit=[self._lock], meter=Meter(self.log, "Installing"))
+        output = run_child(command, env=env, inherit=[self._lock], meter=Meter("Installing"))
         if not output.ok:
             self._last_failure = " ".join(_UP_TO_FIRST_ERROR.sub("", output.errors).split())[:200] or output.ending
         return output
@@ -11454,7 +11431,7 @@ class Installation:
         """Switch to the next installer, and return whether there was one."""
         if not self._others:
             return False
-        self.log.say("Using", f"{self._others[0].name}, because {self.installer.name} failed: {self._last_failure}")
+        log.say("Using", f"{self._others[0].name}, because {self.installer.name} failed: {self._last_failure}")
         self.installer = self._others.pop(0)
         return True
 
@@ -11498,7 +11475,7 @@ class Installation:
         return failed + self.install_what_can_be(wanted[half:], [*keeping, *installed])
 
     def step(self, what: str) -> contextlib.AbstractContextManager[None]:
-        return self.log.step("Installing", f"{what} (with {self.installer.name})")
+        return log.step("Installing", f"{what} (with {self.installer.name})")
 
 
 # ---- Getting an installer ------------------------------------------------------------
@@ -11529,7 +11506,7 @@ def _fetch_uv(sources: Sources) -> str:
     sources.fetcher.unpack(entry, [name], compare_content=True)
     entry.wait()
     program = str(entry.files / name)
-    output = run_child(sources.log, [program, "--version"], timeout=60)
+    output = run_child([program, "--version"], timeout=60)
     if not output.ok:
         raise Error(f"{program} does not run ({output.ending})")
     return program
@@ -11544,7 +11521,7 @@ def get_installers(sources: Sources, chosen: str | None, folder: Path) -> list[I
     on_path = shutil.which("uv")
     pip_only = _settings_only_pip_follows(settings)
     if pip_only and not on_path and not chosen:
-        sources.log.say("Using", f"pip, because uv would ignore these settings of pip: {listed(pip_only)}")
+        log.say("Using", f"pip, because uv would ignore these settings of pip: {listed(pip_only)}")
         return [pip]
     try:
         uv = _Uv(on_path or _fetch_uv(sources), settings, sources.offline, folder)
@@ -11554,7 +11531,7 @@ def get_installers(sources: Sources, chosen: str | None, folder: Path) -> list[I
                 f"uv is not on PATH, and could not be downloaded: {error}",
                 "Run `pip install uv`, or add --installer pip.",
             ) from None
-        sources.log.say("Using", f"pip, because uv could not be downloaded: {error}")
+        log.say("Using", f"pip, because uv could not be downloaded: {error}")
         return [pip]
     if chosen or (on_path and not pip_only):
         return [uv]
@@ -12082,7 +12059,7 @@ def _follow_sources(tree: Tree, items: dict[str, Item], changes: Mapping[str, Ch
     """Turn into symlinks the wheel's copies of the sources that have changed."""
     links = _live_links(tree.project, changes, items)
     if links and not tree.has_symlinks:
-        tree.log.warn(f"{listed(links, 3)} cannot follow the source, as this clone has core.symlinks turned off")
+        log.warn(f"{listed(links, 3)} cannot follow the source, as this clone has core.symlinks turned off")
     else:
         items.update(links)
 
@@ -12596,7 +12573,7 @@ class Plan(NamedTuple):
         venv = workspace.venv
         found = FileChanges.between(tree, {}, workspace.receipt.files, tree.tracked_now())
         if found.altered:  # a local build may have replaced them
-            tree.log.warn(f"leaving what was changed after it was placed: {listed(found.altered)}")
+            log.warn(f"leaving what was changed after it was placed: {listed(found.altered)}")
         going = sorted(set(found.remove).difference(found.altered))
         if tree.has_our_compile_commands():
             going.append(COMPILE_COMMANDS)
@@ -12701,8 +12678,8 @@ def _binutil(name: str) -> str:
     return _require_program(name, "Install binutils, as with `apt install binutils`.")
 
 
-def _tool_output(log: Log, *command: str | Path, stdin: str = "", cwd: Path | None = None) -> str:
-    output = run_child(log, command, cwd=cwd, env={"LC_ALL": "C"}, stdin=stdin.encode(), log_output=False)
+def _tool_output(*command: str | Path, stdin: str = "", cwd: Path | None = None) -> str:
+    output = run_child(command, cwd=cwd, env={"LC_ALL": "C"}, stdin=stdin.encode(), log_output=False)
     if not output.ok:
         raise _CompileError(f"{command[0]} failed, so nothing was changed:{indented(output.errors)}")
     return output.text
@@ -12724,9 +12701,9 @@ class _Symbol(NamedTuple):
             yield _Symbol(line["name"], address, size, line["section"], line["flags"], bool(line["hidden"]))
 
     @staticmethod
-    def shared_by(log: Log, path: Path) -> list[_Symbol]:
+    def shared_by(path: Path) -> list[_Symbol]:
         """Return the symbols of an object that other files can define or use."""
-        symbols = _Symbol.all_in(_tool_output(log, _binutil("objdump"), "-t", path))
+        symbols = _Symbol.all_in(_tool_output(_binutil("objdump"), "-t", path))
         return [symbol for symbol in symbols if not symbol.is_local]
 
     @property
@@ -12785,15 +12762,14 @@ def _is_elf(path: Path) -> bool:
 class _Library:
     """A compiled file of the build. Its table of symbols is kept, as it may have half a million lines."""
 
-    def __init__(self, log: Log, path: Path, folder: Path) -> None:
-        self.log = log
+    def __init__(self, path: Path, folder: Path) -> None:
         self.path = path
         self._table = folder / f"{path.name}.symbols"
 
     def _lines(self) -> Iterator[str]:
         if not self._table.exists() or starts_with_zeros(self._table):
             script = '"$0" -p -t "$1" > "$2.tmp" && mv "$2.tmp" "$2"'
-            _tool_output(self.log, "sh", "-c", script, _binutil("objdump"), self.path, self._table)
+            _tool_output("sh", "-c", script, _binutil("objdump"), self.path, self._table)
         with self._table.open(encoding="utf-8", errors="replace") as table:
             yield from table
 
@@ -12893,7 +12869,6 @@ class _Compiler:
 
     def __init__(self, workspace: Workspace, build: Build, recipe: Recipe) -> None:
         self.workspace = workspace
-        self.log = workspace.log
         self.build = build
         self.recipe = recipe
         self.folder = objects_folder(workspace, build)
@@ -12901,7 +12876,7 @@ class _Compiler:
         self.cxx[0] = _require_program(self.cxx[0], "Install a C++ compiler, as with `apt install g++`, or set CXX.")
 
     def run_python(self, *arguments: str | Path, cwd: Path, env: Mapping[str, str | None]) -> str:
-        output = run_child(self.log, [self.workspace.venv.python, *arguments], cwd=cwd, env=env)
+        output = run_child([self.workspace.venv.python, *arguments], cwd=cwd, env=env)
         if not output.ok:
             raise _CompileError(
                 f"a script that prepares the build has failed, so nothing was changed:{output.tail}",
@@ -12917,7 +12892,7 @@ class _Compiler:
         if config and config.node == os.uname().nodename:
             return config
         env = {self.recipe.capability_variable: None, SILENCES_IMPORT: "1", _ANY_CPU: "1"}
-        with self.log.step("Reading", "the build's compiler flags"):
+        with log.step("Reading", "the build's compiler flags"):
             answer = self.run_python("-c", self.recipe.probe, cwd=self.workspace.venv.scripts, env=env)
         config = _BUILD_CONFIG_FORMAT.decode(json.loads(answer.splitlines()[-1]))._replace(node=os.uname().nodename)
         _BUILD_CONFIG_FORMAT.write(path, config)
@@ -12962,17 +12937,17 @@ class _Compiler:
         major = numbers_in(self.build.variant)[0] // 10
         remedy = f"Install the CUDA {major} toolkit, and set CUDA_HOME to its folder."
         nvcc = _require_program("nvcc", remedy, [self._cuda_home / "bin"])
-        found = first_number_in(run_child(self.log, [nvcc, "--version"]).text.partition("release")[2])
+        found = first_number_in(run_child([nvcc, "--version"]).text.partition("release")[2])
         if found != major:
             raise Error(f"the build is for CUDA {major}, and {nvcc} is for CUDA {found}", remedy)
-        self.log.warn("building CUDA kernels has not been tried on a GPU yet")
+        log.warn("building CUDA kernels has not been tried on a GPU yet")
         return [nvcc, f"-ccbin={self.cxx[-1]}"]
 
     @cached_property
     def _cards(self) -> list[str]:
-        cards = [card.replace(".", "") for card in Hardware.detect(self.log).capabilities]
+        cards = [card.replace(".", "") for card in Hardware.detect().capabilities]
         if not cards:
-            self.log.warn("found no NVIDIA card, so the kernels are compiled for nvcc's default one")
+            log.warn("found no NVIDIA card, so the kernels are compiled for nvcc's default one")
         # PyTorch compiles some files for Hopper's own instructions, and the other files do not mind.
         return [card.replace("90", "90a") for card in cards]
 
@@ -13091,7 +13066,6 @@ class _Snapshots:
 
     def __init__(self, compiler: _Compiler, edits: Mapping[str, bytes]) -> None:
         self.compiler = compiler
-        self.log = compiler.log
         self.tree = compiler.workspace.tree
         self.recipe = compiler.recipe
         self.old = compiler.folder / "old"
@@ -13125,7 +13099,7 @@ class _Snapshots:
         def generate(folder: Path) -> None:
             files: _Files = {**self._tracked, **inputs}
             _fill(folder, files)
-            with self.log.step("Generating", f"{generator.title}, with {plural(len(inputs), 'changed file')}"):
+            with log.step("Generating", f"{generator.title}, with {plural(len(inputs), 'changed file')}"):
                 script = read_text(folder / f"{generator.module.replace('.', '/')}.py")
                 flags = [flag for flag in generator.flags if flag.partition("=")[0] in script]
                 self.compiler.run_python("-B", "-m", generator.module, *flags, cwd=folder, env={HIDES_CHECKOUT: "1"})
@@ -13162,7 +13136,7 @@ class _Snapshots:
     def _includes(self) -> dict[str, list[re.Match[str]]]:
         """Return the `#include` lines of the sources, the templates and the wheel's headers, by base name."""
         folders = [self.new, self.tree.root / self.recipe.wheel_headers]
-        output = run_child(self.log, ["grep", "-rZIE", r"#\s*include", *folders], env={"LC_ALL": "C"}, log_output=False)
+        output = run_child(["grep", "-rZIE", r"#\s*include", *folders], env={"LC_ALL": "C"}, log_output=False)
         includes: dict[str, list[re.Match[str]]] = {}
         for line in _INCLUDE_LINE.finditer(output.text):
             includes.setdefault(name_of(line["name"]), []).append(line)
@@ -13278,7 +13252,6 @@ class _Ninja:
     """Compiles each object from the new snapshot. From the old one, it learns what that object replaces."""
 
     def __init__(self, compiler: _Compiler, snapshots: _Snapshots, units: Sequence[_Unit], debug: bool) -> None:
-        self.log = compiler.log
         self.debug = debug
         self.folder = compiler.folder
         self.compiler = compiler
@@ -13319,13 +13292,11 @@ class _Ninja:
         if jobs:
             command.append(f"-j{jobs}")
         with Lock(self.folder / "lock") as lock:
-            lock.acquire(self.log, self.folder)  # a ninja may have outlived a killed run
+            lock.acquire(self.folder)  # a ninja may have outlived a killed run
             write_atomically(self.folder / "build.ninja", _NINJA_RULES + "".join(self._steps()))
-            meter = Meter(self.log, "Compiling")
+            meter = Meter("Compiling")
             env = {"NINJA_STATUS": "[%f/%t] ", "LC_ALL": "C"}
-            output = run_child(
-                self.log, command, cwd=self.folder, env=env, timeout=FOREVER, inherit=[lock], meter=meter
-            )
+            output = run_child(command, cwd=self.folder, env=env, timeout=FOREVER, inherit=[lock], meter=meter)
         if output.ok:
             return
         errors = _NINJAS_OWN_LINE.sub("", output.text).replace(f"{self.snapshots.new}/", "").strip() or output.tail
@@ -13337,7 +13308,7 @@ class _Ninja:
         for unit in self.units:
             files = [self.snapshots.new / unit.path]
             if with_headers:
-                listing = _tool_output(self.log, self.program, "-t", "deps", f"{unit.stem}.o", cwd=self.folder)
+                listing = _tool_output(self.program, "-t", "deps", f"{unit.stem}.o", cwd=self.folder)
                 files += map(Path, re.findall(rf"{re.escape(str(self.snapshots.new))}/.*", listing))
             if names := self.compiler.undecided_macros(unit, set().union(*map(self._tested_in, files))):
                 raise _Refusal(
@@ -13508,14 +13479,13 @@ class _Replacement:
     """Links the objects for one library, and works out the patches that put them in the place of its old code."""
 
     def __init__(self, ninja: _Ninja, library: _Library, path: str) -> None:
-        self.log = ninja.log
         self.folder = ninja.folder
         self.compiler = ninja.compiler
         self.path = path  # of the library, from the module's folder
         self.name = f"_nightly.{library.path.name}"  # of the library of objects
         units = [unit for unit in ninja.units if unit.library == library.path.name]
         self._old = {unit: ninja.old_code(unit) for unit in units}
-        self._new = {unit: _Symbol.shared_by(self.log, self.folder / f"{unit.stem}.o") for unit in units}
+        self._new = {unit: _Symbol.shared_by(self.folder / f"{unit.stem}.o") for unit in units}
         names = {symbol.name for symbols in self._new.values() for symbol in symbols}
         self._defined = {symbol.name for symbols in self._new.values() for symbol in symbols if symbol.is_defined}
         old_names = [{self.compiler.recipe.capability_function}, *(old.names for old in self._old.values())]
@@ -13525,13 +13495,13 @@ class _Replacement:
         optional = set(self._borrowed)
         if ninja.debug:  # dead code stays, and may use what the optimised library has done without
             for unit in filter(lambda unit: self._old[unit].names, units):
-                old_symbols = _Symbol.shared_by(self.log, self.folder / f"{unit.stem}.old.o")
+                old_symbols = _Symbol.shared_by(self.folder / f"{unit.stem}.old.o")
                 optional.update(symbol.name for symbol in old_symbols if not symbol.is_defined)
         self._link(optional - self._defined)
         self._linked = {symbol.name: symbol for symbol in _Symbol.all_in(self._run("objdump", "-t", self.name))}
 
     def _run(self, tool: str, *arguments: str, stdin: str = "") -> str:
-        return _tool_output(self.log, _binutil(tool), *arguments, stdin=stdin, cwd=self.folder)
+        return _tool_output(_binutil(tool), *arguments, stdin=stdin, cwd=self.folder)
 
     def _refuse(self, unit: _Unit, symbol: str, fault: str) -> NoReturn:
         raise _Refusal(f"{self._run('c++filt', '--no-params', symbol)} in {unit.path} {fault}", paths=[unit.path])
@@ -13553,7 +13523,7 @@ class _Replacement:
         objects = [f"{unit.stem}.linked.o" for unit in self._new]
         flags = ["-shared", "-fPIC", "-o", self.name]
         flags.append(f"-Wl,-z,now,-z,noexecstack,--version-script=private.map,-soname,{self.name}")
-        _tool_output(self.log, *self.compiler.cxx, *flags, *objects, "-xc", "starters.c", cwd=self.folder)
+        _tool_output(*self.compiler.cxx, *flags, *objects, "-xc", "starters.c", cwd=self.folder)
 
     def _patch(self, kind: str, old: _Symbol, new: str) -> _Patch:
         linked = self._linked[new]
@@ -13693,7 +13663,7 @@ def _link_module(compiler: _Compiler, replacements: Sequence[_Replacement]) -> N
     patches = [patch for replacement in replacements for patch in replacement.patches()]
     libraries = [path for replacement in replacements for path in (replacement.name, replacement.path)]
     symbols = "".join(f"{patch.name}.\n" for patch in patches)
-    names = _tool_output(compiler.log, _binutil("c++filt"), "--no-params", stdin=symbols.replace(".", " ."))
+    names = _tool_output(_binutil("c++filt"), "--no-params", stdin=symbols.replace(".", " ."))
     rows = []
     for patch, name in zip(patches, names.split("\n"), strict=True):
         places = [f"{libraries.index(place.library)}, {place.offset}" for place in (patch.place, patch.source)]
@@ -13716,7 +13686,7 @@ def _link_module(compiler: _Compiler, replacements: Sequence[_Replacement]) -> N
     command = [*compiler.cxx, "-shared", "-fPIC", "-xc", "module.c", "-o", "module.so"]
     command += ["-Wl,-z,initfirst,--no-as-needed", "-L.", *(f"-l:{name}" for name in needed), "-ldl"]
     command.append("-Wl,-rpath,$ORIGIN")  # the original module finds the libraries, by its own search path
-    _tool_output(compiler.log, *command, cwd=compiler.folder)
+    _tool_output(*command, cwd=compiler.folder)
 
 
 # ---- The whole build -----------------------------------------------------------------
@@ -13743,7 +13713,6 @@ class NativeBuild:
             )
         self.workspace = workspace
         self.tree = workspace.tree
-        self.log = workspace.log
         self.recipe = project.recipe
         self.build = receipt.build
         self.jobs = jobs or first_number_in(variable("MAX_JOBS") or "")
@@ -13782,7 +13751,7 @@ class NativeBuild:
         paths = [self.tree.root / path for path in placed if path.endswith(".so") and not placed[path].is_symlink]
         paths = [path for path in paths if _is_elf(path)]
         paths.sort(key=lambda path: path.name not in self.recipe.libraries)
-        return {path.name: _Library(self.log, path, self.folder) for path in paths}
+        return {path.name: _Library(path, self.folder) for path in paths}
 
     @cached_property
     def _source_lists(self) -> list[re.Match[str]]:
@@ -13881,12 +13850,12 @@ class NativeBuild:
             return self._put_in_place(overlay, {})
         ninja = _Ninja(compiler, snapshots, units, self.options.debug)
         ninja.require_decided_macros(with_headers=False)
-        with self.log.step("Compiling", f"{plural(len(compiled), 'file')}: {listed(compiled, 3)}"):
+        with log.step("Compiling", f"{plural(len(compiled), 'file')}: {listed(compiled, 3)}"):
             ninja.run(self.jobs)
         ninja.require_decided_macros(with_headers=True)
         if any(unit.capability for unit in units):
             overlay = overlay._replace(capabilities=compiler.capabilities, node=compiler.config.node)
-        with self.log.step("Linking", plural(len(units), "object")):
+        with log.step("Linking", plural(len(units), "object")):
             files = self._link(ninja)
         return self._put_in_place(overlay, files)
 
@@ -13924,7 +13893,7 @@ class NativeBuild:
         return workspace._replace(receipt=receipt)
 
     def _check_import(self) -> None:
-        with self.log.step("Checking", f"import {self.tree.project.package}"):
+        with log.step("Checking", f"import {self.tree.project.package}"):
             failure = self.workspace.import_failure(self.build)
         if failure:
             raise ImportFailure(failure, "Nothing was changed. If your source is right, this edit needs a full build.")
@@ -14125,7 +14094,7 @@ def package_problems(workspace: Workspace, build: Build, compare_content: bool) 
     repair = repair_advice(workspace)
     rebuild = repair_advice(workspace, "--fresh")
     try:
-        python = Python.probe(workspace.log, venv.python)
+        python = Python.probe(venv.python)
     except Error:
         yield f"The interpreter of the venv {venv.path} does not run: {rebuild}."
         return
@@ -14181,7 +14150,7 @@ def users_conflicts(venv: Venv, markers: Markers) -> dict[str, str]:
 def _conflict_problems(workspace: Workspace) -> Iterator[str]:
     """Yield the conflicts that our changes have caused, for as long as they last."""
     if workspace.receipt.conflicts and workspace.venv.is_whole:
-        markers = Python.probe(workspace.log, workspace.venv.python).markers
+        markers = Python.probe(workspace.venv.python).markers
         for key, text in users_conflicts(workspace.venv, markers).items():
             if key in workspace.receipt.conflicts:
                 name = key.split()[0]
@@ -14370,7 +14339,6 @@ class Status(NamedTuple):
 
         `status` prints `describe_native_changes` instead.
         """
-        log = self.workspace.log
         sources = self.sources
         if self.position and self.position.mismatch and self.position.mismatch.warning:
             log.warn(self.position.mismatch.warning)
@@ -14565,7 +14533,7 @@ def _requirements_keeping_editables(
         inner = readable_requirements(dist, markers, requirement.extras)
         kept = list(filter(would_replace_editable, inner))
         if kept:
-            installation.log.warn(f"{dist} wants {listed(kept)}, but your editable install of that is kept")
+            log.warn(f"{dist} wants {listed(kept)}, but your editable install of that is kept")
             texts += [str(other) for other in inner if other not in kept]
         else:
             texts.append(text)
@@ -14630,7 +14598,6 @@ class _PackageOutcome(NamedTuple):
 
 def _update_registration(journal: Journal, plan: VenvPlan) -> None:
     """Leave the former venv, make the new one, and register the tree in it."""
-    log = journal.log
     if former := plan.unregistration:
         journal.replace_files(former.venv.path, former.remove, former.write)
     for dist in plan.lost_checkouts:
@@ -14701,7 +14668,6 @@ def _update_packages(
     journal: Journal, plan: VenvPlan, target: Target, sources: Sources, installers: Callable[[], Sequence[Installer]]
 ) -> _PackageOutcome:
     """Run the installer, in such a way that its work can be undone."""
-    log = journal.log
     venv = plan.venv
     markers = target.python.markers
     if not plan.packages.has_changes:
@@ -14715,7 +14681,7 @@ def _update_packages(
 
     @cache
     def installation() -> Installation:
-        return Installation(log, installers(), venv, target.python, constraints, journal.children_lock)
+        return Installation(installers(), venv, target.python, constraints, journal.children_lock)
 
     with journal.changing_packages(venv, partial(ownership.names_asked_for, venv, markers)) as replaced:
         snapshot = Venv(venv.path / replaced)
@@ -14781,7 +14747,7 @@ def _save_obstacles(tree: Tree, files: FileChanges) -> None:
     tree.save(tree.root, kept, "was replaced")
     if dropped:
         limit = human_size(_LARGEST_OBSTACLE_KEPT)
-        tree.log.warn(f"replacing {plural(len(dropped), 'file')} of over {limit} without a copy: {listed(dropped)}")
+        log.warn(f"replacing {plural(len(dropped), 'file')} of over {limit} without a copy: {listed(dropped)}")
 
 
 def _remove_old_files(journal: Journal, workspace: Workspace, files: FileChanges) -> None:
@@ -14806,7 +14772,7 @@ def _place_new_files(journal: Journal, files: FileChanges) -> dict[str, PlacedFi
     appeared = [occupant for path in files.place for occupant in scan.occupants(path)]
     if appeared:
         raise concurrent_change_error(f"{listed(appeared)} appeared")
-    with journal.log.step("Placing", plural(len(files.place), "file")):
+    with log.step("Placing", plural(len(files.place), "file")):
         return journal.replace_files(root, going=(), coming=files.place)
 
 
@@ -14846,11 +14812,11 @@ def _update_tree(journal: Journal, workspace: Workspace, plan: Plan) -> _TreeOut
     if workspace.receipt.head and workspace.receipt.head != head.commit:
         tree.remove_stale_bytecode(since=workspace.receipt.head)
     # Before the move, since git may come to track some of them.
-    with tree.log.step_if_slow("Removing", plural(len(plan.files.remove), "old file")):
+    with log.step_if_slow("Removing", plural(len(plan.files.remove), "old file")):
         _remove_old_files(journal, workspace, plan.files)
     move = plan.move
     if move:
-        with tree.log.step(*move.announcement(head)):
+        with log.step(*move.announcement(head)):
             move = journal.move_git(move, before=head)
         head = move.after
     new_files = _place_new_files(journal, plan.files)
@@ -14884,13 +14850,13 @@ def _unpack_and_check_ahead(tree: Tree, plan: Plan, target: Target, fetcher: Fet
 
 def _verify(workspace: Workspace, build: Build, placed: Mapping[str, PlacedFile]) -> None:
     """Run the import check. If it fails, the files' content tells whether the build or this copy is at fault."""
-    with workspace.log.step("Checking", f"import {workspace.project.package}"):
+    with log.step("Checking", f"import {workspace.project.package}"):
         failure = workspace.import_failure(build)
     if failure is None:
         return
-    workspace.log.debug(f"GPU: {Hardware.detect(workspace.log)}")
+    log.debug(f"GPU: {Hardware.detect()}")
     as_changed = workspace._replace(receipt=workspace.receipt._replace(build=build, files=placed))
-    with workspace.log.step_if_slow("Checking", "the files, as the import has failed"):
+    with log.step_if_slow("Checking", "the files, as the import has failed"):
         damage = [
             *file_problems(as_changed, compare_content=True),
             *package_problems(as_changed, build, compare_content=True),
@@ -14961,7 +14927,7 @@ def apply(workspace: Workspace, plan: Plan, sources: Sources, installer_name: st
     tree = workspace.tree
     target = plan.target
     assert target, "a plan without one goes to apply_cleaning"
-    with tree.log.step_if_slow("Unpacking", "and checking the build's files"):
+    with log.step_if_slow("Unpacking", "and checking the build's files"):
         _unpack_and_check_ahead(tree, plan, target, sources.fetcher)
 
     @cache
@@ -14978,7 +14944,7 @@ def apply(workspace: Workspace, plan: Plan, sources: Sources, installer_name: st
             _update_registration(journal, plan.venv)
             packages = _update_packages(journal, plan.venv, target, sources, installers)
             conflicts = tuple(without_keys(users_conflicts(workspace.venv, target.python.markers), older))
-        with tree.log.step_if_slow("Unpacking", "the rest of the build's files"):
+        with log.step_if_slow("Unpacking", "the rest of the build's files"):
             target.cached.wait()
         build = _with_installed_companions(target.cached, workspace.venv, sources.fetcher).as_stored()
         outcome = _update_tree(journal, workspace, plan)
@@ -15176,12 +15142,11 @@ class Options(NamedTuple):
 
         Unless the venv will be used, --python may name another interpreter than the venv's.
         """
-        log = workspace.log
         venv = workspace.venv
         if self.interpreter and not uses_venv:
-            interpreter = Task(partial(Python.probe, log, self.interpreter))
+            interpreter = Task(partial(Python.probe, self.interpreter))
         else:
-            interpreter = Task(partial(venv.choose_python, log, self.interpreter, self.fresh))
+            interpreter = Task(partial(venv.choose_python, self.interpreter, self.fresh))
         editables = {}
         if not self.fresh:
             editables = workspace.other_editables()
@@ -15401,7 +15366,6 @@ def before_double_dash(argv: Sequence[str]) -> list[str]:
 class Invocation(NamedTuple):
     """One run of one command."""
 
-    log: Log
     options: Options
     argv: Sequence[str]
     owns_process: bool  # and was not called by another program, through `main`
@@ -15413,7 +15377,7 @@ class Invocation(NamedTuple):
         return folder
 
     def find_tree(self) -> Tree:
-        tree = Tree.around(self.log, self.start_folder(), self.options.offline)
+        tree = Tree.around(self.start_folder(), self.options.offline)
         # We may lie in the checkout, or run in its venv. What git puts there must not answer our later imports.
         for entry in list(sys.path):
             folder = Path(entry).resolve()
@@ -15423,17 +15387,17 @@ class Invocation(NamedTuple):
 
     def open_log(self, home: Path, header: Sequence[str] | None = None) -> None:
         """Keep a log of this run under that folder. A dry run keeps none."""
-        if not self.options.dry_run and not self.log.folder:
-            header = header or _log_header(self.log)
+        if not self.options.dry_run and not log.folder:
+            header = header or _log_header()
             with contextlib.suppress(PermissionError, NotADirectoryError):  # what needs that folder next says why
-                self.log.open(home / "log", [PROGRAM, *before_double_dash(self.argv)], header)
+                log.open(home / "log", [PROGRAM, *before_double_dash(self.argv)], header)
 
     def find_tree_and_open_log(self) -> Tree:
         """Return the tree, and open the log in the checkout or, if there is none, in the cache."""
         if self.options.dry_run:
-            Git.checked_version(self.log)
+            Git.checked_version()
             return self.find_tree()
-        header = Task(partial(_log_header, self.log))
+        header = Task(_log_header)
         home = Cache.home()
         try:
             tree = self.find_tree()
@@ -15470,7 +15434,7 @@ def subcommand(
     return declare
 
 
-def _log_header(log: Log) -> list[str]:
+def _log_header() -> list[str]:
     """Return the log's first lines, which say what someone else needs to reproduce a run."""
     import platform
 
@@ -15479,7 +15443,7 @@ def _log_header(log: Log) -> list[str]:
         f"OS: {platform.system()} {platform.release()} {platform.machine()} {' '.join(platform.libc_ver())}",
         f"Python: {platform.python_version()} at {sys.executable}",
         f"inflater: {fastest_zlib().__name__}",
-        f"git: {Git.checked_version(log)}",
+        f"git: {Git.checked_version()}",
         f"uv on PATH: {shutil.which('uv')}",
         f"GPU, as the kernel has it: {Hardware.from_kernel()}",
         f"folder: {Path.cwd()}",
@@ -15502,7 +15466,7 @@ def confirm(question: str) -> bool:
 # ---- Pruning the cache ---------------------------------------------------------------
 
 
-def entries_of_branches(log: Log) -> dict[str, list[str]]:
+def entries_of_branches() -> dict[str, list[str]]:
     """Return the local branches that each cache entry would serve, in the trees that use the cache."""
     cache = Cache()
     entries = cache.entries()
@@ -15515,7 +15479,7 @@ def entries_of_branches(log: Log) -> dict[str, list[str]]:
     }
     branches: dict[str, list[str]] = {}
     for root, name, variant in sorted(in_use):
-        git = Git(log, Path(root), env={"GIT_ALLOW_PROTOCOL": "none"})
+        git = Git(Path(root), env={"GIT_ALLOW_PROTOCOL": "none"})
         builds = [entry for entry in entries if entry.wheel.name == name and entry.variant == variant]
         served: set[str] = set()
         for build in sorted(builds, key=lambda entry: build_order(entry.wheel.version), reverse=True):
@@ -15533,10 +15497,10 @@ def entries_of_branches(log: Log) -> dict[str, list[str]]:
     return branches
 
 
-def prune_to_limit(log: Log, size_limit: float) -> None:
+def prune_to_limit(size_limit: float) -> None:
     try:
         with log.step_if_slow("Pruning", "the cache"):
-            dropped = Cache().prune(size_limit, partial(entries_of_branches, log), everything=False)
+            dropped = Cache().prune(size_limit, entries_of_branches, everything=False)
     except NewerFormat as error:  # we cannot tell what that tree claims
         log.debug(f"not pruning: {error}")
         return
@@ -15573,7 +15537,7 @@ def _warn_of_needless_without(workspace: Workspace, without: Sequence[str]) -> N
         added = [required_name(text) for text in last.extras]
     for name in unique(map(canonical, without)):
         if name not in added:
-            workspace.log.warn(f"--without {name} changes nothing, as --with has added only: {listed(added)}")
+            log.warn(f"--without {name} changes nothing, as --with has added only: {listed(added)}")
 
 
 @contextlib.contextmanager
@@ -15584,7 +15548,7 @@ def changing_tree(tree: Tree, options: Options) -> Iterator[tuple[Workspace, Sou
     with locking as workspace, Sources(workspace, options.source_options(workspace.project)) as sources:
         yield workspace, sources
     if not options.dry_run:
-        prune_to_limit(tree.log, size_limit)
+        prune_to_limit(size_limit)
     if not options.dry_run and options.may_wait:
         Hooks(tree).update()
 
@@ -15626,13 +15590,13 @@ class Update(NamedTuple):
         if move:
             commit = move.after.commit
         if is_review(search.workspace.tree.git, commit, cached.build.commit):
-            search.log.say("Skipping", "the import check and the pull request's own tools, which would run its code")
+            log.say("Skipping", "the import check and the pull request's own tools, which would run its code")
             commit = cached.build.commit
             setup = setup._replace(verify=False)
             move = move and move._replace(is_review=True)
         if not (options.no_dev_tools or options.no_install or rolling_back):
             target = target.with_tools(search.workspace, commit)
-        with search.log.step_if_slow("Checking", "the files in the tree and in the venv"):
+        with log.step_if_slow("Checking", "the files in the tree and in the venv"):
             return Plan.make(search.workspace, target, setup, search.sources.pip_settings, move, rolling_back)
 
     def apply(self, plan: Plan) -> Workspace:
@@ -15658,12 +15622,12 @@ class Update(NamedTuple):
         before = self.search.workspace
         plan = self.plan(cached, move, rolling_back)
         if plan.venv and (kept := plan.venv.packages.tools.users_choice):
-            before.log.warn(
+            log.warn(
                 f"keeping your {listed(kept)}, where the checkout asks for another version; "
                 "uninstall a tool to have it follow the checkout"
             )
         if self.options.variant:
-            _warn_of_hardware(before.log, cached.build)
+            _warn_of_hardware(cached.build)
         elif not self.options.auto and not rolling_back:
             _warn_of_new_variant(before, cached.build)
         if self.options.dry_run:
@@ -15700,11 +15664,11 @@ class Update(NamedTuple):
 # ---- Reporting a change --------------------------------------------------------------
 
 
-def _warn_of_hardware(log: Log, build: Build) -> None:
+def _warn_of_hardware(build: Build) -> None:
     variant = Variant.parse(build.variant)
     if not variant or variant.family != "cuda" or not variant.is_exact:
         return
-    if objection := Hardware.detect(log).objection_to(variant):
+    if objection := Hardware.detect().objection_to(variant):
         log.warn(f"{objection}; --auto picks a build that this machine can run")
 
 
@@ -15712,7 +15676,7 @@ def _warn_of_new_variant(workspace: Workspace, build: Build) -> None:
     last = workspace.receipt.last_build
     # A plain `cuda` is a release that has no flavours.
     if last and last.variant != build.variant and "cuda" not in (last.variant, build.variant):
-        workspace.log.warn(f"this build is {build.variant}, where the last one was {last.variant}")
+        log.warn(f"this build is {build.variant}, where the last one was {last.variant}")
 
 
 def _warn_of_dependent_checkouts(workspace: Workspace, build: Build) -> None:
@@ -15726,11 +15690,10 @@ def _warn_of_dependent_checkouts(workspace: Workspace, build: Build) -> None:
         if version_order(dist.version).built < version_order(build.version).built:
             command = "pull"
         advice = f"run `{PROGRAM} {command}` in {dist.editable_source}"
-        workspace.log.warn(f"{dist.name} in this venv goes with another {name}: {advice}")
+        log.warn(f"{dist.name} in this venv goes with another {name}: {advice}")
 
 
 def show_plan(workspace: Workspace, plan: Plan, options: Options) -> None:
-    log = workspace.log
     rows = list(plan.describe(workspace.project, every_file=options.verbose))
     build = None
     subject = "cleaning"
@@ -15752,7 +15715,6 @@ def show_plan(workspace: Workspace, plan: Plan, options: Options) -> None:
 
 def _report_update(status: Status, build: Build, changed: bool, options: Options) -> None:
     workspace = status.workspace
-    log = workspace.log
     is_silent = options.quiet and options.command == "pull" and not changed and not status.problems  # for cron
     if not is_silent:
         status.warn_of_source(build)
@@ -15873,10 +15835,10 @@ class _PullRequest(NamedTuple):
 
     def move(self, upstream: Upstream, head: Head, built: str) -> Move:
         """Return the move to a branch with the pull request's commits on the build's, and any of the user's on top."""
-        with upstream.git.log.step("Rebasing", f"pull request {self.number} onto {built[:12]}"):
+        with log.step("Rebasing", f"pull request {self.number} onto {built[:12]}"):
             commit = self._rebased(upstream, built)
             if commit == built:
-                upstream.git.log.warn(f"the build has all of pull request {self.number} already")
+                log.warn(f"the build has all of pull request {self.number} already")
             tip = upstream.git.branch_tip(self.branch)
             if tip is None:
                 return Move(Head(self.branch, commit), creates_branch=True)
@@ -16011,7 +15973,7 @@ def _upstream_part_to_drop(workspace: Workspace, upstream: Upstream, built: str)
     if tree.is_upstream(upstream.remote):
         tree.require_shared_history("HEAD", upstream.main)
     else:
-        tree.log.warn(f"{upstream.remote.name} may be a fork, so what only its main branch has counts as yours")
+        log.warn(f"{upstream.remote.name} may be a fork, so what only its main branch has counts as yours")
     commit = tree.last_upstream_commit(built, workspace.head.commit)
     if upstream.is_ancestor(commit, built):
         return None
@@ -16177,9 +16139,9 @@ def _move_back(workspace: Workspace, previous: PastChange, options: Options) -> 
     if tip is None:
         return move._replace(creates_branch=True)
     if tip != before.commit:
-        workspace.log.warn(f"{before.branch} has moved on since, and stays as it is; detaching where it was")
+        log.warn(f"{before.branch} has moved on since, and stays as it is; detaching where it was")
     elif before.branch in workspace.tree.branches_of_other_worktrees():
-        workspace.log.warn(f"another worktree is on {before.branch} now; detaching at its commit")
+        log.warn(f"another worktree is on {before.branch} now; detaching at its commit")
     else:
         return move
     return move._replace(after=Head(None, before.commit))
@@ -16205,7 +16167,7 @@ def _rollback(invocation: Invocation) -> None:
         # One that has a checkout in the venv by now needs no wheel.
         companions = [wheel for wheel in build.companions if wheel.name not in update.search.editables]
         build = build._replace(companions=tuple(companions))
-        tree.log.say("Selected", f"{tree.project.name} {build.version}")
+        log.say("Selected", f"{tree.project.name} {build.version}")
         python = update.search.python
         if not python.takes(build.wheels):
             raise python.no_wheel_error(f"the earlier build, {build.version},", build.wheels)
@@ -16230,7 +16192,6 @@ def _add_status_flags(flags: Flags) -> None:
 
 @subcommand("status", _add_status_flags, "show the build in place, and what is wrong", "--check")
 def _show_status(invocation: Invocation, check: bool = False, base: str | None = None) -> int:
-    log = invocation.log
     options = invocation.options
     workspace = Workspace.of(invocation.find_tree(), salvage=True)
     if base is not None:
@@ -16277,7 +16238,6 @@ def _wheel_json(wheel: Wheel, entries: Sequence[Entry], in_place: Build | None) 
 
 @subcommand("list", _add_list_flags, "show the builds on the index", "--cuda 13.0")
 def _list_builds(invocation: Invocation) -> None:
-    log = invocation.log
     options = invocation.options
     workspace = Workspace.of(invocation.find_tree(), options.venv_path)
     sources = Sources(workspace, options.source_options(workspace.project))
@@ -16326,17 +16286,16 @@ def compile_edits(workspace: Workspace, sources: NativeSources, jobs: int | None
     old = workspace.receipt.overlay
     new = after.receipt.overlay
     if unused := [path for path in new.unused if path not in old.unused]:
-        after.log.say("Note", f"no library of this build depends on your changes to {listed(unused)}")
+        log.say("Note", f"no library of this build depends on your changes to {listed(unused)}")
     headers = [path for path in new.sources if path not in old.sources and not path.endswith(COMPILED_SUFFIXES)]
     shipped = [path for path in headers if set(after.project.placed_copies_of(path)) & after.receipt.files.keys()]
     dists = after.venv.dists_by_name()
     if shipped and (companions := [name for name in after.project.companions if name in dists]):
-        after.log.warn(f"{listed(companions)} in the venv was compiled against the old {listed(shipped, 3)}")
+        log.warn(f"{listed(companions)} in the venv was compiled against the old {listed(shipped, 3)}")
     return after
 
 
 def _report_build(status: Status, changed: bool, as_json: bool) -> None:
-    log = status.workspace.log
     if build := status.workspace.receipt.build:
         status.warn_of_source(build)
     if as_json:
@@ -16377,9 +16336,9 @@ def _build_sources(
         if compile_commands:
             count = NativeBuild(workspace).write_compile_commands()
             if options.json:
-                tree.log.json({"schema_version": 1, "path": str(tree.root / COMPILE_COMMANDS), "sources": count})
+                log.json({"schema_version": 1, "path": str(tree.root / COMPILE_COMMANDS), "sources": count})
             else:
-                tree.log.result(f"Wrote {COMPILE_COMMANDS}, for {plural(count, 'source')}.")
+                log.result(f"Wrote {COMPILE_COMMANDS}, for {plural(count, 'source')}.")
             return
         after = compile_edits(workspace, sources, jobs)
     status = Status.read(after, check_files=False, base=base)
@@ -16416,7 +16375,7 @@ def _suits_files_better(workspace: Workspace, present: Build, other: Build) -> b
 def _follow_head(invocation: Invocation, tree: Tree, for_run: bool, repair: bool) -> Workspace:
     """Give the tree the cached build that belongs with HEAD. Return the workspace as it is then."""
     options = invocation.options._replace(offline=True, no_verify=True, no_dev_tools=True, automatic=True)
-    with tree.log.quietly(), changing_tree(tree, options) as (workspace, sources):
+    with log.quietly(), changing_tree(tree, options) as (workspace, sources):
         last = workspace.receipt.build
         if not last:
             return workspace
@@ -16480,7 +16439,7 @@ def make_binaries_fit(invocation: Invocation, workspace: Workspace, build: Build
     if new_build == build:
         news += [f"put back {dist}, as the build requires" for dist in after.venv.dists() if dist not in dists]
     for text in news:
-        tree.log.say("Note", text)
+        log.say("Note", text)
     return after, sources
 
 
@@ -16578,7 +16537,7 @@ def _hand_over_to(command: Sequence[str], env: Mapping[str, str], replace_proces
 )
 def _run_in_venv(invocation: Invocation, no_build: bool = False) -> int:
     options = invocation.options
-    tree = Tree.around(invocation.log, invocation.start_folder(), offline=True)
+    tree = Tree.around(invocation.start_folder(), offline=True)
     workspace = recovered_workspace(tree, options)
     if not workspace.receipt.venv or not workspace.venv.exists:
         raise Error("this tree has no venv", f"To make one, {tree.project.sync_advice()}.")
@@ -16660,7 +16619,6 @@ def _run_as_hook(invocation: Invocation) -> None:
     """Do the work of a git hook. This uses no network, says one line at most, and never fails."""
     if variable(CALLED_FROM_OUR_GIT):
         return
-    log = invocation.log
     invocation = invocation._replace(options=invocation.options._replace(offline=True))
     try:
         tree = invocation.find_tree()
@@ -16704,15 +16662,13 @@ def _manage_hooks(invocation: Invocation, action: str | None) -> None:
     fault = hooks.fault()
     if invocation.options.json:
         folder = str(hooks.active_folder())
-        invocation.log.json(
-            {"schema_version": 1, "installed": hooks.are_installed(), "folder": folder, "problem": fault}
-        )
+        log.json({"schema_version": 1, "installed": hooks.are_installed(), "folder": folder, "problem": fault})
     elif fault:
-        invocation.log.result(f"{fault}: run `{PROGRAM} hooks install`.")
+        log.result(f"{fault}: run `{PROGRAM} hooks install`.")
     elif hooks.are_installed():
-        invocation.log.result(f"The hooks are installed, in {hooks.active_folder()}. The binaries follow git.")
+        log.result(f"The hooks are installed, in {hooks.active_folder()}. The binaries follow git.")
     else:
-        invocation.log.result(f"The hooks are not installed. `{PROGRAM} hooks install` makes the binaries follow git.")
+        log.result(f"The hooks are not installed. `{PROGRAM} hooks install` makes the binaries follow git.")
 
 
 # ======================================================================================
@@ -16722,12 +16678,12 @@ def _manage_hooks(invocation: Invocation, action: str | None) -> None:
 # ---- clean ---------------------------------------------------------------------------
 
 
-def _mention_uv_cache(log: Log) -> None:
+def _mention_uv_cache() -> None:
     program = shutil.which("uv") or first(Cache().root.glob("wheels/uv-*/files/*.data/scripts/uv*"))
     if program is None:
         return
     with contextlib.suppress(Error):
-        folder = run_child(log, [program, "cache", "dir"]).text
+        folder = run_child([program, "cache", "dir"]).text
         if os.path.isdir(folder):
             command = shlex.join([str(program), "cache", "clean"])
             log.say(
@@ -16756,7 +16712,7 @@ def _may_delete_venv(workspace: Workspace, options: Options) -> bool:
         if dist.editable_source != workspace.tree.source and not workspace.is_own_registration(dist)
     ]
     if others:
-        workspace.log.warn(f"keeping the venv, which {listed(others)} uses too")
+        log.warn(f"keeping the venv, which {listed(others)} uses too")
         return False
     if not venv.was_made_by_us:
         doubt = "nightly.py did not make"
@@ -16766,7 +16722,7 @@ def _may_delete_venv(workspace: Workspace, options: Options) -> bool:
         return True
     if options.yes or (not options.dry_run and confirm(f"Delete the venv {venv.path}, which {doubt}?")):
         return True
-    workspace.log.warn(f"keeping the venv {venv.path}, which {doubt}; -y deletes it too")
+    log.warn(f"keeping the venv {venv.path}, which {doubt}; -y deletes it too")
     return False
 
 
@@ -16799,22 +16755,22 @@ def _clean(invocation: Invocation, everything: bool = False) -> None:
             return
         size_limit = Cache.size_limit()
         apply_cleaning(workspace, plan)
-    prune_to_limit(tree.log, size_limit)
+    prune_to_limit(size_limit)
     if everything:
-        _mention_uv_cache(tree.log)
+        _mention_uv_cache()
     removed = [plural(len(plan.files.remove), "file")]
     if plan.venv and plan.venv.has_changes:
         removed.append(f"{tree.project.name}'s entry in the venv")
     removed += map(tree.relative, plan.delete)
     if options.json:
         folders = list(map(str, plan.delete))
-        tree.log.json(
+        log.json(
             {"schema_version": 1, "changed": plan.has_changes, "files": len(plan.files.remove), "folders": folders}
         )
     elif plan.has_changes:
-        tree.log.result(f"Removed {listed(removed)}.")
+        log.result(f"Removed {listed(removed)}.")
     else:
-        tree.log.result("Nothing to clean.")
+        log.result("Nothing to clean.")
 
 
 # ---- cache ---------------------------------------------------------------------------
@@ -16832,9 +16788,9 @@ def _add_cache_flags(flags: Flags) -> None:
     flags.add_json_flag()
 
 
-def _entries_json(log: Log, entries: Sequence[Entry]) -> list[Json]:
+def _entries_json(entries: Sequence[Entry]) -> list[Json]:
     users = Cache().users()
-    branches = entries_of_branches(log)
+    branches = entries_of_branches()
     return [
         {
             "name": entry.wheel.name,
@@ -16847,7 +16803,7 @@ def _entries_json(log: Log, entries: Sequence[Entry]) -> list[Json]:
     ]
 
 
-def _show_entries(log: Log, wheels: Sequence[Json]) -> str:
+def _show_entries(wheels: Sequence[Json]) -> str:
     """Print a line for each wheel, and return the words for their total."""
     titles = [f"{wheel['name']} {wheel['version']}" for wheel in wheels]
     width = max(map(len, titles), default=0)
@@ -16860,7 +16816,6 @@ def _show_entries(log: Log, wheels: Sequence[Json]) -> str:
 
 @subcommand("cache", _add_cache_flags, "list the cached builds, or prune them", "prune", usage="[dir | prune]")
 def _manage_cache(invocation: Invocation, action: str | None) -> None:
-    log = invocation.log
     options = invocation.options
     if action == "dir" and not options.json:
         log.result(str(Cache.home()))
@@ -16870,19 +16825,19 @@ def _manage_cache(invocation: Invocation, action: str | None) -> None:
     if action == "prune":
         invocation.open_log(Cache.home())
         with log.step_if_slow("Pruning", "the cache"):
-            entries = cache.prune(limit, partial(entries_of_branches, log), everything=True, dry_run=options.dry_run)
+            entries = cache.prune(limit, entries_of_branches, everything=True, dry_run=options.dry_run)
     else:
         entries = cache.entries()
-    wheels = _entries_json(log, entries)
+    wheels = _entries_json(entries)
     if options.json:
         log.json({"schema_version": 1, "folder": str(Cache.home()), "limit": int(limit), "wheels": wheels})
     elif action != "prune":
-        log.result(f"{_show_entries(log, wheels)} (the limit is {human_size(limit)}) in {Cache.home()}")
+        log.result(f"{_show_entries(wheels)} (the limit is {human_size(limit)}) in {Cache.home()}")
     elif options.dry_run:
-        log.result(f"Would drop {_show_entries(log, wheels)}.")
+        log.result(f"Would drop {_show_entries(wheels)}.")
     else:
-        log.result(f"Dropped {_show_entries(log, wheels)}.")
-    _mention_uv_cache(log)
+        log.result(f"Dropped {_show_entries(wheels)}.")
+    _mention_uv_cache()
 
 
 # ======================================================================================
@@ -16925,12 +16880,11 @@ _BISECTION_FORMAT = Format[_Bisection]("bisection", 1, _Bisection)
 @contextlib.contextmanager
 def _scratch_worktree(tree: Tree, cache: Cache, offline: bool) -> Iterator[Tree]:
     """Yield a temporary worktree in the cache, of which the clone keeps no trace afterwards."""
-    log = tree.log
     name = SCRATCH_WORKTREE_PREFIX + short_hash(str(tree.git_dir))
     with Lock(tree.state_dir / "bisect.lock") as lock, cache.scratch() as folder:
-        lock.acquire(log, "this tree to bisect")
+        lock.acquire("this tree to bisect")
         with temporary_worktree(tree, folder / name, "HEAD"):
-            scratch = Tree.around(log, folder / name, offline, tree.git.settings_against_hooks())
+            scratch = Tree.around(folder / name, offline, tree.git.settings_against_hooks())
             try:
                 yield scratch
             finally:
@@ -16957,7 +16911,6 @@ class _BuildTester:
     def __init__(
         self, search: BuildSearch, options: Options, scratch: Tree, index_url: str | None, timeout: float | None
     ) -> None:
-        self.log = search.log
         self.timeout = timeout
         self.scratch = scratch
         self.index_url = index_url
@@ -16986,7 +16939,7 @@ class _BuildTester:
         if earlier and earlier.question == self._question:
             self._verdicts.update(earlier.verdicts)
             results = plural(len(self._verdicts), "earlier result")
-            self.log.say("Resuming", f"with {results}; --restart forgets them")
+            log.say("Resuming", f"with {results}; --restart forgets them")
 
     def forget(self) -> None:
         remove(self._path)
@@ -17003,30 +16956,30 @@ class _BuildTester:
             return self._verdicts[key]
         if steps_left is not None:
             subject += f" (about {plural(steps_left, 'step')} left after this)"
-        with self.log.step("Testing", subject):
+        with log.step("Testing", subject):
             try:
                 self._verdicts[key] = self._try(wheel, source)
             except (UnusableBuild, BadWheel, NotFound) as error:
                 # This is not remembered, as the cause may pass.
                 self.last_skip = error
                 self.last_output = indented(str(error))
-                self.log.say("Skipped", str(error).partition("\n")[0].rstrip(":"))
+                log.say("Skipped", str(error).partition("\n")[0].rstrip(":"))
                 return "skip"
         _BISECTION_FORMAT.write(self._path, _Bisection(self._question, self._verdicts))
         return self._verdicts[key]
 
     def _try(self, wheel: Wheel, source: str | None) -> _Verdict:
         try:
-            with self.log.quietly(), point_of_no_return:  # the scratch tree goes in any case
+            with log.quietly(), point_of_no_return:  # the scratch tree goes in any case
                 self._set_up(wheel, source)
         except ImportFailure as error:
             if not self.import_is_the_test:
                 raise
             self.last_output = indented(str(error))
-            self.log.say("Bad", "it does not import")
+            log.say("Bad", "it does not import")
             return "bad"
         if self.import_is_the_test:
-            self.log.say("Good", "it imports")
+            log.say("Good", "it imports")
             return "good"
         return self._run_command()
 
@@ -17046,16 +16999,14 @@ class _BuildTester:
             env[name] = os.pathsep.join(filter(None, [str(folder), os.environ.get(name)]))
         program, *arguments = self.options.child_command
         command = [shutil.which(program, path=env["PATH"]) or program, *arguments]
-        output = run_child(
-            self.log, command, env=env, timeout=self.timeout or FOREVER, own_group=True, log_arguments=False
-        )
+        output = run_child(command, env=env, timeout=self.timeout or FOREVER, own_group=True, log_arguments=False)
         verdict: _Verdict = "bad"
         if output.ok:
             verdict = "good"
         elif output.code == _SKIP_CODE:
             verdict = "skip"
         self.last_output = output.tail
-        self.log.say(verdict.capitalize(), output.ending)
+        log.say(verdict.capitalize(), output.ending)
         return verdict
 
     def expect(self, wheel: Wheel, expected: _Verdict) -> None:
@@ -17065,7 +17016,7 @@ class _BuildTester:
         if verdict == expected:
             return
         if expected == "bad" and isinstance(self.last_skip, ImportFailure):
-            self.log.say("Bisecting", f"the import itself, which fails in {wheel.version}")
+            log.say("Bisecting", f"the import itself, which fails in {wheel.version}")
             self.import_is_the_test = True
             return
         self.forget()
@@ -17250,7 +17201,6 @@ def _find_python_commit(tester: _BuildTester, wheel: Wheel, commits: Sequence[st
 
 
 def _report_finding(tree: Tree, boundary: _BisectRange, finding: _BisectResult, as_json: bool) -> None:
-    log = tree.log
     compare_url = f"{GITHUB}{tree.project.upstream}/compare/{boundary.good_commit}...{boundary.bad_commit}"
     if as_json:
         result = {
@@ -17428,7 +17378,6 @@ class _Remotes:
     """Reads refs and files from remote repositories: in parallel, and each thing once."""
 
     def __init__(self, here: Git, folder: Path) -> None:
-        self._log = here.log
         self._folder = folder
         self._settings = [*here.transport_settings(), ("fetch.negotiationAlgorithm", "noop")]
         self._tasks: dict[tuple[str, str], Task[Any]] = {}
@@ -17439,7 +17388,7 @@ class _Remotes:
         with self._mutex:
             if key not in self._tasks:
                 folder = self._folder / str(len(self._tasks))
-                git = Git.in_new_repository(self._log, folder, url, self._settings)
+                git = Git.in_new_repository(folder, url, self._settings)
                 self._tasks[key] = Task(partial(work, git))
         result: T = self._tasks[key].result()
         return result
@@ -17582,7 +17531,7 @@ def _pin_therock(git: Git, options: _ManifestOptions) -> PinnedSource:
     def from_checkout(what: str, question: Sequence[str], fallback: str = "unknown") -> str:
         answer = git.ask(*question)
         if answer is None:
-            git.log.warn(f"cannot tell TheRock's {what} from {git.folder}; writing {fallback} (see --therock-{what})")
+            log.warn(f"cannot tell TheRock's {what} from {git.folder}; writing {fallback} (see --therock-{what})")
         return answer or fallback
 
     if options.therock_repo:
@@ -17593,7 +17542,7 @@ def _pin_therock(git: Git, options: _ManifestOptions) -> PinnedSource:
     records_checkout = not (options.therock_repo and options.therock_commit and options.therock_branch)
     root = git.ask("rev-parse", "--show-toplevel")
     if records_checkout and root and not _is_therock(git, Path(root)):
-        git.log.warn(f"{root} is not a checkout of TheRock, but is recorded as one; see --therock-commit")
+        log.warn(f"{root} is not a checkout of TheRock, but is recorded as one; see --therock-commit")
     return PinnedSource(
         repository=repository,
         commit=options.therock_commit or from_checkout("commit", ["rev-parse", "--verify", "HEAD"]),
@@ -17698,9 +17647,8 @@ def _write_all_or_none(files: Mapping[Path, str]) -> None:
     "--rocm-version 7.10.0 --manifest-dir manifests",
 )
 def _write_manifests(invocation: Invocation, **flags: Any) -> None:
-    log = invocation.log
     options = _ManifestOptions(**flags)
-    git = Git(log, invocation.start_folder())
+    git = Git(invocation.start_folder())
     invocation.open_log(Cache.home())
     _check_manifest_output(options)
     platform = options.platform or HOST.name.lower()
@@ -17857,7 +17805,7 @@ class _Bug(Error):
     exit_code = 3
 
 
-def _report(log: Log, exception: BaseException) -> int:
+def _report(exception: BaseException) -> int:
     """Say what went wrong, and choose the exit code."""
     import traceback
 
@@ -17910,14 +17858,14 @@ def _set_error_handler(stream: io.TextIOWrapper, errors: str | None) -> None:
         stream.reconfigure(errors=errors)
 
 
-def _run_command(log: Log, argv: Sequence[str], owns_process: bool) -> int:
+def _run_command(argv: Sequence[str], owns_process: bool) -> int:
     try:
         options = _parse_arguments(argv)
     except SystemExit:
         return 0
     log.set_verbosity(options.verbose, options.quiet)
     log.keep_out_of_files(options.child_command[1:])
-    invocation = Invocation(log, options, argv, owns_process)
+    invocation = Invocation(options, argv, owns_process)
     invocation.start_folder()
     try:
         return COMMANDS[options.command].run(invocation, **options.own) or 0
@@ -17928,6 +17876,7 @@ def _run_command(log: Log, argv: Sequence[str], owns_process: bool) -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line (default: this process's), and return its exit code."""
+    global log
     owns_process = argv is None
     if argv is None:
         argv = sys.argv[1:]
@@ -17937,10 +17886,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     with _tuned_interpreter():
         try:
             with on_signals(raise_interrupt), point_of_no_return, borrowing_from_pip():
-                return _run_command(log, argv, owns_process)
+                return _run_command(argv, owns_process)
         except (Exception, KeyboardInterrupt) as error:
             with uninterrupted():
-                return _report(log, error)
+                return _report(error)
         finally:
             stop_children()
             log.close()

@@ -53,7 +53,7 @@ def test_a_mistake_is_a_usage_error_with_a_hint(capsys, line, words):
 
 
 def test_a_bug_has_its_own_exit_code_and_a_redacted_traceback(capsys):
-    assert nightly._report(nightly.Log(), KeyError("https://me:hunter2@host/")) == 3
+    assert nightly._report(KeyError("https://me:hunter2@host/")) == 3
     assert "KeyError: 'https://****@host/'" in capsys.readouterr().err
 
 

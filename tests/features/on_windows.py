@@ -7,7 +7,6 @@ from pathlib import Path
 import nightly
 
 HERE = Path.cwd()
-LOG = nightly.Log()
 
 
 def long_paths_are_linked_walked_and_removed():
@@ -28,15 +27,13 @@ def a_lock_has_one_holder():
 
 
 def a_child_may_print_in_any_code_page():
-    output = nightly.run_child(
-        LOG, [sys.executable, "-c", r"import os; os.write(1, b'12 \xb5s'); os.write(2, b'\xfc')"]
-    )
+    output = nightly.run_child([sys.executable, "-c", r"import os; os.write(1, b'12 \xb5s'); os.write(2, b'\xfc')"])
     assert nightly.encode_exactly(output.text) == b"12 \xb5s"
     assert "12 " in output.tail
 
 
 def a_terminated_child_is_known_to_have_left_its_locks():
-    output = nightly.run_child(LOG, [sys.executable, "-c", "import time; time.sleep(60)"], timeout=0.5)
+    output = nightly.run_child([sys.executable, "-c", "import time; time.sleep(60)"], timeout=0.5)
     assert (output.code, len(nightly.killed_children)) == (None, 1)
 
 
@@ -50,7 +47,7 @@ def a_share_keeps_its_server():
     (share / "cpu/torch").mkdir(parents=True)
     (share / "cpu/torch/index.html").write_text('<a href="../torch-1.0-py3-none-any.whl">')
     (share / "cpu/torch-1.0-py3-none-any.whl").write_text("wheel")
-    http = nightly.Http(LOG, nightly.PipSettings({}), offline=False)
+    http = nightly.Http(nightly.PipSettings({}), offline=False)
     (link,) = http.links(nightly.as_url(str(share)), "cpu", "torch")
     assert nightly.path_of(link) == share / "cpu/torch-1.0-py3-none-any.whl"
     with http.open(link) as response:

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from nightly import Hardware, Log, Variant
+from nightly import Hardware, Variant
 from standins.world import write
 
 pytestmark = pytest.mark.linux
@@ -61,7 +61,7 @@ def card(address, vendor="0x8086", kind="0x030000"):
 def test_driver_files(tmp_path, monkeypatch, files, found):
     monkeypatch.setenv("PATH", str(tmp_path))
     write(tmp_path, files)
-    assert Hardware.detect(Log(), tmp_path)._replace(is_arm=False) == found
+    assert Hardware.detect(tmp_path)._replace(is_arm=False) == found
 
 
 def test_wsl_keeps_nvidia_smi_off_the_path(tmp_path, monkeypatch):
@@ -69,7 +69,7 @@ def test_wsl_keeps_nvidia_smi_off_the_path(tmp_path, monkeypatch):
     (tmp_path / "wsl/nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr("nightly._WSL_PROGRAMS", str(tmp_path / "wsl"))
-    assert Hardware.detect(Log(), tmp_path)[:2] == ("591.86", ("8.9",))
+    assert Hardware.detect(tmp_path)[:2] == ("591.86", ("8.9",))
 
 
 @pytest.mark.parametrize(("name", "is_served"), [("cu126", False), ("cu130", False), ("cu132", True)])

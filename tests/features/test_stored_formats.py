@@ -43,7 +43,7 @@ def test_a_receipt_of_format_2():
 
 def test_a_journal_of_format_2(clone):
     folder = shutil.copytree(SAMPLES / "2/journal", clone / ".git/nightly/journal")
-    nightly.upgrade_journal(nightly.Tree.around(nightly.Log(), clone.path))
+    nightly.upgrade_journal(nightly.Tree.around(clone.path))
     venv, packages, files, work, head, exclude = map(nightly._STEP_FORMAT.read, sorted(folder.glob("0*.json")))
     assert (venv.base, packages.dists, files.set_aside) == ("venv", ("dep-3.0.dist-info",), ("torch/version.py",))
     assert (work.before, work.stash, head.after) == (("work", "a" * 40), "e" * 40, (None, "b" * 40))

@@ -25,7 +25,7 @@ def mirror(tmp_path):
     pages = {f"{name}/torch/index.html": page([wheel_name(last, name)]) for name, last in LAST_DAYS.items()}
     # cu150 is listed, with no torch yet.
     write(tmp_path, pages | {"index.html": page(f"{name}/" for name in [*LAST_DAYS, "cu150", "sympy"])})
-    http = nightly.Http(nightly.Log(), nightly.PipSettings({}), offline=False)
+    http = nightly.Http(nightly.PipSettings({}), offline=False)
     return nightly.Mirror(http, tmp_path.as_uri(), "torch")
 
 
@@ -45,7 +45,7 @@ def mirror(tmp_path):
 )
 def test_variants_are_discovered(mirror, capsys, family, text, variant):
     asked_for = nightly._variant_argument(family, "1.0", text)
-    assert str(nightly._highest_variant(nightly.Log(), mirror, PYTHON, asked_for)) == variant
+    assert str(nightly._highest_variant(mirror, PYTHON, asked_for)) == variant
     assert "warning" not in capsys.readouterr().err
 
 
@@ -57,7 +57,7 @@ def test_what_is_no_cuda_version(text):
 
 def test_a_variant_for_another_python_is_passed_over_with_a_warning(mirror, tmp_path, capsys):
     write(tmp_path, {"cu130/torch/index.html": page([wheel_name(19, "cu130", "cp39-cp39-linux")])})
-    assert str(nightly._highest_variant(nightly.Log(), mirror, PYTHON, Variant("cuda"))) == "cu126"
+    assert str(nightly._highest_variant(mirror, PYTHON, Variant("cuda"))) == "cu126"
     assert "cu130 has no wheel for this Python and platform; taking cu126" in capsys.readouterr().err
 
 
