@@ -165,6 +165,15 @@ class UncommittedWork(Error):
     kind = "uncommitted-work"
 
 
+@contextlib.contextmanager
+def explaining_os_errors(cause: str, remedy: str) -> Iterator[None]:
+    """Turn an OSError into an Error whose cause ends in the system's reason."""
+    try:
+        yield
+    except OSError as error:
+        raise Error(f"{cause}: {error.strerror}", remedy) from None
+
+
 def _program_name() -> str:
     """Return what the user types to run us: `nightly` once installed, else the file's name."""
     if Path(sys.argv[0]).name in ("nightly", "nightly.exe"):
@@ -613,7 +622,7 @@ def read_text(path: Path) -> str:
 
 
 def write_atomically(path: Path, text: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
+    make_parent(path)
     temporary = path.with_name(f"{path.name}.{os.getpid()}.tmp")
     try:
         temporary.write_bytes(encode_exactly(text))
@@ -622,13 +631,17 @@ def write_atomically(path: Path, text: str) -> None:
         temporary.unlink(missing_ok=True)
 
 
-def make_parent(path: str) -> None:
-    os.makedirs(os.path.dirname(path), exist_ok=True)
+def make_folder(folder: str | Path) -> None:
+    os.makedirs(folder, exist_ok=True)
+
+
+def make_parent(path: str | Path) -> None:
+    make_folder(os.path.dirname(path) or ".")
 
 
 def make_ignored_folder(folder: Path) -> None:
     """Make a folder that git does not see."""
-    folder.mkdir(parents=True, exist_ok=True)
+    make_folder(folder)
     gitignore = folder / ".gitignore"
     if not gitignore.exists():
         write_atomically(gitignore, f"{MADE_BY_US}\n*\n")
@@ -903,9 +916,9 @@ def remember_given_secrets(argv: Sequence[str]) -> None:
             remember_secret(value)
 
 
-def _mask_known_secrets(text: str) -> str:
-    for secret in sorted(_known_secrets, key=len, reverse=True):
-        text = text.replace(secret, _MASK)
+def _mask_words(words: Iterable[str], text: str) -> str:
+    for word in sorted(words, key=len, reverse=True):
+        text = text.replace(word, _MASK)
     return text
 
 
@@ -940,10 +953,6 @@ def public_url(url: str) -> str:
 
 # ---- The console and the log ---------------------------------------------------------
 
-_QUIET = -1
-_NORMAL = 0
-_VERBOSE = 1
-
 _RED = "1;31"
 _GREEN = "1;32"
 _YELLOW = "1;33"
@@ -973,7 +982,7 @@ def is_terminal(stream: IO[str] | None) -> bool:
 
 def printable(text: str) -> str:
     """Return the text redacted, and without the control codes that a child or a server may have sent."""
-    return redact(_mask_known_secrets(_CONTROL_CODE.sub("", text)))
+    return redact(_mask_words(_known_secrets, _CONTROL_CODE.sub("", text)))
 
 
 class _Console:
@@ -1028,7 +1037,8 @@ class Log:
     """The console and the run's log folder. Whatever leaves the program passes through here."""
 
     def __init__(self) -> None:
-        self.verbosity = _NORMAL
+        self.is_verbose = False
+        self.is_quiet = False
         self.wants_json = False  # for a failure too
         self.console = _Console()
         self.folder: Path | None = None
@@ -1042,18 +1052,10 @@ class Log:
     def keep_out_of_files(self, arguments: Sequence[str]) -> None:
         """Hide the arguments of a user's command in log files. Any may be a secret, and the command may print it."""
         words = {*arguments, *(word.partition("=")[2] for word in arguments)}
-        self._private_words = sorted((word for word in words if len(word) >= _SHORTEST_SECRET), key=len, reverse=True)
+        self._private_words = [word for word in words if len(word) >= _SHORTEST_SECRET]
 
     def _for_file(self, text: str) -> str:
-        for word in self._private_words:
-            text = text.replace(word, _MASK)
-        return printable(text)
-
-    def set_verbosity(self, verbose: bool, quiet: bool) -> None:
-        if verbose:
-            self.verbosity = _VERBOSE
-        elif quiet:
-            self.verbosity = _QUIET
+        return printable(_mask_words(self._private_words, text))
 
     def open(self, parent: Path, argv: Sequence[str], header: Iterable[str]) -> None:
         """Start the log folder, with all that was recorded so far, and delete the oldest ones."""
@@ -1083,9 +1085,8 @@ class Log:
     def close(self) -> None:
         self.console.clear_progress()
         with self._mutex, contextlib.suppress(OSError):
-            file = self._file
-            self._file = None
-            if file:
+            if file := self._file:
+                self._file = None
                 file.close()
 
     def _record(self, text: str) -> None:
@@ -1110,12 +1111,12 @@ class Log:
 
     def debug(self, text: str) -> None:
         self._record(text)
-        if self.verbosity == _VERBOSE:
+        if self.is_verbose:
             self.console.write(printable(text))
 
     def say(self, verb: str, text: str) -> None:
         self._record(f"{verb} {text}")
-        if self.verbosity != _QUIET:
+        if not self.is_quiet:
             label = self.console.coloured(f"{verb:>{_LABEL_WIDTH}} ", _GREEN)
             self.console.write(label + printable(text))
 
@@ -1138,7 +1139,7 @@ class Log:
         # Results hold no secret by value, and a password may be spelled like a part of a path.
         print(redact(_CONTROL_CODE.sub("", text)), flush=True)
 
-    def table(self, rows: Iterable[tuple[str, str]]) -> None:
+    def table(self, rows: Iterable[Row]) -> None:
         for label, text in rows:
             self.result(f"{label:>{_LABEL_WIDTH}} {text}")
 
@@ -1149,7 +1150,7 @@ class Log:
     @contextlib.contextmanager
     def step(self, verb: str, text: str) -> Iterator[None]:
         """Announce and time a step. Under GitHub Actions, its output folds."""
-        folds = self.on_github and self.verbosity != _QUIET
+        folds = self.on_github and not self.is_quiet
         if folds:
             self.console.write(printable(f"::group::{verb} {text}"))
         self.say(verb, text)
@@ -1175,13 +1176,12 @@ class Log:
     @contextlib.contextmanager
     def quietly(self) -> Iterator[None]:
         """Keep the steps off the console, unless the user asked for everything."""
-        before = self.verbosity
-        if before == _NORMAL:
-            self.verbosity = _QUIET
+        before = self.is_quiet
+        self.is_quiet = not self.is_verbose
         try:
             yield
         finally:
-            self.verbosity = before
+            self.is_quiet = before
 
     def write_step_outputs(self, outputs: Mapping[str, str]) -> None:
         """Pass values on to the later steps of a GitHub Actions job."""
@@ -1217,7 +1217,7 @@ class Meter:
         now = time.monotonic()
         console = log.console
         if console.is_live:
-            if now - console.progress_shown_at >= pause and log.verbosity != _QUIET:
+            if now - console.progress_shown_at >= pause and not log.is_quiet:
                 console.show_progress(f"{'':{_LABEL_WIDTH}} {bar}{text}")
         elif now - self._last_said >= _PROGRESS_LINE_EVERY and news != self._last_news:
             log.say(self.verb, text)
@@ -1293,7 +1293,7 @@ class Lock:
     """A lock between processes. The system releases it when its holder dies."""
 
     def __init__(self, path: Path) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        make_parent(path)
         self._file = path.open("ab")
 
     @property
@@ -1384,6 +1384,7 @@ point_of_no_return = contextlib.ExitStack()
 
 # Git sets these for its hooks. They would point our children at the wrong repository.
 _HOOK_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
+Variables = Mapping[str, str | None]  # changes to our environment; None removes a variable
 _running_children: set[subprocess.Popen[bytes]] = set()
 
 
@@ -1420,7 +1421,7 @@ def run_child(
     argv: Sequence[str | Path],
     *,
     cwd: Path | None = None,
-    env: Mapping[str, str | None] | None = None,
+    env: Variables | None = None,
     stdin: bytes = b"",
     timeout: float = 3600,
     log_output: bool = True,
@@ -1434,6 +1435,7 @@ def run_child(
     words = [str(word) for word in argv]
     if log_arguments:
         log.debug(f"$ {redacted_command(words)}")
+    environment = {**os.environ, **dict.fromkeys(_HOOK_VARIABLES), **(env or {})}
     descriptors = []
     if HOST is not WINDOWS:
         descriptors = [lock.descriptor for lock in inherit]
@@ -1442,22 +1444,17 @@ def run_child(
         input_file, output_file, error_file = [stack.enter_context(tempfile.TemporaryFile()) for _ in range(3)]
         input_file.write(stdin)
         input_file.seek(0)
-        try:
+        with explaining_os_errors(f"cannot run {words[0]}", "Check that it is installed and on PATH."):
             child = subprocess.Popen(
                 words,
                 cwd=cwd,
-                env=_child_environment(env or {}),
+                env={name: value for name, value in environment.items() if value is not None},
                 stdin=input_file,
                 stdout=output_file,
                 stderr=error_file,
                 pass_fds=descriptors,
                 start_new_session=own_group,
             )
-        except OSError as error:
-            raise Error(
-                f"cannot run {words[0]}: {error.strerror}",
-                "Check that it is installed and on PATH.",
-            ) from None
         deadline = time.monotonic() + timeout
 
         def may_go_on() -> bool:
@@ -1474,7 +1471,14 @@ def run_child(
     if code is None and time.monotonic() > deadline:
         errors += f"\ntimed out after {timeout:g} s"
     output = Output(code, data, errors)
-    _log_child_output(output, log_output)
+    lines = [f"({len(data):,} bytes)"]
+    if log_output:
+        lines = output.text.splitlines()
+    lines += errors.splitlines()
+    if code:
+        lines.append(f"exit {code}")
+    if lines:
+        log.debug("\n".join(f"  | {line}" for line in lines))
     return output
 
 
@@ -1487,12 +1491,6 @@ def _last_line_of(file: IO[bytes]) -> str:
     if start:
         lines = lines[1:]
     return first(line.strip() for line in reversed(lines) if line.strip()) or ""
-
-
-def _child_environment(changes: Mapping[str, str | None]) -> dict[str, str]:
-    """Return our environment with those changes, and without git's hook variables. None removes a variable."""
-    environment = {**os.environ, **dict.fromkeys(_HOOK_VARIABLES), **changes}
-    return {name: value for name, value in environment.items() if value is not None}
 
 
 def _wait_for_child(child: subprocess.Popen[bytes], may_go_on: Callable[[], bool], own_group: bool) -> int | None:
@@ -1515,18 +1513,6 @@ def _wait_for_child(child: subprocess.Popen[bytes], may_go_on: Callable[[], bool
             child.kill()
             waiting.wait(5)
         _running_children.discard(child)
-
-
-def _log_child_output(output: Output, in_full: bool) -> None:
-    if in_full:
-        lines = output.text.splitlines()
-    else:
-        lines = [f"({len(output.data):,} bytes)"]
-    lines += output.errors.splitlines()
-    if output.code:
-        lines.append(f"exit {output.code}")
-    if lines:
-        log.debug("\n".join(f"  | {line}" for line in lines))
 
 
 def stop_children() -> None:
@@ -1943,7 +1929,7 @@ def configure(folder, pattern):
         text = re.sub(r"#cmakedefine01 (\w+)", r"#define \1 @\1@", template.read_text())
         text = re.sub(rf"#cmakedefine (?=({'|'.join(settings)})\b)", "#define ", text)
         text = re.sub(r"#cmakedefine .*", "", text)
-        header.parent.mkdir(parents=True, exist_ok=True)
+        make_parent(header)
         header.write_text(re.sub(r"(?:@|\$\{)(\w+)[@}]", lambda name: settings.get(name[1], "0"), text))
 
 for project in pathlib.Path("third_party/ideep/mkl-dnn").glob("CMakeLists.txt"):
@@ -2308,33 +2294,22 @@ def time_between(version: str, other: str) -> timedelta:
     return abs(one_day - other_day)
 
 
-class _VersionOrder(NamedTuple):
-    """Sorts versions by age."""
-
-    public: Version | None
-    built: date
-    local: tuple[int, ...]  # as numbers: as text, rocm10 is below rocm7
+def version_order(version: str) -> tuple[Any, ...]:
+    """Return a key that sorts versions by age. The local part counts as numbers: as text, rocm10 is below rocm7."""
+    return parse_version(public_part(version)), date_of(version) or date.min, numbers_in(local_part(version))
 
 
-def version_order(version: str) -> _VersionOrder:
-    return _VersionOrder(
-        public=parse_version(public_part(version)),
-        built=date_of(version) or date.min,
-        local=numbers_in(local_part(version)),
-    )
-
-
-def build_order(version: str) -> tuple[date, _VersionOrder]:
+def build_order(version: str) -> tuple[date, Any]:
     """Return a key that sorts nightlies by date, since their versions can go down, or belong to several series."""
-    order = version_order(version)
-    return order.built, order
+    return date_of(version) or date.min, version_order(version)
 
 
 def newest_first(versions: Collection[str]) -> list[str]:
     """Sort versions newest first: by build date if all have one, and else by version."""
+    order = version_order
     if all(map(date_of, versions)):
-        return sorted(versions, key=build_order, reverse=True)
-    return sorted(versions, key=version_order, reverse=True)
+        order = build_order
+    return sorted(versions, key=order, reverse=True)
 
 
 def series_of(version: str) -> tuple[int, ...]:
@@ -2629,15 +2604,12 @@ class Format(Generic[T]):
         self.version = version
         self.record = record
 
-    def encode(self, value: T) -> Json:
-        return checked(encode(value), dict)
-
     def decode(self, content: Json) -> T:
         value: T = decode(content, self.record)
         return value
 
     def dump(self, value: T) -> str:
-        return json.dumps({"format": self.version, **self.encode(value)})
+        return json.dumps({"format": self.version, **encode(value)})
 
     def write(self, path: Path, value: T) -> None:
         write_atomically(path, self.dump(value))
@@ -2930,20 +2902,19 @@ class Receipt(NamedTuple):
         return self.build or self.cleaned
 
     @property
+    def changes(self) -> Iterator[PastChange]:
+        return filter(None, (self.previous, self.before_hooks))
+
+    @property
     def replaced_packages(self) -> list[str]:
         """The folders in the venv that hold what the last changes replaced."""
-        changes = filter(None, (self.previous, self.before_hooks))
-        return [change.replaced_packages for change in changes if change.replaced_packages]
+        return [change.replaced_packages for change in self.changes if change.replaced_packages]
 
     @property
     def builds(self) -> list[Build]:
         """The build in place, and those that a hook or `rollback` returns to."""
-        builds = []
-        if self.build:
-            builds.append(self.build)
-        for change in filter(None, (self.previous, self.before_hooks)):
-            builds.append(change.build)
-        return builds
+        builds = [self.build, *(change.build for change in self.changes)]
+        return list(filter(None, builds))
 
     @property
     def builds_with_commits(self) -> list[Build]:
@@ -3018,7 +2989,7 @@ def manifest_text(sources: Mapping[str, PinnedSource]) -> str:
 # Only a `Fetcher` downloads one.
 #
 #   The network                `PipSettings`; `Http`, with retries, proxies and logins; index pages, `Mirror`
-#   The cache                  `Fetcher` downloads, resumes and unpacks a wheel into an `Entry` of the `Cache`
+#   The cache                  `Fetcher` downloads, resumes and unpacks a wheel into an `Entry` of the `CACHE`
 
 # ======================================================================================
 # The network
@@ -3159,10 +3130,7 @@ def _read_pip_config(path: Path) -> dict[str, dict[str, str]]:
             f"pip's settings in {path} are not valid ({type(error).__name__})",
             "Correct that file. `pip config list` names the line that is wrong.",
         ) from None
-    sections = {}
-    for section in parser.sections():
-        sections[section] = {canonical(key).lstrip("-"): value for key, value in parser.items(section)}
-    return sections
+    return {name: {canonical(key).lstrip("-"): value for key, value in parser[name].items()} for name in parser}
 
 
 class PipSettings(NamedTuple):
@@ -3172,22 +3140,18 @@ class PipSettings(NamedTuple):
 
     @staticmethod
     def for_venv(venv: Path) -> PipSettings:
-        general: dict[str, str] = {}
-        install: dict[str, str] = {}
-        for path in _pip_config_files(venv):
-            sections = _read_pip_config(path)
-            general.update(sections.get("global", {}))
-            install.update(sections.get("install", {}))
-        variables = {}
-        for name, value in os.environ.items():
-            if name.startswith("PIP_"):
-                variables[canonical(name.removeprefix("PIP_"))] = value
-        values = {}
-        for layer in (general, install, variables):
-            for key, value in layer.items():
-                if value.strip():
-                    values[key] = value.strip()
-                    remember_logins_in(value)
+        files = list(map(_read_pip_config, _pip_config_files(venv)))
+        layers = [
+            {key: value for file in files for key, value in file.get("global", {}).items()},
+            {key: value for file in files for key, value in file.get("install", {}).items()},
+            {
+                canonical(name.removeprefix("PIP_")): value
+                for name, value in os.environ.items()
+                if name.startswith("PIP_")
+            },
+        ]
+        values = {key: value.strip() for layer in layers for key, value in layer.items() if value.strip()}
+        remember_logins_in(" ".join(values.values()))
         return PipSettings(values)
 
     def get(self, key: str) -> str | None:
@@ -3236,11 +3200,8 @@ def _parse_netrc(text: str) -> dict[str, str]:
     except netrc.NetrcParseError:
         # The error's text is left out: it may quote a password.
         raise ValueError("it is not a valid netrc file") from None
-    logins = {}
-    for host, (user, _, password) in parser.hosts.items():
-        if host != "default":
-            logins[host.lower()] = f"{user}:{password or ''}"
-    return logins
+    hosts = without_keys(parser.hosts, ["default"])
+    return {host.lower(): f"{user}:{password or ''}" for host, (user, _, password) in hosts.items()}
 
 
 class _Credentials:
@@ -3288,73 +3249,36 @@ class _Credentials:
         return f"Basic {encoded}"
 
 
-class _TlsSettings:
-    """Trusts the servers that pip trusts."""
+def _tls_context(settings: PipSettings, checks_server: bool) -> SSLContext:
+    """Return a context that trusts what pip trusts: the system's roots, certifi's and the user's bundles.
 
-    def __init__(self, settings: PipSettings) -> None:
-        self.settings = settings
+    python.org's Python for macOS has no roots of its own, and takes the keychain's.
+    """
+    import ssl
 
-    def _configured(self, context: SSLContext) -> SSLContext:
-        import ssl
-
-        # From 3.13 on, Python refuses some companies' authorities that pip accepts.
-        context.verify_flags &= ~ssl.VERIFY_X509_STRICT
-        for bundle in self.settings.ca_bundles():
-            try:
-                if os.path.isdir(bundle):
-                    context.load_verify_locations(capath=bundle)
-                else:
-                    context.load_verify_locations(cafile=bundle)
-            except OSError as error:
-                raise Error(
-                    f"cannot load the CA bundle {bundle}: {error}",
-                    "Correct pip's `cert`, REQUESTS_CA_BUNDLE or CURL_CA_BUNDLE.",
-                ) from None
-        if certificate := self.settings.client_certificate:
-            try:
-                context.load_cert_chain(certificate)
-            except OSError as error:
-                raise Error(
-                    f"cannot load the certificate {certificate}: {error}",
-                    "Correct it with `pip config set global.client-cert PATH`.",
-                ) from None
-        return context
-
-    @cached_property
-    def _checking(self) -> SSLContext:
-        import ssl
-
-        return self._configured(ssl.create_default_context())
-
-    @cached_property
-    def _unchecking(self) -> SSLContext:
-        import ssl
-
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context = ssl.create_default_context()
+    if HOST is MACOS:
+        with contextlib.suppress(Error):
+            context = import_or_borrow("truststore").SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    with contextlib.suppress(Error, OSError):
+        context.load_verify_locations(import_or_borrow("certifi").where())
+    if not checks_server:
         context.check_hostname = False
         context.verify_mode = ssl.CERT_NONE
-        return self._configured(context)
-
-    def context_for(self, url: str) -> SSLContext:
-        parts = urlsplit(url)
-        trusted_hosts = {host.lower() for host in self.settings.words("trusted-host")}
-        if trusted_hosts & {parts.hostname, f"{parts.hostname}:{parts.port or 443}"}:
-            return self._unchecking
-        return self._checking
-
-    def add_pips_roots(self) -> None:
-        """Trust the root certificates that pip trusts: certifi's and, on macOS, the keychain's.
-
-        python.org's Python for macOS has none of its own.
-        """
-        import ssl
-
-        if HOST is MACOS:
-            with contextlib.suppress(Error):
-                truststore = import_or_borrow("truststore")
-                self._checking = self._configured(truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
-        with contextlib.suppress(Error, OSError):
-            self._checking.load_verify_locations(cafile=import_or_borrow("certifi").where())
+    # From 3.13 on, Python refuses some companies' authorities that pip accepts.
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    for bundle in settings.ca_bundles():
+        remedy = "Correct pip's `cert`, REQUESTS_CA_BUNDLE or CURL_CA_BUNDLE."
+        with explaining_os_errors(f"cannot load the CA bundle {bundle}", remedy):
+            if os.path.isdir(bundle):
+                context.load_verify_locations(capath=bundle)
+            else:
+                context.load_verify_locations(cafile=bundle)
+    if certificate := settings.client_certificate:
+        remedy = "Correct it with `pip config set global.client-cert PATH`."
+        with explaining_os_errors(f"cannot load the certificate {certificate}", remedy):
+            context.load_cert_chain(certificate)
+    return context
 
 
 # ---- HTTP ----------------------------------------------------------------------------
@@ -3376,22 +3300,15 @@ class HttpError(Error):
 
     kind = "network"
 
-    def __init__(
-        self,
-        cause: str,
-        remedy: str,
-        *,
-        status: int | None = None,
-        retry_after: float | None = None,
-    ) -> None:
-        super().__init__(cause, remedy)
-        self.status = status
-        self.is_unreachable = False  # no connection came about
-        self.retry_after = retry_after  # in seconds; None if another try would not help
+    status: int | None = None
+    retry_after: float | None = None  # in seconds; None if another try would not help
+    is_unreachable = False  # no connection came about
 
 
 class NotFound(HttpError):
     """There is no such file."""
+
+    status = 404
 
 
 def _requested_pause(response: HTTPResponse) -> float:
@@ -3409,19 +3326,19 @@ def _error_for_status(url: str, response: HTTPResponse) -> HttpError:
     status = response.status
     cause = f"{url} answered {status} {response.reason}"
     if status in (404, 410) or (status == 403 and _S3_MISSING.search(response.read(4096))):
-        remedy = "The file is not there. Check the URL, or choose another build."
-        return NotFound(cause, remedy, status=status)
-    if status in (401, 403, 407):
+        error: HttpError = NotFound(cause, "The file is not there. Check the URL, or choose another build.")
+    elif status in (401, 403, 407):
         remedy = "Access is not allowed. Check the credentials in the URL or in your netrc, and your proxy."
-        return HttpError(cause, remedy, status=status)
-    if status < 500 and status not in (408, 429):
-        return HttpError(cause, "Check the URL.", status=status)
-    pause = _requested_pause(response)
-    if pause > _LONGEST_PAUSE:
-        remedy = f"The server asks for a pause: try again in {pause:.0f} s."
-        return HttpError(cause, remedy, status=status)
-    remedy = "Try again later, or work from the cache with --offline."
-    return HttpError(cause, remedy, status=status, retry_after=pause)
+        error = HttpError(cause, remedy)
+    elif status < 500 and status not in (408, 429):
+        error = HttpError(cause, "Check the URL.")
+    elif (pause := _requested_pause(response)) > _LONGEST_PAUSE:
+        error = HttpError(cause, f"The server asks for a pause: try again in {pause:.0f} s.")
+    else:
+        error = HttpError(cause, "Try again later, or work from the cache with --offline.")
+        error.retry_after = pause
+    error.status = status
+    return error
 
 
 def _error_for_exception(url: str, error: Exception) -> HttpError:
@@ -3436,11 +3353,10 @@ def _error_for_exception(url: str, error: Exception) -> HttpError:
     if isinstance(reason, ssl.SSLCertVerificationError):
         return HttpError(cause, "Name your CA bundle in SSL_CERT_FILE, or in pip's `cert` setting.")
     if isinstance(reason, NO_SUCH_FILE):
-        return NotFound(cause, "Check the path.", status=404)
-    remedy = "Check the URL, your connection and your proxy, or work from the cache with --offline."
-    if isinstance(reason, ValueError):
-        return HttpError(cause, remedy)
-    failure = HttpError(cause, remedy, retry_after=0)
+        return NotFound(cause, "Check the path.")
+    failure = HttpError(cause, "Check the URL, your connection and your proxy, or work from the cache with --offline.")
+    if not isinstance(reason, ValueError):
+        failure.retry_after = 0
     failure.is_unreachable = isinstance(error, URLError) and not isinstance(reason, ConnectionResetError)
     return failure
 
@@ -3452,7 +3368,7 @@ def network_errors(url: str) -> Iterator[None]:
 
     try:
         yield
-    except (OSError, HTTPException, ValueError, OverflowError) as error:
+    except (OSError, HTTPException, ValueError, OverflowError, EOFError, zlib.error) as error:
         raise _error_for_exception(url, error) from None
 
 
@@ -3529,14 +3445,10 @@ def _gunzipped(url: str, body: bytes) -> bytes:
     """Decompress a page if it is gzipped, as some proxies send it although we do not ask for that."""
     if not body.startswith(_GZIP_MARK):
         return body
-    inflater = zlib.decompressobj(zlib.MAX_WBITS + 16)
-    try:
-        text = inflater.decompress(body, _PAGE_LIMIT + 1)
-    except zlib.error as error:
-        raise ConnectionError(f"the page is damaged: {error}") from None
+    import gzip
+
+    text = gzip.GzipFile(fileobj=io.BytesIO(body)).read(_PAGE_LIMIT + 1)
     require_size(url, len(text), _PAGE_LIMIT)
-    if not inflater.eof:
-        raise ConnectionError("the page was cut short")
     return text
 
 
@@ -3553,7 +3465,7 @@ class Http:
         self.offline = offline
         self.timeout = network_timeout()
         self.credentials = _Credentials()
-        self.trust = _TlsSettings(settings)
+        self._tls_context = cache(partial(_tls_context, settings))
         self._hosts_read: set[str] = set()
 
     def _proxy_for(self, url: str) -> str | None:
@@ -3584,13 +3496,15 @@ class Http:
         opener = request.OpenerDirector()
         opener.add_handler(request.FileHandler())
         opener.add_handler(request.UnknownHandler())
-        scheme = urlsplit(url).scheme
+        parts = urlsplit(url)
         proxy = self._proxy_for(url)
         if proxy:
-            opener.add_handler(request.ProxyHandler({scheme: proxy}))
+            opener.add_handler(request.ProxyHandler({parts.scheme: proxy}))
         tls = None
-        if scheme == "https" or (proxy and proxy.startswith("https:")):  # loading the certificates is slow
-            tls = self.trust.context_for(url)
+        if parts.scheme == "https" or (proxy and proxy.startswith("https:")):  # loading the certificates is slow
+            trusted_hosts = map(str.lower, self.settings.words("trusted-host"))
+            names = {parts.hostname, f"{parts.hostname}:{parts.port or 443}"}
+            tls = self._tls_context(checks_server=names.isdisjoint(trusted_hosts))
         opener.add_handler(_paced_handler(self.timeout, tls))
         return opener
 
@@ -3608,26 +3522,14 @@ class Http:
         log.debug(f"GET {url} {headers.get('Range', '')} -> {response.status}")
         return response
 
-    def _trusting_request(self, url: str, headers: Mapping[str, str]) -> HTTPResponse:
-        import ssl
-        from urllib.error import URLError
-
-        try:
-            return self._request(url, headers)
-        except URLError as error:
-            if not isinstance(error.reason, ssl.SSLCertVerificationError):
-                raise
-        self.trust.add_pips_roots()
-        return self._request(url, headers)
-
-    def open(self, url: str, headers: Mapping[str, str] | None = None) -> HTTPResponse:
+    def open(self, url: str, headers: Mapping[str, str] = {}) -> HTTPResponse:
         """Try a GET once, following redirects."""
         if self.offline and not is_file_url(url):
             raise Error(f"{url} is not in the cache", RUN_ONLINE_ADVICE)
         for _ in range(_REDIRECTS):
             with network_errors(url):
                 url = self.credentials.take_from(url)
-                response = self._trusting_request(url, headers or {})
+                response = self._request(url, headers)
                 if is_file_url(url) or response.status in (200, 206):
                     return response
                 with response:
@@ -3645,7 +3547,7 @@ class Http:
         return target
 
     def retrying(
-        self, attempt: Callable[[], T], progress: Callable[[], int] | None = None, can_go_elsewhere: bool = False
+        self, attempt: Callable[[], T], progress: Callable[[], int] = int, can_go_elsewhere: bool = False
     ) -> T:
         """Try again after passing faults. A try that got further than any before starts the count anew."""
         failures = 0
@@ -3654,7 +3556,7 @@ class Http:
             try:
                 return attempt()
             except HttpError as error:
-                if progress and progress() > furthest + _REAL_PROGRESS:
+                if progress() > furthest + _REAL_PROGRESS:
                     furthest = progress()
                     failures = 0
                 failures += 1
@@ -3717,29 +3619,34 @@ _SIGN_IN_TITLE = re.compile(r"<title>[^<]{0,200}\b(sign|log)[ -]?(in|on)\b", re.
 _SIGN_IN_PATH = re.compile(r"/(login|sign[_-]?in|sso|saml2?|oauth2?)\b", re.IGNORECASE)
 
 
-class _Tag(NamedTuple):
-    """An HTML start tag. Only what we read of it is kept, as a page can have millions of attributes."""
-
-    name: str
-    href: str | None
-    is_yanked: bool
-    asks_for_password: bool
-
-
 def _not_an_index_error(page: _Page, reason: str) -> HttpError:
     return HttpError(f"{page.url} is not an index page: {reason}", "Check the URL.")
 
 
-def _tags_in(page: _Page) -> list[_Tag]:
-    """Return the start tags of a page."""
+def _joined_url(base: str, link: str) -> str | None:
+    try:
+        return urlsplit(urljoin(base, link.strip())).geturl()
+    except ValueError:
+        return None
+
+
+def _html_links(page: _Page) -> list[str | None]:
     from html.parser import HTMLParser
 
-    tags = []
+    links = []
+    kinds = set()  # of the page's tags and inputs
 
     class Collector(HTMLParser):
+        base = page.url
+
         def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
             values = dict(attrs)
-            tags.append(_Tag(tag, values.get("href"), "data-yanked" in values, values.get("type") == "password"))
+            kinds.update([tag, values.get("type")])
+            href = values.get("href")
+            if href and tag == "base":
+                self.base = _joined_url(self.base, href) or self.base
+            elif href and tag == "a" and "data-yanked" not in values:
+                links.append(_joined_url(self.base, href))
 
     if page.text.count("<") > _TAG_LIMIT:
         raise _not_an_index_error(page, f"it has more than {_TAG_LIMIT:,} tags")
@@ -3754,42 +3661,14 @@ def _tags_in(page: _Page) -> list[_Tag]:
             raise _not_an_index_error(page, "it is not valid HTML") from None
         if len(parser.rawdata) > _LONGEST_TAG:
             raise _not_an_index_error(page, f"it has a tag of over {human_size(_LONGEST_TAG)}")
-    return tags
-
-
-def _is_sign_in_page(page: _Page, tags: Sequence[_Tag]) -> bool:
-    if any(tag.name == "input" and tag.asks_for_password for tag in tags):
-        return True
-    names = {tag.name for tag in tags}
-    if "form" in names and "a" not in names:  # single sign-on, which submits itself
-        return True
-    return bool(_SIGN_IN_TITLE.search(page.text) or _SIGN_IN_PATH.search(urlsplit(page.url).path))
-
-
-def _joined_url(base: str, link: str) -> str | None:
-    try:
-        url = urljoin(base, link.strip())
-        urlsplit(url)
-    except ValueError:
-        return None
-    return url
-
-
-def _html_links(page: _Page) -> Iterator[str | None]:
-    tags = _tags_in(page)
-    if ".whl" not in page.text and _is_sign_in_page(page, tags):
+    submits_itself = "form" in kinds and "a" not in kinds  # as for single sign-on
+    is_named_so = _SIGN_IN_TITLE.search(html) or _SIGN_IN_PATH.search(urlsplit(page.url).path)
+    if ".whl" not in html and ("password" in kinds or submits_itself or is_named_so):
         raise HttpError(
             f"{page.url} is a sign-in page, not an index",
             "Put a login or a token in the URL or in your netrc. On a guest network, sign in with a browser first.",
         )
-    base = page.url
-    for tag in tags:
-        if tag.href is None or tag.is_yanked:
-            continue
-        if tag.name == "base":
-            base = _joined_url(base, tag.href) or base
-        elif tag.name == "a":
-            yield _joined_url(base, tag.href)
+    return links
 
 
 def _json_links(page: _Page) -> Iterator[str | None]:
@@ -3815,7 +3694,7 @@ def _json_links(page: _Page) -> Iterator[str | None]:
 def _links_in(page: _Page) -> list[str]:
     """Return the absolute links of a simple-index page, without yanked files and foreign schemes."""
     if _JSON_START.match(page.text):
-        links = _json_links(page)
+        links = list(_json_links(page))
     else:
         links = _html_links(page)
     schemes = ("http", "https", urlsplit(page.url).scheme)
@@ -3876,11 +3755,7 @@ class Mirror:
         candidates = list(filter(kind.covers, self.variants))
         pages = self.wheels_by_variant([CPU, *candidates])
         newest = max(map(last_date, pages.values()))
-        current = []
-        for variant in candidates:
-            if pages[variant] and newest - last_date(pages[variant]) <= STALE_AFTER:
-                current.append(variant)
-        return current
+        return [one for one in candidates if pages[one] and newest - last_date(pages[one]) <= STALE_AFTER]
 
     def is_stale(self, variant: Variant) -> bool:
         last = last_date(self.wheels(variant))
@@ -4007,9 +3882,8 @@ class _Download:
         self.http = http
         self.url = urls[0]
         self.path = path
-        self.remote_version = (
-            _REMOTE_VERSION_FORMAT.read_if_intact(path.with_name(_REMOTE_VERSION_FILE)) or _RemoteVersion()
-        )
+        self._note = path.with_name(_REMOTE_VERSION_FILE)
+        self.remote_version = _REMOTE_VERSION_FORMAT.read_if_intact(self._note) or _RemoteVersion()
         self.received = 0  # the bytes on disk that are known to belong to this upload
         self._fallback_url = first(urls[1:])
         self._stop = stop
@@ -4023,15 +3897,16 @@ class _Download:
 
     def wait_for(self, size: int) -> None:
         """Block until that many bytes are on disk, or all there are."""
-        if self._stop.is_set():
-            raise Error("the download was stopped")
-        if self.received >= size:
-            return
+        self._require_going_on()
         with self._changed:
             while self.received < size and not self._has_ended:
                 self._changed.wait(0.2)
         if self.received < size:
             self._task.result()  # raises what ended it
+
+    def _require_going_on(self) -> None:
+        if self._stop.is_set():
+            raise Error("the download was stopped")
 
     def sha256(self) -> str:
         """Wait for the end, and return the whole file's hash."""
@@ -4092,7 +3967,7 @@ class _Download:
         self._set_received(0)
         self.path.write_bytes(b"")
         self.remote_version = _remote_version_of(response)
-        _REMOTE_VERSION_FORMAT.write(self.path.with_name(_REMOTE_VERSION_FILE), self.remote_version)
+        _REMOTE_VERSION_FORMAT.write(self._note, self.remote_version)
 
     def _attempt(self) -> str:
         response, start = self._connect()
@@ -4121,8 +3996,7 @@ class _Download:
         return hasher.hexdigest()
 
     def _read(self, response: HTTPResponse) -> bytes:
-        if self._stop.is_set():
-            raise Error("the download was stopped")
+        self._require_going_on()
         size = self.remote_version.size
         with network_errors(self.url):
             chunk = response.read1(CHUNK_SIZE)
@@ -4401,8 +4275,8 @@ class _WheelContents(NamedTuple):
     texts: Mapping[str, str]  # as in EntryRecord
 
     @property
-    def unpacked_size(self) -> int:
-        return sum(packed.member.size for packed in self.members)
+    def by_name(self) -> dict[str, _Member]:
+        return {packed.name: packed.member for packed in self.members}
 
 
 def _read_contents(wheel: Wheel, archive: IO[bytes] | _RangeReader) -> _WheelContents:
@@ -4448,7 +4322,7 @@ def _batches_of(members: Sequence[_PackedMember]) -> list[list[_PackedMember]]:
 
 
 def _unpack(
-    record: _EntryRecord,
+    entry: Entry,
     folder: Path,
     members: Sequence[_PackedMember],
     wanted: Collection[str],
@@ -4457,7 +4331,7 @@ def _unpack(
     """Check those members of the archive in that folder, and write the wanted ones into its `files/`."""
     files = folder / "files"
     for name in sorted(folders_of(wanted) | {""}):
-        os.makedirs(join(files, name), exist_ok=True)
+        make_folder(join(files, name))
     batches = iter(_batches_of(members))
     failures: list[Exception] = []
 
@@ -4469,13 +4343,13 @@ def _unpack(
                 if packed.name in wanted:
                     path = join(files, packed.name)
                     write_new_file(path, reader.content(packed), packed.member.mode)
-                    os.utime(path, (record.stamp, record.stamp))
+                    os.utime(path, ns=(entry.stamp_ns, entry.stamp_ns))
                 else:
                     reader.check(packed)
 
     def work() -> None:
         try:
-            with _archive_errors(record.wheel), open(join(folder, record.wheel.filename), "rb") as archive:
+            with _archive_errors(entry.wheel), open(join(folder, entry.wheel.filename), "rb") as archive:
                 unpack_batches(_MemberReader(archive, download))
         except Exception as error:
             failures.append(error)
@@ -4521,13 +4395,14 @@ _MEMBERS_FORMAT = Format[_MemberList]("member list", 1, _MemberList)
 _CLAIM_FORMAT = Format[_Claim]("claim", 1, _Claim)
 
 
-class WheelInfo(NamedTuple):
+class WheelInfo:
     """What a wheel says of itself."""
 
-    wheel: Wheel
-    texts: Mapping[str, str]
+    def __init__(self, wheel: Wheel, texts: Mapping[str, str]) -> None:
+        self.wheel = wheel
+        self.texts = texts
 
-    @property
+    @cached_property
     def metadata(self) -> Metadata:
         return Metadata(self.texts["METADATA"])
 
@@ -4547,39 +4422,23 @@ class WheelInfo(NamedTuple):
         return git_version.lower()
 
 
-class _PendingEntry:
-    """The end of a download: checking it whole, unpacking some members, and publishing the entry.
-
-    It is put off until it is known which members are wanted. The download itself goes on meanwhile.
-    """
-
-    def __init__(self, finish: Callable[[Collection[str]], None]) -> None:
-        self._finish = finish
-        self._task: Task[None] | None = None
-
-    @property
-    def has_started(self) -> bool:
-        return self._task is not None
-
-    def start(self, wanted: Collection[str] = ()) -> Task[None]:
-        """Start finishing the download, and return that task. Only the first call's `wanted` counts."""
-        if self._task is None:
-            self._task = Task(partial(self._finish, wanted))
-        return self._task
-
-
-class Entry:
+class Entry(WheelInfo):
     """One wheel in the cache: the archive and, under `files/`, the members that trees have needed.
 
-    Until its `pending` download has ended, the entry is described but is not in its folder.
+    A new one is described long before it is in its folder. Its download goes on, and `finish` is put off until it is
+    known which members are wanted. That checks the wheel, unpacks those members, and moves the entry into its folder.
     """
 
     def __init__(self, folder: Path, record: _EntryRecord) -> None:
+        super().__init__(record.wheel, record.texts)
         self.folder = folder
-        self.record = record
+        self.key = folder.name
+        self.archive = folder / self.wheel.filename
         self.files = folder / "files"
+        self.size = record.size
         self.stamp_ns = record.stamp * 10**9
-        self.pending: _PendingEntry | None = None
+        self.finish: Callable[[Collection[str]], None] | None = None  # None if it was in the cache already
+        self.finishing: Task[None] | None = None
 
     @staticmethod
     def load(folder: Path) -> Entry | None:
@@ -4588,37 +4447,21 @@ class Entry:
             return None
         return Entry(folder, record)
 
-    @property
-    def key(self) -> str:
-        return self.folder.name
-
-    @property
-    def wheel(self) -> Wheel:
-        return self.record.wheel
-
-    @property
-    def archive(self) -> Path:
-        return self.folder / self.wheel.filename
+    def save(self) -> None:
+        self.size = self.archive.stat().st_size + self.size_of(self.members.keys() & walk(self.files))
+        record = _EntryRecord(self.wheel, self.texts, self.stamp_ns // 10**9, self.size)
+        _ENTRY_FORMAT.write(self.folder / _ENTRY_FILE, record)
 
     @cached_property
     def members(self) -> Mapping[str, _Member]:
         if stored := _MEMBERS_FORMAT.read_if_intact(self.folder / _MEMBERS_FILE):
             return stored.members
-        contents = _read_file_contents(self.wheel, self.archive)
-        return {packed.name: packed.member for packed in contents.members}
-
-    @cached_property
-    def metadata(self) -> Metadata:
-        return self.description.metadata
-
-    @property
-    def description(self) -> WheelInfo:
-        return WheelInfo(self.wheel, self.record.texts)
+        return _read_file_contents(self.wheel, self.archive).by_name
 
     @property
     def variant(self) -> Variant:
         """The variant in the wheel's name or, since PyPI allows no local part there, in its `version.py`."""
-        inner_version = self.description.version_value("__version__") or ""
+        inner_version = self.version_value("__version__") or ""
         return self.wheel.variant or Variant.of_version(inner_version) or CPU
 
     @property
@@ -4628,14 +4471,15 @@ class Entry:
             return 0
         return status.st_mtime
 
-    def mark_used(self) -> None:
-        with contextlib.suppress(OSError):
-            os.utime(self.folder / _ENTRY_FILE)
+    def start_finishing(self, wanted: Collection[str] = ()) -> Task[None] | None:
+        if self.finish and not self.finishing:
+            self.finishing = Task(partial(self.finish, wanted))
+        return self.finishing
 
     def wait(self) -> None:
-        """Wait until any pending download has ended, and the entry is in its folder."""
-        if self.pending:
-            self.pending.start().result()
+        """Wait until the entry is in its folder."""
+        if task := self.start_finishing():
+            task.result()
 
     def size_of(self, names: Iterable[str]) -> int:
         return sum(self.members[name].size for name in names)
@@ -4676,29 +4520,40 @@ class Entry:
         return True
 
 
-class Cache:
+class _Cache:
     """The wheels that all trees share. Nothing here reaches the network.
 
     An entry is built under `partial/`, and moved to `wheels/`. It counts once it has its entry.json.
     """
 
-    def __init__(self) -> None:
-        self.root = Cache.home() / _CACHE_LAYOUT
+    @property
+    def home(self) -> Path:
+        if chosen := os.environ.get("NIGHTLY_CACHE_DIR"):
+            return user_path(chosen)
+        homes = [folder for template in HOST.cache_homes for folder in expand_folder(template)]
+        home = first(filter(Path.is_absolute, homes))
+        if home is None:
+            raise Error("there is no home folder for the cache: HOME is not set", "Set HOME or NIGHTLY_CACHE_DIR.")
+        return home / "nightly.py"
+
+    @property
+    def root(self) -> Path:
+        return self.home / _CACHE_LAYOUT
+
+    @property
+    def size_limit(self) -> float:
+        return number_variable("NIGHTLY_CACHE_MAX_SIZE", 20 * GB, _SIZE_UNITS)
 
     def lock(self, name: str) -> Lock:
         """Return the cache's lock of that name.
 
         All writing to the cache starts with a lock, so a cache that is not writable is reported here.
         """
-        try:
+        remedy = "Set NIGHTLY_CACHE_DIR to a folder of your own, best on the checkout's file system."
+        with explaining_os_errors(f"cannot write to the cache {self.home}", remedy):
             return Lock(self.root / "locks" / name)
-        except OSError as error:
-            raise Error(
-                f"cannot write to the cache {Cache.home()}: {error.strerror}",
-                "Set NIGHTLY_CACHE_DIR to a folder of your own, best on the checkout's file system.",
-            ) from None
 
-    def _entries_like(self, pattern: str) -> list[Entry]:
+    def entries(self, pattern: str = "*") -> list[Entry]:
         entries = []
         for folder in sorted(self.root.glob(f"wheels/{pattern}")):
             # A newer nightly.py may share the cache. Its entries are left to it.
@@ -4707,14 +4562,11 @@ class Cache:
                     entries.append(entry)
         return entries
 
-    def entries(self) -> list[Entry]:
-        return self._entries_like("*")
-
     def entries_of(self, name: str) -> list[Entry]:
-        return [entry for entry in self._entries_like(f"{name}-*") if entry.wheel.name == name]
+        return [entry for entry in self.entries(f"{name}-*") if entry.wheel.name == name]
 
     def find(self, wheel: Wheel) -> Entry | None:
-        entries = self._entries_like(f"{wheel.name}-{wheel.version}-*")
+        entries = self.entries(f"{wheel.name}-{wheel.version}-*")
         return first(entry for entry in entries if entry.wheel.is_same_as(wheel))
 
     def key_for(self, wheel: Wheel) -> str:
@@ -4762,7 +4614,7 @@ class Cache:
         The useful ones go last. With `everything`, all the others go in any case.
         """
         entries = self.entries()
-        total = sum(entry.record.size for entry in entries)
+        total = sum(entry.size for entry in entries)
         useful: Collection[str] = ()
         if everything or total > size_limit:
             useful = find_useful()
@@ -4776,7 +4628,7 @@ class Cache:
                     continue
                 if not dry_run:
                     remove(entry.folder / _ENTRY_FILE)
-            total -= entry.record.size
+            total -= entry.size
             dropped.append(entry)
         if not dry_run:
             self._sweep(keep_downloads=not everything)
@@ -4827,26 +4679,14 @@ class Cache:
                     remove(folder)
                 return
 
-    @staticmethod
-    def home() -> Path:
-        if chosen := os.environ.get("NIGHTLY_CACHE_DIR"):
-            return user_path(chosen)
-        homes = [folder for template in HOST.cache_homes for folder in expand_folder(template)]
-        home = first(folder for folder in homes if folder.is_absolute())
-        if home is None:
-            raise Error("there is no home folder for the cache: HOME is not set", "Set HOME or NIGHTLY_CACHE_DIR.")
-        return home / "nightly.py"
 
-    @staticmethod
-    def size_limit() -> float:
-        return number_variable("NIGHTLY_CACHE_MAX_SIZE", 20 * GB, _SIZE_UNITS)
+CACHE = _Cache()
 
 
 class TreeClaim:
     """Keeps the cache from pruning what one tree needs."""
 
-    def __init__(self, cache: Cache, root: Path, git_dir: Path, builds: Sequence[Build]) -> None:
-        self.cache = cache
+    def __init__(self, root: Path, git_dir: Path, builds: Sequence[Build]) -> None:
         self.root = root
         self.git_dir = git_dir
         self._builds = builds
@@ -4870,9 +4710,9 @@ class TreeClaim:
         keys = set(self._opened)
         for build in self._builds:
             for wheel in build.all_wheels:
-                if entry := self.cache.find(wheel):
+                if entry := CACHE.find(wheel):
                     keys.add(entry.key)
-        self.cache.write_claim(_Claim(str(self.root), str(self.git_dir), tuple(sorted(keys))))
+        CACHE.write_claim(_Claim(str(self.root), str(self.git_dir), tuple(sorted(keys))))
 
 
 # ---- Fetching wheels into the cache --------------------------------------------------
@@ -4945,21 +4785,11 @@ def _discarding_on_failure(folder: Path) -> Iterator[None]:
         raise
 
 
-def _publish_entry(entry: Entry, partial_folder: Path) -> None:
-    _MEMBERS_FORMAT.write(partial_folder / _MEMBERS_FILE, _MemberList(entry.members))
-    remove(partial_folder / _REMOTE_VERSION_FILE)
-    remove(entry.folder)  # one that had lost its entry.json
-    entry.folder.parent.mkdir(exist_ok=True)
-    shutil.move(partial_folder, entry.folder)  # which copies where a folder cannot be renamed
-    _ENTRY_FORMAT.write(entry.folder / _ENTRY_FILE, entry.record)
-
-
 class Fetcher:
     """Brings wheels into the cache. Only code that is given this can start a download."""
 
-    def __init__(self, http: Http, cache: Cache, claim: TreeClaim) -> None:
+    def __init__(self, http: Http, claim: TreeClaim) -> None:
         self.http = http
-        self.cache = cache
         self.claim = claim
         self._entries: dict[Wheel, Entry] = {}
         self._descriptions: dict[Wheel, WheelInfo] = {}
@@ -4974,17 +4804,17 @@ class Fetcher:
     def describe(self, wheel: Wheel) -> WheelInfo:
         """Return what a wheel says of itself. Of a large one, only the parts that say it are downloaded."""
         if wheel not in self._descriptions:
-            self._descriptions[wheel] = self._peek(wheel) or self._describe_whole(wheel)
+            self._descriptions[wheel] = self._peek(wheel) or self._fetch_whole(wheel)
         return self._descriptions[wheel]
 
-    def _describe_whole(self, wheel: Wheel) -> WheelInfo:
+    def _fetch_whole(self, wheel: Wheel) -> Entry:
         entry = self.fetch(wheel)
         entry.wait()
-        return entry.description
+        return entry
 
     def _peek(self, wheel: Wheel) -> WheelInfo | None:
-        if entry := self._entries.get(wheel) or self.cache.find(wheel):
-            return entry.description
+        if entry := self._entries.get(wheel) or CACHE.find(wheel):
+            return entry
         for url in _urls_for(wheel.url, wheel.listed_on):
             with contextlib.suppress(HttpError, BadWheel):  # downloading it will tell
                 with self.http.open(url, {"Range": "bytes=0-0"}) as response:
@@ -4998,7 +4828,7 @@ class Fetcher:
         """Download a file that is no wheel, and is not cached, into a folder."""
         path = folder / unquote(name_of(urlsplit(link).path))
         url, _, fragment = link.partition("#")
-        folder.mkdir(parents=True, exist_ok=True)
+        make_folder(folder)
         log.say("Downloading", url)
         sha256 = _Download(self.http, _urls_for(url, public_url(index)), path, self._stop).sha256()
         published = SHA256_IN_FRAGMENT.search(fragment)
@@ -5017,31 +4847,32 @@ class Fetcher:
         )
 
     def _locked(self, key: str, wheel: Wheel) -> Lock:
-        lock = self.cache.lock(key)
+        lock = CACHE.lock(key)
         if not lock.try_acquire():
             self._start_pending()  # or two runs could each hold an entry that the other waits for
             lock.acquire(wheel.filename)
         return lock
 
     def _start_pending(self) -> list[Task[None]]:
-        return [entry.pending.start() for entry in self._entries.values() if entry.pending]
+        return list(filter(None, map(Entry.start_finishing, self._entries.values())))
 
     def _load_or_download(self, wheel: Wheel) -> Entry:
-        key = self.cache.key_for(wheel)
+        key = CACHE.key_for(wheel)
         self.claim.add(key)
         with contextlib.ExitStack() as held:
             held.enter_context(self._locked(key, wheel))
-            entry = Entry.load(self.cache.root / "wheels" / key)
+            entry = Entry.load(CACHE.root / "wheels" / key)
             if entry and entry.is_readable():
-                entry.mark_used()
+                with contextlib.suppress(OSError):
+                    os.utime(entry.folder / _ENTRY_FILE)  # for `last_used`
                 return entry
             return self._download(wheel, key, held)
 
     def _download(self, wheel: Wheel, key: str, held: contextlib.ExitStack) -> Entry:
         """Start a download. The lock in `held` passes to the pending entry."""
-        folder = self.cache.root / "partial" / key
+        folder = CACHE.root / "partial" / key
         remove(folder / "files")
-        folder.mkdir(parents=True, exist_ok=True)
+        make_folder(folder)
         began = time.monotonic()
         urls = _urls_for(wheel.url, wheel.listed_on)
         log.say("Downloading", urls[0])
@@ -5049,32 +4880,36 @@ class Fetcher:
         with _discarding_on_failure(folder):
             contents, reader = _describe_download(wheel, download)
             size = download.remote_version.size or download.received
-            require_space(folder, contents.unpacked_size + size - download.received, f"unpack {wheel.filename}")
-        stamp = int(time.time()) // 2 * 2  # a whole, even second survives tar and zip
-        entry = Entry(self.cache.root / "wheels" / key, _EntryRecord(wheel, contents.texts, stamp, size))
-        entry.members = {packed.name: packed.member for packed in contents.members}
+            stamp = int(time.time()) // 2 * 2  # a whole, even second survives tar and zip
+            entry = Entry(CACHE.root / "wheels" / key, _EntryRecord(wheel, contents.texts, stamp, size))
+            entry.members = contents.by_name
+            require_space(folder, entry.size_of(entry.members) + size - download.received, f"unpack {wheel.filename}")
         lock = held.pop_all()
 
         def finish(wanted: Collection[str]) -> None:
             with lock, _discarding_on_failure(folder):
-                _unpack(entry.record, folder, contents.members, wanted, download)
+                _unpack(entry, folder, contents.members, wanted, download)
                 sha256 = _verified_sha256(wheel, download)
                 if reader and not reader.matches(download.path):
                     raise BadWheel(wheel, "it changed on the server during the download")
-                stored_wheel = wheel._replace(url=public_url(wheel.url), sha256=sha256)
-                entry.record = entry.record._replace(wheel=stored_wheel, size=size + entry.size_of(wanted))
-                _publish_entry(entry, folder)
+                entry.wheel = wheel._replace(url=public_url(wheel.url), sha256=sha256)
+                _MEMBERS_FORMAT.write(folder / _MEMBERS_FILE, _MemberList(entry.members))
+                remove(folder / _REMOTE_VERSION_FILE)
+                remove(entry.folder)  # one that had lost its entry.json
+                make_parent(entry.folder)
+                shutil.move(folder, entry.folder)  # which copies where a folder cannot be renamed
+                entry.save()
             log.debug(f"Downloading and unpacking took {time.monotonic() - began:.2f} s; sha256 {sha256}")
 
-        entry.pending = _PendingEntry(finish)
+        entry.finish = finish
         if size <= _SMALLEST_TO_READ_AHEAD:  # nothing is gained by putting it off
             entry.wait()
         return entry
 
     def unpack(self, entry: Entry, names: Collection[str], compare_content: bool) -> None:
         """See to it that those members are in `files/`, as the wheel has them, once `Entry.wait` returns."""
-        if entry.pending and not entry.pending.has_started:
-            entry.pending.start(set(names))
+        if entry.finish and not entry.finishing:
+            entry.start_finishing(set(names))
         elif names:
             entry.wait()
             with self._locked(entry.key, entry.wheel):
@@ -5093,24 +4928,20 @@ class Fetcher:
         contents = _read_file_contents(entry.wheel, entry.archive)
         members = [packed for packed in contents.members if packed.name in names]
         try:
-            _unpack(entry.record, entry.folder, members, names)
+            _unpack(entry, entry.folder, members, names)
         except (BadWheel, OSError):  # a disk that this has filled gets its space back
             for name in names:
                 remove(join(entry.files, name))
             raise
-        size = entry.archive.stat().st_size + entry.size_of(entry.members.keys() & walk(entry.files))
-        _ENTRY_FORMAT.write(entry.folder / _ENTRY_FILE, entry.record._replace(size=size))
+        entry.save()
 
-    def intact_archive(self, entry: Entry) -> Path:
+    def intact_archive(self, wheel: Wheel) -> Path:
         """Return the path of the wheel file, for an installer. A missing or damaged one is downloaded again."""
-        entry.wait()
-        if not entry.pending:
-            with self._locked(entry.key, entry.wheel):
+        entry = self._fetch_whole(wheel)
+        if not entry.finish:
+            with self._locked(entry.key, wheel):
                 self._repair_archive(entry)
         return entry.archive
-
-    def cached_archive(self, wheel: Wheel) -> Path:
-        return self.intact_archive(self.fetch(wheel))
 
     def _repair_archive(self, entry: Entry) -> None:
         if entry.archive.exists() and sha256_of(entry.archive).hexdigest() == entry.wheel.sha256:
@@ -5951,10 +5782,9 @@ def _find_remote(tree: Tree, chosen: str | None) -> _Remote:
 class Upstream:
     """Where the clone's missing commits come from. Every method may reach the network."""
 
-    def __init__(self, tree: Tree, head: Head, cache: Cache, chosen_remote: str | None, offline: bool) -> None:
+    def __init__(self, tree: Tree, head: Head, chosen_remote: str | None, offline: bool) -> None:
         self.tree = tree
         self.git = tree.git
-        self.cache = cache
         self.offline = offline
         self._chosen_remote = chosen_remote
         self._histories: dict[str, set[str]] = {}
@@ -5996,7 +5826,7 @@ class Upstream:
         subjects = {}
 
         def read(remote: _Remote) -> Output:
-            with self.cache.scratch() as folder:
+            with CACHE.scratch() as folder:
                 git = Git.in_new_repository(folder, remote.url, self.git.transport_settings())
                 output = git.fetch("origin", [f"{ref}:refs/heads/scratch"], [f"--depth={depth}", "--filter=tree:0"])
                 if output.ok:
@@ -6014,7 +5844,7 @@ class Upstream:
 
         A nightly is built from a commit that names its source. A release is built from the source itself.
         """
-        if known := self.cache.source_commit(git_version):
+        if known := CACHE.source_commit(git_version):
             return known
         subjects = self.git.subjects(git_version)
         if not subjects:
@@ -6022,7 +5852,7 @@ class Upstream:
         commit, subject = subjects.popitem()
         if nightly := _NIGHTLY_SUBJECT.match(subject):
             commit = nightly["source"].lower()
-        self.cache.remember_source_commit(git_version, commit)
+        CACHE.remember_source_commit(git_version, commit)
         return commit
 
     def nightly_sources(self, since: date) -> dict[str, list[str]]:
@@ -6327,13 +6157,9 @@ class Placer:
         elif isinstance(item, OwnFile):
             write_new_file(self.staging, [item.data], item.mode)
         else:
-            try:
+            remedy = "Use a file system that has symlinks. On Windows, turn on Developer Mode."
+            with explaining_os_errors(f"cannot make the symlink {path}", remedy):
                 os.symlink(item.target, self.staging, target_is_directory=item.is_folder)
-            except OSError as error:
-                raise Error(
-                    f"cannot make the symlink {path}: {error.strerror}",
-                    "Use a file system that has symlinks. On Windows, turn on Developer Mode.",
-                ) from None
 
 
 # ======================================================================================
@@ -6912,7 +6738,7 @@ class Venv(NamedTuple):
 
     @contextlib.contextmanager
     def locked(self, wait: bool) -> Iterator[None]:
-        with Cache().lock(f"venv-{short_hash(str(self.path))}") as lock:
+        with CACHE.lock(f"venv-{short_hash(str(self.path))}") as lock:
             lock.acquire_or_refuse(self.path, wait)
             yield
 
@@ -7261,19 +7087,19 @@ class Registration(NamedTuple):
             # Its other wheels belong to it, so what they require is required in their place.
             required = list(requirements)
             parts = []
-        texts = main.record.texts
+        texts = main.texts
         own = Registration(
             name=project.name,
             version=version,
             metadata_text=main.metadata.rewritten(
                 {"Name": [project.name], "Version": [version], "Requires-Dist": required}
             ),
-            entry_points="\n".join(entry.record.texts.get("entry_points.txt", "") for entry in cached.entries),
+            entry_points="\n".join(entry.texts.get("entry_points.txt", "") for entry in cached.entries),
             copied_texts={name: texts[name] for name in ("WHEEL", "top_level.txt") if name in texts},
         )
         return [
             own,
-            *(Registration(part.wheel.name, part.wheel.version, part.record.texts["METADATA"]) for part in parts),
+            *(Registration(part.wheel.name, part.wheel.version, part.texts["METADATA"]) for part in parts),
         ]
 
     def files(self, tree: Tree, venv: Venv, site: str) -> dict[str, OwnFile]:
@@ -8105,6 +7931,7 @@ class MoveStep(NamedTuple):
     stash: str | None = None  # the uncommitted work that has to leave the tree meanwhile
     # What git may write at each path that it touches. `git gc` may prune those objects, so none is read back.
     written: Mapping[str, tuple[str, ...]] = {}
+    kind: str = "move"
 
 
 class _TrackedState(NamedTuple):
@@ -8331,7 +8158,7 @@ def upgrade_journal(tree: Tree) -> None:
                 continue
             move = _as_move_step(tree, step, (head or tree.git.head()).branch)
             head = move.before
-            _ANY_RECORD.write(path, {"format": 2, "kind": "move", **encode(move)})
+            _ANY_RECORD.write(path, {**encode(move), "format": 2, "kind": "move"})
 
 
 # ======================================================================================
@@ -8351,12 +8178,14 @@ class _FilesStep(NamedTuple):
     undo_folder: Annotated[str, "undo"]  # relative to base
     set_aside: Annotated[tuple[str, ...], "moved"]  # each is named by its position in the undo folder
     placed: Annotated[Mapping[str, Fingerprint], "new"]
+    kind: str = "files"
 
 
 class _VenvStep(NamedTuple):
     """A venv is made at `base`."""
 
     base: str
+    kind: str = "venv"
 
 
 @stored_as_row
@@ -8376,30 +8205,22 @@ class _PackagesStep(NamedTuple):
     # Once it is "installed":
     written: Mapping[str, _FileStamp] = {}
     dists: tuple[str, ...] = ()  # the names of the venv's .dist-info folders
+    kind: str = "packages"
 
 
 class _ExcludeStep(NamedTuple):
     """Our block in git's `info/exclude` is rewritten."""
 
     old_patterns: Annotated[tuple[str, ...], "patterns"]
+    kind: str = "exclude"
 
 
 _Step = _FilesStep | _VenvStep | _PackagesStep | _ExcludeStep | MoveStep
-_STEP_KINDS: Mapping[str, type[_Step]] = {
-    "files": _FilesStep,
-    "venv": _VenvStep,
-    "packages": _PackagesStep,
-    "exclude": _ExcludeStep,
-    "move": MoveStep,
-}
+_STEP_KINDS = {record._field_defaults["kind"]: record for record in typing.get_args(_Step)}
 
 
 class _StepFormat(Format[_Step]):
     """The format of a journal step, whose file says which kind of record it holds."""
-
-    def encode(self, value: _Step) -> Json:
-        kind = first(name for name, record in _STEP_KINDS.items() if isinstance(value, record))
-        return {"kind": kind, **encode(value)}
 
     def decode(self, content: Json) -> _Step:
         kind = checked(content["kind"], str)
@@ -8672,7 +8493,7 @@ class Journal:
         empty = self.tree.state_dir / _CLOSED_JOURNAL
         try:
             # Closing it takes a rename. If that cannot work, it has to show now.
-            empty.mkdir(exist_ok=True)
+            make_folder(empty)
             _rename(empty, self.folder)
             # Children that change things hold this lock too, so that recovery can wait for an orphan.
             self.children_lock = Lock(self.folder / _CHILDREN_LOCK)
@@ -8862,7 +8683,7 @@ def _make_real_folders(base: Path, folders: Iterable[str]) -> None:
     for folder in sorted(folders):
         if scan.folder(folder).blocked_by:
             raise Error(f"{base / folder} should be a folder, and is a file or a symlink", "Move it away.")
-        os.makedirs(join(base, folder), exist_ok=True)
+        make_folder(join(base, folder))
 
 
 # ======================================================================================
@@ -8943,7 +8764,7 @@ def _hook_script(name: str, program: str, users_folder: str | None) -> str:
         pythons = [sys.executable, os.path.realpath(Python.running().executable), "python3", "python"]
         variables = ""
         if variable("NIGHTLY_CACHE_DIR"):
-            variables = f"NIGHTLY_CACHE_DIR={shlex.quote(str(Cache.home()))} "
+            variables = f"NIGHTLY_CACHE_DIR={shlex.quote(str(CACHE.home))} "
         body = _HOOK_CALL.format(
             condition=_HOOK_CONDITIONS[name],
             pythons=shlex.join(unique(Path(python).as_posix() for python in pythons)),
@@ -9087,7 +8908,7 @@ class Hooks:
             if os.path.lexists(target):
                 log.warn(f"git no longer runs {path}, which another tool put there; merge it into {target}")
             else:
-                make_parent(str(target))
+                make_parent(target)
                 shutil.move(path, target)
         remove_if_empty(self.own_folder)
 
@@ -9141,9 +8962,8 @@ _IMPORT_NOTES_FORMAT = Format[_ImportNotes]("record for the import hook", 1, _Im
 
 def _salvaged_receipt(tree: Tree) -> Receipt:
     """Return a receipt to replace a damaged one. The cache knows which wheels the tree has used, and so its variant."""
-    cache = Cache()
-    users = cache.users()
-    entries = [entry for entry in cache.entries_of(tree.project.name) if str(tree.root) in users.get(entry.key, ())]
+    users = CACHE.users()
+    entries = [entry for entry in CACHE.entries_of(tree.project.name) if str(tree.root) in users.get(entry.key, ())]
     if not entries:
         return Receipt()
     last = max(entries, key=lambda entry: entry.last_used)
@@ -9223,7 +9043,7 @@ class Workspace(NamedTuple):
 
     def reserved_folders(self) -> set[str]:
         """Return the folded paths of the folders that neither git nor a wheel may write into."""
-        folders = [self.venv.path, self.tree.root / (self.receipt.venv or self.venv.path), Cache.home()]
+        folders = [self.venv.path, self.tree.root / (self.receipt.venv or self.venv.path), CACHE.home]
         return self.tree.folded([OUR_FOLDER, UNDO_FOLDER, *map(self.tree.relative, folders)])
 
     def venv_fault(self) -> str | None:
@@ -9326,8 +9146,8 @@ class Workspace(NamedTuple):
 
     def version_fault(self, build: Build, found: str | None) -> str | None:
         """Return what is wrong if the package gives another version than its wheel does."""
-        entry = Cache().find(build.main_wheel)
-        expected = entry and entry.description.version_value("__version__")
+        entry = CACHE.find(build.main_wheel)
+        expected = entry and entry.version_value("__version__")
         if not expected or found == expected:
             return None
         return f"{self.project.package} gives its version as {found}, and the build is {expected}"
@@ -9345,7 +9165,7 @@ class Workspace(NamedTuple):
             heads.append(self.head.commit)
         notes = _ImportNotes(build.commit, tuple(heads), self.receipt.overlay.sources, tuple(unbuilt))
         if headers := self.project.headers:
-            folder = Cache().compiled_code_folder(build.main_wheel, self.tree.git_dir)
+            folder = CACHE.compiled_code_folder(build.main_wheel, self.tree.git_dir)
             links = [name for name, file in self.receipt.files.items() if file.is_symlink]
             notes = notes._replace(
                 edited_headers=tuple(sorted(name for name in links if name.startswith(headers.folder))),
@@ -9574,10 +9394,9 @@ class Sources:
         self.index_url = options.index_url and as_url(options.index_url)
         self.pip_settings = PipSettings.for_venv(workspace.venv.path)
         self.http = Http(self.pip_settings, options.offline)
-        self.cache = Cache()
-        self.claim = TreeClaim(self.cache, tree.root, tree.git_dir, workspace.receipt.builds)
-        self.fetcher = Fetcher(self.http, self.cache, self.claim)
-        self.upstream = Upstream(tree, workspace.head, self.cache, options.remote, options.offline)
+        self.claim = TreeClaim(tree.root, tree.git_dir, workspace.receipt.builds)
+        self.fetcher = Fetcher(self.http, self.claim)
+        self.upstream = Upstream(tree, workspace.head, options.remote, options.offline)
         self._links: dict[str, list[str]] = {}
         self._wheels_in_use = [wheel for build in workspace.receipt.builds for wheel in build.all_wheels]
         # Stored URLs have no credentials, and may need these.
@@ -9601,7 +9420,7 @@ class Sources:
     def wheels_of(self, name: str, index: str) -> list[Wheel]:
         """Return a distribution's wheels on an index or, offline, in the cache."""
         if self.offline:
-            return [entry.wheel for entry in self.cache.entries_of(name)]
+            return [entry.wheel for entry in CACHE.entries_of(name)]
         return wheels_among(self.links_of(name, index), index, name) + self.wheels_in_use(name, public_url(index))
 
     def newest_wheel(self, requirement: Requirement, indexes: Iterable[str], python: Python) -> Wheel | None:
@@ -9706,7 +9525,7 @@ def _check_extra(project: Project, requirement: Requirement) -> None:
         raise Error(f"the version of {name} follows the build", f"Write --with {name}, and pin the build.")
 
 
-def wheel_at(location: str, project: Project, python: Python, cache: Cache) -> Wheel:
+def wheel_at(location: str, project: Project, python: Python) -> Wheel:
     """Return the wheel that --wheel names, by path or URL."""
     address, has_hash, sha256 = location.partition("#sha256=")
     wheel = Wheel.at(as_url(address) + has_hash + sha256)
@@ -9719,10 +9538,10 @@ def wheel_at(location: str, project: Project, python: Python, cache: Cache) -> W
         raise Error(f"{sha256!r} is not a sha256", "Give all 64 hexadecimal digits after #sha256=.")
     if not python.takes([wheel]):
         raise python.no_wheel_error(wheel.filename, [wheel])
-    return with_local_hash(wheel, cache)
+    return with_local_hash(wheel)
 
 
-def with_local_hash(wheel: Wheel, cache: Cache) -> Wheel:
+def with_local_hash(wheel: Wheel) -> Wheel:
     """Return the wheel with its hash if it is a local file, which may have been rebuilt under the same name."""
     if wheel.sha256 or not is_file_url(wheel.url):
         return wheel
@@ -9730,7 +9549,7 @@ def with_local_hash(wheel: Wheel, cache: Cache) -> Wheel:
     if path.is_file():
         require_size(path, path.stat().st_size, WHEEL_LIMIT)
         return wheel._replace(sha256=sha256_of(path).hexdigest())
-    if not cache.find(wheel):
+    if not CACHE.find(wheel):
         raise Error(f"there is no file {path}", "Check the path after --wheel.")
     return wheel
 
@@ -9903,7 +9722,7 @@ def _candidates_on_mirror(search: BuildSearch) -> Candidates:
 def _known_wheels(search: BuildSearch, belongs: Callable[[Wheel], bool]) -> dict[Wheel, Variant | None]:
     """Return the cache's wheels that belong with an index, and the tree's last one, each with its variant."""
     last = search.workspace.receipt.last_build
-    entries = search.sources.cache.entries_of(search.project.name)
+    entries = CACHE.entries_of(search.project.name)
     return {one.wheel: one.variant for one in entries if belongs(one.wheel) or (last and one.wheel in last.wheels)}
 
 
@@ -10354,7 +10173,7 @@ def nightly_build(search: BuildSearch, wheel: Wheel, index_url: str | None) -> C
             f"{wheel.filename} is a {entry.variant} build, not {wanted}",
             "Leave out the variant, or choose another wheel.",
         )
-    git_version = entry.description.git_version()
+    git_version = entry.git_version()
     pinned = search.selection.manifest.get(wheel.name)
     if pinned and pinned.commit != git_version:
         raise Error(
@@ -10364,7 +10183,7 @@ def nightly_build(search: BuildSearch, wheel: Wheel, index_url: str | None) -> C
     index = wheel_source_of(search.project).requirement_index(search.project, search.sources, entry)
     companions = _find_companions(search, entry, index)
     for member in (wheel, *companions):
-        search = _with_device_extras(search, search.sources.fetcher.fetch(member).description)
+        search = _with_device_extras(search, search.sources.fetcher.fetch(member))
     build = Build(
         version=wheel.version,
         variant=str(entry.variant),
@@ -10384,7 +10203,7 @@ def choose_nightly(search: BuildSearch, rule: _WheelRule, follows_head: bool = F
     selection = search.selection
     sources = search.sources
     if selection.wheel:
-        wheel = wheel_at(selection.wheel, search.project, search.python, sources.cache)
+        wheel = wheel_at(selection.wheel, search.project, search.python)
         return nightly_build(search, wheel, sources.index_url and public_url(sources.index_url))
     last = search.workspace.receipt.last_build
     if selection.manifest and not sources.index_url and not (last and last.index_url):
@@ -10501,8 +10320,8 @@ class _AncestorFinder:
         return self._is_under_head(self.upstream.source_commit(description.git_version()))
 
     def _nightly_fits(self, wheel: Wheel) -> bool:
-        if entry := self.sources.cache.find(wheel):
-            return self._fits(entry.description)
+        if entry := CACHE.find(wheel):
+            return self._fits(entry)
         for build in self.search.workspace.receipt.builds:
             if build.main_wheel.is_same_as(wheel):
                 return self._is_under_head(build.commit)
@@ -10510,7 +10329,7 @@ class _AncestorFinder:
             return False
         # A day may have several nightly commits. Only the wheel knows which it came from.
         may_fit = any(map(self._is_under_head, self._sources_by_day.get(str(wheel.date), ())))
-        return may_fit and self._fits(self.sources.fetcher.fetch(wheel).description)
+        return may_fit and self._fits(self.sources.fetcher.fetch(wheel))
 
     def _fits_by_description(self, wheel: Wheel) -> bool:
         description = self.sources.fetcher.describe(wheel)
@@ -10691,7 +10510,7 @@ def _sibling_wheel(search: BuildSearch, main: Wheel, name: str, version: str) ->
             if wheel and wheel.name == name and version_matches(version, wheel.version):
                 beside.append(wheel)
     if local := first(search.python.best_wheels(beside)):
-        return with_local_hash(local, search.sources.cache)
+        return with_local_hash(local)
     return _released_wheel(search.sources, search.python, name, version)
 
 
@@ -10700,7 +10519,7 @@ def _pinned_release(search: BuildSearch) -> Wheel | None:
     selection = search.selection
     name = search.project.name
     if selection.wheel:
-        wheel = wheel_at(selection.wheel, search.project, search.python, search.sources.cache)
+        wheel = wheel_at(selection.wheel, search.project, search.python)
     elif selection.wheel_version:
         wheel = _released_wheel(search.sources, search.python, name, selection.wheel_version)
     else:
@@ -11237,7 +11056,7 @@ class _Pip(NamedTuple):
             command.append("--no-index")
         return command
 
-    def environment(self, constraints: Path) -> Mapping[str, str | None]:
+    def environment(self, constraints: Path) -> Variables:
         """Return variables that give pip all its settings, because no variable can take back what a file sets."""
         env: dict[str, str | None] = {name: None for name in os.environ if name.startswith("PIP_")}
         for key, value in without_keys(self.settings.values, _DIVERTING_PIP_SETTINGS).items():
@@ -11357,7 +11176,7 @@ class _Uv(NamedTuple):
             found += [f"`{key}` in {path}" for path, text in files.items() if setting.search(text)]
         return found
 
-    def environment(self, constraints: Path) -> Mapping[str, str | None]:
+    def environment(self, constraints: Path) -> Variables:
         """Return pip's settings as variables for uv, which reads none of them. uv's own variables still win."""
         env = self._without_diversions(constraints.parent)
         env.update(self._certificates(constraints.parent))
@@ -11418,9 +11237,9 @@ class Installation:
         env = dict(self.installer.environment(self.constraints))
         home = os.path.expanduser("~")
         if not os.path.isabs(home):
-            env["HOME"] = str(Cache.home())  # or uv would keep its files in the current folder
+            env["HOME"] = str(CACHE.home)  # or uv would keep its files in the current folder
         elif not any(os.access(folder, os.W_OK) for folder in (home, f"{home}/.cache")):
-            env["XDG_CACHE_HOME"] = variable("XDG_CACHE_HOME") or str(Cache.home())
+            env["XDG_CACHE_HOME"] = variable("XDG_CACHE_HOME") or str(CACHE.home)
         env[HIDES_CHECKOUT] = "1"
         output = run_child(command, env=env, inherit=[self._lock], meter=Meter("Installing"))
         if not output.ok:
@@ -11486,7 +11305,7 @@ _UV_PROGRAM = re.compile(r"[^/]+\.data/scripts/uv(\.exe)?")
 def _uv_wheel(sources: Sources) -> Wheel:
     """Return uv's newest wheel in the cache, else its newest release on the first of pip's indexes that has one."""
     python = Python.running()
-    if cached := python.best_wheels(entry.wheel for entry in sources.cache.entries_of("uv")):
+    if cached := python.best_wheels(entry.wheel for entry in CACHE.entries_of("uv")):
         return cached[0]
     if sources.offline or sources.pip_settings.is_on("no-index"):
         raise Error("it is not in the cache, and no index may be used")
@@ -11587,7 +11406,7 @@ class BuildIndex(NamedTuple):
 
         with contextlib.suppress(HttpError):  # the installer will tell
             walk_requirements(unmet_at_any_depth(wanted, dists, markers), needs_of)
-        return [str(sources.fetcher.cached_archive(wheel)) for wheel in gaps.values()]
+        return [str(sources.fetcher.intact_archive(wheel)) for wheel in gaps.values()]
 
     def _has_no_other_source(self, requirement: Requirement) -> bool:
         """Return whether only the build's index is trusted for a requirement.
@@ -11617,7 +11436,7 @@ class BuildIndex(NamedTuple):
         versions = [version for version in {*wheels, *archives} if accepts(requirement, version)]
         version = first(newest_first(versions))
         if version in wheels:
-            return sources.fetcher.cached_archive(wheels[version])
+            return sources.fetcher.intact_archive(wheels[version])
         if version in archives:
             return sources.fetcher.download_file(archives[version], self.url, folder / name)
         if not self._has_no_other_source(requirement):
@@ -11796,7 +11615,7 @@ def _remembered_refusals(workspace: Workspace, build: Build, edits: Mapping[str,
 def _shipped_among(project: Project, build: Build, paths: Iterable[str]) -> set[str]:
     """Return the C++ that the wheel has at the same path. That is read from the tree at run time."""
     inside = [path for path in paths if path.startswith(f"{project.source}{project.package}/")]
-    entry = inside and Cache().find(build.main_wheel)
+    entry = inside and CACHE.find(build.main_wheel)
     if not entry or not entry.is_readable():
         return set()
     return {path for path in inside if path.removeprefix(project.source) in entry.members}
@@ -12148,7 +11967,7 @@ def damaged_originals(tree: Tree, entries: Sequence[Entry], intact: Collection[s
     """Return the cache's files that are damaged, out of those that the tree has intact copies of."""
     damaged = []
     for entry in entries:
-        if entry.pending:  # it is checked as it is unpacked
+        if entry.finish:  # it is checked as it is unpacked
             continue
         for name, member in entry.members.items():
             path = tree.project.destination_of(name)
@@ -12339,7 +12158,7 @@ def _packages_after_going_back(
     if change:
         after = _rolled_back(dists, replaced_by(change), change.added_packages, needs, markers)
     # Where the user's packages and the build disagree, the build wins.
-    for kept in filter(None, (change, last, receipt.before_hooks)):
+    for kept in filter(None, (change, *receipt.changes)):
         after = _fill_unmet_from(after, target.needs, replaced_by(kept), markers)
     return after
 
@@ -12875,7 +12694,7 @@ class _Compiler:
         self.cxx = shlex.split(chosen_compiler())
         self.cxx[0] = _require_program(self.cxx[0], "Install a C++ compiler, as with `apt install g++`, or set CXX.")
 
-    def run_python(self, *arguments: str | Path, cwd: Path, env: Mapping[str, str | None]) -> str:
+    def run_python(self, *arguments: str | Path, cwd: Path, env: Variables) -> str:
         output = run_child([self.workspace.venv.python, *arguments], cwd=cwd, env=env)
         if not output.ok:
             raise _CompileError(
@@ -13719,7 +13538,7 @@ class NativeBuild:
         self.options = BuildOptions.last_used(self.tree)
         self.old = receipt.overlay
         self.folder = objects_folder(workspace, self.build)
-        self.folder.mkdir(parents=True, exist_ok=True)
+        make_folder(self.folder)
         for folder in set(self.tree.build_dir.glob("v[0-9]-*")) - {self.folder}:
             remove(folder)
 
@@ -13976,7 +13795,7 @@ def _committed_generated_files(tree: Tree, build: Build) -> Iterator[str]:
     paths = set(filter(None, ignored.text.split("\0")))
     if not paths:
         return
-    entries = [entry for entry in map(Cache().find, build.wheels) if entry and entry.is_readable()]
+    entries = [entry for entry in map(CACHE.find, build.wheels) if entry and entry.is_readable()]
     members = {tree.project.destination_of(name) for entry in entries for name in entry.members}
     if generated := sorted(paths & members):
         yield (
@@ -14055,7 +13874,7 @@ def file_problems(workspace: Workspace, compare_content: bool) -> Iterator[str]:
         if mismatch := workspace.version_fault(workspace.receipt.build, version):
             yield f"{mismatch}: run `git rm {version_py}`, and {tree.project.sync_advice()}."
     if compare_content and workspace.receipt.build:
-        entries = filter(None, map(Cache().find, workspace.receipt.build.wheels))
+        entries = filter(None, map(CACHE.find, workspace.receipt.build.wheels))
         damaged = damaged_originals(tree, [entry for entry in entries if entry.is_readable()], found.intact)
         if names := [item.name for item in damaged]:
             yield f"{plural(len(names), 'file')} damaged in the cache ({listed(names, 3)}): {repair_advice(workspace)}."
@@ -14549,7 +14368,7 @@ def _install_packages(
         _reinstall(installation, changes.reinstall, target, sources)
     for entry in changes.companions:
         with installation.step(f"{entry.wheel.name} {entry.wheel.version}"):
-            installation.install([str(sources.fetcher.intact_archive(entry))], "--no-deps")
+            installation.install([str(sources.fetcher.intact_archive(entry.wheel))], "--no-deps")
     # One like `rocm[devel]` is met before the change, and no longer once the build has its own version of it.
     extras = [*changes.extras, *(text for text in target.other_extras if _is_supplied(build_index, text))]
     if build_index:
@@ -14650,7 +14469,7 @@ def _constraints_on_companions(target: Target, fetcher: Fetcher) -> str:
     lines = []
     for name, wheel in target.cached.possible_companions.items():
         if wheel:
-            lines.append(f"{name} @ {fetcher.cached_archive(wheel).as_uri()}\n")
+            lines.append(f"{name} @ {fetcher.intact_archive(wheel).as_uri()}\n")
         else:
             lines.append(f"{name}==0+no.nightly.for.this.build\n")
     return "".join(lines)
@@ -14840,7 +14659,7 @@ def _unpack_and_check_ahead(tree: Tree, plan: Plan, target: Target, fetcher: Fet
     makes_first_venv = plan.venv and plan.venv.create_with and not plan.venv.replaces_old_venv
     if not makes_first_venv:  # which can be done while the wheels arrive
         target.cached.wait()
-    if coming and os.stat(fetcher.cache.root).st_dev != os.stat(tree.root).st_dev:
+    if coming and os.stat(CACHE.root).st_dev != os.stat(tree.root).st_dev:
         size = sum(item.fingerprint.size for item in coming)
         require_space(tree.root, size, "copy the build's files")
     if plan.move and tree.git.config(r"\.promisor$|^extensions\.partialclone$"):
@@ -14986,7 +14805,7 @@ def apply_cleaning(workspace: Workspace, plan: Plan) -> None:
                 journal.replace_files(path.parent, going=[path.name], coming={})
     for path in plan.delete:
         remove(path)
-    TreeClaim(Cache(), tree.root, tree.git_dir, builds=[]).finish()
+    TreeClaim(tree.root, tree.git_dir, builds=[]).finish()
     remove_if_empty(tree.root / OUR_FOLDER)
 
 
@@ -15398,7 +15217,7 @@ class Invocation(NamedTuple):
             Git.checked_version()
             return self.find_tree()
         header = Task(_log_header)
-        home = Cache.home()
+        home = CACHE.home
         try:
             tree = self.find_tree()
             tree.require_writable()
@@ -15468,12 +15287,11 @@ def confirm(question: str) -> bool:
 
 def entries_of_branches() -> dict[str, list[str]]:
     """Return the local branches that each cache entry would serve, in the trees that use the cache."""
-    cache = Cache()
-    entries = cache.entries()
+    entries = CACHE.entries()
     by_key = {entry.key: entry for entry in entries}
     in_use = {
         (root, by_key[key].wheel.name, by_key[key].variant)
-        for key, roots in cache.users().items()
+        for key, roots in CACHE.users().items()
         for root in roots
         if key in by_key and project_named(by_key[key].wheel.name)
     }
@@ -15483,8 +15301,8 @@ def entries_of_branches() -> dict[str, list[str]]:
         builds = [entry for entry in entries if entry.wheel.name == name and entry.variant == variant]
         served: set[str] = set()
         for build in sorted(builds, key=lambda entry: build_order(entry.wheel.version), reverse=True):
-            git_version = build.description.version_value("git_version") or ""
-            commit = re.fullmatch(SHA, git_version) and cache.source_commit(git_version.lower())
+            git_version = build.version_value("git_version") or ""
+            commit = re.fullmatch(SHA, git_version) and CACHE.source_commit(git_version.lower())
             names = commit and git.ask(
                 "for-each-ref", "--format=%(refname:lstrip=2)", "--contains", commit, "refs/heads"
             )
@@ -15500,7 +15318,7 @@ def entries_of_branches() -> dict[str, list[str]]:
 def prune_to_limit(size_limit: float) -> None:
     try:
         with log.step_if_slow("Pruning", "the cache"):
-            dropped = Cache().prune(size_limit, entries_of_branches, everything=False)
+            dropped = CACHE.prune(size_limit, entries_of_branches, everything=False)
     except NewerFormat as error:  # we cannot tell what that tree claims
         log.debug(f"not pruning: {error}")
         return
@@ -15543,7 +15361,7 @@ def _warn_of_needless_without(workspace: Workspace, without: Sequence[str]) -> N
 @contextlib.contextmanager
 def changing_tree(tree: Tree, options: Options) -> Iterator[tuple[Workspace, Sources]]:
     """Lock the workspace and open its sources. The cache is pruned afterwards."""
-    size_limit = Cache.size_limit()
+    size_limit = CACHE.size_limit
     locking = Workspace.locked(tree, options.venv_path, options.dry_run, options.may_wait, salvage=options.repair)
     with locking as workspace, Sources(workspace, options.source_options(workspace.project)) as sources:
         yield workspace, sources
@@ -15687,7 +15505,7 @@ def _warn_of_dependent_checkouts(workspace: Workspace, build: Build) -> None:
         if project is None or project.built_against != name or was_built_for(dist, name, build.version):
             continue
         command = "sync"  # as `pull` never goes back
-        if version_order(dist.version).built < version_order(build.version).built:
+        if (date_of(dist.version) or date.min) < (date_of(build.version) or date.min):
             command = "pull"
         advice = f"run `{PROGRAM} {command}` in {dist.editable_source}"
         log.warn(f"{dist.name} in this venv goes with another {name}: {advice}")
@@ -16243,7 +16061,7 @@ def _list_builds(invocation: Invocation) -> None:
     sources = Sources(workspace, options.source_options(workspace.project))
     search = options.start_search(workspace, sources, uses_venv=False)
     wheels = wheel_source_of(workspace.project).available_wheels(search)
-    entries = sources.cache.entries_of(workspace.project.name)
+    entries = CACHE.entries_of(workspace.project.name)
     rows = [_wheel_json(wheel, entries, workspace.receipt.build) for wheel in wheels]
     if options.json:
         log.json(rows)
@@ -16679,7 +16497,7 @@ def _manage_hooks(invocation: Invocation, action: str | None) -> None:
 
 
 def _mention_uv_cache() -> None:
-    program = shutil.which("uv") or first(Cache().root.glob("wheels/uv-*/files/*.data/scripts/uv*"))
+    program = shutil.which("uv") or first(CACHE.root.glob("wheels/uv-*/files/*.data/scripts/uv*"))
     if program is None:
         return
     with contextlib.suppress(Error):
@@ -16740,7 +16558,7 @@ def _folders_to_delete(workspace: Workspace, options: Options) -> list[Path]:
 def _clean(invocation: Invocation, everything: bool = False) -> None:
     options = invocation.options
     if everything:
-        invocation.open_log(Cache.home())  # the checkout's logs are about to go
+        invocation.open_log(CACHE.home)  # the checkout's logs are about to go
         tree = invocation.find_tree()
     else:
         tree = invocation.find_tree_and_open_log()
@@ -16753,7 +16571,7 @@ def _clean(invocation: Invocation, everything: bool = False) -> None:
         if options.dry_run:
             show_plan(workspace, plan, options)
             return
-        size_limit = Cache.size_limit()
+        size_limit = CACHE.size_limit
         apply_cleaning(workspace, plan)
     prune_to_limit(size_limit)
     if everything:
@@ -16789,13 +16607,13 @@ def _add_cache_flags(flags: Flags) -> None:
 
 
 def _entries_json(entries: Sequence[Entry]) -> list[Json]:
-    users = Cache().users()
+    users = CACHE.users()
     branches = entries_of_branches()
     return [
         {
             "name": entry.wheel.name,
             "version": entry.wheel.version,
-            "size": entry.record.size,
+            "size": entry.size,
             "trees": users.get(entry.key, []),
             "branches": unique(branches.get(entry.key, [])),
         }
@@ -16818,21 +16636,20 @@ def _show_entries(wheels: Sequence[Json]) -> str:
 def _manage_cache(invocation: Invocation, action: str | None) -> None:
     options = invocation.options
     if action == "dir" and not options.json:
-        log.result(str(Cache.home()))
+        log.result(str(CACHE.home))
         return
-    cache = Cache()
-    limit = Cache.size_limit()
+    limit = CACHE.size_limit
     if action == "prune":
-        invocation.open_log(Cache.home())
+        invocation.open_log(CACHE.home)
         with log.step_if_slow("Pruning", "the cache"):
-            entries = cache.prune(limit, entries_of_branches, everything=True, dry_run=options.dry_run)
+            entries = CACHE.prune(limit, entries_of_branches, everything=True, dry_run=options.dry_run)
     else:
-        entries = cache.entries()
+        entries = CACHE.entries()
     wheels = _entries_json(entries)
     if options.json:
-        log.json({"schema_version": 1, "folder": str(Cache.home()), "limit": int(limit), "wheels": wheels})
+        log.json({"schema_version": 1, "folder": str(CACHE.home), "limit": int(limit), "wheels": wheels})
     elif action != "prune":
-        log.result(f"{_show_entries(wheels)} (the limit is {human_size(limit)}) in {Cache.home()}")
+        log.result(f"{_show_entries(wheels)} (the limit is {human_size(limit)}) in {CACHE.home}")
     elif options.dry_run:
         log.result(f"Would drop {_show_entries(wheels)}.")
     else:
@@ -16878,10 +16695,10 @@ _BISECTION_FORMAT = Format[_Bisection]("bisection", 1, _Bisection)
 
 
 @contextlib.contextmanager
-def _scratch_worktree(tree: Tree, cache: Cache, offline: bool) -> Iterator[Tree]:
+def _scratch_worktree(tree: Tree, offline: bool) -> Iterator[Tree]:
     """Yield a temporary worktree in the cache, of which the clone keeps no trace afterwards."""
     name = SCRATCH_WORKTREE_PREFIX + short_hash(str(tree.git_dir))
-    with Lock(tree.state_dir / "bisect.lock") as lock, cache.scratch() as folder:
+    with Lock(tree.state_dir / "bisect.lock") as lock, CACHE.scratch() as folder:
         lock.acquire("this tree to bisect")
         with temporary_worktree(tree, folder / name, "HEAD"):
             scratch = Tree.around(folder / name, offline, tree.git.settings_against_hooks())
@@ -17147,7 +16964,7 @@ def _find_boundary(
     def commit_of(wheel: Wheel) -> str:
         entry = sources.fetcher.fetch(wheel)
         entry.wait()
-        commit = sources.upstream.source_commit(entry.description.git_version())
+        commit = sources.upstream.source_commit(entry.git_version())
         sources.upstream.fetch(commit)
         return commit
 
@@ -17250,7 +17067,7 @@ def _bisect(
         search = options.start_search(workspace, sources, uses_venv=False)
         candidates = builds_in_series(search, find_candidates(search))
         wheels = _builds_between(search, candidates, good, bad)
-        with _scratch_worktree(tree, sources.cache, options.offline) as scratch:
+        with _scratch_worktree(tree, options.offline) as scratch:
             tester = _BuildTester(search, options, scratch, candidates.index_url, timeout)
             if not restart:
                 tester.resume()
@@ -17623,7 +17440,7 @@ def _write_all_or_none(files: Mapping[Path, str]) -> None:
     with uninterrupted(), contextlib.ExitStack() as undo:
         try:
             for path, text in files.items():
-                path.parent.mkdir(parents=True, exist_ok=True)
+                make_parent(path)
                 undo.callback(remove, staged[path])
                 staged[path].write_text(text, encoding="utf-8")
             for path in files:
@@ -17649,7 +17466,7 @@ def _write_all_or_none(files: Mapping[Path, str]) -> None:
 def _write_manifests(invocation: Invocation, **flags: Any) -> None:
     options = _ManifestOptions(**flags)
     git = Git(invocation.start_folder())
-    invocation.open_log(Cache.home())
+    invocation.open_log(CACHE.home)
     _check_manifest_output(options)
     platform = options.platform or HOST.name.lower()
     if platform not in ("linux", "windows"):
@@ -17664,7 +17481,7 @@ def _write_manifests(invocation: Invocation, **flags: Any) -> None:
     if platform == "windows" and "triton" in keys:
         windows_triton = _windows_triton_commit(git, refs)
     therock = _pin_therock(git, options)
-    with Cache().scratch() as folder, log.step("Resolving", listed(refs or ["the default refs"])):
+    with CACHE.scratch() as folder, log.step("Resolving", listed(refs or ["the default refs"])):
         remotes = _Remotes(git, folder)
         pins = _pin_components(remotes, keys, refs or remotes.default_refs(), windows_triton)
     files: dict[Path, str] = {}
@@ -17863,7 +17680,8 @@ def _run_command(argv: Sequence[str], owns_process: bool) -> int:
         options = _parse_arguments(argv)
     except SystemExit:
         return 0
-    log.set_verbosity(options.verbose, options.quiet)
+    log.is_verbose = options.verbose
+    log.is_quiet = options.quiet and not options.verbose
     log.keep_out_of_files(options.child_command[1:])
     invocation = Invocation(options, argv, owns_process)
     invocation.start_folder()

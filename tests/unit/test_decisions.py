@@ -76,7 +76,7 @@ def test_a_free_threaded_python_gets_its_own_tags_from_any_packaging(abi):
 @pytest.mark.parametrize(("text", "size"), [("20GiB", 20 * 2**30), ("1TB", 10**12), (" 1.5 g", 1.5e9), ("7", 7)])
 def test_sizes(monkeypatch, text, size):
     monkeypatch.setenv("NIGHTLY_CACHE_MAX_SIZE", text)
-    assert nightly.Cache.size_limit() == size
+    assert nightly.CACHE.size_limit == size
 
 
 @pytest.mark.parametrize(
