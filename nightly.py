@@ -1310,13 +1310,18 @@ class Lock:
                 "Keep the checkout and NIGHTLY_CACHE_DIR on one that has, or mount it with locking turned on.",
             ) from None
 
-    def acquire(self, subject: object, give_up_after: float = FOREVER) -> None:
+    def acquire(self, subject: object, wait: bool = True, give_up_after: float = FOREVER) -> Lock:
+        """Take the lock, which guards that subject. Without `wait`, raise InUse if another run has it."""
         if self.try_acquire():
-            return
+            return self
+        if not wait:
+            self.release()
+            raise InUse(f"another run is using {subject}")
         log.say("Waiting", f"for another run that is using {subject}")
         deadline = time.monotonic() + give_up_after
         while not self.try_acquire() and time.monotonic() < deadline:
             time.sleep(0.05)
+        return self
 
     def release(self) -> None:
         self._file.close()
@@ -1326,12 +1331,6 @@ class Lock:
 
     def __exit__(self, *exception: object) -> None:
         self.release()
-
-    def acquire_or_refuse(self, subject: Path, wait: bool) -> None:
-        if wait:
-            self.acquire(subject)
-        elif not self.try_acquire():
-            raise InUse(f"another run is using {subject}")
 
 
 @contextlib.contextmanager
@@ -1599,6 +1598,10 @@ def _matches(pattern: str, text: str) -> bool:
     return _verbose_pattern(pattern).fullmatch(text) is not None
 
 
+def matching(pattern: str, texts: Iterable[str]) -> list[str]:
+    return list(filter(_verbose_pattern(pattern).fullmatch, texts))
+
+
 def is_gpu_package(distribution: str) -> bool:
     return _matches(_GPU_PACKAGES, distribution)
 
@@ -1619,7 +1622,7 @@ class _Headers(NamedTuple):
     """The placed headers, which other code is compiled against."""
 
     folder: str
-    cache_variables: tuple[str, ...]  # they name the folders in which such code is kept
+    cache_variables: Sequence[str]  # they name the folders in which such code is kept
 
 
 class _Generator(NamedTuple):
@@ -1635,11 +1638,11 @@ class _ToolFiles(NamedTuple):
     pyproject: str = "pyproject.toml"  # its dependency group `dev`
     requirements: str = "requirements.txt"  # if it has no such group
     # These only give versions, to tools that are wanted anyway. The first to name a tool counts.
-    pin_lists: tuple[str, ...] = (".ci/docker/requirements-ci.txt", ".ci/requirements-ci.txt")
+    pin_lists: Sequence[str] = (".ci/docker/requirements-ci.txt", ".ci/requirements-ci.txt")
     linter_config: str = ".lintrunner.toml"  # and the inline metadata of the scripts that it runs
     linter_downloads: str = "tools/linter/adapters/s3_init_config.json"
     test_runner: str = "test/run_test.py"
-    test_plugins: tuple[str, ...] = ("pytest-xdist", "pytest-rerunfailures", "pytest-flakefinder")
+    test_plugins: Sequence[str] = ("pytest-xdist", "pytest-rerunfailures", "pytest-flakefinder")
 
 
 class _SourceKind(NamedTuple):
@@ -1647,7 +1650,7 @@ class _SourceKind(NamedTuple):
 
     pattern: str  # for the path and, after a space, the name of the list that has it in `Recipe.source_lists`
     library: str | None = None  # that most likely holds them; None if they cannot be replaced
-    families: tuple[str, ...] = LINUX.families  # of the builds that have them
+    families: Sequence[str] = LINUX.families  # of the builds that have them
     is_cpu_kernel: bool = False  # compiled once for each CPU capability
 
 
@@ -1658,7 +1661,7 @@ class CodeGenerator(NamedTuple):
     inputs: str  # a pattern
     table: str  # the input without which it cannot run
     module: str  # to run at the root
-    flags: tuple[str, ...]  # each is given only if the module's source knows it
+    flags: Sequence[str]  # each is given only if the module's source knows it
 
     def reads(self, path: str) -> bool:
         return _matches(self.inputs, path)
@@ -1669,24 +1672,24 @@ class Recipe(NamedTuple):
 
     module: str  # a pattern for the extension module, which loads the libraries
     module_init: str  # its entry point
-    libraries: tuple[str, ...]  # those that it loads
+    libraries: Sequence[str]  # those that it loads
     source_folders: str  # separated by spaces, with all their sources, and all the generators' input
     source_lists: str  # a file that lists some sources by library
-    kinds: tuple[_SourceKind, ...]  # the first whose pattern matches counts
+    kinds: Sequence[_SourceKind]  # the first whose pattern matches counts
     refusals: Mapping[str, str]  # patterns for files that it cannot take, each with the reason
     cmake_files: str  # a pattern for those that set the libraries' macros
-    generators: tuple[CodeGenerator, ...]
+    generators: Sequence[CodeGenerator]
     operator_list: str  # a pattern for the generated header that numbers the operators
     used_outside: str  # a pattern for the headers that the GPU libraries' submodules include
     probe: str  # Python code that prints the fields of a `_BuildConfig`
     configure: str  # Python code that writes more headers into the folder that it is given
-    capability_flags: Mapping[str, tuple[str, ...]]  # lowest first
+    capability_flags: Mapping[str, Sequence[str]]  # lowest first
     capability_variable: str
     capability_function: str  # returns the position of the capability in use
-    tree_includes: tuple[str, ...]
+    tree_includes: Sequence[str]
     wheel_headers: str
     other_includes: str  # globs, separated by spaces
-    venv_includes: tuple[str, ...]  # globs, for a CUDA build
+    venv_includes: Sequence[str]  # globs, for a CUDA build
     header_sources: Mapping[str, str]  # patterns for headers that may be missing, each with the remedy
     submodules: Mapping[str, str]  # each with a pattern for its headers
 
@@ -1699,14 +1702,8 @@ class Recipe(NamedTuple):
     def is_generators_input(self, path: str) -> bool:
         return any(generator.reads(path) for generator in self.generators)
 
-    def is_cmake_file(self, path: str) -> bool:
-        return _matches(self.cmake_files, path)
-
-    def is_used_outside(self, path: str) -> bool:
-        return _matches(self.used_outside, path)
-
     def cause_of_many(self, changed: Iterable[str]) -> str:
-        if any(_matches(self.operator_list, path) for path in changed):
+        if matching(self.operator_list, changed):
             return ", as a new operator changes headers that nearly everything includes"
         return ""
 
@@ -1729,34 +1726,33 @@ class Project(NamedTuple):
     publishing: Literal["nightlies", "releases"] = "nightlies"  # a key of _WHEEL_SOURCES
     sync_command: str = "sync"  # the command that gives a tree the right binaries, and leaves git alone
     source: str = ""  # the folder that goes on sys.path, ending in a slash
-    other_packages: tuple[str, ...] = ()  # which its wheel has beside the main one
+    other_packages: Sequence[str] = ()  # which its wheel has beside the main one
     native_sources: str | None = _NATIVE_SOURCES  # what only a new build can reflect
     members: str = _IMPORTABLE_MEMBERS  # those to place; the group `path` lands in `source`
     built_against: str | None = None  # the distribution whose binaries its own are linked to
     minor_version_lead: int | None = None  # over the release of that distribution which it goes with
-    companions: tuple[str, ...] = ()  # built against it, so that --with takes no version for them
+    companions: Sequence[str] = ()  # built against it, so that --with takes no version for them
     own_requirements: str = _OWN_GPU_PACKAGES  # a pattern for the names that only the build's index may supply
     manifest_key: str | None = None  # what a ROCm manifest calls it
     split_into: str | None = None  # a pattern for its distributions' names, if it has several
-    required_files: tuple[_RequiredFile, ...] = ()  # without these, the wheels' layout is unknown
-    shadowing_files: tuple[str, ...] = ()  # globs for files that would be loaded in place of ours
+    required_files: Sequence[_RequiredFile] = ()  # without these, the wheels' layout is unknown
+    shadowing_files: Sequence[str] = ()  # globs for files that would be loaded in place of ours
     version_file: str | None = None  # where an editable install reads its version
-    by_products: tuple[str, ...] = ("__pycache__/",)  # which its .gitignore may miss
-    dev_tools: tuple[str, ...] = _DEV_TOOLS
+    by_products: Sequence[str] = ("__pycache__/",)  # which its .gitignore may miss
+    dev_tools: Sequence[str] = _DEV_TOOLS
     tool_files: _ToolFiles | None = _ToolFiles()
-    live_folders: tuple[_LiveFolder, ...] = ()
+    live_folders: Sequence[_LiveFolder] = ()
     headers: _Headers | None = None
-    stub_generators: tuple[_Generator, ...] = ()  # the first whose pattern matches counts
+    stub_generators: Sequence[_Generator] = ()  # the first whose pattern matches counts
     version_rewriter: str | None = None  # what writes the package's version.py anew
     # Folders of site-packages that its GPU libraries expect beside the package, through their RPATH.
-    library_folders: tuple[str, ...] = ("nvidia", "cusparselt", "_rocm_sdk_*")
+    library_folders: Sequence[str] = ("nvidia", "cusparselt", "_rocm_sdk_*")
     own_libraries: str | None = None  # the folder of its libraries, if their XPU builds need the venv's lib/
     recipe: Recipe | None = None
 
     def includes(self, distribution: str) -> bool:
         """Return whether that distribution is one of the project's own."""
-        pattern = self.split_into or re.escape(self.name)
-        return re.fullmatch(pattern, distribution) is not None
+        return _matches(self.split_into or re.escape(self.name), distribution)
 
     @property
     def version_module(self) -> str:
@@ -1764,9 +1760,7 @@ class Project(NamedTuple):
 
     def decides_version_of(self, distribution: str) -> bool:
         """Return whether the choice of a build settles that distribution's version."""
-        if self.includes(distribution):
-            return True
-        return distribution in (self.built_against, *self.companions)
+        return self.includes(distribution) or distribution in (self.built_against, *self.companions)
 
     def has_own_requirement(self, distribution: str) -> bool:
         """Return whether only the build's index may supply that distribution."""
@@ -1799,18 +1793,14 @@ class Project(NamedTuple):
 
     def lacking_file(self, paths: Collection[str]) -> _RequiredFile | None:
         """Return the first required file that is not among those paths of the tree."""
-        for required in self.required_files:
-            pattern = _verbose_pattern(re.escape(self.source) + required.pattern)
-            if not any(map(pattern.fullmatch, paths)):
-                return required
-        return None
+        start = re.escape(self.source)
+        return first(required for required in self.required_files if not matching(start + required.pattern, paths))
 
     def generator_commands(self, changed: Iterable[str]) -> list[str]:
         """Return the commands that bring the stubs up to date with those sources."""
         commands = []
         for path in changed:
-            matching = (generator for generator in self.stub_generators if re.fullmatch(generator.sources, path))
-            if generator := first(matching):
+            if generator := first(one for one in self.stub_generators if _matches(one.sources, path)):
                 commands.append(generator.command)
         return unique(commands)
 
@@ -2803,6 +2793,9 @@ class Fingerprint(NamedTuple):
     crc: int  # of the content, or of a symlink's target
 
 
+Fingerprints = Mapping[str, Fingerprint]  # by path
+
+
 @stored_as_row
 class PlacedFile(NamedTuple):
     """A file that we put in a tree. While it has this size and time, it need not be read.
@@ -2824,6 +2817,9 @@ class PlacedFile(NamedTuple):
     @property
     def is_symlink(self) -> bool:
         return self.size == SYMLINK_SIZE
+
+
+PlacedFiles = Mapping[str, PlacedFile]  # by path
 
 
 @stored_as_row
@@ -2861,15 +2857,15 @@ class PastChange(NamedTuple):
 class Overlay(NamedTuple):
     """The user's own sources, as `build` has put them in the place of the build's code."""
 
-    sources: Mapping[str, Fingerprint] = {}
+    sources: Fingerprints = {}
     unused: tuple[str, ...] = ()  # those of them on which no library depends
-    files: Mapping[str, Fingerprint] = {}  # the placed files that it consists of
+    files: Fingerprints = {}  # the placed files that it consists of
     compiler: str | None = None  # None counts as out of date
     debug: bool = False
     capabilities: tuple[str, ...] = ()  # those that its CPU kernels were compiled for
     node: str | None = None  # the machine that chose them
 
-    def if_among(self, placed: Mapping[str, PlacedFile]) -> Overlay:
+    def if_among(self, placed: PlacedFiles) -> Overlay:
         """Return this overlay if all its files are among the placed ones, and else an empty one."""
         if all(path in placed and placed[path].has(fingerprint) for path, fingerprint in self.files.items()):
             return self
@@ -2890,7 +2886,7 @@ class Receipt(NamedTuple):
     verified: bool = False  # the import check has passed
     tools: tuple[str, ...] = ()  # the requirements for development, as the checkout last gave them
     failed_tools: tuple[str, ...] = ()  # not tried again until the build changes, or `sync` is run
-    files: Mapping[str, PlacedFile] = {}
+    files: PlacedFiles = {}
     venv_state: str | None = None  # `Venv.state` when it was last seen to meet the requirements
     overlay: Overlay = Overlay()
     conflicts: tuple[str, ...] = ()  # the keys of `users_conflicts` that our changes have caused
@@ -4590,9 +4586,12 @@ class _Cache:
     def remember_source_commit(self, git_version: str, commit: str) -> None:
         write_atomically(self.root / "commits" / git_version, commit)
 
-    def write_claim(self, claim: _Claim) -> None:
-        path = self.root / "trees" / f"{short_hash(claim.git_dir)}.json"
-        text = _CLAIM_FORMAT.dump(claim)
+    def write_claim(self, root: Path, git_dir: Path, builds: Iterable[Build], others: Iterable[str] = ()) -> None:
+        """Keep pruning away from a tree's builds, and from the entries with those other keys."""
+        entries = [self.find(wheel) for build in builds for wheel in build.all_wheels]
+        keys = {*others, *(entry.key for entry in entries if entry)}
+        path = self.root / "trees" / f"{short_hash(str(git_dir))}.json"
+        text = _CLAIM_FORMAT.dump(_Claim(str(root), str(git_dir), tuple(sorted(keys))))
         if read_text(path) != text:
             write_atomically(path, text)
 
@@ -4683,38 +4682,6 @@ class _Cache:
 CACHE = _Cache()
 
 
-class TreeClaim:
-    """Keeps the cache from pruning what one tree needs."""
-
-    def __init__(self, root: Path, git_dir: Path, builds: Sequence[Build]) -> None:
-        self.root = root
-        self.git_dir = git_dir
-        self._builds = builds
-        self._opened: set[str] = set()
-
-    def add(self, key: str) -> None:
-        """Claim an entry for the length of this run."""
-        self._opened.add(key)
-        self._write()
-
-    def keep(self, builds: Sequence[Build]) -> None:
-        """Name the builds that stay claimed after this run."""
-        self._builds = builds
-
-    def finish(self) -> None:
-        self._opened.clear()
-        with contextlib.suppress(OSError):
-            self._write()
-
-    def _write(self) -> None:
-        keys = set(self._opened)
-        for build in self._builds:
-            for wheel in build.all_wheels:
-                if entry := CACHE.find(wheel):
-                    keys.add(entry.key)
-        CACHE.write_claim(_Claim(str(self.root), str(self.git_dir), tuple(sorted(keys))))
-
-
 # ---- Fetching wheels into the cache --------------------------------------------------
 
 
@@ -4788,12 +4755,14 @@ def _discarding_on_failure(folder: Path) -> Iterator[None]:
 class Fetcher:
     """Brings wheels into the cache. Only code that is given this can start a download."""
 
-    def __init__(self, http: Http, claim: TreeClaim) -> None:
+    def __init__(self, http: Http, root: Path, git_dir: Path, builds: Sequence[Build]) -> None:
         self.http = http
-        self.claim = claim
+        self.builds = builds  # which the tree goes on claiming after this run
+        self._claim = partial(CACHE.write_claim, root, git_dir)
+        self._keys: set[str] = set()  # which it claims during this run
         self._entries: dict[Wheel, Entry] = {}
-        self._descriptions: dict[Wheel, WheelInfo] = {}
         self._stop = threading.Event()
+        self.describe = cache(self._describe)
 
     def fetch(self, wheel: Wheel) -> Entry:
         """Return the wheel's entry as soon as it is described. `unpack` gets its files; `Entry.wait` waits for them."""
@@ -4801,18 +4770,13 @@ class Fetcher:
             self._entries[wheel] = self._load_or_download(wheel)
         return self._entries[wheel]
 
-    def describe(self, wheel: Wheel) -> WheelInfo:
-        """Return what a wheel says of itself. Of a large one, only the parts that say it are downloaded."""
-        if wheel not in self._descriptions:
-            self._descriptions[wheel] = self._peek(wheel) or self._fetch_whole(wheel)
-        return self._descriptions[wheel]
-
     def _fetch_whole(self, wheel: Wheel) -> Entry:
         entry = self.fetch(wheel)
         entry.wait()
         return entry
 
-    def _peek(self, wheel: Wheel) -> WheelInfo | None:
+    def _describe(self, wheel: Wheel) -> WheelInfo:
+        """Return what a wheel says of itself. Of a large one, only the parts that say it are downloaded."""
         if entry := self._entries.get(wheel) or CACHE.find(wheel):
             return entry
         for url in _urls_for(wheel.url, wheel.listed_on):
@@ -4820,9 +4784,9 @@ class Fetcher:
                 with self.http.open(url, {"Range": "bytes=0-0"}) as response:
                     remote = _RemoteFile(self.http, url, _remote_version_of(response))
                 if not remote.is_worth_reading_ahead:
-                    return None
+                    break
                 return WheelInfo(wheel, _read_contents(wheel, _RangeReader(remote)).texts)
-        return None
+        return self._fetch_whole(wheel)
 
     def download_file(self, link: str, index: str, folder: Path) -> Path:
         """Download a file that is no wheel, and is not cached, into a folder."""
@@ -4858,7 +4822,8 @@ class Fetcher:
 
     def _load_or_download(self, wheel: Wheel) -> Entry:
         key = CACHE.key_for(wheel)
-        self.claim.add(key)
+        self._keys.add(key)
+        self._claim(self.builds, self._keys)
         with contextlib.ExitStack() as held:
             held.enter_context(self._locked(key, wheel))
             entry = Entry.load(CACHE.root / "wheels" / key)
@@ -4955,7 +4920,8 @@ class Fetcher:
         self._stop.set()
         for task in self._start_pending():
             task.wait(2)
-        self.claim.finish()
+        with contextlib.suppress(OSError):
+            self._claim(self.builds)
 
 
 # ######################################################################################
@@ -4997,6 +4963,7 @@ _OBJECT_HEADER = re.compile(rb"[0-9a-f]+ (?P<kind>\w+) (?P<size>[0-9]+)\n")
 _NO_OBJECT = "0" * 40
 SUBMODULE_MODE = "160000"
 _OLDEST_GIT = (2, 31)
+_LISTING_WORDS = {"-z", "cat-file", "for-each-ref", "ls-remote", "rev-list"}  # their output is long, or has secrets
 
 
 Versions = Mapping[str, str | None]  # None for a path that is not there
@@ -5025,6 +4992,9 @@ class Change(NamedTuple):
         return any(side.startswith(SUBMODULE_MODE) for side in self if side)
 
 
+Changes = Mapping[str, Change]  # by path
+
+
 def _git_environment(settings: Sequence[_Setting]) -> dict[str, str]:
     """Return the variables to run git with. Settings go there, so that other users and the log see no password."""
     defaults = {
@@ -5046,46 +5016,25 @@ def _git_environment(settings: Sequence[_Setting]) -> dict[str, str]:
     return env
 
 
-def _subjects_in(log_text: str) -> dict[str, str]:
-    """Return each commit's subject, from the output of `--pretty=oneline`."""
-    subjects = {}
-    for line in filter(None, log_text.split("\n")):
-        commit, _, subject = line.partition(" ")
-        subjects[commit] = subject
-    return subjects
+def _by_first_word(text: str) -> dict[str, str]:
+    """Return the rest of each line, by the word that it starts with."""
+    return dict(line.partition(" ")[::2] for line in text.split("\n") if line)
 
 
 def nul_separated(words: Iterable[str]) -> bytes:
     return os.fsencode("".join(f"{word}\0" for word in words))
 
 
-class Git:
+class Git(NamedTuple):
     """Git in one folder. Only output that is meant for programs is parsed, so git's language does not matter."""
 
-    def __init__(
-        self,
-        folder: Path,
-        settings: Sequence[_Setting] = (),
-        env: Mapping[str, str] | None = None,
-        inherit: Sequence[Lock] = (),
-    ) -> None:
-        self.folder = folder
-        self._inherit = inherit
-        self._timeout = 120 * network_timeout()
-        self._settings = settings
-        self._own_env = env or {}
-        self._env = {**_git_environment(settings), **self._own_env}
+    folder: Path
+    settings: Sequence[_Setting] = ()
+    env: Mapping[str, str] = {}
+    inherit: Sequence[Lock] = ()  # which git holds too
 
-    def but_with(
-        self,
-        settings: Sequence[_Setting] = (),
-        env: Mapping[str, str] | None = None,
-        folder: Path | None = None,
-        inherit: Sequence[Lock] = (),
-    ) -> Git:
-        """Return a copy of this `Git` with more settings, variables and locks to hold, or in another folder."""
-        env = {**self._own_env, **(env or {})}
-        return Git(folder or self.folder, [*self._settings, *settings], env, [*self._inherit, *inherit])
+    def but_with(self, settings: Sequence[_Setting] = (), env: Mapping[str, str] = {}) -> Git:
+        return self._replace(settings=[*self.settings, *settings], env={**self.env, **env})
 
     def settings_against_hooks(self) -> list[_Setting]:
         """Return the settings that turn off all hooks, including those that the config can define from git 2.54 on."""
@@ -5103,21 +5052,21 @@ class Git:
                 shutil.copy2(copy_of, index)
             yield self.but_with([("core.splitIndex", "false")], env={"GIT_INDEX_FILE": index})
 
-    def attempt(self, *arguments: str, stdin: bytes = b"", log_output: bool = True) -> Output:
+    def attempt(self, *arguments: str, stdin: bytes = b"") -> Output:
         """Run a command that may fail."""
         return run_child(
             ["git", *arguments],
             cwd=self.folder,
-            env=self._env,
+            env={**_git_environment(self.settings), **self.env},
             stdin=stdin,
-            timeout=self._timeout,
-            log_output=log_output,
-            inherit=self._inherit,
+            timeout=120 * network_timeout(),
+            log_output=_LISTING_WORDS.isdisjoint(arguments),
+            inherit=self.inherit,
         )
 
-    def run(self, *arguments: str, stdin: bytes = b"", log_output: bool = True) -> str:
+    def run(self, *arguments: str, stdin: bytes = b"") -> str:
         """Run a command that must succeed, and return its output."""
-        output = self.attempt(*arguments, stdin=stdin, log_output=log_output)
+        output = self.attempt(*arguments, stdin=stdin)
         if not output.ok:
             raise Error(f"`git {arguments[0]}` failed in {self.folder}:{output.tail}")
         return output.text
@@ -5131,11 +5080,11 @@ class Git:
 
     def records(self, command: str, *arguments: str) -> list[str]:
         """Return the records, often paths, that a command lists with `-z`."""
-        text = self.run(command, "-z", *arguments, log_output=False)
+        text = self.run(command, "-z", *arguments)
         return [record for record in text.split("\0") if record]
 
     def config(self, pattern: str, *flags: str) -> list[_Setting]:
-        output = self.attempt("config", *flags, "-z", "--get-regexp", pattern, log_output=False)
+        output = self.attempt("config", *flags, "-z", "--get-regexp", pattern)
         settings = []
         for record in filter(None, output.text.split("\0")):
             key, has_value, value = record.partition("\n")
@@ -5159,7 +5108,7 @@ class Git:
         return Head(ref.removeprefix("refs/heads/"), commit)
 
     def resolve(self, name: str) -> str | None:
-        return self.ask("rev-parse", "--quiet", "--verify", name)
+        return self.ask("rev-parse", "--quiet", "--verify", "--end-of-options", name)
 
     def commit_of(self, ref: str) -> str | None:
         return self.resolve(f"{ref}^{{commit}}")
@@ -5171,13 +5120,16 @@ class Git:
     def branch_tip(self, branch: str) -> str | None:
         return self.commit_of(f"refs/heads/{branch}")
 
+    def log_subjects(self, *arguments: str) -> dict[str, str]:
+        """Return the subject of each commit that `git rev-list` lists."""
+        return _by_first_word(self.run("rev-list", "--pretty=oneline", *arguments, "--"))
+
     def subjects(self, *commits: str) -> dict[str, str]:
         """Return the subject of each of those commits that the clone has.
 
         Unlike cat-file, this does not make a partial clone fetch.
         """
-        flags = ("--no-walk", "--ignore-missing", "--missing=allow-any", "--pretty=oneline")
-        return _subjects_in(self.run("rev-list", *flags, *commits, "--"))
+        return self.log_subjects("--no-walk", "--ignore-missing", "--missing=allow-any", *commits)
 
     def has_commit(self, commit: str) -> bool:
         return bool(self.subjects(commit))
@@ -5200,7 +5152,7 @@ class Git:
         headers = self.run("cat-file", "commit", "HEAD").partition("\n\n")[0]
         return f"parent {commit}" in headers.split("\n") or self.is_ancestor(commit, "HEAD")
 
-    def changes(self, *arguments: str) -> dict[str, Change]:
+    def changes(self, *arguments: str) -> Changes:
         """Return the change to each path that `git diff` lists for those arguments."""
         flags = ("--raw", "--no-abbrev", "--no-renames", "--no-relative")
         records = self.records("diff", *flags, *arguments, "--")
@@ -5210,7 +5162,7 @@ class Git:
     def read_files(self, commit: str, paths: Sequence[str]) -> dict[str, str]:
         """Return the text of each of those files that the commit has."""
         requests = "".join(f"{commit}:{path}\n" for path in paths)
-        answers = io.BytesIO(self.attempt("cat-file", "--batch", stdin=os.fsencode(requests), log_output=False).data)
+        answers = io.BytesIO(self.attempt("cat-file", "--batch", stdin=os.fsencode(requests)).data)
         texts = {}
         for path in paths:
             header = _OBJECT_HEADER.fullmatch(answers.readline())
@@ -5229,17 +5181,13 @@ class Git:
 
     def remote_refs(self, url: str, *arguments: str) -> dict[str, str]:
         """Return the refs that `git ls-remote` lists, and what they point at."""
-        output = self.attempt("ls-remote", *arguments, log_output=False)
+        output = self.attempt("ls-remote", *arguments)
         if not output.ok:
             raise Error(
                 f"cannot list the refs of {url}:{indented(output.errors)}",
                 "Check your connection and credentials.",
             )
-        refs = {}
-        for line in output.text.splitlines():
-            commit, _, name = line.partition("\t")
-            refs[name] = commit
-        return refs
+        return {name: commit for commit, name in map(str.split, output.text.splitlines())}
 
     def fetch(self, remote: str, refs: Sequence[str], flags: Sequence[str] = ()) -> Output:
         """Fetch objects, and nothing else: no ref, tag, submodule or FETCH_HEAD changes."""
@@ -5265,8 +5213,8 @@ class Git:
         Shallow and filtered fetches go here: in the user's clone they would change its depth
         and its config for good.
         """
-        (folder / "objects").mkdir(parents=True)
-        (folder / "refs").mkdir()
+        make_folder(folder / "objects")
+        make_folder(folder / "refs")
         (folder / "HEAD").write_bytes(b"ref: refs/heads/scratch\n")
         (folder / "config").write_bytes(b"[core]\nrepositoryformatversion = 0\nbare = true\n")
         return Git(folder, [*settings, ("remote.origin.url", url)], env={"GIT_DIR": "."})
@@ -5280,13 +5228,10 @@ class Git:
             self.run("update-index", "-z", "--index-info", stdin=nul_separated(records))
 
     def branch_tips(self) -> dict[str, str]:
-        lines = self.run("for-each-ref", "--format=%(refname:lstrip=2) %(objectname)", "refs/heads", log_output=False)
-        return dict(line.split(" ") for line in lines.split("\n") if line)
+        return _by_first_word(self.run("for-each-ref", "--format=%(refname:lstrip=2) %(objectname)", "refs/heads"))
 
     def merge_base_with(self, ref: str) -> str:
-        commit = None
-        if not ref.startswith("-"):
-            commit = self.commit_of(ref)
+        commit = self.commit_of(ref)
         if commit is None:
             raise Error(
                 f"--base {ref} is not a commit of this clone",
@@ -5425,10 +5370,7 @@ class Tree:
         return read_text(self.common_dir / "shallow").split()
 
     def operation_in_progress(self) -> str | None:
-        for marker, name in _OPERATION_MARKERS.items():
-            if (self.git_dir / marker).exists():
-                return name
-        return None
+        return first(name for marker, name in _OPERATION_MARKERS.items() if (self.git_dir / marker).exists())
 
     def commits_being_merged(self) -> list[str]:
         """Return the commits of a merge that waits for the user. The files have them, and HEAD does not."""
@@ -5438,7 +5380,7 @@ class Tree:
         """Return the branches that other worktrees are on, or are rebasing or bisecting."""
         refs = []
         for record in self.git.run("worktree", "list", "--porcelain").split("\n\n"):
-            facts = dict(line.partition(" ")[::2] for line in record.split("\n"))
+            facts = _by_first_word(record)
             if Path(facts["worktree"]).resolve() not in (self.root, self.git_dir):
                 refs.append(facts.get("branch", ""))
         for git_dir in {self.common_dir, *self.common_dir.glob("worktrees/*")} - {self.git_dir}:
@@ -5446,7 +5388,8 @@ class Tree:
                 refs += read_text(git_dir / name).split()
         return {ref.removeprefix("refs/heads/") for ref in refs}
 
-    def require_no_operation(self) -> None:
+    def require_movable(self, autostash: object) -> None:
+        """Refuse to move git during an operation of its own, or over uncommitted work that is not to be taken along."""
         name = self.operation_in_progress()
         if name == "bisect":
             raise Error(
@@ -5459,6 +5402,16 @@ class Tree:
                 f"Finish it with `git {name} --continue`, or `git {name} --abort`.",
             )
         self.require_unlocked_index()
+        if not autostash and (changed := self.uncommitted_paths()):
+            raise UncommittedWork(
+                f"there are uncommitted changes to {listed(changed)}",
+                "Commit or stash them, or take them along with --autostash. "
+                f"To update only the binaries, run `{PROGRAM} sync`.",
+                changed,
+            )
+        if autostash and (paths := self.git.conflicts()):
+            remedy = "Resolve them, and `git add` the files."
+            raise Conflict(f"there are unresolved conflicts in {listed(paths)}", remedy, paths)
 
     def require_unlocked_index(self) -> None:
         """Refuse to go on while git's index is locked.
@@ -5480,24 +5433,14 @@ class Tree:
         flags = ("--porcelain", "--untracked-files=no", "--ignore-submodules=all", "--no-renames")
         return [record[len("XY ") :] for record in self.git.records("status", *flags)]
 
-    def require_clean(self) -> None:
-        """Refuse to move git over unfinished work."""
-        self.require_no_operation()
-        if changed := self.uncommitted_paths():
-            raise UncommittedWork(
-                f"there are uncommitted changes to {listed(changed)}",
-                "Commit or stash them, or take them along with --autostash. "
-                f"To update only the binaries, run `{PROGRAM} sync`.",
-                changed,
-            )
-
-    def native_changes(self, commit: str, at: str | None = None) -> dict[str, Change]:
+    def native_changes(self, commit: str, at: str | None = None) -> Changes:
         """Return the native sources that differ from a commit: in `at`, or else in the files, tracked or new."""
         if self.project.native_sources is None or at == commit:
             return {}
         if at:
-            changes = self.git.changes(commit, at)
-            return {path: change for path, change in changes.items() if self.project.is_native(path)}
+            return {
+                path: change for path, change in self.git.changes(commit, at).items() if self.project.is_native(path)
+            }
         new_files = Task(self.new_native_files)
         # `git diff` would lock the real index to refresh it, and leave that lock if it is killed.
         with self.git.with_own_index(copy_of=self.git_dir / "index") as git:
@@ -5511,14 +5454,14 @@ class Tree:
                 found[path] = change
         return {**found, **new_files.result()}
 
-    def autostashed_changes(self) -> dict[str, Change]:
+    def autostashed_changes(self) -> Changes:
         """Return the native changes that git's own --autostash holds. Git runs its hooks before it puts them back."""
         for name in _AUTOSTASH_FILES:
             if stash := read_text(self.git_dir / name).strip():
                 return self.native_changes(f"{stash}^", at=stash)
         return {}
 
-    def new_native_files(self) -> dict[str, Change]:
+    def new_native_files(self) -> Changes:
         untracked = self.git.records("ls-files", "--others", "--exclude-standard")
         addition = Change(None, f"100644 {_NO_OBJECT}")
         return dict.fromkeys(filter(self.project.is_native, untracked), addition)
@@ -5531,12 +5474,11 @@ class Tree:
         built = self.git.resolve(f"{commit}:{path}")
         if built is None or built != self.git.resolve(f":{path}") or not (self.root / path).is_dir():
             return True
-        submodule = Git(self.root / path)
-        return submodule.is_ancestor(built, "HEAD")
+        return Git(self.root / path).is_ancestor(built, "HEAD")
 
     def remove_stale_bytecode(self, since: str) -> None:
         """Delete the bytecode of the Python files that git has rewritten since HEAD was at that commit."""
-        diff = self.git.attempt("diff", "-z", "--name-only", "--no-renames", since, "HEAD", "--", log_output=False)
+        diff = self.git.attempt("diff", "-z", "--name-only", "--no-renames", since, "HEAD", "--")
         changed = [path for path in diff.text.split("\0") if path.endswith(".py")]
         tidy_after(self.root, changed)
 
@@ -5632,19 +5574,6 @@ class Tree:
         """Return whether a run is under way, or an interrupted one is not yet undone."""
         return self.journal_dir.exists()
 
-    def require_movable(self, autostash: bool | None) -> None:
-        """Refuse to move git over unfinished work, unless that is to be taken along."""
-        if not autostash:
-            self.require_clean()
-            return
-        self.require_no_operation()
-        if conflicts := self.git.conflicts():
-            raise Conflict(
-                f"there are unresolved conflicts in {listed(conflicts)}",
-                "Resolve them, and `git add` the files.",
-                conflicts,
-            )
-
 
 # ---- Hiding placed files from git ----------------------------------------------------
 
@@ -5677,8 +5606,7 @@ class ExcludeBlock:
         return content_lines(block["patterns"])
 
     def write(self, patterns: Sequence[str]) -> None:
-        with Lock(self.tree.common_dir / OUR_FOLDER / "exclude.lock") as lock:
-            lock.acquire("info/exclude")
+        with Lock(self.tree.common_dir / OUR_FOLDER / "exclude.lock").acquire("info/exclude"):
             if self.read() == list(patterns):
                 return
             text = self._block.sub("", self._read_file())
@@ -5741,10 +5669,7 @@ class NightlyCommit(NamedTuple):
 
         A checkout from a manifest is on that branch.
         """
-        recent = git.run(
-            "rev-list", "--max-count=200", "--first-parent", "--pretty=oneline", "HEAD", "--", log_output=False
-        )
-        for commit, subject in _subjects_in(recent).items():
+        for commit, subject in git.log_subjects("--max-count=200", "--first-parent", "HEAD").items():
             if nightly := _NIGHTLY_SUBJECT.match(subject):
                 return NightlyCommit(commit, nightly["source"].lower())
         return None
@@ -5787,7 +5712,7 @@ class Upstream:
         self.git = tree.git
         self.offline = offline
         self._chosen_remote = chosen_remote
-        self._histories: dict[str, set[str]] = {}
+        self._history = cache(self._read_history)
         self._whole_commits = {head.commit}
         if chosen_remote:  # a mistake in it shows before any download
             log.debug(f"remote: {self.remote.url}")
@@ -5830,9 +5755,7 @@ class Upstream:
                 git = Git.in_new_repository(folder, remote.url, self.git.transport_settings())
                 output = git.fetch("origin", [f"{ref}:refs/heads/scratch"], [f"--depth={depth}", "--filter=tree:0"])
                 if output.ok:
-                    subjects.update(
-                        _subjects_in(git.run("rev-list", "--pretty=oneline", "HEAD", "--", log_output=False))
-                    )
+                    subjects.update(git.log_subjects("HEAD"))
                 return output
 
         with log.step_if_slow("Looking up", what):
@@ -5865,15 +5788,13 @@ class Upstream:
                 sources.setdefault(nightly["day"], []).append(nightly["source"].lower())
         return sources
 
-    def _history(self, commit: str) -> set[str]:
+    def _read_history(self, commit: str) -> set[str]:
         """Return a commit's ancestors, as far as a remote can tell."""
-        if commit not in self._histories:
-            self._histories[commit] = set()
-            try:
-                self._histories[commit].update(self._remote_log(f"the history of {commit}", commit, _HISTORY_DEPTH))
-            except Error as error:
-                log.debug(str(error))
-        return self._histories[commit]
+        try:
+            return set(self._remote_log(f"the history of {commit}", commit, _HISTORY_DEPTH))
+        except Error as error:
+            log.debug(str(error))
+            return set()
 
     def is_ancestor(self, older: str, newer: str) -> bool:
         """Return whether `newer` contains `older`. Beyond the end of a shallow clone's history, the remote is asked."""
@@ -5948,11 +5869,6 @@ class Upstream:
             _Ancestry.of(self.tree)._replace(main_tips=(tip,)).write(self.tree)
         return tip
 
-    def fork_point(self, commit: str) -> str:
-        """Return the last commit of the remote's main branch that a commit contains."""
-        self.tree.require_shared_history(commit, self.main)
-        return self.git.run("merge-base", commit, self.main)
-
     def pull_request(self, number: int) -> str:
         """Return a pull request's last commit.
 
@@ -5993,29 +5909,24 @@ def is_review(git: Git, tip: str, base: str) -> bool:
 class NativeChanges(NamedTuple):
     """The native sources that differ from a build's commit."""
 
-    own: Mapping[str, Change] = {}
-    others: Mapping[str, Change] = {}  # which only upstream's commits have changed
+    own: Changes = {}
+    others: Changes = {}  # which only upstream's commits have changed
 
     @staticmethod
-    def since(tree: Tree, build: Build, head: str, at: str | None = None) -> NativeChanges:
-        """Return the native changes of a branch that ends at `head`: in the commit or tree `at`, else in the files."""
+    def since(tree: Tree, build: Build, head: str, at: str | None = None, base: str | None = None) -> NativeChanges:
+        """Return the native changes of a branch that ends at `head`: in the commit or tree `at`, else in the files.
+
+        The user's own work starts at `base`, else after upstream's commits.
+        """
         changes = tree.native_changes(build.commit, at)
-        if not changes or head == build.commit:
+        if changes and not base and head != build.commit:
+            base = tree.last_upstream_commit(build.commit, head)
+        if not base or base == build.commit:
             return NativeChanges(changes)
-        base = tree.last_upstream_commit(build.commit, head)
-        if base == build.commit:
-            return NativeChanges(changes)
-        since_base = tree.native_changes(base, at)
-        own = {path: since_base[path] for path in changes if path in since_base}
+        own = {path: change for path, change in tree.native_changes(base, at).items() if path in changes}
         return NativeChanges(own, without_keys(changes, own))
 
-    @staticmethod
-    def since_base(tree: Tree, build: Build, base: str) -> NativeChanges:
-        """Return the native changes in the files, given the commit at which the user's own work starts."""
-        own = tree.native_changes(base)
-        return NativeChanges(own, without_keys(tree.native_changes(build.commit, at=base), own))
-
-    def with_own(self, changes: Mapping[str, Change]) -> NativeChanges:
+    def with_own(self, changes: Changes) -> NativeChanges:
         return NativeChanges({**changes, **self.own}, without_keys(self.others, changes))
 
 
@@ -6081,7 +5992,7 @@ class _Inspection(NamedTuple):
     shared: set[str]  # writable, and with more links than `Placer` gives such a file
 
 
-def inspect_files(root: Path, placed: Mapping[str, PlacedFile], compare_content: bool = False) -> _Inspection:
+def inspect_files(root: Path, placed: PlacedFiles, compare_content: bool = False) -> _Inspection:
     """Sort the placed files into intact, altered, missing and zeroed ones.
 
     Without `compare_content`, a file is read only if its size or time is not the recorded one.
@@ -6140,16 +6051,13 @@ class Placer:
             if error.errno in (errno.EEXIST, errno.ENOENT, errno.ENOSPC):
                 raise
             if error.errno != errno.EMLINK:  # which concerns only this file
-                self._stop_linking(error)
+                self._can_link = False
+                log.warn(
+                    f"cannot hard-link from the cache ({error.strerror}), so files are copied; "
+                    "set NIGHTLY_CACHE_DIR to a folder on the checkout's file system to save time and space"
+                )
             return False
         return True
-
-    def _stop_linking(self, error: OSError) -> None:
-        self._can_link = False
-        log.warn(
-            f"cannot hard-link from the cache ({error.strerror}), so files are copied; "
-            "set NIGHTLY_CACHE_DIR to a folder on the checkout's file system to save time and space"
-        )
 
     def _stage(self, item: Item, path: str) -> None:
         if isinstance(item, WheelFile):
@@ -6171,7 +6079,8 @@ class Placer:
 # Another interpreter runs this, with our copy of `packaging`.
 _PROBE = """
 import importlib, json, os, sys, sysconfig
-print("version", *sys.version_info[:3], flush=True)
+if sys.version_info < (3, 10):
+    sys.exit("it is Python %d.%d.%d, and 3.10 or newer is needed" % sys.version_info[:3])
 sys.path.append(sys.argv[1])
 tags = importlib.import_module(sys.argv[2] + ".tags")
 markers = importlib.import_module(sys.argv[2] + ".markers")
@@ -6182,8 +6091,6 @@ print(json.dumps([executable, names, markers.default_environment(), os.path.dirn
 """
 
 
-_OLDEST_PYTHON = (3, 10)
-_PROBED_VERSION = re.compile(r"version \d+ \d+ \d+")
 _ORDINARY_ABI = re.compile(r"-(?P<abi>cp[0-9]+)-")
 _VERSIONED_PLATFORM = re.compile(r"(?P<kind>manylinux|musllinux|macosx)_(?P<version>[0-9]+_[0-9]+)_(?P<machine>\w+)")
 _PLATFORM_NAMES = {"manylinux": "glibc", "musllinux": "musl", "macosx": "macOS"}
@@ -6237,36 +6144,22 @@ class Python(NamedTuple):
         ranks = {tag: self._rank_of(tag) for tag in {wheel.tag for wheel in wheels}}
         fitting = [wheel for wheel in wheels if ranks[wheel.tag] is not None]
         fitting.sort(key=lambda wheel: (ranks[wheel.tag], wheel.build_tag), reverse=True)
-        best: dict[str, Wheel] = {}
-        for wheel in fitting:
-            best.setdefault(wheel.version, wheel)
+        best = {wheel.version: wheel for wheel in reversed(fitting)}
         return [best[version] for version in newest_first(best)]
-
-    def takes(self, wheels: Iterable[Wheel]) -> bool:
-        """Return whether any of the wheels fits this Python."""
-        return bool(self.best_wheels(wheels))
-
-    def system_shortfall(self, wheels: Iterable[Wheel]) -> str | None:
-        """Describe how the C library or macOS is too old for every wheel for this processor, or return None."""
-        ours = first(filter(None, map(_VERSIONED_PLATFORM.search, self.tags)))
-        if ours is None:
-            return None
-        theirs = [match for wheel in wheels for match in _VERSIONED_PLATFORM.finditer(wheel.tag)]
-        comparable = [match for match in theirs if match.group("kind", "machine") == ours.group("kind", "machine")]
-        needed = min((numbers_in(match["version"]) for match in comparable), default=())
-        found = numbers_in(ours["version"])
-        if needed <= found:
-            return None
-        name = _PLATFORM_NAMES[ours["kind"]]
-        return f"the wheels need {name} {dotted(needed)} or newer, and it has {dotted(found)}"
 
     def no_wheel_error(self, what: str, wheels: Sequence[Wheel]) -> Error:
         """Return the error for wheels of which none fits this Python."""
-        if shortfall := self.system_shortfall(wheels):
-            return Error(
-                f"this system is too old for {what}: {shortfall}",
-                "Work on a newer system or in a container, or choose an older build with --wheel.",
-            )
+        if ours := _VERSIONED_PLATFORM.search(" ".join(self.tags)):
+            theirs = _VERSIONED_PLATFORM.finditer(" ".join(wheel.tag for wheel in wheels))
+            comparable = [match for match in theirs if match.group("kind", "machine") == ours.group("kind", "machine")]
+            needed = min((numbers_in(match["version"]) for match in comparable), default=())
+            found = numbers_in(ours["version"])
+            if needed > found:
+                return Error(
+                    f"this system is too old for {what}: the wheels need {_PLATFORM_NAMES[ours['kind']]} "
+                    f"{dotted(needed)} or newer, and it has {dotted(found)}",
+                    "Work on a newer system or in a container, or choose an older build with --wheel.",
+                )
         platforms: dict[str, set[str]] = {}
         for wheel in wheels:
             python, abi, platform = wheel.tag.split("-")
@@ -6289,58 +6182,35 @@ class Python(NamedTuple):
         import_root = Path(packaging.__file__).parents[module.count(".") + 1]
         command = [executable, "-I", "-S", "-c", _PROBE, import_root, module]
         output = run_child(command, timeout=60, log_output=False, own_group=True, output_limit=MB)
-        python = first(filter(None, map(_parse_probe_answer, output.text.splitlines())))
-        if python is None and (found := _PROBED_VERSION.match(output.text)) and numbers_in(found[0]) < _OLDEST_PYTHON:
-            version = dotted(numbers_in(found[0]))
-            raise Error(
-                f"{executable} is Python {version}, and {dotted(_OLDEST_PYTHON)} or newer is needed",
-                "Name another with --python.",
-            )
-        if python is None:
-            raise Error(f"{executable} is not a usable Python:{output.tail[:2000]}", "Name another with --python.")
-        log.debug(f"{executable} is {python}")
-        return python
+        for answer in re.findall(r'(?m)^\[".*', output.text):
+            with contextlib.suppress(ValueError, TypeError):
+                python = _probed_python(*json.loads(answer))
+                log.debug(f"{executable} is {python}")
+                return python
+        raise Error(f"{executable} is not a usable Python:{output.tail[:2000]}", "Name another with --python.")
 
     @staticmethod
     def running() -> Python:
+        """Return what `_PROBE` would tell of this Python."""
         import sysconfig
 
         from packaging import markers, tags
 
-        return Python(
-            executable=getattr(sys, "_base_executable", sys.executable),
-            tags=_corrected_tags(map(str, tags.sys_tags()), sysconfig.get_config_var("Py_GIL_DISABLED")),
-            markers={name: str(value) for name, value in markers.default_environment().items()},
-            pip_wheel=bundled_pip(),
+        return _probed_python(
+            getattr(sys, "_base_executable", sys.executable),
+            list(map(str, tags.sys_tags())),
+            markers.default_environment(),
+            os.path.dirname(os.__file__),
+            *sysconfig.get_config_vars("Py_GIL_DISABLED", "WHEEL_PKG_DIR"),
         )
 
 
-def _corrected_tags(tags: Iterable[str], is_free_threaded: bool) -> list[str]:
-    """Correct the tags of a free-threaded Python, which `packaging` before 24.0 takes for an ordinary one."""
-    if not is_free_threaded:
-        return list(tags)
-    return [_ORDINARY_ABI.sub(r"-\g<abi>t-", tag) for tag in tags if "-abi3-" not in tag]
-
-
-def _parse_probe_answer(line: str) -> Python | None:
-    """Return the Python that a line of the probe's output describes, or None for any other line."""
-    from packaging.markers import default_environment
-
-    if not line.startswith('["'):
-        return None
-    try:
-        executable, tags, markers, standard_library, is_free_threaded, wheel_folder = json.loads(line)
-        python = Python(
-            executable=checked(executable, str),
-            tags=_corrected_tags((checked(tag, str) for tag in checked(tags, list)), is_free_threaded),
-            markers={name: checked(markers[name], str) for name in default_environment()},
-            pip_wheel=pip_wheel_in(standard_library, wheel_folder),
-        )
-    except (ValueError, TypeError, KeyError, RecursionError):
-        return None
-    if not python.tags or python.tags[0].count("-") != 2:
-        return None
-    return python
+def _probed_python(
+    executable: str, tags: list[str], markers: Any, standard_library: str, is_free_threaded: bool, wheel_folder: str
+) -> Python:
+    if is_free_threaded:  # which `packaging` before 24.0 takes for an ordinary Python
+        tags = [_ORDINARY_ABI.sub(r"-\g<abi>t-", tag) for tag in tags if "-abi3-" not in tag]
+    return Python(executable, tags, markers, pip_wheel_in(standard_library, wheel_folder))
 
 
 # ---- Installed packages --------------------------------------------------------------
@@ -6547,6 +6417,9 @@ class Dist(NamedTuple):
         return first(filter(None, map(pinned_version, map(parse_requirement, texts))))
 
 
+Dists = Mapping[str, Dist]  # by name
+
+
 def _record_hash(hasher: hashlib._Hash) -> str:
     """Return a hash as RECORD writes it."""
     import base64
@@ -6643,13 +6516,9 @@ class Venv(NamedTuple):
         return f"& '{quoted}' in PowerShell, or \"{script}.bat\" in cmd.exe"
 
     def dists(self) -> list[Dist]:
-        site = self.site
-        if not site.is_dir():
-            return []
-        names = sorted(os.listdir(site))
-        return [Dist(self.path, site / name) for name in names if name.endswith(_DIST_SUFFIXES)]
+        return [Dist(self.path, path) for path in sorted(self.site.glob("*")) if path.name.endswith(_DIST_SUFFIXES)]
 
-    def dists_by_name(self) -> dict[str, Dist]:
+    def dists_by_name(self) -> Dists:
         return {dist.name: dist for dist in self.dists() if not dist.is_empty}
 
     def state(self) -> str:
@@ -6674,7 +6543,7 @@ class Venv(NamedTuple):
             return made_with
         return None
 
-    def checkouts(self) -> dict[str, Dist]:
+    def checkouts(self) -> Dists:
         """Return the registrations of the checkouts that use this venv."""
         return {dist.name: dist for dist in self.dists() if dist.is_checkout}
 
@@ -6736,11 +6605,8 @@ class Venv(NamedTuple):
             files[self.pip_config.name] = OwnFile(config)
         return files
 
-    @contextlib.contextmanager
-    def locked(self, wait: bool) -> Iterator[None]:
-        with CACHE.lock(f"venv-{short_hash(str(self.path))}") as lock:
-            lock.acquire_or_refuse(self.path, wait)
-            yield
+    def locked(self, wait: bool) -> Lock:
+        return CACHE.lock(f"venv-{short_hash(str(self.path))}").acquire(self.path, wait)
 
 
 class ShadowingInstalls(NamedTuple):
@@ -6754,7 +6620,7 @@ class ShadowingInstalls(NamedTuple):
 
 
 def readable_requirements(
-    package: Package | WheelInfo | None, markers: Markers, extras: Collection[str] = ()
+    package: _Package | WheelInfo | None, markers: Markers, extras: Collection[str] = ()
 ) -> list[Requirement]:
     """Return the requirements of a package that is not ours.
 
@@ -6766,13 +6632,13 @@ def readable_requirements(
     return []
 
 
-def editable_for(name: str, packages: Mapping[str, Package]) -> Package | None:
+def editable_for(name: str, packages: Packages) -> _Package | None:
     """Return the user's own editable install of that package's source. It meets any requirement on the package."""
     candidates = (packages.get(name), packages.get(SOURCE_NAMES.get(name, name)))
     return first(package for package in candidates if package and package.is_users_editable)
 
 
-def package_for(requirement: Requirement, packages: Mapping[str, Package]) -> Package | None:
+def package_for(requirement: Requirement, packages: Packages) -> _Package | None:
     """Return the package that meets a requirement."""
     package = packages.get(required_name(requirement))
     if package and accepts(requirement, package.version):
@@ -6780,7 +6646,7 @@ def package_for(requirement: Requirement, packages: Mapping[str, Package]) -> Pa
     return None
 
 
-def unmet_at_any_depth(wanted: Iterable[str], packages: Mapping[str, Package], markers: Markers) -> list[Requirement]:
+def unmet_at_any_depth(wanted: Iterable[str], packages: Packages, markers: Markers) -> list[Requirement]:
     """Return the requirements, direct or not, whose own package is absent or has another version.
 
     Of a checkout, only what its extras add counts, or torchvision's pin on yesterday's torch would hold PyTorch back.
@@ -6799,12 +6665,12 @@ def unmet_at_any_depth(wanted: Iterable[str], packages: Mapping[str, Package], m
     return [one for one in found if not package_for(one, packages) and not editable_for(required_name(one), packages)]
 
 
-def unmet_requirements(wanted: Iterable[str], packages: Mapping[str, Package], markers: Markers) -> list[str]:
+def unmet_requirements(wanted: Iterable[str], packages: Packages, markers: Markers) -> list[str]:
     """Return the wanted requirements that are unmet, at any depth. This saves starting an installer."""
     return [text for text in wanted if unmet_at_any_depth([text], packages, markers)]
 
 
-def reachable_names(wanted: Iterable[str], packages: Mapping[str, Package], markers: Markers) -> set[str]:
+def reachable_names(wanted: Iterable[str], packages: Packages, markers: Markers) -> set[str]:
     """Return the names of those requirements, and of all that the packages need for them in turn."""
 
     def needs_of(requirement: Requirement) -> list[Requirement]:
@@ -6813,9 +6679,7 @@ def reachable_names(wanted: Iterable[str], packages: Mapping[str, Package], mark
     return set(map(required_name, walk_requirements(map(parse_requirement, wanted), needs_of)))
 
 
-def broken_dists(
-    dists: Mapping[str, Dist], wanted: Iterable[str], markers: Markers, compare_content: bool
-) -> list[Dist]:
+def broken_dists(dists: Dists, wanted: Iterable[str], markers: Markers, compare_content: bool) -> list[Dist]:
     """Return the needed packages that an installer takes for installed, although they are incomplete or damaged."""
 
     def is_broken(dist: Dist) -> bool:
@@ -6884,29 +6748,23 @@ def _shebang(python: str) -> str:
     return _LONG_SHEBANG.format(python=escaped)
 
 
-def _windows_launcher(venv: Venv) -> bytes:
-    """Return the launcher program that pip puts before a script on Windows."""
+def _windows_script(venv: Venv, code: str) -> bytes:
+    """Return a script as pip makes one on Windows: a launcher program, a shebang and a zip."""
     import zipfile
 
     name = "pip/_vendor/distlib/t64.exe"
     if variable("PROCESSOR_ARCHITECTURE") == "ARM64":
         name = "pip/_vendor/distlib/t64-arm.exe"
     if (venv.site / name).exists():
-        return (venv.site / name).read_bytes()
-    wheel = bundled_pip()
-    if not wheel:
+        launcher = (venv.site / name).read_bytes()
+    elif wheel := bundled_pip():
+        launcher = zipfile.Path(wheel, name).read_bytes()
+    else:
         raise Error("found no pip, whose launcher makes scripts run on Windows", "Run `python -m ensurepip`.")
-    with zipfile.ZipFile(wheel) as archive:
-        return archive.read(name)
-
-
-def _windows_script(venv: Venv, code: str) -> bytes:
-    import zipfile
-
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         archive.writestr(zipfile.ZipInfo("__main__.py"), code)
-    return _windows_launcher(venv) + f'#!"{venv.python}"\n'.encode() + buffer.getvalue()
+    return launcher + f'#!"{venv.python}"\n'.encode() + buffer.getvalue()
 
 
 def _script_files(venv: Venv, scripts: Mapping[str, str]) -> dict[str, OwnFile]:
@@ -7126,7 +6984,8 @@ class Registration(NamedTuple):
         return files | unrecorded
 
 
-Package = Dist | Registration  # a distribution that a venv has, or will have
+_Package = Dist | Registration  # a distribution that a venv has, or will have
+Packages = Mapping[str, _Package]  # by name
 
 
 def _path_file_text(folder: Path) -> str:
@@ -7172,13 +7031,8 @@ def _constraints_in(url: str, seen: set[str]) -> Iterator[str]:
 
 def _carried_constraints(url: str, projects: Sequence[Project]) -> list[str]:
     """Return the lines that keep a constraints file of the user's in force, except on the versions that we choose."""
-
-    def is_ours_to_choose(entry: str) -> bool:
-        name = leading_name(entry)
-        return any(project.decides_version_of(name) for project in projects)
-
     entries = list(_constraints_in(url, seen=set()))
-    carried = [entry for entry in entries if not is_ours_to_choose(entry)]
+    carried = [line for line in entries if not any(one.decides_version_of(leading_name(line)) for one in projects)]
     if carried and carried == entries:
         carried = [f"-c {url}"]  # so that later edits to it count
     return [line for line in carried if redact(line) == line]
@@ -7206,7 +7060,7 @@ class Ownership(NamedTuple):
 
     marks: Mapping[str, Mark] = {}
     versions: Mapping[str, str] = {}
-    restored: Mapping[str, Dist] = {}
+    restored: Dists = {}
     requested: Collection[str] = ()  # the names that the change asks for by themselves
     wanted: Sequence[str] = ()  # all the requirements that it installs for
 
@@ -7474,6 +7328,11 @@ class Move(NamedTuple):
             return self.work.files_after
         return self.after.commit
 
+    def file_changes(self, git: Git) -> Changes:
+        if self.work:
+            return git.changes(self.work.files_before, self.work.files_after)
+        return git.changes("HEAD", self.after.commit)
+
     def command(self, *flags: str) -> list[str]:
         name, *own_flags = self.method
         command = [name, *_FLAGS_OF_METHODS[name], *flags, *own_flags]
@@ -7583,6 +7442,10 @@ def _trial_folder(tree: Tree) -> Path:
     return tree.state_dir / f"nightly-rehearsal-{short_hash(tree.git_dir.name)}"
 
 
+def remove_trial_worktree(tree: Tree) -> None:
+    _remove_worktree(tree, _trial_folder(tree))
+
+
 class TrialMerge:
     """git in a scratch worktree, with the settings of the user's. It adds objects to the clone, and nothing else."""
 
@@ -7600,12 +7463,7 @@ class TrialMerge:
         settings = [*git.config(_SETTINGS_THAT_SHAPE_COMMITS), *_TRIAL_SETTINGS, ("core.hooksPath", str(git_dir))]
         if merge_options := git.first_setting(f"branch.{head.branch}.mergeOptions"):
             settings.append(("branch.HEAD.mergeOptions", merge_options))
-        self.git = _with_identity(git).without_hooks().but_with(settings, env, folder)
-
-    @staticmethod
-    def remove_left_over(tree: Tree) -> None:
-        """Delete the trial worktree of a run that was killed."""
-        _remove_worktree(tree, _trial_folder(tree))
+        self.git = _with_identity(git).without_hooks().but_with(settings, env)._replace(folder=folder)
 
     def _run_at(self, commit: str, command: Sequence[str], subject: str) -> None:
         self.git.run("reset", "--quiet", "--hard", commit, "--")
@@ -7687,10 +7545,9 @@ class TrialMerge:
 
     @staticmethod
     @contextlib.contextmanager
-    def start(tree: Tree, head: Head, env: Mapping[str, str] | None = None) -> Iterator[TrialMerge]:
-        folder = _trial_folder(tree)
-        with temporary_worktree(tree, folder, "--no-checkout", head.commit):
-            yield TrialMerge(tree, head, env or {})
+    def start(tree: Tree, head: Head, env: Mapping[str, str] = {}) -> Iterator[TrialMerge]:
+        with temporary_worktree(tree, _trial_folder(tree), "--no-checkout", head.commit):
+            yield TrialMerge(tree, head, env)
 
 
 def _movable_branches(tree: Tree, branches: Mapping[str, BranchMove]) -> dict[str, BranchMove]:
@@ -7708,9 +7565,9 @@ def work_out_move(tree: Tree, head: Head, move: Move, autostash: bool | None, ke
     """Work out the commit that a merge or a rebase ends at, and what becomes of the uncommitted work."""
     if move.after.branch in tree.branches_of_other_worktrees():
         raise Error(f"another worktree is on {move.after.branch} too", "Run `git switch --detach` in one of the two.")
-    if move.method and tree.git.is_ancestor(head.commit, move.onto):
-        move = move._replace(method=["merge"], since=None)  # a fast-forward
     makes_commits = move.method and not tree.git.is_ancestor(head.commit, move.onto)
+    if move.method and not makes_commits:
+        move = move._replace(method=["merge"], since=None)  # a fast-forward
     uncommitted = []
     if autostash:
         uncommitted = tree.uncommitted_paths()
@@ -7948,7 +7805,7 @@ def _is_half_written(git: Git, path: str, versions: Iterable[str | None]) -> boo
         return False
     content = location.read_bytes().replace(b"\r", b"")
     for version in filter(None, versions):
-        whole = git.attempt("cat-file", "blob", version.split()[1], log_output=False).data
+        whole = git.attempt("cat-file", "blob", version.split()[1]).data
         if whole.replace(b"\r", b"").startswith(content):
             return True
     return False
@@ -8177,7 +8034,7 @@ class _FilesStep(NamedTuple):
     base: str
     undo_folder: Annotated[str, "undo"]  # relative to base
     set_aside: Annotated[tuple[str, ...], "moved"]  # each is named by its position in the undo folder
-    placed: Annotated[Mapping[str, Fingerprint], "new"]
+    placed: Annotated[Fingerprints, "new"]
     kind: str = "files"
 
 
@@ -8317,11 +8174,8 @@ def _undo_venv(venv: Venv) -> None:
 
 
 def _stamps_below(folder: Path) -> dict[str, _FileStamp]:
-    stamps = {}
-    for path in walk(folder):
-        if status := lstat(join(folder, path)):
-            stamps[path] = _FileStamp(status.st_size, status.st_mtime_ns)
-    return stamps
+    statuses = {path: lstat(join(folder, path)) for path in walk(folder)}
+    return {path: _FileStamp(status.st_size, status.st_mtime_ns) for path, status in statuses.items() if status}
 
 
 def _dist_folders(venv: Venv) -> tuple[str, ...]:
@@ -8449,10 +8303,11 @@ def _read_steps(tree: Tree, folder: Path, suffixes: Collection[str]) -> dict[Pat
     return steps
 
 
-def _has_been_joined(venv: Venv, tree: Tree, since: float) -> bool:
-    """Return whether another checkout has registered in the venv since that time."""
+def _has_been_joined(venv: Venv, tree: Tree) -> bool:
+    """Return whether another checkout has registered in the venv since the open journal was begun."""
+    since = os.path.getmtime(tree.journal_dir / _JOURNAL_HEADER_FILE)
     others = [dist for dist in venv.checkouts().values() if dist.editable_source != tree.source]
-    return any((dist.info / "RECORD").stat().st_mtime > since for dist in others if dist.is_whole)
+    return any(os.path.getmtime(dist.info / "RECORD") > since for dist in others if dist.is_whole)
 
 
 def _undo_open_journal(tree: Tree, wait: bool) -> None:
@@ -8463,9 +8318,7 @@ def _undo_open_journal(tree: Tree, wait: bool) -> None:
         if run:
             venv = Venv(tree.root / run.venv)
             stack.enter_context(venv.locked(wait))
-            if not tree.is_copy_of(run.root) and _has_been_joined(
-                venv, tree, (folder / _JOURNAL_HEADER_FILE).stat().st_mtime
-            ):
+            if not tree.is_copy_of(run.root) and _has_been_joined(venv, tree):
                 log.warn(f"leaving {venv.path} as it is, since another checkout has come to use it")
                 steps = {path: step for path, step in steps.items() if _changed_folder(tree, step) != venv.path}
         stack.enter_context(uninterrupted())
@@ -8496,8 +8349,7 @@ class Journal:
             make_folder(empty)
             _rename(empty, self.folder)
             # Children that change things hold this lock too, so that recovery can wait for an orphan.
-            self.children_lock = Lock(self.folder / _CHILDREN_LOCK)
-            self.children_lock.acquire(self.folder)
+            self.children_lock = Lock(self.folder / _CHILDREN_LOCK).acquire(self.folder)
         except BaseException:
             remove(empty)
             remove(self.folder)
@@ -8544,7 +8396,7 @@ class Journal:
     def _new_undo_folder(self) -> str:
         return _undo_folder_prefix(self.tree) + os.urandom(4).hex()
 
-    def replace_files(self, base: Path, going: Collection[str], coming: Mapping[str, Item]) -> dict[str, PlacedFile]:
+    def replace_files(self, base: Path, going: Collection[str], coming: Mapping[str, Item]) -> PlacedFiles:
         """Take files or folders away, and put others in place of whatever is there."""
         if not going and not coming:
             return {}
@@ -8627,7 +8479,7 @@ class Journal:
 
     def move_git(self, move: Move, before: Head) -> Move:
         """Make a move, and return it as it was made."""
-        git = self.tree.git.but_with(inherit=[self.children_lock])
+        git = self.tree.git._replace(inherit=[self.children_lock])
         if move.is_review:  # a hook may lie in the tree, or run what does
             git = git.without_hooks()
         move = ask_users_hooks(self.tree, git, move)
@@ -8641,9 +8493,8 @@ class Journal:
     def recover(tree: Tree, wait: bool) -> None:
         """Undo a run that was killed or could not be undone, and finish clearing up after one."""
         if tree.has_open_journal():
-            with Lock(tree.journal_dir / _CHILDREN_LOCK) as lock:
-                lock.acquire(tree.root, give_up_after=_ORPHAN_PATIENCE)
-        TrialMerge.remove_left_over(tree)
+            Lock(tree.journal_dir / _CHILDREN_LOCK).acquire(tree.root, give_up_after=_ORPHAN_PATIENCE).release()
+        remove_trial_worktree(tree)
         upgrade_journal(tree)
         if tree.has_open_journal():
             with log.step("Recovering", "from an interrupted run"):
@@ -8951,7 +8802,7 @@ class _ImportNotes(NamedTuple):
 
     commit: str  # the build's
     heads: tuple[str, ...] = ()  # commits at which the binaries were seen to fit
-    built: Mapping[str, Fingerprint] = {}  # the sources that `build` has compiled
+    built: Fingerprints = {}  # the sources that `build` has compiled
     unbuilt: tuple[str, ...] = ()
     edited_headers: tuple[str, ...] = ()
     caches: Mapping[str, str] = {}  # for each variable, the start of a folder's name
@@ -9093,7 +8944,7 @@ class Workspace(NamedTuple):
         """Return the packages that the last changes replaced."""
         return [dist for folder in self.receipt.replaced_packages for dist in Venv(self.venv.path / folder).dists()]
 
-    def other_editables(self) -> dict[str, Dist]:
+    def other_editables(self) -> Dists:
         """Return the venv's editable installs of other projects."""
         dists = [dist for dist in self.venv.dists() if dist.is_editable]
         others = [dist for dist in dists if not self.project.includes(dist.name) and not self.is_own_registration(dist)]
@@ -9113,8 +8964,7 @@ class Workspace(NamedTuple):
     ) -> Iterator[Workspace]:
         """Yield a workspace that this run has to itself, after rolling back any run that was killed."""
         _require_own_git_dir(tree)
-        with tree.lock() as tree_lock:
-            tree_lock.acquire_or_refuse(tree.root, wait)
+        with tree.lock().acquire(tree.root, wait):
             if not dry_run:
                 Journal.recover(tree, wait)
             elif tree.has_open_journal():
@@ -9196,7 +9046,7 @@ def _require_own_git_dir(tree: Tree) -> None:
 #   Searches                   `Sources` is all that reaches the network; `Selection`; `BuildSearch`
 #   Wheel sources              which build to take: the newest, the one for HEAD, its companions; CUTLASS
 #   Targets                    `Target`: a build with its requirements, and the tools that the checkout pins
-#   Installers                 pip and uv with their settings: `get_installers`, `Installation`, `BuildIndex`
+#   Installers                 pip and uv with their settings: `get_installers`, `Installation`
 #   Native sources             `NativeSources`: which edits an import runs, and which are not compiled yet
 #   Planning                   `Plan`: which files to place and which packages to change (--dry-run)
 #   Compiling                  `NativeBuild` compiles edits, and redirects the libraries' old code to them
@@ -9256,12 +9106,6 @@ class Hardware(NamedTuple):
             found.append(f"Intel card at {listed(self.intel)}")
         return "; ".join(found) or "no supported GPU"
 
-    @property
-    def families(self) -> list[str]:
-        """The kinds of GPU build that it may run, best first."""
-        present = {"cuda": self.driver, "rocm": self.amd, "xpu": self.intel}
-        return [family for family, found in present.items() if found]
-
     def objection_to(self, variant: Variant) -> str | None:
         """Return why the driver or the cards cannot run a variant of PyTorch. One supported AMD card is enough."""
         if variant.family == "rocm" and not any(map(_SERVED_AMD_TARGET.fullmatch, self.amd)):
@@ -9313,8 +9157,8 @@ class Hardware(NamedTuple):
     ) -> tuple[Variant, list[str]]:
         """Return the best variant that the hardware runs, and why better ones were passed over."""
         reasons = []
-        for family in self.families:
-            if family not in system.families:
+        for family, is_present in {"cuda": self.driver, "rocm": self.amd, "xpu": self.intel}.items():
+            if not is_present or family not in system.families:
                 continue
             variants = available(Variant(family))
             if not variants:
@@ -9378,7 +9222,7 @@ def _amd_cards_of_kernel(root: Path) -> Iterator[str]:
 class SourceOptions(NamedTuple):
     """Where the user wants wheels and commits to come from."""
 
-    mirror: str = DEFAULT_MIRROR
+    mirror: str | None = None
     index_url: str | None = None
     remote: str | None = None
     offline: bool = False
@@ -9390,24 +9234,20 @@ class Sources:
     def __init__(self, workspace: Workspace, options: SourceOptions) -> None:
         tree = workspace.tree
         self.offline = options.offline
-        self.mirror = as_url(options.mirror)
-        self.index_url = options.index_url and as_url(options.index_url)
+        self.mirror = as_url(options.mirror or variable("NIGHTLY_MIRROR") or DEFAULT_MIRROR)
+        self.names_mirror = bool(options.mirror)
+        self.index_url = None
+        if options.index_url:
+            self.index_url = as_url(options.index_url)
         self.pip_settings = PipSettings.for_venv(workspace.venv.path)
         self.http = Http(self.pip_settings, options.offline)
-        self.claim = TreeClaim(tree.root, tree.git_dir, workspace.receipt.builds)
-        self.fetcher = Fetcher(self.http, self.claim)
+        self.fetcher = Fetcher(self.http, tree.root, tree.git_dir, workspace.receipt.builds)
         self.upstream = Upstream(tree, workspace.head, options.remote, options.offline)
-        self._links: dict[str, list[str]] = {}
+        self.links = cache(self.http.links)
         self._wheels_in_use = [wheel for build in workspace.receipt.builds for wheel in build.all_wheels]
         # Stored URLs have no credentials, and may need these.
         for url in filter(None, (self.mirror, self.index_url, self.pip_settings.main_index)):
             self.http.credentials.take_from(url)
-
-    def __enter__(self) -> Sources:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.fetcher.close()
 
     def with_credentials(self, index: str) -> str:
         """Return a stored index URL as the user gave it, with its credentials, if this run was given that index."""
@@ -9421,7 +9261,7 @@ class Sources:
         """Return a distribution's wheels on an index or, offline, in the cache."""
         if self.offline:
             return [entry.wheel for entry in CACHE.entries_of(name)]
-        return wheels_among(self.links_of(name, index), index, name) + self.wheels_in_use(name, public_url(index))
+        return wheels_among(self.links(index, name), index, name) + self.wheels_in_use(name, public_url(index))
 
     def newest_wheel(self, requirement: Requirement, indexes: Iterable[str], python: Python) -> Wheel | None:
         wheels = [wheel for index in indexes for wheel in self.wheels_of(required_name(requirement), index)]
@@ -9433,13 +9273,6 @@ class Sources:
         A file that is no longer listed stays on the server for a while.
         """
         return [wheel for wheel in self._wheels_in_use if wheel.name == name and wheel.listed_on == listed_on]
-
-    def links_of(self, name: str, index: str) -> list[str]:
-        """Return the links on a distribution's index page, which is read only once."""
-        url = folder_url(index, name)
-        if url not in self._links:
-            self._links[url] = self.http.links(index, name)
-        return self._links[url]
 
 
 # ---- What is asked for ---------------------------------------------------------------
@@ -9453,31 +9286,23 @@ class Selection(NamedTuple):
     day: date | None = None
     wheel_version: str | None = None
     wheel: str | None = None  # a path or a URL
-    names_mirror: bool = False
-    extras: tuple[str, ...] = ()  # as `Selection.wanted_extras` gives them
+    extras: tuple[str, ...] = ()  # what --with names
     editable_version: str | None = None
     manifest: Mapping[str, PinnedSource] = {}  # by the names of the distributions
 
-    @property
-    def names_variant(self) -> bool:
-        return self.variant is not None or self.auto
-
-    @staticmethod
-    def wanted_extras(
-        project: Project, receipt: Receipt, added: Sequence[str], removed: Sequence[str]
-    ) -> tuple[str, ...]:
-        """Return the requirements that --with has named, now or earlier, and --without has not."""
-        texts = list(added)
-        if receipt.last_build:
-            texts = [*receipt.last_build.extras, *added]
+    def with_earlier_extras(self, workspace: Workspace, removed: Sequence[str]) -> Selection:
+        """Return the selection with the requirements that --with has named, now or earlier, and --without has not."""
+        texts = list(self.extras)
+        if last := workspace.receipt.last_build:
+            texts = [*last.extras, *texts]
         by_name = {required_name(text): parse_requirement(text) for text in texts}
         # A new --with replaces an old one, but those of one command line add up.
-        for requirement in map(parse_requirement, added):
+        for requirement in map(parse_requirement, self.extras):
             by_name[required_name(requirement)].extras |= requirement.extras
         for requirement in by_name.values():
-            _check_extra(project, requirement)
+            _check_extra(workspace.project, requirement)
         kept = by_name.keys() - map(canonical, removed)
-        return tuple(str(by_name[name]) for name in sorted(kept))
+        return self._replace(extras=tuple(str(by_name[name]) for name in sorted(kept)))
 
 
 class BuildSearch(NamedTuple):
@@ -9487,7 +9312,7 @@ class BuildSearch(NamedTuple):
     sources: Sources
     selection: Selection
     interpreter: Task[Python]  # it is probed while the index is read
-    editables: Mapping[str, Dist]  # the editable installs of other folders that the venv will keep
+    editables: Dists  # the editable installs of other folders that the venv will keep
 
     @property
     def project(self) -> Project:
@@ -9499,16 +9324,11 @@ class BuildSearch(NamedTuple):
         return self.interpreter.result()
 
     @property
-    def other_checkouts(self) -> dict[str, Dist]:
-        """The editable installs of other folders that we have registered."""
-        return {name: dist for name, dist in self.editables.items() if dist.is_checkout}
-
-    @property
     def base_checkout(self) -> Dist | None:
         """The checkout, in the same venv, of the project that this one is built against."""
-        if self.project.built_against is None:
-            return None
-        return self.other_checkouts.get(self.project.built_against)
+        return first(
+            dist for dist in self.editables.values() if dist.name == self.project.built_against and dist.is_checkout
+        )
 
 
 def _check_extra(project: Project, requirement: Requirement) -> None:
@@ -9536,7 +9356,7 @@ def wheel_at(location: str, project: Project, python: Python) -> Wheel:
         )
     if has_hash and not re.fullmatch("[0-9a-f]{64}", wheel.sha256 or ""):
         raise Error(f"{sha256!r} is not a sha256", "Give all 64 hexadecimal digits after #sha256=.")
-    if not python.takes([wheel]):
+    if not python.best_wheels([wheel]):
         raise python.no_wheel_error(wheel.filename, [wheel])
     return with_local_hash(wheel)
 
@@ -9561,28 +9381,6 @@ def with_local_hash(wheel: Wheel) -> Wheel:
 # ---- What a wheel source does --------------------------------------------------------
 
 
-class Mismatch(NamedTuple):
-    """A way in which a build does not belong with the source."""
-
-    problem: str  # for `status`
-    warning: str | None = None  # for a run that ends this way, if the choice has not warned already
-
-
-class Distance(NamedTuple):
-    """How HEAD stands to a build's commit."""
-
-    ahead: int
-    behind: int
-
-    def __str__(self) -> str:
-        steps = []
-        if self.ahead:
-            steps.append(f"{plural(self.ahead, 'commit')} ahead")
-        if self.behind:
-            steps.append(f"{plural(self.behind, 'commit')} behind")
-        return f"HEAD is {' and '.join(steps) or 'there'}"
-
-
 class _WheelSource(Protocol):
     """A way in which projects publish their wheels."""
 
@@ -9597,8 +9395,8 @@ class _WheelSource(Protocol):
     def requirement_index(self, project: Project, sources: Sources, entry: Entry) -> str | None:
         """Return the index, besides the user's own, that has the packages which belong with a wheel."""
 
-    def mismatch(self, tree: Tree, build: Build, distance: Distance) -> Mismatch | None:
-        """Return why the build does not belong with the source, or None if it does."""
+    def mismatch(self, tree: Tree, build: Build, behind: int) -> str | None:
+        """Return why the build does not belong with the source, if HEAD lacks that many of its commits."""
 
     def import_advice(self, search: BuildSearch, build: Build) -> str | None:
         """Return what to try if the source does not import with the build."""
@@ -9684,7 +9482,7 @@ def _require_published_for(system: System, variant: Variant) -> None:
 
 def _fitting_variants(mirror: Mirror, python: Python, kind: Variant) -> list[Variant]:
     """Return the variants of a kind that are still built, and have a wheel for the interpreter."""
-    return [variant for variant in mirror.current_variants(kind) if python.takes(mirror.wheels(variant))]
+    return [variant for variant in mirror.current_variants(kind) if python.best_wheels(mirror.wheels(variant))]
 
 
 def _highest_variant(mirror: Mirror, python: Python, kind: Variant) -> Variant:
@@ -9746,9 +9544,7 @@ def _candidates_on_index(search: BuildSearch, index_url: str | None) -> Candidat
     if index_url and not search.sources.offline:
         where = folder_url(index_url, name)
         remedy = "Check --index-url."
-        variant_of = {
-            one: one.variant for one in wheels_among(search.sources.links_of(name, index_url), index_url, name)
-        }
+        variant_of = {one: one.variant for one in wheels_among(search.sources.links(index_url, name), index_url, name)}
     else:
         where = "the cache"
         remedy = RUN_ONLINE_ADVICE
@@ -9760,7 +9556,7 @@ def _candidates_on_index(search: BuildSearch, index_url: str | None) -> Candidat
     has_one_family = index_url is not None and len({variant.family for variant in variants}) == 1
     wanted = _variant_on_index(search, variants, has_one_family)
     chosen = first(filter(wanted.covers, variants))
-    if variants and not chosen and (selection.names_variant or not has_one_family):
+    if variants and not chosen and (selection.variant or selection.auto or not has_one_family):
         raise Error(f"{where} has no {wanted} build of {name}", f"It has: {listed(variants, 20)}.")
     names_version = selection.variant is not None and bool(selection.variant.numbers)
     is_rolling = has_one_family and not names_version and all(has_dated_local_part(one.version) for one in variant_of)
@@ -9768,14 +9564,14 @@ def _candidates_on_index(search: BuildSearch, index_url: str | None) -> Candidat
     return Candidates(where, search.python.best_wheels(wheels), wheels, index_url and public_url(index_url), is_rolling)
 
 
-def _leads_to_mirror(selection: Selection, last: Build) -> bool:
+def _leads_to_mirror(search: BuildSearch, last: Build) -> bool:
     """Return whether the flags ask to leave the last build's index for the mirror.
 
     On AMD's index, --auto asks for the card's kernels instead.
     """
-    if selection.variant or selection.names_mirror:
+    if search.selection.variant or search.sources.names_mirror:
         return True
-    return selection.auto and not has_dated_local_part(last.version)
+    return search.selection.auto and not has_dated_local_part(last.version)
 
 
 def _remembered_index(search: BuildSearch, follows_head: bool) -> str | None:
@@ -9786,7 +9582,7 @@ def _remembered_index(search: BuildSearch, follows_head: bool) -> str | None:
     workspace = search.workspace
     selection = search.selection
     last = workspace.receipt.last_build
-    if not last or _leads_to_mirror(selection, last):
+    if not last or _leads_to_mirror(search, last):
         return None
     if selection.wheel_version or has_dated_local_part(last.version):
         return last.index_url
@@ -10279,7 +10075,7 @@ def newest_without_downgrade(search: BuildSearch, candidates: Candidates) -> Whe
     last = search.workspace.receipt.build
     if not last or last.main_wheel.variant != wheel.variant:
         return wheel
-    if newest_first([wheel.version, last.version])[0] == wheel.version or not search.python.takes(last.wheels):
+    if newest_first([wheel.version, last.version])[0] == wheel.version or not search.python.best_wheels(last.wheels):
         return wheel
     if not search.workspace.tree.git.is_ancestor(last.commit, "HEAD"):
         return wheel
@@ -10419,13 +10215,10 @@ class _Nightlies:
             return None
         return folder_url(sources.mirror, str(entry.variant))
 
-    def mismatch(self, tree: Tree, build: Build, distance: Distance) -> Mismatch | None:
-        if not distance.behind:
+    def mismatch(self, tree: Tree, build: Build, behind: int) -> str | None:
+        if not behind:
             return None
-        return Mismatch(
-            problem=f"HEAD lacks {plural(distance.behind, 'commit')} that the binaries were built from",
-            warning=f"the binaries are newer than the source: {distance}",
-        )
+        return f"HEAD lacks {plural(behind, 'commit')} that the binaries were built from"
 
     def import_advice(self, search: BuildSearch, build: Build) -> str | None:
         workspace = search.workspace
@@ -10702,11 +10495,11 @@ class _CutlassReleases:
     def requirement_index(self, project: Project, sources: Sources, entry: Entry) -> str | None:
         return sources.index_url
 
-    def mismatch(self, tree: Tree, build: Build, distance: Distance) -> Mismatch | None:
+    def mismatch(self, tree: Tree, build: Build, behind: int) -> str | None:
         declared = _declared_versions(tree)
         if not declared or build.version in declared or build.in_place_of == first(declared):
             return None
-        return Mismatch(f"The checkout is at {first(declared)}, and the wheels are of {build.version}")
+        return f"The checkout is at {first(declared)}, and the wheels are of {build.version}"
 
     def import_advice(self, search: BuildSearch, build: Build) -> str | None:
         versions = newest_first({wheel.version for wheel in _released_wheels(search.sources, search.project.name)})
@@ -11196,7 +10989,7 @@ class _Uv(NamedTuple):
 
 
 # Both follow the user's pip settings. They get the indexes through variables, where other users see no password.
-Installer = _Pip | _Uv
+_Installer = _Pip | _Uv
 
 
 def _settings_only_pip_follows(settings: PipSettings) -> list[str]:
@@ -11218,18 +11011,25 @@ def _with_bundled_pip(requirement: str, wheel: str | None) -> str:
 
 
 class Installation:
-    """Installers at work on one venv. They get only the user's own indexes."""
+    """Installers at work on one venv. They get only the user's own indexes, and files from the build's."""
 
     def __init__(
-        self, installers: Sequence[Installer], venv: Venv, python: Python, constraints: Path, lock: Lock
+        self,
+        installers: Sequence[_Installer],
+        venv: Venv,
+        target: Target,
+        sources: Sources,
+        constraints: Path,
+        lock: Lock,
     ) -> None:
         self.installer, *self._others = installers
         self.venv = venv
-        self.python = python
+        self.python = target.python
+        self.build_index = _BuildIndex(target.project, sources, target.python, target.requirement_index)
         self.constraints = constraints
         self._lock = lock
         self._last_failure = ""
-        log.debug(f"installer: {self.installer.version(venv, python)}")
+        log.debug(f"installer: {self.installer.version(venv, self.python)}")
 
     def attempt(self, requirements: Sequence[str], *flags: str) -> Output:
         command = [*self.installer.command(self.venv, self.python), *flags, "--"]
@@ -11254,13 +11054,16 @@ class Installation:
         self.installer = self._others.pop(0)
         return True
 
-    def install(self, requirements: Sequence[str], *flags: str, find_gaps: Callable[[], list[str]] = list) -> None:
+    def install(self, requirements: Sequence[str], *flags: str) -> None:
         """Install the requirements, or raise an error.
 
         A second try gets the files that the user's indexes lack or, if there are none, the next installer.
         """
         output = self.attempt(requirements, *flags)
-        if not output.ok and ((files := find_gaps()) or self.change_installer()):
+        files = []
+        if not output.ok and "--no-deps" not in flags:
+            files = self.build_index.find_gaps(requirements, self.venv)
+        if not output.ok and (files or self.change_installer()):
             output = self.attempt([*files, *requirements], *flags)  # pip looks for a name that no file has come before
         if output.ok:
             return
@@ -11275,12 +11078,17 @@ class Installation:
             cause, "`pip config list` shows the indexes that were used. Correct them, or choose another --date."
         )
 
-    def reinstall(self, requirements: Sequence[str]) -> None:
+    def supply(self, requirement: Requirement) -> Path | None:
+        return self.build_index.supply(requirement, self.constraints.parent)
+
+    def reinstall(self, dists: Collection[Dist]) -> None:
         """Bring back the same versions. Should that fail, the build's requirements are still installed afterwards."""
+        pins = [parse_requirement(f"{dist.name}=={dist.version}") for dist in dists]
         flags = ["--no-deps", "--force-reinstall"]
         if not self.installer.offline:
             flags.append("--no-cache-dir")  # uv links from its cache, which then has the same damage
-        self.attempt(requirements, *flags)
+        with self.step(f"{listed(dists, 5)} again"):
+            self.attempt([str(self.supply(pin) or pin) for pin in pins], *flags)
 
     def install_what_can_be(self, wanted: Sequence[str], keeping: Sequence[str]) -> list[str]:
         """Install packages without upsetting the requirements in `keeping`. Return those that would not install."""
@@ -11331,7 +11139,7 @@ def _fetch_uv(sources: Sources) -> str:
     return program
 
 
-def get_installers(sources: Sources, chosen: str | None, folder: Path) -> list[Installer]:
+def get_installers(sources: Sources, chosen: str | None, folder: Path) -> list[_Installer]:
     """Return the installer to use and, where pip may succeed although uv has failed, pip after it."""
     settings = sources.pip_settings
     pip = _Pip(settings, sources.offline)
@@ -11365,23 +11173,17 @@ def get_installers(sources: Sources, chosen: str | None, folder: Path) -> list[I
 _SOURCE_ARCHIVE = re.compile(r"(?P<name>[\w.-]+)-(?P<version>[0-9][\w.+!]*)\.tar\.gz", re.ASCII)
 
 
-class BuildIndex(NamedTuple):
+class _BuildIndex(NamedTuple):
     """Downloads the requirements that only the build's index may supply."""
 
     project: Project
     sources: Sources
     python: Python
-    url: str
-
-    @staticmethod
-    def of(target: Target, sources: Sources) -> BuildIndex | None:
-        if target.requirement_index is None:
-            return None
-        return BuildIndex(target.project, sources, target.python, target.requirement_index)
+    url: str | None  # None for a build that has no index
 
     def is_responsible_for(self, requirement: Requirement) -> bool:
         version = pinned_version(requirement) or ""
-        return bool(local_part(version)) or self._has_no_other_source(requirement)
+        return bool(self.url and (local_part(version) or self._has_no_other_source(requirement)))
 
     def find_gaps(self, wanted: Sequence[str], venv: Venv) -> list[str]:
         """Fetch the wheels that the user's indexes lack, and return their paths.
@@ -11394,7 +11196,7 @@ class BuildIndex(NamedTuple):
         gaps: dict[str, Wheel] = {}
 
         def needs_of(requirement: Requirement) -> list[Requirement]:
-            if sources.offline or required_name(requirement) in ("pip", *venv.checkouts(), *gaps):
+            if not self.url or sources.offline or required_name(requirement) in ("pip", *venv.checkouts(), *gaps):
                 return []
             wheel = sources.newest_wheel(requirement, sources.pip_settings.all_indexes, self.python)
             if not wheel and (wheel := sources.newest_wheel(requirement, [self.url], self.python)):
@@ -11416,23 +11218,19 @@ class BuildIndex(NamedTuple):
         is_dated = date_of(pinned_version(requirement) or "") is not None
         return is_dated or self.project.has_own_requirement(required_name(requirement))
 
-    def _source_archives(self, name: str) -> dict[str, str]:
-        """Return the link to a distribution's source archive for each version."""
-        links = {}
-        for link in self.sources.links_of(name, self.url):
-            archive = _SOURCE_ARCHIVE.fullmatch(unquote(name_of(urlsplit(link).path)))
-            if archive and canonical(archive["name"]) == name:
-                links[archive["version"]] = link
-        return links
-
     def supply(self, requirement: Requirement, folder: Path) -> Path | None:
         """Fetch the newest file that meets a requirement, and return its path. A source archive goes into `folder`."""
         sources = self.sources
         name = required_name(requirement)
+        if not self.url or not self.is_responsible_for(requirement):
+            return None
         wheels = {wheel.version: wheel for wheel in self.python.best_wheels(sources.wheels_of(name, self.url))}
         archives = {}
         if not sources.offline:
-            archives = self._source_archives(name)
+            for link in sources.links(self.url, name):
+                archive = _SOURCE_ARCHIVE.fullmatch(unquote(name_of(urlsplit(link).path)))
+                if archive and canonical(archive["name"]) == name:
+                    archives[archive["version"]] = link
         versions = [version for version in {*wheels, *archives} if accepts(requirement, version)]
         version = first(newest_first(versions))
         if version in wheels:
@@ -11481,7 +11279,7 @@ class _Refusals(NamedTuple):
     """Why `build` last refused some sources. It holds until the sources, the flags or this program change."""
 
     reasons: Mapping[str, str] = {}
-    sources: Mapping[str, Fingerprint] = {}
+    sources: Fingerprints = {}
     options: BuildOptions | None = None
     compiler: str | None = None
     release: str = __version__
@@ -11533,7 +11331,7 @@ class NativeSources(NamedTuple):
 
     changes: NativeChanges = NativeChanges()
     upstream: Sequence[str] = ()  # other people's, which are never compiled
-    edits: Mapping[str, Fingerprint] = {}  # the user's that `build` takes, as they are now
+    edits: Fingerprints = {}  # the user's that `build` takes, as they are now
     # Each of the user's is in one of these:
     live: Sequence[str] = ()  # an import runs it as it is
     stale: Sequence[str] = ()  # `build` would change what an import runs
@@ -11560,9 +11358,7 @@ class NativeSources(NamedTuple):
         options = BuildOptions.last_used(tree)
         if not base and options.base and options.built_from == build.commit and tree.git.is_under_head(options.base):
             base = options.base
-        if base:
-            return NativeSources.of(workspace, build, NativeChanges.since_base(tree, build, base))
-        return NativeSources.of(workspace, build, NativeChanges.since(tree, build, workspace.head.commit))
+        return NativeSources.of(workspace, build, NativeChanges.since(tree, build, workspace.head.commit, base=base))
 
     @staticmethod
     def of(workspace: Workspace, build: Build, changes: NativeChanges) -> NativeSources:
@@ -11605,7 +11401,7 @@ class NativeSources(NamedTuple):
         _REFUSALS_FORMAT.write(objects_folder(workspace, build) / _REFUSALS_FILE, refusals)
 
 
-def _remembered_refusals(workspace: Workspace, build: Build, edits: Mapping[str, Fingerprint]) -> Mapping[str, str]:
+def _remembered_refusals(workspace: Workspace, build: Build, edits: Fingerprints) -> Mapping[str, str]:
     old = _REFUSALS_FORMAT.read_if_intact(objects_folder(workspace, build) / _REFUSALS_FILE) or _Refusals()
     if old != _Refusals(old.reasons, edits, BuildOptions.last_used(workspace.tree), chosen_compiler()):
         return {}
@@ -11656,6 +11452,8 @@ class SetupOptions(NamedTuple):
     fresh: bool = False
     force: bool = False
     verify: bool = True
+    dev_tools: bool = True
+    installer: str | None = None
     follow_sources: bool = True
     by_hook: bool = False  # `rollback` skips such a change
     is_pinned: bool = False  # the user has named the build
@@ -11665,7 +11463,7 @@ class SetupOptions(NamedTuple):
 class FileChanges(NamedTuple):
     """How to get from the placed files to the wanted ones."""
 
-    keep: Mapping[str, PlacedFile] = {}
+    keep: PlacedFiles = {}
     place: Mapping[str, Item] = {}
     remove: Sequence[str] = ()  # before anything is placed
     altered: Sequence[str] = ()  # among those to remove: placed by us, and changed since
@@ -11687,7 +11485,7 @@ class FileChanges(NamedTuple):
     def between(
         tree: Tree,
         wanted: Mapping[str, Item],
-        placed: Mapping[str, PlacedFile],
+        placed: PlacedFiles,
         tracked: Collection[str],
         written_by_git: Collection[str] = (),
         compare_content: bool = False,
@@ -11783,7 +11581,7 @@ def _needs_library_links(project: Project, build: Build) -> bool:
     return HOST is LINUX and build.variant != str(CPU) and bool(project.library_folders)
 
 
-def _live_links(project: Project, changes: Mapping[str, Change], placed: Collection[str]) -> dict[str, Symlink]:
+def _live_links(project: Project, changes: Changes, placed: Collection[str]) -> dict[str, Symlink]:
     """Return a symlink to each changed source that the wheel has a copy of, and to each new one of their kind."""
 
     def kind_of(path: str) -> tuple[str, str]:
@@ -11803,12 +11601,12 @@ def _live_links(project: Project, changes: Mapping[str, Change], placed: Collect
     return links
 
 
-def placed_live_links(project: Project, placed: Mapping[str, PlacedFile]) -> set[str]:
+def placed_live_links(project: Project, placed: PlacedFiles) -> set[str]:
     folders = tuple(folder.placed for folder in project.live_folders)
     return {path for path, record in placed.items() if record.is_symlink and path.startswith(folders)}
 
 
-def stale_live_files(tree: Tree, changes: Mapping[str, Change], placed: Mapping[str, PlacedFile]) -> list[str]:
+def stale_live_files(tree: Tree, changes: Changes, placed: PlacedFiles) -> list[str]:
     """Return the placed files that should start, or stop, following their sources."""
     stale = _live_links(tree.project, changes, placed).keys() ^ placed_live_links(tree.project, placed)
     if not stale or not tree.has_symlinks:
@@ -11855,26 +11653,7 @@ def _refuse_clashes(workspace: Workspace, paths: Collection[str], tracked: set[s
         )
 
 
-class _MoveEffect(NamedTuple):
-    added: Sequence[str] = ()
-    deleted: Sequence[str] = ()
-
-
-def _effect_of(git: Git, move: Move | None) -> _MoveEffect:
-    """Return the files that a move makes git create and delete."""
-    if move is None:
-        return _MoveEffect()
-    start = "HEAD"
-    if move.work:
-        start = move.work.files_before
-    changes = git.changes(start, move.resulting_tree)
-    return _MoveEffect(
-        added=[path for path, change in changes.items() if change.old is None and not change.is_submodule],
-        deleted=[path for path, change in changes.items() if change.new is None],
-    )
-
-
-def _follow_sources(tree: Tree, items: dict[str, Item], changes: Mapping[str, Change]) -> None:
+def _follow_sources(tree: Tree, items: dict[str, Item], changes: Changes) -> None:
     """Turn into symlinks the wheel's copies of the sources that have changed."""
     links = _live_links(tree.project, changes, items)
     if links and not tree.has_symlinks:
@@ -11900,7 +11679,7 @@ def _hide_stubs_from_linters(workspace: Workspace, items: dict[str, Item], track
         items[path] = OwnFile("\n".join(lines).encode() + b"\n")
 
 
-def _keep_regenerated_stubs(files: FileChanges, placed: Mapping[str, PlacedFile]) -> FileChanges:
+def _keep_regenerated_stubs(files: FileChanges, placed: PlacedFiles) -> FileChanges:
     """Return the changes without replacing the stubs that the user has regenerated, which are theirs."""
     stubs = set(filter(is_stub, files.altered)) & files.place.keys()
     return files._replace(
@@ -11911,7 +11690,7 @@ def _keep_regenerated_stubs(files: FileChanges, placed: Mapping[str, PlacedFile]
     )
 
 
-def _intact_overlay_files(workspace: Workspace, compare_content: bool) -> dict[str, PlacedFile]:
+def _intact_overlay_files(workspace: Workspace, compare_content: bool) -> PlacedFiles:
     """Return the files that `build` has placed if all of them are intact, and otherwise none."""
     receipt = workspace.receipt
     placed = {path: receipt.files[path] for path in receipt.overlay.files if path in receipt.files}
@@ -11927,7 +11706,7 @@ def _plan_files(
     setup: SetupOptions,
     move: Move | None,
     links: Mapping[str, Item],
-    changed_sources: Mapping[str, Change],
+    changed_sources: Changes,
 ) -> FileChanges:
     """Plan to place every wheel member that git tracks neither at the build's commit nor after the move."""
     tree = workspace.tree
@@ -11936,10 +11715,14 @@ def _plan_files(
     listing_built = Task(partial(tree.tracked_at, cached.build.commit))
     listing_now = Task(tree.tracked_now)
     items = {**links, **_wheel_files(project, cached.entries)}
-    effect = _effect_of(tree.git, move)
-    _refuse_move_into_our_folders(workspace, effect.added)
+    changes: Changes = {}
+    if move:
+        changes = move.file_changes(tree.git)
+    added = [path for path, change in changes.items() if change.old is None and not change.is_submodule]
+    deleted = [path for path, change in changes.items() if change.new is None]
+    _refuse_move_into_our_folders(workspace, added)
     tracked_now = listing_now.result()
-    tracked_after = (tracked_now - tree.folded(effect.deleted)) | tree.folded(effect.added)
+    tracked_after = (tracked_now - tree.folded(deleted)) | tree.folded(added)
     tracked = listing_built.result() | tracked_after
     _link_packages_beside(tree, items, tracked)
     if setup.follow_sources:
@@ -11949,12 +11732,12 @@ def _plan_files(
         items[project.source + project.version_file] = OwnFile(f"{cached.build.registered_version}\n".encode())
     wanted = {path: item for path, item in items.items() if tree.fold(path) not in tracked}
     is_same_build = cached.as_stored().has_binaries_of(receipt.build)
-    overlay = {}
+    overlay: PlacedFiles = {}
     if is_same_build:
         overlay = _intact_overlay_files(workspace, setup.compare_content)
     wanted = without_keys(wanted, overlay)
     placed = without_keys(receipt.files, overlay)
-    files = FileChanges.between(tree, wanted, placed, tracked_now, effect.added, setup.compare_content)
+    files = FileChanges.between(tree, wanted, placed, tracked_now, added, setup.compare_content)
     files = files._replace(keep={**files.keep, **overlay})
     if is_same_build and files.altered and not setup.force:
         files = _keep_regenerated_stubs(files, receipt.files)
@@ -12052,7 +11835,7 @@ class VenvPlan(NamedTuple):
         return self.create_with is not None or self.registration.has_changes or self.packages.has_changes
 
 
-def versions_of(dists: Mapping[str, Dist]) -> dict[str, str]:
+def versions_of(dists: Dists) -> dict[str, str]:
     return {name: dist.version for name, dist in dists.items()}
 
 
@@ -12095,9 +11878,7 @@ def wanted_in_venv(receipt: Receipt, build: Build, requirements: Iterable[str]) 
     return [*requirements, *build.extras, *receipt.tools]
 
 
-def _fill_unmet_from(
-    dists: Mapping[str, Dist], wanted: Sequence[str], fallbacks: Mapping[str, Dist], markers: Markers
-) -> dict[str, Dist]:
+def _fill_unmet_from(dists: Dists, wanted: Sequence[str], fallbacks: Dists, markers: Markers) -> Dists:
     """Return the packages, with a fallback put in wherever it meets a requirement that they do not."""
     chosen = dict(dists)
     unused = dict(fallbacks)
@@ -12108,7 +11889,7 @@ def _fill_unmet_from(
     return chosen
 
 
-def _restorable(fallbacks: Iterable[Dist], dists: Mapping[str, Dist]) -> dict[str, Dist]:
+def _restorable(fallbacks: Iterable[Dist], dists: Dists) -> Dists:
     """Return the replaced packages that are whole, unless a checkout or a local build has taken their place."""
     taken = {name for name, dist in dists.items() if dist.was_built_here}
     taken.update(name for name in SOURCE_NAMES if editable_for(name, dists))
@@ -12116,12 +11897,12 @@ def _restorable(fallbacks: Iterable[Dist], dists: Mapping[str, Dist]) -> dict[st
 
 
 def _rolled_back(
-    dists: Mapping[str, Dist],
-    earlier: Mapping[str, Dist],
+    dists: Dists,
+    earlier: Dists,
     added: Collection[str],
     needs: Sequence[str],
     markers: Markers,
-) -> dict[str, Dist]:
+) -> Dists:
     """Return the packages after a change is rolled back. What the user has installed since stays, with all it needs."""
     going = [name for name, dist in dists.items() if name in added and dist.is_ours]
     going += [name for name, dist in dists.items() if name in earlier and dist.mark != "users"]
@@ -12133,15 +11914,13 @@ def _rolled_back(
     return _fill_unmet_from({**earlier, **staying}, wanted, dists, markers)
 
 
-def _packages_after_going_back(
-    workspace: Workspace, target: Target, dists: Mapping[str, Dist], change: PastChange | None
-) -> dict[str, Dist]:
+def _packages_after_going_back(workspace: Workspace, target: Target, dists: Dists, change: PastChange | None) -> Dists:
     """Return the packages for `rollback`, which names the change to take back, or for a hook. This needs no index."""
     receipt = workspace.receipt
     markers = target.python.markers
     needs = target.needs
 
-    def replaced_by(change: PastChange) -> dict[str, Dist]:
+    def replaced_by(change: PastChange) -> Dists:
         if not change.replaced_packages:
             return {}
         return _restorable(Venv(workspace.venv.path / change.replaced_packages).dists(), dists)
@@ -12154,7 +11933,7 @@ def _packages_after_going_back(
         if has_replaced_users or unmet_at_any_depth(needs, dists, markers):
             change = last
             needs = [*receipt.tools, *needs]
-    after = dict(dists)
+    after = dists
     if change:
         after = _rolled_back(dists, replaced_by(change), change.added_packages, needs, markers)
     # Where the user's packages and the build disagree, the build wins.
@@ -12163,7 +11942,7 @@ def _packages_after_going_back(
     return after
 
 
-def _plan_tools(receipt: Receipt, target: Target, dists: Mapping[str, Dist], retry_failed: bool) -> ToolChanges:
+def _plan_tools(receipt: Receipt, target: Target, dists: Dists, retry_failed: bool) -> ToolChanges:
     """Plan to install the missing tools, and to change those that we installed if their pins have changed."""
     given_up: Collection[str] = ()
     if dists and target.build.has_binaries_of(receipt.build) and not retry_failed:
@@ -12186,7 +11965,7 @@ def _plan_tools(receipt: Receipt, target: Target, dists: Mapping[str, Dist], ret
 
 
 def _unneeded_packages(
-    packages: Mapping[str, Package], installed_by_us: Iterable[str], needs: Sequence[str], markers: Markers
+    packages: Packages, installed_by_us: Iterable[str], needs: Sequence[str], markers: Markers
 ) -> list[str]:
     """Return the GPU packages that we installed as requirements, and that nothing needs now.
 
@@ -12212,7 +11991,7 @@ def _plan_packages(
     workspace: Workspace,
     target: Target,
     own: Mapping[str, Registration],
-    dists: Mapping[str, Dist],
+    dists: Dists,
     setup: SetupOptions,
     rolling_back: PastChange | None,
 ) -> PackageChanges:
@@ -12236,7 +12015,7 @@ def _plan_packages(
     broken = broken_dists(without_keys(kept, restored), wanted, markers, setup.compare_content)
     kept = without_keys(kept, [dist.name for dist in broken])
 
-    packages: dict[str, Package] = {**kept, **own}
+    packages: Packages = {**kept, **own}
 
     def is_installed(wheel: Wheel) -> bool:
         return wheel.name in packages and version_matches(wheel.version, packages[wheel.name].version)
@@ -12404,10 +12183,10 @@ class Plan(NamedTuple):
             venv_plan = VenvPlan(venv, _VenvFiles(venv), unregistration=_plan_unregistration(workspace, venv, settings))
         return Plan(None, files, venv_plan, delete=delete)
 
-    def describe(self, project: Project, every_file: bool) -> Iterator[Row]:
+    def describe(self, project: Project) -> Iterator[Row]:
         def files(paths: Collection[str]) -> str:
             shown = 3
-            if every_file:
+            if log.is_verbose:
                 shown = len(paths)
             return f"{plural(len(paths), 'file')}: {listed(sorted(paths), shown)}"
 
@@ -12493,10 +12272,6 @@ def _require_program(name: str, remedy: str, folders: Sequence[Path] = ()) -> st
     return os.path.abspath(path)
 
 
-def _binutil(name: str) -> str:
-    return _require_program(name, "Install binutils, as with `apt install binutils`.")
-
-
 def _tool_output(*command: str | Path, stdin: str = "", cwd: Path | None = None) -> str:
     output = run_child(command, cwd=cwd, env={"LC_ALL": "C"}, stdin=stdin.encode(), log_output=False)
     if not output.ok:
@@ -12522,7 +12297,7 @@ class _Symbol(NamedTuple):
     @staticmethod
     def shared_by(path: Path) -> list[_Symbol]:
         """Return the symbols of an object that other files can define or use."""
-        symbols = _Symbol.all_in(_tool_output(_binutil("objdump"), "-t", path))
+        symbols = _Symbol.all_in(_tool_output("objdump", "-t", path))
         return [symbol for symbol in symbols if not symbol.is_local]
 
     @property
@@ -12587,8 +12362,8 @@ class _Library:
 
     def _lines(self) -> Iterator[str]:
         if not self._table.exists() or starts_with_zeros(self._table):
-            script = '"$0" -p -t "$1" > "$2.tmp" && mv "$2.tmp" "$2"'
-            _tool_output("sh", "-c", script, _binutil("objdump"), self.path, self._table)
+            script = 'objdump -p -t "$0" > "$1.tmp" && mv "$1.tmp" "$1"'
+            _tool_output("sh", "-c", script, self.path, self._table)
         with self._table.open(encoding="utf-8", errors="replace") as table:
             yield from table
 
@@ -12693,6 +12468,7 @@ class _Compiler:
         self.folder = objects_folder(workspace, build)
         self.cxx = shlex.split(chosen_compiler())
         self.cxx[0] = _require_program(self.cxx[0], "Install a C++ compiler, as with `apt install g++`, or set CXX.")
+        _require_program("objdump", "Install binutils, as with `apt install binutils`.")
 
     def run_python(self, *arguments: str | Path, cwd: Path, env: Variables) -> str:
         output = run_child([self.workspace.venv.python, *arguments], cwd=cwd, env=env)
@@ -12808,8 +12584,8 @@ class _Compiler:
     def _cmake_commands(self) -> list[re.Match[str]]:
         """The CMake commands of the build's commit that may set a macro. The build itself tells CMAKE_CXX_FLAGS."""
         git = self.workspace.tree.git
-        paths = filter(self.recipe.is_cmake_file, git.records("ls-tree", "-r", "--name-only", self.build.commit))
-        text = re.sub(r"#.*", "", "\n".join(git.read_files(self.build.commit, list(paths)).values()))
+        paths = matching(self.recipe.cmake_files, git.records("ls-tree", "-r", "--name-only", self.build.commit))
+        text = re.sub(r"#.*", "", "\n".join(git.read_files(self.build.commit, paths).values()))
         commands = [command for command in _CMAKE_COMMAND.finditer(text) if command["name"].lower() != "message"]
         return [command for command in commands if re.search("(?i)-D|definitions", command[0])]
 
@@ -13110,8 +12886,7 @@ class _Ninja:
         command = [self.program, "-k4"]
         if jobs:
             command.append(f"-j{jobs}")
-        with Lock(self.folder / "lock") as lock:
-            lock.acquire(self.folder)  # a ninja may have outlived a killed run
+        with Lock(self.folder / "lock").acquire(self.folder) as lock:  # a ninja may have outlived a killed run
             write_atomically(self.folder / "build.ninja", _NINJA_RULES + "".join(self._steps()))
             meter = Meter("Compiling")
             env = {"NINJA_STATUS": "[%f/%t] ", "LC_ALL": "C"}
@@ -13300,6 +13075,7 @@ class _Replacement:
     def __init__(self, ninja: _Ninja, library: _Library, path: str) -> None:
         self.folder = ninja.folder
         self.compiler = ninja.compiler
+        self._run = partial(_tool_output, cwd=self.folder)
         self.path = path  # of the library, from the module's folder
         self.name = f"_nightly.{library.path.name}"  # of the library of objects
         units = [unit for unit in ninja.units if unit.library == library.path.name]
@@ -13318,9 +13094,6 @@ class _Replacement:
                 optional.update(symbol.name for symbol in old_symbols if not symbol.is_defined)
         self._link(optional - self._defined)
         self._linked = {symbol.name: symbol for symbol in _Symbol.all_in(self._run("objdump", "-t", self.name))}
-
-    def _run(self, tool: str, *arguments: str, stdin: str = "") -> str:
-        return _tool_output(_binutil(tool), *arguments, stdin=stdin, cwd=self.folder)
 
     def _refuse(self, unit: _Unit, symbol: str, fault: str) -> NoReturn:
         raise _Refusal(f"{self._run('c++filt', '--no-params', symbol)} in {unit.path} {fault}", paths=[unit.path])
@@ -13342,7 +13115,7 @@ class _Replacement:
         objects = [f"{unit.stem}.linked.o" for unit in self._new]
         flags = ["-shared", "-fPIC", "-o", self.name]
         flags.append(f"-Wl,-z,now,-z,noexecstack,--version-script=private.map,-soname,{self.name}")
-        _tool_output(*self.compiler.cxx, *flags, *objects, "-xc", "starters.c", cwd=self.folder)
+        self._run(*self.compiler.cxx, *flags, *objects, "-xc", "starters.c")
 
     def _patch(self, kind: str, old: _Symbol, new: str) -> _Patch:
         linked = self._linked[new]
@@ -13482,7 +13255,7 @@ def _link_module(compiler: _Compiler, replacements: Sequence[_Replacement]) -> N
     patches = [patch for replacement in replacements for patch in replacement.patches()]
     libraries = [path for replacement in replacements for path in (replacement.name, replacement.path)]
     symbols = "".join(f"{patch.name}.\n" for patch in patches)
-    names = _tool_output(_binutil("c++filt"), "--no-params", stdin=symbols.replace(".", " ."))
+    names = _tool_output("c++filt", "--no-params", stdin=symbols.replace(".", " ."))
     rows = []
     for patch, name in zip(patches, names.split("\n"), strict=True):
         places = [f"{libraries.index(place.library)}, {place.offset}" for place in (patch.place, patch.source)]
@@ -13548,7 +13321,7 @@ class NativeBuild:
 
     @cached_property
     def _module(self) -> str:
-        path = first(filter(re.compile(self.recipe.module).fullmatch, self.workspace.receipt.files))
+        path = first(matching(self.recipe.module, self.workspace.receipt.files))
         if path is None:
             raise UnusableBuild(f"{self.build.version} has no extension module to link to", "Update nightly.py.")
         return path
@@ -13616,7 +13389,7 @@ class NativeBuild:
             "If only code that is compiled at run time has to see a header, as Inductor's does, "
             f"`{PROGRAM} run --no-build` is enough"
         )
-        if self.build.family != "cpu" and (header := first(filter(self.recipe.is_used_outside, dependents))):
+        if self.build.family != "cpu" and (header := first(matching(self.recipe.used_outside, dependents))):
             raise _Refusal(f"submodules in the GPU libraries include {header}, which this affects{cause}. {quick_way}")
         paths = sorted(snapshots.sources_among(dependents), key=lambda path: (path not in snapshots.changed, path))
         units = []
@@ -14026,10 +13799,10 @@ class _Position(NamedTuple):
     """How HEAD stands to the build."""
 
     words: str
-    mismatch: Mismatch | None = None
+    mismatch: str | None = None  # why the build does not belong with the source
 
 
-_COMMIT_IS_MISSING = _Position("not in this clone", Mismatch("The build's commit is not in this clone"))
+_COMMIT_IS_MISSING = _Position("not in this clone", "The build's commit is not in this clone")
 
 
 def _position_in_shallow_clone(git: Git, build: Build) -> _Position:
@@ -14042,8 +13815,7 @@ def _position_in_shallow_clone(git: Git, build: Build) -> _Position:
     words = "beyond this shallow clone's history"
     if not date_of(build.version) or built_from <= max(history_ends):
         return _Position(words)
-    problem = "The binaries were built from a later commit than HEAD contains"
-    return _Position(words, Mismatch(problem, warning="the binaries are newer than the source"))
+    return _Position(words, "The binaries were built from a later commit than HEAD contains")
 
 
 def _position_of_head(tree: Tree, build: Build) -> _Position:
@@ -14057,8 +13829,9 @@ def _position_of_head(tree: Tree, build: Build) -> _Position:
         ahead = int(tree.git.run("rev-list", "--count", f"{nightly.commit}..HEAD", "--"))
     if behind and tree.shallow_ends() and not tree.git.merge_base(build.commit, "HEAD"):
         return _position_in_shallow_clone(tree.git, build)
-    distance = Distance(ahead, behind)
-    return _Position(str(distance), wheel_source_of(tree.project).mismatch(tree, build, distance))
+    steps = [f"{plural(count, 'commit')} {way}" for count, way in ((ahead, "ahead"), (behind, "behind")) if count]
+    words = f"HEAD is {' and '.join(steps) or 'there'}"
+    return _Position(words, wheel_source_of(tree.project).mismatch(tree, build, behind))
 
 
 # ---- The whole status ----------------------------------------------------------------
@@ -14066,23 +13839,10 @@ def _position_of_head(tree: Tree, build: Build) -> _Position:
 _NATIVE_CHANGES_SHOWN = 20
 
 
-def _describe_paths(label: str, title: str, paths: Sequence[str], every_file: bool) -> Iterator[Row]:
-    if not paths:
-        return
-    yield label, title
-    shown = paths
-    if not every_file:
-        shown = paths[:_NATIVE_CHANGES_SHOWN]
-    for path in shown:
-        yield "", f"  {path}"
-    if len(shown) < len(paths):
-        yield "", f"  and {len(paths) - len(shown):,} more (-v lists them)"
-
-
 class Status(NamedTuple):
     workspace: Workspace
     problems: Sequence[str]  # each with the command that fixes it
-    position: _Position | None = None
+    position: _Position = _Position("not known")
     sources: NativeSources = NativeSources()
     warnings: Sequence[str] = ()  # shown wherever the problems are, but the tree may work all the same
 
@@ -14123,7 +13883,7 @@ class Status(NamedTuple):
     def describe(self) -> Iterator[Row]:
         workspace = self.workspace
         build = workspace.receipt.build
-        if not build or not self.position:
+        if not build:
             return
         details = [build.variant]
         if day := date_of(build.version):
@@ -14159,28 +13919,37 @@ class Status(NamedTuple):
         `status` prints `describe_native_changes` instead.
         """
         sources = self.sources
-        if self.position and self.position.mismatch and self.position.mismatch.warning:
-            log.warn(self.position.mismatch.warning)
+        if self.position.mismatch and self.workspace.project.native_sources:
+            log.warn(f"the binaries are newer than the source: {self.position.words}")
             sources = sources._replace(upstream=())  # they only seem to have changed them
         for text in sources.warnings(build):
             log.warn(text)
 
-    def describe_native_changes(self, every_file: bool) -> Iterator[Row]:
+    def describe_native_changes(self) -> Iterator[Row]:
         sources = self.sources
-        title = f"an import runs your version of {plural(len(sources.live), 'native source')}:"
-        yield from _describe_paths("live", title, sources.live, every_file)
-        title = f"your changes to {plural(len(sources.stale), 'source')} are not compiled yet; run `{PROGRAM} build`:"
-        yield from _describe_paths("stale", title, sources.stale, every_file)
-        title = f"an import still runs edits that you have taken back; run `{PROGRAM} build`:"
-        yield from _describe_paths("stale", title, sources.reverted, every_file)
-        yield from _describe_paths("unused", "no library of this build depends on:", sources.unused, every_file)
-        own = [f"{path}: {reason}" for path, reason in sorted(sources.unbuildable.items())]
-        title = f"only a full build would run your changes to {plural(len(own), 'source')}:"
-        yield from _describe_paths("native", title, own, every_file)
-        if build := self.workspace.receipt.build:
-            others = sources.upstream
-            title = f"others have changed {plural(len(others), 'native source')}; {build.restack_advice()}:"
-            yield from _describe_paths("upstream", title, others, every_file)
+        build = self.workspace.receipt.build
+        if not build:
+            return
+        refused = [f"{path}: {reason}" for path, reason in sorted(sources.unbuildable.items())]
+        advice = f"run `{PROGRAM} build`"
+        lists = [
+            ("live", sources.live, "an import runs your version of {}"),
+            ("stale", sources.stale, f"your changes to {{}} are not compiled yet; {advice}"),
+            ("stale", sources.reverted, f"an import still runs edits that you have taken back; {advice}"),
+            ("unused", sources.unused, "no library of this build depends on"),
+            ("native", refused, "only a full build would run your changes to {}"),
+            ("upstream", sources.upstream, f"others have changed {{}}; {build.restack_advice()}"),
+        ]
+        for label, paths, title in lists:
+            if paths:
+                yield label, title.format(plural(len(paths), "native source")) + ":"
+            if len(paths) > _NATIVE_CHANGES_SHOWN and not log.is_verbose:
+                paths = [
+                    *paths[:_NATIVE_CHANGES_SHOWN],
+                    f"and {len(paths) - _NATIVE_CHANGES_SHOWN:,} more (-v lists them)",
+                ]
+            for path in paths:
+                yield "", f"  {path}"
 
     @staticmethod
     def read(
@@ -14218,7 +13987,7 @@ class Status(NamedTuple):
             problems += _conflict_problems(workspace)
         position = locating.result()
         if position.mismatch:
-            problems.append(f"{position.mismatch.problem}: {tree.project.sync_advice()}.")
+            problems.append(f"{position.mismatch}: {tree.project.sync_advice()}.")
         can_import = receipt.venv and workspace.venv.is_whole
         if thorough and can_import and (failure := workspace.import_failure(build)):
             problems.append(failure)
@@ -14296,26 +14065,13 @@ def _require_own_content(shared: Mapping[Dist, set[str]]) -> None:
             )
 
 
-def _reinstall(installation: Installation, dists: Sequence[Dist], target: Target, sources: Sources) -> None:
-    """Bring back the same versions, each from the index that may supply it."""
-    build_index = BuildIndex.of(target, sources)
-    texts = []
-    for dist in dists:
-        text = f"{dist.name}=={dist.version}"
-        if build_index and _is_supplied(build_index, text):
-            text = str(build_index.supply(parse_requirement(text), installation.constraints.parent) or text)
-        texts.append(text)
-    with installation.step(f"{listed(dists, 5)} again"):
-        installation.reinstall(texts)
-
-
-def _install_from_build_index(installation: Installation, build_index: BuildIndex, wanted: Sequence[str]) -> None:
+def _install_from_build_index(installation: Installation, wanted: Sequence[str]) -> None:
     """Install the requirements that only the build's index has. Each round may bring up more of them."""
     tried: set[str] = set()
     while True:
-        unmet = unmet_at_any_depth(wanted, installation.venv.dists_by_name(), build_index.python.markers)
+        unmet = unmet_at_any_depth(wanted, installation.venv.dists_by_name(), installation.python.markers)
         own: dict[str, Requirement] = {}
-        for requirement in filter(build_index.is_responsible_for, unmet):
+        for requirement in filter(installation.build_index.is_responsible_for, unmet):
             earlier = own.setdefault(required_name(requirement), requirement)
             earlier.specifier &= requirement.specifier
         new = without_keys(own, tried)
@@ -14325,15 +14081,13 @@ def _install_from_build_index(installation: Installation, build_index: BuildInde
         direct = set(map(required_name, wanted))
         new = {name: requirement for name, requirement in new.items() if name in direct} or new
         tried.update(new)
-        files = [build_index.supply(requirement, installation.constraints.parent) for requirement in new.values()]
-        if any(files):
+        files = [str(path) for path in map(installation.supply, new.values()) if path]
+        if files:
             with installation.step(listed(new, 5)):
-                installation.install([str(path) for path in files if path], "--no-deps")
+                installation.install(files, "--no-deps")
 
 
-def _requirements_keeping_editables(
-    installation: Installation, requirements: Sequence[str], markers: Markers
-) -> list[str]:
+def _requirements_keeping_editables(installation: Installation, requirements: Sequence[str]) -> list[str]:
     """Return the requirements to give the installer, so that it keeps the user's editable installs.
 
     It would replace an editable for a package's pin, so it is told only what else that package needs.
@@ -14349,7 +14103,7 @@ def _requirements_keeping_editables(
     for text in requirements:
         requirement = parse_requirement(text)
         dist = package_for(requirement, dists)
-        inner = readable_requirements(dist, markers, requirement.extras)
+        inner = readable_requirements(dist, installation.python.markers, requirement.extras)
         kept = list(filter(would_replace_editable, inner))
         if kept:
             log.warn(f"{dist} wants {listed(kept)}, but your editable install of that is kept")
@@ -14363,35 +14117,25 @@ def _install_packages(
     installation: Installation, changes: PackageChanges, target: Target, sources: Sources
 ) -> list[str]:
     """Install what the changes ask for, and return the development tools that would not install."""
-    build_index = BuildIndex.of(target, sources)
     if changes.reinstall:
-        _reinstall(installation, changes.reinstall, target, sources)
+        installation.reinstall(changes.reinstall)
     for entry in changes.companions:
         with installation.step(f"{entry.wheel.name} {entry.wheel.version}"):
             installation.install([str(sources.fetcher.intact_archive(entry.wheel))], "--no-deps")
     # One like `rocm[devel]` is met before the change, and no longer once the build has its own version of it.
-    extras = [*changes.extras, *(text for text in target.other_extras if _is_supplied(build_index, text))]
-    if build_index:
-        _install_from_build_index(installation, build_index, [*target.requirements, *extras])
+    own_extras = filter(installation.build_index.is_responsible_for, map(parse_requirement, target.other_extras))
+    extras = [*changes.extras, *map(str, own_extras)]
+    _install_from_build_index(installation, [*target.requirements, *extras])
     # Every call names all the requirements, or the installer might replace one to make room.
     requirements = unique([*changes.requirements, *target.requirements, *extras])
-    requirements = _requirements_keeping_editables(installation, requirements, target.python.markers)
+    requirements = _requirements_keeping_editables(installation, requirements)
     if requirements and (changes.requirements or changes.extras):
         with installation.step(listed(map(required_name, [*changes.requirements, *changes.extras]), 5)):
-            if build_index:
-                installation.install(
-                    requirements, find_gaps=partial(build_index.find_gaps, requirements, installation.venv)
-                )
-            else:
-                installation.install(requirements)
+            installation.install(requirements)
     if not changes.tools.install:
         return []
     with installation.step(plural(len(changes.tools.install), "development tool")):
         return _install_tools(installation, changes.tools, [text for text in requirements if text != "pip"])
-
-
-def _is_supplied(build_index: BuildIndex | None, requirement: str) -> bool:
-    return build_index is not None and build_index.is_responsible_for(parse_requirement(requirement))
 
 
 def _install_tools(installation: Installation, tools: ToolChanges, requirements: Sequence[str]) -> list[str]:
@@ -14484,7 +14228,7 @@ def _with_installed_companions(cached: CachedBuild, venv: Venv, fetcher: Fetcher
 
 
 def _update_packages(
-    journal: Journal, plan: VenvPlan, target: Target, sources: Sources, installers: Callable[[], Sequence[Installer]]
+    journal: Journal, plan: VenvPlan, target: Target, sources: Sources, installer_name: str | None
 ) -> _PackageOutcome:
     """Run the installer, in such a way that its work can be undone."""
     venv = plan.venv
@@ -14500,7 +14244,12 @@ def _update_packages(
 
     @cache
     def installation() -> Installation:
-        return Installation(installers(), venv, target.python, constraints, journal.children_lock)
+        folder = Path.cwd()
+        if is_review(journal.tree.git, "HEAD", target.build.commit):  # its uv.toml could name any index
+            folder = journal.tree.root.parent
+        return Installation(
+            get_installers(sources, installer_name, folder), venv, target, sources, constraints, journal.children_lock
+        )
 
     with journal.changing_packages(venv, partial(ownership.names_asked_for, venv, markers)) as replaced:
         snapshot = Venv(venv.path / replaced)
@@ -14508,7 +14257,7 @@ def _update_packages(
         if plan.packages.needs_installer:
             failed = _install_packages(installation(), plan.packages, target, sources)
         if shared := _restore_shared_files(venv, snapshot.path):
-            _reinstall(installation(), list(shared), target, sources)
+            installation().reinstall(shared)
             _require_own_content(shared)
         ownership.write_marks(venv, markers)
     lost = [dist for dist in snapshot.dists() if dist.origin != Dist(venv.path, venv.site / dist.info.name).origin]
@@ -14543,10 +14292,8 @@ def _require_unchanged(workspace: Workspace, move: Move | None) -> None:
     branch_has_moved = move and reset and git.branch_tip(move.after.branch or "") != reset.old
     if branch_has_appeared or branch_has_moved or git.head() != workspace.head:
         raise concurrent_change_error("HEAD or the branch changed")
-    if move and (move.work or move.in_place):
-        workspace.tree.require_no_operation()
-    elif move:
-        workspace.tree.require_clean()
+    if move:
+        workspace.tree.require_movable(autostash=move.work or move.in_place)
 
 
 def _save_obstacles(tree: Tree, files: FileChanges) -> None:
@@ -14583,7 +14330,7 @@ def _remove_old_files(journal: Journal, workspace: Workspace, files: FileChanges
     journal.replace_files(tree.root, going=files.remove, coming={})
 
 
-def _place_new_files(journal: Journal, files: FileChanges) -> dict[str, PlacedFile]:
+def _place_new_files(journal: Journal, files: FileChanges) -> PlacedFiles:
     root = journal.tree.root
     if not files.place:
         return {}
@@ -14599,8 +14346,8 @@ def _renew_library_links(
     journal: Journal,
     venv: Venv,
     plan: Plan,
-    placed: Mapping[str, PlacedFile],
-) -> Mapping[str, PlacedFile]:
+    placed: PlacedFiles,
+) -> PlacedFiles:
     """Link the libraries that the installer has just brought. Return all that is placed then."""
     tree = journal.tree
     if not plan.renews_links or not plan.target:
@@ -14620,7 +14367,7 @@ def _renew_library_links(
 class _TreeOutcome(NamedTuple):
     head: Head
     move: Move | None  # as it was made
-    placed: Mapping[str, PlacedFile]
+    placed: PlacedFiles
 
 
 def _update_tree(journal: Journal, workspace: Workspace, plan: Plan) -> _TreeOutcome:
@@ -14667,7 +14414,7 @@ def _unpack_and_check_ahead(tree: Tree, plan: Plan, target: Target, fetcher: Fet
         tree.git.run("diff", "--shortstat", "--no-renames", "HEAD", plan.move.after.commit, "--")
 
 
-def _verify(workspace: Workspace, build: Build, placed: Mapping[str, PlacedFile]) -> None:
+def _verify(workspace: Workspace, build: Build, placed: PlacedFiles) -> None:
     """Run the import check. If it fails, the files' content tells whether the build or this copy is at fault."""
     with log.step("Checking", f"import {workspace.project.package}"):
         failure = workspace.import_failure(build)
@@ -14741,7 +14488,7 @@ def _next_receipt(
     )
 
 
-def apply(workspace: Workspace, plan: Plan, sources: Sources, installer_name: str | None) -> Workspace:
+def apply(workspace: Workspace, plan: Plan, sources: Sources) -> Workspace:
     """Carry out a plan that has a target, wholly or not at all. Return the workspace as it is then."""
     tree = workspace.tree
     target = plan.target
@@ -14749,19 +14496,13 @@ def apply(workspace: Workspace, plan: Plan, sources: Sources, installer_name: st
     with log.step_if_slow("Unpacking", "and checking the build's files"):
         _unpack_and_check_ahead(tree, plan, target, sources.fetcher)
 
-    @cache
-    def installers() -> Sequence[Installer]:
-        if is_review(tree.git, workspace.head.commit, target.build.commit):  # its uv.toml could name any index
-            return get_installers(sources, installer_name, folder=tree.root.parent)
-        return get_installers(sources, installer_name, folder=Path.cwd())
-
     with Journal(tree, workspace.venv, workspace.receipt) as journal:
         packages = _PackageOutcome()
         conflicts = workspace.receipt.conflicts
         if plan.venv and plan.venv.has_changes:
             older = users_conflicts(workspace.venv, target.python.markers).keys() - conflicts
             _update_registration(journal, plan.venv)
-            packages = _update_packages(journal, plan.venv, target, sources, installers)
+            packages = _update_packages(journal, plan.venv, target, sources, plan.setup.installer)
             conflicts = tuple(without_keys(users_conflicts(workspace.venv, target.python.markers), older))
         with log.step_if_slow("Unpacking", "the rest of the build's files"):
             target.cached.wait()
@@ -14779,7 +14520,7 @@ def apply(workspace: Workspace, plan: Plan, sources: Sources, installer_name: st
         if receipt != workspace.receipt:
             after.record_releases()
             journal.write_receipt(receipt)
-    sources.claim.keep(receipt.builds)
+    sources.fetcher.builds = receipt.builds
     if plan.move and plan.move.delete_branch:
         tree.delete_branch(tree.git, plan.move.delete_branch, at=workspace.head.commit)
     return after
@@ -14805,7 +14546,7 @@ def apply_cleaning(workspace: Workspace, plan: Plan) -> None:
                 journal.replace_files(path.parent, going=[path.name], coming={})
     for path in plan.delete:
         remove(path)
-    TreeClaim(tree.root, tree.git_dir, builds=[]).finish()
+    CACHE.write_claim(tree.root, tree.git_dir, builds=[])
     remove_if_empty(tree.root / OUR_FOLDER)
 
 
@@ -14816,7 +14557,7 @@ def apply_cleaning(workspace: Workspace, plan: Plan) -> None:
 # Each has its own flags, and prints its result. Only this part knows which is running.
 #
 #   Options                    `Flags` adds those that commands share, and `Options` has their values
-#   What commands share        `subcommand`, `Invocation`; `Update` plans, applies and reports a change
+#   What commands share        `subcommand`; `Update` plans, applies and reports a change
 #   checkout                   switch to a build's commit, or put a pull request on it
 #   pull                       merge or rebase, by the flags and by git's settings
 #   sync and prep-editable     get the build for HEAD, without moving it
@@ -14836,48 +14577,65 @@ def apply_cleaning(workspace: Workspace, plan: Plan) -> None:
 # ---- The parsed command line ---------------------------------------------------------
 
 
+_OUR_VARIABLES = (
+    "NIGHTLY_CACHE_DIR",
+    "NIGHTLY_CACHE_MAX_SIZE",
+    "NIGHTLY_INDEX_URL",
+    "NIGHTLY_MIRROR",
+    "NIGHTLY_REMOTE",
+    "NIGHTLY_TIMEOUT",
+)
+
+
+def before_double_dash(argv: Sequence[str]) -> list[str]:
+    return list(itertools.takewhile(lambda word: word != "--", argv))
+
+
+def _log_header() -> list[str]:
+    """Return the log's first lines, which say what someone else needs to reproduce a run."""
+    import platform
+
+    lines = [
+        f"nightly.py {__version__}, sha256 {hashlib.sha256(OWN_CODE).hexdigest()}",
+        f"OS: {platform.system()} {platform.release()} {platform.machine()} {' '.join(platform.libc_ver())}",
+        f"Python: {platform.python_version()} at {sys.executable}",
+        f"inflater: {fastest_zlib().__name__}",
+        f"git: {Git.checked_version()}",
+        f"uv on PATH: {shutil.which('uv')}",
+        f"GPU, as the kernel has it: {Hardware.from_kernel()}",
+        f"folder: {Path.cwd()}",
+    ]
+    for name in _OUR_VARIABLES:
+        if value := variable(name):
+            lines.append(f"{name}={redact_argument(value)}")
+    return lines
+
+
 class Options(NamedTuple):
-    """The flags that several commands share. Each field is the `dest` of one, whose help says what it means."""
+    """One run's command line. A flag's `dest` is a field of this or of its three records, or else a key of `own`."""
 
     command: str
+    argv: Sequence[str]
+    child_command: Sequence[str]  # what follows `--`
+    owns_process: bool  # and was not called by another program, through `main`
+    selection: Selection
+    sources: SourceOptions
+    setup: SetupOptions
+    own: Mapping[str, Any]  # the command's function takes these as keywords
     directory: str = "."
     verbose: bool = False
     quiet: bool = False
-    # Which build
-    variant: Variant | None = None
-    auto: bool = False
-    day: date | None = None
-    wheel_version: str | None = None
-    wheel: str | None = None
-    manifest: Mapping[str, PinnedSource] = {}
-    # From where
-    mirror: str | None = None
-    index_url: str | None = None
-    remote: str | None = None
-    offline: bool = False
-    # The venv
-    prefix: str | None = None
-    python: str | None = None
-    fresh: bool = False
-    yes: bool = False
-    no_dev_tools: bool = False
-    installer: str | None = None
-    extras: Sequence[str] = ()
-    without: Sequence[str] = ()
-    # The run
     json: bool = False
     dry_run: bool = False
-    force: bool = False
-    no_verify: bool = False
-    repair: bool = False  # no flag: `sync` sets it
-    automatic: bool = False  # no flag: the hooks and `run` set it
-    keeps_pin: bool = False  # no flag: `run` sets it
+    prefix: str | None = None
+    python: str | None = None
+    yes: bool = False
+    without: Sequence[str] = ()
     autostash: bool | None = None  # None leaves it to git's settings
     event: str | None = None  # the git hook that has called us
-    no_install: bool = False
-    editable_version: str | None = None
-    child_command: Sequence[str] = ()
-    own: Mapping[str, Any] = {}  # the command's other flags, which its function takes as keywords
+
+    def with_setup(self, **changes: Any) -> Options:
+        return self._replace(setup=self.setup._replace(**changes))
 
     @property
     def may_wait(self) -> bool:
@@ -14902,59 +14660,61 @@ class Options(NamedTuple):
             return sys.executable
         raise Error(f"there is no python{self.python} on PATH", "Give the interpreter's path after --python.")
 
-    def pinned_source(self, project: Project) -> PinnedSource:
-        if project.name not in self.manifest:
-            raise Error(
-                f"the manifest pins no {project.name}", f"Write one with `{PROGRAM} manifest`, without --projects."
-            )
-        return self.manifest[project.name]
+    def start_folder(self) -> Path:
+        folder = user_path(self.directory)
+        if not folder.is_dir():
+            raise Error(f"{folder} is not a folder", "Check the path after -C.")
+        return folder
 
-    def source_options(self, project: Project) -> SourceOptions:
-        index_url = self.index_url
+    def find_tree(self) -> Tree:
+        tree = Tree.around(self.start_folder(), self.sources.offline)
+        # We may lie in the checkout, or run in its venv. What git puts there must not answer our later imports.
+        for entry in list(sys.path):
+            folder = Path(entry).resolve()
+            if folder.is_relative_to(tree.root) and not folder.is_relative_to(Path(sys.prefix).resolve()):
+                sys.path.remove(entry)
+        return tree
+
+    def open_log(self, home: Path, header: Sequence[str] | None = None) -> None:
+        """Keep a log of this run under that folder. A dry run keeps none."""
+        if not self.dry_run and not log.folder:
+            header = header or _log_header()
+            with contextlib.suppress(PermissionError, NotADirectoryError):  # what needs that folder next says why
+                log.open(home / "log", [PROGRAM, *before_double_dash(self.argv)], header)
+
+    def find_tree_and_open_log(self) -> Tree:
+        """Return the tree, and open the log in the checkout or, if there is none, in the cache."""
+        if self.dry_run:
+            Git.checked_version()
+            return self.find_tree()
+        header = Task(_log_header)
+        home = CACHE.home
+        try:
+            tree = self.find_tree()
+            tree.require_writable()
+            home = tree.root / OUR_FOLDER
+        finally:
+            self.open_log(home, header.result())
+        return tree
+
+    def _pinned_source(self, project: Project) -> PinnedSource | None:
+        manifest = self.selection.manifest
+        if manifest and project.name not in manifest:
+            remedy = f"Write one with `{PROGRAM} manifest`, without --projects."
+            raise Error(f"the manifest pins no {project.name}", remedy)
+        return manifest.get(project.name)
+
+    def open_sources(self, workspace: Workspace) -> Sources:
+        options = self.sources
         # The flag --mirror beats the variable for an exact index.
-        if index_url is None and self.mirror is None:
-            index_url = variable("NIGHTLY_INDEX_URL")
-        remote = self.remote
-        if remote is None:
-            remote = variable("NIGHTLY_REMOTE")
-        if not remote and self.manifest and REPOSITORY_URL.fullmatch(self.pinned_source(project).repository):
-            remote = self.pinned_source(project).repository
-        return SourceOptions(
-            mirror=self.mirror or variable("NIGHTLY_MIRROR") or DEFAULT_MIRROR,
-            index_url=index_url or None,
-            remote=remote or None,
-            offline=self.offline,
-        )
-
-    def selection(self, workspace: Workspace) -> Selection:
-        if self.wheel and self.auto:
-            raise UsageError("--wheel leaves nothing for --auto to choose", "Give one of them.")
-        wheel_version = self.wheel_version
-        if self.manifest:
-            wheel_version = self.pinned_source(workspace.project).version
-        return Selection(
-            manifest=self.manifest,
-            variant=self.variant,
-            auto=self.auto,
-            day=self.day,
-            wheel_version=wheel_version,
-            wheel=self.wheel,
-            names_mirror=bool(self.mirror),
-            extras=Selection.wanted_extras(workspace.project, workspace.receipt, self.extras, self.without),
-            editable_version=self.editable_version,
-        )
-
-    def setup(self) -> SetupOptions:
-        return SetupOptions(
-            use_venv=not self.no_install,
-            fresh=self.fresh,
-            force=self.force,
-            verify=not self.no_verify,
-            follow_sources=self.command != "bisect",  # which keeps a build's headers with its binaries
-            by_hook=self.automatic,
-            is_pinned=bool(self.day or self.wheel_version or self.wheel or self.manifest or self.keeps_pin),
-            compare_content=self.repair,
-        )
+        if options.index_url is None and options.mirror is None:
+            options = options._replace(index_url=variable("NIGHTLY_INDEX_URL"))
+        if options.remote is None:
+            options = options._replace(remote=variable("NIGHTLY_REMOTE"))
+        pinned = self._pinned_source(workspace.project)
+        if not options.remote and pinned and REPOSITORY_URL.fullmatch(pinned.repository):
+            options = options._replace(remote=pinned.repository)
+        return Sources(workspace, options)
 
     def start_search(self, workspace: Workspace, sources: Sources, uses_venv: bool) -> BuildSearch:
         """Start the search for a build.
@@ -14965,11 +14725,16 @@ class Options(NamedTuple):
         if self.interpreter and not uses_venv:
             interpreter = Task(partial(Python.probe, self.interpreter))
         else:
-            interpreter = Task(partial(venv.choose_python, self.interpreter, self.fresh))
-        editables = {}
-        if not self.fresh:
+            interpreter = Task(partial(venv.choose_python, self.interpreter, self.setup.fresh))
+        editables: Dists = {}
+        if not self.setup.fresh:
             editables = workspace.other_editables()
-        return BuildSearch(workspace, sources, self.selection(workspace), interpreter, editables)
+        selection = self.selection.with_earlier_extras(workspace, self.without)
+        if selection.wheel and selection.auto:
+            raise UsageError("--wheel leaves nothing for --auto to choose", "Give one of them.")
+        if pinned := self._pinned_source(workspace.project):
+            selection = selection._replace(wheel_version=pinned.version)
+        return BuildSearch(workspace, sources, selection, interpreter, editables)
 
 
 # ---- Flags that several commands share -----------------------------------------------
@@ -15031,8 +14796,8 @@ class Flags:
     def add_switch(self, *names: str, help: str) -> None:
         self.add(*names, action="store_true", help=help)
 
-    def add_negation(self, name: str, help: str) -> None:
-        self.add(f"--no-{name}", dest=name, action="store_false", help=help)
+    def add_negation(self, name: str, help: str, dest: str | None = None) -> None:
+        self.add(f"--no-{name}", dest=dest or name.replace("-", "_"), action="store_false", help=help)
 
     def add_plain_variant(self, family: str) -> None:
         self.add(
@@ -15075,7 +14840,7 @@ class Flags:
         self.add_dry_run_flag()
         self.add_json_flag()
         self.add_switch("--force", help="replace untracked files that are in the way")
-        self.add_switch("--no-verify", help="skip the closing import check")
+        self.add_negation("verify", help="skip the closing import check")
 
     def add_variant_flags(self) -> None:
         title = "variant (default: the one this tree used last, else CPU)"
@@ -15124,7 +14889,7 @@ class Flags:
         )
 
     def add_installer_flags(self) -> None:
-        self.add_switch("--no-dev-tools", help="do not add pytest, ruff and the other tools")
+        self.add_negation("dev-tools", help="do not add pytest, ruff and the other tools")
         self.add("--installer", choices=("pip", "uv"), help="default: uv, which is fetched if it is not on PATH")
 
     def add_extra_flags(self) -> None:
@@ -15165,66 +14930,7 @@ class Flags:
 # What commands share
 # ======================================================================================
 
-# ---- Invocations ---------------------------------------------------------------------
-
-
-_OUR_VARIABLES = (
-    "NIGHTLY_CACHE_DIR",
-    "NIGHTLY_CACHE_MAX_SIZE",
-    "NIGHTLY_INDEX_URL",
-    "NIGHTLY_MIRROR",
-    "NIGHTLY_REMOTE",
-    "NIGHTLY_TIMEOUT",
-)
-
-
-def before_double_dash(argv: Sequence[str]) -> list[str]:
-    return list(itertools.takewhile(lambda word: word != "--", argv))
-
-
-class Invocation(NamedTuple):
-    """One run of one command."""
-
-    options: Options
-    argv: Sequence[str]
-    owns_process: bool  # and was not called by another program, through `main`
-
-    def start_folder(self) -> Path:
-        folder = user_path(self.options.directory)
-        if not folder.is_dir():
-            raise Error(f"{folder} is not a folder", "Check the path after -C.")
-        return folder
-
-    def find_tree(self) -> Tree:
-        tree = Tree.around(self.start_folder(), self.options.offline)
-        # We may lie in the checkout, or run in its venv. What git puts there must not answer our later imports.
-        for entry in list(sys.path):
-            folder = Path(entry).resolve()
-            if folder.is_relative_to(tree.root) and not folder.is_relative_to(Path(sys.prefix).resolve()):
-                sys.path.remove(entry)
-        return tree
-
-    def open_log(self, home: Path, header: Sequence[str] | None = None) -> None:
-        """Keep a log of this run under that folder. A dry run keeps none."""
-        if not self.options.dry_run and not log.folder:
-            header = header or _log_header()
-            with contextlib.suppress(PermissionError, NotADirectoryError):  # what needs that folder next says why
-                log.open(home / "log", [PROGRAM, *before_double_dash(self.argv)], header)
-
-    def find_tree_and_open_log(self) -> Tree:
-        """Return the tree, and open the log in the checkout or, if there is none, in the cache."""
-        if self.options.dry_run:
-            Git.checked_version()
-            return self.find_tree()
-        header = Task(_log_header)
-        home = CACHE.home
-        try:
-            tree = self.find_tree()
-            tree.require_writable()
-            home = tree.root / OUR_FOLDER
-        finally:
-            self.open_log(home, header.result())
-        return tree
+# ---- Declaring a command -------------------------------------------------------------
 
 
 _CommandFunction = Callable[..., int | None]  # returns the exit code, if that is not 0
@@ -15244,33 +14950,13 @@ COMMANDS: dict[str, _Command] = {}  # in the order of the help
 def subcommand(
     name: str, add_flags: Callable[[Flags], None], summary: str, example: str, usage: str = ""
 ) -> Callable[[_CommandFunction], _CommandFunction]:
-    """Declare a function as a command. It takes an `Invocation`, and the flags that `Options` lacks as keywords."""
+    """Declare a function as a command. It takes the `Options`, and the flags that those lack as keywords."""
 
     def declare(run: _CommandFunction) -> _CommandFunction:
         COMMANDS[name] = _Command(summary, example, usage, add_flags, run)
         return run
 
     return declare
-
-
-def _log_header() -> list[str]:
-    """Return the log's first lines, which say what someone else needs to reproduce a run."""
-    import platform
-
-    lines = [
-        f"nightly.py {__version__}, sha256 {hashlib.sha256(OWN_CODE).hexdigest()}",
-        f"OS: {platform.system()} {platform.release()} {platform.machine()} {' '.join(platform.libc_ver())}",
-        f"Python: {platform.python_version()} at {sys.executable}",
-        f"inflater: {fastest_zlib().__name__}",
-        f"git: {Git.checked_version()}",
-        f"uv on PATH: {shutil.which('uv')}",
-        f"GPU, as the kernel has it: {Hardware.from_kernel()}",
-        f"folder: {Path.cwd()}",
-    ]
-    for name in _OUR_VARIABLES:
-        if value := variable(name):
-            lines.append(f"{name}={redact_argument(value)}")
-    return lines
 
 
 def confirm(question: str) -> bool:
@@ -15341,7 +15027,7 @@ def _require_usable_venv(workspace: Workspace, options: Options) -> None:
         is_empty_folder = venv.path.is_dir() and not os.listdir(venv.path)
         if os.path.lexists(venv.path) and not is_empty_folder:
             raise Error(f"{venv.path} exists and is not a venv", "Choose another folder with -p, or move this one.")
-    elif options.fresh:
+    elif options.setup.fresh:
         venv.require_deletable(workspace.tree)
         if not (options.yes or options.dry_run or confirm(f"Delete and rebuild the venv {venv.path}?")):
             raise Error(f"--fresh would delete the venv {venv.path}", "Add -y to agree to that.")
@@ -15358,19 +15044,6 @@ def _warn_of_needless_without(workspace: Workspace, without: Sequence[str]) -> N
             log.warn(f"--without {name} changes nothing, as --with has added only: {listed(added)}")
 
 
-@contextlib.contextmanager
-def changing_tree(tree: Tree, options: Options) -> Iterator[tuple[Workspace, Sources]]:
-    """Lock the workspace and open its sources. The cache is pruned afterwards."""
-    size_limit = CACHE.size_limit
-    locking = Workspace.locked(tree, options.venv_path, options.dry_run, options.may_wait, salvage=options.repair)
-    with locking as workspace, Sources(workspace, options.source_options(workspace.project)) as sources:
-        yield workspace, sources
-    if not options.dry_run:
-        prune_to_limit(size_limit)
-    if not options.dry_run and options.may_wait:
-        Hooks(tree).update()
-
-
 def recovered_workspace(tree: Tree, options: Options) -> Workspace:
     """Return the workspace, once any other run has ended or has been undone. It takes no lock otherwise."""
     if options.may_wait and tree.has_open_journal():
@@ -15383,42 +15056,56 @@ class Update(NamedTuple):
     """A command that gives a tree a build. Commands differ only in the build and the move that they pass."""
 
     options: Options
+    workspace: Workspace
+    sources: Sources
     search: BuildSearch
 
     @staticmethod
-    def start(workspace: Workspace, sources: Sources, options: Options) -> Update:
-        """Refuse what cannot work, before anything is downloaded."""
-        Update.require_command(workspace.tree, options.command)
-        search = options.start_search(workspace, sources, uses_venv=not options.no_install)
-        _warn_of_needless_without(workspace, options.without)
-        if not options.no_install:
-            _require_usable_venv(workspace, options)
-        return Update(options, search)
+    @contextlib.contextmanager
+    def start(tree: Tree, options: Options) -> Iterator[Update]:
+        """Lock the workspace, and refuse what cannot work before anything is downloaded. Prune the cache afterwards."""
+        size_limit = CACHE.size_limit
+        require_command(tree, options.command)
+        salvage = options.setup.compare_content
+        with Workspace.locked(tree, options.venv_path, options.dry_run, options.may_wait, salvage) as workspace:
+            if options.setup.by_hook or options.command == "rollback":
+                options = options.with_setup(use_venv=bool(workspace.receipt.venv))
+            sources = options.open_sources(workspace)
+            with contextlib.closing(sources.fetcher):
+                search = options.start_search(workspace, sources, options.setup.use_venv)
+                _warn_of_needless_without(workspace, options.without)
+                if options.setup.use_venv:
+                    _require_usable_venv(workspace, options)
+                yield Update(options, workspace, sources, search)
+        if not options.dry_run:
+            prune_to_limit(size_limit)
+        if not options.dry_run and options.may_wait:
+            Hooks(tree).update()
 
     def plan(self, cached: CachedBuild, move: Move | None = None, rolling_back: PastChange | None = None) -> Plan:
-        search = self.search
-        options = self.options
-        target = Target.resolve(search, cached)
-        setup = options.setup()
-        if search.workspace.receipt_is_damaged:  # without it, our own files look like obstacles
+        workspace = self.workspace
+        selection = self.search.selection
+        target = Target.resolve(self.search, cached)
+        setup = self.options.setup
+        if workspace.receipt_is_damaged:  # without it, our own files look like obstacles
             setup = setup._replace(force=True)
-        if rolling_back:
+        if rolling_back or selection.day or selection.wheel_version or selection.wheel:
             setup = setup._replace(is_pinned=True)
-        commit = search.workspace.head.commit
+        commit = workspace.head.commit
         if move:
             commit = move.after.commit
-        if is_review(search.workspace.tree.git, commit, cached.build.commit):
+        if is_review(workspace.tree.git, commit, cached.build.commit):
             log.say("Skipping", "the import check and the pull request's own tools, which would run its code")
             commit = cached.build.commit
             setup = setup._replace(verify=False)
             move = move and move._replace(is_review=True)
-        if not (options.no_dev_tools or options.no_install or rolling_back):
-            target = target.with_tools(search.workspace, commit)
+        if setup.dev_tools and setup.use_venv and not rolling_back:
+            target = target.with_tools(workspace, commit)
         with log.step_if_slow("Checking", "the files in the tree and in the venv"):
-            return Plan.make(search.workspace, target, setup, search.sources.pip_settings, move, rolling_back)
+            return Plan.make(workspace, target, setup, self.sources.pip_settings, move, rolling_back)
 
     def apply(self, plan: Plan) -> Workspace:
-        return apply(self.search.workspace, plan, self.search.sources, self.options.installer)
+        return apply(self.workspace, plan, self.sources)
 
     def _finish_after_git(self, workspace: Workspace, cached: CachedBuild) -> Workspace:
         """Plan and apply what depends on the result of git's own merge or rebase.
@@ -15427,7 +15114,9 @@ class Update(NamedTuple):
         """
         workspace.write_import_notes(unbuilt=())
         workspace.tree.require_no_conflicts()
-        update = Update(self.options._replace(fresh=False), self.search._replace(workspace=workspace))
+        update = Update(
+            self.options.with_setup(fresh=False), workspace, self.sources, self.search._replace(workspace=workspace)
+        )
         try:
             return update.apply(update.plan(cached))
         except UnusableBuild as error:
@@ -15437,16 +15126,16 @@ class Update(NamedTuple):
 
     def carry_out(self, cached: CachedBuild, move: Move | None = None, rolling_back: PastChange | None = None) -> None:
         """Make the change, or only show it, and say how things stand."""
-        before = self.search.workspace
+        before = self.workspace
         plan = self.plan(cached, move, rolling_back)
         if plan.venv and (kept := plan.venv.packages.tools.users_choice):
             log.warn(
                 f"keeping your {listed(kept)}, where the checkout asks for another version; "
                 "uninstall a tool to have it follow the checkout"
             )
-        if self.options.variant:
+        if self.search.selection.variant:
             _warn_of_hardware(cached.build)
-        elif not self.options.auto and not rolling_back:
+        elif not self.search.selection.auto and not rolling_back:
             _warn_of_new_variant(before, cached.build)
         if self.options.dry_run:
             cached.wait()
@@ -15467,16 +15156,16 @@ class Update(NamedTuple):
         after.write_import_notes(status.sources.unbuilt)
         _report_update(status, cached.build, changed, self.options)
 
-    @staticmethod
-    def require_command(tree: Tree, command: str) -> None:
-        """Refuse a command that belongs to another kind of project."""
-        own_commands = wheel_source_of(tree.project).commands
-        titles = [project.title for project in PROJECTS if command in wheel_source_of(project).commands]
-        if titles and command not in own_commands:
-            raise Error(
-                f"{command} needs a checkout of {' or '.join(titles)}, and {tree.root} is not one",
-                f"Here, use {' or '.join(own_commands)}.",
-            )
+
+def require_command(tree: Tree, command: str) -> None:
+    """Refuse a command that belongs to another kind of project."""
+    own_commands = wheel_source_of(tree.project).commands
+    titles = [project.title for project in PROJECTS if command in wheel_source_of(project).commands]
+    if titles and command not in own_commands:
+        raise Error(
+            f"{command} needs a checkout of {' or '.join(titles)}, and {tree.root} is not one",
+            f"Here, use {' or '.join(own_commands)}.",
+        )
 
 
 # ---- Reporting a change --------------------------------------------------------------
@@ -15512,7 +15201,7 @@ def _warn_of_dependent_checkouts(workspace: Workspace, build: Build) -> None:
 
 
 def show_plan(workspace: Workspace, plan: Plan, options: Options) -> None:
-    rows = list(plan.describe(workspace.project, every_file=options.verbose))
+    rows = list(plan.describe(workspace.project))
     build = None
     subject = "cleaning"
     if plan.target:
@@ -15537,7 +15226,7 @@ def _report_update(status: Status, build: Build, changed: bool, options: Options
     if not is_silent:
         status.warn_of_source(build)
         _warn_of_dependent_checkouts(workspace, build)
-    if options.no_install:
+    if not options.setup.use_venv:
         venv = ""
         next_step = ("install", shlex.join(["pip", "install", "-e", str(workspace.tree.source)]))
     else:
@@ -15619,7 +15308,8 @@ class _PullRequest(NamedTuple):
         )
         if release := upstream.release_under(head):
             raise Error(f"pull request {self.number} is against {release}, and the build is not", remedy)
-        base = upstream.fork_point(head)
+        upstream.tree.require_shared_history(head, upstream.main)
+        base = git.run("merge-base", head, upstream.main)
         if base == head and not upstream.is_ancestor(head, onto):
             raise Error(f"pull request {self.number} was merged after the build, and its start is not known", remedy)
         tip = head
@@ -15721,10 +15411,11 @@ def _refuse_to_leave_commits_behind(workspace: Workspace, destination: str) -> N
 @subcommand(
     "checkout", _add_checkout_flags, "switch to a build's commit, and get its binaries and a venv", "-b my-fix --cuda"
 )
-def _checkout(invocation: Invocation, branch: str | None = None, pr: int | None = None) -> None:
-    options = invocation.options
-    tree = invocation.find_tree_and_open_log()
-    with changing_tree(tree, options) as (workspace, sources):
+def _checkout(options: Options, branch: str | None = None, pr: int | None = None) -> None:
+    tree = options.find_tree_and_open_log()
+    with Update.start(tree, options) as update:
+        workspace = update.workspace
+        upstream = update.sources.upstream
         tree.require_movable(options.autostash)
         pull_request = None
         if pr is not None:
@@ -15732,15 +15423,14 @@ def _checkout(invocation: Invocation, branch: str | None = None, pr: int | None 
             pull_request = _PullRequest(pr, branch)
         if branch is not None and not (pull_request and branch in tree.git.branch_tips()):
             _require_new_branch(tree.git, branch)
-        update = Update.start(workspace, sources, options)
         cached = choose_nightly(update.search, newest_usable)
         commit = cached.build.commit
-        sources.upstream.fetch(commit)
-        if not options.force:
+        upstream.fetch(commit)
+        if not options.setup.force:
             _refuse_to_leave_commits_behind(workspace, commit)
         move = Move(Head(branch, commit), creates_branch=branch is not None)
         if pull_request:
-            move = pull_request.move(sources.upstream, workspace.head, commit)
+            move = pull_request.move(upstream, workspace.head, commit)
         if move.after == workspace.head:
             update.carry_out(cached)
         else:
@@ -15832,29 +15522,27 @@ def _refuse_to_merge_another_series(workspace: Workspace, sources: Sources, whee
 
 
 @subcommand("pull", _add_pull_flags, "merge or rebase onto the newest build's commit, and get its binaries", "--rebase")
-def _pull(
-    invocation: Invocation, rebase: bool | None = None, restack: bool = False, keep_conflicts: bool = False
-) -> None:
+def _pull(options: Options, rebase: bool | None = None, restack: bool = False, keep_conflicts: bool = False) -> None:
     if restack and rebase is False:
         raise UsageError("--restack is a rebase", "Leave out --no-rebase.")
-    options = invocation.options
-    tree = invocation.find_tree_and_open_log()
-    with changing_tree(tree, options) as (workspace, sources):
-        update = Update.start(workspace, sources, options)
+    tree = options.find_tree_and_open_log()
+    with Update.start(tree, options) as update:
+        workspace = update.workspace
+        upstream = update.sources.upstream
         settings = _PullSettings.of(workspace, restack or rebase, options.autostash)
         tree.require_movable(settings.autostash)
         cached = choose_nightly(update.search, newest_without_downgrade)
         commit = cached.build.commit
-        sources.upstream.fetch(commit)
+        upstream.fetch(commit)
         since = None
         if restack:
-            since = _upstream_part_to_drop(workspace, sources.upstream, commit)
-        if not since and sources.upstream.is_ancestor(commit, workspace.head.commit):
-            _refuse_downgrade(workspace, sources.upstream, cached.build)
+            since = _upstream_part_to_drop(workspace, upstream, commit)
+        if not since and upstream.is_ancestor(commit, workspace.head.commit):
+            _refuse_downgrade(workspace, upstream, cached.build)
             update.carry_out(cached)
             return
-        if not options.wheel and not options.wheel_version:
-            _refuse_to_merge_another_series(workspace, sources, cached.build.main_wheel)
+        if not options.selection.wheel and not options.selection.wheel_version:
+            _refuse_to_merge_another_series(workspace, update.sources, cached.build.main_wheel)
         tree.require_shared_history("HEAD", commit)
         move = Move(Head(workspace.head.branch, commit), settings.method, onto=commit, since=since)
         try:
@@ -15872,7 +15560,7 @@ def _pull(
 
 def _add_prep_editable_flags(flags: Flags) -> None:
     flags.add_numbered_variant("cuda", "12 or 13", metavar="12|13", help="the flavour")
-    flags.add_switch("--no-install", help="only prepare the files, for `pip install -e`")
+    flags.add_negation("install", dest="use_venv", help="only prepare the files, for `pip install -e`")
     flags.add("--editable-version", type=version_argument, metavar="V", help="what VERSION.EDITABLE says")
     flags.add_change_flags()
     flags.add_pin_flags()
@@ -15884,11 +15572,9 @@ def _add_prep_editable_flags(flags: Flags) -> None:
 @subcommand(
     "sync", Flags.add_flags_with_manifest, "get the binaries for the commit you are on, without moving HEAD", "--auto"
 )
-def _sync(invocation: Invocation) -> None:
-    options = invocation.options._replace(repair=True)
-    tree = invocation.find_tree_and_open_log()
-    with changing_tree(tree, options) as (workspace, sources):
-        update = Update.start(workspace, sources, options)
+def _sync(options: Options) -> None:
+    tree = options.find_tree_and_open_log()
+    with Update.start(tree, options.with_setup(compare_content=True)) as update:
         update.carry_out(wheel_source_of(tree.project).build_for_head(update.search))
 
 
@@ -15966,9 +15652,10 @@ def _move_back(workspace: Workspace, previous: PastChange, options: Options) -> 
 
 
 @subcommand("rollback", _add_rollback_flags, "return to the previous build", "--offline")
-def _rollback(invocation: Invocation) -> None:
-    tree = invocation.find_tree_and_open_log()
-    with changing_tree(tree, invocation.options) as (workspace, sources):
+def _rollback(options: Options) -> None:
+    tree = options.find_tree_and_open_log()
+    with Update.start(tree, options) as update:
+        workspace = update.workspace
         _refuse_after_users_own_update(workspace)
         previous = workspace.receipt.users_last_change
         if not previous:
@@ -15976,8 +15663,6 @@ def _rollback(invocation: Invocation) -> None:
                 "there is no earlier build to roll back to",
                 f"`{PROGRAM} clean` takes the present one away.",
             )
-        options = invocation.options._replace(no_install=not workspace.receipt.venv)
-        update = Update.start(workspace, sources, options)
         move = _move_back(workspace, previous, options)
         if move:
             move = work_out_move(tree, workspace.head, move, options.autostash)
@@ -15987,9 +15672,9 @@ def _rollback(invocation: Invocation) -> None:
         build = build._replace(companions=tuple(companions))
         log.say("Selected", f"{tree.project.name} {build.version}")
         python = update.search.python
-        if not python.takes(build.wheels):
+        if not python.best_wheels(build.wheels):
             raise python.no_wheel_error(f"the earlier build, {build.version},", build.wheels)
-        update.carry_out(sources.fetcher.fetch_build(build), move, rolling_back=previous)
+        update.carry_out(update.sources.fetcher.fetch_build(build), move, rolling_back=previous)
 
 
 # ======================================================================================
@@ -16009,9 +15694,8 @@ def _add_status_flags(flags: Flags) -> None:
 
 
 @subcommand("status", _add_status_flags, "show the build in place, and what is wrong", "--check")
-def _show_status(invocation: Invocation, check: bool = False, base: str | None = None) -> int:
-    options = invocation.options
-    workspace = Workspace.of(invocation.find_tree(), salvage=True)
+def _show_status(options: Options, check: bool = False, base: str | None = None) -> int:
+    workspace = Workspace.of(options.find_tree(), salvage=True)
     if base is not None:
         base = workspace.tree.git.merge_base_with(base)
     with log.step_if_slow("Checking", "the tree and the venv"):
@@ -16021,7 +15705,7 @@ def _show_status(invocation: Invocation, check: bool = False, base: str | None =
         log.json(status.as_json())
     else:
         log.table(status.describe())
-        log.table(status.describe_native_changes(every_file=options.verbose))
+        log.table(status.describe_native_changes())
         log.table(status.describe_problems())
     if check and not status.passes_check:
         return 1
@@ -16055,10 +15739,9 @@ def _wheel_json(wheel: Wheel, entries: Sequence[Entry], in_place: Build | None) 
 
 
 @subcommand("list", _add_list_flags, "show the builds on the index", "--cuda 13.0")
-def _list_builds(invocation: Invocation) -> None:
-    options = invocation.options
-    workspace = Workspace.of(invocation.find_tree(), options.venv_path)
-    sources = Sources(workspace, options.source_options(workspace.project))
+def _list_builds(options: Options) -> None:
+    workspace = Workspace.of(options.find_tree(), options.venv_path)
+    sources = options.open_sources(workspace)
     search = options.start_search(workspace, sources, uses_venv=False)
     wheels = wheel_source_of(workspace.project).available_wheels(search)
     entries = CACHE.entries_of(workspace.project.name)
@@ -16125,7 +15808,7 @@ def _report_build(status: Status, changed: bool, as_json: bool) -> None:
         log.result("Ready.")
     else:
         log.result("Already up to date.")
-    log.table(status.describe_native_changes(every_file=False))
+    log.table(status.describe_native_changes())
     log.table(status.describe_problems())
 
 
@@ -16133,15 +15816,14 @@ def _report_build(status: Status, changed: bool, as_json: bool) -> None:
     "build", _add_build_flags, "compile the C++ and CUDA files that you have changed, and make them run", "--debug"
 )
 def _build_sources(
-    invocation: Invocation,
+    options: Options,
     debug: bool = False,
     jobs: int | None = None,
     max_files: int = DEFAULT_FILE_LIMIT,
     compile_commands: bool = False,
     base: str | None = None,
 ) -> None:
-    options = invocation.options
-    tree = invocation.find_tree_and_open_log()
+    tree = options.find_tree_and_open_log()
     workspace = recovered_workspace(tree, options)
     build = NativeBuild(workspace).build
     if base is not None:
@@ -16149,7 +15831,7 @@ def _build_sources(
     BuildOptions(debug, base, build.commit, max_files).remember(tree)
     if variable(CALLED_FROM_OUR_GIT):
         raise InUse(f"another run is using {tree.root}")
-    _, sources = make_binaries_fit(invocation, workspace, build)
+    _, sources = make_binaries_fit(options, workspace, build)
     with Workspace.locked(tree, None, dry_run=False, wait=True) as workspace:
         if compile_commands:
             count = NativeBuild(workspace).write_compile_commands()
@@ -16190,22 +15872,22 @@ def _suits_files_better(workspace: Workspace, present: Build, other: Build) -> b
     return is_newer and len(tree.native_changes(present.commit)) < len(tree.native_changes(other.commit))
 
 
-def _follow_head(invocation: Invocation, tree: Tree, for_run: bool, repair: bool) -> Workspace:
+def _follow_head(options: Options, tree: Tree, for_run: bool, repair: bool) -> Workspace:
     """Give the tree the cached build that belongs with HEAD. Return the workspace as it is then."""
-    options = invocation.options._replace(offline=True, no_verify=True, no_dev_tools=True, automatic=True)
-    with log.quietly(), changing_tree(tree, options) as (workspace, sources):
+    options = options._replace(sources=SourceOptions(offline=True))
+    with log.quietly(), Update.start(tree, options.with_setup(verify=False, dev_tools=False, by_hook=True)) as update:
+        workspace = update.workspace
         last = workspace.receipt.build
         if not last:
             return workspace
-        update = Update.start(workspace, sources, options._replace(no_install=not workspace.receipt.venv))
         cached = wheel_source_of(tree.project).build_for_head(update.search)
-        sources.upstream.fetch(cached.build.commit)
+        update.sources.upstream.fetch(cached.build.commit)
         if for_run and _suits_files_better(workspace, last, cached.build):
-            cached = sources.fetcher.fetch_build(last)
-            update = update._replace(options=update.options._replace(keeps_pin=workspace.receipt.is_pinned))
+            cached = update.sources.fetcher.fetch_build(last)
+            update = update._replace(options=update.options.with_setup(is_pinned=workspace.receipt.is_pinned))
         if not repair and cached.build.has_binaries_of(last):
             return workspace
-        invocation.open_log(tree.root / OUR_FOLDER)
+        options.open_log(tree.root / OUR_FOLDER)
         return update.apply(update.plan(cached))
 
 
@@ -16227,7 +15909,7 @@ def _problems_for_run(workspace: Workspace, build: Build, sources: NativeSources
     return problems
 
 
-def make_binaries_fit(invocation: Invocation, workspace: Workspace, build: Build) -> tuple[Workspace, NativeSources]:
+def make_binaries_fit(options: Options, workspace: Workspace, build: Build) -> tuple[Workspace, NativeSources]:
     """Check the tree and its venv, and repair what needs no network. Refuse if that is not enough."""
     tree = workspace.tree
     owner = workspace.venv.checkouts().get(tree.project.name)
@@ -16244,7 +15926,7 @@ def make_binaries_fit(invocation: Invocation, workspace: Workspace, build: Build
     dists = workspace.venv.dists()
     try:
         with point_of_no_return:
-            after = _follow_head(invocation, tree, for_run=True, repair=bool(problems))
+            after = _follow_head(options, tree, for_run=True, repair=bool(problems))
     except Error as error:
         cause = f"cannot get the binaries and the requirements for this commit from the cache: {error}"
         raise Error("\n".join([cause, *problems]), f"To download them, {tree.project.sync_advice()}.") from None
@@ -16310,17 +15992,17 @@ def _foreign_python_of(program: str, venv: Venv, path: str) -> str | None:
     return python
 
 
-def _prepare_to_run(invocation: Invocation, workspace: Workspace, no_build: bool = False) -> None:
+def _prepare_to_run(options: Options, workspace: Workspace, no_build: bool = False) -> None:
     """See to it that the command gets this tree's package, with binaries that fit its files, or refuse."""
     tree = workspace.tree
     build = workspace.receipt.build
     if not build or workspace.has_local_build():  # after `clean`, too, the user may be compiling
         return
-    workspace, sources = make_binaries_fit(invocation, workspace, build)
+    workspace, sources = make_binaries_fit(options, workspace, build)
     workspace.write_import_notes(sources.unbuilt)
     if not sources.unbuilt or no_build:
         return
-    invocation.open_log(tree.root / OUR_FOLDER)
+    options.open_log(tree.root / OUR_FOLDER)
     with Workspace.locked(tree, None, dry_run=False, wait=True) as workspace:
         try:
             workspace = compile_edits(workspace, sources)
@@ -16331,7 +16013,7 @@ def _prepare_to_run(invocation: Invocation, workspace: Workspace, no_build: bool
     workspace.write_import_notes(unbuilt=())
     assert workspace.receipt.build, "it has just been built against"
     if NativeSources.read(workspace, workspace.receipt.build).unbuilt:  # a file was saved meanwhile
-        _prepare_to_run(invocation, workspace)
+        _prepare_to_run(options, workspace)
 
 
 def _hand_over_to(command: Sequence[str], env: Mapping[str, str], replace_process: bool) -> int:
@@ -16353,9 +16035,8 @@ def _hand_over_to(command: Sequence[str], env: Mapping[str, str], replace_proces
     "-- pytest test/test_nn.py",
     usage="-- COMMAND...",
 )
-def _run_in_venv(invocation: Invocation, no_build: bool = False) -> int:
-    options = invocation.options
-    tree = Tree.around(invocation.start_folder(), offline=True)
+def _run_in_venv(options: Options, no_build: bool = False) -> int:
+    tree = Tree.around(options.start_folder(), offline=True)
     workspace = recovered_workspace(tree, options)
     if not workspace.receipt.venv or not workspace.venv.exists:
         raise Error("this tree has no venv", f"To make one, {tree.project.sync_advice()}.")
@@ -16363,12 +16044,12 @@ def _run_in_venv(invocation: Invocation, no_build: bool = False) -> int:
         raise Error(f"the venv {workspace.venv.path} {fault}", f"To rebuild it, {repair_advice(workspace, '--fresh')}.")
     if not variable(CALLED_FROM_OUR_GIT):  # the run that has called the user's hook is changing the tree
         with point_of_no_return:
-            _prepare_to_run(invocation, workspace, no_build)
+            _prepare_to_run(options, workspace, no_build)
     env = _activated(workspace.venv)
     name, *arguments = options.child_command
     with contextlib.ExitStack() as stack:
         stack.callback(os.chdir, os.getcwd())
-        os.chdir(invocation.start_folder())
+        os.chdir(options.start_folder())
         program = shutil.which(name, path=env["PATH"])
         if program is None:
             raise _NoSuchCommand(
@@ -16380,7 +16061,7 @@ def _run_in_venv(invocation: Invocation, no_build: bool = False) -> int:
                 f"{program} would run on {python}, and not on the venv's Python",
                 f"Install it in the venv, as with `{PROGRAM} sync --with NAME`, or put `python` before it.",
             )
-        return _hand_over_to([program, *arguments], env, replace_process=invocation.owns_process)
+        return _hand_over_to([program, *arguments], env, replace_process=options.owns_process)
 
 
 # ---- hooks ---------------------------------------------------------------------------
@@ -16414,7 +16095,7 @@ def _is_in_the_middle_of_a_rebase(tree: Tree, event: str | None) -> bool:
     return not verbs or not verbs.issubset(_REBASE_COMMANDS_WITHOUT_A_COMMIT)
 
 
-def _follow_head_for_hook(invocation: Invocation, workspace: Workspace) -> str:
+def _follow_head_for_hook(options: Options, workspace: Workspace) -> str:
     """Make the binaries follow HEAD, and return what the hook should say."""
     tree = workspace.tree
     before = workspace.receipt.build
@@ -16422,7 +16103,7 @@ def _follow_head_for_hook(invocation: Invocation, workspace: Workspace) -> str:
         return ""
     head = workspace.head.commit
     changes = NativeChanges.since(tree, before, head, at=head)
-    workspace = _follow_head(invocation, tree, for_run=False, repair=bool(_problems_with_files(workspace, changes)))
+    workspace = _follow_head(options, tree, for_run=False, repair=bool(_problems_with_files(workspace, changes)))
     build = workspace.receipt.build or before
     if build != before:
         changes = NativeChanges.since(tree, build, head, at=head)
@@ -16433,16 +16114,15 @@ def _follow_head_for_hook(invocation: Invocation, workspace: Workspace) -> str:
     return "; ".join(_news_of_move(before, build, sources._replace(unbuildable={})))
 
 
-def _run_as_hook(invocation: Invocation) -> None:
+def _run_as_hook(options: Options) -> None:
     """Do the work of a git hook. This uses no network, says one line at most, and never fails."""
     if variable(CALLED_FROM_OUR_GIT):
         return
-    invocation = invocation._replace(options=invocation.options._replace(offline=True))
     try:
-        tree = invocation.find_tree()
+        tree = options._replace(sources=SourceOptions(offline=True)).find_tree()
     except Error:  # a branch with other files
         return
-    if _is_in_the_middle_of_a_rebase(tree, invocation.options.event):
+    if _is_in_the_middle_of_a_rebase(tree, options.event):
         return
     advice = tree.project.sync_advice()
     news: str | None
@@ -16452,7 +16132,7 @@ def _run_as_hook(invocation: Invocation) -> None:
         news = f"another run is under way, or was interrupted: {advice}"
     else:
         try:
-            news = _follow_head_for_hook(invocation, Workspace.of(tree))
+            news = _follow_head_for_hook(options, Workspace.of(tree))
         except (Error, OSError) as error:
             log.debug(str(error))
             news = f"the cache lacks the binaries for this commit, or their requirements: {advice}"
@@ -16467,18 +16147,18 @@ def _run_as_hook(invocation: Invocation) -> None:
     "install",
     usage="[install | remove]",
 )
-def _manage_hooks(invocation: Invocation, action: str | None) -> None:
+def _manage_hooks(options: Options, action: str | None) -> None:
     if action == "run":
-        _run_as_hook(invocation)
+        _run_as_hook(options)
         return
-    hooks = Hooks(invocation.find_tree())
+    hooks = Hooks(options.find_tree())
     with uninterrupted():
         if action == "install":
             hooks.install()
         elif action == "remove":
             hooks.remove()
     fault = hooks.fault()
-    if invocation.options.json:
+    if options.json:
         folder = str(hooks.active_folder())
         log.json({"schema_version": 1, "installed": hooks.are_installed(), "folder": folder, "problem": fault})
     elif fault:
@@ -16555,13 +16235,12 @@ def _folders_to_delete(workspace: Workspace, options: Options) -> list[Path]:
 
 
 @subcommand("clean", _add_clean_flags, "remove the binaries from the tree, and the tree from the venv", "--all")
-def _clean(invocation: Invocation, everything: bool = False) -> None:
-    options = invocation.options
+def _clean(options: Options, everything: bool = False) -> None:
     if everything:
-        invocation.open_log(CACHE.home)  # the checkout's logs are about to go
-        tree = invocation.find_tree()
+        options.open_log(CACHE.home)  # the checkout's logs are about to go
+        tree = options.find_tree()
     else:
-        tree = invocation.find_tree_and_open_log()
+        tree = options.find_tree_and_open_log()
     with Workspace.locked(tree, None, options.dry_run, options.may_wait) as workspace:
         settings = PipSettings.for_venv(workspace.venv.path)
         folders_to_delete = []
@@ -16633,14 +16312,13 @@ def _show_entries(wheels: Sequence[Json]) -> str:
 
 
 @subcommand("cache", _add_cache_flags, "list the cached builds, or prune them", "prune", usage="[dir | prune]")
-def _manage_cache(invocation: Invocation, action: str | None) -> None:
-    options = invocation.options
+def _manage_cache(options: Options, action: str | None) -> None:
     if action == "dir" and not options.json:
         log.result(str(CACHE.home))
         return
     limit = CACHE.size_limit
     if action == "prune":
-        invocation.open_log(CACHE.home)
+        options.open_log(CACHE.home)
         with log.step_if_slow("Pruning", "the cache"):
             entries = CACHE.prune(limit, entries_of_branches, everything=True, dry_run=options.dry_run)
     else:
@@ -16698,15 +16376,14 @@ _BISECTION_FORMAT = Format[_Bisection]("bisection", 1, _Bisection)
 def _scratch_worktree(tree: Tree, offline: bool) -> Iterator[Tree]:
     """Yield a temporary worktree in the cache, of which the clone keeps no trace afterwards."""
     name = SCRATCH_WORKTREE_PREFIX + short_hash(str(tree.git_dir))
-    with Lock(tree.state_dir / "bisect.lock") as lock, CACHE.scratch() as folder:
-        lock.acquire("this tree to bisect")
-        with temporary_worktree(tree, folder / name, "HEAD"):
-            scratch = Tree.around(folder / name, offline, tree.git.settings_against_hooks())
-            try:
-                yield scratch
-            finally:
-                with uninterrupted():
-                    ExcludeBlock(scratch).write([])
+    lock = Lock(tree.state_dir / "bisect.lock").acquire("this tree to bisect")
+    with lock, CACHE.scratch() as folder, temporary_worktree(tree, folder / name, "HEAD"):
+        scratch = Tree.around(folder / name, offline, tree.git.settings_against_hooks())
+        try:
+            yield scratch
+        finally:
+            with uninterrupted():
+                ExcludeBlock(scratch).write([])
 
 
 def _scripts_named_in(command: Sequence[str]) -> list[int]:
@@ -16736,10 +16413,9 @@ class _BuildTester:
         self.options = options._replace(
             prefix=str(self.venv.path),
             python=search.python.executable,
-            extras=search.selection.extras,
+            selection=search.selection,
             without=(),
-            force=True,
-        )
+        ).with_setup(force=True, follow_sources=False)  # a build's headers stay with its binaries
         self.import_is_the_test = False
         self.last_output = ""  # the indented end of it
         self.last_skip: Error | None = None
@@ -16748,7 +16424,7 @@ class _BuildTester:
         self._verdicts: dict[str, _Verdict] = {}
 
     def _hash_of_question(self) -> str:
-        question = [os.getcwd(), self.options.child_command, self.timeout, self.options.extras]
+        question = [os.getcwd(), self.options.child_command, self.timeout, self.options.selection.extras]
         return short_hash(json.dumps([*question, *_scripts_named_in(self.options.child_command)]))
 
     def resume(self) -> None:
@@ -16801,8 +16477,7 @@ class _BuildTester:
         return self._run_command()
 
     def _set_up(self, wheel: Wheel, source: str | None) -> None:
-        with changing_tree(self.scratch, self.options) as (workspace, sources):
-            update = Update.start(workspace, sources, self.options)
+        with Update.start(self.scratch, self.options) as update:
             cached = nightly_build(update.search, wheel, self.index_url)
             workspace = update.apply(update.plan(cached, Move(Head(None, source or cached.build.commit))))
         workspace.write_import_notes(unbuilt=())
@@ -16990,7 +16665,7 @@ def _find_cause(tree: Tree, tester: _BuildTester, boundary: _BisectRange) -> _Bi
         return _BisectResult(
             "unknown", "The clone lacks the commits between them; if it is shallow, run `git fetch --unshallow`."
         )
-    commits = git.run("rev-list", "--reverse", "--first-parent", f"{old}..{new}", "--", log_output=False).split()
+    commits = git.run("rev-list", "--reverse", "--first-parent", f"{old}..{new}", "--").split()
     verdict = tester.test(boundary.bad, source=old)
     if verdict == "good":
         return _find_python_commit(tester, boundary.bad, [old, *commits])
@@ -17053,21 +16728,21 @@ def _report_finding(tree: Tree, boundary: _BisectRange, finding: _BisectResult, 
     usage="-- COMMAND...\n\nCOMMAND exits 0 for good, 125 to skip, anything else for bad.",
 )
 def _bisect(
-    invocation: Invocation,
+    options: Options,
     good: date | None = None,
     bad: date | None = None,
     timeout: float | None = None,
     restart: bool = False,
 ) -> None:
-    options = invocation.options
-    tree = invocation.find_tree_and_open_log()
-    Update.require_command(tree, options.command)
+    tree = options.find_tree_and_open_log()
+    require_command(tree, options.command)
     workspace = Workspace.of(tree)
-    with Sources(workspace, options.source_options(workspace.project)) as sources:
+    sources = options.open_sources(workspace)
+    with contextlib.closing(sources.fetcher):
         search = options.start_search(workspace, sources, uses_venv=False)
         candidates = builds_in_series(search, find_candidates(search))
         wheels = _builds_between(search, candidates, good, bad)
-        with _scratch_worktree(tree, options.offline) as scratch:
+        with _scratch_worktree(tree, sources.offline) as scratch:
             tester = _BuildTester(search, options, scratch, candidates.index_url, timeout)
             if not restart:
                 tester.resume()
@@ -17463,10 +17138,10 @@ def _write_all_or_none(files: Mapping[Path, str]) -> None:
     "pin the sources of a ROCm PyTorch build",
     "--rocm-version 7.10.0 --manifest-dir manifests",
 )
-def _write_manifests(invocation: Invocation, **flags: Any) -> None:
+def _write_manifests(shared: Options, **flags: Any) -> None:
+    git = Git(shared.start_folder())
+    shared.open_log(CACHE.home)
     options = _ManifestOptions(**flags)
-    git = Git(invocation.start_folder())
-    invocation.open_log(CACHE.home)
     _check_manifest_output(options)
     platform = options.platform or HOST.name.lower()
     if platform not in ("linux", "windows"):
@@ -17575,7 +17250,7 @@ def _make_parsers(argv: Sequence[str]) -> tuple[_Parser, Mapping[str, _Parser]]:
     return parser, subparsers.choices
 
 
-def _parse_arguments(argv: Sequence[str]) -> Options:
+def _parse_arguments(argv: Sequence[str], owns_process: bool = False) -> Options:
     """Parse the command line. Like argparse, raise SystemExit after printing the help or the version."""
     parser, subparsers = _make_parsers(argv)
     own_arguments = before_double_dash(argv)
@@ -17592,8 +17267,21 @@ def _parse_arguments(argv: Sequence[str]) -> Options:
     if command is None:
         parser.print_help()
         raise SystemExit(0)
-    own = without_keys(vars(namespace), Options._fields)
-    return Options(**without_keys(vars(namespace), own), child_command=child_command, own=own)
+    values = vars(namespace)
+
+    def take(*names: str) -> dict[str, Any]:
+        return {name: values.pop(name) for name in names if name in values}
+
+    return Options(
+        **take(*Options._fields),
+        argv=argv,
+        child_command=child_command,
+        owns_process=owns_process,
+        selection=Selection(**take(*Selection._fields)),
+        sources=SourceOptions(**take(*SourceOptions._fields)),
+        setup=SetupOptions(**take(*SetupOptions._fields)),
+        own=values,
+    )
 
 
 # ---- Running a command ---------------------------------------------------------------
@@ -17677,16 +17365,15 @@ def _set_error_handler(stream: io.TextIOWrapper, errors: str | None) -> None:
 
 def _run_command(argv: Sequence[str], owns_process: bool) -> int:
     try:
-        options = _parse_arguments(argv)
+        options = _parse_arguments(argv, owns_process)
     except SystemExit:
         return 0
     log.is_verbose = options.verbose
     log.is_quiet = options.quiet and not options.verbose
     log.keep_out_of_files(options.child_command[1:])
-    invocation = Invocation(options, argv, owns_process)
-    invocation.start_folder()
+    options.start_folder()
     try:
-        return COMMANDS[options.command].run(invocation, **options.own) or 0
+        return COMMANDS[options.command].run(options, **options.own) or 0
     except InUse as error:  # a failure would make the hook fail, and with it the other run's git
         log.say("Skipping", f"{options.command}, because {error}")
         return 0
