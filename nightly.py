@@ -301,7 +301,7 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
 
 # ---- Environment variables -----------------------------------------------------------
 
-_QUANTITY = re.compile(r"(?P<number>[0-9]{1,15}(\.[0-9]+)?) *(?P<unit>\w*)")
+_QUANTITY = r"(?P<number>[0-9]{1,15}(\.[0-9]+)?) *(?P<unit>\w*)"
 
 
 def variable(name: str) -> str | None:
@@ -315,7 +315,7 @@ def number_variable(name: str, default: float, units: Mapping[str, float]) -> fl
     if text is None:
         return default
     factors = {"": 1, **units}
-    match = _QUANTITY.fullmatch(text.lower())
+    match = re.fullmatch(_QUANTITY, text.lower())
     if not match or match["unit"] not in factors:
         raise UsageError(
             f"{name} is {text!r}",
@@ -880,9 +880,9 @@ _LOGIN_IN_ARGUMENT = re.compile(
     """,
     re.VERBOSE | re.DOTALL,
 )
-_GIVEN_LOGIN = re.compile(r"://(?P<user>[^/:@\s]*)(:(?P<password>\S*))?@")
-_SECRET_VARIABLE = re.compile(r"TOKEN|PASSW|SECRET|CREDENTIAL|_KEY$", re.IGNORECASE)
-_SECRET_PARAMETER = re.compile(r"[?&][\w-]{0,64}(token|key|secret|sig|signature)=(?P<value>[^\s&#]+)", re.IGNORECASE)
+_GIVEN_LOGIN = r"://(?P<user>[^/:@\s]*)(:(?P<password>\S*))?@"
+_SECRET_VARIABLE = r"(?i)TOKEN|PASSW|SECRET|CREDENTIAL|_KEY$"
+_SECRET_PARAMETER = r"(?i)[?&][\w-]{0,64}(token|key|secret|sig|signature)=(?P<value>[^\s&#]+)"
 _SHORTEST_TOKEN = 20  # such a long user name is one, as in `TOKEN:x-oauth-basic@`
 _SHORTEST_SECRET = 6  # a shorter one would be found in ordinary text
 _known_secrets: set[str] = set()
@@ -897,13 +897,13 @@ def remember_secret(value: str) -> None:
 
 def remember_logins_in(text: str) -> None:
     """Remember the logins and tokens in a setting's URLs. All before a URL's `@` is a login, whatever it looks like."""
-    for login in _GIVEN_LOGIN.finditer(text):
+    for login in re.finditer(_GIVEN_LOGIN, text):
         if login["password"]:
             _known_secrets.add(f"{login['user']}:{login['password']}")
         remember_secret(login["password"] or login["user"])
         if len(login["user"]) >= _SHORTEST_TOKEN:
             remember_secret(login["user"])
-    for parameter in _SECRET_PARAMETER.finditer(text):
+    for parameter in re.finditer(_SECRET_PARAMETER, text):
         remember_secret(parameter["value"])
 
 
@@ -912,7 +912,7 @@ def remember_given_secrets(argv: Sequence[str]) -> None:
     for text in (*argv, *os.environ.values()):
         remember_logins_in(text)
     for name, value in os.environ.items():
-        if _SECRET_VARIABLE.search(name) and not os.path.exists(value):
+        if re.search(_SECRET_VARIABLE, name) and not os.path.exists(value):
             remember_secret(value)
 
 
@@ -957,13 +957,10 @@ _RED = "1;31"
 _GREEN = "1;32"
 _YELLOW = "1;33"
 _LABEL_WIDTH = 12
-_CONTROL_CODE = re.compile(
-    r"""
+_CONTROL_CODE = r"""(?x)
     \x1b \[ [0-9;?]* [A-Za-z]    # a terminal's escape sequence
     | [\x00-\x08\x0b-\x1f\x7f]   # any control character but tab and newline
-    """,
-    re.VERBOSE,
-)
+"""
 
 _LOGS_KEPT = 1000
 TIME_IN_NAMES = "%Y-%m-%d_%Hh%Mm%Ss"
@@ -982,7 +979,7 @@ def is_terminal(stream: IO[str] | None) -> bool:
 
 def printable(text: str) -> str:
     """Return the text redacted, and without the control codes that a child or a server may have sent."""
-    return redact(_mask_words(_known_secrets, _CONTROL_CODE.sub("", text)))
+    return redact(_mask_words(_known_secrets, re.sub(_CONTROL_CODE, "", text)))
 
 
 class _Console:
@@ -1137,7 +1134,7 @@ class Log:
         self._record(text)
         self.console.clear_progress()
         # Results hold no secret by value, and a password may be spelled like a part of a path.
-        print(redact(_CONTROL_CODE.sub("", text)), flush=True)
+        print(redact(re.sub(_CONTROL_CODE, "", text)), flush=True)
 
     def table(self, rows: Iterable[Row]) -> None:
         for label, text in rows:
@@ -1198,7 +1195,7 @@ class Log:
 
 log = Log()  # each call of `main` starts a new one
 
-_STEPS_DONE = re.compile(r"\[[1-9][0-9]*/[0-9]+\]")
+_STEPS_DONE = r"\[[1-9][0-9]*/[0-9]+\]"
 _PROGRESS_LINE_EVERY = 5  # seconds, where there is no terminal to draw on
 
 
@@ -1240,7 +1237,7 @@ class Meter:
         """Show how long a child has worked, and what it said last."""
         seconds = time.monotonic() - self._began
         text = f"{seconds:.0f} s so far"
-        if steps := _STEPS_DONE.match(last_line):
+        if steps := re.match(_STEPS_DONE, last_line):
             done, total = numbers_in(steps[0])
             text += f", about {seconds / done * (total - done):.0f} s left"
         if last_line:
@@ -2155,31 +2152,22 @@ COMPONENTS = {
 
 # ---- Versions and variants -----------------------------------------------------------
 
-_VARIANT_NAME = re.compile(
-    r"""
+_VARIANT_NAME = r"""(?x)
     (?P<plain> cpu | xpu )
     | (?P<family> cuda | cu | rocm ) ( [0-9]{1,4} (\.[0-9]{1,4}){0,2} )?
-    """,
-    re.VERBOSE,
-)
-_VARIANT_IN_VERSION = re.compile(
-    r"""
+"""
+_VARIANT_IN_VERSION = r"""(?x)
     \+ ( git [0-9a-f]+ \. )? (dev)?
     (?P<variant>
         cpu | xpu | cu[0-9]+
         | rocm [0-9]+ \. [0-9]+ (\.[1-9]$)?    # rocm6.2.4 is a variant; rocm7.14.0a20260617 is rocm7.14
     )
-    """,
-    re.VERBOSE,
-)
-_DATE_IN_VERSION = re.compile(
-    r"""
+"""
+_DATE_IN_VERSION = r"""(?x)
     (dev|a|rc)
     (?P<year> 20[0-9]{2} ) (?P<month> [0-9]{2} ) (?P<day> [0-9]{2} )
     (?! [0-9a-z] )
-    """,
-    re.VERBOSE,
-)
+"""
 
 
 class Variant(NamedTuple):
@@ -2195,7 +2183,7 @@ class Variant(NamedTuple):
 
     @staticmethod
     def parse(text: str) -> Variant | None:
-        match = _VARIANT_NAME.fullmatch(text)
+        match = re.fullmatch(_VARIANT_NAME, text)
         if not match:
             return None
         family = match["plain"] or match["family"]
@@ -2210,7 +2198,7 @@ class Variant(NamedTuple):
     @staticmethod
     def of_version(version: str) -> Variant | None:
         """Return the variant that a version's local part names: `+cu126`, `+cpu.cxx11.abi`, `+rocm7.14.0a20260617`."""
-        match = _VARIANT_IN_VERSION.search(version)
+        match = re.search(_VARIANT_IN_VERSION, version)
         if not match:
             return None
         return Variant.parse(match["variant"])
@@ -2264,7 +2252,7 @@ def date_from(match: re.Match[str] | None) -> date | None:
 
 def date_of(version: str) -> date | None:
     """Return the build date in a version such as `2.15.0.dev20260820+cpu` or `2.10.0+rocm7.14.0a20260617`."""
-    return date_from(_DATE_IN_VERSION.search(version))
+    return date_from(re.search(_DATE_IN_VERSION, version))
 
 
 def has_dated_local_part(version: str) -> bool:
@@ -2328,9 +2316,9 @@ def version_matches(wanted: str, version: str) -> bool:
 # ---- Requirements and metadata -------------------------------------------------------
 
 Markers = Mapping[str, str]  # an interpreter's values for the environment markers
-_NAME_AT_START = re.compile(r"[\w.-]*")
-_TRAILING_COMMENT = re.compile(r"\s+#.*")
-_ONLY_FOR_AN_EXTRA = re.compile(r"""; *extra *== *["'][\w.-]+["']$""")
+_NAME_AT_START = r"[\w.-]*"
+_TRAILING_COMMENT = r"\s+#.*"
+_ONLY_FOR_AN_EXTRA = r"""; *extra *== *["'][\w.-]+["']$"""
 
 
 def canonical(name: str) -> str:
@@ -2358,7 +2346,7 @@ def required_name(requirement: Requirement | str) -> str:
 
 def leading_name(line: str) -> str:
     """Return the name that a line starts with. Unlike `required_name`, this is quick, and takes any line."""
-    return canonical(_NAME_AT_START.findall(line)[0])
+    return canonical(re.findall(_NAME_AT_START, line)[0])
 
 
 def accepts(requirement: Requirement, version: str) -> bool:
@@ -2390,7 +2378,7 @@ def walk_requirements(
 
 def requirements_file_entries(text: str) -> list[str]:
     """Return a requirements file's entries as pip reads them: without comments, and with continued lines joined."""
-    lines = [_TRAILING_COMMENT.sub("", line) for line in content_lines(text)]
+    lines = [re.sub(_TRAILING_COMMENT, "", line) for line in content_lines(text)]
     return content_lines("\n".join(lines).replace("\\\n", " "))
 
 
@@ -2428,7 +2416,7 @@ class Metadata:
         found = []
         for text in self.values("Requires-Dist"):
             # Most lines belong to some extra, and parsing them is slow.
-            if not extras and _ONLY_FOR_AN_EXTRA.search(text):
+            if not extras and re.search(_ONLY_FOR_AN_EXTRA, text):
                 continue
             requirement = parse_requirement(text)
             if any(applies(requirement, environment) for environment in environments):
@@ -2626,17 +2614,14 @@ class Format(Generic[T]):
 
 # ---- Wheels and builds ---------------------------------------------------------------
 
-_WHEEL_NAME = re.compile(
-    r"""
+_WHEEL_NAME = r"""(?xa)
     (?P<name> [\w.]+ )
     - (?P<version> [\w.+!]+ )
     ( - (?P<build_tag> [0-9][\w.]* ) )?
     - (?P<tag> [\w.]+ - [\w.]+ - [\w.]+ )
     \.whl
-    """,
-    re.VERBOSE | re.ASCII,
-)
-SHA256_IN_FRAGMENT = re.compile(r"(^|&)sha256=(?P<hash>[^&]*)")
+"""
+SHA256_IN_FRAGMENT = r"(^|&)sha256=(?P<hash>[^&]*)"
 _LONGEST_FILE_NAME = 255
 
 
@@ -2649,7 +2634,7 @@ class Wheel(NamedTuple):
     listed_on: Annotated[str | None, "index"] = None
 
     def check(self) -> None:
-        if not _WHEEL_NAME.fullmatch(self.filename):
+        if not re.fullmatch(_WHEEL_NAME, self.filename):
             raise ValueError(f"{self.filename} is no wheel's name")
 
     @staticmethod
@@ -2659,14 +2644,14 @@ class Wheel(NamedTuple):
         filename = unquote(name_of(parts.path))
         if len(filename) > _LONGEST_FILE_NAME:
             return None
-        name = _WHEEL_NAME.fullmatch(filename)
+        name = re.fullmatch(_WHEEL_NAME, filename)
         if not name or not parse_version(name["version"]):
             return None
         # The CDN takes a literal `+` for a space.
         path = quote(parts.path, safe="/%:@!$&'()*,;=~", errors="surrogateescape")
         url = parts._replace(path=path, fragment="").geturl()
         sha256 = None
-        if published := SHA256_IN_FRAGMENT.search(parts.fragment):
+        if published := re.search(SHA256_IN_FRAGMENT, parts.fragment):
             sha256 = published["hash"].lower() or None
         return Wheel(filename, url, sha256, index and public_url(index))
 
@@ -2682,7 +2667,7 @@ class Wheel(NamedTuple):
 
     @property
     def _name_parts(self) -> re.Match[str]:
-        match = _WHEEL_NAME.fullmatch(self.filename)
+        match = re.fullmatch(_WHEEL_NAME, self.filename)
         assert match, "`at` and `check` see to the name"
         return match
 
@@ -2933,13 +2918,10 @@ RECEIPT_FORMAT = Format[Receipt]("receipt", Receipt().format, Receipt)
 _MANIFEST_VERSION = 1
 
 
-REPOSITORY_URL = re.compile(
-    r"""
+REPOSITORY_URL = r"""(?xa)
     (https?:// | ssh://git@) \w[\w.-]* (:\d+)? (/\w[\w.-]*)+ /?
     | git@ \w[\w.-]* : \w[\w.-]* (/\w[\w.-]*)*    # as scp writes it
-    """,
-    re.VERBOSE | re.ASCII,
-)
+"""
 
 
 class PinnedSource(NamedTuple):
@@ -2993,7 +2975,7 @@ def manifest_text(sources: Mapping[str, PinnedSource]) -> str:
 
 # ---- URLs ----------------------------------------------------------------------------
 
-_SLASH_BEFORE_DRIVE = re.compile(r"^/(?=\w:)")
+_SLASH_BEFORE_DRIVE = r"^/(?=\w:)"
 
 
 def _path_with_server(file_url: str) -> str:
@@ -3006,7 +2988,7 @@ def _path_with_server(file_url: str) -> str:
 
 def path_of(file_url: str) -> Path:
     path = unquote(_path_with_server(file_url), errors="surrogateescape")
-    return Path(_SLASH_BEFORE_DRIVE.sub("", path))
+    return Path(re.sub(_SLASH_BEFORE_DRIVE, "", path))
 
 
 def is_file_url(url: str) -> bool:
@@ -3056,14 +3038,11 @@ _OUR_CONSTRAINT = rf"file:\S*/{re.escape(CONSTRAINTS_FILE)}"
 _OUR_SECTION = re.compile(rf"^\[install\]\r?\nconstraint = {_OUR_CONSTRAINT}\r?\n(?=\s*(\[|\Z))", re.MULTILINE)
 _OUR_LINE = re.compile(rf"^[ \t]*constraint ?= ?{_OUR_CONSTRAINT}\r?\n(?![ \t]+[^\s\[])", re.MULTILINE)
 _OUR_WORD = re.compile(rf" {_OUR_CONSTRAINT}")
-_INSTALL_SECTION = re.compile(
-    r"""
+_INSTALL_SECTION = r"""(?xm)
     ^ [\ufeff \t]* \[install\] .* \n
     ( (?! [ \t]* \[ ) .* \n )*
     (?= (?P<next_indent> [ \t]* ) )    # of the next section's header
-    """,
-    re.VERBOSE | re.MULTILINE,
-)
+"""
 _CONSTRAINT_KEY = re.compile(r"^[ \t]*constraint[ \t]*[=:]", re.MULTILINE | re.IGNORECASE)
 
 
@@ -3083,7 +3062,7 @@ def with_our_constraint(config: str, venv: Path) -> str:
     config = without_our_constraint(config)
     # As a URL, since pip splits the value at spaces.
     url = (venv / CONSTRAINTS_FILE).as_uri()
-    section = _INSTALL_SECTION.search(config)
+    section = re.search(_INSTALL_SECTION, config)
     if not section:
         return f"{config}[install]\nconstraint = {url}\n"
     if key := _CONSTRAINT_KEY.search(config, section.start(), section.end()):
@@ -3180,7 +3159,7 @@ class PipSettings(NamedTuple):
 # ---- Credentials and certificates ----------------------------------------------------
 
 
-_NETRC_MACRO = re.compile(r"^[ \t]*macdef\b.*(\n.*\S.*)*", re.MULTILINE)  # it ends at a blank line
+_NETRC_MACRO = r"(?m)^[ \t]*macdef\b.*(\n.*\S.*)*"  # it ends at a blank line
 
 
 def _parse_netrc(text: str) -> dict[str, str]:
@@ -3190,7 +3169,7 @@ def _parse_netrc(text: str) -> dict[str, str]:
     # Its constructor takes only a path, and would stumble over a byte-order mark. Some
     # versions also misread a comment that follows a blank line.
     parser = netrc.netrc(os.devnull)
-    clean = "".join(f"{line}\n" for line in content_lines(_NETRC_MACRO.sub("", text)))
+    clean = "".join(f"{line}\n" for line in content_lines(re.sub(_NETRC_MACRO, "", text)))
     try:
         parser._parse("netrc", io.StringIO(clean), False)  # type: ignore[attr-defined]
     except netrc.NetrcParseError:
@@ -3288,7 +3267,7 @@ _REAL_PROGRESS = 100_000  # bytes that a failed try must bring to be worth more 
 _GZIP_MARK = b"\x1f\x8b"
 RUN_ONLINE_ADVICE = "Run once without --offline."
 # S3, behind PyTorch's index, answers 403 with one of these codes for what it does not have.
-_S3_MISSING = re.compile(rb"<Code>(AccessDenied|NoSuchKey)<")
+_S3_MISSING = rb"<Code>(AccessDenied|NoSuchKey)<"
 
 
 class HttpError(Error):
@@ -3321,7 +3300,7 @@ def _error_for_status(url: str, response: HTTPResponse) -> HttpError:
     """Explain a response that is not a success."""
     status = response.status
     cause = f"{url} answered {status} {response.reason}"
-    if status in (404, 410) or (status == 403 and _S3_MISSING.search(response.read(4096))):
+    if status in (404, 410) or (status == 403 and re.search(_S3_MISSING, response.read(4096))):
         error: HttpError = NotFound(cause, "The file is not there. Check the URL, or choose another build.")
     elif status in (401, 403, 407):
         remedy = "Access is not allowed. Check the credentials in the URL or in your netrc, and your proxy."
@@ -3610,9 +3589,9 @@ class Http:
 STALE_AFTER = timedelta(days=7)  # a variant that lags the others by more is no longer being built
 _TAG_LIMIT = 1_000_000
 _LONGEST_TAG = 1 * MB
-_JSON_START = re.compile(r'\s*\{\s*"')
-_SIGN_IN_TITLE = re.compile(r"<title>[^<]{0,200}\b(sign|log)[ -]?(in|on)\b", re.IGNORECASE)
-_SIGN_IN_PATH = re.compile(r"/(login|sign[_-]?in|sso|saml2?|oauth2?)\b", re.IGNORECASE)
+_JSON_START = r'\s*\{\s*"'
+_SIGN_IN_TITLE = r"(?i)<title>[^<]{0,200}\b(sign|log)[ -]?(in|on)\b"
+_SIGN_IN_PATH = r"(?i)/(login|sign[_-]?in|sso|saml2?|oauth2?)\b"
 
 
 def _not_an_index_error(page: _Page, reason: str) -> HttpError:
@@ -3658,7 +3637,7 @@ def _html_links(page: _Page) -> list[str | None]:
         if len(parser.rawdata) > _LONGEST_TAG:
             raise _not_an_index_error(page, f"it has a tag of over {human_size(_LONGEST_TAG)}")
     submits_itself = "form" in kinds and "a" not in kinds  # as for single sign-on
-    is_named_so = _SIGN_IN_TITLE.search(html) or _SIGN_IN_PATH.search(urlsplit(page.url).path)
+    is_named_so = re.search(_SIGN_IN_TITLE, html) or re.search(_SIGN_IN_PATH, urlsplit(page.url).path)
     if ".whl" not in html and ("password" in kinds or submits_itself or is_named_so):
         raise HttpError(
             f"{page.url} is a sign-in page, not an index",
@@ -3689,7 +3668,7 @@ def _json_links(page: _Page) -> Iterator[str | None]:
 
 def _links_in(page: _Page) -> list[str]:
     """Return the absolute links of a simple-index page, without yanked files and foreign schemes."""
-    if _JSON_START.match(page.text):
+    if re.match(_JSON_START, page.text):
         links = list(_json_links(page))
     else:
         links = _html_links(page)
@@ -4068,31 +4047,22 @@ _STORED = 0
 _DEFLATED = 8
 _READ_SIZE = 1 << 17
 
-_DESCRIBING_MEMBER = re.compile(
-    r"""
+_DESCRIBING_MEMBER = r"""(?x)
     [^/]+ \.dist-info / (?P<metadata> METADATA | WHEEL | entry_points\.txt | top_level\.txt )
     | [^/]+ / version\.py
-    """,
-    re.VERBOSE,
-)
-_UNSAFE_PATH_PART = re.compile(
-    r"""
+"""
+_UNSAFE_PATH_PART = r"""(?xi)
     / ( [.\ ]*         # empty, `.` or `..`; Windows drops trailing dots and spaces
       | \.git [.\ ]*
       | git~\d         # Windows' short name for .git
     ) /
-    """,
-    re.VERBOSE | re.IGNORECASE,
-)
-_UNSAFE_CHARACTER = re.compile(
-    r"""
+"""
+_UNSAFE_CHARACTER = r"""(?x)
     \\               # a separator on Windows
     | ^ [^/]* :      # a drive
     | [\x00-\x1f]
     | [\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]    # macOS ignores these, also within `.git`
-    """,
-    re.VERBOSE,
-)
+"""
 
 
 @stored_as_row
@@ -4180,7 +4150,7 @@ def _checked_member(info: ZipInfo, data_end: int) -> _PackedMember:
     if not 0 <= info.header_offset <= data_end - info.compress_size:
         raise ValueError("its directory is damaged")
     is_stream = HOST is WINDOWS and ":" in name  # elsewhere, AMD's kernels have a colon in their names
-    if _UNSAFE_PATH_PART.search(f"/{name.removesuffix('/')}/") or _UNSAFE_CHARACTER.search(name) or is_stream:
+    if re.search(_UNSAFE_PATH_PART, f"/{name.removesuffix('/')}/") or re.search(_UNSAFE_CHARACTER, name) or is_stream:
         raise ValueError(f"its member {name!r} has an unsafe path")
     if stat.S_ISLNK(mode):
         raise ValueError(f"its member {name!r} is a symlink")
@@ -4281,7 +4251,7 @@ def _read_contents(wheel: Wheel, archive: IO[bytes] | _RangeReader) -> _WheelCon
         members = _list_members(archive)
         describing = {}
         for packed in members:
-            if match := _DESCRIBING_MEMBER.fullmatch(packed.name):
+            if match := re.fullmatch(_DESCRIBING_MEMBER, packed.name):
                 describing[match["metadata"] or packed.name] = packed
         if "METADATA" not in describing:
             raise ValueError("it has no METADATA")
@@ -4795,7 +4765,7 @@ class Fetcher:
         make_folder(folder)
         log.say("Downloading", url)
         sha256 = _Download(self.http, _urls_for(url, public_url(index)), path, self._stop).sha256()
-        published = SHA256_IN_FRAGMENT.search(fragment)
+        published = re.search(SHA256_IN_FRAGMENT, fragment)
         if published and published["hash"].lower() != sha256:
             raise Error(
                 f"the sha256 of {url} is {sha256}, where {published['hash']} was expected",
@@ -4959,7 +4929,7 @@ _GIT_SETTINGS = (
     ("core.longpaths", "true"),
 )
 _TRANSPORT_SETTINGS = r"^(http\.|credential\.|url\.|protocol\.|core\.(sshcommand|askpass|gitproxy)$)"
-_OBJECT_HEADER = re.compile(rb"[0-9a-f]+ (?P<kind>\w+) (?P<size>[0-9]+)\n")
+_OBJECT_HEADER = rb"[0-9a-f]+ (?P<kind>\w+) (?P<size>[0-9]+)\n"
 _NO_OBJECT = "0" * 40
 SUBMODULE_MODE = "160000"
 _OLDEST_GIT = (2, 31)
@@ -5165,7 +5135,7 @@ class Git(NamedTuple):
         answers = io.BytesIO(self.attempt("cat-file", "--batch", stdin=os.fsencode(requests)).data)
         texts = {}
         for path in paths:
-            header = _OBJECT_HEADER.fullmatch(answers.readline())
+            header = re.fullmatch(_OBJECT_HEADER, answers.readline())
             if header:
                 content = answers.read(int(header["size"]) + len("\n"))
                 if header["kind"] == b"blob":
@@ -5577,7 +5547,7 @@ class Tree:
 
 # ---- Hiding placed files from git ----------------------------------------------------
 
-_GLOB_CHARACTER = re.compile(r"[][*?\\ ]")
+_GLOB_CHARACTER = r"[][*?\\ ]"
 
 
 class ExcludeBlock:
@@ -5628,13 +5598,13 @@ class ExcludeBlock:
         names = [path for path in visible if path in placed]
         if tree.has_our_compile_commands():
             names.append(COMPILE_COMMANDS)
-        patterns = ["/" + _GLOB_CHARACTER.sub(r"\\\g<0>", name) for name in sorted(names)]
+        patterns = ["/" + re.sub(_GLOB_CHARACTER, r"\\\g<0>", name) for name in sorted(names)]
         return [*tree.project.by_products, *patterns]
 
 
 # ---- Upstream ------------------------------------------------------------------------
 
-_NIGHTLY_SUBJECT = re.compile(rf"(?P<day>\d{{4}}-\d\d-\d\d) nightly release \((?P<source>{SHA})\)")
+_NIGHTLY_SUBJECT = rf"(?P<day>\d{{4}}-\d\d-\d\d) nightly release \((?P<source>{SHA})\)"
 _MAIN_BRANCH = "main"
 VERSION_FILE = "version.txt"
 REVIEW_COMMITTER = "pull-request-{number}@localhost"
@@ -5670,7 +5640,7 @@ class NightlyCommit(NamedTuple):
         A checkout from a manifest is on that branch.
         """
         for commit, subject in git.log_subjects("--max-count=200", "--first-parent", "HEAD").items():
-            if nightly := _NIGHTLY_SUBJECT.match(subject):
+            if nightly := re.match(_NIGHTLY_SUBJECT, subject):
                 return NightlyCommit(commit, nightly["source"].lower())
         return None
 
@@ -5773,7 +5743,7 @@ class Upstream:
         if not subjects:
             subjects = self._remote_log(f"the wheel's commit {git_version}", git_version, depth=1)
         commit, subject = subjects.popitem()
-        if nightly := _NIGHTLY_SUBJECT.match(subject):
+        if nightly := re.match(_NIGHTLY_SUBJECT, subject):
             commit = nightly["source"].lower()
         CACHE.remember_source_commit(git_version, commit)
         return commit
@@ -5784,7 +5754,7 @@ class Upstream:
         depth = 2 * days + 400  # a day may have several commits
         sources: dict[str, list[str]] = {}
         for subject in self._remote_log("the nightly branch", "refs/heads/nightly", depth).values():
-            if nightly := _NIGHTLY_SUBJECT.match(subject):
+            if nightly := re.match(_NIGHTLY_SUBJECT, subject):
                 sources.setdefault(nightly["day"], []).append(nightly["source"].lower())
         return sources
 
@@ -6091,8 +6061,8 @@ print(json.dumps([executable, names, markers.default_environment(), os.path.dirn
 """
 
 
-_ORDINARY_ABI = re.compile(r"-(?P<abi>cp[0-9]+)-")
-_VERSIONED_PLATFORM = re.compile(r"(?P<kind>manylinux|musllinux|macosx)_(?P<version>[0-9]+_[0-9]+)_(?P<machine>\w+)")
+_ORDINARY_ABI = r"-(?P<abi>cp[0-9]+)-"
+_VERSIONED_PLATFORM = r"(?P<kind>manylinux|musllinux|macosx)_(?P<version>[0-9]+_[0-9]+)_(?P<machine>\w+)"
 _PLATFORM_NAMES = {"manylinux": "glibc", "musllinux": "musl", "macosx": "macOS"}
 
 
@@ -6149,8 +6119,8 @@ class Python(NamedTuple):
 
     def no_wheel_error(self, what: str, wheels: Sequence[Wheel]) -> Error:
         """Return the error for wheels of which none fits this Python."""
-        if ours := _VERSIONED_PLATFORM.search(" ".join(self.tags)):
-            theirs = _VERSIONED_PLATFORM.finditer(" ".join(wheel.tag for wheel in wheels))
+        if ours := re.search(_VERSIONED_PLATFORM, " ".join(self.tags)):
+            theirs = re.finditer(_VERSIONED_PLATFORM, " ".join(wheel.tag for wheel in wheels))
             comparable = [match for match in theirs if match.group("kind", "machine") == ours.group("kind", "machine")]
             needed = min((numbers_in(match["version"]) for match in comparable), default=())
             found = numbers_in(ours["version"])
@@ -6209,7 +6179,7 @@ def _probed_python(
     executable: str, tags: list[str], markers: Any, standard_library: str, is_free_threaded: bool, wheel_folder: str
 ) -> Python:
     if is_free_threaded:  # which `packaging` before 24.0 takes for an ordinary Python
-        tags = [_ORDINARY_ABI.sub(r"-\g<abi>t-", tag) for tag in tags if "-abi3-" not in tag]
+        tags = [re.sub(_ORDINARY_ABI, r"-\g<abi>t-", tag) for tag in tags if "-abi3-" not in tag]
     return Python(executable, tags, markers, pip_wheel_in(standard_library, wheel_folder))
 
 
@@ -6433,7 +6403,7 @@ def files_of(dists: Iterable[Dist]) -> set[str]:
 
 # ---- The venv ------------------------------------------------------------------------
 
-_VERSION_IN_VENV_CONFIG = re.compile(r"^version(_info)? *= *(?P<version>\d+(\.\d+){1,2})", re.MULTILINE)
+_VERSION_IN_VENV_CONFIG = r"(?m)^version(_info)? *= *(?P<version>\d+(\.\d+){1,2})"
 _ACTIVATION_SUFFIXES = {"fish": ".fish", "csh": ".csh", "tcsh": ".csh"}
 
 
@@ -6531,7 +6501,7 @@ class Venv(NamedTuple):
     @property
     def python_version(self) -> str | None:
         """The version of Python that the venv was made with."""
-        found = _VERSION_IN_VENV_CONFIG.search(read_text(self.path / "pyvenv.cfg"))
+        found = re.search(_VERSION_IN_VENV_CONFIG, read_text(self.path / "pyvenv.cfg"))
         if not found:
             return None
         return found["version"]
@@ -6697,16 +6667,13 @@ def broken_dists(dists: Dists, wanted: Iterable[str], markers: Markers, compare_
 
 # ---- Scripts -------------------------------------------------------------------------
 
-_ENTRY_POINT = re.compile(
-    r"""
+_ENTRY_POINT = r"""(?x)
     (?P<script> \w [\w.+-]* ) \s* = \s*
     (?P<module> [\w.]+ ) \s* : \s*
     (?P<function> (?P<imported> \w+ ) [\w.]* )
     \s* ( \[.*\] )?    # extras
-    """,
-    re.VERBOSE,
-)
-_VENVS_OWN_SCRIPT = re.compile(r"pythonw?[0-9.]*|activate(\..*)?", re.IGNORECASE)
+"""
+_VENVS_OWN_SCRIPT = r"(?i)pythonw?[0-9.]*|activate(\..*)?"
 _SCRIPT_CODE = """\
 import sys
 from {module} import {imported}
@@ -6730,8 +6697,8 @@ def _declared_scripts(entry_points: str) -> dict[str, str]:
         if line.startswith("["):
             section = line.strip("[] ")
         elif section in ("console_scripts", "gui_scripts"):
-            match = _ENTRY_POINT.fullmatch(line)
-            if not match or _VENVS_OWN_SCRIPT.fullmatch(match["script"]):
+            match = re.fullmatch(_ENTRY_POINT, line)
+            if not match or re.fullmatch(_VENVS_OWN_SCRIPT, match["script"]):
                 raise Error(
                     f"the wheel declares a script that cannot be installed: {line!r}",
                     ANOTHER_BUILD_ADVICE,
@@ -6781,7 +6748,7 @@ def _script_files(venv: Venv, scripts: Mapping[str, str]) -> dict[str, OwnFile]:
 
 # ---- Registering a checkout in a venv ------------------------------------------------
 
-_NESTED_FILE = re.compile(r"(-[cr]|--constraint|--requirement)[ =]*(?P<path>\S+)")
+_NESTED_FILE = r"(-[cr]|--constraint|--requirement)[ =]*(?P<path>\S+)"
 
 
 HIDES_CHECKOUT = "NIGHTLY_IS_INSTALLING"  # a variable: an installer must import nothing of the checkout
@@ -7023,7 +6990,7 @@ def _constraints_in(url: str, seen: set[str]) -> Iterator[str]:
         return
     seen.add(path)
     for entry in requirements_file_entries(read_text(Path(path))):
-        if nested := _NESTED_FILE.fullmatch(entry):
+        if nested := re.fullmatch(_NESTED_FILE, entry):
             yield from _constraints_in(urljoin(url, nested["path"]), seen)
         else:
             yield entry
@@ -8595,7 +8562,7 @@ if {condition}; then
   done
 fi
 """
-_PYTHONS_IN_HOOK = re.compile(r"for python in (?P<words>.*); do")
+_PYTHONS_IN_HOOK = r"for python in (?P<words>.*); do"
 
 
 class _HookRecord(NamedTuple):
@@ -8676,7 +8643,7 @@ class Hooks:
             return None
         if len(scripts) < len(_HOOK_CONDITIONS):
             return "Some of the hooks were deleted or replaced"
-        pythons = _PYTHONS_IN_HOOK.search(decode_exactly(scripts[0].read_bytes()))
+        pythons = re.search(_PYTHONS_IN_HOOK, decode_exactly(scripts[0].read_bytes()))
         if pythons and not (self._copies() and any(map(shutil.which, shlex.split(pythons["words"])))):
             return "The nightly.py or the Python that the hooks run has gone"
         return None
@@ -9062,10 +9029,10 @@ _OLDEST_DRIVERS: Mapping[int, Mapping[System, tuple[int, ...]]] = {  # for each 
     12: {LINUX: (525, 60, 13), WINDOWS: (528, 33)},
     13: {LINUX: (580,), WINDOWS: (580,)},
 }
-_DRIVER_VERSION = re.compile(r"(?<![\w.])\d{3,4}\.\d+(\.\d+)?")
-_CAPABILITY_COLUMN = re.compile(r",\s*(\d+\.\d+)")
-_AMD_TARGET = re.compile(r"gfx[0-9a-f]+")
-_AMD_TARGET_NUMBER = re.compile(r"^gfx_target_version (?P<number>[0-9]{1,9})$", re.MULTILINE)
+_DRIVER_VERSION = r"(?<![\w.])\d{3,4}\.\d+(\.\d+)?"
+_CAPABILITY_COLUMN = r",\s*(\d+\.\d+)"
+_AMD_TARGET = r"gfx[0-9a-f]+"
+_AMD_TARGET_NUMBER = r"(?m)^gfx_target_version (?P<number>[0-9]{1,9})$"
 _AMD_CPU_TARGET = "gfx000"
 # The cards that PyTorch's own ROCm builds have kernels for. AMD's builds list theirs.
 _SERVED_AMD_TARGET = re.compile(r"gfx(900|906|908|90a|942|950|1030|110[0-3]|115[01]|120[01])")
@@ -9141,12 +9108,12 @@ class Hardware(NamedTuple):
             _read_kernel_file(root / "sys/module/nvidia/version"),
             _read_kernel_file(root / "proc/driver/nvidia/version"),
         ]
-        amd = set(_AMD_TARGET.findall(agents))
+        amd = set(re.findall(_AMD_TARGET, agents))
         amd.update(_amd_cards_of_kernel(root))
         devices = sorted(root.glob("sys/bus/pci/devices/*"))
         return Hardware(
-            driver=first(match[0] for match in _DRIVER_VERSION.finditer("\n".join(reports))),
-            capabilities=tuple(sorted(set(_CAPABILITY_COLUMN.findall(cards)))),
+            driver=first(match[0] for match in re.finditer(_DRIVER_VERSION, "\n".join(reports))),
+            capabilities=tuple(sorted(set(re.findall(_CAPABILITY_COLUMN, cards)))),
             amd=tuple(sorted(amd - {_AMD_CPU_TARGET})),
             intel=tuple(device.name for device in devices if _is_discrete_intel_card(device)),
             is_arm=platform.machine() == "aarch64",
@@ -9206,7 +9173,7 @@ def _amd_cards_of_kernel(root: Path) -> Iterator[str]:
     Where ROCm comes as wheels, only the kernel can tell. It writes gfx1151 as 110501, and gfx90a as 90010.
     """
     for path in root.glob("sys/class/kfd/kfd/topology/nodes/*/properties"):
-        if match := _AMD_TARGET_NUMBER.search(_read_kernel_file(path)):
+        if match := re.search(_AMD_TARGET_NUMBER, _read_kernel_file(path)):
             major, rest = divmod(int(match["number"]), 10_000)
             minor, stepping = divmod(rest, 100)
             yield f"gfx{major}{minor:x}{stepping:x}"
@@ -10241,26 +10208,23 @@ class _Nightlies:
 # ---- CUTLASS's releases --------------------------------------------------------------
 
 _VERSION_HEADER = "include/cutlass/version.h"
-_VERSION_DEFINE = re.compile(r"^\s*#\s*define\s+CUTLASS_(?P<part>\w+)\s+(?P<number>[0-9]+)", re.MULTILINE)
-_VERSION_PIN = re.compile(
-    r"""
+_VERSION_DEFINE = r"(?m)^\s*#\s*define\s+CUTLASS_(?P<part>\w+)\s+(?P<number>[0-9]+)"
+_VERSION_PIN = r"""(?xmi)
     ^ \s* nvidia[-_]cutlass[-_]dsl \s* (\[.*\])?
     \s* == \s* (?P<version> [^\s;\#]+ )
-    """,
-    re.VERBOSE | re.MULTILINE | re.IGNORECASE,
-)
-_FLAVOUR_SUFFIX = re.compile(r"-libs-(?P<flavour>cu[0-9]+)$")
+"""
+_FLAVOUR_SUFFIX = r"-libs-(?P<flavour>cu[0-9]+)$"
 
 
 def _declared_versions(tree: Tree) -> dict[str, str]:
     """Return the versions that a checkout declares, best first, each with the file that says so."""
     versions = {}
     header = read_text(tree.root / _VERSION_HEADER)
-    numbers = {define["part"]: define["number"] for define in _VERSION_DEFINE.finditer(header)}
+    numbers = {define["part"]: define["number"] for define in re.finditer(_VERSION_DEFINE, header)}
     with contextlib.suppress(KeyError):
         versions["{MAJOR}.{MINOR}.{PATCH}".format_map(numbers)] = _VERSION_HEADER
     requirements = f"{tree.project.source}requirements.txt"
-    pin = _VERSION_PIN.search(read_text(tree.root / requirements))
+    pin = re.search(_VERSION_PIN, read_text(tree.root / requirements))
     if not pin or not parse_version(pin["version"]) or pin["version"] in versions:
         return versions
     # Either file can lag. On the way to a release, the pin names its development build.
@@ -10368,7 +10332,7 @@ def _overruled_version(workspace: Workspace, chosen: str) -> str | None:
 
 def _flavour_of(distribution: str) -> str | None:
     """Return the CUDA flavour in a name like `nvidia-cutlass-dsl-libs-cu13`."""
-    match = _FLAVOUR_SUFFIX.search(distribution)
+    match = re.search(_FLAVOUR_SUFFIX, distribution)
     if not match:
         return None
     return match["flavour"]
@@ -10545,12 +10509,12 @@ def repair_advice(workspace: Workspace, *flags: str) -> str:
 
 _PIP_WITH_GROUPS = "pip>=25.1"
 _SETUPTOOLS_WITH_PKG_RESOURCES = "setuptools<82"
-_INCLUDED_FILE = re.compile(r"(-r|--requirement)[ =]*(?P<path>[\w./-]+)")
-_OPTIONS_OF_A_REQUIREMENT = re.compile(r"\s+--.*")
-_LINTER_SCRIPT = re.compile(r"tools/linter/[\w/]+\.py\b")
-_LINTER_DOWNLOAD = re.compile(r'/linux64/(?P<version>(?P<major>[0-9]+)[0-9.]*)/(?P<name>[\w-]+)"')
-_INLINE_METADATA = re.compile(r"^# /// script$(.*?)^# ///$", re.MULTILINE | re.DOTALL)
-_QUOTED_PIN = re.compile(r"""(?P<quote>['"])(?P<text>[\w.-]+==[^\n]*?)(?P=quote)\s*[,\]]""")
+_INCLUDED_FILE = r"(-r|--requirement)[ =]*(?P<path>[\w./-]+)"
+_OPTIONS_OF_A_REQUIREMENT = r"\s+--.*"
+_LINTER_SCRIPT = r"tools/linter/[\w/]+\.py\b"
+_LINTER_DOWNLOAD = r'/linux64/(?P<version>(?P<major>[0-9]+)[0-9.]*)/(?P<name>[\w-]+)"'
+_INLINE_METADATA = r"(?ms)^# /// script$(.*?)^# ///$"
+_QUOTED_PIN = r"""(?P<quote>['"])(?P<text>[\w.-]+==[^\n]*?)(?P=quote)\s*[,\]]"""
 
 
 def _plain_requirements(texts: Iterable[str], markers: Markers) -> list[Requirement]:
@@ -10567,7 +10531,7 @@ def _plain_requirements(texts: Iterable[str], markers: Markers) -> list[Requirem
 
 
 def _requirement_lines(text: str) -> list[str]:
-    return [_OPTIONS_OF_A_REQUIREMENT.sub("", entry) for entry in requirements_file_entries(text)]
+    return [re.sub(_OPTIONS_OF_A_REQUIREMENT, "", entry) for entry in requirements_file_entries(text)]
 
 
 def _requirements_file_lines(git: Git, commit: str, start: str) -> Iterator[str]:
@@ -10575,7 +10539,7 @@ def _requirements_file_lines(git: Git, commit: str, start: str) -> Iterator[str]
     paths = [start]
     for path in paths:
         for line in _requirement_lines(git.read_files(commit, [path]).get(path, "")):
-            if included := _INCLUDED_FILE.fullmatch(line):
+            if included := re.fullmatch(_INCLUDED_FILE, line):
                 inner = os.path.normpath(Path(parent_of(path), included["path"])).replace(os.sep, "/")
                 if inner not in paths:
                     paths.append(inner)
@@ -10624,10 +10588,10 @@ def _with_pin(requirement: Requirement, pin: Requirement | None) -> Requirement:
 def _linter_pins(git: Git, commit: str, config: str) -> list[str]:
     config = "\n".join(requirements_file_entries(config))  # its comments are alike
     texts = [config]
-    if scripts := unique(_LINTER_SCRIPT.findall(config)):
+    if scripts := unique(re.findall(_LINTER_SCRIPT, config)):
         for script in git.read_files(commit, scripts).values():
-            texts += _INLINE_METADATA.findall(script)
-    return [match["text"] for text in texts for match in _QUOTED_PIN.finditer(text)]
+            texts += re.findall(_INLINE_METADATA, script)
+    return [match["text"] for text in texts for match in re.finditer(_QUOTED_PIN, text)]
 
 
 def _tools_of_checkout(tree: Tree, commit: str, markers: Markers) -> list[str]:
@@ -10647,7 +10611,7 @@ def _tools_of_checkout(tree: Tree, commit: str, markers: Markers) -> list[str]:
         lines = list(_requirements_file_lines(tree.git, commit, files.requirements))
     pin_lines = [line for path in files.pin_lists for line in _requirement_lines(texts[path])]
     pin_lines += _linter_pins(tree.git, commit, texts[files.linter_config])
-    for download in _LINTER_DOWNLOAD.finditer(texts[files.linter_downloads]):
+    for download in re.finditer(_LINTER_DOWNLOAD, texts[files.linter_downloads]):
         pin_lines.append("{name}>={major},<={version}".format_map(download))  # not every version has a wheel
     runner = texts[files.test_runner]
     mentions = "\n".join([runner, *pin_lines])
@@ -10791,7 +10755,7 @@ _DIVERTING_PIP_SETTINGS = ("target", "prefix", "root", "user", "python", "dry-ru
 _DIVERTING_UV_VARIABLES = ("UV_TORCH_BACKEND", "UV_SYSTEM_PYTHON", "UV_TARGET", "UV_PREFIX")
 _DIVERTING_UV_SETTING = re.compile(r"^[ \t]*(pip\.)?(target|prefix|torch-backend|no-deps)[ \t]*=.*", re.MULTILINE)
 _UV_INDEX_SETTING = re.compile(r"^[^#\n]*(index-strategy|extra-index-url|\bindex\]\]|\bindex[ \t]*=)", re.MULTILINE)
-_UV_SECTION = re.compile(r"^\[tool\.uv\b.*\n((?!\[).*\n?)*", re.MULTILINE)
+_UV_SECTION = r"(?m)^\[tool\.uv\b.*\n((?!\[).*\n?)*"
 # These are policies, so they stay in force. They are named when an install fails.
 _HINDERING_PIP_SETTINGS = ("require-hashes", "no-index", "no-binary", "only-binary", "uploaded-prior-to", "constraint")
 _HINDERING_UV_SETTINGS = ("require-hashes", "exclude-newer", "required-version", "offline", "no-index", "no-build")
@@ -10807,8 +10771,8 @@ _PIP_ONLY_SETTINGS = (
     "config-settings",
     "ignore-requires-python",
 )
-_UP_TO_FIRST_ERROR = re.compile(r"\A.*?(error:|\N{MULTIPLICATION SIGN})", re.DOTALL)  # as uv marks one
-_FILE_IN_USE = re.compile(r"(os error|WinError) (5|32)\b")  # as uv and pip report it on Windows
+_UP_TO_FIRST_ERROR = r"(?s)\A.*?(error:|\N{MULTIPLICATION SIGN})"  # as uv marks one
+_FILE_IN_USE = r"(os error|WinError) (5|32)\b"  # as uv and pip report it on Windows
 _MEANS_NOT_SET = ("0", "n", "no", "f", "false", "off", "disabled", "auto", ":none:")
 
 
@@ -10875,7 +10839,7 @@ def _uv_config_files(here: Path) -> dict[Path, str]:
     for path in filter(os.path.isfile, paths):
         files[path] = read_text(path)
         if path.name == "pyproject.toml":
-            files[path] = "".join(section[0] for section in _UV_SECTION.finditer(files[path]))
+            files[path] = "".join(section[0] for section in re.finditer(_UV_SECTION, files[path]))
     return files
 
 
@@ -11043,7 +11007,7 @@ class Installation:
         env[HIDES_CHECKOUT] = "1"
         output = run_child(command, env=env, inherit=[self._lock], meter=Meter("Installing"))
         if not output.ok:
-            self._last_failure = " ".join(_UP_TO_FIRST_ERROR.sub("", output.errors).split())[:200] or output.ending
+            self._last_failure = " ".join(re.sub(_UP_TO_FIRST_ERROR, "", output.errors).split())[:200] or output.ending
         return output
 
     def change_installer(self) -> bool:
@@ -11068,7 +11032,7 @@ class Installation:
         if output.ok:
             return
         cause = f"{self.installer.name} could not install the requirements:{output.tail}"
-        if HOST is WINDOWS and _FILE_IN_USE.search(output.errors):
+        if HOST is WINDOWS and re.search(_FILE_IN_USE, output.errors):
             raise Error(cause, "A program has a file of the venv open. Close any Python or notebook, and run again.")
         if self.installer.offline:
             raise UnusableBuild(cause, RUN_ONLINE_ADVICE)
@@ -11170,7 +11134,7 @@ def get_installers(sources: Sources, chosen: str | None, folder: Path) -> list[_
 # An installer takes the highest version from all its indexes, so a namesake elsewhere
 # would win. These files are therefore chosen and downloaded here, and handed to it.
 
-_SOURCE_ARCHIVE = re.compile(r"(?P<name>[\w.-]+)-(?P<version>[0-9][\w.+!]*)\.tar\.gz", re.ASCII)
+_SOURCE_ARCHIVE = r"(?a)(?P<name>[\w.-]+)-(?P<version>[0-9][\w.+!]*)\.tar\.gz"
 
 
 class _BuildIndex(NamedTuple):
@@ -11228,7 +11192,7 @@ class _BuildIndex(NamedTuple):
         archives = {}
         if not sources.offline:
             for link in sources.links(self.url, name):
-                archive = _SOURCE_ARCHIVE.fullmatch(unquote(name_of(urlsplit(link).path)))
+                archive = re.fullmatch(_SOURCE_ARCHIVE, unquote(name_of(urlsplit(link).path)))
                 if archive and canonical(archive["name"]) == name:
                     archives[archive["version"]] = link
         versions = [version for version in {*wheels, *archives} if accepts(requirement, version)]
@@ -11442,7 +11406,7 @@ def requested_capability(recipe: Recipe) -> str | None:
 
 # ---- Planning the tree's files -------------------------------------------------------
 
-_UNVERSIONED_MODULE = re.compile(r"(?P<module>[\w/]+)(\.abi3)?\.(?P<suffix>so|pyd)")
+_UNVERSIONED_MODULE = r"(?P<module>[\w/]+)(\.abi3)?\.(?P<suffix>so|pyd)"
 
 
 class SetupOptions(NamedTuple):
@@ -11621,7 +11585,7 @@ def _shadowing_files(tree: Tree, wanted: Collection[str]) -> list[str]:
     patterns = [tree.project.source + pattern for pattern in tree.project.shadowing_files]
     for path in wanted:
         # Python prefers a module that is named for its version to `x.abi3.so` and `x.so`.
-        if path.endswith((".so", ".pyd")) and (match := _UNVERSIONED_MODULE.fullmatch(path)):
+        if path.endswith((".so", ".pyd")) and (match := re.fullmatch(_UNVERSIONED_MODULE, path)):
             patterns.append(f"{match['module']}.cp*.{match['suffix']}")
     return [tree.relative(path) for pattern in patterns for path in tree.root.glob(pattern)]
 
@@ -12252,15 +12216,12 @@ def _describe_venv_plan(plan: VenvPlan, project: Project) -> Iterator[Row]:
 
 # ---- Symbol tables -------------------------------------------------------------------
 
-_SYMBOL_LINE = re.compile(  # of `objdump -t`
-    r"""
+_SYMBOL_LINE = r"""(?xm)
     ^ (?P<address> [0-9a-f]{16} ) \  (?P<flags> .{7} ) \  (?P<section> \S+ ) \t (?P<size> [0-9a-f]{16} )
     \ + (?P<hidden> \.hidden\  )? (?P<name> \S+ ) $
-    """,
-    re.VERBOSE | re.MULTILINE,
-)
+"""
 _FILE_ENTRY = " df *ABS*"
-_NAME_FROM_NVCC = re.compile(r"^tmpxft_[0-9a-f_]+-\d+_(?P<stem>[^.]+)\..*")
+_NAME_FROM_NVCC = r"^tmpxft_[0-9a-f_]+-\d+_(?P<stem>[^.]+)\..*"
 _SHORTEST_JUMP = 13  # bytes
 
 
@@ -12289,7 +12250,7 @@ class _Symbol(NamedTuple):
 
     @staticmethod
     def all_in(listing: str) -> Iterator[_Symbol]:
-        for line in _SYMBOL_LINE.finditer(listing):
+        for line in re.finditer(_SYMBOL_LINE, listing):
             address = int(line["address"], 16)
             size = int(line["size"], 16)
             yield _Symbol(line["name"], address, size, line["section"], line["flags"], bool(line["hidden"]))
@@ -12372,7 +12333,7 @@ class _Library:
         return line[line.rfind(" ") + 1 : -1]
 
     def _source_in(self, line: str) -> str:
-        return _NAME_FROM_NVCC.sub(r"\g<stem>.cu", self._name_in(line))
+        return re.sub(_NAME_FROM_NVCC, r"\g<stem>.cu", self._name_in(line))
 
     @cached_property
     def sources(self) -> set[str]:
@@ -12413,10 +12374,10 @@ class _Library:
 # ---- Flags ---------------------------------------------------------------------------
 
 _DEFAULT_CUDA_HOME = "/usr/local/cuda"
-_CMAKE_COMMAND = re.compile(r"(?P<name>\w+)\s*\(\s*(APPEND\s+)?(?P<subject>[^\s()]*)(?P<rest>[^()]*)\)")
-_MACRO_FLAG = re.compile(r"(?<![\w-])-[DU](\w+)")
-_MACRO_TEST = re.compile(r"^[ \t]*#[ \t]*(?:if|elif)(?:.*\\\n)*.*", re.MULTILINE)
-_SOURCE_NAME = re.compile(r"[\w-]+\.(?:cpp|cc|c|cu)\b")
+_CMAKE_COMMAND = r"(?P<name>\w+)\s*\(\s*(APPEND\s+)?(?P<subject>[^\s()]*)(?P<rest>[^()]*)\)"
+_MACRO_FLAG = r"(?<![\w-])-[DU](\w+)"
+_MACRO_TEST = r"(?m)^[ \t]*#[ \t]*(?:if|elif)(?:.*\\\n)*.*"
+_SOURCE_NAME = r"[\w-]+\.(?:cpp|cc|c|cu)\b"
 
 
 class _CompileError(Error):
@@ -12586,7 +12547,7 @@ class _Compiler:
         git = self.workspace.tree.git
         paths = matching(self.recipe.cmake_files, git.records("ls-tree", "-r", "--name-only", self.build.commit))
         text = re.sub(r"#.*", "", "\n".join(git.read_files(self.build.commit, paths).values()))
-        commands = [command for command in _CMAKE_COMMAND.finditer(text) if command["name"].lower() != "message"]
+        commands = [command for command in re.finditer(_CMAKE_COMMAND, text) if command["name"].lower() != "message"]
         return [command for command in commands if re.search("(?i)-D|definitions", command[0])]
 
     def _applies_to(self, command: re.Match[str], unit: _Unit) -> bool:
@@ -12595,7 +12556,7 @@ class _Compiler:
         subject = command["subject"].lower()
         if command["name"].startswith("target_") and "$" not in subject:
             return subject == target or re.search("PUBLIC|INTERFACE", command["rest"]) is not None
-        if sources := _SOURCE_NAME.findall(command[0]):
+        if sources := re.findall(_SOURCE_NAME, command[0]):
             return name_of(unit.path) in sources
         return subject != "cmake_cxx_flags" and not any(
             subject.startswith(other[3:-3]) for other in self.recipe.libraries if other != unit.library
@@ -12606,16 +12567,16 @@ class _Compiler:
         settable = set()
         for command in self._cmake_commands:
             if self._applies_to(command, unit):
-                settable.update(_MACRO_FLAG.findall(command[0]))
+                settable.update(re.findall(_MACRO_FLAG, command[0]))
                 if "definitions" in command[0].lower():
                     settable.update(re.findall(r"(?<![\w{])\w+", command[0]))
-        settable -= set(_MACRO_FLAG.findall(" ".join([*self.cxx, *self._macros_and_options(unit)])))
+        settable -= set(re.findall(_MACRO_FLAG, " ".join([*self.cxx, *self._macros_and_options(unit)])))
         absent = re.compile(self.config.absent_macros, re.VERBOSE)
         return sorted(name for name in settable if name in tested and not absent.fullmatch(name))
 
 
 def _macros_tested_in(path: Path) -> set[str]:
-    conditions = " ".join(_MACRO_TEST.findall(read_text(path)))
+    conditions = " ".join(re.findall(_MACRO_TEST, read_text(path)))
     return set(re.findall(r"\b[A-Z_]\w+", conditions))
 
 
@@ -12624,10 +12585,8 @@ def _macros_tested_in(path: Path) -> set[str]:
 # The compiler never reads the tree. One folder has the sources of the build's commit, and another has them
 # with the user's edits. So neither other people's newer headers nor a file that is saved meanwhile get in.
 
-_INCLUDE_LINE = re.compile(
-    r"""^(?P<path>[^\0\n]+)\0[^#\n]*#\s*include\s*(?P<quote>[<"])(?P<name>[^>"]+)""", re.MULTILINE
-)
-_COMMENT_LINE = re.compile(r"^\s*(//.*)?\n", re.MULTILINE)
+_INCLUDE_LINE = r"""(?m)^(?P<path>[^\0\n]+)\0[^#\n]*#\s*include\s*(?P<quote>[<"])(?P<name>[^>"]+)"""
+_COMMENT_LINE = r"(?m)^\s*(//.*)?\n"
 _Files = Mapping[str, str | bytes]  # for each path, where to find its file, or its content
 
 
@@ -12722,8 +12681,8 @@ class _Snapshots:
         """
         for path in filter(lambda path: path.endswith(".h"), outputs):
             for placed in self.tree.project.placed_copies_of(path):
-                theirs = _COMMENT_LINE.sub("", read_text(self.tree.root / placed))
-                if theirs and _COMMENT_LINE.sub("", read_text(Path(outputs[path]))).strip() not in theirs:
+                theirs = re.sub(_COMMENT_LINE, "", read_text(self.tree.root / placed))
+                if theirs and re.sub(_COMMENT_LINE, "", read_text(Path(outputs[path]))).strip() not in theirs:
                     raise _Refusal(
                         f"{generator.title} cannot be made as the build has it: {placed} comes out otherwise"
                     )
@@ -12733,7 +12692,7 @@ class _Snapshots:
         folders = [self.new, self.tree.root / self.recipe.wheel_headers]
         output = run_child(["grep", "-rZIE", r"#\s*include", *folders], env={"LC_ALL": "C"}, log_output=False)
         includes: dict[str, list[re.Match[str]]] = {}
-        for line in _INCLUDE_LINE.finditer(output.text):
+        for line in re.finditer(_INCLUDE_LINE, output.text):
             includes.setdefault(name_of(line["name"]), []).append(line)
         return includes
 
@@ -12789,9 +12748,9 @@ rule old
   command = ($line -o $out.o && nm -l --defined-only $out.o > $out.tmp && mv $out.tmp $out) > $out.log 2>&1 || true
   description = $source, as the build has it
 """
-_NINJAS_OWN_LINE = re.compile(r"^(\[\d+/\d+\] .*|FAILED: .*|ninja: .*|.* -MD -MF .*)(\n|$)", re.MULTILINE)
-_MISSING_HEADER = re.compile(r"fatal error: '?(?P<name>[^\s:']+)'?(: No such file| file not found)")
-_NM_LINE = re.compile(r"^[0-9a-f]+ (?P<kind>\w) (?P<name>\S+)(\t(?P<file>.*):\d+)?$", re.MULTILINE)
+_NINJAS_OWN_LINE = r"(?m)^(\[\d+/\d+\] .*|FAILED: .*|ninja: .*|.* -MD -MF .*)(\n|$)"
+_MISSING_HEADER = r"fatal error: '?(?P<name>[^\s:']+)'?(: No such file| file not found)"
+_NM_LINE = r"(?m)^[0-9a-f]+ (?P<kind>\w) (?P<name>\S+)(\t(?P<file>.*):\d+)?$"
 
 
 class _Refusal(Error):
@@ -12830,7 +12789,7 @@ class _OldCode(NamedTuple):
 
     @staticmethod
     def parse(listing: str, own_files: Collection[str]) -> _OldCode:
-        lines = list(_NM_LINE.finditer(listing))
+        lines = list(re.finditer(_NM_LINE, listing))
         return _OldCode(
             names={line["name"].partition(".")[0] for line in lines},
             strong={line["name"] for line in lines if line["kind"] in "TDBR"},
@@ -12893,8 +12852,8 @@ class _Ninja:
             output = run_child(command, cwd=self.folder, env=env, timeout=FOREVER, inherit=[lock], meter=meter)
         if output.ok:
             return
-        errors = _NINJAS_OWN_LINE.sub("", output.text).replace(f"{self.snapshots.new}/", "").strip() or output.tail
-        remedies = [self.compiler.recipe.source_of(missing["name"]) for missing in _MISSING_HEADER.finditer(errors)]
+        errors = re.sub(_NINJAS_OWN_LINE, "", output.text).replace(f"{self.snapshots.new}/", "").strip() or output.tail
+        remedies = [self.compiler.recipe.source_of(missing["name"]) for missing in re.finditer(_MISSING_HEADER, errors)]
         remedy = "\n".join(unique(filter(None, remedies))) or f"Correct the source, and run `{PROGRAM} build` again."
         raise _CompileError(f"the compiler failed, so nothing was changed:\n{errors}", remedy)
 
@@ -12930,9 +12889,8 @@ _ANY_CPU = "NIGHTLY_IS_PROBING"  # a variable
 _STARTUP_PREFIXES = ("_GLOBAL__sub_I_", "_ZL24__sti____cudaRegisterAll")
 # Vtables, type information, and the state of NVTX (which CUB includes): it is made to exist once in each library.
 _FILES_OWN_DATA = ("_ZT", "DW.ref.", "nvtxGlobals_", "InitializeInjectionNvtx")
-_RELOCATION_LINE = re.compile(  # of `objdump -R`
-    r"^(?P<offset>[0-9a-f]+) R_X86_64_(?P<kind>\w+) +(?P<name>[^\s@+]+)[^\s+]*(\+0x(?P<addend>[0-9a-f]+))?$",
-    re.MULTILINE,
+_RELOCATION_LINE = (
+    r"(?m)^(?P<offset>[0-9a-f]+) R_X86_64_(?P<kind>\w+) +(?P<name>[^\s@+]+)[^\s+]*(\+0x(?P<addend>[0-9a-f]+))?$"
 )
 # This calls what an object would have run by itself as it is loaded.
 _STARTER_SOURCE = """
@@ -13233,7 +13191,7 @@ class _Replacement:
         """
         bound = {symbol.name: symbol for unit in self._new for symbol in self._bound_symbols(unit)}
         patches = []
-        for line in _RELOCATION_LINE.finditer(self._run("objdump", "-R", self.name)):
+        for line in re.finditer(_RELOCATION_LINE, self._run("objdump", "-R", self.name)):
             is_own_call = line["kind"] == "JUMP_SLOT" and line["name"] in self._defined
             if line["name"] in bound and not is_own_call:
                 kind = {"DTPMOD64": "TLS_MODULE", "DTPOFF64": "TLS_OFFSET"}.get(line["kind"], "ADDRESS")
@@ -13284,7 +13242,7 @@ def _link_module(compiler: _Compiler, replacements: Sequence[_Replacement]) -> N
 # ---- The whole build -----------------------------------------------------------------
 
 _READ_ONLY_PROGRAM = 0o555
-_SOURCE_LIST = re.compile(r"^(?P<name>\w+) = .*(\n(?!\w).*)*", re.MULTILINE)
+_SOURCE_LIST = r"(?m)^(?P<name>\w+) = .*(\n(?!\w).*)*"
 
 
 class NativeBuild:
@@ -13347,7 +13305,7 @@ class NativeBuild:
 
     @cached_property
     def _source_lists(self) -> list[re.Match[str]]:
-        return list(_SOURCE_LIST.finditer(read_text(self.tree.root / self.recipe.source_lists)))
+        return list(re.finditer(_SOURCE_LIST, read_text(self.tree.root / self.recipe.source_lists)))
 
     def _library_with(self, source: str, likeliest: str | None) -> str | None:
         """Return the library that has a file of that name. One that is stripped may have any."""
@@ -13521,7 +13479,7 @@ class NativeBuild:
 # ---- What hides a checkout -----------------------------------------------------------
 
 _LIBRARY_VARIABLES = ("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH")
-_CUDA_SUFFIX = re.compile(r"-cu[0-9]+$")
+_CUDA_SUFFIX = r"-cu[0-9]+$"
 
 
 def _stale_egg_infos(workspace: Workspace, build: Build) -> Iterator[str]:
@@ -13583,13 +13541,13 @@ def _libraries_of_another_cuda(workspace: Workspace) -> Iterator[str]:
     One that we installed stays only while a package of the user's needs it.
     """
     dists = workspace.venv.dists_by_name()
-    stems = Counter(_CUDA_SUFFIX.sub("", name) for name in dists)
-    namesakes = [name for name in dists if stems[_CUDA_SUFFIX.sub("", name)] > 1]
+    stems = Counter(re.sub(_CUDA_SUFFIX, "", name) for name in dists)
+    namesakes = [name for name in dists if stems[re.sub(_CUDA_SUFFIX, "", name)] > 1]
     if not namesakes:
         return
     needed = reachable_names([workspace.project.name], dists, Python.running().markers)
-    needed_stems = {_CUDA_SUFFIX.sub("", name) for name in needed}
-    if rivals := [name for name in namesakes if name not in needed and _CUDA_SUFFIX.sub("", name) in needed_stems]:
+    needed_stems = {re.sub(_CUDA_SUFFIX, "", name) for name in needed}
+    if rivals := [name for name in namesakes if name not in needed and re.sub(_CUDA_SUFFIX, "", name) in needed_stems]:
         yield (
             f"{listed(rivals)} in the venv is for another CUDA, and may be loaded in place of the build's: "
             f"run `pip uninstall {' '.join(rivals)}`, and {workspace.project.sync_advice()}."
@@ -14712,7 +14670,7 @@ class Options(NamedTuple):
         if options.remote is None:
             options = options._replace(remote=variable("NIGHTLY_REMOTE"))
         pinned = self._pinned_source(workspace.project)
-        if not options.remote and pinned and REPOSITORY_URL.fullmatch(pinned.repository):
+        if not options.remote and pinned and re.fullmatch(REPOSITORY_URL, pinned.repository):
             options = options._replace(remote=pinned.repository)
         return Sources(workspace, options)
 
@@ -14739,11 +14697,11 @@ class Options(NamedTuple):
 
 # ---- Flags that several commands share -----------------------------------------------
 
-_DATE_ARGUMENT = re.compile(r"(?P<year>[0-9]{4})-?(?P<month>[0-9]{2})-?(?P<day>[0-9]{2})")
+_DATE_ARGUMENT = r"(?P<year>[0-9]{4})-?(?P<month>[0-9]{2})-?(?P<day>[0-9]{2})"
 
 
 def date_argument(text: str) -> date:
-    day = date_from(_DATE_ARGUMENT.fullmatch(text.strip()))
+    day = date_from(re.fullmatch(_DATE_ARGUMENT, text.strip()))
     if day is None:
         raise argparse.ArgumentTypeError(f"{text!r} is not a date like 2026-12-24 or 20261224")
     return day
@@ -15945,16 +15903,13 @@ def make_binaries_fit(options: Options, workspace: Workspace, build: Build) -> t
 
 # ---- run -----------------------------------------------------------------------------
 
-_PYTHON_PROGRAM = re.compile(r"python[0-9.]*t?")
-_PYTHON_OF_SCRIPT = re.compile(
-    r"""
+_PYTHON_PROGRAM = r"python[0-9.]*t?"
+_PYTHON_OF_SCRIPT = r"""(?x)
     \#! ( .*?                            # on the first line
          | /bin/sh \n '''exec .*?        # as installers write a long path
          | (?s: .*? ) \n exec \ .*? (?= [^\s"]* pyenv" )    # a shim of pyenv
     ) (?P<python> [^\s'"]* (python[0-9.]*t?|pyenv) ) (?= [\s'"] )
-    """,
-    re.VERBOSE,
-)
+"""
 
 
 class _NoSuchCommand(Error):
@@ -15982,8 +15937,8 @@ def _foreign_python_of(program: str, venv: Venv, path: str) -> str | None:
     with open(program, "rb") as file:
         start = decode_exactly(file.read(1024))
     python = program
-    if not _PYTHON_PROGRAM.fullmatch(Path(program).stem):
-        match = _PYTHON_OF_SCRIPT.match(start)
+    if not re.fullmatch(_PYTHON_PROGRAM, Path(program).stem):
+        match = re.match(_PYTHON_OF_SCRIPT, start)
         if not match or f"{venv.scripts}/python" in start:
             return None
         python = shutil.which(match["python"], path=path) or match["python"]
@@ -16356,7 +16311,7 @@ class UnderTest:
 sys.meta_path.append(UnderTest)
 sys.meta_path.sort(key=lambda finder: finder is PathFinder)
 """
-_PATH_IN_ARGUMENT = re.compile(r"""[^\s=:;'"()]+""")
+_PATH_IN_ARGUMENT = r"""[^\s=:;'"()]+"""
 
 
 _Verdict = Literal["good", "bad", "skip"]
@@ -16388,7 +16343,7 @@ def _scratch_worktree(tree: Tree, offline: bool) -> Iterator[Tree]:
 
 def _scripts_named_in(command: Sequence[str]) -> list[int]:
     """Return the CRC of each text file that is an argument, and of each script that a command names in any way."""
-    words = _PATH_IN_ARGUMENT.findall(" ".join(command))
+    words = re.findall(_PATH_IN_ARGUMENT, " ".join(command))
     paths = [*command, *(word for word in words if word.endswith((".py", ".sh")))]
     paths += [word.replace(".", "/") + ".py" for word in words]  # a module
     if not command[0].startswith("python"):
@@ -16764,7 +16719,7 @@ _TRITON_PIN_FILE = ".ci/docker/ci_commit_pins/triton.txt"
 _TRITON_VERSION_FILE = ".ci/docker/triton_version.txt"
 _RELATED_COLUMNS = "os|pytorch|project|branch|commit|origin"
 _RELEASE_BRANCH = re.compile(r"release/[0-9]+\.[0-9]+")
-_PULL_REQUEST_REF = re.compile(r"refs/pull/[0-9]+/(head|merge)")
+_PULL_REQUEST_REF = r"refs/pull/[0-9]+/(head|merge)"
 _DEFAULT_RELEASES = 3
 
 
@@ -16843,7 +16798,7 @@ class _RemoteFiles(NamedTuple):
         if not re.fullmatch(SHA, row.commit):
             fault = f"the commit of {project}, {row.commit!r}, is not a full SHA"
             raise _bad_line_error(where, row.line_number, fault)
-        if not REPOSITORY_URL.fullmatch(row.origin):
+        if not re.fullmatch(REPOSITORY_URL, row.origin):
             fault = f"the origin of {project}, {row.origin!r}, is not a repository URL"
             raise _bad_line_error(where, row.line_number, fault)
         return row
@@ -16891,7 +16846,7 @@ class _Remotes:
     def resolve(self, url: str, ref: str) -> str:
         if re.fullmatch(SHA, ref):
             return ref.lower()
-        if _PULL_REQUEST_REF.fullmatch(ref):  # there are too many to list them all
+        if re.fullmatch(_PULL_REQUEST_REF, ref):  # there are too many to list them all
             refs = self._once(url, ref, lambda git: git.remote_refs(url, "origin", ref))
         else:
             refs = self.refs(url)
@@ -16937,7 +16892,7 @@ class _Remotes:
 _THEROCK = f"{GITHUB}ROCm/TheRock"
 _WINDOWS_TRITON = f"{GITHUB}triton-lang/triton-windows"
 _WINDOWS_TRITON_PIN_FILE = "external-builds/pytorch/ci_commit_pins/triton-windows.txt"
-_LOGIN_OR_QUERY = re.compile(r"(?<=://)(?!git@)\S*@|[?#].*")
+_LOGIN_OR_QUERY = r"(?<=://)(?!git@)\S*@|[?#].*"
 
 
 class _ManifestOptions(NamedTuple):
@@ -17027,10 +16982,10 @@ def _pin_therock(git: Git, options: _ManifestOptions) -> PinnedSource:
         return answer or fallback
 
     if options.therock_repo:
-        repository = _LOGIN_OR_QUERY.sub("", options.therock_repo)
+        repository = re.sub(_LOGIN_OR_QUERY, "", options.therock_repo)
     else:
         origin = from_checkout("repo", ["config", "--get", "remote.origin.url"], _THEROCK)
-        repository = _LOGIN_OR_QUERY.sub("", origin).removesuffix(".git")
+        repository = re.sub(_LOGIN_OR_QUERY, "", origin).removesuffix(".git")
     records_checkout = not (options.therock_repo and options.therock_commit and options.therock_branch)
     root = git.ask("rev-parse", "--show-toplevel")
     if records_checkout and root and not _is_therock(git, Path(root)):
@@ -17179,8 +17134,8 @@ def _write_manifests(shared: Options, **flags: Any) -> None:
 
 # ---- The command line ----------------------------------------------------------------
 
-_INVALID_CHOICE = re.compile(r"(?P<message>.*invalid choice: '(?P<word>.*)') \(choose from (?P<choices>.*)\)")
-_UNKNOWN_FLAG = re.compile(r"unrecognized arguments: .*?(?P<flag>--[\w-]+)")
+_INVALID_CHOICE = r"(?P<message>.*invalid choice: '(?P<word>.*)') \(choose from (?P<choices>.*)\)"
+_UNKNOWN_FLAG = r"unrecognized arguments: .*?(?P<flag>--[\w-]+)"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -17216,11 +17171,11 @@ class _Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         hint = ""
-        if invalid := _INVALID_CHOICE.search(message):
+        if invalid := re.search(_INVALID_CHOICE, message):
             choices = re.findall(r"[\w-]+", invalid["choices"])
             hint = did_you_mean(invalid["word"], choices) or f"Choose from: {listed(choices, 20)}. "
             message = invalid["message"]
-        elif unknown := _UNKNOWN_FLAG.search(message):
+        elif unknown := re.search(_UNKNOWN_FLAG, message):
             hint = self._hint_for_flag(unknown["flag"])
         raise UsageError(message, f"{hint}See `{self.prog} --help`.")
 
