@@ -45,7 +45,6 @@ if (python_found := sys.version_info[:3]) < (3, 10):  # nightly.py needs Python 
     )
 
 import argparse
-import contextlib
 import errno
 import gc
 import hashlib
@@ -64,22 +63,36 @@ import subprocess
 import tempfile
 import threading
 import time
-import typing
 import zlib
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from datetime import date, datetime, timedelta, timezone
 from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Annotated, Any, Generic, Literal, NamedTuple, NoReturn, Protocol, TypeVar
+from types import ModuleType, UnionType
+from typing import (
+    IO,
+    TYPE_CHECKING,
+    Annotated,
+    Any,
+    Generic,
+    Literal,
+    NamedTuple,
+    NoReturn,
+    Protocol,
+    TypeVar,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
 if TYPE_CHECKING:
     from email.message import Message
     from http.client import HTTPResponse
     from ssl import SSLContext
-    from types import ModuleType
     from urllib.request import BaseHandler, OpenerDirector
     from zipfile import ZipInfo
 
@@ -165,7 +178,7 @@ class UncommittedWork(Error):
     kind = "uncommitted-work"
 
 
-@contextlib.contextmanager
+@contextmanager
 def explaining_os_errors(cause: str, remedy: str) -> Iterator[None]:
     """Turn an OSError into an Error whose cause ends in the system's reason."""
     try:
@@ -250,6 +263,16 @@ def without_keys(mapping: Mapping[str, T], keys: Collection[str]) -> dict[str, T
     return {key: value for key, value in mapping.items() if key not in keys}
 
 
+@cache
+def verbose_pattern(text: str) -> re.Pattern[str]:
+    return re.compile(text, re.VERBOSE)
+
+
+def matching(pattern: str, texts: Iterable[str]) -> list[str]:
+    """Return the texts that a verbose regular expression matches in full."""
+    return list(filter(verbose_pattern(pattern).fullmatch, texts))
+
+
 def short_hash(text: str) -> str:
     return hashlib.sha256(os.fsencode(text)).hexdigest()[:10]
 
@@ -293,10 +316,7 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """Return a sentence that suggests the closest choice, to start a remedy with, or "" if none is close."""
     import difflib
 
-    close = difflib.get_close_matches(word, list(choices), n=1)
-    if not close:
-        return ""
-    return f"Did you mean {close[0]}? "
+    return "".join(f"Did you mean {close}? " for close in difflib.get_close_matches(word, list(choices), n=1))
 
 
 # ---- Environment variables -----------------------------------------------------------
@@ -352,8 +372,6 @@ def bundled_pip() -> str | None:
 
 
 def _is_importable(name: str) -> bool:
-    if name in sys.modules:
-        return True
     spec = importlib.util.find_spec(name)
     # Without an origin, it is only a folder of that name.
     return spec is not None and spec.origin is not None
@@ -374,7 +392,7 @@ def import_or_borrow(name: str) -> ModuleType:
     return importlib.import_module(name)
 
 
-@contextlib.contextmanager
+@contextmanager
 def borrowing_from_pip() -> Iterator[None]:
     """Make `packaging` importable, and afterwards take away all that was borrowed."""
     path_before = list(sys.path)
@@ -495,7 +513,7 @@ else:
         return f"{base}/{relative}"
 
     def kill_group(process: subprocess.Popen[bytes]) -> None:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
+        with suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)
 
     def user_id() -> int | None:
@@ -547,6 +565,13 @@ def lstat(path: str | Path) -> os.stat_result | None:
         return None
 
 
+def modified_at(path: Path) -> int:
+    """Return a file's time in nanoseconds, or 0 if there is no such file."""
+    if status := lstat(path):
+        return status.st_mtime_ns
+    return 0
+
+
 def is_real_folder(path: str | Path) -> bool:
     return os.path.isdir(path) and not os.path.islink(path)
 
@@ -594,13 +619,17 @@ def sha256_of(path: str | Path) -> hashlib._Hash:
     return hasher
 
 
+def first_bytes(path: str | Path) -> bytes:
+    """Return the start of a file, which tells its kind. Anything but a file reads like an empty one."""
+    if not os.path.isfile(path):
+        return b""
+    with open(path, "rb", buffering=0) as file:
+        return file.read(1024)
+
+
 def starts_with_zeros(path: str | Path) -> bool:
     """Return whether a file starts with zeros, as it does if a power cut has lost its content."""
-    if not os.path.isfile(path):
-        return False
-    with open(path, "rb", buffering=0) as file:
-        start = file.read(512)
-    return bool(start) and not any(start)
+    return set(first_bytes(path)[:512]) == {0}
 
 
 def require_size(what: object, size: int, limit: int) -> None:
@@ -619,6 +648,13 @@ def read_text(path: Path) -> str:
         return read_existing_text(path)
     except NO_SUCH_FILE:
         return ""
+
+
+def read_bytes(path: Path) -> bytes:
+    """Return a file's content. Anything but a file reads like an empty one."""
+    if not path.is_file():
+        return b""
+    return path.read_bytes()
 
 
 def write_atomically(path: Path, text: str) -> None:
@@ -694,7 +730,7 @@ def stop_sharing(path: str, staging: str) -> None:
         return
     text = content_if_text(path)
     if text is None:
-        with contextlib.suppress(PermissionError):
+        with suppress(PermissionError):
             make_read_only(path)
     else:
         write_new_file(staging, [text], status.st_mode)
@@ -705,7 +741,7 @@ def stop_sharing(path: str, staging: str) -> None:
 def remove(path: str | Path) -> None:
     """Delete a file, a link or a folder. What is in use, on Windows, stays for a later sweep."""
     if not is_real_folder(path):
-        with contextlib.suppress(*NO_SUCH_FILE, PermissionError):
+        with suppress(*NO_SUCH_FILE, PermissionError):
             os.unlink(path)
         return
     folder = Path(join(Path(path), ""))
@@ -717,14 +753,14 @@ def remove(path: str | Path) -> None:
 
 
 def _make_writable(path: str) -> None:
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         mode = os.lstat(path).st_mode
         if stat.S_ISREG(mode) and not mode & stat.S_IWRITE:
             os.chmod(path, stat.S_IWRITE)
 
 
 def remove_if_empty(folder: str | Path) -> None:
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         os.rmdir(folder)
 
 
@@ -740,7 +776,7 @@ def remove_bytecode(base: Path, paths: Iterable[str]) -> None:
             module = name_of(path).removesuffix(".py")
             modules.setdefault(folder, set()).add(module)
     for folder, stale in modules.items():
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             for name in os.listdir(join(base, folder)):
                 if name.partition(".")[0] in stale:
                     os.unlink(join(base, f"{folder}/{name}"))
@@ -780,33 +816,21 @@ def require_space(folder: Path, size: int, purpose: str) -> None:
 class FolderScan:
     """Looks at the files below a folder, and never through a symlink. It remembers the folders it has seen."""
 
-    class Folder(NamedTuple):
-        is_folder: bool
-        blocked_by: str | None = None  # the file or symlink that stands at or above its path
-
     def __init__(self, root: Path) -> None:
         self.root = root
         self._root_text = str(root)  # which is quicker to join
-        self._folders = {"": FolderScan.Folder(is_folder=True)}
+        self.is_folder = cache(self._is_folder)
+        self.blocker_of = cache(self._blocker_of)
 
-    def folder(self, path: str) -> FolderScan.Folder:
-        if path not in self._folders:
-            self._folders[path] = self._look_at_folder(path)
-        return self._folders[path]
+    def _is_folder(self, path: str) -> bool:
+        return not path or (self.is_folder(parent_of(path)) and is_real_folder(join(self.root, path)))
 
-    def _look_at_folder(self, path: str) -> FolderScan.Folder:
-        parent = self.folder(parent_of(path))
-        if not parent.is_folder:
-            return parent
-        status = lstat(join(self.root, path))
-        if status is None:
-            return FolderScan.Folder(is_folder=False)
-        if stat.S_ISDIR(status.st_mode):
-            return FolderScan.Folder(is_folder=True)
-        return FolderScan.Folder(is_folder=False, blocked_by=path)
+    def _blocker_of(self, folder: str) -> str | None:
+        """Return the file or symlink that stands at or above a folder's path."""
+        return first(filter(self.has_file, folders_of([f"{folder}/"])))
 
     def status(self, path: str) -> os.stat_result | None:
-        if not self.folder(parent_of(path)).is_folder:
+        if not self.is_folder(parent_of(path)):
             return None
         return lstat(join(self._root_text, path))
 
@@ -817,12 +841,11 @@ class FolderScan:
 
     def occupants(self, path: str) -> list[str]:
         """Return the files that are in the way of a new one: at, above or below its path."""
-        if blocker := self.folder(parent_of(path)).blocked_by:
+        if blocker := self.blocker_of(parent_of(path)):
             return [blocker]
-        status = self.status(path)
-        if status is None:
+        if not self.status(path):
             return []
-        if stat.S_ISDIR(status.st_mode):
+        if self.is_folder(path):
             return list(walk(self.root, path))
         return [path]
 
@@ -836,50 +859,35 @@ class FolderScan:
 _MASK = "****"
 
 # In each pattern, `keep` stays and the rest of the match is masked.
-_PASSWORD_WITH_RAW_SLASH = re.compile(
-    r"""
+_PASSWORD_WITH_RAW_SLASH = r"""(?x)
     (?P<keep> :// [^\s/:@\[]* : )    # the user's name
     (?! \d+ (?: [/?\#\s] | $ ) )     # not a host's port
     \S{1,2048} (?=@)
-    """,
-    re.VERBOSE,
-)
-_URL_LOGIN = re.compile(
-    r"""
+"""
+_URL_LOGIN = r"""(?x)
     (?P<keep> :// )
     (?! git@ [^@\s/]* (?: [/\s] | $ ) )    # ssh's usual user is no secret
     [^\s/]* (?=@)                          # the user's name goes too, as it may be a token
-    """,
-    re.VERBOSE,
-)
-_QUERY_VALUE = re.compile(
-    r"""
+"""
+_QUERY_VALUE = r"""(?x)
     (?<=\S) (?P<keep> [?&] [\w.%~;\[\]-]{1,128} = )
     [^\s&"<>]*
     [^\s&"<>':,.)]    # the punctuation of the sentence around it stays
-    """,
-    re.VERBOSE,
-)
-_AUTHORIZATION_HEADER = re.compile(
-    r"""
+"""
+_AUTHORIZATION_HEADER = r"""(?x)
     (?P<keep> (?i: authorization ) ["']? \s{0,8} [:=,] \s{0,8} )
     (?= ["']? (
         (?i: basic | bearer | digest | token | negotiate ) \ (?! [a-z]+ (\s|$) )    # a scheme, but no plain word
         | (?= \S* \d ) \S{16}                                                      # or a bare token
     ) )
     [^\r\n]+
-    """,
-    re.VERBOSE,
-)
-_LOGIN_IN_ARGUMENT = re.compile(
-    r"""
+"""
+_LOGIN_IN_ARGUMENT = r"""(?xs)
     ^ (?P<keep> .*?:// | -[\w-]+= | )    # a scheme, a flag, or nothing
     [^/:=]* :                            # the user's name
     (?! [/\\] | \d+/ )                   # not a drive's letter, a scheme or a port
     .* (?=@)
-    """,
-    re.VERBOSE | re.DOTALL,
-)
+"""
 _GIVEN_LOGIN = r"://(?P<user>[^/:@\s]*)(:(?P<password>\S*))?@"
 _SECRET_VARIABLE = r"(?i)TOKEN|PASSW|SECRET|CREDENTIAL|_KEY$"
 _SECRET_PARAMETER = r"(?i)[?&][\w-]{0,64}(token|key|secret|sig|signature)=(?P<value>[^\s&#]+)"
@@ -922,8 +930,8 @@ def _mask_words(words: Iterable[str], text: str) -> str:
     return text
 
 
-def _mask(pattern: re.Pattern[str], text: str) -> str:
-    return pattern.sub(rf"\g<keep>{_MASK}", text)
+def _mask(pattern: str, text: str) -> str:
+    return re.sub(pattern, rf"\g<keep>{_MASK}", text)
 
 
 def redact(text: str) -> str:
@@ -964,13 +972,10 @@ _CONTROL_CODE = r"""(?x)
 
 _LOGS_KEPT = 1000
 TIME_IN_NAMES = "%Y-%m-%d_%Hh%Mm%Ss"
-_LOG_FOLDER_NAME = re.compile(
-    r"""
+_LOG_FOLDER_NAME = r"""(?x)
     \d{4}-\d\d-\d\d _ \d\dh\d\dm\d\ds                 # the time
     _ [0-9a-f]{8} (-[0-9a-f]{4}){3} -[0-9a-f]{12}     # a UUID
-    """,
-    re.VERBOSE,
-)
+"""
 
 
 def is_terminal(stream: IO[str] | None) -> bool:
@@ -988,7 +993,7 @@ class _Console:
     def __init__(self) -> None:
         self.is_live = is_terminal(sys.stderr) and os.environ.get("TERM") != "dumb"
         self.progress_shown_at = 0.0
-        self._progress_width = 0
+        self._progress = ""
         self._mutex = threading.RLock()
 
     @cached_property
@@ -1005,26 +1010,23 @@ class _Console:
             return text
         return f"\x1b[{colour}m{text}\x1b[0m"
 
+    def _print(self, text: str) -> None:
+        with self._mutex, suppress(OSError):
+            if self._progress:
+                text = f"\r{' ' * len(self._progress)}\r{text}"
+            self._progress = ""
+            print(text, end="", file=sys.stderr, flush=True)
+
     def write(self, line: str) -> None:
-        with self._mutex, contextlib.suppress(OSError):
-            self.clear_progress()
-            print(line, file=sys.stderr, flush=True)
+        self._print(f"{line}\n")
 
     def show_progress(self, text: str) -> None:
         """Draw the line that the next message replaces."""
         text = text[: shutil.get_terminal_size().columns - 1]
-        with self._mutex, contextlib.suppress(OSError):
-            padded = text.ljust(self._progress_width)
-            print(f"\r{padded}", end="", file=sys.stderr, flush=True)
-            self._progress_width = len(text)
-            self.progress_shown_at = time.monotonic()
-
-    def clear_progress(self) -> None:
-        with self._mutex, contextlib.suppress(OSError):
-            if self._progress_width:
-                blank = " " * self._progress_width
-                print(f"\r{blank}\r", end="", file=sys.stderr, flush=True)
-                self._progress_width = 0
+        with self._mutex:
+            self._print(text)
+            self._progress = text
+        self.progress_shown_at = time.monotonic()
 
 
 Row = tuple[str, str]  # of a table: a label and a text
@@ -1057,7 +1059,7 @@ class Log:
     def open(self, parent: Path, argv: Sequence[str], header: Iterable[str]) -> None:
         """Start the log folder, with all that was recorded so far, and delete the oldest ones."""
         make_ignored_folder(parent)
-        older = sorted(filter(_LOG_FOLDER_NAME.fullmatch, os.listdir(parent)))
+        older = sorted(matching(_LOG_FOLDER_NAME, os.listdir(parent)))
         # The uuid module is slow to import.
         uuid = "-".join(os.urandom(size).hex() for size in (4, 2, 2, 2, 6))
         folder = parent / f"{time.strftime(TIME_IN_NAMES)}_{uuid}"
@@ -1075,13 +1077,13 @@ class Log:
     def attach(self, name: str, text: str) -> None:
         """Put another file in the log folder."""
         if self.folder:
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 path = self.folder / name
                 path.write_text(self._for_file(text), encoding="utf-8", errors="backslashreplace")
 
     def close(self) -> None:
-        self.console.clear_progress()
-        with self._mutex, contextlib.suppress(OSError):
+        self.console.show_progress("")
+        with self._mutex, suppress(OSError):
             if file := self._file:
                 self._file = None
                 file.close()
@@ -1090,7 +1092,7 @@ class Log:
         now = datetime.now().time().isoformat("milliseconds")
         line = f"{now} {self._for_file(text)}\n"
         # A full disk must not stop a rollback.
-        with self._mutex, contextlib.suppress(OSError):
+        with self._mutex, suppress(OSError):
             if self._file:
                 self._file.write(line)
             else:
@@ -1132,7 +1134,7 @@ class Log:
     def result(self, text: str) -> None:
         """Print a line on standard output."""
         self._record(text)
-        self.console.clear_progress()
+        self.console.show_progress("")
         # Results hold no secret by value, and a password may be spelled like a part of a path.
         print(redact(re.sub(_CONTROL_CODE, "", text)), flush=True)
 
@@ -1144,7 +1146,7 @@ class Log:
         """Print a value that holds no secret: redacting the text could break its syntax."""
         print(json.dumps(value, indent=2), flush=True)
 
-    @contextlib.contextmanager
+    @contextmanager
     def step(self, verb: str, text: str) -> Iterator[None]:
         """Announce and time a step. Under GitHub Actions, its output folds."""
         folds = self.on_github and not self.is_quiet
@@ -1159,7 +1161,7 @@ class Log:
             if folds:
                 self.console.write("::endgroup::")
 
-    @contextlib.contextmanager
+    @contextmanager
     def step_if_slow(self, verb: str, text: str) -> Iterator[None]:
         """Announce a step only once it has taken a second. This is for steps that are usually over at once."""
         timer = threading.Timer(1, self.say, (verb, text))
@@ -1170,7 +1172,7 @@ class Log:
         finally:
             timer.cancel()
 
-    @contextlib.contextmanager
+    @contextmanager
     def quietly(self) -> Iterator[None]:
         """Keep the steps off the console, unless the user asked for everything."""
         before = self.is_quiet
@@ -1286,24 +1288,19 @@ class Task(Generic[T]):
         return self._value
 
 
-class Lock:
-    """A lock between processes. The system releases it when its holder dies."""
+class Lock(io.FileIO):
+    """A lock between processes. It ends when its file is closed, here and in every child that has inherited it."""
 
     def __init__(self, path: Path) -> None:
         make_parent(path)
-        self._file = path.open("ab")
-
-    @property
-    def descriptor(self) -> int:
-        """The lock's file descriptor. A child that inherits it holds the lock too."""
-        return self._file.fileno()
+        super().__init__(path, "ab")
 
     def try_acquire(self) -> bool:
         try:
-            return try_lock(self.descriptor)
+            return try_lock(self.fileno())
         except OSError as error:
             raise Error(
-                f"the file system of {self._file.name} has no locks (flock: {error.strerror})",
+                f"the file system of {self.name} has no locks (flock: {error.strerror})",
                 "Keep the checkout and NIGHTLY_CACHE_DIR on one that has, or mount it with locking turned on.",
             ) from None
 
@@ -1312,7 +1309,7 @@ class Lock:
         if self.try_acquire():
             return self
         if not wait:
-            self.release()
+            self.close()
             raise InUse(f"another run is using {subject}")
         log.say("Waiting", f"for another run that is using {subject}")
         deadline = time.monotonic() + give_up_after
@@ -1320,17 +1317,8 @@ class Lock:
             time.sleep(0.05)
         return self
 
-    def release(self) -> None:
-        self._file.close()
 
-    def __enter__(self) -> Lock:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.release()
-
-
-@contextlib.contextmanager
+@contextmanager
 def on_signals(handler: Callable[[int, Any], Any]) -> Iterator[None]:
     """Handle Ctrl-C, SIGTERM and a closed terminal in this way for a while."""
     previous = {}
@@ -1359,13 +1347,13 @@ def raise_interrupt(number: int, frame: object) -> NoReturn:
     raise KeyboardInterrupt
 
 
-@contextlib.contextmanager
+@contextmanager
 def uninterrupted() -> Iterator[None]:
     """Keep Ctrl-C, SIGTERM and SIGHUP from stopping us or our children for a while.
 
     A terminal sends Ctrl-C to our children too. They inherit a blocked signal, but no handler.
     """
-    with on_signals(ignore_signal), contextlib.ExitStack() as stack:
+    with on_signals(ignore_signal), ExitStack() as stack:
         if sys.platform != "win32":
             blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
             stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, blocked)
@@ -1373,7 +1361,7 @@ def uninterrupted() -> Iterator[None]:
 
 
 # Exit 130 says that all was undone. So a change that stands enters `uninterrupted` here, for the rest of the run.
-point_of_no_return = contextlib.ExitStack()
+point_of_no_return = ExitStack()
 
 
 # ---- Child processes -----------------------------------------------------------------
@@ -1434,9 +1422,9 @@ def run_child(
     environment = {**os.environ, **dict.fromkeys(_HOOK_VARIABLES), **(env or {})}
     descriptors = []
     if HOST is not WINDOWS:
-        descriptors = [lock.descriptor for lock in inherit]
+        descriptors = list(map(Lock.fileno, inherit))
     # Through files: a pipe would keep us waiting for any daemon that the child leaves behind.
-    with contextlib.ExitStack() as stack:
+    with ExitStack() as stack:
         input_file, output_file, error_file = [stack.enter_context(tempfile.TemporaryFile()) for _ in range(3)]
         input_file.write(stdin)
         input_file.seek(0)
@@ -1574,7 +1562,7 @@ _NEVER_IN_A_WHEEL = r"""
     | .* \. (md|rst)
 """
 _OWN_GPU_PACKAGES = r"rocm | rocm-sdk-.* | amd-torch.* | pytorch-triton.* | triton-(rocm|xpu)"
-_GPU_PACKAGES = rf"{_OWN_GPU_PACKAGES} | triton | nvidia-.* | cuda-.* | .*-cu[0-9]+"
+GPU_PACKAGES = rf"{_OWN_GPU_PACKAGES} | triton | nvidia-.* | cuda-.* | .*-cu[0-9]+"
 # Builds that are published under another name than an editable install of their source has.
 SOURCE_NAMES = dict.fromkeys(
     ["triton-rocm", "triton-xpu", "pytorch-triton", "pytorch-triton-rocm", "pytorch-triton-xpu"], "triton"
@@ -1586,21 +1574,8 @@ _IMPORTABLE_MEMBERS = r"""
 """
 
 
-@cache
-def _verbose_pattern(text: str) -> re.Pattern[str]:
-    return re.compile(text, re.VERBOSE)
-
-
-def _matches(pattern: str, text: str) -> bool:
-    return _verbose_pattern(pattern).fullmatch(text) is not None
-
-
-def matching(pattern: str, texts: Iterable[str]) -> list[str]:
-    return list(filter(_verbose_pattern(pattern).fullmatch, texts))
-
-
-def is_gpu_package(distribution: str) -> bool:
-    return _matches(_GPU_PACKAGES, distribution)
+def matches(pattern: str, text: str) -> bool:
+    return verbose_pattern(pattern).fullmatch(text) is not None
 
 
 class _RequiredFile(NamedTuple):
@@ -1629,19 +1604,6 @@ class _Generator(NamedTuple):
     command: str
 
 
-class _ToolFiles(NamedTuple):
-    """Where a checkout says which tools its contributors need."""
-
-    pyproject: str = "pyproject.toml"  # its dependency group `dev`
-    requirements: str = "requirements.txt"  # if it has no such group
-    # These only give versions, to tools that are wanted anyway. The first to name a tool counts.
-    pin_lists: Sequence[str] = (".ci/docker/requirements-ci.txt", ".ci/requirements-ci.txt")
-    linter_config: str = ".lintrunner.toml"  # and the inline metadata of the scripts that it runs
-    linter_downloads: str = "tools/linter/adapters/s3_init_config.json"
-    test_runner: str = "test/run_test.py"
-    test_plugins: Sequence[str] = ("pytest-xdist", "pytest-rerunfailures", "pytest-flakefinder")
-
-
 class _SourceKind(NamedTuple):
     """Sources that `build` compiles alike."""
 
@@ -1659,9 +1621,6 @@ class CodeGenerator(NamedTuple):
     table: str  # the input without which it cannot run
     module: str  # to run at the root
     flags: Sequence[str]  # each is given only if the module's source knows it
-
-    def reads(self, path: str) -> bool:
-        return _matches(self.inputs, path)
 
 
 class Recipe(NamedTuple):
@@ -1691,13 +1650,13 @@ class Recipe(NamedTuple):
     submodules: Mapping[str, str]  # each with a pattern for its headers
 
     def kind_of(self, text: str) -> _SourceKind:
-        return first(kind for kind in self.kinds if _matches(kind.pattern, text)) or _SourceKind(".*")
+        return first(kind for kind in self.kinds if matches(kind.pattern, text)) or _SourceKind(".*")
 
     def refusal_of(self, path: str) -> str | None:
-        return first(reason for pattern, reason in self.refusals.items() if _matches(pattern, path))
+        return first(reason for pattern, reason in self.refusals.items() if matches(pattern, path))
 
     def is_generators_input(self, path: str) -> bool:
-        return any(generator.reads(path) for generator in self.generators)
+        return any(matches(generator.inputs, path) for generator in self.generators)
 
     def cause_of_many(self, changed: Iterable[str]) -> str:
         if matching(self.operator_list, changed):
@@ -1706,10 +1665,10 @@ class Recipe(NamedTuple):
 
     def source_of(self, header: str) -> str | None:
         """Return how to get a header that is missing."""
-        if name := first(name for name, pattern in self.submodules.items() if _matches(pattern, header)):
+        if name := first(name for name, pattern in self.submodules.items() if matches(pattern, header)):
             command = f"git submodule update --init --recursive --depth=1 third_party/{name}"
             return f"{header} is in a submodule: run `{command}`."
-        return first(remedy for pattern, remedy in self.header_sources.items() if _matches(pattern, header))
+        return first(remedy for pattern, remedy in self.header_sources.items() if matches(pattern, header))
 
 
 class Project(NamedTuple):
@@ -1737,7 +1696,7 @@ class Project(NamedTuple):
     version_file: str | None = None  # where an editable install reads its version
     by_products: Sequence[str] = ("__pycache__/",)  # which its .gitignore may miss
     dev_tools: Sequence[str] = _DEV_TOOLS
-    tool_files: _ToolFiles | None = _ToolFiles()
+    pins_its_tools: bool = True  # in files that are laid out like PyTorch's
     live_folders: Sequence[_LiveFolder] = ()
     headers: _Headers | None = None
     stub_generators: Sequence[_Generator] = ()  # the first whose pattern matches counts
@@ -1749,7 +1708,7 @@ class Project(NamedTuple):
 
     def includes(self, distribution: str) -> bool:
         """Return whether that distribution is one of the project's own."""
-        return _matches(self.split_into or re.escape(self.name), distribution)
+        return matches(self.split_into or re.escape(self.name), distribution)
 
     @property
     def version_module(self) -> str:
@@ -1759,14 +1718,10 @@ class Project(NamedTuple):
         """Return whether the choice of a build settles that distribution's version."""
         return self.includes(distribution) or distribution in (self.built_against, *self.companions)
 
-    def has_own_requirement(self, distribution: str) -> bool:
-        """Return whether only the build's index may supply that distribution."""
-        return _matches(self.own_requirements, distribution)
-
     def is_native(self, path: str) -> bool:
         if self.native_sources is None:
             return False
-        return _matches(self.native_sources, path) and not _matches(_NEVER_IN_A_WHEEL, path)
+        return matches(self.native_sources, path) and not matches(_NEVER_IN_A_WHEEL, path)
 
     def may_be_compiled_into(self, family: str, path: str) -> bool:
         """Return whether the libraries of that kind of build may depend on a native source."""
@@ -1783,7 +1738,7 @@ class Project(NamedTuple):
 
     def destination_of(self, member: str) -> str | None:
         """Return where a wheel's member lands in the tree, or None if it is not placed."""
-        match = _verbose_pattern(self.members).fullmatch(member)
+        match = verbose_pattern(self.members).fullmatch(member)
         if not match:
             return None
         return self.source + match["path"]
@@ -1797,7 +1752,7 @@ class Project(NamedTuple):
         """Return the commands that bring the stubs up to date with those sources."""
         commands = []
         for path in changed:
-            if generator := first(one for one in self.stub_generators if _matches(one.sources, path)):
+            if generator := first(one for one in self.stub_generators if matches(one.sources, path)):
                 commands.append(generator.command)
         return unique(commands)
 
@@ -2118,7 +2073,7 @@ PROJECTS = (
         version_file="VERSION.EDITABLE",
         by_products=("__pycache__/", "/python/CuTeDSL/*.egg-info/"),
         dev_tools=("pytest",),
-        tool_files=None,
+        pins_its_tools=False,
         library_folders=(),
     ),
 )
@@ -2424,33 +2379,26 @@ class Metadata:
                 found.append(requirement)
         return found
 
-    def rewritten(self, replacements: Mapping[str, Sequence[str]]) -> str:
+    def rewritten(self, replacements: Mapping[str, list[str]]) -> str:
         """Return the file's text, with other values for some headers."""
-        changed = {name: values for name, values in replacements.items() if list(values) != self.values(name)}
-        replaced = {name.lower(): values for name, values in changed.items()}
+        waiting = {name.lower(): values for name, values in replacements.items() if values != self.values(name)}
         lines = []
         for name, value in self._message.items():
-            if name.lower() in replaced:
-                lines += [f"{name}: {new}" for new in replaced[name.lower()]]
-                replaced[name.lower()] = ()
-            else:
-                lines.append(f"{name}: {value}")
-        for name in changed:
-            lines += [f"{name}: {new}" for new in replaced[name.lower()]]
+            lines += [f"{name}: {new}" for new in waiting.get(name.lower(), [value])]
+            if name.lower() in waiting:
+                waiting[name.lower()] = []
+        lines += [f"{name}: {new}" for name in replacements for new in waiting.get(name.lower(), ())]
         return "\n".join(lines) + f"\n\n{self._message.get_payload()}{self._description}"
 
 
 def version_file_value(text: str, name: str) -> str | None:
     """Return the string that a `version.py` assigns to a name. The file is matched, never run."""
-    assignment = rf"""
+    assignment = rf"""(?xm)
         ^ [ \t]* {name} [ \t]*
         ( : [^=\n]* )?    # a type annotation
         = [ \t]* (?P<quote> ['"] ) (?P<value> [^'"\n]* ) (?P=quote)
     """
-    match = re.search(assignment, text, re.VERBOSE | re.MULTILINE)
-    if not match:
-        return None
-    return match["value"].strip()
+    return first(match["value"].strip() for match in re.finditer(assignment, text))
 
 
 # ======================================================================================
@@ -2461,7 +2409,8 @@ def version_file_value(text: str, name: str) -> str | None:
 
 # A record is stored as a JSON object, and is checked against its annotations as it is read.
 # A field's key is its name, or the string in `Annotated`. A missing key stands for the
-# field's default. Unknown keys are ignored, so later releases can add some.
+# field's default. In a union of records, the field `kind` tells which it is.
+# Unknown keys are ignored, so later releases can add some.
 
 Json = dict[str, Any]
 
@@ -2481,15 +2430,6 @@ def checked(value: object, kind: type[T]) -> T:
     return value
 
 
-_ROW_RECORDS: set[type] = set()
-
-
-def stored_as_row(record: type[T]) -> type[T]:
-    """Have a record stored as a list of its values."""
-    _ROW_RECORDS.add(record)
-    return record
-
-
 class _StoredField(NamedTuple):
     name: str
     key: str
@@ -2499,21 +2439,21 @@ class _StoredField(NamedTuple):
 @cache
 def _stored_fields(record: type) -> list[_StoredField]:
     fields = []
-    for name, kind in typing.get_type_hints(record, globals(), include_extras=True).items():
+    for name, kind in get_type_hints(record, globals(), include_extras=True).items():
         key = name
-        if typing.get_origin(kind) is Annotated:
-            kind, key = typing.get_args(kind)
+        if get_origin(kind) is Annotated:
+            kind, key = get_args(kind)
         fields.append(_StoredField(name, key, kind))
     return fields
 
 
 @cache
-def _is_row_of_numbers(record: type) -> bool:
-    """Return whether a record is stored as a row of numbers.
+def _is_row_of_numbers(record: Any) -> bool:
+    """Return whether a record has only numbers.
 
-    Tens of thousands of those are stored, so their values are neither converted nor checked.
+    Tens of thousands of those are stored, each as a list whose values are neither converted nor checked.
     """
-    return record in _ROW_RECORDS and all(field.kind in (int, bool) for field in _stored_fields(record))
+    return hasattr(record, "_fields") and {field.kind for field in _stored_fields(record)} in ({int}, {int, bool})
 
 
 def encode(value: Any) -> Any:
@@ -2523,50 +2463,49 @@ def encode(value: Any) -> Any:
         return {key: encode(item) for key, item in value.items()}
     if not isinstance(value, tuple | list) or _is_row_of_numbers(record):
         return value
-    if record in (tuple, list):
-        return [encode(item) for item in value]
-    values = {field.key: encode(getattr(value, field.name)) for field in _stored_fields(record)}
-    if record in _ROW_RECORDS:
-        return list(values.values())
-    return values
+    if record in (tuple, list, Head):
+        return list(map(encode, value))
+    return {field.key: encode(getattr(value, field.name)) for field in _stored_fields(record)}
 
 
 def decode(value: Any, kind: Any) -> Any:
     """Return a JSON value as that type. Raise TypeError, ValueError or LookupError if it does not fit."""
-    origin = typing.get_origin(kind)
-    arguments = typing.get_args(kind)
+    origin = get_origin(kind)
+    arguments = get_args(kind)
     if type(None) in arguments:
         if value in (None, ""):
             return None
         return decode(value, arguments[0])
+    if isinstance(kind, UnionType):
+        records = {record._field_defaults["kind"]: record for record in arguments}
+        if checked(value["kind"], str) not in records:
+            raise Error(
+                f"an interrupted run left a step of the kind {value['kind']!r}, which this nightly.py cannot undo",
+                "Run the nightly.py that was interrupted, or update this one.",
+            )
+        return _decode_record(value, records[value["kind"]])
     if origin is Literal:
         return arguments[arguments.index(value)]
     if origin is tuple:
         return tuple(decode(item, arguments[0]) for item in checked(value, list))
+    if origin is Mapping and _is_row_of_numbers(record := arguments[1]):
+        return {key: record._make(row[: len(record._fields)]) for key, row in checked(value, dict).items()}
     if origin is Mapping:
-        return _decode_mapping(checked(value, dict), arguments[1])
+        return {key: decode(item, arguments[1]) for key, item in checked(value, dict).items()}
     if issubclass(kind, tuple):
         return _decode_record(value, kind)
     return checked(value, kind)
 
 
-def _decode_mapping(values: Json, kind: Any) -> dict[str, Any]:
-    if _is_row_of_numbers(kind):
-        width = len(kind._fields)
-        return {key: kind._make(row[:width]) for key, row in values.items()}
-    return {key: decode(value, kind) for key, value in values.items()}
-
-
 def _decode_record(value: Any, record: Any) -> Any:
-    if record in _ROW_RECORDS:
-        row = checked(value, list)[: len(record._fields)]
-        value = dict(zip(record._fields, row, strict=True))
+    if record is Head:
+        value = dict(zip(record._fields, checked(value, list), strict=False))
     values = checked(value, dict)
     fields = {}
     for field in _stored_fields(record):
         if field.key in values:
             fields[field.name] = decode(values[field.key], field.kind)
-        elif type(None) in typing.get_args(field.kind):
+        elif type(None) in get_args(field.kind):
             fields[field.name] = None
     decoded = record(**fields)
     if hasattr(decoded, "check"):
@@ -2582,10 +2521,6 @@ class Format(Generic[T]):
         self.version = version
         self.record = record
 
-    def decode(self, content: Json) -> T:
-        value: T = decode(content, self.record)
-        return value
-
     def dump(self, value: T) -> str:
         return json.dumps({"format": self.version, **encode(value)})
 
@@ -2598,7 +2533,8 @@ class Format(Generic[T]):
             content = json.loads(read_existing_text(path))
             if checked(content["format"], int) > self.version:
                 raise NewerFormat(path)
-            return self.decode(content)
+            value: T = decode(content, self.record)
+            return value
         except NO_SUCH_FILE:
             return None
         except (LookupError, TypeError, ValueError):
@@ -2725,6 +2661,12 @@ class Build(NamedTuple):
         return [*self.wheels, *self.companions]
 
     @property
+    def other_extras(self) -> list[str]:
+        """The packages that --with names, except the build's own wheels, whose extras are among the requirements."""
+        own_names = {wheel.name for wheel in self.all_wheels}
+        return [text for text in self.extras if required_name(text) not in own_names]
+
+    @property
     def family(self) -> str:
         return (Variant.parse(self.variant) or CPU).family
 
@@ -2770,7 +2712,6 @@ class Build(NamedTuple):
 SYMLINK_SIZE = -1
 
 
-@stored_as_row
 class Fingerprint(NamedTuple):
     """What tells one file's content from another's."""
 
@@ -2781,7 +2722,6 @@ class Fingerprint(NamedTuple):
 Fingerprints = Mapping[str, Fingerprint]  # by path
 
 
-@stored_as_row
 class PlacedFile(NamedTuple):
     """A file that we put in a tree. While it has this size and time, it need not be read.
 
@@ -2796,9 +2736,6 @@ class PlacedFile(NamedTuple):
     def fingerprint(self) -> Fingerprint:
         return Fingerprint(self.size, self.crc)
 
-    def has(self, fingerprint: Fingerprint) -> bool:
-        return self.crc == fingerprint.crc and self.size == fingerprint.size
-
     @property
     def is_symlink(self) -> bool:
         return self.size == SYMLINK_SIZE
@@ -2807,7 +2744,6 @@ class PlacedFile(NamedTuple):
 PlacedFiles = Mapping[str, PlacedFile]  # by path
 
 
-@stored_as_row
 class Head(NamedTuple):
     """Where git's HEAD is."""
 
@@ -2823,6 +2759,9 @@ class BranchMove(NamedTuple):
     new: str
 
 
+BranchMoves = Mapping[str, BranchMove]  # by the names of the branches
+
+
 class PastChange(NamedTuple):
     """What `rollback` needs to know of the last change."""
 
@@ -2833,7 +2772,7 @@ class PastChange(NamedTuple):
     replaced_packages: Annotated[str | None, "stash"]  # the folder in the venv that holds their files
     added_packages: Annotated[tuple[str, ...], "added"]
     by_hook: bool = False
-    branches: Mapping[str, BranchMove] = {}  # the lower ones of a stack
+    branches: BranchMoves = {}  # the lower ones of a stack
 
     def without_packages(self) -> PastChange:
         return self._replace(replaced_packages=None, added_packages=())
@@ -2849,12 +2788,6 @@ class Overlay(NamedTuple):
     debug: bool = False
     capabilities: tuple[str, ...] = ()  # those that its CPU kernels were compiled for
     node: str | None = None  # the machine that chose them
-
-    def if_among(self, placed: PlacedFiles) -> Overlay:
-        """Return this overlay if all its files are among the placed ones, and else an empty one."""
-        if all(path in placed and placed[path].has(fingerprint) for path, fingerprint in self.files.items()):
-            return self
-        return Overlay()
 
 
 class Receipt(NamedTuple):
@@ -3035,9 +2968,9 @@ CONSTRAINTS_FILE = "nightly-constraints.txt"  # in a venv, and named by its pip.
 
 _OUR_CONSTRAINT = rf"file:\S*/{re.escape(CONSTRAINTS_FILE)}"
 # In a section of the user's, our line has no spaces. That tells it from a section of our own.
-_OUR_SECTION = re.compile(rf"^\[install\]\r?\nconstraint = {_OUR_CONSTRAINT}\r?\n(?=\s*(\[|\Z))", re.MULTILINE)
-_OUR_LINE = re.compile(rf"^[ \t]*constraint ?= ?{_OUR_CONSTRAINT}\r?\n(?![ \t]+[^\s\[])", re.MULTILINE)
-_OUR_WORD = re.compile(rf" {_OUR_CONSTRAINT}")
+_OUR_SECTION = rf"(?m)^\[install\]\r?\nconstraint = {_OUR_CONSTRAINT}\r?\n(?=\s*(\[|\Z))"
+_OUR_LINE = rf"(?m)^[ \t]*constraint ?= ?{_OUR_CONSTRAINT}\r?\n(?![ \t]+[^\s\[])"
+_OUR_WORD = rf" {_OUR_CONSTRAINT}"
 _INSTALL_SECTION = r"""(?xm)
     ^ [\ufeff \t]* \[install\] .* \n
     ( (?! [ \t]* \[ ) .* \n )*
@@ -3051,7 +2984,7 @@ def without_our_constraint(config: str) -> str:
     if config and not config.endswith("\n"):
         return without_our_constraint(config + "\n")[:-1]
     for addition in (_OUR_SECTION, _OUR_LINE, _OUR_WORD):
-        config = addition.sub("", config)
+        config = re.sub(addition, "", config)
     return config
 
 
@@ -3108,10 +3041,8 @@ def _read_pip_config(path: Path) -> dict[str, dict[str, str]]:
     return {name: {canonical(key).lstrip("-"): value for key, value in parser[name].items()} for name in parser}
 
 
-class PipSettings(NamedTuple):
+class PipSettings(dict[str, str]):
     """What `pip install` is set to. Asking pip itself takes longer than a whole `pull` should."""
-
-    values: Mapping[str, str]
 
     @staticmethod
     def for_venv(venv: Path) -> PipSettings:
@@ -3129,22 +3060,19 @@ class PipSettings(NamedTuple):
         remember_logins_in(" ".join(values.values()))
         return PipSettings(values)
 
-    def get(self, key: str) -> str | None:
-        return self.values.get(key)
-
     def words(self, key: str) -> list[str]:
-        return self.values.get(key, "").split()
+        return self.get(key, "").split()
 
     def is_on(self, key: str) -> bool:
-        return self.values.get(key, "").lower() in ("1", "y", "yes", "t", "true", "on")
+        return self.get(key, "").lower() in ("1", "y", "yes", "t", "true", "on")
 
     @property
     def client_certificate(self) -> str | None:
-        return os.path.expanduser(self.get("client-cert") or "") or None
+        return os.path.expanduser(self.get("client-cert", "")) or None
 
     @property
     def main_index(self) -> str:
-        return as_url(self.get("index-url") or _DEFAULT_PIP_INDEX)
+        return as_url(self.get("index-url", _DEFAULT_PIP_INDEX))
 
     @property
     def all_indexes(self) -> list[str]:
@@ -3233,9 +3161,9 @@ def _tls_context(settings: PipSettings, checks_server: bool) -> SSLContext:
 
     context = ssl.create_default_context()
     if HOST is MACOS:
-        with contextlib.suppress(Error):
+        with suppress(Error):
             context = import_or_borrow("truststore").SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    with contextlib.suppress(Error, OSError):
+    with suppress(Error, OSError):
         context.load_verify_locations(import_or_borrow("certifi").where())
     if not checks_server:
         context.check_hostname = False
@@ -3336,7 +3264,7 @@ def _error_for_exception(url: str, error: Exception) -> HttpError:
     return failure
 
 
-@contextlib.contextmanager
+@contextmanager
 def network_errors(url: str) -> Iterator[None]:
     """Turn whatever the network raises into an HttpError."""
     from http.client import HTTPException
@@ -3552,7 +3480,7 @@ class Http:
     def has_access_to(self, index: str) -> bool:
         """Return whether the index's host has served us a page, trying the index's own if it has not yet."""
         if urlsplit(index).netloc not in self._hosts_read:
-            with contextlib.suppress(HttpError):
+            with suppress(HttpError):
                 self.page(folder_url(index))
         return urlsplit(index).netloc in self._hosts_read
 
@@ -3737,7 +3665,7 @@ class Mirror:
         if today() - last <= STALE_AFTER:
             return False
         # The whole mirror may be behind.
-        with contextlib.suppress(HttpError):
+        with suppress(HttpError):
             if cpu_wheels := self.wheels(CPU):
                 return last_date(cpu_wheels) - last > STALE_AFTER
         return True
@@ -3838,16 +3766,21 @@ class _RemoteFile(NamedTuple):
             size > _SMALLEST_TO_READ_AHEAD and self.remote_version.validator is not None and not is_file_url(self.url)
         )
 
-    def open_range(self, start: int, end: int | None = None) -> HTTPResponse:
-        wanted = f"bytes={start}-"
-        if end is not None:
-            wanted += str(end - 1)
-        return self.http.open(self.url, {"Range": wanted, "If-Range": self.remote_version.validator or ""})
-
-    def is_part_from(self, response: HTTPResponse, start: int) -> bool:
-        """Return whether a response holds this same file from that offset. Servers may ignore If-Range."""
+    def open_range(self, start: int, last: int | str = "") -> HTTPResponse | None:
+        """Request some bytes of this upload. Return None if the server has another, or serves no ranges."""
+        headers = {"Range": f"bytes={start}-{last}", "If-Range": self.remote_version.validator or ""}
+        try:
+            response = self.http.open(self.url, headers)
+        except HttpError as error:
+            if error.status == 416:  # the file has become shorter
+                return None
+            raise
         offset = first_number_in(response.headers.get("Content-Range", ""))
-        return response.status == 206 and offset == start and _remote_version_of(response) == self.remote_version
+        # Servers may ignore If-Range.
+        if response.status == 206 and offset == start and _remote_version_of(response) == self.remote_version:
+            return response
+        response.close()
+        return None
 
 
 class _Download:
@@ -3875,6 +3808,7 @@ class _Download:
         self._require_going_on()
         with self._changed:
             while self.received < size and not self._has_ended:
+                self._require_going_on()
                 self._changed.wait(0.2)
         if self.received < size:
             self._task.result()  # raises what ended it
@@ -3913,47 +3847,32 @@ class _Download:
             self.received = size
             self._changed.notify_all()
 
-    def _resumable_size(self) -> int:
-        if not self.remote_version.size or not self.remote_version.validator or not self.path.exists():
-            return 0
+    def _resume(self) -> HTTPResponse | None:
+        """Request the rest of the file. Return None if there is nothing to go on from."""
+        if not self.remote_version.size or not self.remote_version.validator or not first_bytes(self.path):
+            return None
         # One byte is left to ask for even if all are here: the answer confirms the upload.
-        return min(self.path.stat().st_size, self.remote_version.size - 1)
-
-    def _connect(self) -> tuple[HTTPResponse, int]:
-        """Request the file, resuming if possible. Return the response, and the offset at which it starts."""
-        start = self._resumable_size()
-        if not start:
-            return self.http.open(self.url), 0
-        try:
-            response = self.remote.open_range(start)
-        except HttpError as error:
-            if error.status != 416:  # the file has become shorter
-                raise
-            return self.http.open(self.url), 0
-        if self.remote.is_part_from(response, start):
+        start = min(self.path.stat().st_size, self.remote_version.size - 1)
+        response = self.remote.open_range(start)
+        if response:
             log.say("Resuming", f"after {human_size(start)}")
-            return response, start
-        if response.status == 206:  # a part of another upload
-            response.close()
-            return self.http.open(self.url), 0
-        return response, 0
+            os.truncate(self.path, start)
+            self._set_received(start)
+        return response
 
-    def _start_over(self, response: HTTPResponse) -> None:
+    def _start_over(self) -> HTTPResponse:
+        response = self.http.open(self.url)
         self._set_received(0)
         self.path.write_bytes(b"")
         self.remote_version = _remote_version_of(response)
         _REMOTE_VERSION_FORMAT.write(self._note, self.remote_version)
+        return response
 
     def _attempt(self) -> str:
-        response, start = self._connect()
-        with response:
-            if not start:
-                self._start_over(response)
+        with self._resume() or self._start_over() as response:
             size = self.remote_version.size or 0
             require_size(self.url, size, WHEEL_LIMIT)
-            require_space(self.path.parent, size - start, f"download {self.path.name}")
-            os.truncate(self.path, start)
-            self._set_received(start)
+            require_space(self.path.parent, size - self.received, f"download {self.path.name}")
             return self._receive(response)
 
     def _receive(self, response: HTTPResponse) -> str:
@@ -4016,10 +3935,10 @@ class _RangeReader:
                 return offset
         offset = start - start % self.BLOCK_SIZE
         block_end = min(end + self.BLOCK_SIZE, self._size)
-        remote = self._remote
-        with remote.open_range(offset, block_end) as response, network_errors(remote.url):
-            if not remote.is_part_from(response, offset):
-                raise ConnectionError("the server does not serve ranges")
+        response = self._remote.open_range(offset, last=block_end - 1)
+        if response is None:
+            raise HttpError("the server does not serve ranges")
+        with response, network_errors(self._remote.url):
             self._blocks[offset] = response.read(block_end - offset)
         return offset
 
@@ -4065,7 +3984,6 @@ _UNSAFE_CHARACTER = r"""(?x)
 """
 
 
-@stored_as_row
 class _Member(NamedTuple):
     """A file of a wheel."""
 
@@ -4106,7 +4024,7 @@ class BadWheel(Error):
         )
 
 
-@contextlib.contextmanager
+@contextmanager
 def _archive_errors(wheel: Wheel) -> Iterator[None]:
     """Turn what goes wrong in reading an archive into a BadWheel."""
     try:
@@ -4156,13 +4074,8 @@ def _checked_member(info: ZipInfo, data_end: int) -> _PackedMember:
         raise ValueError(f"its member {name!r} is a symlink")
     if info.compress_type not in (_STORED, _DEFLATED) or info.flag_bits & _ENCRYPTED_FLAG:
         raise ValueError(f"its member {name!r} is neither stored nor deflated")
-    return _PackedMember(
-        header_offset=info.header_offset,
-        packed_size=info.compress_size,
-        is_deflated=info.compress_type == _DEFLATED,
-        name=name,
-        member=_Member(info.file_size, info.CRC, executable=bool(mode & 0o111)),
-    )
+    member = _Member(info.file_size, info.CRC, executable=bool(mode & 0o111))
+    return _PackedMember(info.header_offset, info.compress_size, info.compress_type == _DEFLATED, name, member)
 
 
 def _list_members(archive: IO[bytes] | _RangeReader) -> list[_PackedMember]:
@@ -4231,10 +4144,6 @@ class _MemberReader:
         if Fingerprint(size, crc) != packed.member.fingerprint:
             raise ValueError(f"its member {packed.name!r} fails the size or CRC check")
 
-    def check(self, packed: _PackedMember) -> None:
-        for _ in self.content(packed):
-            pass
-
 
 class _WheelContents(NamedTuple):
     members: Sequence[_PackedMember]
@@ -4258,9 +4167,7 @@ def _read_contents(wheel: Wheel, archive: IO[bytes] | _RangeReader) -> _WheelCon
         if sum(packed.member.size for packed in describing.values()) > _TEXT_LIMIT:
             raise ValueError(f"its metadata is over {human_size(_TEXT_LIMIT)}, the limit")
         reader = _MemberReader(archive)
-        texts = {}
-        for name, packed in describing.items():
-            texts[name] = decode_text(b"".join(reader.content(packed)))
+        texts = {name: decode_text(b"".join(reader.content(packed))) for name, packed in describing.items()}
     return _WheelContents(members, texts)
 
 
@@ -4295,37 +4202,26 @@ def _unpack(
     download: _Download | None = None,
 ) -> None:
     """Check those members of the archive in that folder, and write the wanted ones into its `files/`."""
+    from concurrent.futures import ThreadPoolExecutor
+
     files = folder / "files"
     for name in sorted(folders_of(wanted) | {""}):
         make_folder(join(files, name))
-    batches = iter(_batches_of(members))
-    failures: list[Exception] = []
 
-    def unpack_batches(reader: _MemberReader) -> None:
-        for batch in batches:
+    def unpack_batch(batch: Sequence[_PackedMember]) -> None:
+        with _archive_errors(entry.wheel), open(join(folder, entry.wheel.filename), "rb") as archive:
+            reader = _MemberReader(archive, download)
             for packed in batch:
-                if failures:
-                    return
                 if packed.name in wanted:
                     path = join(files, packed.name)
                     write_new_file(path, reader.content(packed), packed.member.mode)
                     os.utime(path, ns=(entry.stamp_ns, entry.stamp_ns))
                 else:
-                    reader.check(packed)
+                    for _ in reader.content(packed):
+                        pass
 
-    def work() -> None:
-        try:
-            with _archive_errors(entry.wheel), open(join(folder, entry.wheel.filename), "rb") as archive:
-                unpack_batches(_MemberReader(archive, download))
-        except Exception as error:
-            failures.append(error)
-
-    threads = max(2, min(os.cpu_count() or 1, 6))
-    tasks = [Task(work) for _ in range(threads)]
-    for task in tasks:
-        task.result()
-    if failures:
-        raise failures[0]
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(unpack_batch, _batches_of(members)))
 
 
 # ---- Entries and pruning -------------------------------------------------------------
@@ -4340,7 +4236,7 @@ _SIZE_UNITS = {
     **dict.fromkeys(["gi", "gib"], 2**30),
     **dict.fromkeys(["ti", "tib"], 2**40),
 }
-_RESUMABLE_FOR = timedelta(days=3)
+_RESUMABLE_FOR = 3 * 86_400e9  # nanoseconds
 
 
 class _Claim(NamedTuple):
@@ -4432,10 +4328,7 @@ class Entry(WheelInfo):
 
     @property
     def last_used(self) -> float:
-        status = lstat(self.folder / _ENTRY_FILE)
-        if status is None:
-            return 0
-        return status.st_mtime
+        return modified_at(self.folder / _ENTRY_FILE)
 
     def start_finishing(self, wanted: Collection[str] = ()) -> Task[None] | None:
         if self.finish and not self.finishing:
@@ -4450,12 +4343,17 @@ class Entry(WheelInfo):
     def size_of(self, names: Iterable[str]) -> int:
         return sum(self.members[name].size for name in names)
 
+    def placed_paths(self, project: Project) -> dict[str, str]:
+        """Return the name of each member that lands in a project's tree, by its path there."""
+        return {path: name for name in self.members if (path := project.destination_of(name))}
+
     def is_unpacked(self, name: str) -> bool:
         return os.path.lexists(join(self.files, name))
 
     def is_readable(self) -> bool:
         """Return whether the entry's members can be listed, which takes the stored list or the archive."""
-        if (self.folder / _MEMBERS_FILE).exists() and not starts_with_zeros(self.folder / _MEMBERS_FILE):
+        path = self.folder / _MEMBERS_FILE
+        if path.exists() and not starts_with_zeros(path):
             return True
         try:
             return bool(self.members)
@@ -4523,7 +4421,7 @@ class _Cache:
         entries = []
         for folder in sorted(self.root.glob(f"wheels/{pattern}")):
             # A newer nightly.py may share the cache. Its entries are left to it.
-            with contextlib.suppress(NewerFormat):
+            with suppress(NewerFormat):
                 if entry := Entry.load(folder):
                     entries.append(entry)
         return entries
@@ -4534,6 +4432,9 @@ class _Cache:
     def find(self, wheel: Wheel) -> Entry | None:
         entries = self.entries(f"{wheel.name}-{wheel.version}-*")
         return first(entry for entry in entries if entry.wheel.is_same_as(wheel))
+
+    def readable_entries(self, wheels: Iterable[Wheel]) -> list[Entry]:
+        return [entry for entry in map(self.find, wheels) if entry and entry.is_readable()]
 
     def key_for(self, wheel: Wheel) -> str:
         """Return the name of the entry that has, or will have, that wheel."""
@@ -4548,10 +4449,7 @@ class _Cache:
 
     def source_commit(self, git_version: str) -> str | None:
         """Return the source commit behind a wheel's `git_version`, if it has been looked up before."""
-        commit = read_text(self.root / "commits" / git_version)
-        if not re.fullmatch(SHA, commit):
-            return None
-        return commit
+        return first(re.findall(f"^{SHA}$", read_text(self.root / "commits" / git_version)))
 
     def remember_source_commit(self, git_version: str, commit: str) -> None:
         write_atomically(self.root / "commits" / git_version, commit)
@@ -4609,10 +4507,6 @@ class _Cache:
         def is_entry(folder: Path) -> bool:
             return folder.parent.name == "wheels" and (folder / _ENTRY_FILE).exists()
 
-        def is_resumable(folder: Path) -> bool:
-            note = lstat(folder / _REMOTE_VERSION_FILE)
-            return note is not None and time.time() - note.st_mtime < _RESUMABLE_FOR.total_seconds()
-
         for folder in list(self.root.glob("compiled/*/*")):
             claim = _CLAIM_FORMAT.read_if_intact(self.root / "trees" / f"{folder.parent.name}.json")
             if not claim or not claim.is_alive or folder.name not in claim.keys:
@@ -4625,12 +4519,12 @@ class _Cache:
                 with self.lock(folder.name) as lock:
                     if not lock.try_acquire() or is_entry(folder):
                         continue
-                    if keep_downloads and is_resumable(folder):
+                    if keep_downloads and modified_at(folder / _REMOTE_VERSION_FILE) > time.time_ns() - _RESUMABLE_FOR:
                         remove(folder / "files")
                     else:
                         remove(folder)
 
-    @contextlib.contextmanager
+    @contextmanager
     def scratch(self) -> Iterator[Path]:
         """Yield an empty temporary folder. If we are killed, the next run takes it over or deletes it."""
         for number in itertools.count():
@@ -4695,18 +4589,16 @@ def _describe_download(wheel: Wheel, download: _Download) -> tuple[_WheelContent
     download.wait_for(1)
     if download.remote.is_worth_reading_ahead:
         reader = _RangeReader(download.remote)
-        with contextlib.suppress(HttpError, BadWheel):  # the whole file will tell
+        with suppress(HttpError, BadWheel):  # the whole file will tell
             return _read_contents(wheel, reader), reader
     download.sha256()
-    with download.path.open("rb") as file:
-        is_web_page = file.read(512).lstrip().startswith(b"<")
-    if is_web_page:
+    if first_bytes(download.path).lstrip().startswith(b"<"):
         raise BadWheel(wheel, "the server sent a web page, such as one to sign in on")
     _verified_sha256(wheel, download)
     return _read_file_contents(wheel, download.path), None
 
 
-@contextlib.contextmanager
+@contextmanager
 def _discarding_on_failure(folder: Path) -> Iterator[None]:
     """Clean up a download's folder if the block fails.
 
@@ -4750,7 +4642,7 @@ class Fetcher:
         if entry := self._entries.get(wheel) or CACHE.find(wheel):
             return entry
         for url in _urls_for(wheel.url, wheel.listed_on):
-            with contextlib.suppress(HttpError, BadWheel):  # downloading it will tell
+            with suppress(HttpError, BadWheel):  # downloading it will tell
                 with self.http.open(url, {"Range": "bytes=0-0"}) as response:
                     remote = _RemoteFile(self.http, url, _remote_version_of(response))
                 if not remote.is_worth_reading_ahead:
@@ -4794,16 +4686,16 @@ class Fetcher:
         key = CACHE.key_for(wheel)
         self._keys.add(key)
         self._claim(self.builds, self._keys)
-        with contextlib.ExitStack() as held:
+        with ExitStack() as held:
             held.enter_context(self._locked(key, wheel))
             entry = Entry.load(CACHE.root / "wheels" / key)
             if entry and entry.is_readable():
-                with contextlib.suppress(OSError):
+                with suppress(OSError):
                     os.utime(entry.folder / _ENTRY_FILE)  # for `last_used`
                 return entry
             return self._download(wheel, key, held)
 
-    def _download(self, wheel: Wheel, key: str, held: contextlib.ExitStack) -> Entry:
+    def _download(self, wheel: Wheel, key: str, held: ExitStack) -> Entry:
         """Start a download. The lock in `held` passes to the pending entry."""
         folder = CACHE.root / "partial" / key
         remove(folder / "files")
@@ -4890,7 +4782,7 @@ class Fetcher:
         self._stop.set()
         for task in self._start_pending():
             task.wait(2)
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             self._claim(self.builds)
 
 
@@ -5014,7 +4906,7 @@ class Git(NamedTuple):
     def without_hooks(self) -> Git:
         return self.but_with(self.settings_against_hooks())
 
-    @contextlib.contextmanager
+    @contextmanager
     def with_own_index(self, copy_of: Path | None = None) -> Iterator[Git]:
         with tempfile.TemporaryDirectory() as folder:
             index = os.path.join(folder, "index")
@@ -5563,23 +5455,14 @@ class ExcludeBlock:
         self._end = f"# < nightly.py {label}"
         self._block = re.compile(rf"{self._start}\s(?P<patterns>.*?){self._end}[ \t\r]*\n?", re.DOTALL)
 
-    def _read_file(self) -> str:
-        """Read the exclude file byte for byte, as all but our block is the user's."""
-        if not self.path.exists():
-            return ""
-        return decode_exactly(self.path.read_bytes())
-
     def read(self) -> list[str]:
-        block = self._block.search(self._read_file())
-        if not block:
-            return []
-        return content_lines(block["patterns"])
+        return content_lines("".join(self._block.findall(read_text(self.path))))
 
     def write(self, patterns: Sequence[str]) -> None:
         with Lock(self.tree.common_dir / OUR_FOLDER / "exclude.lock").acquire("info/exclude"):
             if self.read() == list(patterns):
                 return
-            text = self._block.sub("", self._read_file())
+            text = self._block.sub("", decode_exactly(read_bytes(self.path)))  # all but our block is the user's
             if patterns:
                 lines = [self._start, *patterns, self._end]
                 if text and not text.endswith("\n"):
@@ -5698,7 +5581,7 @@ class Upstream:
     def _remotes(self) -> Iterator[_Remote]:
         """Yield the remote, and then `origin`: a private copy's commits, or those of AMD's fork, are only there."""
         yield self.remote
-        with contextlib.suppress(Error):  # there is no such remote
+        with suppress(Error):  # there is no such remote
             origin = _find_remote(self.tree, "origin")
             if origin.url != self.remote.url:
                 yield origin
@@ -5934,6 +5817,8 @@ class Symlink(NamedTuple):
 
 
 Item = WheelFile | OwnFile | Symlink  # something to put at a path
+Items = dict[str, Item]  # by path
+OwnFiles = dict[str, OwnFile]
 
 
 def is_stub(path: str) -> bool:
@@ -6153,7 +6038,7 @@ class Python(NamedTuple):
         command = [executable, "-I", "-S", "-c", _PROBE, import_root, module]
         output = run_child(command, timeout=60, log_output=False, own_group=True, output_limit=MB)
         for answer in re.findall(r'(?m)^\[".*', output.text):
-            with contextlib.suppress(ValueError, TypeError):
+            with suppress(ValueError, TypeError):
                 python = _probed_python(*json.loads(answer))
                 log.debug(f"{executable} is {python}")
                 return python
@@ -6317,7 +6202,7 @@ class Dist(NamedTuple):
         site = self.info.parent.relative_to(self.venv_path).as_posix()
         lines = [line for line in self.read("RECORD").splitlines() if line and "\0" not in line]
         rows = {}
-        with contextlib.suppress(csv.Error):
+        with suppress(csv.Error):
             for name, *details in csv.reader(lines):
                 path = os.path.normpath(f"{site}/{name}").replace(os.sep, "/")
                 if not path.startswith(".."):
@@ -6354,13 +6239,15 @@ class Dist(NamedTuple):
 
         root can write through a hard link in any venv, although the file is read-only.
         """
-        record = lstat(self.info / "RECORD")
+        installed_at = modified_at(self.info / "RECORD")
         suspects = []
         for path, row in self._record().items():
             status = COMPILED_FILE.search(path) and lstat(join(self.venv_path, path))
-            if not record or not status or status.st_nlink == 1:
-                continue
-            if status.st_mtime > record.st_mtime or str(status.st_size) != row.size:
+            if (
+                status
+                and status.st_nlink > 1
+                and (status.st_mtime_ns > installed_at or str(status.st_size) != row.size)
+            ):
                 suspects.append(path)
         return self.has_altered(suspects)
 
@@ -6403,7 +6290,7 @@ def files_of(dists: Iterable[Dist]) -> set[str]:
 
 # ---- The venv ------------------------------------------------------------------------
 
-_VERSION_IN_VENV_CONFIG = r"(?m)^version(_info)? *= *(?P<version>\d+(\.\d+){1,2})"
+_VERSION_IN_VENV_CONFIG = r"(?m)^version(?:_info)? *= *(\d+(?:\.\d+){1,2})"
 _ACTIVATION_SUFFIXES = {"fish": ".fish", "csh": ".csh", "tcsh": ".csh"}
 
 
@@ -6450,9 +6337,9 @@ class Venv(NamedTuple):
         return Path(sys.prefix).resolve().is_relative_to(self.path)
 
     def read_pip_config(self) -> bytes:
-        if not self.pip_config.is_file() or starts_with_zeros(self.pip_config):
+        if starts_with_zeros(self.pip_config):
             return b""
-        return self.pip_config.read_bytes()
+        return read_bytes(self.pip_config)
 
     def zeroed_settings(self) -> list[str]:
         """Return the names of the files that we write at the venv's top, and that have turned to zeros."""
@@ -6485,6 +6372,17 @@ class Venv(NamedTuple):
             return f"source {shlex.quote(script.as_posix())}"
         return f"& '{quoted}' in PowerShell, or \"{script}.bat\" in cmd.exe"
 
+    def activated(self) -> dict[str, str]:
+        """Return our environment variables as they would be with this venv activated.
+
+        The venv that is active now is taken off PATH, because a program that only it has may import another tree.
+        """
+        folders = os.environ.get("PATH", os.defpath).split(os.pathsep)
+        if active := variable("VIRTUAL_ENV"):
+            folders = [folder for folder in folders if Path(folder) != Venv(Path(active)).scripts]
+        path = os.pathsep.join([str(self.scripts), *folders])
+        return {**without_keys(os.environ, ["PYTHONHOME"]), "PATH": path, "VIRTUAL_ENV": str(self.path)}
+
     def dists(self) -> list[Dist]:
         return [Dist(self.path, path) for path in sorted(self.site.glob("*")) if path.name.endswith(_DIST_SUFFIXES)]
 
@@ -6501,10 +6399,7 @@ class Venv(NamedTuple):
     @property
     def python_version(self) -> str | None:
         """The version of Python that the venv was made with."""
-        found = re.search(_VERSION_IN_VENV_CONFIG, read_text(self.path / "pyvenv.cfg"))
-        if not found:
-            return None
-        return found["version"]
+        return first(re.findall(_VERSION_IN_VENV_CONFIG, read_text(self.path / "pyvenv.cfg")))
 
     def upgraded_from(self, python: Python) -> str | None:
         """Return the version that the venv was made with, if its interpreter is now of another minor version."""
@@ -6596,7 +6491,7 @@ def readable_requirements(
 
     Old metadata that only installers understand counts as requiring nothing.
     """
-    with contextlib.suppress(Error):
+    with suppress(Error):
         if package:
             return package.metadata.requirements(markers, extras)
     return []
@@ -6734,7 +6629,7 @@ def _windows_script(venv: Venv, code: str) -> bytes:
     return launcher + f'#!"{venv.python}"\n'.encode() + buffer.getvalue()
 
 
-def _script_files(venv: Venv, scripts: Mapping[str, str]) -> dict[str, OwnFile]:
+def _script_files(venv: Venv, scripts: Mapping[str, str]) -> OwnFiles:
     """Return a program file, by its path in the venv, for each script's name and code."""
     files = {}
     for name, code in scripts.items():
@@ -6847,7 +6742,7 @@ def import_hook_paths(project: Project, site: str) -> tuple[str, str]:
     return f"{site}/_nightly_{name}.py", f"{site}/nightly-{name}_hook.pth"
 
 
-def _import_hook_files(tree: Tree, site: str, path_file: str) -> dict[str, OwnFile]:
+def _import_hook_files(tree: Tree, site: str, path_file: str) -> OwnFiles:
     project = tree.project
     module, loader = import_hook_paths(project, site)
     code = _IMPORT_HOOK.format(
@@ -6927,7 +6822,7 @@ class Registration(NamedTuple):
             *(Registration(part.wheel.name, part.wheel.version, part.texts["METADATA"]) for part in parts),
         ]
 
-    def files(self, tree: Tree, venv: Venv, site: str) -> dict[str, OwnFile]:
+    def files(self, tree: Tree, venv: Venv, site: str) -> OwnFiles:
         """Return the files, relative to the venv, that make the tree an installed distribution."""
         name = self.name.replace("-", "_")
         info = f"{site}/{name}-{self.version}.dist-info"
@@ -6965,7 +6860,7 @@ def _path_file_text(folder: Path) -> str:
     return f"import sys; sys.path.append({str(folder)!a})\n"
 
 
-def _record_text(site: str, record_path: str, files: Mapping[str, OwnFile]) -> str:
+def _record_text(site: str, record_path: str, files: OwnFiles) -> str:
     """Return the text of a RECORD for those files, whose paths are relative to the venv."""
     import csv
 
@@ -7133,7 +7028,7 @@ def _present_states(git: Git, paths: Collection[str]) -> _States:
         own.run("update-index", "--add", "-z", "--stdin", stdin=nul_separated(present))
         files, _ = _read_index_entries(own)
     for path in staged.keys() & paths:
-        is_submodule = staged[path].startswith(SUBMODULE_MODE) and scan.folder(path).is_folder
+        is_submodule = staged[path].startswith(SUBMODULE_MODE) and scan.is_folder(path)
         if is_submodule or path in skipped:
             files.setdefault(path, staged[path])
     return {path: _PathState(staged.get(path), files.get(path)) for path in paths}
@@ -7252,7 +7147,7 @@ class Move(NamedTuple):
     onto: str = ""  # the commit that is merged, or rebased onto
     since: str | None = None  # a rebase leaves this commit and its ancestors behind, as `git rebase --onto` does
     rewritten: Mapping[str, str] = {}  # the commits that a rebase has replaced, and their successors
-    branches: Mapping[str, BranchMove] = {}  # others that move with it
+    branches: BranchMoves = {}  # others that move with it
     work: _CarriedWork | None = None
     creates_branch: bool = False
     delete_branch: str | None = None  # once the run has succeeded
@@ -7392,7 +7287,7 @@ def _remove_worktree(tree: Tree, folder: Path) -> None:
     remove_if_empty(tree.common_dir / "worktrees")
 
 
-@contextlib.contextmanager
+@contextmanager
 def temporary_worktree(tree: Tree, folder: Path, *arguments: str) -> Iterator[None]:
     """Add a worktree for a while. The clone keeps no trace of it afterwards."""
     git = tree.git.without_hooks().but_with([("worktree.useRelativePaths", "false")])  # it would change the config
@@ -7511,13 +7406,13 @@ class TrialMerge:
         return _CarriedWork(before.files, after.files, going, coming, stash)
 
     @staticmethod
-    @contextlib.contextmanager
+    @contextmanager
     def start(tree: Tree, head: Head, env: Mapping[str, str] = {}) -> Iterator[TrialMerge]:
         with temporary_worktree(tree, _trial_folder(tree), "--no-checkout", head.commit):
             yield TrialMerge(tree, head, env)
 
 
-def _movable_branches(tree: Tree, branches: Mapping[str, BranchMove]) -> dict[str, BranchMove]:
+def _movable_branches(tree: Tree, branches: BranchMoves) -> BranchMoves:
     """Return the branch moves, without branches that have moved on since, or that another worktree is on."""
     if not branches:
         return {}
@@ -7732,13 +7627,13 @@ def _move_head(git: Git, move: Move, before: Head) -> None:
     log.warn(f"your post-checkout hook has failed{output.tail}")
 
 
-def _move_branches(git: Git, branches: Mapping[str, BranchMove]) -> None:
+def _move_branches(git: Git, branches: BranchMoves) -> None:
     if branches:
         commands = "".join(f"update refs/heads/{name} {move.new} {move.old}\n" for name, move in branches.items())
         git.run("update-ref", "-m", REFLOG_ACTION, "--stdin", stdin=os.fsencode(commands))
 
 
-def reversed_moves(branches: Mapping[str, BranchMove]) -> dict[str, BranchMove]:
+def reversed_moves(branches: BranchMoves) -> BranchMoves:
     return {name: BranchMove(move.new, move.old) for name, move in branches.items()}
 
 
@@ -7751,7 +7646,7 @@ class MoveStep(NamedTuple):
     before: Head
     after: Head
     creates_branch: bool = False
-    branches: Mapping[str, BranchMove] = {}  # the lower ones of a stack
+    branches: BranchMoves = {}  # the lower ones of a stack
     stash: str | None = None  # the uncommitted work that has to leave the tree meanwhile
     # What git may write at each path that it touches. `git gc` may prune those objects, so none is read back.
     written: Mapping[str, tuple[str, ...]] = {}
@@ -8012,7 +7907,6 @@ class _VenvStep(NamedTuple):
     kind: str = "venv"
 
 
-@stored_as_row
 class _FileStamp(NamedTuple):
     """What tells, without reading it, that a file has not been rewritten."""
 
@@ -8040,21 +7934,6 @@ class _ExcludeStep(NamedTuple):
 
 
 _Step = _FilesStep | _VenvStep | _PackagesStep | _ExcludeStep | MoveStep
-_STEP_KINDS = {record._field_defaults["kind"]: record for record in typing.get_args(_Step)}
-
-
-class _StepFormat(Format[_Step]):
-    """The format of a journal step, whose file says which kind of record it holds."""
-
-    def decode(self, content: Json) -> _Step:
-        kind = checked(content["kind"], str)
-        if kind not in _STEP_KINDS:
-            raise Error(
-                f"an interrupted run left a step of the kind {kind!r}, which this nightly.py cannot undo",
-                "Run the nightly.py that was interrupted, or update this one.",
-            )
-        step: _Step = decode(content, _STEP_KINDS[kind])
-        return step
 
 
 class _JournalHeader(NamedTuple):
@@ -8064,7 +7943,7 @@ class _JournalHeader(NamedTuple):
     venv: str
 
 
-_STEP_FORMAT = _StepFormat("journal step", 2, _Step)
+_STEP_FORMAT = Format[_Step]("journal step", 2, _Step)
 _JOURNAL_HEADER_FORMAT = Format[_JournalHeader]("journal", 2, _JournalHeader)
 
 
@@ -8115,7 +7994,7 @@ def _undo_files(tree: Tree, step: _FilesStep) -> None:
         tracked = tree.tracked_now()
         paths = {path for path in paths if tree.fold(path) not in tracked}
     scan = FolderScan(base)
-    paths = {path for path in paths if not scan.folder(parent_of(path)).blocked_by}
+    paths = {path for path in paths if not scan.blocker_of(parent_of(path))}
     present = set(filter(scan.status, paths))
     ours = {path for path in present & step.placed.keys() if has_fingerprint(join(base, path), step.placed[path])}
     in_the_way = (present - ours) & originals.keys()
@@ -8237,7 +8116,7 @@ def _remove_undo_data(tree: Tree, steps: Iterable[_Step], keep: Collection[str])
         for folder in {base / step.undo_folder, *base.glob(f"{_undo_folder_prefix(tree)}*")}:
             if folder.relative_to(base).as_posix() not in keep:
                 remove(folder)
-        with contextlib.suppress(*NO_SUCH_FILE):
+        with suppress(*NO_SUCH_FILE):
             if all(name.startswith(".gitignore") for name in os.listdir(base / UNDO_FOLDER)):
                 remove(base / UNDO_FOLDER)
     remove(tree.state_dir / _CLOSED_JOURNAL)
@@ -8272,16 +8151,16 @@ def _read_steps(tree: Tree, folder: Path, suffixes: Collection[str]) -> dict[Pat
 
 def _has_been_joined(venv: Venv, tree: Tree) -> bool:
     """Return whether another checkout has registered in the venv since the open journal was begun."""
-    since = os.path.getmtime(tree.journal_dir / _JOURNAL_HEADER_FILE)
+    since = modified_at(tree.journal_dir / _JOURNAL_HEADER_FILE)
     others = [dist for dist in venv.checkouts().values() if dist.editable_source != tree.source]
-    return any(os.path.getmtime(dist.info / "RECORD") > since for dist in others if dist.is_whole)
+    return any(modified_at(dist.info / "RECORD") > since for dist in others if dist.is_whole)
 
 
 def _undo_open_journal(tree: Tree, wait: bool) -> None:
     folder = tree.journal_dir
     run = _JOURNAL_HEADER_FORMAT.read_if_intact(folder / _JOURNAL_HEADER_FILE)
     steps = _read_steps(tree, folder, [".json"])
-    with contextlib.ExitStack() as stack:
+    with ExitStack() as stack:
         if run:
             venv = Venv(tree.root / run.venv)
             stack.enter_context(venv.locked(wait))
@@ -8327,7 +8206,7 @@ class Journal:
         if not error:
             point_of_no_return.enter_context(uninterrupted())
         with uninterrupted():
-            self.children_lock.release()
+            self.children_lock.close()
             receipt = self._new_receipt
             if error:
                 self._undo(error)
@@ -8403,7 +8282,7 @@ class Journal:
         if not output.ok:
             raise Error(f"cannot make a venv at {venv.path}:{output.tail}", "Choose another -p or --python.")
 
-    @contextlib.contextmanager
+    @contextmanager
     def changing_packages(self, venv: Venv, asked_for: Callable[[], Collection[str]]) -> Iterator[str]:
         """Let an installer change the venv. Yields the folder that will hold what it replaced.
 
@@ -8460,7 +8339,7 @@ class Journal:
     def recover(tree: Tree, wait: bool) -> None:
         """Undo a run that was killed or could not be undone, and finish clearing up after one."""
         if tree.has_open_journal():
-            Lock(tree.journal_dir / _CHILDREN_LOCK).acquire(tree.root, give_up_after=_ORPHAN_PATIENCE).release()
+            Lock(tree.journal_dir / _CHILDREN_LOCK).acquire(tree.root, give_up_after=_ORPHAN_PATIENCE).close()
         remove_trial_worktree(tree)
         upgrade_journal(tree)
         if tree.has_open_journal():
@@ -8499,7 +8378,7 @@ def _make_real_folders(base: Path, folders: Iterable[str]) -> None:
     """Make folders, but never through a symlink."""
     scan = FolderScan(base)
     for folder in sorted(folders):
-        if scan.folder(folder).blocked_by:
+        if scan.blocker_of(folder):
             raise Error(f"{base / folder} should be a folder, and is a file or a symlink", "Move it away.")
         make_folder(join(base, folder))
 
@@ -8843,14 +8722,6 @@ class Workspace(NamedTuple):
             return None
         return former
 
-    @property
-    def venv_has_moved(self) -> bool:
-        """Return whether the venv has moved with the tree, so that its scripts name the old place."""
-        if not self.receipt.root or not self.receipt.venv:
-            return False
-        is_the_recorded_one = self.venv.path == self.tree.root / self.receipt.venv
-        return is_the_recorded_one and self.venv.path != Path(self.receipt.root, self.receipt.venv)
-
     def without_headers(self) -> Workspace:
         """Return the workspace for a quick check. Nearly all placed files are headers, and none of those is shared."""
         if not self.project.headers:
@@ -8866,8 +8737,11 @@ class Workspace(NamedTuple):
 
     def venv_fault(self) -> str | None:
         """Return why the venv cannot be used, in words that follow its name."""
-        if self.venv_has_moved:
-            return "was moved"
+        receipt = self.receipt
+        if receipt.root and receipt.venv:
+            is_the_recorded_one = self.venv.path == self.tree.root / receipt.venv
+            if is_the_recorded_one and self.venv.path != Path(receipt.root, receipt.venv):
+                return "was moved"  # with the tree, so its scripts name the old place
         if not self.venv.is_whole:
             return "is broken"
         return None
@@ -8925,9 +8799,9 @@ class Workspace(NamedTuple):
         return dist.is_checkout and dist.editable_source in sources
 
     @staticmethod
-    @contextlib.contextmanager
+    @contextmanager
     def locked(
-        tree: Tree, venv_path: Path | None, dry_run: bool, wait: bool, salvage: bool = False
+        tree: Tree, venv_path: Path | None = None, dry_run: bool = False, wait: bool = True, salvage: bool = False
     ) -> Iterator[Workspace]:
         """Yield a workspace that this run has to itself, after rolling back any run that was killed."""
         _require_own_git_dir(tree)
@@ -9035,7 +8909,7 @@ _AMD_TARGET = r"gfx[0-9a-f]+"
 _AMD_TARGET_NUMBER = r"(?m)^gfx_target_version (?P<number>[0-9]{1,9})$"
 _AMD_CPU_TARGET = "gfx000"
 # The cards that PyTorch's own ROCm builds have kernels for. AMD's builds list theirs.
-_SERVED_AMD_TARGET = re.compile(r"gfx(900|906|908|90a|942|950|1030|110[0-3]|115[01]|120[01])")
+_SERVED_AMD_TARGET = r"gfx(900|906|908|90a|942|950|1030|110[0-3]|115[01]|120[01])"
 _WSL_PROGRAMS = "/usr/lib/wsl/lib"  # often not on PATH
 _INTEL_VENDOR = "0x8086"
 _INTEL_DG1_DEVICES = "0x490"  # the first discrete cards, which no build serves
@@ -9075,7 +8949,7 @@ class Hardware(NamedTuple):
 
     def objection_to(self, variant: Variant) -> str | None:
         """Return why the driver or the cards cannot run a variant of PyTorch. One supported AMD card is enough."""
-        if variant.family == "rocm" and not any(map(_SERVED_AMD_TARGET.fullmatch, self.amd)):
+        if variant.family == "rocm" and not matching(_SERVED_AMD_TARGET, self.amd):
             return f"{variant} is not known to have kernels for {listed(self.amd)} (--rocm takes it all the same)"
         if variant.family != "cuda" or not self.driver:
             return None
@@ -9142,7 +9016,7 @@ def _query_driver(program: str, *arguments: str) -> str:
     """Return what a vendor's program prints, or an empty string if it is absent or fails."""
     path = shutil.which(program) or shutil.which(program, path=_WSL_PROGRAMS)
     if path:
-        with contextlib.suppress(Error):
+        with suppress(Error):
             with log.step_if_slow("Running", program):
                 output = run_child([path, *arguments], timeout=15)
             if output.ok:
@@ -9257,19 +9131,20 @@ class Selection(NamedTuple):
     editable_version: str | None = None
     manifest: Mapping[str, PinnedSource] = {}  # by the names of the distributions
 
-    def with_earlier_extras(self, workspace: Workspace, removed: Sequence[str]) -> Selection:
+    def with_earlier_extras(self, workspace: Workspace, removed: set[str]) -> Selection:
         """Return the selection with the requirements that --with has named, now or earlier, and --without has not."""
-        texts = list(self.extras)
+        by_name = {}
         if last := workspace.receipt.last_build:
-            texts = [*last.extras, *texts]
-        by_name = {required_name(text): parse_requirement(text) for text in texts}
+            by_name = {required_name(text): parse_requirement(text) for text in last.extras}
+        for name in sorted(removed - by_name.keys()):
+            log.warn(f"--without {name} changes nothing, as --with has added only: {listed(by_name)}")
+        by_name |= {required_name(text): parse_requirement(text) for text in self.extras}
         # A new --with replaces an old one, but those of one command line add up.
         for requirement in map(parse_requirement, self.extras):
             by_name[required_name(requirement)].extras |= requirement.extras
         for requirement in by_name.values():
             _check_extra(workspace.project, requirement)
-        kept = by_name.keys() - map(canonical, removed)
-        return self._replace(extras=tuple(str(by_name[name]) for name in sorted(kept)))
+        return self._replace(extras=tuple(str(by_name[name]) for name in sorted(by_name.keys() - removed)))
 
 
 class BuildSearch(NamedTuple):
@@ -9593,7 +9468,7 @@ def _including_cached(search: BuildSearch, candidates: Candidates) -> Candidates
 
 # ---- Release series ------------------------------------------------------------------
 
-_RELEASE_TAG = re.compile(r"v(?P<version>[0-9]+\.[0-9]+\.[0-9]+)")
+_RELEASE_TAG = r"v[0-9]+\.[0-9]+\.[0-9]+"
 
 
 class Series(NamedTuple):
@@ -9615,20 +9490,14 @@ class Series(NamedTuple):
         final = dotted(numbers_in(declared)[:3])
         branch = workspace.head.branch
         if branch is None:
-            for tag in git.run("tag", "--points-at", "HEAD").split():
-                if release := _RELEASE_TAG.fullmatch(tag):
-                    return Series(release["version"], is_release=True)
+            for tag in matching(_RELEASE_TAG, git.run("tag", "--points-at", "HEAD").split()):
+                return Series(tag.removeprefix("v"), is_release=True)
         series = dotted(series_of(declared))
         if tagged := _last_release_under_head(workspace, series):
             return Series(max(final, tagged, key=numbers_in), is_release=True)
-        if not is_prerelease(declared):
-            return Series(final, is_release=True)
-        if branch and f"refs/heads/release/{series}" in (
-            f"refs/heads/{branch}",
-            git.ask("config", f"branch.{branch}.merge"),
-        ):
-            return Series(final, is_release=True)
-        if _has_commits_of_release(workspace, series):
+        names = [f"refs/heads/{branch}", branch and git.ask("config", f"branch.{branch}.merge")]
+        is_named_so = f"refs/heads/release/{series}" in names
+        if not is_prerelease(declared) or is_named_so or _has_commits_of_release(workspace, series):
             return Series(final, is_release=True)
         return Series(declared, is_release=False)
 
@@ -9680,7 +9549,7 @@ def _last_release_under_head(workspace: Workspace, series: str) -> str | None:
     """Return the highest release of a series that HEAD contains, going by tags and the builds the clone has had."""
     git = workspace.tree.git
     tags = git.run("tag", "--merged", "HEAD", "--list", f"v{series}.*").split()
-    versions = [release["version"] for release in map(_RELEASE_TAG.fullmatch, tags) if release]
+    versions = [tag.removeprefix("v") for tag in matching(_RELEASE_TAG, tags)]
     for known in workspace.releases():
         if known.version.startswith(f"{series}.") and git.is_ancestor(known.commit, "HEAD"):
             versions.append(public_part(known.version))
@@ -9740,8 +9609,7 @@ def _with_device_extras(search: BuildSearch, description: WheelInfo) -> BuildSea
 
 def _lies_inside_package(project: Project, entry: Entry) -> bool:
     package = f"{project.source}{project.package}/"
-    paths = filter(None, map(project.destination_of, entry.members))
-    return any(path.startswith(package) for path in paths)
+    return any(path.startswith(package) for path in entry.placed_paths(project))
 
 
 def _parts_of_build(search: BuildSearch, main: Entry, index: str | None) -> list[Wheel]:
@@ -9909,12 +9777,11 @@ def _possible_companions(search: BuildSearch, build: Build, index: str | None) -
 
     Only the installer can tell whether a package that is not in the venv yet needs one of them.
     """
+    if not build.other_extras or not build.main_wheel.date:
+        return {}
+    if not unmet_requirements(build.other_extras, search.workspace.venv.dists_by_name(), search.python.markers):
+        return {}
     own_names = {wheel.name for wheel in build.all_wheels}
-    others = [text for text in build.extras if required_name(text) not in own_names]
-    if not others or not build.main_wheel.date:
-        return {}
-    if not unmet_requirements(others, search.workspace.venv.dists_by_name(), search.python.markers):
-        return {}
     base, version = _companions_base(search, build.main_wheel, index)
     candidates = _companion_candidates(search, set(search.project.companions) - own_names, index)
     return {name: _nearest_fitting(search, wheels, base, version) for name, wheels in candidates.items()}
@@ -10213,7 +10080,7 @@ _VERSION_PIN = r"""(?xmi)
     ^ \s* nvidia[-_]cutlass[-_]dsl \s* (\[.*\])?
     \s* == \s* (?P<version> [^\s;\#]+ )
 """
-_FLAVOUR_SUFFIX = r"-libs-(?P<flavour>cu[0-9]+)$"
+_FLAVOUR_SUFFIX = r"-libs-(cu[0-9]+)$"
 
 
 def _declared_versions(tree: Tree) -> dict[str, str]:
@@ -10221,7 +10088,7 @@ def _declared_versions(tree: Tree) -> dict[str, str]:
     versions = {}
     header = read_text(tree.root / _VERSION_HEADER)
     numbers = {define["part"]: define["number"] for define in re.finditer(_VERSION_DEFINE, header)}
-    with contextlib.suppress(KeyError):
+    with suppress(KeyError):
         versions["{MAJOR}.{MINOR}.{PATCH}".format_map(numbers)] = _VERSION_HEADER
     requirements = f"{tree.project.source}requirements.txt"
     pin = re.search(_VERSION_PIN, read_text(tree.root / requirements))
@@ -10332,10 +10199,7 @@ def _overruled_version(workspace: Workspace, chosen: str) -> str | None:
 
 def _flavour_of(distribution: str) -> str | None:
     """Return the CUDA flavour in a name like `nvidia-cutlass-dsl-libs-cu13`."""
-    match = re.search(_FLAVOUR_SUFFIX, distribution)
-    if not match:
-        return None
-    return match["flavour"]
+    return first(re.findall(_FLAVOUR_SUFFIX, distribution))
 
 
 def _offered_flavours(metadata: Metadata, markers: Markers) -> dict[str, Requirement]:
@@ -10386,7 +10250,7 @@ def _warn_of_placeholder_version(tree: Tree) -> None:
 
 
 def _holds_whole_package(project: Project, entry: Entry) -> bool:
-    paths = set(filter(None, map(project.destination_of, entry.members)))
+    paths = entry.placed_paths(project)
     has_package = f"{project.source}{project.package}/__init__.py" in paths
     return has_package and project.lacking_file(paths) is None
 
@@ -10507,6 +10371,14 @@ def repair_advice(workspace: Workspace, *flags: str) -> str:
 
 # A checkout's files are read as data. No option, URL or path in them reaches an installer.
 
+_PYPROJECT = "pyproject.toml"  # its dependency group `dev` names the tools
+_REQUIREMENTS = "requirements.txt"  # if it has no such group
+# These only give versions, to tools that are wanted anyway. The first to name a tool counts.
+_PIN_LISTS = (".ci/docker/requirements-ci.txt", ".ci/requirements-ci.txt")
+_LINTER_CONFIG = ".lintrunner.toml"  # and the inline metadata of the scripts that it runs
+_LINTER_DOWNLOADS = "tools/linter/adapters/s3_init_config.json"
+_TEST_RUNNER = "test/run_test.py"
+_TEST_PLUGINS = ("pytest-xdist", "pytest-rerunfailures", "pytest-flakefinder")
 _PIP_WITH_GROUPS = "pip>=25.1"
 _SETUPTOOLS_WITH_PKG_RESOURCES = "setuptools<82"
 _INCLUDED_FILE = r"(-r|--requirement)[ =]*(?P<path>[\w./-]+)"
@@ -10521,7 +10393,7 @@ def _plain_requirements(texts: Iterable[str], markers: Markers) -> list[Requirem
     """Return the requirements among the texts that name a package for this interpreter, without their markers."""
     found = []
     for text in texts:
-        with contextlib.suppress(Error):
+        with suppress(Error):
             requirement = parse_requirement(text)
             is_file = requirement.name.endswith((".whl", ".zip", ".gz", ".tgz", ".tar", ".bz2", ".xz"))
             if not requirement.url and not is_file and applies(requirement, {**markers, "extra": ""}):
@@ -10597,25 +10469,24 @@ def _linter_pins(git: Git, commit: str, config: str) -> list[str]:
 def _tools_of_checkout(tree: Tree, commit: str, markers: Markers) -> list[str]:
     """Return the requirements for development at a commit, each at the version that the commit pins."""
     project = tree.project
-    files = project.tool_files
-    if files is None:
+    if not project.pins_its_tools:
         return list(project.dev_tools)
-    paths = [files.pyproject, *files.pin_lists, files.linter_config, files.linter_downloads, files.test_runner]
+    paths = [_PYPROJECT, *_PIN_LISTS, _LINTER_CONFIG, _LINTER_DOWNLOADS, _TEST_RUNNER]
     texts = {**dict.fromkeys(paths, ""), **tree.git.read_files(commit, paths)}
     try:
-        lines = _dev_group_lines(texts[files.pyproject])
+        lines = _dev_group_lines(texts[_PYPROJECT])
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        log.warn(f"cannot read the dependency groups in {files.pyproject}: {error}")
+        log.warn(f"cannot read the dependency groups in {_PYPROJECT}: {error}")
         lines = None
     if lines is None:
-        lines = list(_requirements_file_lines(tree.git, commit, files.requirements))
-    pin_lines = [line for path in files.pin_lists for line in _requirement_lines(texts[path])]
-    pin_lines += _linter_pins(tree.git, commit, texts[files.linter_config])
-    for download in re.finditer(_LINTER_DOWNLOAD, texts[files.linter_downloads]):
+        lines = list(_requirements_file_lines(tree.git, commit, _REQUIREMENTS))
+    pin_lines = [line for path in _PIN_LISTS for line in _requirement_lines(texts[path])]
+    pin_lines += _linter_pins(tree.git, commit, texts[_LINTER_CONFIG])
+    for download in re.finditer(_LINTER_DOWNLOAD, texts[_LINTER_DOWNLOADS]):
         pin_lines.append("{name}>={major},<={version}".format_map(download))  # not every version has a wheel
-    runner = texts[files.test_runner]
+    runner = texts[_TEST_RUNNER]
     mentions = "\n".join([runner, *pin_lines])
-    lines += [plugin for plugin in files.test_plugins if plugin in mentions]
+    lines += [plugin for plugin in _TEST_PLUGINS if plugin in mentions]
     if "import pkg_resources" in runner:
         lines.append(_SETUPTOOLS_WITH_PKG_RESOURCES)
     wanted: dict[str, Requirement] = {}
@@ -10659,16 +10530,10 @@ class Target(NamedTuple):
         return self.cached.build
 
     @property
-    def other_extras(self) -> list[str]:
-        """The packages that --with names, except the build's own wheels, whose extras are among the requirements."""
-        own_names = {wheel.name for wheel in self.build.all_wheels}
-        return [text for text in self.build.extras if required_name(text) not in own_names]
-
-    @property
     def needs(self) -> list[str]:
         """All that the venv must have, apart from the tools."""
         companions = [f"{wheel.name}=={wheel.version}" for wheel in self.build.companions]
-        return ["pip", *self.requirements, *companions, *self.other_extras]
+        return ["pip", *self.requirements, *companions, *self.build.other_extras]
 
     @staticmethod
     def resolve(search: BuildSearch, cached: CachedBuild) -> Target:
@@ -10816,7 +10681,7 @@ class _Pip(NamedTuple):
     def environment(self, constraints: Path) -> Variables:
         """Return variables that give pip all its settings, because no variable can take back what a file sets."""
         env: dict[str, str | None] = {name: None for name in os.environ if name.startswith("PIP_")}
-        for key, value in without_keys(self.settings.values, _DIVERTING_PIP_SETTINGS).items():
+        for key, value in without_keys(self.settings, _DIVERTING_PIP_SETTINGS).items():
             env["PIP_" + key.upper().replace("-", "_")] = value
         env["PIP_CONFIG_FILE"] = os.devnull
         env["PIP_CONSTRAINT"] = constraints.as_uri()
@@ -10865,7 +10730,7 @@ class _Uv(NamedTuple):
         settings = self.settings
         # pip ignores a folder that is not there, and uv stops.
         links = [link for link in settings.words("find-links") if "://" in link or os.path.exists(link)]
-        timeout = settings.get("timeout") or settings.get("default-timeout") or ""
+        timeout = settings.get("timeout") or settings.get("default-timeout", "")
         return {
             "UV_INDEX_URL": settings.get("index-url"),
             "UV_FIND_LINKS": ",".join(links),
@@ -10954,11 +10819,6 @@ class _Uv(NamedTuple):
 
 # Both follow the user's pip settings. They get the indexes through variables, where other users see no password.
 _Installer = _Pip | _Uv
-
-
-def _settings_only_pip_follows(settings: PipSettings) -> list[str]:
-    """Return the user's pip settings that uv is not given."""
-    return [key for key in _PIP_ONLY_SETTINGS if (settings.get(key) or "no").lower() not in _MEANS_NOT_SET]
 
 
 def _with_bundled_pip(requirement: str, wheel: str | None) -> str:
@@ -11065,13 +10925,13 @@ class Installation:
         installed = [text for text in wanted[:half] if text not in failed]
         return failed + self.install_what_can_be(wanted[half:], [*keeping, *installed])
 
-    def step(self, what: str) -> contextlib.AbstractContextManager[None]:
+    def step(self, what: str) -> AbstractContextManager[None]:
         return log.step("Installing", f"{what} (with {self.installer.name})")
 
 
 # ---- Getting an installer ------------------------------------------------------------
 
-_UV_PROGRAM = re.compile(r"[^/]+\.data/scripts/uv(\.exe)?")
+_UV_PROGRAM = r"[^/]+\.data/scripts/uv(\.exe)?"
 
 
 def _uv_wheel(sources: Sources) -> Wheel:
@@ -11091,7 +10951,7 @@ def _uv_wheel(sources: Sources) -> Wheel:
 def _fetch_uv(sources: Sources) -> str:
     """Fetch uv's wheel, and return the path of its program, which is run from the cache."""
     entry = sources.fetcher.fetch(_uv_wheel(sources))
-    name = first(filter(_UV_PROGRAM.fullmatch, entry.members))
+    name = first(matching(_UV_PROGRAM, entry.members))
     if name is None:
         raise Error(f"{entry.wheel.filename} holds no program")
     sources.fetcher.unpack(entry, [name], compare_content=True)
@@ -11110,7 +10970,7 @@ def get_installers(sources: Sources, chosen: str | None, folder: Path) -> list[_
     if chosen == "pip":
         return [pip]
     on_path = shutil.which("uv")
-    pip_only = _settings_only_pip_follows(settings)
+    pip_only = [key for key in _PIP_ONLY_SETTINGS if settings.get(key, "no").lower() not in _MEANS_NOT_SET]
     if pip_only and not on_path and not chosen:
         log.say("Using", f"pip, because uv would ignore these settings of pip: {listed(pip_only)}")
         return [pip]
@@ -11170,7 +11030,7 @@ class _BuildIndex(NamedTuple):
             inner = readable_requirements(sources.fetcher.describe(wheel), markers, requirement.extras)
             return unmet_at_any_depth(map(str, inner), dists, markers)
 
-        with contextlib.suppress(HttpError):  # the installer will tell
+        with suppress(HttpError):  # the installer will tell
             walk_requirements(unmet_at_any_depth(wanted, dists, markers), needs_of)
         return [str(sources.fetcher.intact_archive(wheel)) for wheel in gaps.values()]
 
@@ -11180,7 +11040,7 @@ class _BuildIndex(NamedTuple):
         Anyone could publish such a name or date on PyPI. A local version cannot be published there.
         """
         is_dated = date_of(pinned_version(requirement) or "") is not None
-        return is_dated or self.project.has_own_requirement(required_name(requirement))
+        return is_dated or matches(self.project.own_requirements, required_name(requirement))
 
     def supply(self, requirement: Requirement, folder: Path) -> Path | None:
         """Fetch the newest file that meets a requirement, and return its path. A source archive goes into `folder`."""
@@ -11283,13 +11143,6 @@ def objects_folder(workspace: Workspace, build: Build) -> Path:
     return workspace.tree.build_dir / f"v2-{short_hash(f'{build.main_wheel.sha256} {workspace.tree.root}')}"
 
 
-def read_edit(root: Path, path: str) -> bytes:
-    """Return a changed file's content. To the compiler, a deleted one is empty."""
-    if not (root / path).is_file():
-        return b""
-    return (root / path).read_bytes()
-
-
 class NativeSources(NamedTuple):
     """The native sources that differ from the build's commit, and how each stands to the code that an import runs."""
 
@@ -11334,7 +11187,7 @@ class NativeSources(NamedTuple):
         reasons = {path: _why_not_buildable(project, path, own[path]) for path in without_keys(own, unused)}
         unbuildable = {path: reason for path, reason in reasons.items() if reason}
         paths = sorted(without_keys(reasons, unbuildable))
-        edits = {path: OwnFile(read_edit(workspace.tree.root, path)).fingerprint for path in paths}
+        edits = {path: OwnFile(read_bytes(workspace.tree.root / path)).fingerprint for path in paths}
         built = []
         if edits and _suits_this_machine(workspace, build):
             built = [path for path in edits if edits[path] == overlay.sources.get(path)]
@@ -11375,10 +11228,10 @@ def _remembered_refusals(workspace: Workspace, build: Build, edits: Fingerprints
 def _shipped_among(project: Project, build: Build, paths: Iterable[str]) -> set[str]:
     """Return the C++ that the wheel has at the same path. That is read from the tree at run time."""
     inside = [path for path in paths if path.startswith(f"{project.source}{project.package}/")]
-    entry = inside and CACHE.find(build.main_wheel)
-    if not entry or not entry.is_readable():
+    if not inside:
         return set()
-    return {path for path in inside if path.removeprefix(project.source) in entry.members}
+    entries = CACHE.readable_entries(build.wheels)
+    return {path for entry in entries for path in inside if path.removeprefix(project.source) in entry.members}
 
 
 def _suits_this_machine(workspace: Workspace, build: Build) -> bool:
@@ -11419,6 +11272,7 @@ class SetupOptions(NamedTuple):
     dev_tools: bool = True
     installer: str | None = None
     follow_sources: bool = True
+    rolling_back: PastChange | None = None
     by_hook: bool = False  # `rollback` skips such a change
     is_pinned: bool = False  # the user has named the build
     compare_content: bool = False  # of every placed file, where otherwise its size and time are trusted
@@ -11428,7 +11282,7 @@ class FileChanges(NamedTuple):
     """How to get from the placed files to the wanted ones."""
 
     keep: PlacedFiles = {}
-    place: Mapping[str, Item] = {}
+    place: Items = {}
     remove: Sequence[str] = ()  # before anything is placed
     altered: Sequence[str] = ()  # among those to remove: placed by us, and changed since
     obstacles: Sequence[str] = ()  # among those to remove: not ours, and in the way
@@ -11448,7 +11302,7 @@ class FileChanges(NamedTuple):
     @staticmethod
     def between(
         tree: Tree,
-        wanted: Mapping[str, Item],
+        wanted: Items,
         placed: PlacedFiles,
         tracked: Collection[str],
         written_by_git: Collection[str] = (),
@@ -11463,7 +11317,7 @@ class FileChanges(NamedTuple):
         keep = {}
         going = altered + found.zeroed
         for path, record in found.intact.items():
-            is_wanted = path in wanted and record.has(wanted[path].fingerprint)
+            is_wanted = path in wanted and record.fingerprint == wanted[path].fingerprint
             if is_wanted and path not in found.shared:
                 keep[path] = record
             else:
@@ -11479,16 +11333,13 @@ class FileChanges(NamedTuple):
         return FileChanges(keep, place, remove=going + obstacles, altered=altered, obstacles=obstacles)
 
 
-def _wheel_files(project: Project, entries: Sequence[Entry]) -> dict[str, Item]:
+def _wheel_files(project: Project, entries: Sequence[Entry]) -> Items:
     """Return the members of the wheels, by the path at which each would land in the tree."""
-    items: dict[str, Item] = {}
+    items: Items = {}
     for entry in entries:
-        for name, member in entry.members.items():
-            path = project.destination_of(name)
-            if path is None:
-                continue
-            item = items.setdefault(path, WheelFile(entry, name, member.fingerprint))
-            if item.fingerprint != member.fingerprint:
+        for path, name in entry.placed_paths(project).items():
+            item = WheelFile(entry, name, entry.members[name].fingerprint)
+            if items.setdefault(path, item).fingerprint != item.fingerprint:
                 raise Error(f"two wheels of {entry.wheel.version} disagree on {name}", ANOTHER_BUILD_ADVICE)
     if lacking := project.lacking_file(items):
         raise Error(
@@ -11498,7 +11349,7 @@ def _wheel_files(project: Project, entries: Sequence[Entry]) -> dict[str, Item]:
     return items
 
 
-def _link_packages_beside(tree: Tree, items: dict[str, Item], tracked: Collection[str]) -> None:
+def _link_packages_beside(tree: Tree, items: Items, tracked: Collection[str]) -> None:
     """Turn into symlinks the packages that the wheel has inside the main one, but git keeps beside it.
 
     A copy would silently ignore the contributor's edits.
@@ -11517,13 +11368,13 @@ def _link_packages_beside(tree: Tree, items: dict[str, Item], tracked: Collectio
         items[inside] = Symlink(os.path.join("..", name_of(inside)), is_folder=True)
 
 
-def library_links(project: Project, venv: Venv, build: Build) -> dict[str, Item]:
+def library_links(project: Project, venv: Venv, build: Build) -> Items:
     """Return symlinks to the vendor's GPU libraries in the venv.
 
     The build's libraries look for them beside the package, where site-packages normally is. Each file has its own
     symlink: through one for a folder, `setup.py clean` would delete files in the venv.
     """
-    links: dict[str, Item] = {}
+    links: Items = {}
     if not _needs_library_links(project, build):
         return links
     site = venv.site
@@ -11617,7 +11468,7 @@ def _refuse_clashes(workspace: Workspace, paths: Collection[str], tracked: set[s
         )
 
 
-def _follow_sources(tree: Tree, items: dict[str, Item], changes: Changes) -> None:
+def _follow_sources(tree: Tree, items: Items, changes: Changes) -> None:
     """Turn into symlinks the wheel's copies of the sources that have changed."""
     links = _live_links(tree.project, changes, items)
     if links and not tree.has_symlinks:
@@ -11626,7 +11477,7 @@ def _follow_sources(tree: Tree, items: dict[str, Item], changes: Changes) -> Non
         items.update(links)
 
 
-def _hide_stubs_from_linters(workspace: Workspace, items: dict[str, Item], tracked: Collection[str]) -> None:
+def _hide_stubs_from_linters(workspace: Workspace, items: Items, tracked: Collection[str]) -> None:
     """Add an .ignore file that lists the placed stubs.
 
     Given a folder, the ruff that PyTorch pins overlooks the .gitignore above it. It does read an .ignore inside.
@@ -11669,7 +11520,7 @@ def _plan_files(
     cached: CachedBuild,
     setup: SetupOptions,
     move: Move | None,
-    links: Mapping[str, Item],
+    links: Items,
     changed_sources: Changes,
 ) -> FileChanges:
     """Plan to place every wheel member that git tracks neither at the build's commit nor after the move."""
@@ -11716,23 +11567,20 @@ def damaged_originals(tree: Tree, entries: Sequence[Entry], intact: Collection[s
     for entry in entries:
         if entry.finish:  # it is checked as it is unpacked
             continue
-        for name, member in entry.members.items():
-            path = tree.project.destination_of(name)
+        for path, name in entry.placed_paths(tree.project).items():
             # A stub may have been regenerated in the tree that links it.
-            if path is None or path not in intact or is_stub(path):
+            if path not in intact or is_stub(path) or not entry.is_unpacked(name):
                 continue
-            with contextlib.suppress(OSError):
-                if os.path.samefile(join(tree.root, path), join(entry.files, name)):
-                    continue
-            if entry.is_unpacked(name) and not entry.is_intact(name, compare_content=True):
-                damaged.append(WheelFile(entry, name, member.fingerprint))
+            is_linked = os.lstat(join(tree.root, path)).st_ino == os.lstat(join(entry.files, name)).st_ino
+            if not is_linked and not entry.is_intact(name, compare_content=True):
+                damaged.append(WheelFile(entry, name, entry.members[name].fingerprint))
     return damaged
 
 
 # ---- Planning the venv ---------------------------------------------------------------
 
 
-_VALID_NAME = re.compile(r"[a-z0-9]+(-[a-z0-9]+)*")  # and not what pip leaves as `~orch`
+_VALID_NAME = r"[a-z0-9]+(-[a-z0-9]+)*"  # and not what pip leaves as `~orch`
 
 
 class _VenvFiles(NamedTuple):
@@ -11740,7 +11588,7 @@ class _VenvFiles(NamedTuple):
 
     venv: Venv
     remove: Sequence[str] = ()
-    write: Mapping[str, OwnFile] = {}
+    write: OwnFiles = {}
 
     @property
     def has_changes(self) -> bool:
@@ -11871,7 +11719,7 @@ def _rolled_back(
     going = [name for name, dist in dists.items() if name in added and dist.is_ours]
     going += [name for name, dist in dists.items() if name in earlier and dist.mark != "users"]
     staying = without_keys(dists, going)
-    wanted = [*needs, *filter(_VALID_NAME.fullmatch, staying)]
+    wanted = [*needs, *matching(_VALID_NAME, staying)]
     for dist in staying.values():
         if dist.is_editable:  # whose requirements `_fill_unmet_from` would not look at
             wanted += map(str, readable_requirements(dist, markers))
@@ -11935,8 +11783,8 @@ def _unneeded_packages(
 
     They have to go: torch would load a left-over CUDA 12 library in preference to CUDA 13's.
     """
-    candidates = set(filter(is_gpu_package, installed_by_us))
-    roots = [*needs, *filter(_VALID_NAME.fullmatch, packages.keys() - candidates)]
+    candidates = set(matching(GPU_PACKAGES, installed_by_us))
+    roots = [*needs, *matching(_VALID_NAME, packages.keys() - candidates)]
     # A package that gets another version brings its own requirements.
     outgoing = set(map(required_name, unmet_at_any_depth(needs, packages, markers)))
     return sorted(candidates - reachable_names(roots, without_keys(packages, outgoing), markers))
@@ -11957,7 +11805,6 @@ def _plan_packages(
     own: Mapping[str, Registration],
     dists: Dists,
     setup: SetupOptions,
-    rolling_back: PastChange | None,
 ) -> PackageChanges:
     """Work out which packages come back from an earlier change, which go, and what the installer then has to bring."""
     receipt = workspace.receipt
@@ -11966,8 +11813,8 @@ def _plan_packages(
     tools = list(map(leading_name, (*receipt.tools, *(target.tools or ()))))
 
     kept = dict(dists)
-    if rolling_back or setup.by_hook:
-        kept = without_keys(_packages_after_going_back(workspace, target, dists, rolling_back), own)
+    if setup.rolling_back or setup.by_hook:
+        kept = without_keys(_packages_after_going_back(workspace, target, dists, setup.rolling_back), own)
     restored = {name: dist for name, dist in kept.items() if dist != dists.get(name)}
 
     removable = [name for name, dist in without_keys(kept, restored).items() if dist.is_ours]
@@ -11985,7 +11832,7 @@ def _plan_packages(
         return wheel.name in packages and version_matches(wheel.version, packages[wheel.name].version)
 
     marks = {name: dist.mark for name, dist in dists.items()}
-    requested = {"pip", *tools, *companions, *target.project.companions, *map(leading_name, target.other_extras)}
+    requested = {"pip", *tools, *companions, *target.project.companions, *map(leading_name, target.build.other_extras)}
     return PackageChanges(
         empty_folders=[dist for dist in workspace.venv.dists() if dist.is_empty and not setup.fresh],
         uninstall=list(without_keys(dists, kept)),
@@ -11993,7 +11840,7 @@ def _plan_packages(
         restore=list(restored.values()),
         requirements=unmet_requirements(["pip", *target.requirements], packages, markers),
         companions=[entry for entry in target.cached.companion_entries if not is_installed(entry.wheel)],
-        extras=unmet_requirements(target.other_extras, packages, markers),
+        extras=unmet_requirements(target.build.other_extras, packages, markers),
         tools=_plan_tools(receipt, target, kept, retry_failed=setup.compare_content),
         ownership=Ownership(
             marks, versions_of(dists), restored, requested, [*target.needs, *tools, *(target.tools or ())]
@@ -12006,7 +11853,6 @@ def _plan_venv(
     target: Target,
     setup: SetupOptions,
     settings: PipSettings,
-    rolling_back: PastChange | None,
 ) -> VenvPlan:
     """Plan how the venv comes to hold the tree and what the build requires."""
     tree = workspace.tree
@@ -12022,12 +11868,12 @@ def _plan_venv(
         return files
 
     if venv.exists and not setup.fresh:
-        dists = venv.dists_by_name()
         old_copies = [
             dist
             for dist in venv.dists()
             if dist.name in pins or tree.project.includes(dist.name) or workspace.is_own_registration(dist)
         ]
+        dists = without_keys(venv.dists_by_name(), [dist.name for dist in old_copies])
         pins.update(versions_of(others))
         shadowing = venv.shadowing_installs(tree)
         wanted = own_files(venv.relative_site, venv.read_pip_config())
@@ -12039,7 +11885,6 @@ def _plan_venv(
         plan = VenvPlan(venv, files, shadowing=shadowing.dists, irreplaceable=irreplaceable)
     else:
         dists = {}
-        old_copies = []
         wanted = own_files(target.python.site_packages, pip_config=b"")
         plan = VenvPlan(
             venv,
@@ -12049,15 +11894,12 @@ def _plan_venv(
             lost_checkouts=list(others.values()),
             irreplaceable=sorted(irreplaceable_files(venv.dists())),
         )
-    dists = without_keys(dists, [dist.name for dist in old_copies])
     if former := workspace.former_venv:
         plan = plan._replace(unregistration=_plan_unregistration(workspace, former, settings))
     for wheel in target.build.companions:
         pins[wheel.name] = wheel.version
     return plan._replace(
-        packages=_plan_packages(
-            workspace, target, {one.name: one for one in registrations}, dists, setup, rolling_back
-        ),
+        packages=_plan_packages(workspace, target, {one.name: one for one in registrations}, dists, setup),
         constraints=constraints_text(pins, settings),
     )
 
@@ -12104,7 +11946,6 @@ class Plan(NamedTuple):
         setup: SetupOptions,
         settings: PipSettings,
         move: Move | None = None,
-        rolling_back: PastChange | None = None,
     ) -> Plan:
         """Work out how the workspace gets to the target. This changes nothing, and needs no network."""
         receipt = workspace.receipt
@@ -12112,7 +11953,7 @@ class Plan(NamedTuple):
         listing = Task(partial(_native_changes_after, workspace, target.build, move))
         venv = None
         if setup.use_venv:
-            venv = _plan_venv(workspace, target, setup, settings, rolling_back)
+            venv = _plan_venv(workspace, target, setup, settings)
         links = {}
         if venv and not venv.create_with:
             links = library_links(tree.project, workspace.venv, target.build)
@@ -12309,11 +12150,6 @@ class _FoundSymbols(NamedTuple):
         return not any(address % 16 == 0 or address in self.starts for address in padding)
 
 
-def _is_elf(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(4) == b"\x7fELF"
-
-
 class _Library:
     """A compiled file of the build. Its table of symbols is kept, as it may have half a million lines."""
 
@@ -12390,7 +12226,7 @@ class _BuildConfig(NamedTuple):
     flags: Mapping[str, tuple[str, ...]]  # for each pattern, which `_Unit.description` has to match
     absent_macros: str  # a pattern for those that it is known not to have
     capability: str  # of the CPU
-    node: str = ""
+    node: str
 
 
 _BUILD_CONFIG_FORMAT = Format[_BuildConfig]("record of compiler flags", 2, _BuildConfig)
@@ -12450,7 +12286,7 @@ class _Compiler:
         env = {self.recipe.capability_variable: None, SILENCES_IMPORT: "1", _ANY_CPU: "1"}
         with log.step("Reading", "the build's compiler flags"):
             answer = self.run_python("-c", self.recipe.probe, cwd=self.workspace.venv.scripts, env=env)
-        config = _BUILD_CONFIG_FORMAT.decode(json.loads(answer.splitlines()[-1]))._replace(node=os.uname().nodename)
+        config = _BuildConfig(**json.loads(answer.splitlines()[-1]), node=os.uname().nodename)
         _BUILD_CONFIG_FORMAT.write(path, config)
         return config
 
@@ -12571,8 +12407,8 @@ class _Compiler:
                 if "definitions" in command[0].lower():
                     settable.update(re.findall(r"(?<![\w{])\w+", command[0]))
         settable -= set(re.findall(_MACRO_FLAG, " ".join([*self.cxx, *self._macros_and_options(unit)])))
-        absent = re.compile(self.config.absent_macros, re.VERBOSE)
-        return sorted(name for name in settable if name in tested and not absent.fullmatch(name))
+        settable.intersection_update(tested)
+        return sorted(settable.difference(matching(self.config.absent_macros, settable)))
 
 
 def _macros_tested_in(path: Path) -> set[str]:
@@ -12648,7 +12484,7 @@ class _Snapshots:
             git.run("checkout-index", f"--prefix={folder}/", "-z", "--stdin", stdin=nul_separated(paths))
 
     def _outputs_of(self, generator: CodeGenerator, edits: Mapping[str, bytes]) -> dict[str, str]:
-        inputs = {path: content for path, content in edits.items() if generator.reads(path)}
+        inputs = {path: edits[path] for path in matching(generator.inputs, edits)}
 
         def generate(folder: Path) -> None:
             files: _Files = {**self._tracked, **inputs}
@@ -12665,7 +12501,7 @@ class _Snapshots:
         old = self._outputs_of(generator, edits={})
         self._require_wheels_headers(generator, old)
         new = old
-        if any(map(generator.reads, self.edits)):
+        if matching(generator.inputs, self.edits):
             new = self._outputs_of(generator, self.edits)
         self.old_files |= old
         self.new_files |= {**dict.fromkeys(old, b""), **new}
@@ -13299,7 +13135,7 @@ class NativeBuild:
         """All the build's compiled files, by name. Those that can be replaced come first."""
         placed = without_keys(self.workspace.receipt.files, [self._module, *self.old.files])
         paths = [self.tree.root / path for path in placed if path.endswith(".so") and not placed[path].is_symlink]
-        paths = [path for path in paths if _is_elf(path)]
+        paths = [path for path in paths if first_bytes(path).startswith(b"\x7fELF")]
         paths.sort(key=lambda path: path.name not in self.recipe.libraries)
         return {path.name: _Library(path, self.folder) for path in paths}
 
@@ -13370,7 +13206,7 @@ class NativeBuild:
             return self._put_in_place(Overlay(), {})
         if not sources.unbuilt and (self.old.compiler, self.old.debug) == (overlay.compiler, overlay.debug):
             return self.workspace
-        edits = {path: read_edit(self.tree.root, path) for path in sources.edits}
+        edits = {path: read_bytes(self.tree.root / path) for path in sources.edits}  # a deleted one is empty
         sources = sources._replace(edits={path: OwnFile(content).fingerprint for path, content in edits.items()})
         try:
             return self._replace_code(overlay._replace(sources=sources.edits), edits, sources.changes)
@@ -13409,7 +13245,7 @@ class NativeBuild:
             files = self._link(ninja)
         return self._put_in_place(overlay, files)
 
-    def _link(self, ninja: _Ninja) -> dict[str, OwnFile]:
+    def _link(self, ninja: _Ninja) -> OwnFiles:
         """Link the objects and the extension module, and return the files to place."""
         replacements = []
         for name in unique(unit.library for unit in ninja.units):
@@ -13423,7 +13259,7 @@ class NativeBuild:
         names[self._module] = "module.so"
         return {path: OwnFile((self.folder / name).read_bytes(), _READ_ONLY_PROGRAM) for path, name in names.items()}
 
-    def _put_in_place(self, overlay: Overlay, files: Mapping[str, OwnFile]) -> Workspace:
+    def _put_in_place(self, overlay: Overlay, files: OwnFiles) -> Workspace:
         workspace = self.workspace
         old = workspace.receipt
         overlay = overlay._replace(files={path: file.fingerprint for path, file in files.items()})
@@ -13460,7 +13296,7 @@ class NativeBuild:
         ):
             if not path.endswith((".cpp", ".cc", ".c")) or self.recipe.is_generators_input(path):
                 continue
-            with contextlib.suppress(_Refusal):
+            with suppress(_Refusal):
                 for unit in self._units_of(path, is_new=path not in built)[:1]:
                     arguments = self._compiler.command(unit, tree.root)
                     entries.append({"directory": str(tree.root), "file": str(tree.root / path), "arguments": arguments})
@@ -13526,8 +13362,7 @@ def _committed_generated_files(tree: Tree, build: Build) -> Iterator[str]:
     paths = set(filter(None, ignored.text.split("\0")))
     if not paths:
         return
-    entries = [entry for entry in map(CACHE.find, build.wheels) if entry and entry.is_readable()]
-    members = {tree.project.destination_of(name) for entry in entries for name in entry.members}
+    members = {path for entry in CACHE.readable_entries(build.wheels) for path in entry.placed_paths(tree.project)}
     if generated := sorted(paths & members):
         yield (
             f"git tracks {listed(generated, 3)}, so the build's own is not placed: "
@@ -13605,8 +13440,7 @@ def file_problems(workspace: Workspace, compare_content: bool) -> Iterator[str]:
         if mismatch := workspace.version_fault(workspace.receipt.build, version):
             yield f"{mismatch}: run `git rm {version_py}`, and {tree.project.sync_advice()}."
     if compare_content and workspace.receipt.build:
-        entries = filter(None, map(CACHE.find, workspace.receipt.build.wheels))
-        damaged = damaged_originals(tree, [entry for entry in entries if entry.is_readable()], found.intact)
+        damaged = damaged_originals(tree, CACHE.readable_entries(workspace.receipt.build.wheels), found.intact)
         if names := [item.name for item in damaged]:
             yield f"{plural(len(names), 'file')} damaged in the cache ({listed(names, 3)}): {repair_advice(workspace)}."
 
@@ -13744,7 +13578,9 @@ def venv_problems(workspace: Workspace, build: Build, compare_content: bool) -> 
     base = dists.get(workspace.project.built_against or "")
     if base and not base.is_users_editable and variants_differ(build.version, base.version):
         yield f"The build is for {build.variant}, and the venv has {base}: {repair}."
-    if altered := [dist for dist in dists.values() if is_gpu_package(dist.name) and dist.has_altered_shared_library()]:
+    if altered := [
+        dist for dist in dists.values() if matches(GPU_PACKAGES, dist.name) and dist.has_altered_shared_library()
+    ]:
         yield f"A library of {listed(altered)}, which this venv shares with others, was changed: {repair}."
     elif compare_content or venv.state() != workspace.receipt.venv_state:
         yield from package_problems(workspace, build, compare_content)
@@ -13861,11 +13697,8 @@ class Status(NamedTuple):
     def _awaits_stubs(self, source: str) -> bool:
         """Return whether no stub has been generated since that source was last saved."""
         root = self.workspace.tree.root
-        saved = lstat(root / source)
-        for path in self.workspace.altered_among(filter(is_stub, self.workspace.receipt.files)):
-            if saved and (root / path).stat().st_mtime_ns >= saved.st_mtime_ns:
-                return False
-        return True
+        stubs = self.workspace.altered_among(filter(is_stub, self.workspace.receipt.files))
+        return all(modified_at(root / stub) < modified_at(root / source) for stub in stubs)
 
     def describe_problems(self) -> list[Row]:
         rows = [("warning", warning) for warning in self.warnings]
@@ -14081,7 +13914,7 @@ def _install_packages(
         with installation.step(f"{entry.wheel.name} {entry.wheel.version}"):
             installation.install([str(sources.fetcher.intact_archive(entry.wheel))], "--no-deps")
     # One like `rocm[devel]` is met before the change, and no longer once the build has its own version of it.
-    own_extras = filter(installation.build_index.is_responsible_for, map(parse_requirement, target.other_extras))
+    own_extras = filter(installation.build_index.is_responsible_for, map(parse_requirement, target.build.other_extras))
     extras = [*changes.extras, *map(str, own_extras)]
     _install_from_build_index(installation, [*target.requirements, *extras])
     # Every call names all the requirements, or the installer might replace one to make room.
@@ -14425,8 +14258,8 @@ def _next_receipt(
     if is_same_venv and build == old.build:
         failed_tools = tuple(unique(old.failed_tools + failed_tools))
     overlay = Overlay()
-    if build.has_binaries_of(old.build):
-        overlay = old.overlay.if_among(tree.placed)
+    if build.has_binaries_of(old.build) and plan.files.keep.keys() >= old.overlay.files.keys():
+        overlay = old.overlay
     tools = old.tools
     if plan.target and plan.target.tools is not None:
         tools = tuple(plan.target.tools)
@@ -14500,7 +14333,7 @@ def apply_cleaning(workspace: Workspace, plan: Plan) -> None:
             journal.write_receipt(Receipt(root=root, venv=old.venv, cleaned=old.last_build))
         for path in plan.delete:
             # Renamed aside, it goes even if we are killed while deleting it.
-            with contextlib.suppress(CannotRenameFolder):
+            with suppress(CannotRenameFolder):
                 journal.replace_files(path.parent, going=[path.name], coming={})
     for path in plan.delete:
         remove(path)
@@ -14637,7 +14470,7 @@ class Options(NamedTuple):
         """Keep a log of this run under that folder. A dry run keeps none."""
         if not self.dry_run and not log.folder:
             header = header or _log_header()
-            with contextlib.suppress(PermissionError, NotADirectoryError):  # what needs that folder next says why
+            with suppress(PermissionError, NotADirectoryError):  # what needs that folder next says why
                 log.open(home / "log", [PROGRAM, *before_double_dash(self.argv)], header)
 
     def find_tree_and_open_log(self) -> Tree:
@@ -14687,7 +14520,7 @@ class Options(NamedTuple):
         editables: Dists = {}
         if not self.setup.fresh:
             editables = workspace.other_editables()
-        selection = self.selection.with_earlier_extras(workspace, self.without)
+        selection = self.selection.with_earlier_extras(workspace, set(map(canonical, self.without)))
         if selection.wheel and selection.auto:
             raise UsageError("--wheel leaves nothing for --auto to choose", "Give one of them.")
         if pinned := self._pinned_source(workspace.project):
@@ -14712,6 +14545,13 @@ def version_argument(text: str) -> str:
     if version is None:
         raise argparse.ArgumentTypeError(f"{text!r} is not a version")
     return str(version)
+
+
+def positive_argument(kind: Callable[[str], float], what: str, text: str) -> float:
+    with suppress(ValueError):
+        if (number := kind(text.strip().removeprefix("#"))) > 0:
+            return number
+    raise argparse.ArgumentTypeError(f"{text!r} is not {what}")
 
 
 def path_argument(text: str) -> str:
@@ -14993,19 +14833,10 @@ def _require_usable_venv(workspace: Workspace, options: Options) -> None:
         raise Error(f"the venv {venv.path} {fault}", "Add --fresh to rebuild it, or choose another with -p.")
 
 
-def _warn_of_needless_without(workspace: Workspace, without: Sequence[str]) -> None:
-    added = []
-    if last := workspace.receipt.last_build:
-        added = [required_name(text) for text in last.extras]
-    for name in unique(map(canonical, without)):
-        if name not in added:
-            log.warn(f"--without {name} changes nothing, as --with has added only: {listed(added)}")
-
-
 def recovered_workspace(tree: Tree, options: Options) -> Workspace:
     """Return the workspace, once any other run has ended or has been undone. It takes no lock otherwise."""
     if options.may_wait and tree.has_open_journal():
-        with Workspace.locked(tree, None, dry_run=False, wait=True) as workspace:
+        with Workspace.locked(tree) as workspace:
             return workspace
     return Workspace.of(tree)
 
@@ -15019,7 +14850,7 @@ class Update(NamedTuple):
     search: BuildSearch
 
     @staticmethod
-    @contextlib.contextmanager
+    @contextmanager
     def start(tree: Tree, options: Options) -> Iterator[Update]:
         """Lock the workspace, and refuse what cannot work before anything is downloaded. Prune the cache afterwards."""
         size_limit = CACHE.size_limit
@@ -15029,9 +14860,8 @@ class Update(NamedTuple):
             if options.setup.by_hook or options.command == "rollback":
                 options = options.with_setup(use_venv=bool(workspace.receipt.venv))
             sources = options.open_sources(workspace)
-            with contextlib.closing(sources.fetcher):
+            with closing(sources.fetcher):
                 search = options.start_search(workspace, sources, options.setup.use_venv)
-                _warn_of_needless_without(workspace, options.without)
                 if options.setup.use_venv:
                     _require_usable_venv(workspace, options)
                 yield Update(options, workspace, sources, search)
@@ -15040,14 +14870,14 @@ class Update(NamedTuple):
         if not options.dry_run and options.may_wait:
             Hooks(tree).update()
 
-    def plan(self, cached: CachedBuild, move: Move | None = None, rolling_back: PastChange | None = None) -> Plan:
+    def plan(self, cached: CachedBuild, move: Move | None = None) -> Plan:
         workspace = self.workspace
         selection = self.search.selection
         target = Target.resolve(self.search, cached)
         setup = self.options.setup
         if workspace.receipt_is_damaged:  # without it, our own files look like obstacles
             setup = setup._replace(force=True)
-        if rolling_back or selection.day or selection.wheel_version or selection.wheel:
+        if setup.rolling_back or selection.day or selection.wheel_version or selection.wheel:
             setup = setup._replace(is_pinned=True)
         commit = workspace.head.commit
         if move:
@@ -15057,10 +14887,13 @@ class Update(NamedTuple):
             commit = cached.build.commit
             setup = setup._replace(verify=False)
             move = move and move._replace(is_review=True)
-        if setup.dev_tools and setup.use_venv and not rolling_back:
+        if setup.dev_tools and setup.use_venv:
             target = target.with_tools(workspace, commit)
         with log.step_if_slow("Checking", "the files in the tree and in the venv"):
-            return Plan.make(workspace, target, setup, self.sources.pip_settings, move, rolling_back)
+            return Plan.make(workspace, target, setup, self.sources.pip_settings, move)
+
+    def with_setup(self, **changes: Any) -> Update:
+        return self._replace(options=self.options.with_setup(**changes))
 
     def apply(self, plan: Plan) -> Workspace:
         return apply(self.workspace, plan, self.sources)
@@ -15082,10 +14915,10 @@ class Update(NamedTuple):
                 str(error), f"git has finished, and its result was kept. To go back, run `{PROGRAM} rollback`."
             ) from None
 
-    def carry_out(self, cached: CachedBuild, move: Move | None = None, rolling_back: PastChange | None = None) -> None:
+    def carry_out(self, cached: CachedBuild, move: Move | None = None) -> None:
         """Make the change, or only show it, and say how things stand."""
         before = self.workspace
-        plan = self.plan(cached, move, rolling_back)
+        plan = self.plan(cached, move)
         if plan.venv and (kept := plan.venv.packages.tools.users_choice):
             log.warn(
                 f"keeping your {listed(kept)}, where the checkout asks for another version; "
@@ -15093,7 +14926,7 @@ class Update(NamedTuple):
             )
         if self.search.selection.variant:
             _warn_of_hardware(cached.build)
-        elif not self.search.selection.auto and not rolling_back:
+        elif not self.search.selection.auto and not plan.setup.rolling_back:
             _warn_of_new_variant(before, cached.build)
         if self.options.dry_run:
             cached.wait()
@@ -15223,12 +15056,6 @@ def _report_update(status: Status, build: Build, changed: bool, options: Options
 _PULL_REQUEST_FLAGS = ("--force-rebase", "--committer-date-is-author-date", "--no-gpg-sign")
 
 
-def _pull_request_argument(text: str) -> int:
-    if not re.fullmatch(r"#?[0-9]{1,9}", text.strip()):
-        raise argparse.ArgumentTypeError(f"{text!r} is not the number of a pull request")
-    return numbers_in(text)[0]
-
-
 class _PullRequest(NamedTuple):
     number: int
     branch: str  # ours for it
@@ -15321,7 +15148,7 @@ def _add_checkout_flags(flags: Flags) -> None:
     flags.add("-b", "--branch", help="create this branch there (default: detach)")
     flags.add(
         "--pr",
-        type=_pull_request_argument,
+        type=partial(positive_argument, int, "the number of a pull request"),
         metavar="N",
         help="put that pull request's commits on top (default branch: pr-N)",
     )
@@ -15632,7 +15459,8 @@ def _rollback(options: Options) -> None:
         python = update.search.python
         if not python.best_wheels(build.wheels):
             raise python.no_wheel_error(f"the earlier build, {build.version},", build.wheels)
-        update.carry_out(update.sources.fetcher.fetch_build(build), move, rolling_back=previous)
+        update = update.with_setup(rolling_back=previous, dev_tools=False)
+        update.carry_out(update.sources.fetcher.fetch_build(build), move)
 
 
 # ======================================================================================
@@ -15719,18 +15547,13 @@ def _list_builds(options: Options) -> None:
 # ======================================================================================
 
 
-def _count_argument(text: str) -> int:
-    if not re.fullmatch(r"[1-9][0-9]{0,8}", text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
-    return int(text)
-
-
 def _add_build_flags(flags: Flags) -> None:
+    count = partial(positive_argument, int, "a positive number")
     flags.add_switch("--debug", help="compile with -O0 -g, for a debugger")
-    flags.add("-j", "--jobs", type=_count_argument, metavar="N", help="run that many compilers at once (MAX_JOBS)")
+    flags.add("-j", "--jobs", type=count, metavar="N", help="run that many compilers at once (MAX_JOBS)")
     flags.add(
         "--max-files",
-        type=_count_argument,
+        type=count,
         metavar="N",
         help=f"compile up to that many files that you have not changed (default: {DEFAULT_FILE_LIMIT})",
     )
@@ -15790,7 +15613,7 @@ def _build_sources(
     if variable(CALLED_FROM_OUR_GIT):
         raise InUse(f"another run is using {tree.root}")
     _, sources = make_binaries_fit(options, workspace, build)
-    with Workspace.locked(tree, None, dry_run=False, wait=True) as workspace:
+    with Workspace.locked(tree) as workspace:
         if compile_commands:
             count = NativeBuild(workspace).write_compile_commands()
             if options.json:
@@ -15842,7 +15665,7 @@ def _follow_head(options: Options, tree: Tree, for_run: bool, repair: bool) -> W
         update.sources.upstream.fetch(cached.build.commit)
         if for_run and _suits_files_better(workspace, last, cached.build):
             cached = update.sources.fetcher.fetch_build(last)
-            update = update._replace(options=update.options.with_setup(is_pinned=workspace.receipt.is_pinned))
+            update = update.with_setup(is_pinned=workspace.receipt.is_pinned)
         if not repair and cached.build.has_binaries_of(last):
             return workspace
         options.open_log(tree.root / OUR_FOLDER)
@@ -15920,22 +15743,9 @@ def _add_run_flags(flags: Flags) -> None:
     flags.add_switch("--no-build", help="do not compile your changed native sources first, as for a linter")
 
 
-def _activated(venv: Venv) -> dict[str, str]:
-    """Return our environment variables as they would be with a venv activated.
-
-    The venv that is active now is taken off PATH, because a program that only it has may import another tree.
-    """
-    folders = os.environ.get("PATH", os.defpath).split(os.pathsep)
-    if active := variable("VIRTUAL_ENV"):
-        folders = [folder for folder in folders if Path(folder) != Venv(Path(active)).scripts]
-    path = os.pathsep.join([str(venv.scripts), *folders])
-    return {**without_keys(os.environ, ["PYTHONHOME"]), "PATH": path, "VIRTUAL_ENV": str(venv.path)}
-
-
 def _foreign_python_of(program: str, venv: Venv, path: str) -> str | None:
     """Return the Python that a program is, or would run on, unless that is the venv's."""
-    with open(program, "rb") as file:
-        start = decode_exactly(file.read(1024))
+    start = decode_exactly(first_bytes(program))
     python = program
     if not re.fullmatch(_PYTHON_PROGRAM, Path(program).stem):
         match = re.match(_PYTHON_OF_SCRIPT, start)
@@ -15958,7 +15768,7 @@ def _prepare_to_run(options: Options, workspace: Workspace, no_build: bool = Fal
     if not sources.unbuilt or no_build:
         return
     options.open_log(tree.root / OUR_FOLDER)
-    with Workspace.locked(tree, None, dry_run=False, wait=True) as workspace:
+    with Workspace.locked(tree) as workspace:
         try:
             workspace = compile_edits(workspace, sources)
         except Error as error:
@@ -16000,9 +15810,9 @@ def _run_in_venv(options: Options, no_build: bool = False) -> int:
     if not variable(CALLED_FROM_OUR_GIT):  # the run that has called the user's hook is changing the tree
         with point_of_no_return:
             _prepare_to_run(options, workspace, no_build)
-    env = _activated(workspace.venv)
+    env = workspace.venv.activated()
     name, *arguments = options.child_command
-    with contextlib.ExitStack() as stack:
+    with ExitStack() as stack:
         stack.callback(os.chdir, os.getcwd())
         os.chdir(options.start_folder())
         program = shutil.which(name, path=env["PATH"])
@@ -16135,7 +15945,7 @@ def _mention_uv_cache() -> None:
     program = shutil.which("uv") or first(CACHE.root.glob("wheels/uv-*/files/*.data/scripts/uv*"))
     if program is None:
         return
-    with contextlib.suppress(Error):
+    with suppress(Error):
         folder = run_child([program, "cache", "dir"]).text
         if os.path.isdir(folder):
             command = shlex.join([str(program), "cache", "clean"])
@@ -16179,16 +15989,6 @@ def _may_delete_venv(workspace: Workspace, options: Options) -> bool:
     return False
 
 
-def _folders_to_delete(workspace: Workspace, options: Options) -> list[Path]:
-    folders = []
-    logs = workspace.tree.root / OUR_FOLDER / "log"
-    if logs.exists():
-        folders.append(logs)
-    if _may_delete_venv(workspace, options):
-        folders.append(workspace.venv.path)
-    return folders
-
-
 @subcommand("clean", _add_clean_flags, "remove the binaries from the tree, and the tree from the venv", "--all")
 def _clean(options: Options, everything: bool = False) -> None:
     if everything:
@@ -16198,9 +15998,11 @@ def _clean(options: Options, everything: bool = False) -> None:
         tree = options.find_tree_and_open_log()
     with Workspace.locked(tree, None, options.dry_run, options.may_wait) as workspace:
         settings = PipSettings.for_venv(workspace.venv.path)
-        folders_to_delete = []
+        folders_to_delete: list[Path] = []
         if everything:
-            folders_to_delete = _folders_to_delete(workspace, options)
+            folders_to_delete += tree.root.glob(f"{OUR_FOLDER}/log")
+        if everything and _may_delete_venv(workspace, options):
+            folders_to_delete.append(workspace.venv.path)
         plan = Plan.for_cleaning(workspace, settings, folders_to_delete)
         if options.dry_run:
             show_plan(workspace, plan, options)
@@ -16327,7 +16129,7 @@ class _Bisection(NamedTuple):
 _BISECTION_FORMAT = Format[_Bisection]("bisection", 1, _Bisection)
 
 
-@contextlib.contextmanager
+@contextmanager
 def _scratch_worktree(tree: Tree, offline: bool) -> Iterator[Tree]:
     """Yield a temporary worktree in the cache, of which the clone keeps no trace afterwards."""
     name = SCRATCH_WORKTREE_PREFIX + short_hash(str(tree.git_dir))
@@ -16350,8 +16152,7 @@ def _scripts_named_in(command: Sequence[str]) -> list[int]:
         paths.append(shutil.which(command[0]) or "")
     for folder in filter(os.path.isdir, command):
         paths += sorted(join(folder, path) for path in walk(Path(folder)) if path.endswith(".py"))
-    texts = map(content_if_text, filter(os.path.isfile, paths))
-    return [zlib.crc32(text) for text in texts if text is not None]
+    return [crc_of(path) for path in paths if os.path.isfile(path) and b"\0" not in first_bytes(path)]
 
 
 class _BuildTester:
@@ -16441,9 +16242,8 @@ class _BuildTester:
         write_atomically(self.hook_folder / "sitecustomize.py", hook)
 
     def _run_command(self) -> _Verdict:
-        env = {"VIRTUAL_ENV": str(self.venv.path)}
-        for name, folder in (("PATH", self.venv.scripts), ("PYTHONPATH", self.hook_folder)):
-            env[name] = os.pathsep.join(filter(None, [str(folder), os.environ.get(name)]))
+        env = self.venv.activated()
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(self.hook_folder), env.get("PYTHONPATH")]))
         program, *arguments = self.options.child_command
         command = [shutil.which(program, path=env["PATH"]) or program, *arguments]
         output = run_child(command, env=env, timeout=self.timeout or FOREVER, own_group=True, log_arguments=False)
@@ -16481,16 +16281,11 @@ class _BuildTester:
 # ---- The search ----------------------------------------------------------------------
 
 
-def _seconds_argument(text: str) -> float:
-    if not re.fullmatch(r"[0-9]*\.?[0-9]+", text) or not float(text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
-    return float(text)
-
-
 def _add_bisect_flags(flags: Flags) -> None:
+    seconds = partial(positive_argument, float, "a positive number of seconds")
     flags.add("--good", type=date_argument, metavar="DATE", help="a day that works (default: search for one)")
     flags.add("--bad", type=date_argument, metavar="DATE", help="a day that fails (default: the newest)")
-    flags.add("--timeout", type=_seconds_argument, metavar="SECONDS", help="a longer run counts as bad")
+    flags.add("--timeout", type=seconds, metavar="SECONDS", help="a longer run counts as bad")
     flags.add_switch("--restart", help="forget the results of an interrupted run")
     flags.add_json_flag()
     group = flags.group("venv")
@@ -16580,12 +16375,7 @@ class _BisectResult(NamedTuple):
     cause: Literal["python", "native", "unknown"]
     explanation: str
     suspects: Sequence[str] = ()  # commits
-
-    @property
-    def culprit(self) -> str | None:
-        if self.cause == "python" and len(self.suspects) == 1:
-            return self.suspects[0]
-        return None
+    culprit: str | None = None
 
 
 def _find_boundary(
@@ -16641,7 +16431,7 @@ def _find_python_commit(tester: _BuildTester, wheel: Wheel, commits: Sequence[st
     """Bisect the source on one build's binaries, from a good first commit to a bad last one."""
     _, *suspects = _narrow(commits, lambda commit, steps_left: tester.test(wheel, steps_left, commit))
     if len(suspects) == 1:
-        return _BisectResult("python", "The cause is in Python, in this commit:", suspects)
+        return _BisectResult("python", "The cause is in Python, in this commit:", suspects, culprit=suspects[0])
     return _BisectResult(
         "python", "The cause is in Python, in one of these commits, which skips did not tell apart:", suspects
     )
@@ -16693,7 +16483,7 @@ def _bisect(
     require_command(tree, options.command)
     workspace = Workspace.of(tree)
     sources = options.open_sources(workspace)
-    with contextlib.closing(sources.fetcher):
+    with closing(sources.fetcher):
         search = options.start_search(workspace, sources, uses_venv=False)
         candidates = builds_in_series(search, find_candidates(search))
         wheels = _builds_between(search, candidates, good, bad)
@@ -16718,7 +16508,7 @@ _RELATED_COMMITS_FILE = "related_commits"
 _TRITON_PIN_FILE = ".ci/docker/ci_commit_pins/triton.txt"
 _TRITON_VERSION_FILE = ".ci/docker/triton_version.txt"
 _RELATED_COLUMNS = "os|pytorch|project|branch|commit|origin"
-_RELEASE_BRANCH = re.compile(r"release/[0-9]+\.[0-9]+")
+_RELEASE_BRANCH = r"release/[0-9]+\.[0-9]+"
 _PULL_REQUEST_REF = r"refs/pull/[0-9]+/(head|merge)"
 _DEFAULT_RELEASES = 3
 
@@ -16874,7 +16664,7 @@ class _Remotes:
     def default_refs(self) -> list[str]:
         """Return the newest release branches that pin their companions, oldest first, and then `nightly`."""
         branches = [name.removeprefix("refs/heads/") for name in self.refs(_ROCM_PYTORCH)]
-        waiting = sorted(filter(_RELEASE_BRANCH.fullmatch, branches), key=numbers_in, reverse=True)
+        waiting = sorted(matching(_RELEASE_BRANCH, branches), key=numbers_in, reverse=True)
         found: list[str] = []
         while waiting and len(found) < _DEFAULT_RELEASES:
             lacking = _DEFAULT_RELEASES - len(found)
@@ -17067,7 +16857,7 @@ def _manifest_path(options: _ManifestOptions, platform: str, ref: str) -> Path:
 
 def _write_all_or_none(files: Mapping[Path, str]) -> None:
     staged = {path: path.with_name(f".{path.name}.{os.getpid()}.tmp") for path in files}
-    with uninterrupted(), contextlib.ExitStack() as undo:
+    with uninterrupted(), ExitStack() as undo:
         try:
             for path, text in files.items():
                 make_parent(path)
@@ -17291,15 +17081,15 @@ def _report(exception: BaseException) -> int:
             "remedy": error.remedy and printable(error.remedy),
             "paths": list(error.paths),
         }
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             log.json({"schema_version": 1, "error": details})
     return error.exit_code
 
 
-@contextlib.contextmanager
+@contextmanager
 def _tuned_interpreter() -> Iterator[None]:
     """Set the interpreter up for a run, and put it back as it was for a caller of `main`."""
-    with contextlib.ExitStack() as restore:
+    with ExitStack() as restore:
         for stream in (sys.stdout, sys.stderr):
             if isinstance(stream, io.TextIOWrapper):
                 restore.callback(_set_error_handler, stream, stream.errors)
@@ -17314,7 +17104,7 @@ def _tuned_interpreter() -> Iterator[None]:
 
 
 def _set_error_handler(stream: io.TextIOWrapper, errors: str | None) -> None:
-    with contextlib.suppress(OSError):  # it flushes, and the reader may have gone
+    with suppress(OSError):  # it flushes, and the reader may have gone
         stream.reconfigure(errors=errors)
 
 
