@@ -1969,7 +1969,7 @@ _TORCH_RECIPE = Recipe(
         third_party/onnx  third_party/protobuf/src  third_party/tensorpipe  third_party/cutlass/tools/util/include
         third_party/flash-attention/csrc/flash_attn/src  third_party/NVTX/c/include
         aten/src/ATen/native/quantized/cpu/qnnpack/include  third_party/tensorpipe/third_party/libuv/include
-        third_party/kineto/libkineto/src
+        aten/src/ATen/native/quantized/cpu/qnnpack/src  third_party/kineto/libkineto/src
     """,
     venv_includes=("nvidia/*/include", "cusparselt/include", "triton/backends/nvidia/include"),
     header_sources={
