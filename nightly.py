@@ -70,6 +70,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from datetime import date, datetime, timedelta, timezone
 from functools import cache, cached_property, partial
+from os.path import dirname, expanduser, isdir, isfile, lexists, normpath, realpath, relpath
 from pathlib import Path
 from types import ModuleType, UnionType
 from typing import (
@@ -259,6 +260,13 @@ def unique(values: Iterable[T]) -> list[T]:
     return list(dict.fromkeys(values))
 
 
+def grouped(pairs: Iterable[tuple[str, T]]) -> dict[str, list[T]]:
+    groups: dict[str, list[T]] = {}
+    for key, value in pairs:
+        groups.setdefault(key, []).append(value)
+    return groups
+
+
 def without_keys(mapping: Mapping[str, T], keys: Collection[str]) -> dict[str, T]:
     return {key: value for key, value in mapping.items() if key not in keys}
 
@@ -312,11 +320,11 @@ def human_size(size: float) -> str:
     return f"{size / 1000:.0f} kB"
 
 
-def did_you_mean(word: str, choices: Iterable[str]) -> str:
+def did_you_mean(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
     """Return a sentence that suggests the closest choice, to start a remedy with, or "" if none is close."""
     import difflib
 
-    return "".join(f"Did you mean {close}? " for close in difflib.get_close_matches(word, list(choices), n=1))
+    return "".join(f"Did you mean {close}? " for close in difflib.get_close_matches(word, list(choices), 1, cutoff))
 
 
 # ---- Environment variables -----------------------------------------------------------
@@ -337,10 +345,7 @@ def number_variable(name: str, default: float, units: Mapping[str, float]) -> fl
     factors = {"": 1, **units}
     match = re.fullmatch(_QUANTITY, text.lower())
     if not match or match["unit"] not in factors:
-        raise UsageError(
-            f"{name} is {text!r}",
-            f"Give a number, with one of these units or none: {listed(units, 20)}.",
-        )
+        raise UsageError(f"{name} is {text!r}", f"Give a number, with one of these units or none: {listed(units, 20)}.")
     return float(match["number"]) * factors[match["unit"]]
 
 
@@ -368,7 +373,7 @@ def pip_wheel_in(standard_library: str, distributors_folder: str | None) -> str 
 def bundled_pip() -> str | None:
     import sysconfig
 
-    return pip_wheel_in(os.path.dirname(os.__file__), sysconfig.get_config_var("WHEEL_PKG_DIR"))
+    return pip_wheel_in(dirname(os.__file__), sysconfig.get_config_var("WHEEL_PKG_DIR"))
 
 
 def _is_importable(name: str) -> bool:
@@ -466,11 +471,11 @@ HOST = System.of(sys.platform)
 def expand_folder(template: str) -> list[Path]:
     """Return the folders that `~/x` or `$VARIABLE/x` stands for: none if the variable is not set."""
     if not template.startswith("$"):
-        return [Path(os.path.expanduser(template))]
+        return [Path(expanduser(template))]
     name, _, rest = template[1:].partition("/")
     value = os.environ.get(name) or _XDG_DEFAULTS.get(name, "")
     folders = filter(None, value.split(os.pathsep))
-    return [Path(os.path.expanduser(folder), rest) for folder in folders]
+    return [Path(expanduser(folder), rest) for folder in folders]
 
 
 if sys.platform == "win32":
@@ -485,7 +490,7 @@ if sys.platform == "win32":
 
     def join(base: Path | str, relative: str) -> str:
         """Join paths, in the form that is exempt from the limit of 260 characters."""
-        path = os.path.normpath(os.path.join(base, relative.replace("/", os.sep)))
+        path = normpath(os.path.join(base, relative.replace("/", os.sep)))
         if path.startswith("\\\\"):
             return path
         return "\\\\?\\" + path
@@ -536,7 +541,7 @@ NO_SUCH_FILE = (FileNotFoundError, NotADirectoryError)
 
 def user_path(text: str) -> Path:
     """Return a path that the user gave as an absolute one, with `~` expanded."""
-    return Path(os.path.expanduser(text)).absolute()
+    return Path(expanduser(text)).absolute()
 
 
 def parent_of(path: str) -> str:
@@ -573,7 +578,7 @@ def modified_at(path: Path) -> int:
 
 
 def is_real_folder(path: str | Path) -> bool:
-    return os.path.isdir(path) and not os.path.islink(path)
+    return isdir(path) and not os.path.islink(path)
 
 
 def walk(base: Path, start: str = "") -> Iterator[str]:
@@ -621,7 +626,7 @@ def sha256_of(path: str | Path) -> hashlib._Hash:
 
 def first_bytes(path: str | Path) -> bytes:
     """Return the start of a file, which tells its kind. Anything but a file reads like an empty one."""
-    if not os.path.isfile(path):
+    if not isfile(path):
         return b""
     with open(path, "rb", buffering=0) as file:
         return file.read(1024)
@@ -672,7 +677,7 @@ def make_folder(folder: str | Path) -> None:
 
 
 def make_parent(path: str | Path) -> None:
-    make_folder(os.path.dirname(path) or ".")
+    make_folder(dirname(path) or ".")
 
 
 def make_ignored_folder(folder: Path) -> None:
@@ -769,18 +774,14 @@ def remove_bytecode(base: Path, paths: Iterable[str]) -> None:
 
     Python trusts bytecode whose source has the same size and second, as two builds' `version.py` can.
     """
-    modules: dict[str, set[str]] = {}
-    for path in paths:
-        if path.endswith(".py"):
-            folder = f"{parent_of(path)}/__pycache__".removeprefix("/")
-            module = name_of(path).removesuffix(".py")
-            modules.setdefault(folder, set()).add(module)
-    for folder, stale in modules.items():
+    sources = grouped((parent_of(path), name_of(path)) for path in paths if path.endswith(".py"))
+    for parent, names in sources.items():
+        folder = join(base, f"{parent or '.'}/__pycache__")
         with suppress(OSError):
-            for name in os.listdir(join(base, folder)):
-                if name.partition(".")[0] in stale:
-                    os.unlink(join(base, f"{folder}/{name}"))
-        remove_if_empty(join(base, folder))
+            for name in os.listdir(folder):
+                if f"{name.partition('.')[0]}.py" in names:
+                    os.unlink(os.path.join(folder, name))
+        remove_if_empty(folder)
 
 
 def tidy_after(base: Path, paths: Collection[str]) -> None:
@@ -1038,7 +1039,7 @@ class Log:
     def __init__(self) -> None:
         self.is_verbose = False
         self.is_quiet = False
-        self.wants_json = False  # for a failure too
+        self.wants_json = False
         self.console = _Console()
         self.folder: Path | None = None
         self.on_github = os.environ.get("GITHUB_ACTIONS") == "true"
@@ -1296,13 +1297,9 @@ class Lock(io.FileIO):
         super().__init__(path, "ab")
 
     def try_acquire(self) -> bool:
-        try:
+        remedy = "Keep the checkout and NIGHTLY_CACHE_DIR on one that has, or mount it with locking turned on."
+        with explaining_os_errors(f"the file system of {self.name} has no locks", remedy):
             return try_lock(self.fileno())
-        except OSError as error:
-            raise Error(
-                f"the file system of {self.name} has no locks (flock: {error.strerror})",
-                "Keep the checkout and NIGHTLY_CACHE_DIR on one that has, or mount it with locking turned on.",
-            ) from None
 
     def acquire(self, subject: object, wait: bool = True, give_up_after: float = FOREVER) -> Lock:
         """Take the lock, which guards that subject. Without `wait`, raise InUse if another run has it."""
@@ -1473,8 +1470,8 @@ def _last_line_of(file: IO[bytes]) -> str:
     start = max(os.fstat(file.fileno()).st_size - 4096, 0)
     *lines, _ = decode_text(os.pread(file.fileno(), 4096, start)).split("\n")
     if start:
-        lines = lines[1:]
-    return first(line.strip() for line in reversed(lines) if line.strip()) or ""
+        del lines[:1]
+    return first(filter(None, map(str.strip, reversed(lines)))) or ""
 
 
 def _wait_for_child(child: subprocess.Popen[bytes], may_go_on: Callable[[], bool], own_group: bool) -> int | None:
@@ -1578,9 +1575,9 @@ def matches(pattern: str, text: str) -> bool:
     return verbose_pattern(pattern).fullmatch(text) is not None
 
 
-class _RequiredFile(NamedTuple):
-    description: str
-    pattern: str
+def look_up(table: Mapping[str, str], text: str) -> str | None:
+    """Return the value of a table's first pattern that matches the text."""
+    return first(value for pattern, value in table.items() if matches(pattern, text))
 
 
 class _LiveFolder(NamedTuple):
@@ -1595,13 +1592,6 @@ class _Headers(NamedTuple):
 
     folder: str
     cache_variables: Sequence[str]  # they name the folders in which such code is kept
-
-
-class _Generator(NamedTuple):
-    """A script that contributors run themselves."""
-
-    sources: str  # a pattern for the files that call for it
-    command: str
 
 
 class _SourceKind(NamedTuple):
@@ -1652,9 +1642,6 @@ class Recipe(NamedTuple):
     def kind_of(self, text: str) -> _SourceKind:
         return first(kind for kind in self.kinds if matches(kind.pattern, text)) or _SourceKind(".*")
 
-    def refusal_of(self, path: str) -> str | None:
-        return first(reason for pattern, reason in self.refusals.items() if matches(pattern, path))
-
     def is_generators_input(self, path: str) -> bool:
         return any(matches(generator.inputs, path) for generator in self.generators)
 
@@ -1668,7 +1655,7 @@ class Recipe(NamedTuple):
         if name := first(name for name, pattern in self.submodules.items() if matches(pattern, header)):
             command = f"git submodule update --init --recursive --depth=1 third_party/{name}"
             return f"{header} is in a submodule: run `{command}`."
-        return first(remedy for pattern, remedy in self.header_sources.items() if matches(pattern, header))
+        return look_up(self.header_sources, header)
 
 
 class Project(NamedTuple):
@@ -1681,6 +1668,7 @@ class Project(NamedTuple):
     marker: str  # a path that only its checkouts track
     publishing: Literal["nightlies", "releases"] = "nightlies"  # a key of _WHEEL_SOURCES
     sync_command: str = "sync"  # the command that gives a tree the right binaries, and leaves git alone
+    commands: Sequence[str] = ("checkout", "pull", "sync", "bisect")  # out of those that not every project has
     source: str = ""  # the folder that goes on sys.path, ending in a slash
     other_packages: Sequence[str] = ()  # which its wheel has beside the main one
     native_sources: str | None = _NATIVE_SOURCES  # what only a new build can reflect
@@ -1691,7 +1679,7 @@ class Project(NamedTuple):
     own_requirements: str = _OWN_GPU_PACKAGES  # a pattern for the names that only the build's index may supply
     manifest_key: str | None = None  # what a ROCm manifest calls it
     split_into: str | None = None  # a pattern for its distributions' names, if it has several
-    required_files: Sequence[_RequiredFile] = ()  # without these, the wheels' layout is unknown
+    required_files: Mapping[str, str] = {}  # described, with patterns; without one, the wheels' layout is unknown
     shadowing_files: Sequence[str] = ()  # globs for files that would be loaded in place of ours
     version_file: str | None = None  # where an editable install reads its version
     by_products: Sequence[str] = ("__pycache__/",)  # which its .gitignore may miss
@@ -1699,7 +1687,7 @@ class Project(NamedTuple):
     pins_its_tools: bool = True  # in files that are laid out like PyTorch's
     live_folders: Sequence[_LiveFolder] = ()
     headers: _Headers | None = None
-    stub_generators: Sequence[_Generator] = ()  # the first whose pattern matches counts
+    stub_generators: Mapping[str, str] = {}  # patterns for sources, each with the command that makes stubs of them
     version_rewriter: str | None = None  # what writes the package's version.py anew
     # Folders of site-packages that its GPU libraries expect beside the package, through their RPATH.
     library_folders: Sequence[str] = ("nvidia", "cusparselt", "_rocm_sdk_*")
@@ -1725,7 +1713,7 @@ class Project(NamedTuple):
 
     def may_be_compiled_into(self, family: str, path: str) -> bool:
         """Return whether the libraries of that kind of build may depend on a native source."""
-        if self.generator_commands([path]):
+        if look_up(self.stub_generators, path):
             return False
         if HOST is not LINUX or not self.recipe:
             return True
@@ -1743,18 +1731,14 @@ class Project(NamedTuple):
             return None
         return self.source + match["path"]
 
-    def lacking_file(self, paths: Collection[str]) -> _RequiredFile | None:
-        """Return the first required file that is not among those paths of the tree."""
+    def lacking_file(self, paths: Collection[str]) -> str | None:
+        """Describe the first required file that is not among those paths of the tree."""
         start = re.escape(self.source)
-        return first(required for required in self.required_files if not matching(start + required.pattern, paths))
+        return first(name for name, pattern in self.required_files.items() if not matching(start + pattern, paths))
 
     def generator_commands(self, changed: Iterable[str]) -> list[str]:
         """Return the commands that bring the stubs up to date with those sources."""
-        commands = []
-        for path in changed:
-            if generator := first(one for one in self.stub_generators if matches(one.sources, path)):
-                commands.append(generator.command)
-        return unique(commands)
+        return unique(filter(None, (look_up(self.stub_generators, path) for path in changed)))
 
     def sync_advice(self, *flags: str) -> str:
         return f"run `{shlex.join([PROGRAM, self.sync_command, *flags])}`"
@@ -2017,10 +2001,10 @@ PROJECTS = (
         ),
         headers=_Headers("torch/include/", ("TORCHINDUCTOR_CACHE_DIR", "TORCH_EXTENSIONS_DIR")),
         other_packages=("functorch", "torchgen"),
-        stub_generators=(
-            _Generator(r".*/datapipe\.pyi\.in", "python torch/utils/data/datapipes/gen_pyi.py"),
-            _Generator(r".*\.pyi\.in|tools/pyi/.*", "python -m tools.pyi.gen_pyi"),
-        ),
+        stub_generators={
+            r".*/datapipe\.pyi\.in": "python torch/utils/data/datapipes/gen_pyi.py",
+            r".*\.pyi\.in | tools/pyi/.*": "python -m tools.pyi.gen_pyi",
+        },
         version_rewriter="`spin lint`",
         own_libraries="torch/lib/",
         recipe=_TORCH_RECIPE,
@@ -2055,6 +2039,7 @@ PROJECTS = (
         marker="python/CuTeDSL",
         publishing="releases",
         sync_command="prep-editable",
+        commands=["prep-editable"],
         source="python/CuTeDSL/",
         native_sources=None,  # the source of its libraries is not public
         members=r"""
@@ -2065,10 +2050,10 @@ PROJECTS = (
             (?P<path> .+ )
         """,
         split_into=r"nvidia-cutlass-dsl(-libs-.*)?",
-        required_files=(
-            _RequiredFile("cutlass/_mlir", r"cutlass/_mlir/.+"),
-            _RequiredFile("runtime library", r"(cu\d+/)? (lib|bin) / [^/]+ \. (so|dll)"),
-        ),
+        required_files={
+            "cutlass/_mlir": r"cutlass/_mlir/.+",
+            "runtime library": r"(cu\d+/)? (lib|bin)/[^/]+ \.(so|dll)",
+        },
         shadowing_files=("lib/*.so", "cu[0-9]*/lib/*.so"),
         version_file="VERSION.EDITABLE",
         by_products=("__pycache__/", "/python/CuTeDSL/*.egg-info/"),
@@ -2287,10 +2272,7 @@ def parse_requirement(text: str) -> Requirement:
     try:
         return Requirement(text)
     except ValueError:
-        raise Error(
-            f"{text!r} is not a requirement",
-            "A requirement looks like `scipy` or `scipy>=1.14`.",
-        ) from None
+        raise Error(f"{text!r} is not a requirement", "A requirement looks like `scipy` or `scipy>=1.14`.") from None
 
 
 def required_name(requirement: Requirement | str) -> str:
@@ -3020,7 +3002,7 @@ def _pip_config_files(venv: Path) -> list[Path]:
     folders += [Path(sys.prefix), venv]
     files = [folder / HOST.pip_file for folder in folders]
     files.append(Path(chosen))
-    return [path for path in files if os.path.isfile(path)]  # which ignores a folder that we may not enter
+    return [path for path in files if isfile(path)]  # which ignores a folder that we may not enter
 
 
 def _read_pip_config(path: Path) -> dict[str, dict[str, str]]:
@@ -3068,7 +3050,7 @@ class PipSettings(dict[str, str]):
 
     @property
     def client_certificate(self) -> str | None:
-        return os.path.expanduser(self.get("client-cert", "")) or None
+        return expanduser(self.get("client-cert", "")) or None
 
     @property
     def main_index(self) -> str:
@@ -3081,7 +3063,7 @@ class PipSettings(dict[str, str]):
     def ca_bundles(self) -> list[str]:
         """Return the CA bundles that the user has given to pip."""
         bundles = (self.get("cert"), variable("REQUESTS_CA_BUNDLE"), variable("CURL_CA_BUNDLE"))
-        return unique(os.path.expanduser(bundle) for bundle in bundles if bundle)
+        return unique(expanduser(bundle) for bundle in bundles if bundle)
 
 
 # ---- Credentials and certificates ----------------------------------------------------
@@ -3173,7 +3155,7 @@ def _tls_context(settings: PipSettings, checks_server: bool) -> SSLContext:
     for bundle in settings.ca_bundles():
         remedy = "Correct pip's `cert`, REQUESTS_CA_BUNDLE or CURL_CA_BUNDLE."
         with explaining_os_errors(f"cannot load the CA bundle {bundle}", remedy):
-            if os.path.isdir(bundle):
+            if isdir(bundle):
                 context.load_verify_locations(capath=bundle)
             else:
                 context.load_verify_locations(cafile=bundle)
@@ -3954,6 +3936,8 @@ class _RangeReader:
 
 # ---- Reading archives ----------------------------------------------------------------
 
+_Archive = IO[bytes] | _RangeReader
+
 _MEMBER_LIMIT = 500_000
 _DIRECTORY_LIMIT = 64 * MB
 _UNPACKED_LIMIT = 128 * GB
@@ -4036,14 +4020,10 @@ def _archive_errors(wheel: Wheel) -> Iterator[None]:
 class _LimitedReader:
     """Keeps zipfile from reading a directory of any size into memory."""
 
-    def __init__(self, archive: IO[bytes] | _RangeReader) -> None:
+    def __init__(self, archive: _Archive) -> None:
         self._archive = archive
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
-        return self._archive.seek(offset, whence)
-
-    def tell(self) -> int:
-        return self._archive.seek(0, os.SEEK_CUR)
+        self.seek = archive.seek
+        self.tell = partial(archive.seek, 0, os.SEEK_CUR)
 
     def read(self, size: int = -1, /) -> bytes:
         if size > _DIRECTORY_LIMIT:
@@ -4078,7 +4058,7 @@ def _checked_member(info: ZipInfo, data_end: int) -> _PackedMember:
     return _PackedMember(info.header_offset, info.compress_size, info.compress_type == _DEFLATED, name, member)
 
 
-def _list_members(archive: IO[bytes] | _RangeReader) -> list[_PackedMember]:
+def _list_members(archive: _Archive) -> list[_PackedMember]:
     """Return the archive's files in stored order. Raise ValueError if any is unsafe to unpack."""
     import zipfile
 
@@ -4102,7 +4082,7 @@ def _list_members(archive: IO[bytes] | _RangeReader) -> list[_PackedMember]:
 class _MemberReader:
     """Reads members' contents. Unlike zipfile, it can do so while the archive is still arriving."""
 
-    def __init__(self, archive: IO[bytes] | _RangeReader, download: _Download | None = None) -> None:
+    def __init__(self, archive: _Archive, download: _Download | None = None) -> None:
         self._archive = archive
         self._download = download
         self._zlib = fastest_zlib()
@@ -4154,7 +4134,7 @@ class _WheelContents(NamedTuple):
         return {packed.name: packed.member for packed in self.members}
 
 
-def _read_contents(wheel: Wheel, archive: IO[bytes] | _RangeReader) -> _WheelContents:
+def _read_contents(wheel: Wheel, archive: _Archive) -> _WheelContents:
     """Read a wheel's list of members, and the few texts that describe it."""
     with _archive_errors(wheel):
         members = _list_members(archive)
@@ -4248,7 +4228,7 @@ class _Claim(NamedTuple):
 
     @property
     def is_alive(self) -> bool:
-        return os.path.isdir(self.root) and os.path.isdir(f"{self.git_dir}/nightly")
+        return isdir(self.root) and isdir(f"{self.git_dir}/nightly")
 
 
 _CACHE_LAYOUT = "v1"
@@ -4348,7 +4328,7 @@ class Entry(WheelInfo):
         return {path: name for name in self.members if (path := project.destination_of(name))}
 
     def is_unpacked(self, name: str) -> bool:
-        return os.path.lexists(join(self.files, name))
+        return lexists(join(self.files, name))
 
     def is_readable(self) -> bool:
         """Return whether the entry's members can be listed, which takes the stored list or the archive."""
@@ -4465,13 +4445,8 @@ class _Cache:
 
     def users(self) -> dict[str, list[str]]:
         """Return the trees that claim each entry."""
-        users: dict[str, list[str]] = {}
-        for path in sorted(self.root.glob("trees/*.json")):
-            claim = _CLAIM_FORMAT.read_if_intact(path)
-            if claim and claim.is_alive:
-                for key in claim.keys:
-                    users.setdefault(key, []).append(claim.root)
-        return users
+        claims = map(_CLAIM_FORMAT.read_if_intact, sorted(self.root.glob("trees/*.json")))
+        return grouped((key, claim.root) for claim in claims if claim and claim.is_alive for key in claim.keys)
 
     def prune(
         self, size_limit: float, find_useful: Callable[[], Collection[str]], everything: bool, dry_run: bool = False
@@ -4650,13 +4625,17 @@ class Fetcher:
                 return WheelInfo(wheel, _read_contents(wheel, _RangeReader(remote)).texts)
         return self._fetch_whole(wheel)
 
+    def _start_download(self, link: str, index: str | None, path: Path) -> _Download:
+        make_parent(path)
+        urls = _urls_for(link, index)
+        log.say("Downloading", urls[0])
+        return _Download(self.http, urls, path, self._stop)
+
     def download_file(self, link: str, index: str, folder: Path) -> Path:
         """Download a file that is no wheel, and is not cached, into a folder."""
         path = folder / unquote(name_of(urlsplit(link).path))
         url, _, fragment = link.partition("#")
-        make_folder(folder)
-        log.say("Downloading", url)
-        sha256 = _Download(self.http, _urls_for(url, public_url(index)), path, self._stop).sha256()
+        sha256 = self._start_download(url, public_url(index), path).sha256()
         published = re.search(SHA256_IN_FRAGMENT, fragment)
         if published and published["hash"].lower() != sha256:
             raise Error(
@@ -4699,11 +4678,8 @@ class Fetcher:
         """Start a download. The lock in `held` passes to the pending entry."""
         folder = CACHE.root / "partial" / key
         remove(folder / "files")
-        make_folder(folder)
         began = time.monotonic()
-        urls = _urls_for(wheel.url, wheel.listed_on)
-        log.say("Downloading", urls[0])
-        download = _Download(self.http, urls, folder / wheel.filename, self._stop)
+        download = self._start_download(wheel.url, wheel.listed_on, folder / wheel.filename)
         with _discarding_on_failure(folder):
             contents, reader = _describe_download(wheel, download)
             size = download.remote_version.size or download.received
@@ -4774,7 +4750,7 @@ class Fetcher:
         if entry.archive.exists() and sha256_of(entry.archive).hexdigest() == entry.wheel.sha256:
             return
         remove(entry.archive)
-        download = _Download(self.http, _urls_for(entry.wheel.url, entry.wheel.listed_on), entry.archive, self._stop)
+        download = self._start_download(entry.wheel.url, entry.wheel.listed_on, entry.archive)
         _verified_sha256(entry.wheel, download)
 
     def close(self) -> None:
@@ -5635,11 +5611,9 @@ class Upstream:
         """Return the source commits of each day, from the subjects on the `nightly` branch."""
         days = max((today() - since).days, 0)
         depth = 2 * days + 400  # a day may have several commits
-        sources: dict[str, list[str]] = {}
-        for subject in self._remote_log("the nightly branch", "refs/heads/nightly", depth).values():
-            if nightly := re.match(_NIGHTLY_SUBJECT, subject):
-                sources.setdefault(nightly["day"], []).append(nightly["source"].lower())
-        return sources
+        subjects = self._remote_log("the nightly branch", "refs/heads/nightly", depth).values()
+        nightlies = filter(None, (re.match(_NIGHTLY_SUBJECT, subject) for subject in subjects))
+        return grouped((nightly["day"], nightly["source"].lower()) for nightly in nightlies)
 
     def _read_history(self, commit: str) -> set[str]:
         """Return a commit's ancestors, as far as a remote can tell."""
@@ -5981,10 +5955,7 @@ class Python(NamedTuple):
     @property
     def site_packages(self) -> str:
         """The folder in which a venv of this Python will keep its packages."""
-        name = "python"
-        if self.markers["implementation_name"] == "pypy":
-            name = "pypy"
-        return HOST.site_packages.replace("*", name + self.short_version)
+        return HOST.site_packages.replace("*", f"python{self.short_version}")
 
     def _rank_of(self, wheel_tag: str) -> int | None:
         """Return how well a wheel's tag fits this Python: higher for a better fit, and None for no fit."""
@@ -6029,7 +6000,7 @@ class Python(NamedTuple):
     @staticmethod
     def probe(executable: str | Path) -> Python:
         # This is the usual case, and a child costs 80 ms.
-        if os.path.realpath(executable) == os.path.realpath(sys.executable):
+        if realpath(executable) == realpath(sys.executable):
             return Python.running()
         import packaging
 
@@ -6055,7 +6026,7 @@ class Python(NamedTuple):
             getattr(sys, "_base_executable", sys.executable),
             list(map(str, tags.sys_tags())),
             markers.default_environment(),
-            os.path.dirname(os.__file__),
+            dirname(os.__file__),
             *sysconfig.get_config_vars("Py_GIL_DISABLED", "WHEEL_PKG_DIR"),
         )
 
@@ -6204,7 +6175,7 @@ class Dist(NamedTuple):
         rows = {}
         with suppress(csv.Error):
             for name, *details in csv.reader(lines):
-                path = os.path.normpath(f"{site}/{name}").replace(os.sep, "/")
+                path = normpath(f"{site}/{name}").replace(os.sep, "/")
                 if not path.startswith(".."):
                     rows[path] = _RecordRow(*details[:2])
         return rows
@@ -6220,7 +6191,7 @@ class Dist(NamedTuple):
 
     def has_all_files(self) -> bool:
         paths = [path for path in self.recorded_paths() if not path.endswith(".pyc")]
-        return all(os.path.lexists(join(self.venv_path, path)) for path in paths)
+        return all(lexists(join(self.venv_path, path)) for path in paths)
 
     def has_altered(self, paths: Collection[str]) -> bool:
         """Return whether any of those files has another hash than RECORD gives."""
@@ -6391,7 +6362,7 @@ class Venv(NamedTuple):
 
     def state(self) -> str:
         """Return a hash that changes with the venv's packages and interpreter. It is far quicker than checking them."""
-        interpreter = os.path.realpath(self.python)
+        interpreter = realpath(self.python)
         facts: list[object] = [interpreter, os.stat(interpreter).st_mtime_ns]
         facts += [(dist.info.name, dist.is_whole) for dist in self.dists()]
         return short_hash(json.dumps(facts))
@@ -6412,7 +6383,7 @@ class Venv(NamedTuple):
         """Return the registrations of the checkouts that use this venv."""
         return {dist.name: dist for dist in self.dists() if dist.is_checkout}
 
-    def shadowing_installs(self, tree: Tree) -> ShadowingInstalls:
+    def shadowing_installs(self, tree: Tree) -> _ShadowingInstalls:
         package = f"{self.relative_site}/{tree.project.package}"
         package_files = FolderScan(self.path).occupants(package)
         dists = []
@@ -6420,7 +6391,7 @@ class Venv(NamedTuple):
             is_another_copy = tree.project.includes(dist.name) and dist.editable_source != tree.source
             if is_another_copy or (package_files and f"{package}/__init__.py" in dist.recorded_paths()):
                 dists.append(dist)
-        return ShadowingInstalls(dists, files_of(dists).union(package_files))
+        return _ShadowingInstalls(dists, files_of(dists).union(package_files))
 
     def choose_python(self, requested: str | None, fresh: bool) -> Python:
         """Return the venv's interpreter, or the one to make the venv with."""
@@ -6446,7 +6417,7 @@ class Venv(NamedTuple):
                 )
         # Before 3.11, a venv's interpreter gives itself as its base.
         if Path(python.executable).is_relative_to(self.path):
-            return python._replace(executable=os.path.realpath(python.executable))
+            return python._replace(executable=realpath(python.executable))
         return python
 
     def constraint_files(
@@ -6474,7 +6445,7 @@ class Venv(NamedTuple):
         return CACHE.lock(f"venv-{short_hash(str(self.path))}").acquire(self.path, wait)
 
 
-class ShadowingInstalls(NamedTuple):
+class _ShadowingInstalls(NamedTuple):
     """What a venv would import in place of a checkout."""
 
     dists: Sequence[Dist]
@@ -6594,10 +6565,7 @@ def _declared_scripts(entry_points: str) -> dict[str, str]:
         elif section in ("console_scripts", "gui_scripts"):
             match = re.fullmatch(_ENTRY_POINT, line)
             if not match or re.fullmatch(_VENVS_OWN_SCRIPT, match["script"]):
-                raise Error(
-                    f"the wheel declares a script that cannot be installed: {line!r}",
-                    ANOTHER_BUILD_ADVICE,
-                )
+                raise Error(f"the wheel declares a script that cannot be installed: {line!r}", ANOTHER_BUILD_ADVICE)
             scripts[match["script"]] = _SCRIPT_CODE.format_map(match.groupdict())
     return scripts
 
@@ -6865,7 +6833,7 @@ def _record_text(site: str, record_path: str, files: OwnFiles) -> str:
     import csv
 
     def from_site(path: str) -> str:
-        return os.path.relpath(path, site).replace(os.sep, "/")
+        return relpath(path, site).replace(os.sep, "/")
 
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
@@ -6880,7 +6848,7 @@ def _constraints_in(url: str, seen: set[str]) -> Iterator[str]:
     if not is_file_url(url):
         yield f"-c {url}"
         return
-    path = os.path.realpath(path_of(url))
+    path = realpath(path_of(url))
     if path in seen:
         return
     seen.add(path)
@@ -7225,11 +7193,7 @@ class Move(NamedTuple):
             pairs = "".join(f"{old} {new}\n" for old, new in self.rewritten.items())
             _run_hook(tree, git, "post-rewrite", "rebase", text=pairs)
         if work and work.coming:
-            _check_out_work(
-                quiet_git,
-                _committed_states(git, self.after.commit, work.coming),
-                work.coming,
-            )
+            _check_out_work(quiet_git, _committed_states(git, self.after.commit, work.coming), work.coming)
         tree.remove_stale_bytecode(since=before.commit)
 
     def make_in_place(self, tree: Tree, git: Git, before: Head) -> Move:
@@ -7652,6 +7616,13 @@ class MoveStep(NamedTuple):
     written: Mapping[str, tuple[str, ...]] = {}
     kind: str = "move"
 
+    def undo(self, tree: Tree) -> None:
+        if not _MoveRecovery(tree, self).run():
+            log.warn(
+                f"HEAD was not moved back, as you have worked in the tree since ({tree.git.head()}); "
+                f"`{PROGRAM} {tree.project.sync_command}` gets the binaries for it"
+            )
+
 
 class _TrackedState(NamedTuple):
     """The state of a checkout's tracked files, as two trees in git."""
@@ -7679,7 +7650,7 @@ def _was_last_moved_by_us(git: Git) -> bool:
     return last_action.startswith((REFLOG_ACTION, "checkout:"))
 
 
-class MoveRecovery:
+class _MoveRecovery:
     """Takes a move back from wherever it was stopped, unless the user has built on it."""
 
     def __init__(self, tree: Tree, step: MoveStep) -> None:
@@ -7887,7 +7858,30 @@ def upgrade_journal(tree: Tree) -> None:
 # ---- Steps ---------------------------------------------------------------------------
 
 # A step says what is about to change, and holds all that its rollback needs. Folders are
-# relative to the tree if they are inside it. `Journal` makes the steps; `_undo_step` undoes them.
+# relative to the tree if they are inside it. `Journal` makes the steps.
+#
+# The user may have worked since a step was made. So recovery deletes only what it can
+# tell is ours and unchanged. Anything else is left or, if it is in the way, saved.
+# Undoing a step twice is harmless.
+
+_PART_OF_A_BARE_VENV = re.compile(
+    r"""
+    pyvenv\.cfg | lib64 | \.gitignore.* | \.lock
+    | (bin|Scripts) / (python|.thon) [\w.]*    # Python 3.14 has an alias that starts with a pi
+    | (bin|Scripts) / (de)?activate (\.\w+)?
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
+
+
+def _stamps_below(folder: Path) -> dict[str, _FileStamp]:
+    statuses = {path: lstat(join(folder, path)) for path in walk(folder)}
+    return {path: _FileStamp(status.st_size, status.st_mtime_ns) for path, status in statuses.items() if status}
+
+
+def _dist_folders(venv: Venv) -> tuple[str, ...]:
+    """Return the names of the packages' .dist-info folders, without those of checkouts, which no installer wrote."""
+    return tuple(dist.info.name for dist in venv.dists() if not dist.is_checkout)
 
 
 class _FilesStep(NamedTuple):
@@ -7899,12 +7893,52 @@ class _FilesStep(NamedTuple):
     placed: Annotated[Fingerprints, "new"]
     kind: str = "files"
 
+    def undo(self, tree: Tree) -> None:
+        """Remove what was placed, and rename back what was set aside."""
+        base = tree.root / self.base
+        originals = {}
+        paths = set(self.placed)
+        for number, path in enumerate(self.set_aside):
+            original = join(base, f"{self.undo_folder}/{number}")
+            if lexists(original):
+                originals[path] = original
+                paths.add(path)
+            else:  # it was never set aside, or is back already
+                paths.discard(path)
+        if base == tree.root:
+            tracked = tree.tracked_now()
+            paths = {path for path in paths if tree.fold(path) not in tracked}
+        scan = FolderScan(base)
+        paths = {path for path in paths if not scan.blocker_of(parent_of(path))}
+        present = set(filter(scan.status, paths))
+        ours = {path for path in present & self.placed.keys() if has_fingerprint(join(base, path), self.placed[path])}
+        in_the_way = (present - ours) & originals.keys()
+        if left := sorted(present - ours - in_the_way):
+            log.warn(f"leaving {listed(left)}, which changed after the run had begun")
+        tree.save(base, in_the_way, "changed after the run had begun")
+        for path in ours | in_the_way:
+            remove(join(base, path))
+        tidy_after(base, paths)
+        for path in paths & originals.keys():
+            make_parent(join(base, path))
+            os.replace(originals[path], join(base, path))
+
 
 class _VenvStep(NamedTuple):
     """A venv is made at `base`."""
 
     base: str
     kind: str = "venv"
+
+    def undo(self, tree: Tree) -> None:
+        """Delete the venv, provided that it holds no more than a new one."""
+        venv = Venv(tree.root / self.base)
+        if not venv.path.is_dir():
+            return
+        if venv.is_running_us or not all(map(_PART_OF_A_BARE_VENV.fullmatch, walk(venv.path))):
+            log.warn(f"keeping {venv.path}, which may have been used since the run began")
+            return
+        remove(venv.path)
 
 
 class _FileStamp(NamedTuple):
@@ -7925,12 +7959,46 @@ class _PackagesStep(NamedTuple):
     dists: tuple[str, ...] = ()  # the names of the venv's .dist-info folders
     kind: str = "packages"
 
+    def undo(self, tree: Tree) -> None:
+        """Remove what the installer wrote, and link back from the snapshot what it replaced."""
+        venv = Venv(tree.root / self.base)
+        snapshot = Venv(venv.path / self.undo_folder)
+        if self.state == "copying" or not snapshot.path.is_dir():
+            return
+        before = _stamps_below(snapshot.path)
+        now = _stamps_below(venv.path)
+        returning = {path for path, stamp in before.items() if now.get(path) != stamp}
+        ours = {path for path, stamp in now.items() if self.written.get(path) == stamp}
+        going = ours | (returning & now.keys())
+        if self.state == "installing":  # what it wrote is not known
+            going.update(path for path in now.keys() - before if path.startswith(f"{venv.relative_site}/"))
+        may_have_been_used = _dist_folders(venv) != self.dists
+        old_dists = snapshot.dists_by_name()
+        for dist in venv.dists():
+            old = old_dists.get(dist.name)
+            if old and old.info.name != dist.info.name:
+                # Another version must not end up mixed with the one that returns.
+                going.update(dist.files())
+            elif not old and may_have_been_used and dist.is_whole and dist.has_all_files():
+                # The user may have installed it, or something that needs it.
+                files = dist.files()
+                if returning.isdisjoint(files):
+                    going.difference_update(files)
+        going -= before.keys() - returning
+        tree.save(venv.path, going - ours, "in the venv was written by you, or by an install that was interrupted")
+        swap_files(venv.path, going, snapshot.path, returning)
+        for dist in venv.dists():
+            remove_if_empty(dist.info)
+
 
 class _ExcludeStep(NamedTuple):
     """Our block in git's `info/exclude` is rewritten."""
 
     old_patterns: Annotated[tuple[str, ...], "patterns"]
     kind: str = "exclude"
+
+    def undo(self, tree: Tree) -> None:
+        ExcludeBlock(tree).write(self.old_patterns)
 
 
 _Step = _FilesStep | _VenvStep | _PackagesStep | _ExcludeStep | MoveStep
@@ -7945,119 +8013,6 @@ class _JournalHeader(NamedTuple):
 
 _STEP_FORMAT = Format[_Step]("journal step", 2, _Step)
 _JOURNAL_HEADER_FORMAT = Format[_JournalHeader]("journal", 2, _JournalHeader)
-
-
-# ---- Undoing steps -------------------------------------------------------------------
-
-# The user may have worked since a step was made. So recovery deletes only what it can
-# tell is ours and unchanged. Anything else is left or, if it is in the way, saved.
-# Undoing a step twice is harmless.
-
-_PART_OF_A_BARE_VENV = re.compile(
-    r"""
-    pyvenv\.cfg | lib64 | \.gitignore.* | \.lock
-    | (bin|Scripts) / (python|pypy|.thon) [\w.]*    # Python 3.14 has an alias that starts with a pi
-    | (bin|Scripts) / (de)?activate (\.\w+)?
-    """,
-    re.VERBOSE | re.IGNORECASE,
-)
-
-
-def _undo_step(tree: Tree, step: _Step) -> bool:
-    """Undo one step. Return False if it has to stay, as the user has built on it."""
-    if isinstance(step, MoveStep):
-        return MoveRecovery(tree, step).run()
-    if isinstance(step, _FilesStep):
-        _undo_files(tree, step)
-    elif isinstance(step, _VenvStep):
-        _undo_venv(Venv(tree.root / step.base))
-    elif isinstance(step, _PackagesStep):
-        _undo_packages(tree, Venv(tree.root / step.base), step)
-    else:
-        ExcludeBlock(tree).write(step.old_patterns)
-    return True
-
-
-def _undo_files(tree: Tree, step: _FilesStep) -> None:
-    """Remove what was placed, and rename back what was set aside."""
-    base = tree.root / step.base
-    originals = {}
-    paths = set(step.placed)
-    for number, path in enumerate(step.set_aside):
-        original = join(base, f"{step.undo_folder}/{number}")
-        if os.path.lexists(original):
-            originals[path] = original
-            paths.add(path)
-        else:  # it was never set aside, or is back already
-            paths.discard(path)
-    if base == tree.root:
-        tracked = tree.tracked_now()
-        paths = {path for path in paths if tree.fold(path) not in tracked}
-    scan = FolderScan(base)
-    paths = {path for path in paths if not scan.blocker_of(parent_of(path))}
-    present = set(filter(scan.status, paths))
-    ours = {path for path in present & step.placed.keys() if has_fingerprint(join(base, path), step.placed[path])}
-    in_the_way = (present - ours) & originals.keys()
-    if left := sorted(present - ours - in_the_way):
-        log.warn(f"leaving {listed(left)}, which changed after the run had begun")
-    tree.save(base, in_the_way, "changed after the run had begun")
-    for path in ours | in_the_way:
-        remove(join(base, path))
-    tidy_after(base, paths)
-    for path in paths & originals.keys():
-        make_parent(join(base, path))
-        os.replace(originals[path], join(base, path))
-
-
-def _undo_venv(venv: Venv) -> None:
-    """Delete the venv, provided that it holds no more than a new one."""
-    if not venv.path.is_dir():
-        return
-    if venv.is_running_us or not all(map(_PART_OF_A_BARE_VENV.fullmatch, walk(venv.path))):
-        log.warn(f"keeping {venv.path}, which may have been used since the run began")
-        return
-    remove(venv.path)
-
-
-def _stamps_below(folder: Path) -> dict[str, _FileStamp]:
-    statuses = {path: lstat(join(folder, path)) for path in walk(folder)}
-    return {path: _FileStamp(status.st_size, status.st_mtime_ns) for path, status in statuses.items() if status}
-
-
-def _dist_folders(venv: Venv) -> tuple[str, ...]:
-    """Return the names of the packages' .dist-info folders, without those of checkouts, which no installer wrote."""
-    return tuple(dist.info.name for dist in venv.dists() if not dist.is_checkout)
-
-
-def _undo_packages(tree: Tree, venv: Venv, step: _PackagesStep) -> None:
-    """Remove what the installer wrote, and link back from the snapshot what it replaced."""
-    snapshot = Venv(venv.path / step.undo_folder)
-    if step.state == "copying" or not snapshot.path.is_dir():
-        return
-    before = _stamps_below(snapshot.path)
-    now = _stamps_below(venv.path)
-    returning = {path for path, stamp in before.items() if now.get(path) != stamp}
-    ours = {path for path, stamp in now.items() if step.written.get(path) == stamp}
-    going = ours | (returning & now.keys())
-    if step.state == "installing":  # what it wrote is not known
-        going.update(path for path in now.keys() - before if path.startswith(f"{venv.relative_site}/"))
-    may_have_been_used = _dist_folders(venv) != step.dists
-    old_dists = snapshot.dists_by_name()
-    for dist in venv.dists():
-        old = old_dists.get(dist.name)
-        if old and old.info.name != dist.info.name:
-            # Another version must not end up mixed with the one that returns.
-            going.update(dist.files())
-        elif not old and may_have_been_used and dist.is_whole and dist.has_all_files():
-            # The user may have installed it, or something that needs it.
-            files = dist.files()
-            if returning.isdisjoint(files):
-                going.difference_update(files)
-    going -= before.keys() - returning
-    tree.save(venv.path, going - ours, "in the venv was written by you, or by an install that was interrupted")
-    swap_files(venv.path, going, snapshot.path, returning)
-    for dist in venv.dists():
-        remove_if_empty(dist.info)
 
 
 # ---- Keeping the journal -------------------------------------------------------------
@@ -8081,11 +8036,7 @@ def _undo_steps(tree: Tree, steps: Mapping[Path, _Step]) -> None:
         if failure and isinstance(step, MoveStep):
             continue
         try:
-            if not _undo_step(tree, step):
-                log.warn(
-                    f"HEAD was not moved back, as you have worked in the tree since ({tree.git.head()}); "
-                    f"`{PROGRAM} {tree.project.sync_command}` gets the binaries for it"
-                )
+            step.undo(tree)
             # A step must not be undone again once the steps before it are.
             path.rename(path.with_suffix(".undone"))
         except (Error, OSError) as error:
@@ -8458,7 +8409,7 @@ def _hook_script(name: str, program: str, users_folder: str | None) -> str:
     """Return the shell script of a hook. `program` is the folder of our copy, relative to the hook."""
     body = ""
     if name in _HOOK_CONDITIONS:
-        pythons = [sys.executable, os.path.realpath(Python.running().executable), "python3", "python"]
+        pythons = [sys.executable, realpath(Python.running().executable), "python3", "python"]
         variables = ""
         if variable("NIGHTLY_CACHE_DIR"):
             variables = f"NIGHTLY_CACHE_DIR={shlex.quote(str(CACHE.home))} "
@@ -8553,7 +8504,7 @@ class Hooks:
 
     def _write(self, folder: Path, names: Iterable[str], users_folder: str | None) -> None:
         self._write_copy()
-        program = Path(os.path.relpath(self._copy.parent, folder)).as_posix()
+        program = Path(relpath(self._copy.parent, folder)).as_posix()
         for name in names:
             write_atomically(folder / name, _hook_script(name, program, users_folder))
             (folder / name).chmod(0o755)
@@ -8563,7 +8514,7 @@ class Hooks:
         if self.own_folder.exists():
             raise Error(f"{self.own_folder} holds another tool's hooks", "Move them away, and run this again.")
         setting = self.git.ask("config", "--type=path", "core.hooksPath")
-        are_names_taken = any(os.path.lexists(self.usual_folder / name) for name in _HOOK_CONDITIONS)
+        are_names_taken = any(lexists(self.usual_folder / name) for name in _HOOK_CONDITIONS)
         # A symlink may lead to a folder that git tracks.
         if not setting and not are_names_taken and not self.usual_folder.is_symlink():
             self._write(self.usual_folder, _HOOK_CONDITIONS, users_folder=None)
@@ -8602,7 +8553,7 @@ class Hooks:
         """Move other tools' hooks out of our folder. They install wherever git looks, which may have been there."""
         for path in list(self.own_folder.glob("*")):
             target = self.active_folder() / path.name
-            if os.path.lexists(target):
+            if lexists(target):
                 log.warn(f"git no longer runs {path}, which another tool put there; merge it into {target}")
             else:
                 make_parent(target)
@@ -8705,12 +8656,16 @@ class Workspace(NamedTuple):
             receipt = receipt._replace(root=str(tree.root), venv=_DEFAULT_VENV, verified=False)
         if venv_path is None:
             venv_path = tree.root / (receipt.venv or _DEFAULT_VENV)
-        venv = Venv(Path(os.path.realpath(venv_path)))
+        venv = Venv(Path(realpath(venv_path)))
         return Workspace(tree, venv, receipt, head.result(), is_damaged)
 
     @property
     def project(self) -> Project:
         return self.tree.project
+
+    @property
+    def git(self) -> Git:
+        return self.tree.git
 
     @property
     def former_venv(self) -> Venv | None:
@@ -8830,7 +8785,7 @@ class Workspace(NamedTuple):
         if not output.ok or not answers:
             return printable(f"`import {', '.join(names)}` fails ({output.ending}):{output.tail}")
         file, version = json.loads(answers[-1])
-        origin = Path(os.path.dirname(file)).resolve()
+        origin = Path(dirname(file)).resolve()
         if origin != self.tree.source / package:
             return f"`import {package}` finds {origin}, not this checkout; a .pth file may lead there"
         return self.version_fault(build, version)
@@ -8937,10 +8892,8 @@ class Hardware(NamedTuple):
 
     def __str__(self) -> str:
         found = []
-        if self.driver and self.capabilities:
-            found.append(f"NVIDIA driver {self.driver}, compute capability {listed(self.capabilities)}")
-        elif self.driver:
-            found.append(f"NVIDIA driver {self.driver}, card unknown")
+        if self.driver:
+            found.append(f"NVIDIA driver {self.driver}, compute capability {listed(self.capabilities or ['unknown'])}")
         if self.amd:
             found.append(f"AMD {listed(self.amd)}")
         if self.intel:
@@ -9131,11 +9084,12 @@ class Selection(NamedTuple):
     editable_version: str | None = None
     manifest: Mapping[str, PinnedSource] = {}  # by the names of the distributions
 
-    def with_earlier_extras(self, workspace: Workspace, removed: set[str]) -> Selection:
+    def with_earlier_extras(self, workspace: Workspace, without: Sequence[str]) -> Selection:
         """Return the selection with the requirements that --with has named, now or earlier, and --without has not."""
         by_name = {}
         if last := workspace.receipt.last_build:
             by_name = {required_name(text): parse_requirement(text) for text in last.extras}
+        removed = set(map(canonical, without))
         for name in sorted(removed - by_name.keys()):
             log.warn(f"--without {name} changes nothing, as --with has added only: {listed(by_name)}")
         by_name |= {required_name(text): parse_requirement(text) for text in self.extras}
@@ -9177,10 +9131,7 @@ def _check_extra(project: Project, requirement: Requirement) -> None:
     name = required_name(requirement)
     is_the_project_itself = name == project.name and not requirement.extras
     if requirement.url or requirement.marker or is_the_project_itself:
-        raise Error(
-            f"cannot add {requirement}",
-            "--with takes another package's name, with or without a version.",
-        )
+        raise Error(f"cannot add {requirement}", "--with takes another package's name, with or without a version.")
     if name == project.built_against:
         raise Error(f"{name} comes with this build already", f"Leave out --with {name}.")
     if requirement.specifier and project.decides_version_of(name):
@@ -9225,8 +9176,6 @@ def with_local_hash(wheel: Wheel) -> Wheel:
 
 class _WheelSource(Protocol):
     """A way in which projects publish their wheels."""
-
-    commands: tuple[str, ...]  # those that only its projects have
 
     def available_wheels(self, search: BuildSearch) -> Sequence[Wheel]:
         """Return the main wheel of each build that fits the interpreter, newest first."""
@@ -9483,7 +9432,7 @@ class Series(NamedTuple):
 
         PyTorch's release branches keep a version.txt like `2.8.0a0`, so tags and branch names count too.
         """
-        git = workspace.tree.git
+        git = workspace.git
         declared = first(content_lines(read_text(workspace.tree.root / VERSION_FILE))) or ""
         if not parse_version(declared):
             return None
@@ -9528,7 +9477,7 @@ class Series(NamedTuple):
 
 def _has_commits_of_release(workspace: Workspace, series: str) -> bool:
     """Return whether HEAD shares commits with a series' release branch or tags that the main branch lacks."""
-    git = workspace.tree.git
+    git = workspace.git
     releases = git.commits_at(
         f"refs/heads/release/{series}", f"refs/remotes/*/release/{series}", f"refs/tags/v{series}.*"
     )
@@ -9547,7 +9496,7 @@ def _has_commits_of_release(workspace: Workspace, series: str) -> bool:
 
 def _last_release_under_head(workspace: Workspace, series: str) -> str | None:
     """Return the highest release of a series that HEAD contains, going by tags and the builds the clone has had."""
-    git = workspace.tree.git
+    git = workspace.git
     tags = git.run("tag", "--merged", "HEAD", "--list", f"v{series}.*").split()
     versions = [tag.removeprefix("v") for tag in matching(_RELEASE_TAG, tags)]
     for known in workspace.releases():
@@ -9911,7 +9860,7 @@ def newest_without_downgrade(search: BuildSearch, candidates: Candidates) -> Whe
         return wheel
     if newest_first([wheel.version, last.version])[0] == wheel.version or not search.python.best_wheels(last.wheels):
         return wheel
-    if not search.workspace.tree.git.is_ancestor(last.commit, "HEAD"):
+    if not search.workspace.git.is_ancestor(last.commit, "HEAD"):
         return wheel
     log.warn(f"the newest build on the index is {wheel.version}; keeping {last.version}, as pull never downgrades")
     return last.main_wheel
@@ -9921,14 +9870,14 @@ class _AncestorFinder:
     """Finds the newest build whose source commit is an ancestor of HEAD, and downloads as little as it can."""
 
     def __init__(self, search: BuildSearch, wheels: Sequence[Wheel]) -> None:
-        self.search = search
-        self.sources = search.sources
+        self.workspace = search.workspace
+        self.fetcher = search.sources.fetcher
         self.upstream = search.sources.upstream
         self.wheels = wheels
 
     @cached_property
     def _nightly_commit(self) -> NightlyCommit | None:
-        return NightlyCommit.under_head(self.search.workspace.tree.git)
+        return NightlyCommit.under_head(self.workspace.git)
 
     @cached_property
     def _sources_by_day(self) -> dict[str, list[str]]:
@@ -9937,8 +9886,7 @@ class _AncestorFinder:
             return self.upstream.nightly_sources(since=oldest)
 
     def _is_under_head(self, commit: str) -> bool:
-        workspace = self.search.workspace
-        tips = [workspace.head.commit, *workspace.tree.commits_being_merged()]
+        tips = [self.workspace.head.commit, *self.workspace.tree.commits_being_merged()]
         if any(self.upstream.is_ancestor(commit, tip) for tip in tips):
             return True
         if self._nightly_commit is None:
@@ -9952,17 +9900,17 @@ class _AncestorFinder:
     def _nightly_fits(self, wheel: Wheel) -> bool:
         if entry := CACHE.find(wheel):
             return self._fits(entry)
-        for build in self.search.workspace.receipt.builds:
+        for build in self.workspace.receipt.builds:
             if build.main_wheel.is_same_as(wheel):
                 return self._is_under_head(build.commit)
         if not wheel.date or not wheel.is_nightly:
             return False
         # A day may have several nightly commits. Only the wheel knows which it came from.
         may_fit = any(map(self._is_under_head, self._sources_by_day.get(str(wheel.date), ())))
-        return may_fit and self._fits(self.sources.fetcher.fetch(wheel))
+        return may_fit and self._fits(self.fetcher.fetch(wheel))
 
     def _fits_by_description(self, wheel: Wheel) -> bool:
-        description = self.sources.fetcher.describe(wheel)
+        description = self.fetcher.describe(wheel)
         try:
             return self._fits(description)
         except Error as error:  # its commit is in a fork that this clone knows nothing of
@@ -10012,10 +9960,7 @@ def _no_ancestor_error(search: BuildSearch, where: str, wheels: Sequence[Wheel],
     if series and series.is_release:
         return Error(cause, f"Name one, as in `{PROGRAM} sync --wheel-version {wheels[0].version}`.")
     if not any(wheel.date for wheel in wheels):
-        return Error(
-            f"{where} has no nightlies, so their commits are unknown",
-            "Choose one with --wheel-version.",
-        )
+        return Error(f"{where} has no nightlies, so their commits are unknown", "Choose one with --wheel-version.")
     if search.workspace.tree.shallow_ends():
         return Error(
             f"{cause}, as far as this shallow clone can tell",
@@ -10029,8 +9974,6 @@ def _no_ancestor_error(search: BuildSearch, where: str, wheels: Sequence[Wheel],
 
 class _Nightlies:
     """Wheels that are built every night from the main branch, and name their commit."""
-
-    commands: tuple[str, ...] = ("checkout", "pull", "sync", "bisect")
 
     def available_wheels(self, search: BuildSearch) -> Sequence[Wheel]:
         return find_candidates(search).wheels
@@ -10192,7 +10135,7 @@ def _overruled_version(workspace: Workspace, chosen: str) -> str | None:
     declared = first(_declared_versions(workspace.tree))
     if declared is None or version_order(chosen) <= version_order(declared):
         return None
-    if workspace.tree.git.commit_of(f"refs/tags/v{declared}") == workspace.head.commit:
+    if workspace.git.commit_of(f"refs/tags/v{declared}") == workspace.head.commit:
         return None
     return declared
 
@@ -10285,8 +10228,6 @@ def _usual_editable_version(version: str) -> str:
 class _CutlassReleases:
     """Wheels that are released by version, which the checkout declares."""
 
-    commands: tuple[str, ...] = ("prep-editable",)
-
     def available_wheels(self, search: BuildSearch) -> Sequence[Wheel]:
         name = search.project.name
         wheels = search.python.best_wheels(_released_wheels(search.sources, name))
@@ -10306,7 +10247,7 @@ class _CutlassReleases:
         requirements = [other for other in metadata.requirements(markers) if not _flavour_of(required_name(other))]
         if flavour:
             requirements.insert(0, flavours[flavour])
-        tagged_commit = search.workspace.tree.git.commit_of(f"refs/tags/v{main.version}")
+        tagged_commit = search.workspace.git.commit_of(f"refs/tags/v{main.version}")
         build = Build(
             version=main.version,
             variant=flavour or _flavour_of(main.name) or "cuda",
@@ -10412,26 +10353,22 @@ def _requirements_file_lines(git: Git, commit: str, start: str) -> Iterator[str]
     for path in paths:
         for line in _requirement_lines(git.read_files(commit, [path]).get(path, "")):
             if included := re.fullmatch(_INCLUDED_FILE, line):
-                inner = os.path.normpath(Path(parent_of(path), included["path"])).replace(os.sep, "/")
+                inner = normpath(Path(parent_of(path), included["path"])).replace(os.sep, "/")
                 if inner not in paths:
                     paths.append(inner)
             else:
                 yield line
 
 
-def _parse_toml(text: str) -> dict[str, Any]:
-    name = "tomllib"
-    if sys.version_info < (3, 11):
-        name = "tomli"
-    table: dict[str, Any] = import_or_borrow(name).loads(text)
-    return table
-
-
 def _dev_group_lines(pyproject: str) -> list[str] | None:
     """Return the requirements of the dependency group `dev` and of the groups it includes, or None if it is absent."""
     if "dependency-groups" not in pyproject:
         return None
-    groups = {canonical(name): items for name, items in _parse_toml(pyproject).get("dependency-groups", {}).items()}
+    library = "tomllib"
+    if sys.version_info < (3, 11):
+        library = "tomli"
+    table = import_or_borrow(library).loads(pyproject)
+    groups = {canonical(name): items for name, items in table.get("dependency-groups", {}).items()}
     if "dev" not in groups:
         return None
     lines = []
@@ -10701,7 +10638,7 @@ def _uv_config_files(here: Path) -> dict[Path, str]:
     templates = ("$XDG_CONFIG_HOME/uv", "$APPDATA/uv", "$XDG_CONFIG_DIRS/uv", "/etc/uv", "$PROGRAMDATA/uv")
     paths += [folder / "uv.toml" for template in templates for folder in expand_folder(template)]
     files = {}
-    for path in filter(os.path.isfile, paths):
+    for path in filter(isfile, paths):
         files[path] = read_text(path)
         if path.name == "pyproject.toml":
             files[path] = "".join(section[0] for section in re.finditer(_UV_SECTION, files[path]))
@@ -10859,7 +10796,7 @@ class Installation:
         command = [*self.installer.command(self.venv, self.python), *flags, "--"]
         command += [_with_bundled_pip(requirement, self.python.pip_wheel) for requirement in requirements]
         env = dict(self.installer.environment(self.constraints))
-        home = os.path.expanduser("~")
+        home = expanduser("~")
         if not os.path.isabs(home):
             env["HOME"] = str(CACHE.home)  # or uv would keep its files in the current folder
         elif not any(os.access(folder, os.W_OK) for folder in (home, f"{home}/.cache")):
@@ -11079,7 +11016,7 @@ class _BuildIndex(NamedTuple):
 
 COMPILED_SUFFIXES = (".cpp", ".cc", ".c", ".cu")
 _REFUSALS_FILE = "refusals.json"
-_BUILD_OPTIONS_FILE = "options.json"
+_BUILD_OPTIONS_FILE = "log.wants_json"
 DEFAULT_FILE_LIMIT = 50
 
 
@@ -11132,7 +11069,13 @@ def _why_not_buildable(project: Project, path: str, change: Change) -> str | Non
         return obstacle_to_building(project)
     if change.is_submodule:
         return "it is a submodule, whose code is compiled into the libraries"
-    return project.recipe.refusal_of(path)
+    return look_up(project.recipe.refusals, path)
+
+
+def describe_refusals(reasons: Mapping[str, str]) -> list[str]:
+    """Return a line for each reason, with the paths that it is for."""
+    groups = grouped((reasons[path], path) for path in sorted(reasons))
+    return [f"{', '.join(paths)}: {reason}" for reason, paths in groups.items()]
 
 
 def objects_folder(workspace: Workspace, build: Build) -> Path:
@@ -11343,7 +11286,7 @@ def _wheel_files(project: Project, entries: Sequence[Entry]) -> Items:
                 raise Error(f"two wheels of {entry.wheel.version} disagree on {name}", ANOTHER_BUILD_ADVICE)
     if lacking := project.lacking_file(items):
         raise Error(
-            f"found no {lacking.description} in {listed(entry.wheel.filename for entry in entries)}",
+            f"found no {lacking} in {listed(entry.wheel.filename for entry in entries)}",
             "This wheel layout is unknown. Update nightly.py, or choose another --wheel-version.",
         )
     return items
@@ -11412,7 +11355,7 @@ def _live_links(project: Project, changes: Changes, placed: Collection[str]) -> 
             continue
         for path in project.placed_copies_of(source):
             if path in placed or (change.old is None and kind_of(path) in placed_kinds()):
-                links[path] = Symlink(os.path.relpath(source, parent_of(path)))
+                links[path] = Symlink(relpath(source, parent_of(path)))
     return links
 
 
@@ -11485,7 +11428,7 @@ def _hide_stubs_from_linters(workspace: Workspace, items: Items, tracked: Collec
     tree = workspace.tree
     package = tree.project.source + tree.project.package
     path = f"{package}/.ignore"
-    is_the_users = path not in workspace.receipt.files and os.path.lexists(tree.root / path)
+    is_the_users = path not in workspace.receipt.files and lexists(tree.root / path)
     stubs = [
         stub for stub in filter(is_stub, items) if stub.startswith(f"{package}/") and tree.fold(stub) not in tracked
     ]
@@ -11598,7 +11541,6 @@ class _VenvFiles(NamedTuple):
 class ToolChanges(NamedTuple):
     install: Sequence[str] = ()
     keep: Sequence[str] = ()  # requirements that hold the other tools where they are
-    users_choice: Sequence[Dist] = ()  # which stay, although the checkout now asks for another version
 
 
 class PackageChanges(NamedTuple):
@@ -11632,7 +11574,6 @@ class VenvPlan(NamedTuple):
     venv: Venv
     registration: _VenvFiles
     create_with: Python | None = None
-    replaces_old_venv: bool = False
     lost_checkouts: Sequence[Dist] = ()  # those that were registered in the venv that is replaced
     shadowing: Sequence[Dist] = ()  # removed by the registration
     irreplaceable: Sequence[str] = ()  # the files among them that no index has, which are saved
@@ -11657,7 +11598,7 @@ def _compare_venv_files(venv: Venv, wanted: Mapping[str, OwnFile | None], unwant
     for path, file in wanted.items():
         location = join(venv.path, path)
         if file is None:
-            if os.path.lexists(location):
+            if lexists(location):
                 going.append(path)
         elif not has_fingerprint(location, file.fingerprint):
             write[path] = file
@@ -11761,7 +11702,6 @@ def _plan_tools(receipt: Receipt, target: Target, dists: Dists, retry_failed: bo
         given_up = receipt.failed_tools
     install = []
     keep = []
-    users_choice = []
     for tool in target.tools or ():
         dist = dists.get(leading_name(tool))
         if package_for(parse_requirement(tool), dists):
@@ -11770,10 +11710,10 @@ def _plan_tools(receipt: Receipt, target: Target, dists: Dists, retry_failed: bo
             if parse_version(dist.version):
                 keep.append(f"{dist.name}=={dist.version}")
             if tool not in receipt.tools:
-                users_choice.append(dist)
+                log.warn(f"keeping your {dist}, where the checkout asks for {tool}; uninstall it to have it follow")
         elif tool not in given_up:
             install.append(tool)
-    return ToolChanges(install, keep, users_choice)
+    return ToolChanges(install, keep)
 
 
 def _unneeded_packages(
@@ -11890,7 +11830,6 @@ def _plan_venv(
             venv,
             _VenvFiles(venv, write={path: file for path, file in wanted.items() if file}),
             create_with=target.python,
-            replaces_old_venv=venv.exists,
             lost_checkouts=list(others.values()),
             irreplaceable=sorted(irreplaceable_files(venv.dists())),
         )
@@ -12028,7 +11967,7 @@ def _native_changes_after(workspace: Workspace, build: Build, move: Move | None)
 def _describe_venv_plan(plan: VenvPlan, project: Project) -> Iterator[Row]:
     if plan.unregistration and plan.unregistration.has_changes:
         yield "unregister", f"{project.name} in {plan.unregistration.venv.path}"
-    if plan.replaces_old_venv:
+    if plan.create_with and plan.venv.exists:
         yield "rebuild", f"the venv {plan.venv.path} with {plan.create_with}"
     elif plan.create_with:
         yield "create", f"the venv {plan.venv.path} with {plan.create_with}"
@@ -12074,10 +12013,11 @@ def _require_program(name: str, remedy: str, folders: Sequence[Path] = ()) -> st
     return os.path.abspath(path)
 
 
-def _tool_output(*command: str | Path, stdin: str = "", cwd: Path | None = None) -> str:
-    output = run_child(command, cwd=cwd, env={"LC_ALL": "C"}, stdin=stdin.encode(), log_output=False)
+def _tool_output(*command: str | Path, stdin: str = "", cwd: Path | None = None, env: Variables | None = None) -> str:
+    output = run_child(command, cwd=cwd, env=env or {"LC_ALL": "C"}, stdin=stdin.encode(), log_output=False)
     if not output.ok:
-        raise _CompileError(f"{command[0]} failed, so nothing was changed:{indented(output.errors)}")
+        remedy = f"`{PROGRAM} status --check` tells if something is wrong with the tree."
+        raise _CompileError(f"{command[0]} failed, so nothing was changed:{indented(output.errors)}", remedy)
     return output.text
 
 
@@ -12263,18 +12203,10 @@ class _Compiler:
         self.build = build
         self.recipe = recipe
         self.folder = objects_folder(workspace, build)
+        self.run_python = partial(_tool_output, workspace.venv.python)
         self.cxx = shlex.split(chosen_compiler())
         self.cxx[0] = _require_program(self.cxx[0], "Install a C++ compiler, as with `apt install g++`, or set CXX.")
         _require_program("objdump", "Install binutils, as with `apt install binutils`.")
-
-    def run_python(self, *arguments: str | Path, cwd: Path, env: Variables) -> str:
-        output = run_child([self.workspace.venv.python, *arguments], cwd=cwd, env=env)
-        if not output.ok:
-            raise _CompileError(
-                f"a script that prepares the build has failed, so nothing was changed:{output.tail}",
-                f"`{PROGRAM} status --check` tells if something is wrong with the tree.",
-            )
-        return output.text
 
     @cached_property
     def config(self) -> _BuildConfig:
@@ -12307,7 +12239,7 @@ class _Compiler:
         root = self.workspace.tree.root
         venv = self.workspace.venv
         configured = self.folder / "include"
-        self.run_python("-I", "-S", "-c", self.recipe.configure, configured, cwd=root, env={})
+        self.run_python("-I", "-S", "-c", self.recipe.configure, configured, cwd=root)
         folders = [path for pattern in self.recipe.other_includes.split() for path in sorted(root.glob(pattern))]
         folders += [configured, venv.path / "include"]  # where pip puts MKL's
         if self.build.family == "cuda":
@@ -12380,7 +12312,7 @@ class _Compiler:
     @cached_property
     def _cmake_commands(self) -> list[re.Match[str]]:
         """The CMake commands of the build's commit that may set a macro. The build itself tells CMAKE_CXX_FLAGS."""
-        git = self.workspace.tree.git
+        git = self.workspace.git
         paths = matching(self.recipe.cmake_files, git.records("ls-tree", "-r", "--name-only", self.build.commit))
         text = re.sub(r"#.*", "", "\n".join(git.read_files(self.build.commit, paths).values()))
         commands = [command for command in re.finditer(_CMAKE_COMMAND, text) if command["name"].lower() != "message"]
@@ -12527,10 +12459,7 @@ class _Snapshots:
         """Return the `#include` lines of the sources, the templates and the wheel's headers, by base name."""
         folders = [self.new, self.tree.root / self.recipe.wheel_headers]
         output = run_child(["grep", "-rZIE", r"#\s*include", *folders], env={"LC_ALL": "C"}, log_output=False)
-        includes: dict[str, list[re.Match[str]]] = {}
-        for line in re.finditer(_INCLUDE_LINE, output.text):
-            includes.setdefault(name_of(line["name"]), []).append(line)
-        return includes
+        return grouped((name_of(line["name"]), line) for line in re.finditer(_INCLUDE_LINE, output.text))
 
     def _dependents(self) -> set[str]:
         """Return the changed files and all that may include one, directly or not. Too many would only be slow."""
@@ -12597,10 +12526,7 @@ class _NeedsFullBuild(Error):
     kind = "needs-full-build"
 
     def __init__(self, reasons: Mapping[str, str]) -> None:
-        lines = ""
-        for reason in unique(reasons.values()):
-            paths = sorted(path for path in reasons if reasons[path] == reason)
-            lines += f"\n  {', '.join(paths)}: {reason}"
+        lines = "".join(f"\n  {line}" for line in describe_refusals(reasons))
         remedy = f"Set those changes aside with `git stash`, or run `{PROGRAM} clean` and build the project."
         super().__init__(
             f"this edit cannot be built, so the compiled code stays as it was:{lines}", remedy, sorted(reasons)
@@ -12629,11 +12555,7 @@ class _OldCode(NamedTuple):
         return _OldCode(
             names={line["name"].partition(".")[0] for line in lines},
             strong={line["name"] for line in lines if line["kind"] in "TDBR"},
-            own={
-                line["name"]
-                for line in lines
-                if line["kind"] == "T" or os.path.normpath(line["file"] or "") in own_files
-            },
+            own={line["name"] for line in lines if line["kind"] == "T" or normpath(line["file"] or "") in own_files},
             has_variables=any(line["kind"] in "bBD" and "__ioinit" not in line["name"] for line in lines),
         )
 
@@ -12654,10 +12576,8 @@ class _Ninja:
     def _step(self, rule: str, output: str, unit: _Unit, command: list[str]) -> str:
         if shutil.which("ccache") and not command[0].endswith("ccache"):
             command = ["ccache", *command]
-        values = {"line": shlex.join(command), "source": unit.path}
-        return f"build {output}: {rule}\n" + "".join(
-            f"  {key} = {text.replace('$', '$$')}\n" for key, text in values.items()
-        )
+        step = f"build {output}: {rule}\n  line = {shlex.join(command)}\n  source = {unit.path}\n"
+        return step.replace("$", "$$")
 
     def _steps(self) -> Iterator[str]:
         snapshots = self.snapshots
@@ -13050,23 +12970,21 @@ def _link_module(compiler: _Compiler, replacements: Sequence[_Replacement]) -> N
     libraries = [path for replacement in replacements for path in (replacement.name, replacement.path)]
     symbols = "".join(f"{patch.name}.\n" for patch in patches)
     names = _tool_output("c++filt", "--no-params", stdin=symbols.replace(".", " ."))
-    rows = []
+    paths = "".join(f"{{{json.dumps(path)}}}, " for path in libraries)
+    rows = ""
     for patch, name in zip(patches, names.split("\n"), strict=True):
-        places = [f"{libraries.index(place.library)}, {place.offset}" for place in (patch.place, patch.source)]
-        rows.append(
-            f"{{{patch.kind}, {', '.join(places)}, {patch.size}, {json.dumps(name.partition(' .')[0][:200])}}},"
-        )
-    macros = {
-        "PACKAGE": json.dumps(compiler.workspace.project.package),
-        "MODULE_INIT": recipe.module_init,
-        "ORIGINAL_MODULE": json.dumps(_ORIGINAL_MODULE),
-        "ANY_CPU": json.dumps(_ANY_CPU),
-        "CAPABILITY_VARIABLE": json.dumps(recipe.capability_variable),
-    }
-    lines = [f"#define {name} {value}" for name, value in macros.items()]
-    lines += ["static struct library libraries[] = {", *(f"{{{json.dumps(path)}}}," for path in libraries), "{0}};"]
-    lines += ["static const struct patch patches[] = {", *rows, "{END}};\n"]
-    write_atomically(compiler.folder / "patches.h", "\n".join(lines))
+        places = ", ".join(f"{libraries.index(place.library)}, {place.offset}" for place in (patch.place, patch.source))
+        rows += f"{{{patch.kind}, {places}, {patch.size}, {json.dumps(name.partition(' .')[0][:200])}}},\n"
+    header = f"""
+#define PACKAGE "{compiler.workspace.project.package}"
+#define MODULE_INIT {recipe.module_init}
+#define ORIGINAL_MODULE "{_ORIGINAL_MODULE}"
+#define ANY_CPU "{_ANY_CPU}"
+#define CAPABILITY_VARIABLE "{recipe.capability_variable}"
+static struct library libraries[] = {{ {paths} {{0}} }};
+static const struct patch patches[] = {{ {rows} {{END}} }};
+"""
+    write_atomically(compiler.folder / "patches.h", header)
     write_atomically(compiler.folder / "module.c", _MODULE_SOURCE)
     needed = [*(replacement.name for replacement in replacements), _ORIGINAL_MODULE]
     command = [*compiler.cxx, "-shared", "-fPIC", "-xc", "module.c", "-o", "module.so"]
@@ -13250,7 +13168,7 @@ class NativeBuild:
         replacements = []
         for name in unique(unit.library for unit in ninja.units):
             library = self._libraries[name]
-            replacements.append(_Replacement(ninja, library, os.path.relpath(library.path, self._original.parent)))
+            replacements.append(_Replacement(ninja, library, relpath(library.path, self._original.parent)))
             if all(path.endswith(COMPILED_SUFFIXES) for path in ninja.snapshots.changed):  # or its users are compiled
                 replacements[-1].refuse_lost_variables()
         (self.folder / _ORIGINAL_MODULE).write_bytes(self._original.read_bytes())
@@ -13287,7 +13205,7 @@ class NativeBuild:
     def write_compile_commands(self) -> int:
         """Write a compile command for every C and C++ source that `build` takes, and return their number."""
         tree = self.tree
-        if os.path.lexists(tree.root / COMPILE_COMMANDS) and not tree.has_our_compile_commands():
+        if lexists(tree.root / COMPILE_COMMANDS) and not tree.has_our_compile_commands():
             raise Error(f"{tree.root / COMPILE_COMMANDS} is yours, or was changed", "Move it away, and run this again.")
         built = tree.tracked_at(self.build.commit)
         entries = []
@@ -13330,10 +13248,10 @@ def _stale_egg_infos(workspace: Workspace, build: Build) -> Iterator[str]:
 def _diverting_variables(workspace: Workspace) -> Iterator[str]:
     for name in filter(variable, _LIBRARY_VARIABLES):
         libraries = {name_of(path): path for path in workspace.receipt.files if ".so" in path or ".dylib" in path}
-        for folder in filter(os.path.isdir, os.environ[name].split(os.pathsep)):
+        for folder in filter(isdir, os.environ[name].split(os.pathsep)):
             namesakes = [library for library in libraries if os.path.exists(f"{folder}/{library}")]
-            own_paths = {os.path.realpath(workspace.tree.root / libraries[library]) for library in namesakes}
-            if others := [library for library in namesakes if os.path.realpath(f"{folder}/{library}") not in own_paths]:
+            own_paths = {realpath(workspace.tree.root / libraries[library]) for library in namesakes}
+            if others := [library for library in namesakes if realpath(f"{folder}/{library}") not in own_paths]:
                 yield f"{name} may load another {listed(others, 3)} than the build's: take {folder} out of it."
 
 
@@ -13453,8 +13371,7 @@ def live_file_problems(workspace: Workspace, changes: NativeChanges) -> Iterator
         )
 
 
-def _describe_shadowing(shadowing: ShadowingInstalls) -> str:
-    dist = first(shadowing.dists)
+def _describe_shadowing(dist: Dist | None) -> str:
     if dist is None:
         return "unregistered"
     if dist.editable_source:
@@ -13561,7 +13478,8 @@ def venv_problems(workspace: Workspace, build: Build, compare_content: bool) -> 
         return
     shadowing = venv.shadowing_installs(workspace.tree)
     if shadowing.files:
-        yield f"A second {name} ({_describe_shadowing(shadowing)}) in the venv shadows the checkout: {repair}."
+        other = _describe_shadowing(first(shadowing.dists))
+        yield f"A second {name} ({other}) in the venv shadows the checkout: {repair}."
         return
     dists = venv.dists_by_name()
     own = dists.get(name)
@@ -13571,10 +13489,10 @@ def venv_problems(workspace: Workspace, build: Build, compare_content: bool) -> 
     if zeroed := venv.zeroed_settings():
         yield f"{listed(zeroed)} in the venv is full of zeros: {repair}."
     installed = versions_of(dists)
-    for other, version in _paired_versions(workspace.project, build, own).items():
-        found = installed.get(other, "none")
+    for paired, version in _paired_versions(workspace.project, build, own).items():
+        found = installed.get(paired, "none")
         if not version_matches(version, found):
-            yield f"The build goes with {other} {version}, and the venv has {found}: {repair}, or pull."
+            yield f"The build goes with {paired} {version}, and the venv has {found}: {repair}, or pull."
     base = dists.get(workspace.project.built_against or "")
     if base and not base.is_users_editable and variants_differ(build.version, base.version):
         yield f"The build is for {build.variant}, and the venv has {base}: {repair}."
@@ -13649,9 +13567,6 @@ class Status(NamedTuple):
         receipt = workspace.receipt
         venv = None
         python = None
-        extras: Sequence[str] = ()
-        if receipt.build:
-            extras = receipt.build.extras
         if receipt.build and receipt.venv:
             venv = str(workspace.venv.path)
             python = workspace.venv.python_version
@@ -13663,13 +13578,13 @@ class Status(NamedTuple):
             "dirty": bool(workspace.tree.uncommitted_paths()),
             "venv": venv,
             "python": python,
-            "extras": list(extras),
+            "extras": getattr(receipt.build, "extras", ()),
             "native_changes": self.sources.paths,
-            "upstream_changes": list(self.sources.upstream),
-            "native_live": list(self.sources.live),
+            "upstream_changes": self.sources.upstream,
+            "native_live": self.sources.live,
             "native_stale": [*self.sources.stale, *self.sources.reverted],
             "native_unbuildable": sorted(self.sources.unbuildable),
-            "native_unused": list(self.sources.unused),
+            "native_unused": self.sources.unused,
             "problems": [redact(problem) for problem in self.problems],
             "warnings": [redact(warning) for warning in self.warnings],
         }
@@ -13721,14 +13636,13 @@ class Status(NamedTuple):
         build = self.workspace.receipt.build
         if not build:
             return
-        refused = [f"{path}: {reason}" for path, reason in sorted(sources.unbuildable.items())]
         advice = f"run `{PROGRAM} build`"
         lists = [
             ("live", sources.live, "an import runs your version of {}"),
             ("stale", sources.stale, f"your changes to {{}} are not compiled yet; {advice}"),
             ("stale", sources.reverted, f"an import still runs edits that you have taken back; {advice}"),
             ("unused", sources.unused, "no library of this build depends on"),
-            ("native", refused, "only a full build would run your changes to {}"),
+            ("native", describe_refusals(sources.unbuildable), "only a full build would run your changes to"),
             ("upstream", sources.upstream, f"others have changed {{}}; {build.restack_advice()}"),
         ]
         for label, paths, title in lists:
@@ -14077,7 +13991,7 @@ def _require_unchanged(workspace: Workspace, move: Move | None) -> None:
 
     Downloading and installing can take minutes, in which the user may have kept working.
     """
-    git = workspace.tree.git
+    git = workspace.git
     branch_has_appeared = move and move.after.branch and move.creates_branch and git.branch_tip(move.after.branch)
     reset = move and move.branches.get(move.after.branch or "")
     branch_has_moved = move and reset and git.branch_tip(move.after.branch or "") != reset.old
@@ -14194,7 +14108,7 @@ def _unpack_and_check_ahead(tree: Tree, plan: Plan, target: Target, fetcher: Fet
     for entry in target.cached.all_entries:
         names = [item.name for item in (*coming, *plan.damaged_in_cache) if item.entry is entry]
         fetcher.unpack(entry, names, plan.setup.compare_content or plan.setup.verify)
-    makes_first_venv = plan.venv and plan.venv.create_with and not plan.venv.replaces_old_venv
+    makes_first_venv = plan.venv and not plan.venv.venv.exists
     if not makes_first_venv:  # which can be done while the wheels arrive
         target.cached.wait()
     if coming and os.stat(CACHE.root).st_dev != os.stat(tree.root).st_dev:
@@ -14414,9 +14328,6 @@ class Options(NamedTuple):
     setup: SetupOptions
     own: Mapping[str, Any]  # the command's function takes these as keywords
     directory: str = "."
-    verbose: bool = False
-    quiet: bool = False
-    json: bool = False
     dry_run: bool = False
     prefix: str | None = None
     python: str | None = None
@@ -14520,7 +14431,7 @@ class Options(NamedTuple):
         editables: Dists = {}
         if not self.setup.fresh:
             editables = workspace.other_editables()
-        selection = self.selection.with_earlier_extras(workspace, set(map(canonical, self.without)))
+        selection = self.selection.with_earlier_extras(workspace, self.without)
         if selection.wheel and selection.auto:
             raise UsageError("--wheel leaves nothing for --auto to choose", "Give one of them.")
         if pinned := self._pinned_source(workspace.project):
@@ -14622,9 +14533,6 @@ class Flags:
         self.add_switch("-v", "--verbose", help="show every child command and its output")
         self.add_switch("-q", "--quiet", help="show only results, warnings and errors")
 
-    def add_json_flag(self) -> None:
-        self.add_switch("--json", help="print the result as JSON")
-
     def add_base_flag(self) -> None:
         self.add("--base", metavar="REF", help="count only the native changes since the merge base with REF")
 
@@ -14636,7 +14544,6 @@ class Flags:
 
     def add_change_flags(self) -> None:
         self.add_dry_run_flag()
-        self.add_json_flag()
         self.add_switch("--force", help="replace untracked files that are in the way")
         self.add_negation("verify", help="skip the closing import check")
 
@@ -14823,7 +14730,7 @@ def _require_usable_venv(workspace: Workspace, options: Options) -> None:
                 f"Leave out -p, and give --python {venv.python} to make one with that interpreter.",
             )
         is_empty_folder = venv.path.is_dir() and not os.listdir(venv.path)
-        if os.path.lexists(venv.path) and not is_empty_folder:
+        if lexists(venv.path) and not is_empty_folder:
             raise Error(f"{venv.path} exists and is not a venv", "Choose another folder with -p, or move this one.")
     elif options.setup.fresh:
         venv.require_deletable(workspace.tree)
@@ -14882,7 +14789,7 @@ class Update(NamedTuple):
         commit = workspace.head.commit
         if move:
             commit = move.after.commit
-        if is_review(workspace.tree.git, commit, cached.build.commit):
+        if is_review(workspace.git, commit, cached.build.commit):
             log.say("Skipping", "the import check and the pull request's own tools, which would run its code")
             commit = cached.build.commit
             setup = setup._replace(verify=False)
@@ -14919,18 +14826,13 @@ class Update(NamedTuple):
         """Make the change, or only show it, and say how things stand."""
         before = self.workspace
         plan = self.plan(cached, move)
-        if plan.venv and (kept := plan.venv.packages.tools.users_choice):
-            log.warn(
-                f"keeping your {listed(kept)}, where the checkout asks for another version; "
-                "uninstall a tool to have it follow the checkout"
-            )
         if self.search.selection.variant:
             _warn_of_hardware(cached.build)
         elif not self.search.selection.auto and not plan.setup.rolling_back:
             _warn_of_new_variant(before, cached.build)
         if self.options.dry_run:
             cached.wait()
-            show_plan(before, plan, self.options)
+            show_plan(before, plan)
             return
         try:
             after = self.apply(plan)
@@ -14950,12 +14852,11 @@ class Update(NamedTuple):
 
 def require_command(tree: Tree, command: str) -> None:
     """Refuse a command that belongs to another kind of project."""
-    own_commands = wheel_source_of(tree.project).commands
-    titles = [project.title for project in PROJECTS if command in wheel_source_of(project).commands]
-    if titles and command not in own_commands:
+    titles = [project.title for project in PROJECTS if command in project.commands]
+    if titles and command not in tree.project.commands:
         raise Error(
             f"{command} needs a checkout of {' or '.join(titles)}, and {tree.root} is not one",
-            f"Here, use {' or '.join(own_commands)}.",
+            f"Here, use {' or '.join(tree.project.commands)}.",
         )
 
 
@@ -14991,19 +14892,18 @@ def _warn_of_dependent_checkouts(workspace: Workspace, build: Build) -> None:
         log.warn(f"{dist.name} in this venv goes with another {name}: {advice}")
 
 
-def show_plan(workspace: Workspace, plan: Plan, options: Options) -> None:
+def show_plan(workspace: Workspace, plan: Plan) -> None:
     rows = list(plan.describe(workspace.project))
     build = None
     subject = "cleaning"
     if plan.target:
         build = plan.target.cached.as_stored()
         subject = f"{workspace.project.name} {build.version} ({build.commit[:12]})"
-    if options.json:
-        result = Status.read(workspace).as_json()
-        result["changed"] = False
-        result["planned"] = build_json(build)
-        result["plan"] = [redact(f"{verb} {text}") for verb, text in rows]
-        log.json(result)
+    if log.wants_json:
+        sentences = [redact(f"{verb} {text}") for verb, text in rows]
+        log.json(
+            {**Status.read(workspace).as_json(), "changed": False, "planned": build_json(build), "plan": sentences}
+        )
     elif rows:
         log.result(f"Dry run for {subject}: this would be done.")
         log.table(rows)
@@ -15013,7 +14913,7 @@ def show_plan(workspace: Workspace, plan: Plan, options: Options) -> None:
 
 def _report_update(status: Status, build: Build, changed: bool, options: Options) -> None:
     workspace = status.workspace
-    is_silent = options.quiet and options.command == "pull" and not changed and not status.problems  # for cron
+    is_silent = log.is_quiet and options.command == "pull" and not changed and not status.problems  # for cron
     if not is_silent:
         status.warn_of_source(build)
         _warn_of_dependent_checkouts(workspace, build)
@@ -15031,7 +14931,7 @@ def _report_update(status: Status, build: Build, changed: bool, options: Options
         "native_changes": json.dumps(status.sources.paths),
     }
     log.write_step_outputs(outputs)
-    if options.json:
+    if log.wants_json:
         log.json({**status.as_json(), "changed": changed})
         return
     if is_silent:
@@ -15156,16 +15056,9 @@ def _add_checkout_flags(flags: Flags) -> None:
     flags.add_flags_with_manifest()
 
 
-def _is_valid_branch_name(git: Git, branch: str) -> bool:
-    # Git would read a leading dash as an option.
-    if branch in ("", "@") or branch.startswith("-"):
-        return False
-    # The answer is compared, since check-ref-format expands `@{-1}`.
-    return git.ask("check-ref-format", "--branch", branch) == branch
-
-
 def _require_new_branch(git: Git, branch: str) -> None:
-    if not _is_valid_branch_name(git, branch):
+    # Git would read a leading dash as an option. Its answer is compared, since it expands `@{-1}`.
+    if branch == "@" or branch.startswith("-") or git.ask("check-ref-format", "--branch", branch) != branch:
         raise Error(f"{branch!r} is not a valid branch name", "Choose another after -b.")
     for other in git.branch_tips():
         if other == branch:
@@ -15186,7 +15079,7 @@ def _refuse_to_leave_commits_behind(workspace: Workspace, destination: str) -> N
         return
     known = ["--branches", "--tags", "--remotes", destination]
     known += [build.commit for build in workspace.receipt.builds]
-    if workspace.tree.git.has_commits_beyond(["HEAD"], known):
+    if workspace.git.has_commits_beyond(["HEAD"], known):
         raise Error(
             f"HEAD is {workspace.head}, with commits that are on no branch",
             "Keep them with `git branch NAME`, or add --force to leave them behind.",
@@ -15237,27 +15130,16 @@ def _add_pull_flags(flags: Flags) -> None:
     flags.add_nightly_flags()
 
 
-class _PullSettings(NamedTuple):
-    """What `git pull` would do, given the flags and the config."""
-
-    method: Sequence[str]  # git's command, up to the commit
-    autostash: bool
-
-    @staticmethod
-    def of(workspace: Workspace, rebase: bool | None, autostash: bool | None) -> _PullSettings:
-        git = workspace.tree.git
-        method = ["merge"]
-        if rebase:
-            method = ["rebase"]
-        elif rebase is None:
-            setting = git.first_setting(f"branch.{workspace.head.branch}.rebase", "pull.rebase")
-            if setting in ("merges", "m"):
-                method = ["rebase", "--rebase-merges"]
-            elif setting not in (None, "false"):
-                method = ["rebase"]
-        if autostash is None:
-            autostash = git.first_setting("pull.autoStash", f"{method[0]}.autoStash") == "true"
-        return _PullSettings(method, autostash)
+def _method_of_pull(workspace: Workspace, rebase: bool | None) -> list[str]:
+    """Return the git command that `git pull` would run, given the flags and the config."""
+    if rebase is None:
+        setting = workspace.git.first_setting(f"branch.{workspace.head.branch}.rebase", "pull.rebase")
+        if setting in ("merges", "m"):
+            return ["rebase", "--rebase-merges"]
+        rebase = setting not in (None, "false")
+    if rebase:
+        return ["rebase"]
+    return ["merge"]
 
 
 def _upstream_part_to_drop(workspace: Workspace, upstream: Upstream, built: str) -> str | None:
@@ -15280,7 +15162,7 @@ def _refuse_downgrade(workspace: Workspace, upstream: Upstream, build: Build) ->
         return
     reflected: str | None = last.commit
     if not upstream.is_ancestor(last.commit, workspace.head.commit):
-        reflected = workspace.tree.git.merge_base("HEAD", last.commit)
+        reflected = workspace.git.merge_base("HEAD", last.commit)
     if reflected and reflected != build.commit and upstream.is_ancestor(build.commit, reflected):
         raise Error(
             f"{build.version} is older than {last.version} and than this branch, and pull never downgrades",
@@ -15314,8 +15196,11 @@ def _pull(options: Options, rebase: bool | None = None, restack: bool = False, k
     with Update.start(tree, options) as update:
         workspace = update.workspace
         upstream = update.sources.upstream
-        settings = _PullSettings.of(workspace, restack or rebase, options.autostash)
-        tree.require_movable(settings.autostash)
+        method = _method_of_pull(workspace, restack or rebase)
+        autostash = options.autostash
+        if autostash is None:
+            autostash = tree.git.first_setting("pull.autoStash", f"{method[0]}.autoStash") == "true"
+        tree.require_movable(autostash)
         cached = choose_nightly(update.search, newest_without_downgrade)
         commit = cached.build.commit
         upstream.fetch(commit)
@@ -15329,9 +15214,9 @@ def _pull(options: Options, rebase: bool | None = None, restack: bool = False, k
         if not options.selection.wheel and not options.selection.wheel_version:
             _refuse_to_merge_another_series(workspace, update.sources, cached.build.main_wheel)
         tree.require_shared_history("HEAD", commit)
-        move = Move(Head(workspace.head.branch, commit), settings.method, onto=commit, since=since)
+        move = Move(Head(workspace.head.branch, commit), method, onto=commit, since=since)
         try:
-            move = work_out_move(tree, workspace.head, move, settings.autostash, keep_conflicts)
+            move = work_out_move(tree, workspace.head, move, autostash, keep_conflicts)
         except Conflict as conflict:
             conflict.remedy = "Add --keep-conflicts to have git stop there, so that you can resolve it."
             raise
@@ -15401,7 +15286,7 @@ def _refuse_after_users_own_update(workspace: Workspace) -> None:
 def _later_work_error(workspace: Workspace, previous: PastChange) -> Error:
     after = previous.after
     choices = _choices_of_build(previous.build)
-    if workspace.head.branch == after.branch and workspace.tree.git.is_ancestor(after.commit, "HEAD"):
+    if workspace.head.branch == after.branch and workspace.git.is_ancestor(after.commit, "HEAD"):
         rebase = f"git rebase --onto {previous.before.commit[:12]} {after.commit[:12]}"
         choices.append(f"move your commits back:       {rebase} && {PROGRAM} sync")
     return Error(
@@ -15424,7 +15309,7 @@ def _move_back(workspace: Workspace, previous: PastChange, options: Options) -> 
         move = move._replace(delete_branch=after.branch)
     if not before.branch or before.branch == after.branch:
         return move
-    tip = workspace.tree.git.branch_tip(before.branch)
+    tip = workspace.git.branch_tip(before.branch)
     if tip is None:
         return move._replace(creates_branch=True)
     if tip != before.commit:
@@ -15444,10 +15329,7 @@ def _rollback(options: Options) -> None:
         _refuse_after_users_own_update(workspace)
         previous = workspace.receipt.users_last_change
         if not previous:
-            raise Error(
-                "there is no earlier build to roll back to",
-                f"`{PROGRAM} clean` takes the present one away.",
-            )
+            raise Error("there is no earlier build to roll back to", f"`{PROGRAM} clean` takes the present one away.")
         move = _move_back(workspace, previous, options)
         if move:
             move = work_out_move(tree, workspace.head, move, options.autostash)
@@ -15476,18 +15358,17 @@ def _add_status_flags(flags: Flags) -> None:
         help="also compare content and import it; exit 1 on a problem, or a native change that is not live",
     )
     flags.add_base_flag()
-    flags.add_json_flag()
 
 
 @subcommand("status", _add_status_flags, "show the build in place, and what is wrong", "--check")
 def _show_status(options: Options, check: bool = False, base: str | None = None) -> int:
     workspace = Workspace.of(options.find_tree(), salvage=True)
     if base is not None:
-        base = workspace.tree.git.merge_base_with(base)
+        base = workspace.git.merge_base_with(base)
     with log.step_if_slow("Checking", "the tree and the venv"):
         status = Status.read(workspace, thorough=check, base=base)
     log.write_step_outputs({"native_changes": json.dumps(status.sources.paths)})
-    if options.json:
+    if log.wants_json:
         log.json(status.as_json())
     else:
         log.table(status.describe())
@@ -15502,7 +15383,6 @@ def _show_status(options: Options, check: bool = False, base: str | None = None)
 
 
 def _add_list_flags(flags: Flags) -> None:
-    flags.add_json_flag()
     flags.add_variant_flags()
     flags.add_source_flags()
     group = flags.group("venv")
@@ -15532,7 +15412,7 @@ def _list_builds(options: Options) -> None:
     wheels = wheel_source_of(workspace.project).available_wheels(search)
     entries = CACHE.entries_of(workspace.project.name)
     rows = [_wheel_json(wheel, entries, workspace.receipt.build) for wheel in wheels]
-    if options.json:
+    if log.wants_json:
         log.json(rows)
         return
     width = max(len(wheel.version) for wheel in wheels)
@@ -15559,7 +15439,6 @@ def _add_build_flags(flags: Flags) -> None:
     )
     flags.add_switch("--compile-commands", help=f"only write {COMPILE_COMMANDS}, for clangd and clang-tidy")
     flags.add_base_flag()
-    flags.add_json_flag()
 
 
 def compile_edits(workspace: Workspace, sources: NativeSources, jobs: int | None = None) -> Workspace:
@@ -15577,10 +15456,10 @@ def compile_edits(workspace: Workspace, sources: NativeSources, jobs: int | None
     return after
 
 
-def _report_build(status: Status, changed: bool, as_json: bool) -> None:
+def _report_build(status: Status, changed: bool) -> None:
     if build := status.workspace.receipt.build:
         status.warn_of_source(build)
-    if as_json:
+    if log.wants_json:
         log.json({**status.as_json(), "changed": changed})
         return
     if not status.sources.live:
@@ -15616,7 +15495,7 @@ def _build_sources(
     with Workspace.locked(tree) as workspace:
         if compile_commands:
             count = NativeBuild(workspace).write_compile_commands()
-            if options.json:
+            if log.wants_json:
                 log.json({"schema_version": 1, "path": str(tree.root / COMPILE_COMMANDS), "sources": count})
             else:
                 log.result(f"Wrote {COMPILE_COMMANDS}, for {plural(count, 'source')}.")
@@ -15624,7 +15503,7 @@ def _build_sources(
         after = compile_edits(workspace, sources, jobs)
     status = Status.read(after, check_files=False, base=base)
     after.write_import_notes(status.sources.unbuilt)
-    _report_build(status, after.receipt.files != workspace.receipt.files, options.json)
+    _report_build(status, after.receipt.files != workspace.receipt.files)
 
 
 # ======================================================================================
@@ -15843,7 +15722,6 @@ def _add_hooks_flags(flags: Flags) -> None:
         metavar="install | remove",
         help="without either, show whether they are installed",
     )
-    flags.add_json_flag()
     flags.add("--event", help=argparse.SUPPRESS)  # the hooks call `hooks run --event NAME`
 
 
@@ -15923,7 +15801,7 @@ def _manage_hooks(options: Options, action: str | None) -> None:
         elif action == "remove":
             hooks.remove()
     fault = hooks.fault()
-    if options.json:
+    if log.wants_json:
         folder = str(hooks.active_folder())
         log.json({"schema_version": 1, "installed": hooks.are_installed(), "folder": folder, "problem": fault})
     elif fault:
@@ -15947,7 +15825,7 @@ def _mention_uv_cache() -> None:
         return
     with suppress(Error):
         folder = run_child([program, "cache", "dir"]).text
-        if os.path.isdir(folder):
+        if isdir(folder):
             command = shlex.join([str(program), "cache", "clean"])
             log.say(
                 "Note",
@@ -15959,7 +15837,6 @@ def _add_clean_flags(flags: Flags) -> None:
     flags.add("--all", dest="everything", action="store_true", help="the venv and the logs too")
     flags.add_switch("-y", "--yes", help="even a venv that nightly.py did not make, or that lies in another checkout")
     flags.add_dry_run_flag()
-    flags.add_json_flag()
 
 
 def _may_delete_venv(workspace: Workspace, options: Options) -> bool:
@@ -16005,7 +15882,7 @@ def _clean(options: Options, everything: bool = False) -> None:
             folders_to_delete.append(workspace.venv.path)
         plan = Plan.for_cleaning(workspace, settings, folders_to_delete)
         if options.dry_run:
-            show_plan(workspace, plan, options)
+            show_plan(workspace, plan)
             return
         size_limit = CACHE.size_limit
         apply_cleaning(workspace, plan)
@@ -16016,7 +15893,7 @@ def _clean(options: Options, everything: bool = False) -> None:
     if plan.venv and plan.venv.has_changes:
         removed.append(f"{tree.project.name}'s entry in the venv")
     removed += map(tree.relative, plan.delete)
-    if options.json:
+    if log.wants_json:
         folders = list(map(str, plan.delete))
         log.json(
             {"schema_version": 1, "changed": plan.has_changes, "files": len(plan.files.remove), "folders": folders}
@@ -16039,7 +15916,6 @@ def _add_cache_flags(flags: Flags) -> None:
         help="print its folder; drop what no tree or local branch uses",
     )
     flags.add_dry_run_flag()
-    flags.add_json_flag()
 
 
 def _entries_json(entries: Sequence[Entry]) -> list[Json]:
@@ -16070,7 +15946,7 @@ def _show_entries(wheels: Sequence[Json]) -> str:
 
 @subcommand("cache", _add_cache_flags, "list the cached builds, or prune them", "prune", usage="[dir | prune]")
 def _manage_cache(options: Options, action: str | None) -> None:
-    if action == "dir" and not options.json:
+    if action == "dir" and not log.wants_json:
         log.result(str(CACHE.home))
         return
     limit = CACHE.size_limit
@@ -16081,7 +15957,7 @@ def _manage_cache(options: Options, action: str | None) -> None:
     else:
         entries = CACHE.entries()
     wheels = _entries_json(entries)
-    if options.json:
+    if log.wants_json:
         log.json({"schema_version": 1, "folder": str(CACHE.home), "limit": int(limit), "wheels": wheels})
     elif action != "prune":
         log.result(f"{_show_entries(wheels)} (the limit is {human_size(limit)}) in {CACHE.home}")
@@ -16150,9 +16026,9 @@ def _scripts_named_in(command: Sequence[str]) -> list[int]:
     paths += [word.replace(".", "/") + ".py" for word in words]  # a module
     if not command[0].startswith("python"):
         paths.append(shutil.which(command[0]) or "")
-    for folder in filter(os.path.isdir, command):
+    for folder in filter(isdir, command):
         paths += sorted(join(folder, path) for path in walk(Path(folder)) if path.endswith(".py"))
-    return [crc_of(path) for path in paths if os.path.isfile(path) and b"\0" not in first_bytes(path)]
+    return [crc_of(path) for path in paths if isfile(path) and b"\0" not in first_bytes(path)]
 
 
 class _BuildTester:
@@ -16287,7 +16163,6 @@ def _add_bisect_flags(flags: Flags) -> None:
     flags.add("--bad", type=date_argument, metavar="DATE", help="a day that fails (default: the newest)")
     flags.add("--timeout", type=seconds, metavar="SECONDS", help="a longer run counts as bad")
     flags.add_switch("--restart", help="forget the results of an interrupted run")
-    flags.add_json_flag()
     group = flags.group("venv")
     group.add_python_flag()
     group.add_installer_flags()
@@ -16437,27 +16312,25 @@ def _find_python_commit(tester: _BuildTester, wheel: Wheel, commits: Sequence[st
     )
 
 
-def _report_finding(tree: Tree, boundary: _BisectRange, finding: _BisectResult, as_json: bool) -> None:
+def _report_finding(tree: Tree, boundary: _BisectRange, finding: _BisectResult) -> None:
     compare_url = f"{GITHUB}{tree.project.upstream}/compare/{boundary.good_commit}...{boundary.bad_commit}"
-    if as_json:
+    if log.wants_json:
         result = {
             "schema_version": 1,
             "last_good": boundary.good.version,
             "first_bad": boundary.bad.version,
             "commit": finding.culprit,
             "cause": finding.cause,
-            "suspects": list(finding.suspects),
+            "suspects": finding.suspects,
             "compare_url": compare_url,
             "skipped": [wheel.version for wheel in boundary.skipped],
         }
         log.json(result)
         return
-    rows = [("last good", boundary.good.version)]
-    for wheel in boundary.skipped:
-        rows.append(("skipped", f"{wheel.version}, so it may be the first bad one"))
-    rows.append(("first bad", boundary.bad.version))
-    rows.append(("compare", compare_url))
-    log.table(rows)
+    skipped = [("skipped", f"{wheel.version}, so it may be the first bad one") for wheel in boundary.skipped]
+    log.table(
+        [("last good", boundary.good.version), *skipped, ("first bad", boundary.bad.version), ("compare", compare_url)]
+    )
     log.result(finding.explanation)
     if finding.suspects:
         subjects = tree.git.subjects(*finding.suspects)
@@ -16494,7 +16367,7 @@ def _bisect(
             boundary = _find_boundary(sources, tester, wheels, first_is_good=good is not None)
             finding = _find_cause(tree, tester, boundary)
     tester.forget()
-    _report_finding(tree, boundary, finding, options.json)
+    _report_finding(tree, boundary, finding)
 
 
 # ======================================================================================
@@ -16812,20 +16685,14 @@ def _windows_triton_commit(git: Git, refs: Sequence[str]) -> str:
     root = git.ask("rev-parse", "--show-toplevel") or git.folder
     path = Path(root, _WINDOWS_TRITON_PIN_FILE)
     if not path.is_file():
-        raise Error(
-            f"triton on Windows is pinned by {path}, which is not there",
-            "Run this in a checkout of TheRock.",
-        )
+        raise Error(f"triton on Windows is pinned by {path}, which is not there", "Run this in a checkout of TheRock.")
     return _read_commit_pin(read_text(path), str(path))
 
 
 def _version_suffix(options: _ManifestOptions) -> str:
     rocm = parse_version(options.rocm_version)
     if rocm is None:
-        raise Error(
-            f"{options.rocm_version!r} is not a valid ROCm version",
-            "Give one like 7.10.0 or 7.13.0a20260501.",
-        )
+        raise Error(f"{options.rocm_version!r} is not a valid ROCm version", "Give one like 7.10.0 or 7.13.0a20260501.")
     prefix = "+rocm"
     if "dev" in options.rocm_version:
         prefix = "+devrocm"
@@ -16840,11 +16707,8 @@ def _check_manifest_output(options: _ManifestOptions) -> None:
     if output is None:
         return
     if len(options.pytorch_git_refs) != 1:
-        raise UsageError(
-            "--output takes exactly one ref",
-            "Name one with --pytorch-git-refs, or use --manifest-dir.",
-        )
-    if output.endswith(("/", os.sep)) or os.path.isdir(output):
+        raise UsageError("--output takes exactly one ref", "Name one with --pytorch-git-refs, or use --manifest-dir.")
+    if output.endswith(("/", os.sep)) or isdir(output):
         raise Error(f"{output} is a folder", "Name a file after --output, or use --manifest-dir.")
 
 
@@ -16890,10 +16754,7 @@ def _write_manifests(shared: Options, **flags: Any) -> None:
     _check_manifest_output(options)
     platform = options.platform or HOST.name.lower()
     if platform not in ("linux", "windows"):
-        raise UsageError(
-            f"there are no ROCm builds for {HOST.name}",
-            "Choose --platform linux or --platform windows.",
-        )
+        raise UsageError(f"there are no ROCm builds for {HOST.name}", "Choose --platform linux or --platform windows.")
     refs = options.pytorch_git_refs
     suffix = _version_suffix(options)
     keys = _wanted_components(options.projects, platform)
@@ -16948,16 +16809,10 @@ class _Parser(argparse.ArgumentParser):
 
         Only a typo is corrected: a flag that merely looks similar has another purpose.
         """
-        import difflib
-
         _, parsers = _make_parsers(list(COMMANDS))
         if owners := [name for name, parser in parsers.items() if flag in parser.flags]:
             return f"{flag} is for {listed(owners, 20)}. "
-        name = flag.removeprefix("--")
-        names = [other.removeprefix("--") for other in self.flags if abs(len(other) - len(flag)) <= 1]
-        if close := difflib.get_close_matches(name, names, n=1, cutoff=0.75):
-            return f"Did you mean --{close[0]}? "
-        return ""
+        return did_you_mean(flag, (other for other in self.flags if abs(len(other) - len(flag)) <= 1), cutoff=0.8)
 
     def error(self, message: str) -> NoReturn:
         hint = ""
@@ -16992,6 +16847,8 @@ def _make_parsers(argv: Sequence[str]) -> tuple[_Parser, Mapping[str, _Parser]]:
         if name in argv:
             command.add_flags(Flags(subparser))
             Flags(subparser).add_general_flags()
+        if name not in ("run", "manifest"):
+            Flags(subparser).add_switch("--json", help="print the result as JSON")
     return parser, subparsers.choices
 
 
@@ -17012,7 +16869,9 @@ def _parse_arguments(argv: Sequence[str], owns_process: bool = False) -> Options
     if command is None:
         parser.print_help()
         raise SystemExit(0)
-    values = vars(namespace)
+    values = without_keys(vars(namespace), ["json"])
+    log.is_verbose = values.pop("verbose", False)
+    log.is_quiet = values.pop("quiet", False) and not log.is_verbose
 
     def take(*names: str) -> dict[str, Any]:
         return {name: values.pop(name) for name in names if name in values}
@@ -17079,7 +16938,7 @@ def _report(exception: BaseException) -> int:
             "kind": error.kind,
             "message": printable(str(error)),
             "remedy": error.remedy and printable(error.remedy),
-            "paths": list(error.paths),
+            "paths": error.paths,
         }
         with suppress(OSError):
             log.json({"schema_version": 1, "error": details})
@@ -17113,8 +16972,6 @@ def _run_command(argv: Sequence[str], owns_process: bool) -> int:
         options = _parse_arguments(argv, owns_process)
     except SystemExit:
         return 0
-    log.is_verbose = options.verbose
-    log.is_quiet = options.quiet and not options.verbose
     log.keep_out_of_files(options.child_command[1:])
     options.start_folder()
     try:

@@ -103,7 +103,8 @@ def test_a_day_without_a_build_names_the_nearest(candidates, number, nearest):
 
 def wanted_extras(earlier, added, removed=()):
     receipt = nightly.Receipt(build=SimpleNamespace(extras=earlier))
-    return nightly.Selection.wanted_extras(nightly.project_named("torch"), receipt, added, removed)
+    workspace = SimpleNamespace(project=nightly.project_named("torch"), receipt=receipt)
+    return nightly.Selection(extras=added).with_earlier_extras(workspace, removed).extras
 
 
 @pytest.mark.parametrize(

@@ -121,7 +121,10 @@ def test_the_build_wins_over_a_tools_pin():
         ("3", "users", "ruff==2", [], ["ruff==3"], False),
     ],
 )
-def test_a_tool_follows_its_pin_unless_the_user_chose_a_version(installed, mark, last_time, install, keep, warns):
+def test_a_tool_follows_its_pin_unless_the_user_chose_a_version(
+    monkeypatch, capsys, installed, mark, last_time, install, keep, warns
+):
+    monkeypatch.setattr(nightly, "log", nightly.Log())  # which gives each warning once
     dists = (
         {"ruff": SimpleNamespace(name="ruff", version=installed, is_ours=mark in ("requested", "requirement"))}
         if installed
@@ -129,7 +132,7 @@ def test_a_tool_follows_its_pin_unless_the_user_chose_a_version(installed, mark,
     )
     target = SimpleNamespace(tools=["ruff==2"], build=build_of("1"))
     plan = nightly._plan_tools(nightly.Receipt(tools=(last_time,)), target, dists, retry_failed=False)
-    assert (plan.install, plan.keep, bool(plan.users_choice)) == (install, keep, warns)
+    assert (plan.install, plan.keep, "keeping your" in capsys.readouterr().err) == (install, keep, warns)
 
 
 @pytest.mark.parametrize(("version", "retry", "install"), [("1", False, []), ("1", True, ["x"]), ("2", False, ["x"])])
