@@ -740,7 +740,8 @@ def stop_sharing(path: str, staging: str) -> None:
     else:
         write_new_file(staging, [text], status.st_mode)
         os.utime(staging, ns=(status.st_atime_ns, status.st_mtime_ns))
-        os.replace(staging, path)
+        os.unlink(path)  # as ext4 writes a file to disk at once if it is renamed over another
+        os.rename(staging, path)
 
 
 def remove(path: str | Path) -> None:
@@ -4715,28 +4716,30 @@ class Fetcher:
             entry.start_finishing(set(names))
         elif names:
             entry.wait()
-            with self._locked(entry.key, entry.wheel):
-                if lacking := {name for name in names if not entry.is_intact(name, compare_content)}:
-                    self._unpack_from_kept_archive(entry, lacking)
+            entry.finishing = Task(partial(self._unpack_what_is_lacking, entry, names, compare_content))
 
-    def _unpack_from_kept_archive(self, entry: Entry, names: set[str]) -> None:
-        altered = sorted(filter(entry.is_unpacked, names))
-        if altered:
-            log.say("Repairing", f"{plural(len(altered), 'altered file')} in the cache: {listed(altered, 3)}")
-        require_space(entry.folder, entry.size_of(names), f"unpack {entry.wheel.filename}")
-        self._repair_archive(entry)
-        # New files, so that what other trees have linked is left alone.
-        for name in altered:
-            remove(join(entry.files, name))
-        contents = _read_file_contents(entry.wheel, entry.archive)
-        members = [packed for packed in contents.members if packed.name in names]
-        try:
-            _unpack(entry, entry.folder, members, names)
-        except (BadWheel, OSError):  # a disk that this has filled gets its space back
-            for name in names:
+    def _unpack_what_is_lacking(self, entry: Entry, wanted: Collection[str], compare_content: bool) -> None:
+        with self._locked(entry.key, entry.wheel):
+            names = {name for name in wanted if not entry.is_intact(name, compare_content)}
+            if not names:
+                return
+            altered = sorted(filter(entry.is_unpacked, names))
+            if altered:
+                log.say("Repairing", f"{plural(len(altered), 'altered file')} in the cache: {listed(altered, 3)}")
+            require_space(entry.folder, entry.size_of(names), f"unpack {entry.wheel.filename}")
+            self._repair_archive(entry)
+            # New files, so that what other trees have linked is left alone.
+            for name in altered:
                 remove(join(entry.files, name))
-            raise
-        entry.save()
+            contents = _read_file_contents(entry.wheel, entry.archive)
+            members = [packed for packed in contents.members if packed.name in names]
+            try:
+                _unpack(entry, entry.folder, members, names)
+            except (BadWheel, OSError):  # a disk that this has filled gets its space back
+                for name in names:
+                    remove(join(entry.files, name))
+                raise
+            entry.save()
 
     def intact_archive(self, wheel: Wheel) -> Path:
         """Return the path of the wheel file, for an installer. A missing or damaged one is downloaded again."""
@@ -12207,9 +12210,13 @@ class _Compiler:
         self.cxx = shlex.split(chosen_compiler())
         self.cxx[0] = _require_program(self.cxx[0], "Install a C++ compiler, as with `apt install g++`, or set CXX.")
         _require_program("objdump", "Install binutils, as with `apt install binutils`.")
+        self._reading_config = Task(self._read_config)
 
-    @cached_property
+    @property
     def config(self) -> _BuildConfig:
+        return self._reading_config.result()
+
+    def _read_config(self) -> _BuildConfig:
         """Return the build's flags. They are cached, because asking for them imports the package."""
         path = self.folder / "config.json"
         config = _BUILD_CONFIG_FORMAT.read_if_intact(path)
@@ -12610,7 +12617,7 @@ class _Ninja:
             return
         errors = re.sub(_NINJAS_OWN_LINE, "", output.text).replace(f"{self.snapshots.new}/", "").strip() or output.tail
         remedies = [self.compiler.recipe.source_of(missing["name"]) for missing in re.finditer(_MISSING_HEADER, errors)]
-        remedy = "\n".join(unique(filter(None, remedies))) or f"Correct the source, and run `{PROGRAM} build` again."
+        remedy = "\n".join(unique(filter(None, remedies))) or f"Correct what it names, and run `{PROGRAM} build` again."
         raise _CompileError(f"the compiler failed, so nothing was changed:\n{errors}", remedy)
 
     def require_decided_macros(self, with_headers: bool) -> None:
@@ -13137,12 +13144,10 @@ class NativeBuild:
 
     def _replace_code(self, overlay: Overlay, edits: Mapping[str, bytes], changes: NativeChanges) -> Workspace:
         compiler = self._compiler
-        reading_config = Task(lambda: compiler.config)
         snapshots = _Snapshots(compiler, edits)
         for path in edits:
             if changes.own[path].old and path not in snapshots.old_files:
                 raise _Refusal(f"others have added it since the build; {self.build.restack_advice()}", paths=[path])
-        reading_config.result()
         units = self._units_for(snapshots)
         compiled = unique(unit.path for unit in units)
         unused = list(edits)
