@@ -1627,6 +1627,7 @@ class Recipe(NamedTuple):
     cmake_files: str  # a pattern for those that set the libraries' macros
     generators: Sequence[CodeGenerator]
     operator_list: str  # a pattern for the generated header that numbers the operators
+    unshipped_headers: str  # a pattern for the names of the generated ones that the wheel lacks
     used_outside: str  # a pattern for the headers that the GPU libraries' submodules include
     probe: str  # Python code that prints the fields of a `_BuildConfig`
     configure: str  # Python code that writes more headers into the folder that it is given
@@ -1636,7 +1637,7 @@ class Recipe(NamedTuple):
     tree_includes: Sequence[str]
     wheel_headers: str
     other_includes: str  # globs, separated by spaces
-    venv_includes: Sequence[str]  # globs, for a CUDA build
+    venv_includes: Sequence[str]  # globs
     header_sources: Mapping[str, str]  # patterns for headers that may be missing, each with the remedy
     submodules: Mapping[str, str]  # each with a pattern for its headers
 
@@ -1856,7 +1857,7 @@ def configure(folder, pattern):
         text = re.sub(r"#cmakedefine01 (\w+)", r"#define \1 @\1@", template.read_text())
         text = re.sub(rf"#cmakedefine (?=({'|'.join(settings)})\b)", "#define ", text)
         text = re.sub(r"#cmakedefine .*", "", text)
-        make_parent(header)
+        header.parent.mkdir(parents=True, exist_ok=True)
         header.write_text(re.sub(r"(?:@|\$\{)(\w+)[@}]", lambda name: settings.get(name[1], "0"), text))
 
 for project in pathlib.Path("third_party/ideep/mkl-dnn").glob("CMakeLists.txt"):
@@ -1870,6 +1871,7 @@ for script in pathlib.Path("third_party/onnx/onnx").glob("gen_proto.py"):
         subprocess.run([sys.executable, "-I", script, *flags])
         subprocess.run(["torch/bin/protoc", "-I", output, "--cpp_out", output, *output.glob("onnx/*_torch*.proto")])
 """
+_QNNPACK = "aten/src/ATen/native/quantized/cpu/qnnpack"
 _CUDA = ("cuda", "rocm")  # ROCm's libraries are made from the CUDA sources
 _TORCH_RECIPE = Recipe(
     module=r"torch/_C\.[\w-]+\.so",
@@ -1934,6 +1936,7 @@ _TORCH_RECIPE = Recipe(
         ),
     ),
     operator_list=r".*/aten_interned_strings\.h",
+    unshipped_headers=r"(FunctionalInverses|Lazy(Ir|NativeFunctions|NonNativeIr)|ViewMetaClasses)\.h",
     used_outside=r"aten/src/ATen/(ATen|cuda/CUDA(Context|GeneratorImpl))\.h | c10/cuda/CUDA(Guard|Stream)\.h",
     probe=_TORCH_PROBE,
     configure=_TORCH_CONFIGURE,
@@ -1944,21 +1947,30 @@ _TORCH_RECIPE = Recipe(
     },
     capability_variable="ATEN_CPU_CAPABILITY",
     capability_function="_ZN2at6native18get_cpu_capabilityEv",
-    tree_includes=("", "aten/src", "torch/csrc/api/include"),
+    tree_includes=(
+        "",
+        "aten/src",
+        "torch/csrc/api/include",
+        "torch/csrc",
+        "torch/lib/libshm",
+        f"{_QNNPACK}/include",
+        f"{_QNNPACK}/src",
+    ),
     wheel_headers="torch/include",
     other_includes="""
-        torch/include  torch/include/torch/csrc/api/include  torch/include/kineto  torch/lib  torch/lib/libshm
+        torch/include  torch/include/torch/csrc/api/include  torch/include/kineto  torch/lib
         third_party  third_party/*/include  third_party/miniz-*  third_party/valgrind-headers  third_party/pocketfft
         third_party/gemmlowp/gemmlowp  third_party/fbgemm/*/asmjit/src  third_party/ideep/mkl-dnn/include
         third_party/kineto/libkineto/include  third_party/concurrentqueue  third_party/cpp-httplib  third_party/gloo
         third_party/onnx  third_party/protobuf/src  third_party/tensorpipe  third_party/cutlass/tools/util/include
         third_party/flash-attention/csrc/flash_attn/src  third_party/NVTX/c/include
-        aten/src/ATen/native/quantized/cpu/qnnpack/include  third_party/tensorpipe/third_party/libuv/include
-        aten/src/ATen/native/quantized/cpu/qnnpack/src  third_party/kineto/libkineto/src
+        third_party/tensorpipe/third_party/libuv/include  third_party/kineto/libkineto/src
     """,
-    venv_includes=("nvidia/*/include", "cusparselt/include", "triton/backends/nvidia/include"),
+    venv_includes=("numpy/*core/include", "nvidia/*/include", "cusparselt/include", "triton/backends/nvidia/include"),
     header_sources={
         r"mkl.*": f"MKL's headers come with `{PROGRAM} sync --with mkl-include`.",
+        r"numpy/.*": f"NumPy's headers come with `{PROGRAM} sync --with numpy`.",
+        r"magma.*": "MAGMA's headers are in no wheel. Install them, and add their folder to CPATH.",
         r"(crt|nv|cuda|thrust|cub)/.* | (cu|nv)[\w-]*\.h": "Install the CUDA toolkit, and set CUDA_HOME to its folder.",
     },
     submodules={
@@ -11019,7 +11031,7 @@ class _BuildIndex(NamedTuple):
 
 COMPILED_SUFFIXES = (".cpp", ".cc", ".c", ".cu")
 _REFUSALS_FILE = "refusals.json"
-_BUILD_OPTIONS_FILE = "log.wants_json"
+_BUILD_OPTIONS_FILE = "options.json"
 DEFAULT_FILE_LIMIT = 50
 
 
@@ -12252,8 +12264,7 @@ class _Compiler:
         if self.build.family == "cuda":
             toolkit = self._cuda_home
             folders += [toolkit / "include", toolkit / "include/cccl"]
-            folders += [path for pattern in self.recipe.venv_includes for path in sorted(venv.site.glob(pattern))]
-        return folders
+        return folders + [path for pattern in self.recipe.venv_includes for path in sorted(venv.site.glob(pattern))]
 
     @cached_property
     def _cuda_home(self) -> Path:
@@ -12401,10 +12412,11 @@ class _Snapshots:
         self.new = compiler.folder / "new"
         self.edits = edits
         self._tracked = _files_in(self._made_once("tracked", self._export))
-        self.old_files: dict[str, str] = dict(self._tracked)
+        self.generators = [generator for generator in self.recipe.generators if generator.table in self._tracked]
+        self.old_files = dict(self._tracked)
         self.new_files: dict[str, str | bytes] = {**self._tracked, **edits}
         self.changed = set(edits)  # with the generators' outputs that differ
-        self.included: Collection[str] = ()  # the base names that `#include` lines have
+        self.includes: dict[str, list[re.Match[str]]] = {}  # the `#include` lines, by the base names in them
 
     def _made_once(self, name: str, make: Callable[[Path], None]) -> Path:
         folder = self.compiler.folder / name
@@ -12422,7 +12434,8 @@ class _Snapshots:
             paths = git.records("ls-files", "--", *self.recipe.source_folders.split())
             git.run("checkout-index", f"--prefix={folder}/", "-z", "--stdin", stdin=nul_separated(paths))
 
-    def _outputs_of(self, generator: CodeGenerator, edits: Mapping[str, bytes]) -> dict[str, str]:
+    def output_of(self, generator: CodeGenerator, edits: Mapping[str, bytes]) -> Path:
+        """Return the folder with what a generator makes of the build's commit with those edits."""
         inputs = {path: edits[path] for path in matching(generator.inputs, edits)}
 
         def generate(folder: Path) -> None:
@@ -12434,18 +12447,18 @@ class _Snapshots:
                 self.compiler.run_python("-B", "-m", generator.module, *flags, cwd=folder, env={HIDES_CHECKOUT: "1"})
             swap_files(folder, going=files, source=folder, coming=())
 
-        return _files_in(self._made_once(f"generated-{short_hash(str((generator, sorted(inputs.items()))))}", generate))
+        return self._made_once(f"generated-{short_hash(str((generator, sorted(inputs.items()))))}", generate)
 
     def _run_generator(self, generator: CodeGenerator) -> None:
-        old = self._outputs_of(generator, edits={})
+        old = _files_in(self.output_of(generator, edits={}))
         self._require_wheels_headers(generator, old)
-        new = old
-        if matching(generator.inputs, self.edits):
-            new = self._outputs_of(generator, self.edits)
+        new = _files_in(self.output_of(generator, self.edits))
         self.old_files |= old
         self.new_files |= {**dict.fromkeys(old, b""), **new}
         for path in {*old, *new}:
-            if path not in old or (new is not old and _content_of(old[path]) != _content_of(self.new_files[path])):
+            if path not in old or (
+                old[path] != new.get(path) and _content_of(old[path]) != _content_of(self.new_files[path])
+            ):
                 self.changed.add(path)
 
     def _require_wheels_headers(self, generator: CodeGenerator, outputs: Mapping[str, str]) -> None:
@@ -12462,23 +12475,20 @@ class _Snapshots:
                         f"{generator.title} cannot be made as the build has it: {placed} comes out otherwise"
                     )
 
-    def _includes(self) -> dict[str, list[re.Match[str]]]:
-        """Return the `#include` lines of the sources, the templates and the wheel's headers, by base name."""
-        folders = [self.new, self.tree.root / self.recipe.wheel_headers]
-        output = run_child(["grep", "-rZIE", r"#\s*include", *folders], env={"LC_ALL": "C"}, log_output=False)
-        return grouped((name_of(line["name"]), line) for line in re.finditer(_INCLUDE_LINE, output.text))
-
     def _dependents(self) -> set[str]:
         """Return the changed files and all that may include one, directly or not. Too many would only be slow."""
-        includes = self._includes()
-        self.included = includes.keys()
+        folders = [self.new, self.tree.root / self.recipe.wheel_headers]
+        output = run_child(["grep", "-rZIE", r"#\s*include", *folders], env={"LC_ALL": "C"}, log_output=False)
+        lines = re.finditer(_INCLUDE_LINE, output.text.replace(f"{self.new}/", ""))
+        self.includes = grouped((name_of(line["name"]), line) for line in lines)
         found = set(self.changed)
         waiting = list(found)
         for header in waiting:
-            for line in includes.get(name_of(header), ()):
-                path = line["path"].removeprefix(f"{self.new}/")
+            is_on_search_path = parent_of(header) in self.recipe.tree_includes
+            for line in self.includes.get(name_of(header), ()):
+                path = line["path"]
                 name = re.sub(r"^(\.\.?/)+", "", line["name"])
-                is_system_header = line["quote"] == "<" and "/" not in name
+                is_system_header = line["quote"] == "<" and "/" not in name and not is_on_search_path
                 if path not in found and not is_system_header and f"/{header}".endswith(f"/{name}"):
                     found.add(path)
                     waiting.append(path)
@@ -12496,11 +12506,12 @@ class _Snapshots:
         """
         left_over = _fill(self.new, self.new_files, dates_links=True)
         found = self._dependents()
-        only_sources = len(self.sources_among(found)) == len(found)
-        if not only_sources and len(self.sources_among(found - self.changed)) < give_up_at:
-            for generator in self.recipe.generators:
-                if generator.table in self._tracked:
-                    self._run_generator(generator)
+        unshipped = matching(self.recipe.unshipped_headers, self.includes)
+        lacks_header = any(line["path"] in found for name in unshipped for line in self.includes[name])
+        needs_generators = lacks_header or len(self.sources_among(found)) < len(found)
+        if needs_generators and len(self.sources_among(found - self.changed)) < give_up_at:
+            for generator in self.generators:
+                self._run_generator(generator)
             left_over = _fill(self.new, self.new_files, dates_links=True)
             found = self._dependents()
         for path in (*left_over, *_fill(self.old, self.old_files)):
@@ -13153,7 +13164,7 @@ class NativeBuild:
         unused = list(edits)
         if units:
             left_out = set(snapshots.sources_among(edits)).difference(compiled)
-            unused = [path for path in edits if path in left_out and name_of(path) not in snapshots.included]
+            unused = [path for path in edits if path in left_out and name_of(path) not in snapshots.includes]
         overlay = overlay._replace(unused=tuple(unused))
         if not units:
             return self._put_in_place(overlay, {})
@@ -13213,6 +13224,9 @@ class NativeBuild:
         if lexists(tree.root / COMPILE_COMMANDS) and not tree.has_our_compile_commands():
             raise Error(f"{tree.root / COMPILE_COMMANDS} is yours, or was changed", "Move it away, and run this again.")
         built = tree.tracked_at(self.build.commit)
+        snapshots = _Snapshots(self._compiler, edits={})
+        outputs = [snapshots.output_of(generator, edits={}) for generator in snapshots.generators]
+        generated = [f"-idirafter{output / folder}" for output in outputs for folder in self.recipe.tree_includes]
         entries = []
         for path in sorted(
             {*tree.git.records("ls-files", "--", *self.recipe.source_folders.split()), *tree.new_native_files()}
@@ -13221,7 +13235,7 @@ class NativeBuild:
                 continue
             with suppress(_Refusal):
                 for unit in self._units_of(path, is_new=path not in built)[:1]:
-                    arguments = self._compiler.command(unit, tree.root)
+                    arguments = self._compiler.command(unit, tree.root, *generated)
                     entries.append({"directory": str(tree.root), "file": str(tree.root / path), "arguments": arguments})
         text = json.dumps(entries, indent=1) + "\n"
         with Journal(tree, self.workspace.venv, self.workspace.receipt) as journal:
