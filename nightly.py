@@ -272,13 +272,17 @@ def without_keys(mapping: Mapping[str, T], keys: Collection[str]) -> dict[str, T
 
 
 @cache
-def verbose_pattern(text: str) -> re.Pattern[str]:
+def _verbose_pattern(text: str) -> re.Pattern[str]:
     return re.compile(text, re.VERBOSE)
+
+
+def matches(pattern: str, text: str) -> bool:
+    return _verbose_pattern(pattern).fullmatch(text) is not None
 
 
 def matching(pattern: str, texts: Iterable[str]) -> list[str]:
     """Return the texts that a verbose regular expression matches in full."""
-    return list(filter(verbose_pattern(pattern).fullmatch, texts))
+    return list(filter(_verbose_pattern(pattern).fullmatch, texts))
 
 
 def short_hash(text: str) -> str:
@@ -726,22 +730,6 @@ def write_new_file(path: str, pieces: Iterable[bytes], mode: int) -> None:
 def make_read_only(path: str) -> None:
     if HOST is not WINDOWS:  # which could not delete it then
         os.chmod(path, os.stat(path).st_mode & ~0o222)
-
-
-def stop_sharing(path: str, staging: str) -> None:
-    """See to it that an edit to a hard-linked file cannot reach its other names."""
-    status = os.lstat(path)
-    if status.st_nlink == 1 or not stat.S_ISREG(status.st_mode):
-        return
-    text = content_if_text(path)
-    if text is None:
-        with suppress(PermissionError):
-            make_read_only(path)
-    else:
-        write_new_file(staging, [text], status.st_mode)
-        os.utime(staging, ns=(status.st_atime_ns, status.st_mtime_ns))
-        os.unlink(path)  # as ext4 writes a file to disk at once if it is renamed over another
-        os.rename(staging, path)
 
 
 def remove(path: str | Path) -> None:
@@ -1521,7 +1509,6 @@ def stop_children() -> None:
 
 GITHUB = "https://github.com/"
 DEFAULT_MIRROR = "https://download.pytorch.org/whl/nightly"
-MIRRORED_DOMAIN = "pytorch.org"
 
 
 # ---- What a row can say --------------------------------------------------------------
@@ -1565,15 +1552,11 @@ GPU_PACKAGES = rf"{_OWN_GPU_PACKAGES} | triton | nvidia-.* | cuda-.* | .*-cu[0-9
 SOURCE_NAMES = dict.fromkeys(
     ["triton-rocm", "triton-xpu", "pytorch-triton", "pytorch-triton-rocm", "pytorch-triton-xpu"], "triton"
 )
-_IMPORTABLE_MEMBERS = r"""
+_IMPORTABLE_MEMBERS = r"""(?x)
     ( [^/]+ \.data / (pure|plat)lib / )?    # installers move these to the top
     (?! [^/]+ \. (dist-info|data) / )
     (?P<path> .+ )
 """
-
-
-def matches(pattern: str, text: str) -> bool:
-    return verbose_pattern(pattern).fullmatch(text) is not None
 
 
 def look_up(table: Mapping[str, str], text: str) -> str | None:
@@ -1728,7 +1711,7 @@ class Project(NamedTuple):
 
     def destination_of(self, member: str) -> str | None:
         """Return where a wheel's member lands in the tree, or None if it is not placed."""
-        match = verbose_pattern(self.members).fullmatch(member)
+        match = re.fullmatch(self.members, member)
         if not match:
             return None
         return self.source + match["path"]
@@ -2055,7 +2038,7 @@ PROJECTS = (
         commands=["prep-editable"],
         source="python/CuTeDSL/",
         native_sources=None,  # the source of its libraries is not public
-        members=r"""
+        members=r"""(?x)
             nvidia_cutlass_dsl /
             ( \w+_packages /    # Python packages go to the top
             | (?= .+ / )        # other folders stay as they are, and lone files are left out
@@ -2214,15 +2197,6 @@ def has_dated_local_part(version: str) -> bool:
     It has on AMD's indexes, where the ROCm version is part of each night's version, and cannot be chosen.
     """
     return date_of(local_part(version)) is not None
-
-
-def time_between(version: str, other: str) -> timedelta:
-    """Return the time between two builds, or zero if either has no date."""
-    one_day = date_of(version)
-    other_day = date_of(other)
-    if one_day is None or other_day is None:
-        return timedelta(0)
-    return abs(one_day - other_day)
 
 
 def version_order(version: str) -> tuple[Any, ...]:
@@ -3735,7 +3709,7 @@ def _urls_for(link: str, index: str | None) -> list[str]:
 
 def _is_pytorch_host(url: str) -> bool:
     """Return whether a URL is on one of the hosts that a mirror stands in for."""
-    return f".{urlsplit(url).hostname}".endswith(f".{MIRRORED_DOMAIN}")
+    return f".{urlsplit(url).hostname}".endswith(".pytorch.org")
 
 
 def _is_worth_another_url(error: HttpError, url: str, other: str) -> bool:
@@ -3790,9 +3764,7 @@ class _Download:
         self.received = 0  # the bytes on disk that are known to belong to this upload
         self._fallback_url = first(urls[1:])
         self._stop = stop
-        self._has_ended = False
-        self._changed = threading.Condition()
-        self._task = Task(self._run)
+        self._task = Task(self._from_either_url)
 
     @property
     def remote(self) -> _RemoteFile:
@@ -3801,10 +3773,8 @@ class _Download:
     def wait_for(self, size: int) -> None:
         """Block until that many bytes are on disk, or all there are."""
         self._require_going_on()
-        with self._changed:
-            while self.received < size and not self._has_ended:
-                self._require_going_on()
-                self._changed.wait(0.2)
+        while self.received < size and not self._task.wait(0.005):
+            self._require_going_on()
         if self.received < size:
             self._task.result()  # raises what ended it
 
@@ -3815,13 +3785,6 @@ class _Download:
     def sha256(self) -> str:
         """Wait for the end, and return the whole file's hash."""
         return self._task.result()
-
-    def _run(self) -> str:
-        try:
-            return self._from_either_url()
-        finally:
-            self._has_ended = True
-            self._set_received(self.received)
 
     def _from_either_url(self) -> str:
         fallback = self._fallback_url
@@ -3837,11 +3800,6 @@ class _Download:
             except NotFound:
                 raise error from None
 
-    def _set_received(self, size: int) -> None:
-        with self._changed:
-            self.received = size
-            self._changed.notify_all()
-
     def _resume(self) -> HTTPResponse | None:
         """Request the rest of the file. Return None if there is nothing to go on from."""
         if not self.remote_version.size or not self.remote_version.validator or not first_bytes(self.path):
@@ -3852,12 +3810,12 @@ class _Download:
         if response:
             log.say("Resuming", f"after {human_size(start)}")
             os.truncate(self.path, start)
-            self._set_received(start)
+            self.received = start
         return response
 
     def _start_over(self) -> HTTPResponse:
         response = self.http.open(self.url)
-        self._set_received(0)
+        self.received = 0
         self.path.write_bytes(b"")
         self.remote_version = _remote_version_of(response)
         _REMOTE_VERSION_FORMAT.write(self._note, self.remote_version)
@@ -3879,7 +3837,7 @@ class _Download:
                 file.write(chunk)
                 file.flush()
                 hasher.update(chunk)
-                self._set_received(self.received + len(chunk))
+                self.received += len(chunk)
                 require_size(self.url, self.received, WHEEL_LIMIT)
                 meter.show_download(self.received, self.remote_version.size, resumed_at)
         return hasher.hexdigest()
@@ -4221,14 +4179,8 @@ def _unpack(
 
 _ENTRY_FILE = "entry.json"
 _MEMBERS_FILE = "members.json"
-_SIZE_UNITS = {
-    **dict.fromkeys(["m", "mb"], MB),
-    **dict.fromkeys(["g", "gb"], GB),
-    **dict.fromkeys(["t", "tb"], 1000 * GB),
-    **dict.fromkeys(["mi", "mib"], 2**20),
-    **dict.fromkeys(["gi", "gib"], 2**30),
-    **dict.fromkeys(["ti", "tib"], 2**40),
-}
+_DECIMAL_UNITS = {"m": MB, "mb": MB, "g": GB, "gb": GB, "t": 1e12, "tb": 1e12}
+_BINARY_UNITS = {"mi": 2**20, "mib": 2**20, "gi": 2**30, "gib": 2**30, "ti": 2**40, "tib": 2**40}
 _RESUMABLE_FOR = 3 * 86_400e9  # nanoseconds
 
 
@@ -4399,7 +4351,7 @@ class _Cache:
 
     @property
     def size_limit(self) -> float:
-        return number_variable("NIGHTLY_CACHE_MAX_SIZE", 20 * GB, _SIZE_UNITS)
+        return number_variable("NIGHTLY_CACHE_MAX_SIZE", 20 * GB, _DECIMAL_UNITS | _BINARY_UNITS)
 
     def lock(self, name: str) -> Lock:
         """Return the cache's lock of that name.
@@ -4785,7 +4737,7 @@ class Fetcher:
 #
 #   Git                        `Git` runs it, `Tree` is a checkout, `Upstream` fetches; `NativeChanges`
 #   Placing files              `Placer` links or copies one `Item`; `inspect_files` finds damage
-#   Venvs                      `Python`, `Venv`, `Dist`, `Registration`; `Ownership`: which packages we may remove
+#   Venvs                      `Python`, `Venv`, `Dist`, `Registration`
 #   Moving git                 `work_out_move` tries a merge or rebase aside; `Move` makes it, with --autostash
 #   Earlier formats            `upgrade_receipt` and `upgrade_journal` rewrite them as today's
 #   The journal                `Journal` makes every change, and undoes a failed or killed run
@@ -5806,8 +5758,6 @@ class Symlink(NamedTuple):
 
 
 Item = WheelFile | OwnFile | Symlink  # something to put at a path
-Items = dict[str, Item]  # by path
-OwnFiles = dict[str, OwnFile]
 
 
 def is_stub(path: str) -> bool:
@@ -6063,7 +6013,6 @@ Mark = Literal[
     "requested",  # ours: pip, a tool, a companion, or what --with names
     "requirement",  # ours, for as long as something needs it
 ]
-_OUR_MARKS = ("requested", "requirement")
 _INSTALLER_NAME = "nightly.py"  # of a checkout's registration
 _INSTALLERS_OF_MARKS: Mapping[Mark, str] = {
     "users": "pip",
@@ -6072,6 +6021,7 @@ _INSTALLERS_OF_MARKS: Mapping[Mark, str] = {
     "requirement": "nightly.py (its own package)",
 }
 _DIST_SUFFIXES = (".dist-info", ".egg-info", ".egg-link")
+_OwnFiles = dict[str, OwnFile]  # by path in the venv
 
 
 class _RecordRow(NamedTuple):
@@ -6158,7 +6108,7 @@ class Dist(NamedTuple):
 
     @property
     def is_ours(self) -> bool:
-        return self.mark in _OUR_MARKS
+        return self.mark in ("requested", "requirement")
 
     @property
     def is_editable(self) -> bool:
@@ -6612,7 +6562,7 @@ def _windows_script(venv: Venv, code: str) -> bytes:
     return launcher + f'#!"{venv.python}"\n'.encode() + buffer.getvalue()
 
 
-def _script_files(venv: Venv, scripts: Mapping[str, str]) -> OwnFiles:
+def _script_files(venv: Venv, scripts: Mapping[str, str]) -> _OwnFiles:
     """Return a program file, by its path in the venv, for each script's name and code."""
     files = {}
     for name, code in scripts.items():
@@ -6725,7 +6675,7 @@ def import_hook_paths(project: Project, site: str) -> tuple[str, str]:
     return f"{site}/_nightly_{name}.py", f"{site}/nightly-{name}_hook.pth"
 
 
-def _import_hook_files(tree: Tree, site: str, path_file: str) -> OwnFiles:
+def _import_hook_files(tree: Tree, site: str, path_file: str) -> _OwnFiles:
     project = tree.project
     module, loader = import_hook_paths(project, site)
     code = _IMPORT_HOOK.format(
@@ -6805,7 +6755,7 @@ class Registration(NamedTuple):
             *(Registration(part.wheel.name, part.wheel.version, part.texts["METADATA"]) for part in parts),
         ]
 
-    def files(self, tree: Tree, venv: Venv, site: str) -> OwnFiles:
+    def files(self, tree: Tree, venv: Venv, site: str) -> _OwnFiles:
         """Return the files, relative to the venv, that make the tree an installed distribution."""
         name = self.name.replace("-", "_")
         info = f"{site}/{name}-{self.version}.dist-info"
@@ -6843,7 +6793,7 @@ def _path_file_text(folder: Path) -> str:
     return f"import sys; sys.path.append({str(folder)!a})\n"
 
 
-def _record_text(site: str, record_path: str, files: OwnFiles) -> str:
+def _record_text(site: str, record_path: str, files: _OwnFiles) -> str:
     """Return the text of a RECORD for those files, whose paths are relative to the venv."""
     import csv
 
@@ -6895,45 +6845,6 @@ def constraints_text(pins: Mapping[str, str], settings: PipSettings) -> str:
     for location in settings.words("constraint"):
         lines += _carried_constraints(as_url(location), projects)
     return "\n".join(lines) + "\n"
-
-
-# ---- Whose package is whose ----------------------------------------------------------
-
-
-class Ownership(NamedTuple):
-    """Whose the packages are before a change, which decides whose they are after it."""
-
-    marks: Mapping[str, Mark] = {}
-    versions: Mapping[str, str] = {}
-    restored: Dists = {}
-    requested: Collection[str] = ()  # the names that the change asks for by themselves
-    wanted: Sequence[str] = ()  # all the requirements that it installs for
-
-    def mark_after(self, dist: Dist) -> Mark:
-        before = self.marks.get(dist.name)
-        restored = self.restored.get(dist.name)
-        comes_back = restored is not None and restored.version == dist.version
-        if before is None and restored:
-            before = restored.mark
-        if before in (None, *_OUR_MARKS):
-            if before == "requested" or dist.name in self.requested:
-                return "requested"
-            return "requirement"
-        if comes_back and dist.mark == "users":
-            return "users"
-        if before == "users" and self.versions.get(dist.name) == dist.version:
-            return "users"
-        return "adjusted"
-
-    def names_asked_for(self, venv: Venv, markers: Markers) -> set[str]:
-        """Return the names that the change installs or restores. The user installed any other new package meanwhile."""
-        return reachable_names(self.wanted, venv.dists_by_name(), markers).union(self.restored)
-
-    def write_marks(self, venv: Venv, markers: Markers) -> None:
-        asked_for = self.names_asked_for(venv, markers)
-        for name, dist in venv.dists_by_name().items():
-            if name in asked_for and not dist.was_built_here:
-                dist.write_mark(self.mark_after(dist))
 
 
 # ======================================================================================
@@ -8280,7 +8191,7 @@ class Journal:
         with log.step_if_slow("Copying", "the packages' text files out of the installer's cache"):
             _trim_snapshot(Venv(snapshot), unchanged=after.keys() - written.keys())
             for path in written:
-                stop_sharing(join(venv.path, path), staging=f"{snapshot}.new")
+                _stop_sharing(join(venv.path, path), staging=f"{snapshot}.new")
 
     def write_excludes(self, patterns: Sequence[str]) -> None:
         block = ExcludeBlock(self.tree)
@@ -8317,6 +8228,22 @@ class Journal:
             steps = _read_steps(tree, closed, [".json", ".undone"])
             receipt = RECEIPT_FORMAT.read_if_intact(tree.state_dir / RECEIPT_FILE) or Receipt()
             _remove_undo_data(tree, steps.values(), keep=receipt.replaced_packages)
+
+
+def _stop_sharing(path: str, staging: str) -> None:
+    """See to it that an edit to a hard-linked file cannot reach its other names."""
+    status = os.lstat(path)
+    if status.st_nlink == 1 or not stat.S_ISREG(status.st_mode):
+        return
+    text = content_if_text(path)
+    if text is None:
+        with suppress(PermissionError):
+            make_read_only(path)
+    else:
+        write_new_file(staging, [text], status.st_mode)
+        os.utime(staging, ns=(status.st_atime_ns, status.st_mtime_ns))
+        os.unlink(path)  # as ext4 writes a file to disk at once if it is renamed over another
+        os.rename(staging, path)
 
 
 def _trim_snapshot(snapshot: Venv, unchanged: set[str]) -> None:
@@ -8857,7 +8784,7 @@ def _require_own_git_dir(tree: Tree) -> None:
 #   Searches                   `Sources` is all that reaches the network; `Selection`; `BuildSearch`
 #   Wheel sources              which build to take: the newest, the one for HEAD, its companions; CUTLASS
 #   Targets                    `Target`: a build with its requirements, and the tools that the checkout pins
-#   Installers                 pip and uv with their settings: `get_installers`, `Installation`
+#   Installers                 pip and uv with their settings: `Installation`
 #   Native sources             `NativeSources`: which edits an import runs, and which are not compiled yet
 #   Planning                   `Plan`: which files to place and which packages to change (--dry-run)
 #   Compiling                  `NativeBuild` compiles edits, and redirects the libraries' old code to them
@@ -9153,7 +9080,14 @@ def _check_extra(project: Project, requirement: Requirement) -> None:
         raise Error(f"the version of {name} follows the build", f"Write --with {name}, and pin the build.")
 
 
-def wheel_at(location: str, project: Project, python: Python) -> Wheel:
+# ======================================================================================
+# Wheel sources
+# ======================================================================================
+
+# ---- What a wheel source does --------------------------------------------------------
+
+
+def _wheel_at(location: str, project: Project, python: Python) -> Wheel:
     """Return the wheel that --wheel names, by path or URL."""
     address, has_hash, sha256 = location.partition("#sha256=")
     wheel = Wheel.at(as_url(address) + has_hash + sha256)
@@ -9166,10 +9100,10 @@ def wheel_at(location: str, project: Project, python: Python) -> Wheel:
         raise Error(f"{sha256!r} is not a sha256", "Give all 64 hexadecimal digits after #sha256=.")
     if not python.best_wheels([wheel]):
         raise python.no_wheel_error(wheel.filename, [wheel])
-    return with_local_hash(wheel)
+    return _with_local_hash(wheel)
 
 
-def with_local_hash(wheel: Wheel) -> Wheel:
+def _with_local_hash(wheel: Wheel) -> Wheel:
     """Return the wheel with its hash if it is a local file, which may have been rebuilt under the same name."""
     if wheel.sha256 or not is_file_url(wheel.url):
         return wheel
@@ -9180,13 +9114,6 @@ def with_local_hash(wheel: Wheel) -> Wheel:
     if not CACHE.find(wheel):
         raise Error(f"there is no file {path}", "Check the path after --wheel.")
     return wheel
-
-
-# ======================================================================================
-# Wheel sources
-# ======================================================================================
-
-# ---- What a wheel source does --------------------------------------------------------
 
 
 class _WheelSource(Protocol):
@@ -9535,6 +9462,15 @@ _NEAREST_CANDIDATES = 5  # of each, at least the metadata has to be downloaded
 DEVICE_EXTRA = "device-"  # AMD's kernels come with an extra for each kind of card
 
 
+def _time_between(version: str, other: str) -> timedelta:
+    """Return the time between two builds, or zero if either has no date."""
+    one_day = date_of(version)
+    other_day = date_of(other)
+    if one_day is None or other_day is None:
+        return timedelta(0)
+    return abs(one_day - other_day)
+
+
 def extras_for(with_packages: Iterable[str], name: str) -> set[str]:
     """Return the extras in the brackets of `--with NAME[...]`."""
     requirements = map(parse_requirement, with_packages)
@@ -9623,7 +9559,7 @@ def _nearest_fitting(search: BuildSearch, wheels: Iterable[Wheel], name: str, ve
     is_dated = date_of(version) is not None
     variants = (Variant.of_version(version), None)
     candidates = [wheel for wheel in wheels if wheel.variant in variants and bool(wheel.date) == is_dated]
-    candidates.sort(key=lambda wheel: time_between(wheel.version, version))
+    candidates.sort(key=lambda wheel: _time_between(wheel.version, version))
     if has_dated_local_part(version):  # each day has several series
         candidates.sort(key=lambda wheel: not is_of_same_release(wheel.name, wheel.version, version))
     if is_dated:
@@ -9690,11 +9626,11 @@ def base_version(search: BuildSearch, wheel: Wheel, requirement: Requirement, in
         """
         is_other_kind = is_prerelease(version) != is_prerelease(wheel.version)
         is_other_series = not is_of_same_release(wheel.name, wheel.version, version)
-        return is_other_kind, time_between(wheel.version, version), is_other_series, series_of(version)
+        return is_other_kind, _time_between(wheel.version, version), is_other_series, series_of(version)
 
     at_hand = [*search.workspace.venv.dists(), *search.workspace.replaced_dists()]  # so that a rollback needs no index
     versions = [dist.version for dist in at_hand if dist.name == name and fits(dist.version)]
-    if not any(pinned_version(requirement) or not time_between(wheel.version, version) for version in versions):
+    if not any(pinned_version(requirement) or not _time_between(wheel.version, version) for version in versions):
         on_index = search.python.best_wheels(search.sources.wheels_of(name, index))
         versions += [other.version for other in on_index if fits(other.version)]
     if not wheel.date:
@@ -9730,7 +9666,7 @@ def _find_companions(search: BuildSearch, entry: Entry, index: str | None) -> li
                 f"{where} has no {name} built for {base} {version}",
                 f"Choose another --date, or go on --without {name}.",
             )
-        if time_between(wheel.version, main.version) > STALE_AFTER:
+        if _time_between(wheel.version, main.version) > STALE_AFTER:
             log.warn(f"the nearest {name} is of {wheel.date}, and may not work with a build of {main.date}")
         companions.append(wheel)
     return companions
@@ -9797,7 +9733,7 @@ def choose_nightly(search: BuildSearch, rule: _WheelRule, follows_head: bool = F
     selection = search.selection
     sources = search.sources
     if selection.wheel:
-        wheel = wheel_at(selection.wheel, search.project, search.python)
+        wheel = _wheel_at(selection.wheel, search.project, search.python)
         return nightly_build(search, wheel, sources.index_url and public_url(sources.index_url))
     last = search.workspace.receipt.last_build
     if selection.manifest and not sources.index_url and not (last and last.index_url):
@@ -9865,20 +9801,6 @@ def _ancestor_for_base(search: BuildSearch, wheels: Sequence[Wheel], series: Ser
     if base and (wheel := _nearest_fitting(search, wheels, base.name, base.version)):
         return _AncestorFinder(search, [wheel]).find(series)
     return None
-
-
-def newest_without_downgrade(search: BuildSearch, candidates: Candidates) -> Wheel:
-    """Return the newest build, or the present one if the tree is ahead of the index."""
-    wheel = newest_usable(search, candidates)
-    last = search.workspace.receipt.build
-    if not last or last.main_wheel.variant != wheel.variant:
-        return wheel
-    if newest_first([wheel.version, last.version])[0] == wheel.version or not search.python.best_wheels(last.wheels):
-        return wheel
-    if not search.workspace.git.is_ancestor(last.commit, "HEAD"):
-        return wheel
-    log.warn(f"the newest build on the index is {wheel.version}; keeping {last.version}, as pull never downgrades")
-    return last.main_wheel
 
 
 class _AncestorFinder:
@@ -10092,7 +10014,7 @@ def _sibling_wheel(search: BuildSearch, main: Wheel, name: str, version: str) ->
             if wheel and wheel.name == name and version_matches(version, wheel.version):
                 beside.append(wheel)
     if local := first(search.python.best_wheels(beside)):
-        return with_local_hash(local)
+        return _with_local_hash(local)
     return _released_wheel(search.sources, search.python, name, version)
 
 
@@ -10101,7 +10023,7 @@ def _pinned_release(search: BuildSearch) -> Wheel | None:
     selection = search.selection
     name = search.project.name
     if selection.wheel:
-        wheel = wheel_at(selection.wheel, search.project, search.python)
+        wheel = _wheel_at(selection.wheel, search.project, search.python)
     elif selection.wheel_version:
         wheel = _released_wheel(search.sources, search.python, name, selection.wheel_version)
     else:
@@ -10789,21 +10711,16 @@ def _with_bundled_pip(requirement: str, wheel: str | None) -> str:
 class Installation:
     """Installers at work on one venv. They get only the user's own indexes, and files from the build's."""
 
-    def __init__(
-        self,
-        installers: Sequence[_Installer],
-        venv: Venv,
-        target: Target,
-        sources: Sources,
-        constraints: Path,
-        lock: Lock,
-    ) -> None:
-        self.installer, *self._others = installers
+    def __init__(self, journal: Journal, venv: Venv, target: Target, sources: Sources, chosen: str | None) -> None:
+        folder = Path.cwd()
+        if is_review(journal.tree.git, "HEAD", target.build.commit):  # its uv.toml could name any index
+            folder = journal.tree.root.parent
+        self.installer, *self._others = _get_installers(sources, chosen, folder)
         self.venv = venv
         self.python = target.python
         self.build_index = _BuildIndex(target.project, sources, target.python, target.requirement_index)
-        self.constraints = constraints
-        self._lock = lock
+        self.constraints = journal.folder / CONSTRAINTS_FILE
+        self._lock = journal.children_lock
         self._last_failure = ""
         log.debug(f"installer: {self.installer.version(venv, self.python)}")
 
@@ -10915,7 +10832,7 @@ def _fetch_uv(sources: Sources) -> str:
     return program
 
 
-def get_installers(sources: Sources, chosen: str | None, folder: Path) -> list[_Installer]:
+def _get_installers(sources: Sources, chosen: str | None, folder: Path) -> list[_Installer]:
     """Return the installer to use and, where pip may succeed although uv has failed, pip after it."""
     settings = sources.pip_settings
     pip = _Pip(settings, sources.offline)
@@ -11217,6 +11134,7 @@ def requested_capability(recipe: Recipe) -> str | None:
 
 # ---- Planning the tree's files -------------------------------------------------------
 
+_Items = dict[str, Item]  # by path
 _UNVERSIONED_MODULE = r"(?P<module>[\w/]+)(\.abi3)?\.(?P<suffix>so|pyd)"
 
 
@@ -11240,7 +11158,7 @@ class FileChanges(NamedTuple):
     """How to get from the placed files to the wanted ones."""
 
     keep: PlacedFiles = {}
-    place: Items = {}
+    place: _Items = {}
     remove: Sequence[str] = ()  # before anything is placed
     altered: Sequence[str] = ()  # among those to remove: placed by us, and changed since
     obstacles: Sequence[str] = ()  # among those to remove: not ours, and in the way
@@ -11260,7 +11178,7 @@ class FileChanges(NamedTuple):
     @staticmethod
     def between(
         tree: Tree,
-        wanted: Items,
+        wanted: _Items,
         placed: PlacedFiles,
         tracked: Collection[str],
         written_by_git: Collection[str] = (),
@@ -11291,9 +11209,9 @@ class FileChanges(NamedTuple):
         return FileChanges(keep, place, remove=going + obstacles, altered=altered, obstacles=obstacles)
 
 
-def _wheel_files(project: Project, entries: Sequence[Entry]) -> Items:
+def _wheel_files(project: Project, entries: Sequence[Entry]) -> _Items:
     """Return the members of the wheels, by the path at which each would land in the tree."""
-    items: Items = {}
+    items: _Items = {}
     for entry in entries:
         for path, name in entry.placed_paths(project).items():
             item = WheelFile(entry, name, entry.members[name].fingerprint)
@@ -11307,7 +11225,7 @@ def _wheel_files(project: Project, entries: Sequence[Entry]) -> Items:
     return items
 
 
-def _link_packages_beside(tree: Tree, items: Items, tracked: Collection[str]) -> None:
+def _link_packages_beside(tree: Tree, items: _Items, tracked: Collection[str]) -> None:
     """Turn into symlinks the packages that the wheel has inside the main one, but git keeps beside it.
 
     A copy would silently ignore the contributor's edits.
@@ -11326,13 +11244,13 @@ def _link_packages_beside(tree: Tree, items: Items, tracked: Collection[str]) ->
         items[inside] = Symlink(os.path.join("..", name_of(inside)), is_folder=True)
 
 
-def library_links(project: Project, venv: Venv, build: Build) -> Items:
+def library_links(project: Project, venv: Venv, build: Build) -> _Items:
     """Return symlinks to the vendor's GPU libraries in the venv.
 
     The build's libraries look for them beside the package, where site-packages normally is. Each file has its own
     symlink: through one for a folder, `setup.py clean` would delete files in the venv.
     """
-    links: Items = {}
+    links: _Items = {}
     if not _needs_library_links(project, build):
         return links
     site = venv.site
@@ -11426,7 +11344,7 @@ def _refuse_clashes(workspace: Workspace, paths: Collection[str], tracked: set[s
         )
 
 
-def _follow_sources(tree: Tree, items: Items, changes: Changes) -> None:
+def _follow_sources(tree: Tree, items: _Items, changes: Changes) -> None:
     """Turn into symlinks the wheel's copies of the sources that have changed."""
     links = _live_links(tree.project, changes, items)
     if links and not tree.has_symlinks:
@@ -11435,7 +11353,7 @@ def _follow_sources(tree: Tree, items: Items, changes: Changes) -> None:
         items.update(links)
 
 
-def _hide_stubs_from_linters(workspace: Workspace, items: Items, tracked: Collection[str]) -> None:
+def _hide_stubs_from_linters(workspace: Workspace, items: _Items, tracked: Collection[str]) -> None:
     """Add an .ignore file that lists the placed stubs.
 
     Given a folder, the ruff that PyTorch pins overlooks the .gitignore above it. It does read an .ignore inside.
@@ -11478,7 +11396,7 @@ def _plan_files(
     cached: CachedBuild,
     setup: SetupOptions,
     move: Move | None,
-    links: Items,
+    links: _Items,
     changed_sources: Changes,
 ) -> FileChanges:
     """Plan to place every wheel member that git tracks neither at the build's commit nor after the move."""
@@ -11546,11 +11464,47 @@ class _VenvFiles(NamedTuple):
 
     venv: Venv
     remove: Sequence[str] = ()
-    write: OwnFiles = {}
+    write: Mapping[str, OwnFile] = {}
 
     @property
     def has_changes(self) -> bool:
         return bool(self.remove or self.write)
+
+
+class _Ownership(NamedTuple):
+    """Whose the packages are before a change, which decides whose they are after it."""
+
+    marks: Mapping[str, Mark] = {}
+    versions: Mapping[str, str] = {}
+    restored: Dists = {}
+    requested: Collection[str] = ()  # the names that the change asks for by themselves
+    wanted: Sequence[str] = ()  # all the requirements that it installs for
+
+    def mark_after(self, dist: Dist) -> Mark:
+        before = self.marks.get(dist.name)
+        restored = self.restored.get(dist.name)
+        comes_back = restored is not None and restored.version == dist.version
+        if before is None and restored:
+            before = restored.mark
+        if before not in ("users", "adjusted"):
+            if before == "requested" or dist.name in self.requested:
+                return "requested"
+            return "requirement"
+        if comes_back and dist.mark == "users":
+            return "users"
+        if before == "users" and self.versions.get(dist.name) == dist.version:
+            return "users"
+        return "adjusted"
+
+    def names_asked_for(self, venv: Venv, markers: Markers) -> set[str]:
+        """Return the names that the change installs or restores. The user installed any other new package meanwhile."""
+        return reachable_names(self.wanted, venv.dists_by_name(), markers).union(self.restored)
+
+    def write_marks(self, venv: Venv, markers: Markers) -> None:
+        asked_for = self.names_asked_for(venv, markers)
+        for name, dist in venv.dists_by_name().items():
+            if name in asked_for and not dist.was_built_here:
+                dist.write_mark(self.mark_after(dist))
 
 
 class ToolChanges(NamedTuple):
@@ -11569,7 +11523,7 @@ class PackageChanges(NamedTuple):
     companions: Sequence[Entry] = ()
     extras: Sequence[str] = ()
     tools: ToolChanges = ToolChanges()
-    ownership: Ownership = Ownership()
+    ownership: _Ownership = _Ownership()
 
     @property
     def to_install(self) -> list[str]:
@@ -11797,7 +11751,7 @@ def _plan_packages(
         companions=[entry for entry in target.cached.companion_entries if not is_installed(entry.wheel)],
         extras=unmet_requirements(target.build.other_extras, packages, markers),
         tools=_plan_tools(receipt, target, kept, retry_failed=setup.compare_content),
-        ownership=Ownership(
+        ownership=_Ownership(
             marks, versions_of(dists), restored, requested, [*target.needs, *tools, *(target.tools or ())]
         ),
     )
@@ -13179,7 +13133,7 @@ class NativeBuild:
             files = self._link(ninja)
         return self._put_in_place(overlay, files)
 
-    def _link(self, ninja: _Ninja) -> OwnFiles:
+    def _link(self, ninja: _Ninja) -> _OwnFiles:
         """Link the objects and the extension module, and return the files to place."""
         replacements = []
         for name in unique(unit.library for unit in ninja.units):
@@ -13193,7 +13147,7 @@ class NativeBuild:
         names[self._module] = "module.so"
         return {path: OwnFile((self.folder / name).read_bytes(), _READ_ONLY_PROGRAM) for path, name in names.items()}
 
-    def _put_in_place(self, overlay: Overlay, files: OwnFiles) -> Workspace:
+    def _put_in_place(self, overlay: Overlay, files: _OwnFiles) -> Workspace:
         workspace = self.workspace
         old = workspace.receipt
         overlay = overlay._replace(files={path: file.fingerprint for path, file in files.items()})
@@ -13959,22 +13913,13 @@ def _update_packages(
     markers = target.python.markers
     if not plan.packages.has_changes:
         return _PackageOutcome()
-    constraints = journal.folder / CONSTRAINTS_FILE
-    write_atomically(constraints, plan.constraints + _constraints_on_companions(target, sources.fetcher))
+    constraints = plan.constraints + _constraints_on_companions(target, sources.fetcher)
+    write_atomically(journal.folder / CONSTRAINTS_FILE, constraints)
     failed = []
     before = venv.dists_by_name()
     editables = [name for name, dist in before.items() if dist.is_users_editable]
     ownership = plan.packages.ownership
-
-    @cache
-    def installation() -> Installation:
-        folder = Path.cwd()
-        if is_review(journal.tree.git, "HEAD", target.build.commit):  # its uv.toml could name any index
-            folder = journal.tree.root.parent
-        return Installation(
-            get_installers(sources, installer_name, folder), venv, target, sources, constraints, journal.children_lock
-        )
-
+    installation = cache(partial(Installation, journal, venv, target, sources, installer_name))
     with journal.changing_packages(venv, partial(ownership.names_asked_for, venv, markers)) as replaced:
         snapshot = Venv(venv.path / replaced)
         _swap_packages(venv, plan.packages)
@@ -15161,6 +15106,20 @@ def _method_of_pull(workspace: Workspace, rebase: bool | None) -> list[str]:
     return ["merge"]
 
 
+def _newest_without_downgrade(search: BuildSearch, candidates: Candidates) -> Wheel:
+    """Return the newest build, or the present one if the tree is ahead of the index."""
+    wheel = newest_usable(search, candidates)
+    last = search.workspace.receipt.build
+    if not last or last.main_wheel.variant != wheel.variant:
+        return wheel
+    if newest_first([wheel.version, last.version])[0] == wheel.version or not search.python.best_wheels(last.wheels):
+        return wheel
+    if not search.workspace.git.is_ancestor(last.commit, "HEAD"):
+        return wheel
+    log.warn(f"the newest build on the index is {wheel.version}; keeping {last.version}, as pull never downgrades")
+    return last.main_wheel
+
+
 def _upstream_part_to_drop(workspace: Workspace, upstream: Upstream, built: str) -> str | None:
     """Return the last commit that the branch has from upstream, if --restack has to leave it behind."""
     tree = workspace.tree
@@ -15220,7 +15179,7 @@ def _pull(options: Options, rebase: bool | None = None, restack: bool = False, k
         if autostash is None:
             autostash = tree.git.first_setting("pull.autoStash", f"{method[0]}.autoStash") == "true"
         tree.require_movable(autostash)
-        cached = choose_nightly(update.search, newest_without_downgrade)
+        cached = choose_nightly(update.search, _newest_without_downgrade)
         commit = cached.build.commit
         upstream.fetch(commit)
         since = None
@@ -16648,12 +16607,6 @@ def _pin_components(
     return {ref: {key: tasks[ref, key].result() for key in keys} for ref in refs}
 
 
-def _is_therock(git: Git, root: Path) -> bool:
-    """Return whether a checkout is TheRock's, judging by its files or, for a sparse checkout, by its remotes."""
-    urls = git.remote_urls().values()
-    return (root / "external-builds/pytorch").is_dir() or any("/therock" in url.lower() for url in urls)
-
-
 def _pin_therock(git: Git, options: _ManifestOptions) -> PinnedSource:
     """Return TheRock's pinned source, from the flags or else from the checkout that we run in."""
 
@@ -16670,7 +16623,8 @@ def _pin_therock(git: Git, options: _ManifestOptions) -> PinnedSource:
         repository = re.sub(_LOGIN_OR_QUERY, "", origin).removesuffix(".git")
     records_checkout = not (options.therock_repo and options.therock_commit and options.therock_branch)
     root = git.ask("rev-parse", "--show-toplevel")
-    if records_checkout and root and not _is_therock(git, Path(root)):
+    has_its_remote = any("/therock" in url.lower() for url in git.remote_urls().values())  # for a sparse checkout
+    if records_checkout and root and not has_its_remote and not isdir(f"{root}/external-builds/pytorch"):
         log.warn(f"{root} is not a checkout of TheRock, but is recorded as one; see --therock-commit")
     return PinnedSource(
         repository=repository,

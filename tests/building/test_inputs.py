@@ -6,10 +6,11 @@ import subprocess
 
 import pytest
 
-from standins.native import API, FORMULA, GENERATED, GENERATOR, HEADER, LATE, SOURCES, TABLE, edit, publish, values
+from standins.native import API, FORMULA, GENERATED, GENERATOR, HEADER, LATE, QNNPACK, TABLE, edit, publish, values
 from standins.world import write
 
 pytestmark = pytest.mark.linux
+GET_WORD = "EXPORT long get_word() { return WORD; }\n"
 
 
 def test_a_header_replaces_all_that_include_it_and_extensions_see_it(dev):
@@ -191,30 +192,28 @@ def test_a_source_that_another_includes_is_live_and_can_be_reverted(dev_with):
     ("header", "name"),
     [
         ("torch/csrc/distributed/Word.h", "distributed/Word.h"),
-        ("aten/src/ATen/native/quantized/cpu/qnnpack/include/word.h", "word.h"),
-        ("aten/src/ATen/native/quantized/cpu/qnnpack/src/qnnpack/word.h", "qnnpack/word.h"),
+        (f"{QNNPACK}/include/word.h", "word.h"),
+        (f"{QNNPACK}/src/qnnpack/word.h", "qnnpack/word.h"),
     ],
 )
 def test_a_header_on_one_of_cmakes_search_paths_is_found_and_followed(dev_with, header, name):
-    dev = dev_with(
-        {header: "#define WORD 5\n", LATE: f"#include <{name}>\nEXPORT long get_late() {{ return WORD; }}\n"}
-    )
+    dev = dev_with({header: "#define WORD 5\n", LATE: f"#include <{name}>\n{GET_WORD}"})
     edit(dev, header, "5", "6")
     dev.run("build")
-    assert values(dev, "late") == [6]
+    assert values(dev, "word") == [6]
 
 
 def test_a_generated_header_that_the_wheel_lacks_is_made_for_an_edited_source(dev_with):
     header = "torch/csrc/lazy/generated/LazyIr.h"
-    script = SOURCES[GENERATOR] + f"pathlib.Path('{header}').parent.mkdir(parents=True, exist_ok=True)\n"
+    script = f"\npathlib.Path('{header}').parent.mkdir(parents=True, exist_ok=True)\n"
     script += f"pathlib.Path('{header}').write_text('#define WORD 5')\n"
-    dev = dev_with({GENERATOR: script, LATE: f"#include <{header}>\nEXPORT long get_late() {{ return WORD; }}\n"})
+    dev = dev_with({GENERATOR: script, LATE: f"#include <{header}>\n{GET_WORD}"})
     edit(dev, LATE, "WORD", "WORD + 1")
     dev.run("build")
-    assert values(dev, "late") == [6]
+    assert values(dev, "word") == [6]
     dev.run("build", "--compile-commands")
     (entry,) = [one for one in json.loads((dev / "compile_commands.json").read_text()) if one["file"].endswith(LATE)]
-    subprocess.run([*entry["arguments"], "-DEXPORT=", "-fsyntax-only"], check=True)
+    subprocess.run([*entry["arguments"], "-fsyntax-only"], check=True)
 
 
 def test_numpys_headers_are_those_of_the_venv(dev):

@@ -19,6 +19,7 @@ BINDING = "torch/csrc/Binding.cpp"
 TABLE = "tools/autograd/derivatives.yaml"
 GENERATOR = "tools/setup_helpers/generate_code.py"
 GENERATED = "torch/csrc/autograd/generated/Functions"
+QNNPACK = "aten/src/ATen/native/quantized/cpu/qnnpack"
 CAPABILITIES = ("DEFAULT", "AVX2", "AVX512")
 
 SOURCES = {
@@ -144,7 +145,8 @@ def compiled_files(*link_flags, more=()):
             module: ["stub.cpp", f"-I{sysconfig.get_path('include')}", "-ltorch_python"],
         }
         (folder / "torch/lib").mkdir()
-        flags = ["-shared", "-fPIC", "-O2", "-fvisibility=hidden", "-Iaten/src", "-Ltorch/lib"]
+        flags = ["-shared", "-fPIC", "-O2", "-fvisibility=hidden", "-Ltorch/lib"]
+        flags += [f"-I{path}" for path in (".", "aten/src", "torch/csrc", f"{QNNPACK}/include", f"{QNNPACK}/src")]
         for output, arguments in commands.items():
             linking = ["-Wl,--no-as-needed,-rpath,$ORIGIN:$ORIGIN/lib", "-o", output]
             subprocess.run(["c++", *flags, *linking, *arguments], cwd=folder, check=True)

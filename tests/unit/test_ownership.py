@@ -75,7 +75,7 @@ class MadeUpVenv:
         changes = nightly.PackageChanges(uninstall=list(dists.keys() - after), restore=list(restore.values()))
         nightly._swap_packages(self.venv, changes)
         self.install(needs)
-        nightly.Ownership(marks, nightly.versions_of(dists), restore, (), needs).write_marks(self.venv, MARKERS)
+        nightly._Ownership(marks, nightly.versions_of(dists), restore, (), needs).write_marks(self.venv, MARKERS)
         versions = nightly.versions_of(self.dists)
         replaced = {name: old for name, old in snapshot.dists_by_name().items() if versions.get(name) != old.version}
         self.changes.append((replaced, versions.keys() - dists))
@@ -128,7 +128,7 @@ def test_what_goes(venv, marks, needs, going):
 def test_the_mark_after_an_install(venv, before, version, requested, after):
     if before:
         venv.put("blas-cu13", "1", before)
-    ownership = nightly.Ownership(venv.marks, nightly.versions_of(venv.dists), {}, requested, ["blas-cu13"])
+    ownership = nightly._Ownership(venv.marks, nightly.versions_of(venv.dists), {}, requested, ["blas-cu13"])
     venv.put("blas-cu13", version)
     venv.put("meanwhile", "1")
     ownership.write_marks(venv.venv, MARKERS)
