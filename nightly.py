@@ -1081,7 +1081,7 @@ class Log:
     def _record(self, text: str) -> None:
         now = datetime.now().time().isoformat("milliseconds")
         line = f"{now} {self._for_file(text)}\n"
-        # A full disk must not stop a rollback.
+        # A full disk must not stop the undoing of a run.
         with self._mutex, suppress(OSError):
             if self._file:
                 self._file.write(line)
@@ -1326,7 +1326,7 @@ def ignore_signal(number: int, frame: object) -> None:
 
 
 def raise_interrupt(number: int, frame: object) -> NoReturn:
-    """Raise KeyboardInterrupt only once, so that a second Ctrl-C cannot stop the rollback before it has begun."""
+    """Raise KeyboardInterrupt only once, so that a second Ctrl-C cannot stop the undoing before it has begun."""
     for other in signal.valid_signals():
         if signal.getsignal(other) is raise_interrupt:
             signal.signal(other, ignore_signal)
@@ -1497,7 +1497,7 @@ def stop_children() -> None:
 
 # Plain data, which reaches neither git nor the network.
 #
-#   Projects                   `PROJECTS`, a row for each; `Recipe`: the paths that build takes, and its flags
+#   Projects                   `PROJECTS`, a row for each; `Recipe`: the build command's macros and include folders
 #   Versions and requirements  `Variant`, the order of builds, `Metadata`
 #   Stored records             `Format` stores any record; `Wheel`, `Build`, `Receipt` with its `Overlay`; manifests
 
@@ -1564,8 +1564,8 @@ def look_up(table: Mapping[str, str], text: str) -> str | None:
     return first(value for pattern, value in table.items() if matches(pattern, text))
 
 
-class _LiveFolder(NamedTuple):
-    """Placed files that are copies of tracked ones, and are read at run time. An edit to them needs no build."""
+class _CopiedFolder(NamedTuple):
+    """A folder in which the wheel has copies of tracked files. An edited file's copy becomes a symlink to it."""
 
     placed: str
     source: str
@@ -1617,12 +1617,13 @@ class Recipe(NamedTuple):
     capability_flags: Mapping[str, Sequence[str]]  # lowest first
     capability_variable: str
     capability_function: str  # returns the position of the capability in use
-    tree_includes: Sequence[str]
-    wheel_headers: str
-    other_includes: str  # globs, separated by spaces
-    venv_includes: Sequence[str]  # globs
-    header_sources: Mapping[str, str]  # patterns for headers that may be missing, each with the remedy
-    submodules: Mapping[str, str]  # each with a pattern for its headers
+    tree_includes: Sequence[str]  # the -I folders, which are read from a snapshot of the sources
+    wheel_headers: str  # the folder of the placed headers
+    other_includes: str  # the -isystem folders, such as the submodules': globs from the root, separated by spaces
+    venv_includes: Sequence[str]  # more of those: globs from site-packages
+    # These only word the remedy for a missing header, by a pattern for its name in `#include`.
+    header_remedies: Mapping[str, str]  # each pattern with the remedy
+    submodules: Mapping[str, str]  # each folder of third_party/ with the pattern
 
     def kind_of(self, text: str) -> _SourceKind:
         return first(kind for kind in self.kinds if matches(kind.pattern, text)) or _SourceKind(".*")
@@ -1635,12 +1636,12 @@ class Recipe(NamedTuple):
             return ", as a new operator changes headers that nearly everything includes"
         return ""
 
-    def source_of(self, header: str) -> str | None:
+    def remedy_for_missing(self, header: str) -> str | None:
         """Return how to get a header that is missing."""
         if name := first(name for name, pattern in self.submodules.items() if matches(pattern, header)):
             command = f"git submodule update --init --recursive --depth=1 third_party/{name}"
             return f"{header} is in a submodule: run `{command}`."
-        return look_up(self.header_sources, header)
+        return look_up(self.header_remedies, header)
 
 
 class Project(NamedTuple):
@@ -1670,7 +1671,7 @@ class Project(NamedTuple):
     by_products: Sequence[str] = ("__pycache__/",)  # which its .gitignore may miss
     dev_tools: Sequence[str] = _DEV_TOOLS
     pins_its_tools: bool = True  # in files that are laid out like PyTorch's
-    live_folders: Sequence[_LiveFolder] = ()
+    copied_folders: Sequence[_CopiedFolder] = ()
     headers: _Headers | None = None
     stub_generators: Mapping[str, str] = {}  # patterns for sources, each with the command that makes stubs of them
     version_rewriter: str | None = None  # what writes the package's version.py anew
@@ -1706,7 +1707,7 @@ class Project(NamedTuple):
 
     def placed_copies_of(self, source: str) -> list[str]:
         """Return the paths at which the wheel may have a copy of a source."""
-        folders = [folder for folder in self.live_folders if source.startswith(folder.source)]
+        folders = [folder for folder in self.copied_folders if source.startswith(folder.source)]
         return [folder.placed + source.removeprefix(folder.source) for folder in folders]
 
     def destination_of(self, member: str) -> str | None:
@@ -1731,11 +1732,13 @@ class Project(NamedTuple):
 
 # ---- The rows ------------------------------------------------------------------------
 
-# CMake sets many macros for single libraries and files. Each is taken from what the build shows of its effect.
+# The venv's Python runs this. CMake sets many macros for single libraries and files, and the wheel does not list them.
+# So a row of `macros` has: a pattern to search for in "LIBRARY.so SOURCE" ("" for all), the macros, and a test of
+# whether the wheel was built with them. If it was not, they count as known to be unset.
 _TORCH_PROBE = r"""
 import json, mmap, os, re, sysconfig, torch, torch.distributed.rpc
 
-def has(library, text):
+def mentions(library, text):  # whether libLIBRARY.so has that text, as a whole name or as a part of one
     path = f"{torch.__path__[0]}/lib/lib{library}.so"
     if not os.path.exists(path):
         return False
@@ -1756,26 +1759,26 @@ macros = [
     ("", "HAVE_MMAP HAVE_SHM_OPEN HAVE_SHM_UNLINK HAVE_MALLOC_USABLE_SIZE USE_EXTERNAL_MZCRC FMT_HEADER_ONLY", True),
     ("", "_FILE_OFFSET_BITS=64 ONNX_ML ONNX_NAMESPACE=onnx_torch MINIZ_DISABLE_ZIP_READER_CRC32_CHECKS", True),
     ("", f"_GLIBCXX_USE_CXX11_ABI={torch._C._GLIBCXX_USE_CXX11_ABI:d}", True),
-    ("", "HAVE_POSIX_FALLOCATE", has("torch_cpu", "posix_fallocate")),
-    (CORE, "SUPPORTS_BACKTRACE", has("c10", "backtrace_symbols")),
-    (CORE, "USE_MIMALLOC", has("c10", "mi_malloc_aligned")),
-    ("", "USE_MIMALLOC_ON_MKL", has("c10", "c10_mi_malloc")),
+    ("", "HAVE_POSIX_FALLOCATE", mentions("torch_cpu", "posix_fallocate")),
+    (CORE, "SUPPORTS_BACKTRACE", mentions("c10", "backtrace_symbols")),
+    (CORE, "USE_MIMALLOC", mentions("c10", "mi_malloc_aligned")),
+    ("", "USE_MIMALLOC_ON_MKL", mentions("c10", "c10_mi_malloc")),
     (TORCH, "USE_DISTRIBUTED", distributed),
     (TORCH, "USE_RPC USE_TENSORPIPE", torch.distributed.rpc.is_available()),
     (TORCH, "USE_C10D_GLOO", distributed and torch.distributed.is_gloo_available()),
     (TORCH, "USE_C10D_MPI", distributed and torch.distributed.is_mpi_available()),
     (TORCH, "USE_C10D_UCC USE_UCC", distributed and torch.distributed.is_ucc_available()),
-    (TORCH, "TORCH_USE_LIBUV", has("torch_cpu", "uv_loop_init")),
+    (TORCH, "TORCH_USE_LIBUV", mentions("torch_cpu", "uv_loop_init")),
     (TORCH, "TORCH_ENABLE_LLVM", torch._C._llvm_enabled()),
-    (TORCH, "MKL_HAS_SBGEMM", has("torch_cpu", "gemm_bf16bf16f32")),
-    (TORCH, "MKL_HAS_SHGEMM", has("torch_cpu", "gemm_f16f16f32")),
-    (TORCH, "BLAS_HAS_SBGEMM", "BLAS_INFO=mkl" not in config and has("torch_cpu", "sbgemm_")),
+    (TORCH, "MKL_HAS_SBGEMM", mentions("torch_cpu", "gemm_bf16bf16f32")),
+    (TORCH, "MKL_HAS_SHGEMM", mentions("torch_cpu", "gemm_f16f16f32")),
+    (TORCH, "BLAS_HAS_SBGEMM", "BLAS_INFO=mkl" not in config and mentions("torch_cpu", "sbgemm_")),
     (TORCH, "USE_ROCM __HIP_PLATFORM_AMD__", rocm),
     (PYTHON, "USE_C10D", distributed),
-    (PYTHON, "USE_NUMPY", not has("torch_python", "compiled without NumPy")),
+    (PYTHON, "USE_NUMPY", not mentions("torch_python", "compiled without NumPy")),
     (PYTHON, "USE_ITT", torch.profiler.itt.is_available()),
     (PYTHON, "USE_VALGRIND", torch._C._valgrind_supported_platform()),
-    (PYTHON, "BUILD_ONEDNN_GRAPH", hasattr(torch._C, "_jit_set_llga_enabled") and has("torch_cpu", "LlgaKernel")),
+    (PYTHON, "BUILD_ONEDNN_GRAPH", hasattr(torch._C, "_jit_set_llga_enabled") and mentions("torch_cpu", "LlgaKernel")),
     (PYTHON, "BUILDING_TESTS", os.path.exists(f"{torch.__path__[0]}/lib/libtorchbind_test.so")),
     (PYTHON, "USE_XPU", bool(getattr(torch.version, "xpu", None))),
     (PYTHON, "USE_CUDNN", "USE_CUDNN" in switched_on and cuda),
@@ -1783,15 +1786,15 @@ macros = [
     (GPU + "|frozen_conv_add_relu_fusion.cpp|codegen/cuda/interface.cpp", "USE_CUDA", cuda),
     (GPU, "USE_NCCL USE_C10D_NCCL", "USE_NCCL" in switched_on),
     (GPU, "USE_CUSPARSELT", "USE_CUSPARSELT" in switched_on and cuda),
-    (GPU, "USE_CUFILE", has("torch_python", "cuFileRead")),
-    (GPU, "USE_CUDSS", has("torch_cuda", "cudssCreate")),
-    (GPU, "USE_NVSHMEM", has("torch_python", "nvshmem_extension")),
-    (GPU, "TORCH_CUDA_USE_NVTX3", has("torch_python", "nvtxGlobals_v3")),
-    (DRIVER, "PYTORCH_C10_DRIVER_API_SUPPORTED", has("c10_cuda", "DriverAPI")),
+    (GPU, "USE_CUFILE", mentions("torch_python", "cuFileRead")),
+    (GPU, "USE_CUDSS", mentions("torch_cuda", "cudssCreate")),
+    (GPU, "USE_NVSHMEM", mentions("torch_python", "nvshmem_extension")),
+    (GPU, "TORCH_CUDA_USE_NVTX3", mentions("torch_python", "nvtxGlobals_v3")),
+    (DRIVER, "PYTORCH_C10_DRIVER_API_SUPPORTED", mentions("c10_cuda", "DriverAPI")),
     (CUDA, "TORCH_CUDA_BUILD_MAIN_LIB USE_FLASH_ATTENTION USE_MEM_EFF_ATTENTION UNFUSE_FMA", cuda),
     (CUDA, "FLASH_NAMESPACE=pytorch_flash FLASHATTENTION_DISABLE_ALIBI FLASHATTENTION_DISABLE_SOFTCAP", cuda),
     (CUDA, "CUB_WRAPPED_NAMESPACE=at_cuda_detail", cuda),
-    ("LinearAlgebraStubs.cpp", "BUILD_LAZY_CUDA_LINALG", has("torch_cuda_linalg", "ELF")),
+    ("LinearAlgebraStubs.cpp", "BUILD_LAZY_CUDA_LINALG", mentions("torch_cuda_linalg", "ELF")),
     (r"\.cu$", "CUDA_HAS_FP16 __CUDA_NO_HALF_OPERATORS__ __CUDA_NO_HALF_CONVERSIONS__", cuda),
     (r"\.cu$", "__CUDA_NO_HALF2_OPERATORS__ __CUDA_NO_BFLOAT16_CONVERSIONS__", cuda),
 ]
@@ -1950,7 +1953,7 @@ _TORCH_RECIPE = Recipe(
         third_party/tensorpipe/third_party/libuv/include  third_party/kineto/libkineto/src
     """,
     venv_includes=("numpy/*core/include", "nvidia/*/include", "cusparselt/include", "triton/backends/nvidia/include"),
-    header_sources={
+    header_remedies={
         r"mkl.*": f"MKL's headers come with `{PROGRAM} sync --with mkl-include`.",
         r"numpy/.*": f"NumPy's headers come with `{PROGRAM} sync --with numpy`.",
         r"magma.*": "MAGMA's headers are in no wheel. Install them, and add their folder to CPATH.",
@@ -1989,11 +1992,11 @@ PROJECTS = (
             | build_variables\.bzl
         """,
         companions=("torchvision", "torchaudio"),
-        live_folders=(
-            _LiveFolder(placed="torch/include/", source="aten/src/"),
-            _LiveFolder(placed="torch/include/", source=""),
-            _LiveFolder(placed="torchgen/packaged/ATen/", source="aten/src/ATen/"),
-            _LiveFolder(placed="torchgen/packaged/autograd/", source="tools/autograd/"),
+        copied_folders=(
+            _CopiedFolder(placed="torch/include/", source="aten/src/"),
+            _CopiedFolder(placed="torch/include/", source=""),
+            _CopiedFolder(placed="torchgen/packaged/ATen/", source="aten/src/ATen/"),
+            _CopiedFolder(placed="torchgen/packaged/autograd/", source="tools/autograd/"),
         ),
         headers=_Headers("torch/include/", ("TORCHINDUCTOR_CACHE_DIR", "TORCH_EXTENSIONS_DIR")),
         other_packages=("functorch", "torchgen"),
@@ -4740,7 +4743,7 @@ class Fetcher:
 #   Venvs                      `Python`, `Venv`, `Dist`, `Registration`
 #   Moving git                 `work_out_move` tries a merge or rebase aside; `Move` makes it, with --autostash
 #   Earlier formats            `upgrade_receipt` and `upgrade_journal` rewrite them as today's
-#   The journal                `Journal` makes every change, and undoes a failed or killed run
+#   The journal                `Journal` makes the changes that a failed or killed run has to undo
 #   Git hooks                  `Hooks` installs and removes their scripts; what they do is in "run and hooks"
 #   Workspaces                 `Workspace`: a tree with its venv and receipt; the import check
 
@@ -4756,7 +4759,7 @@ _GIT_SETTINGS = (
     # Maintenance would outlive the command that starts it.
     ("gc.auto", "0"),
     ("maintenance.auto", "false"),
-    # This would change more than our rollback puts back.
+    # This would change more than the journal can undo.
     ("submodule.recurse", "false"),
     # These keep the output as we parse it.
     ("diff.autoRefreshIndex", "true"),
@@ -7783,7 +7786,7 @@ def upgrade_journal(tree: Tree) -> None:
 
 # ---- Steps ---------------------------------------------------------------------------
 
-# A step says what is about to change, and holds all that its rollback needs. Folders are
+# A step says what is about to change, and holds all that is needed to undo it. Folders are
 # relative to the tree if they are inside it. `Journal` makes the steps.
 #
 # The user may have worked since a step was made. So recovery deletes only what it can
@@ -8111,7 +8114,7 @@ class Journal:
         self._steps[path] = step
 
     def _amend(self, step: _Step) -> None:
-        """Rewrite the last step. Should the write fail, this run's own rollback still knows the new one."""
+        """Rewrite the last step. Should the write fail, this run can still undo the new one."""
         path = max(self._steps)
         self._steps[path] = step
         _STEP_FORMAT.write(path, step)
@@ -11147,11 +11150,12 @@ class SetupOptions(NamedTuple):
     verify: bool = True
     dev_tools: bool = True
     installer: str | None = None
-    follow_sources: bool = True
+    # These are no flags, and commands set them:
+    follow_sources: bool = True  # link the wheel's copies of edited sources to them, as `status` and `run` require
     rolling_back: PastChange | None = None
     by_hook: bool = False  # `rollback` skips such a change
     is_pinned: bool = False  # the user has named the build
-    compare_content: bool = False  # of every placed file, where otherwise its size and time are trusted
+    repair: bool = False  # compare every file's content, salvage a damaged receipt, and try failed tools again
 
 
 class FileChanges(NamedTuple):
@@ -11272,7 +11276,7 @@ def _needs_library_links(project: Project, build: Build) -> bool:
     return HOST is LINUX and build.variant != str(CPU) and bool(project.library_folders)
 
 
-def _live_links(project: Project, changes: Changes, placed: Collection[str]) -> dict[str, Symlink]:
+def _links_to_sources(project: Project, changes: Changes, placed: Collection[str]) -> dict[str, Symlink]:
     """Return a symlink to each changed source that the wheel has a copy of, and to each new one of their kind."""
 
     def kind_of(path: str) -> tuple[str, str]:
@@ -11292,14 +11296,14 @@ def _live_links(project: Project, changes: Changes, placed: Collection[str]) -> 
     return links
 
 
-def placed_live_links(project: Project, placed: PlacedFiles) -> set[str]:
-    folders = tuple(folder.placed for folder in project.live_folders)
+def placed_links_to_sources(project: Project, placed: PlacedFiles) -> set[str]:
+    folders = tuple(folder.placed for folder in project.copied_folders)
     return {path for path, record in placed.items() if record.is_symlink and path.startswith(folders)}
 
 
-def stale_live_files(tree: Tree, changes: Changes, placed: PlacedFiles) -> list[str]:
+def outdated_copies(tree: Tree, changes: Changes, placed: PlacedFiles) -> list[str]:
     """Return the placed files that should start, or stop, following their sources."""
-    stale = _live_links(tree.project, changes, placed).keys() ^ placed_live_links(tree.project, placed)
+    stale = _links_to_sources(tree.project, changes, placed).keys() ^ placed_links_to_sources(tree.project, placed)
     if not stale or not tree.has_symlinks:
         return []
     return sorted(stale)
@@ -11346,7 +11350,7 @@ def _refuse_clashes(workspace: Workspace, paths: Collection[str], tracked: set[s
 
 def _follow_sources(tree: Tree, items: _Items, changes: Changes) -> None:
     """Turn into symlinks the wheel's copies of the sources that have changed."""
-    links = _live_links(tree.project, changes, items)
+    links = _links_to_sources(tree.project, changes, items)
     if links and not tree.has_symlinks:
         log.warn(f"{listed(links, 3)} cannot follow the source, as this clone has core.symlinks turned off")
     else:
@@ -11425,10 +11429,10 @@ def _plan_files(
     is_same_build = cached.as_stored().has_binaries_of(receipt.build)
     overlay: PlacedFiles = {}
     if is_same_build:
-        overlay = _intact_overlay_files(workspace, setup.compare_content)
+        overlay = _intact_overlay_files(workspace, setup.repair)
     wanted = without_keys(wanted, overlay)
     placed = without_keys(receipt.files, overlay)
-    files = FileChanges.between(tree, wanted, placed, tracked_now, added, setup.compare_content)
+    files = FileChanges.between(tree, wanted, placed, tracked_now, added, setup.repair)
     files = files._replace(keep={**files.keep, **overlay})
     if is_same_build and files.altered and not setup.force:
         files = _keep_regenerated_stubs(files, receipt.files)
@@ -11732,7 +11736,7 @@ def _plan_packages(
         leftovers = [name for name in removable if dists[name].mark == "requirement"]
         kept = without_keys(kept, _unneeded_packages({**kept, **own}, leftovers, [*target.needs, *tools], markers))
     wanted = wanted_in_venv(receipt, target.build, target.requirements)
-    broken = broken_dists(without_keys(kept, restored), wanted, markers, setup.compare_content)
+    broken = broken_dists(without_keys(kept, restored), wanted, markers, setup.repair)
     kept = without_keys(kept, [dist.name for dist in broken])
 
     packages: Packages = {**kept, **own}
@@ -11750,7 +11754,7 @@ def _plan_packages(
         requirements=unmet_requirements(["pip", *target.requirements], packages, markers),
         companions=[entry for entry in target.cached.companion_entries if not is_installed(entry.wheel)],
         extras=unmet_requirements(target.build.other_extras, packages, markers),
-        tools=_plan_tools(receipt, target, kept, retry_failed=setup.compare_content),
+        tools=_plan_tools(receipt, target, kept, retry_failed=setup.repair),
         ownership=_Ownership(
             marks, versions_of(dists), restored, requested, [*target.needs, *tools, *(target.tools or ())]
         ),
@@ -11823,7 +11827,7 @@ class Plan(NamedTuple):
     venv: VenvPlan | None = None  # None to leave venvs alone
     move: Move | None = None
     setup: SetupOptions = SetupOptions()
-    links: Collection[str] = ()  # the present ones to GPU libraries
+    library_links: Collection[str] = ()  # the symlinks to the GPU libraries that the venv has now
     damaged_in_cache: Sequence[WheelFile] = ()  # although the tree's own copies are intact
     delete: Sequence[Path] = ()  # whole folders
     stays_verified: bool = False  # an earlier import check still holds
@@ -11870,7 +11874,7 @@ class Plan(NamedTuple):
         if not setup.force:
             files.refuse_obstacles()
         damaged = []
-        if setup.compare_content:
+        if setup.repair:
             damaged = damaged_originals(tree, target.cached.entries, files.keep)
         plan = Plan(target, files, venv, move, setup, links, damaged)
         is_unchanged = not plan.has_changes and receipt.build == target.cached.as_stored()
@@ -12116,7 +12120,7 @@ class _Library:
         return found
 
 
-# ---- Flags ---------------------------------------------------------------------------
+# ---- Compiler flags and macros -------------------------------------------------------
 
 _DEFAULT_CUDA_HOME = "/usr/local/cuda"
 _CMAKE_COMMAND = r"(?P<name>\w+)\s*\(\s*(APPEND\s+)?(?P<subject>[^\s()]*)(?P<rest>[^()]*)\)"
@@ -12132,7 +12136,7 @@ class _CompileError(Error):
 class _BuildConfig(NamedTuple):
     """What a build says of how it was compiled, and of this machine."""
 
-    flags: Mapping[str, tuple[str, ...]]  # for each pattern, which `_Unit.description` has to match
+    flags: Mapping[str, tuple[str, ...]]  # for each pattern, which is searched for in `_Unit.description`
     absent_macros: str  # a pattern for those that it is known not to have
     capability: str  # of the CPU
     node: str
@@ -12184,7 +12188,7 @@ class _Compiler:
 
     def _read_config(self) -> _BuildConfig:
         """Return the build's flags. They are cached, because asking for them imports the package."""
-        path = self.folder / "config.json"
+        path = self.folder / f"config-{short_hash(self.recipe.probe)}.json"
         config = _BUILD_CONFIG_FORMAT.read_if_intact(path)
         if config and config.node == os.uname().nodename:
             return config
@@ -12581,7 +12585,9 @@ class _Ninja:
         if output.ok:
             return
         errors = re.sub(_NINJAS_OWN_LINE, "", output.text).replace(f"{self.snapshots.new}/", "").strip() or output.tail
-        remedies = [self.compiler.recipe.source_of(missing["name"]) for missing in re.finditer(_MISSING_HEADER, errors)]
+        remedies = [
+            self.compiler.recipe.remedy_for_missing(missing["name"]) for missing in re.finditer(_MISSING_HEADER, errors)
+        ]
         remedy = "\n".join(unique(filter(None, remedies))) or f"Correct what it names, and run `{PROGRAM} build` again."
         raise _CompileError(f"the compiler failed, so nothing was changed:\n{errors}", remedy)
 
@@ -13133,7 +13139,7 @@ class NativeBuild:
             files = self._link(ninja)
         return self._put_in_place(overlay, files)
 
-    def _link(self, ninja: _Ninja) -> _OwnFiles:
+    def _link(self, ninja: _Ninja) -> dict[str, OwnFile]:
         """Link the objects and the extension module, and return the files to place."""
         replacements = []
         for name in unique(unit.library for unit in ninja.units):
@@ -13147,7 +13153,7 @@ class NativeBuild:
         names[self._module] = "module.so"
         return {path: OwnFile((self.folder / name).read_bytes(), _READ_ONLY_PROGRAM) for path, name in names.items()}
 
-    def _put_in_place(self, overlay: Overlay, files: _OwnFiles) -> Workspace:
+    def _put_in_place(self, overlay: Overlay, files: Mapping[str, OwnFile]) -> Workspace:
         workspace = self.workspace
         old = workspace.receipt
         overlay = overlay._replace(files={path: file.fingerprint for path, file in files.items()})
@@ -13336,8 +13342,8 @@ def file_problems(workspace: Workspace, compare_content: bool) -> Iterator[str]:
             yield f"{plural(len(names), 'file')} damaged in the cache ({listed(names, 3)}): {repair_advice(workspace)}."
 
 
-def live_file_problems(workspace: Workspace, changes: NativeChanges) -> Iterator[str]:
-    if stale := stale_live_files(workspace.tree, changes.own, workspace.receipt.files):
+def outdated_copy_problems(workspace: Workspace, changes: NativeChanges) -> Iterator[str]:
+    if stale := outdated_copies(workspace.tree, changes.own, workspace.receipt.files):
         yield (
             f"Python reads an outdated copy of {plural(len(stale), 'file')} ({listed(stale, 3)}): "
             f"{repair_advice(workspace)} to update the copies. That compiles nothing."
@@ -13576,7 +13582,7 @@ class Status(NamedTuple):
             yield "venv", str(workspace.venv.path)
         if build.extras:
             yield "with", listed(build.extras, 20)
-        if following := placed_live_links(workspace.project, workspace.receipt.files):
+        if following := placed_links_to_sources(workspace.project, workspace.receipt.files):
             files = listed(sorted(following), 3)
             yield "linked", f"{files}: code that is compiled at run time uses your version"
         for command in workspace.project.generator_commands(filter(self._awaits_stubs, self.sources.unused)):
@@ -13672,7 +13678,7 @@ class Status(NamedTuple):
         if position is _COMMIT_IS_MISSING:
             return Status(workspace, problems, position)
         sources = listing.result()
-        problems += live_file_problems(workspace, sources.changes)
+        problems += outdated_copy_problems(workspace, sources.changes)
         if base:
             sources = sources._replace(upstream=())
         return Status(workspace, problems, position, sources, warnings=hiding.result())
@@ -14021,7 +14027,7 @@ def _renew_library_links(
     tree = journal.tree
     if not plan.renews_links or not plan.target:
         return placed
-    old_links = {path: placed[path] for path in plan.links if path in placed and placed[path].is_symlink}
+    old_links = {path: placed[path] for path in plan.library_links if path in placed and placed[path].is_symlink}
     others = without_keys(placed, old_links)
     tracked = tree.tracked_now()
     links = library_links(tree.project, venv, plan.target.build)
@@ -14071,7 +14077,7 @@ def _unpack_and_check_ahead(tree: Tree, plan: Plan, target: Target, fetcher: Fet
     coming = [item for item in plan.files.place.values() if isinstance(item, WheelFile)]
     for entry in target.cached.all_entries:
         names = [item.name for item in (*coming, *plan.damaged_in_cache) if item.entry is entry]
-        fetcher.unpack(entry, names, plan.setup.compare_content or plan.setup.verify)
+        fetcher.unpack(entry, names, plan.setup.repair or plan.setup.verify)
     makes_first_venv = plan.venv and not plan.venv.venv.exists
     if not makes_first_venv:  # which can be done while the wheels arrive
         target.cached.wait()
@@ -14470,6 +14476,7 @@ class Flags:
         self.add(*names, action="store_true", help=help)
 
     def add_negation(self, name: str, help: str, dest: str | None = None) -> None:
+        """Add --no-NAME, which sets the field NAME, or `dest`, to False."""
         self.add(f"--no-{name}", dest=dest or name.replace("-", "_"), action="store_false", help=help)
 
     def add_plain_variant(self, family: str) -> None:
@@ -14530,7 +14537,7 @@ class Flags:
 
     def add_index_flags(self) -> Flags:
         """Add --index-url and --offline, and return their group."""
-        group = self.group("sources")
+        group = self.group("where to download from")
         group.add("--index-url", metavar="URL", help="one exact simple index (NIGHTLY_INDEX_URL)")
         group.add_switch("--offline", help="use only the cache and the clone")
         return group
@@ -14580,7 +14587,7 @@ class Flags:
         group.add_installer_flags()
         group.add_extra_flags()
 
-    def add_nightly_flags(self) -> Flags:
+    def add_checkout_pull_sync_flags(self) -> Flags:
         """Add the flags that checkout, pull and sync share. Return the group of those that pin a build."""
         self.add_change_flags()
         self.add_variant_flags()
@@ -14591,7 +14598,7 @@ class Flags:
         return pins
 
     def add_flags_with_manifest(self) -> None:
-        pins = self.add_nightly_flags()
+        pins = self.add_checkout_pull_sync_flags()
         pins.add("--manifest", type=_manifest_argument, metavar="FILE", help="that a ROCm manifest pins")
 
 
@@ -14726,7 +14733,7 @@ class Update(NamedTuple):
         """Lock the workspace, and refuse what cannot work before anything is downloaded. Prune the cache afterwards."""
         size_limit = CACHE.size_limit
         require_command(tree, options.command)
-        salvage = options.setup.compare_content
+        salvage = options.setup.repair
         with Workspace.locked(tree, options.venv_path, options.dry_run, options.may_wait, salvage) as workspace:
             if options.setup.by_hook or options.command == "rollback":
                 options = options.with_setup(use_venv=bool(workspace.receipt.venv))
@@ -15091,7 +15098,7 @@ def _add_pull_flags(flags: Flags) -> None:
     flags.add_negation("autostash", help="refuse uncommitted work, whatever git's settings say")
     flags.add_switch("--restack", help="rebase only your own commits onto the build, also if that is backwards")
     flags.add_switch("--keep-conflicts", help="let git stop at a conflict, for you to resolve")
-    flags.add_nightly_flags()
+    flags.add_checkout_pull_sync_flags()
 
 
 def _method_of_pull(workspace: Workspace, rebase: bool | None) -> list[str]:
@@ -15222,7 +15229,7 @@ def _add_prep_editable_flags(flags: Flags) -> None:
 )
 def _sync(options: Options) -> None:
     tree = options.find_tree_and_open_log()
-    with Update.start(tree, options.with_setup(compare_content=True)) as update:
+    with Update.start(tree, options.with_setup(repair=True)) as update:
         update.carry_out(wheel_source_of(tree.project).build_for_head(update.search))
 
 
@@ -15492,7 +15499,10 @@ def _build_sources(
 
 
 def _problems_with_files(workspace: Workspace, changes: NativeChanges) -> list[str]:
-    return [*file_problems(workspace.without_headers(), compare_content=False), *live_file_problems(workspace, changes)]
+    return [
+        *file_problems(workspace.without_headers(), compare_content=False),
+        *outdated_copy_problems(workspace, changes),
+    ]
 
 
 def _suits_files_better(workspace: Workspace, present: Build, other: Build) -> bool:

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from standins.native import API, FORMULA, GENERATED, GENERATOR, HEADER, LATE, QNNPACK, TABLE, edit, publish, values
-from standins.world import write
+from standins.world import LAUNCHER, TOOL, write
 
 pytestmark = pytest.mark.linux
 GET_WORD = "EXPORT long get_word() { return WORD; }\n"
@@ -224,3 +224,12 @@ def test_numpys_headers_are_those_of_the_venv(dev):
     write(dev.site, {"numpy/_core/include/numpy/word.h": "#define WORD 5\n"})
     dev.run("build")
     assert values(dev, "late") == [5]
+
+
+def test_a_later_release_reads_the_builds_macros_again(world, dev):
+    edit(dev, LATE, "return 1 *", "return HAVE_MMAP *")
+    dev.run("build")
+    write(world.root, {"nightly.py": TOOL.read_text(encoding="utf-8").replace('"HAVE_MMAP ', '"HAVE_MMAP=5 ')})
+    edit(dev, LATE, "HAVE_MMAP *", "HAVE_MMAP * 2 *")
+    dev.run("build", launcher=(LAUNCHER[0], world.root / "nightly.py"))
+    assert values(dev, "late") == [10]

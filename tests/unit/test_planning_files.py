@@ -28,7 +28,7 @@ EDITED, ADDED, DELETED = Change("old", "new"), Change(None, "new"), Change("old"
 )
 def test_which_placed_file_follows_a_changed_source(source, change, link):
     placed = {"torch/include/ATen/A.h", "torch/include/c10/B.h", "torchgen/packaged/autograd/c.yaml"}
-    links = nightly._live_links(TORCH, {source: change}, placed)
+    links = nightly._links_to_sources(TORCH, {source: change}, placed)
     targets = {path: os.path.normpath(f"{path}/../{item.target}") for path, item in links.items()}
     assert targets == ({link: os.path.normpath(source)} if link else {})
 
