@@ -70,7 +70,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from datetime import date, datetime, timedelta, timezone
 from functools import cache, cached_property, partial
-from os.path import dirname, expanduser, isdir, isfile, lexists, normpath, realpath, relpath
+from os.path import dirname, exists, expanduser, isdir, isfile, lexists, normpath, realpath, relpath
 from pathlib import Path
 from types import ModuleType, UnionType
 from typing import (
@@ -910,7 +910,7 @@ def remember_given_secrets(argv: Sequence[str]) -> None:
     for text in (*argv, *os.environ.values()):
         remember_logins_in(text)
     for name, value in os.environ.items():
-        if re.search(_SECRET_VARIABLE, name) and not os.path.exists(value):
+        if re.search(_SECRET_VARIABLE, name) and not exists(value):
             remember_secret(value)
 
 
@@ -2986,7 +2986,7 @@ def _pip_config_files(venv: Path) -> list[Path]:
     if chosen == os.devnull:
         return []
     templates = list(HOST.pip_global_folders)
-    if not os.path.exists(chosen):
+    if not exists(chosen):
         templates += HOST.pip_user_folders
     folders = [folder for template in templates for folder in expand_folder(template)]
     folders += [Path(sys.prefix), venv]
@@ -3019,15 +3019,12 @@ class PipSettings(dict[str, str]):
     @staticmethod
     def for_venv(venv: Path) -> PipSettings:
         files = list(map(_read_pip_config, _pip_config_files(venv)))
-        layers = [
-            {key: value for file in files for key, value in file.get("global", {}).items()},
-            {key: value for file in files for key, value in file.get("install", {}).items()},
-            {
-                canonical(name.removeprefix("PIP_")): value
-                for name, value in os.environ.items()
-                if name.startswith("PIP_")
-            },
-        ]
+        general = {key: value for file in files for key, value in file.get("global", {}).items()}
+        install = {key: value for file in files for key, value in file.get("install", {}).items()}
+        variables = {
+            canonical(name.removeprefix("PIP_")): os.environ[name] for name in os.environ if name.startswith("PIP_")
+        }
+        layers = (general, install, variables)
         values = {key: value.strip() for layer in layers for key, value in layer.items() if value.strip()}
         remember_logins_in(" ".join(values.values()))
         return PipSettings(values)
@@ -3127,12 +3124,12 @@ class _Credentials:
 def _tls_context(settings: PipSettings, checks_server: bool) -> SSLContext:
     """Return a context that trusts what pip trusts: the system's roots, certifi's and the user's bundles.
 
-    python.org's Python for macOS has no roots of its own, and takes the keychain's.
+    On macOS, the keychain's count unless the user names authorities. Threads cannot share such a context.
     """
     import ssl
 
     context = ssl.create_default_context()
-    if HOST is MACOS:
+    if HOST is MACOS and not (settings.ca_bundles() or variable("SSL_CERT_FILE") or variable("SSL_CERT_DIR")):
         with suppress(Error):
             context = import_or_borrow("truststore").SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     with suppress(Error, OSError):
@@ -3340,7 +3337,6 @@ class Http:
         self.offline = offline
         self.timeout = network_timeout()
         self.credentials = _Credentials()
-        self._tls_context = cache(partial(_tls_context, settings))
         self._hosts_read: set[str] = set()
 
     def _proxy_for(self, url: str) -> str | None:
@@ -3379,7 +3375,7 @@ class Http:
         if parts.scheme == "https" or (proxy and proxy.startswith("https:")):  # loading the certificates is slow
             trusted_hosts = map(str.lower, self.settings.words("trusted-host"))
             names = {parts.hostname, f"{parts.hostname}:{parts.port or 443}"}
-            tls = self._tls_context(checks_server=names.isdisjoint(trusted_hosts))
+            tls = _tls_context(self.settings, checks_server=names.isdisjoint(trusted_hosts))
         opener.add_handler(_paced_handler(self.timeout, tls))
         return opener
 
@@ -3424,7 +3420,10 @@ class Http:
     def retrying(
         self, attempt: Callable[[], T], progress: Callable[[], int] = int, can_go_elsewhere: bool = False
     ) -> T:
-        """Try again after passing faults. A try that got further than any before starts the count anew."""
+        """Try again after passing faults. A try that got further than any before starts the count anew.
+
+        `progress` tells how many bytes have arrived. By default that is always 0.
+        """
         failures = 0
         furthest = 0
         while True:
@@ -4132,6 +4131,7 @@ def _read_file_contents(wheel: Wheel, path: Path) -> _WheelContents:
 
 # ---- Unpacking archives --------------------------------------------------------------
 
+_UNPACKING_THREADS = max(2, min(os.cpu_count() or 1, 6))
 _SMALL_MEMBER = 100_000  # packed; costs more in Python than in zlib
 _BIG_MEMBER = 32 * MB  # packed; can take as long as all the others together
 
@@ -4156,26 +4156,33 @@ def _unpack(
     download: _Download | None = None,
 ) -> None:
     """Check those members of the archive in that folder, and write the wanted ones into its `files/`."""
-    from concurrent.futures import ThreadPoolExecutor
-
     files = folder / "files"
     for name in sorted(folders_of(wanted) | {""}):
         make_folder(join(files, name))
+    batches = iter(_batches_of(members))
+    failures: list[Exception] = []
 
-    def unpack_batch(batch: Sequence[_PackedMember]) -> None:
-        with _archive_errors(entry.wheel), open(join(folder, entry.wheel.filename), "rb") as archive:
-            reader = _MemberReader(archive, download)
-            for packed in batch:
-                if packed.name in wanted:
-                    path = join(files, packed.name)
-                    write_new_file(path, reader.content(packed), packed.member.mode)
-                    os.utime(path, ns=(entry.stamp_ns, entry.stamp_ns))
-                else:
-                    for _ in reader.content(packed):
-                        pass
+    def work() -> None:
+        try:
+            with _archive_errors(entry.wheel), open(join(folder, entry.wheel.filename), "rb") as archive:
+                reader = _MemberReader(archive, download)
+                for packed in itertools.chain.from_iterable(batches):
+                    if failures:
+                        return
+                    if packed.name in wanted:
+                        path = join(files, packed.name)
+                        write_new_file(path, reader.content(packed), packed.member.mode)
+                        os.utime(path, ns=(entry.stamp_ns, entry.stamp_ns))
+                    else:
+                        for _ in reader.content(packed):
+                            pass
+        except Exception as error:
+            failures.append(error)
 
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(unpack_batch, _batches_of(members)))
+    for task in [Task(work) for _ in range(_UNPACKING_THREADS)]:
+        task.wait()
+    if failures:
+        raise failures[0]
 
 
 # ---- Entries and pruning -------------------------------------------------------------
@@ -4292,8 +4299,8 @@ class Entry(WheelInfo):
         return sum(self.members[name].size for name in names)
 
     def placed_paths(self, project: Project) -> dict[str, str]:
-        """Return the name of each member that lands in a project's tree, by its path there."""
-        return {path: name for name in self.members if (path := project.destination_of(name))}
+        """Return the path at which each member lands in a project's tree, for those that do."""
+        return {name: path for name in self.members if (path := project.destination_of(name))}
 
     def is_unpacked(self, name: str) -> bool:
         return lexists(join(self.files, name))
@@ -4771,7 +4778,7 @@ _OBJECT_HEADER = rb"[0-9a-f]+ (?P<kind>\w+) (?P<size>[0-9]+)\n"
 _NO_OBJECT = "0" * 40
 SUBMODULE_MODE = "160000"
 _OLDEST_GIT = (2, 31)
-_LISTING_WORDS = {"-z", "cat-file", "for-each-ref", "ls-remote", "rev-list"}  # their output is long, or has secrets
+_LISTING_WORDS = {"-z", "cat-file", "config", "for-each-ref", "ls-remote", "rev-list"}  # long or secret output
 
 
 Versions = Mapping[str, str | None]  # None for a path that is not there
@@ -4995,7 +5002,7 @@ class Git(NamedTuple):
                 f"cannot list the refs of {url}:{indented(output.errors)}",
                 "Check your connection and credentials.",
             )
-        return {name: commit for commit, name in map(str.split, output.text.splitlines())}
+        return {name: commit for commit, name in re.findall("(.*)\t(.*)", output.text)}
 
     def fetch(self, remote: str, refs: Sequence[str], flags: Sequence[str] = ()) -> Output:
         """Fetch objects, and nothing else: no ref, tag, submodule or FETCH_HEAD changes."""
@@ -5292,9 +5299,7 @@ class Tree:
 
     def is_copy_of(self, root: str | None) -> bool:
         """Return whether another checkout still exists at the place where this one's records were written."""
-        if root is None or not os.path.exists(f"{root}/.git"):
-            return False
-        return not os.path.samefile(root, self.root)
+        return root is not None and exists(f"{root}/.git") and not self.root.samefile(root)
 
     def save(self, base: Path, paths: Iterable[str], reason: str) -> None:
         """Keep copies of files that may hold someone's work, before they are removed."""
@@ -5486,13 +5491,13 @@ def _is_upstream(project: Project, url: str) -> bool:
 def _find_remote(tree: Tree, chosen: str | None) -> _Remote:
     """Return what --remote names, else the clone's remote that points at upstream, else upstream's URL."""
     urls = tree.remote_urls
-    matching = first(name for name, url in urls.items() if _is_upstream(tree.project, url))
-    name = chosen or matching or f"{GITHUB}{tree.project.upstream}.git"
+    upstream = first(name for name, url in urls.items() if _is_upstream(tree.project, url))
+    name = chosen or upstream or f"{GITHUB}{tree.project.upstream}.git"
     if name in urls:
         if ":" in urls[name]:
             return _Remote(name, urls[name])
         return _Remote(name, str(tree.root / urls[name]))
-    if os.path.exists(name):
+    if exists(name):
         folder = os.path.abspath(name)
         return _Remote(folder, folder)
     if ":" not in name or name.startswith("-"):
@@ -5938,8 +5943,8 @@ class Python(NamedTuple):
         ranks = {tag: self._rank_of(tag) for tag in {wheel.tag for wheel in wheels}}
         fitting = [wheel for wheel in wheels if ranks[wheel.tag] is not None]
         fitting.sort(key=lambda wheel: (ranks[wheel.tag], wheel.build_tag), reverse=True)
-        best = {wheel.version: wheel for wheel in reversed(fitting)}
-        return [best[version] for version in newest_first(best)]
+        by_version = grouped((wheel.version, wheel) for wheel in fitting)
+        return [by_version[version][0] for version in newest_first(by_version)]
 
     def no_wheel_error(self, what: str, wheels: Sequence[Wheel]) -> Error:
         """Return the error for wheels of which none fits this Python."""
@@ -6312,7 +6317,7 @@ class Venv(NamedTuple):
         return f"& '{quoted}' in PowerShell, or \"{script}.bat\" in cmd.exe"
 
     def activated(self) -> dict[str, str]:
-        """Return our environment variables as they would be with this venv activated.
+        """Return the environment variables that activate this venv.
 
         The venv that is active now is taken off PATH, because a program that only it has may import another tree.
         """
@@ -6320,7 +6325,7 @@ class Venv(NamedTuple):
         if active := variable("VIRTUAL_ENV"):
             folders = [folder for folder in folders if Path(folder) != Venv(Path(active)).scripts]
         path = os.pathsep.join([str(self.scripts), *folders])
-        return {**without_keys(os.environ, ["PYTHONHOME"]), "PATH": path, "VIRTUAL_ENV": str(self.path)}
+        return {"PATH": path, "VIRTUAL_ENV": str(self.path)}
 
     def dists(self) -> list[Dist]:
         return [Dist(self.path, path) for path in sorted(self.site.glob("*")) if path.name.endswith(_DIST_SUFFIXES)]
@@ -8687,9 +8692,8 @@ class Workspace(NamedTuple):
 
     def other_editables(self) -> Dists:
         """Return the venv's editable installs of other projects."""
-        dists = [dist for dist in self.venv.dists() if dist.is_editable]
-        others = [dist for dist in dists if not self.project.includes(dist.name) and not self.is_own_registration(dist)]
-        return {dist.name: dist for dist in others}
+        dists = [dist for dist in self.venv.dists() if dist.is_editable and not self.is_own_registration(dist)]
+        return {dist.name: dist for dist in dists if not self.project.includes(dist.name)}
 
     def is_own_registration(self, dist: Dist) -> bool:
         """Return whether a package is our registration of this tree, at its present path or the one before a move."""
@@ -9383,14 +9387,13 @@ class Series(NamedTuple):
             return None
         final = dotted(numbers_in(declared)[:3])
         branch = workspace.head.branch
-        if branch is None:
-            for tag in matching(_RELEASE_TAG, git.run("tag", "--points-at", "HEAD").split()):
-                return Series(tag.removeprefix("v"), is_release=True)
+        if not branch and (tags := matching(_RELEASE_TAG, git.run("tag", "--points-at", "HEAD").split())):
+            return Series(tags[0].removeprefix("v"), is_release=True)
         series = dotted(series_of(declared))
         if tagged := _last_release_under_head(workspace, series):
             return Series(max(final, tagged, key=numbers_in), is_release=True)
-        names = [f"refs/heads/{branch}", branch and git.ask("config", f"branch.{branch}.merge")]
-        is_named_so = f"refs/heads/release/{series}" in names
+        release = f"refs/heads/release/{series}"
+        is_named_so = branch and release in (f"refs/heads/{branch}", git.ask("config", f"branch.{branch}.merge"))
         if not is_prerelease(declared) or is_named_so or _has_commits_of_release(workspace, series):
             return Series(final, is_release=True)
         return Series(declared, is_release=False)
@@ -9512,7 +9515,7 @@ def _with_device_extras(search: BuildSearch, description: WheelInfo) -> BuildSea
 
 def _lies_inside_package(project: Project, entry: Entry) -> bool:
     package = f"{project.source}{project.package}/"
-    return any(path.startswith(package) for path in entry.placed_paths(project))
+    return any(path.startswith(package) for path in entry.placed_paths(project).values())
 
 
 def _parts_of_build(search: BuildSearch, main: Entry, index: str | None) -> list[Wheel]:
@@ -10133,7 +10136,7 @@ def _warn_of_placeholder_version(tree: Tree) -> None:
 
 
 def _holds_whole_package(project: Project, entry: Entry) -> bool:
-    paths = entry.placed_paths(project)
+    paths = entry.placed_paths(project).values()
     has_package = f"{project.source}{project.package}/__init__.py" in paths
     return has_package and project.lacking_file(paths) is None
 
@@ -10606,7 +10609,7 @@ class _Uv(NamedTuple):
     def _translated_settings(self) -> dict[str, str | None]:
         settings = self.settings
         # pip ignores a folder that is not there, and uv stops.
-        links = [link for link in settings.words("find-links") if "://" in link or os.path.exists(link)]
+        links = [link for link in settings.words("find-links") if "://" in link or exists(link)]
         timeout = settings.get("timeout") or settings.get("default-timeout", "")
         return {
             "UV_INDEX_URL": settings.get("index-url"),
@@ -10703,10 +10706,7 @@ def _with_bundled_pip(requirement: str, wheel: str | None) -> str:
 
     That wheel needs no network. Other requirements are returned as they are.
     """
-    if requirement.partition("==")[0] != "pip" or not wheel:
-        return requirement
-    version = Path(wheel).name.split("-")[1]
-    if requirement in ("pip", f"pip=={version}"):
+    if wheel and requirement in ("pip", "pip==" + Path(wheel).name.split("-")[1]):
         return wheel
     return requirement
 
@@ -11217,7 +11217,7 @@ def _wheel_files(project: Project, entries: Sequence[Entry]) -> _Items:
     """Return the members of the wheels, by the path at which each would land in the tree."""
     items: _Items = {}
     for entry in entries:
-        for path, name in entry.placed_paths(project).items():
+        for name, path in entry.placed_paths(project).items():
             item = WheelFile(entry, name, entry.members[name].fingerprint)
             if items.setdefault(path, item).fingerprint != item.fingerprint:
                 raise Error(f"two wheels of {entry.wheel.version} disagree on {name}", ANOTHER_BUILD_ADVICE)
@@ -11441,19 +11441,19 @@ def _plan_files(
     return files
 
 
-def damaged_originals(tree: Tree, entries: Sequence[Entry], intact: Collection[str]) -> list[WheelFile]:
-    """Return the cache's files that are damaged, out of those that the tree has intact copies of."""
+def damaged_originals(tree: Tree, entries: Sequence[Entry], intact: Collection[str]) -> list[str]:
+    """Return the members that are damaged in the cache, out of those that the tree has intact copies of."""
     damaged = []
     for entry in entries:
         if entry.finish:  # it is checked as it is unpacked
             continue
-        for path, name in entry.placed_paths(tree.project).items():
+        for name, path in entry.placed_paths(tree.project).items():
             # A stub may have been regenerated in the tree that links it.
             if path not in intact or is_stub(path) or not entry.is_unpacked(name):
                 continue
             is_linked = os.lstat(join(tree.root, path)).st_ino == os.lstat(join(entry.files, name)).st_ino
             if not is_linked and not entry.is_intact(name, compare_content=True):
-                damaged.append(WheelFile(entry, name, entry.members[name].fingerprint))
+                damaged.append(name)
     return damaged
 
 
@@ -11828,7 +11828,7 @@ class Plan(NamedTuple):
     move: Move | None = None
     setup: SetupOptions = SetupOptions()
     library_links: Collection[str] = ()  # the symlinks to the GPU libraries that the venv has now
-    damaged_in_cache: Sequence[WheelFile] = ()  # although the tree's own copies are intact
+    damaged_in_cache: Sequence[str] = ()  # members, although the tree's own copies are intact
     delete: Sequence[Path] = ()  # whole folders
     stays_verified: bool = False  # an earlier import check still holds
 
@@ -11910,13 +11910,13 @@ class Plan(NamedTuple):
         if self.venv and self.venv.has_changes:
             yield from _describe_venv_plan(self.venv, project)
         if self.damaged_in_cache:
-            yield "repair", f"in the cache, {files([item.name for item in self.damaged_in_cache])}"
-        if self.move:
-            yield "git", str(self.move)
-        if self.move and self.move.branches:
-            yield "git", f"move {listed(self.move.branches)} too"
-        if self.move and self.move.work:
-            yield "git", "take the uncommitted work along"
+            yield "repair", f"in the cache, {files(self.damaged_in_cache)}"
+        if move := self.move:
+            yield "git", str(move)
+            if move.branches:
+                yield "git", f"move {listed(move.branches)} too"
+            if move.work:
+                yield "git", "take the uncommitted work along"
         if removed := set(self.files.remove).difference(self.files.place):
             yield "remove", files(removed)
         if self.files.place:
@@ -13031,9 +13031,8 @@ class NativeBuild:
         """All the build's compiled files, by name. Those that can be replaced come first."""
         placed = without_keys(self.workspace.receipt.files, [self._module, *self.old.files])
         paths = [self.tree.root / path for path in placed if path.endswith(".so") and not placed[path].is_symlink]
-        paths = [path for path in paths if first_bytes(path).startswith(b"\x7fELF")]
         paths.sort(key=lambda path: path.name not in self.recipe.libraries)
-        return {path.name: _Library(path, self.folder) for path in paths}
+        return {path.name: _Library(path, self.folder) for path in paths if first_bytes(path).startswith(b"\x7fELF")}
 
     @cached_property
     def _source_lists(self) -> list[re.Match[str]]:
@@ -13125,7 +13124,7 @@ class NativeBuild:
         if units:
             left_out = set(snapshots.sources_among(edits)).difference(compiled)
             unused = [path for path in edits if path in left_out and name_of(path) not in snapshots.includes]
-        overlay = overlay._replace(unused=tuple(unused))
+        overlay = overlay._replace(unused=tuple(unused), node=compiler.config.node)
         if not units:
             return self._put_in_place(overlay, {})
         ninja = _Ninja(compiler, snapshots, units, self.options.debug)
@@ -13134,7 +13133,7 @@ class NativeBuild:
             ninja.run(self.jobs)
         ninja.require_decided_macros(with_headers=True)
         if any(unit.capability for unit in units):
-            overlay = overlay._replace(capabilities=compiler.capabilities, node=compiler.config.node)
+            overlay = overlay._replace(capabilities=compiler.capabilities)
         with log.step("Linking", plural(len(units), "object")):
             files = self._link(ninja)
         return self._put_in_place(overlay, files)
@@ -13228,7 +13227,7 @@ def _diverting_variables(workspace: Workspace) -> Iterator[str]:
     for name in filter(variable, _LIBRARY_VARIABLES):
         libraries = {name_of(path): path for path in workspace.receipt.files if ".so" in path or ".dylib" in path}
         for folder in filter(isdir, os.environ[name].split(os.pathsep)):
-            namesakes = [library for library in libraries if os.path.exists(f"{folder}/{library}")]
+            namesakes = [library for library in libraries if exists(f"{folder}/{library}")]
             own_paths = {realpath(workspace.tree.root / libraries[library]) for library in namesakes}
             if others := [library for library in namesakes if realpath(f"{folder}/{library}") not in own_paths]:
                 yield f"{name} may load another {listed(others, 3)} than the build's: take {folder} out of it."
@@ -13259,7 +13258,9 @@ def _committed_generated_files(tree: Tree, build: Build) -> Iterator[str]:
     paths = set(filter(None, ignored.text.split("\0")))
     if not paths:
         return
-    members = {path for entry in CACHE.readable_entries(build.wheels) for path in entry.placed_paths(tree.project)}
+    members = {
+        path for entry in CACHE.readable_entries(build.wheels) for path in entry.placed_paths(tree.project).values()
+    }
     if generated := sorted(paths & members):
         yield (
             f"git tracks {listed(generated, 3)}, so the build's own is not placed: "
@@ -13336,10 +13337,10 @@ def file_problems(workspace: Workspace, compare_content: bool) -> Iterator[str]:
         version = version_file_value(read_text(tree.root / version_py), "__version__")
         if mismatch := workspace.version_fault(workspace.receipt.build, version):
             yield f"{mismatch}: run `git rm {version_py}`, and {tree.project.sync_advice()}."
-    if compare_content and workspace.receipt.build:
-        damaged = damaged_originals(tree, CACHE.readable_entries(workspace.receipt.build.wheels), found.intact)
-        if names := [item.name for item in damaged]:
-            yield f"{plural(len(names), 'file')} damaged in the cache ({listed(names, 3)}): {repair_advice(workspace)}."
+    if not compare_content or not workspace.receipt.build:
+        return
+    if names := damaged_originals(tree, CACHE.readable_entries(workspace.receipt.build.wheels), found.intact):
+        yield f"{plural(len(names), 'file')} damaged in the cache ({listed(names, 3)}): {repair_advice(workspace)}."
 
 
 def outdated_copy_problems(workspace: Workspace, changes: NativeChanges) -> Iterator[str]:
@@ -13894,13 +13895,13 @@ def _constraints_on_companions(target: Target, fetcher: Fetcher) -> str:
 
     A release breaks beside a nightly.
     """
-    lines = []
+    text = ""
     for name, wheel in target.cached.possible_companions.items():
         if wheel:
-            lines.append(f"{name} @ {fetcher.intact_archive(wheel).as_uri()}\n")
+            text += f"{name} @ {fetcher.intact_archive(wheel).as_uri()}\n"
         else:
-            lines.append(f"{name}==0+no.nightly.for.this.build\n")
-    return "".join(lines)
+            text += f"{name}==0+no.nightly.for.this.build\n"
+    return text
 
 
 def _with_installed_companions(cached: CachedBuild, venv: Venv, fetcher: Fetcher) -> CachedBuild:
@@ -14076,7 +14077,8 @@ def _unpack_and_check_ahead(tree: Tree, plan: Plan, target: Target, fetcher: Fet
     """Do what can fail before anything changes."""
     coming = [item for item in plan.files.place.values() if isinstance(item, WheelFile)]
     for entry in target.cached.all_entries:
-        names = [item.name for item in (*coming, *plan.damaged_in_cache) if item.entry is entry]
+        names = [item.name for item in coming if item.entry is entry]
+        names += entry.members.keys() & plan.damaged_in_cache
         fetcher.unpack(entry, names, plan.setup.repair or plan.setup.verify)
     makes_first_venv = plan.venv and not plan.venv.venv.exists
     if not makes_first_venv:  # which can be done while the wheels arrive
@@ -14221,7 +14223,8 @@ def apply_cleaning(workspace: Workspace, plan: Plan) -> None:
                 journal.replace_files(path.parent, going=[path.name], coming={})
     for path in plan.delete:
         remove(path)
-    CACHE.write_claim(tree.root, tree.git_dir, builds=[])
+    with suppress(OSError):
+        CACHE.write_claim(tree.root, tree.git_dir, builds=[])
     remove_if_empty(tree.root / OUR_FOLDER)
 
 
@@ -15677,7 +15680,7 @@ def _run_in_venv(options: Options, no_build: bool = False) -> int:
     if not variable(CALLED_FROM_OUR_GIT):  # the run that has called the user's hook is changing the tree
         with point_of_no_return:
             _prepare_to_run(options, workspace, no_build)
-    env = workspace.venv.activated()
+    env = without_keys(os.environ, ["PYTHONHOME"]) | workspace.venv.activated()
     name, *arguments = options.child_command
     with ExitStack() as stack:
         stack.callback(os.chdir, os.getcwd())
@@ -16107,7 +16110,7 @@ class _BuildTester:
 
     def _run_command(self) -> _Verdict:
         env = self.venv.activated()
-        env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(self.hook_folder), env.get("PYTHONPATH")]))
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(self.hook_folder), variable("PYTHONPATH")]))
         program, *arguments = self.options.child_command
         command = [shutil.which(program, path=env["PATH"]) or program, *arguments]
         output = run_child(command, env=env, timeout=self.timeout or FOREVER, own_group=True, log_arguments=False)
@@ -16795,7 +16798,7 @@ class _Parser(argparse.ArgumentParser):
         _, parsers = _make_parsers(list(COMMANDS))
         if owners := [name for name, parser in parsers.items() if flag in parser.flags]:
             return f"{flag} is for {listed(owners, 20)}. "
-        return did_you_mean(flag, (other for other in self.flags if abs(len(other) - len(flag)) <= 1), cutoff=0.8)
+        return did_you_mean(flag, (other for other in self.flags if abs(len(other) - len(flag)) <= 1), cutoff=0.81)
 
     def error(self, message: str) -> NoReturn:
         hint = ""
@@ -16879,7 +16882,7 @@ def _remedy_for(error: OSError) -> str:
         return f"Free some disk space (`{PROGRAM} cache prune`), and run again."
     if isinstance(error, PermissionError) and isinstance(error.filename, str) and user_id():
         path = Path(error.filename)
-        nearest = first(filter(os.path.exists, (path, *path.parents)))
+        nearest = first(filter(exists, (path, *path.parents)))
         if nearest and nearest.stat().st_uid != user_id():
             return (
                 f"{nearest} is another user's, as after `sudo`. Run `sudo chown -R $USER` on your checkout and cache."

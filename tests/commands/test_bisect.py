@@ -143,3 +143,10 @@ def test_a_regression_that_breaks_the_import(clone, upstream, ends):
     done = clone.run("bisect", "--json", *ends, "--", "python", "-c", "import torch")
     assert "Bisecting the import itself" in done.stderr
     assert (json.loads(done.stdout)["first_bad"], json.loads(done.stdout)["commit"]) == (version(20), culprit)
+
+
+def test_the_command_does_not_get_the_variables_of_a_git_hook(world, tree, upstream):
+    plant(upstream, native=True, days=(11, 12))
+    check = "import os; assert 'GIT_DIR' not in os.environ"
+    said = tree.run("bisect", "--good", day(11), "--bad", day(12), *command(world, check), env={"GIT_DIR": ".git"})
+    assert f"first bad {version(12)}" in said.stdout

@@ -115,6 +115,7 @@ def test_suffixes(remotes, flags, suffix):
 
 
 def test_tags_and_shas(remotes):
+    remotes.rocm.git("branch", "no\N{NO-BREAK SPACE}break")
     remotes.rocm.git("tag", "--annotate", "-m", "Annotated", "v2.12.0")
     for ref in ("v2.12.0", remotes.rocm.head):
         assert remotes.manifest(ref=ref)["pytorch"] == entry(

@@ -43,6 +43,11 @@ def test_the_best_wheel_of_each_version():
     names = ["9-py3-none-any", "9-cp312-cp312-linux", "10-1-py3-none-any", "10-2-py3-none-any", "11-cp39-cp39-linux"]
     wheels = [nightly.Wheel.at(f"https://index.test/torch-{name}.whl") for name in names]
     assert python.best_wheels(wheels) == [wheels[3], wheels[1]]
+    ties = [
+        nightly.Wheel.at(f"https://index.test/torch-{name}.whl")
+        for name in ("9-py3-none-any", "9+cpu-cp312-cp312-linux")
+    ]
+    assert python.best_wheels(ties) == ties[::-1]
 
 
 @given(st.integers(2, 40), st.data())
