@@ -1710,12 +1710,10 @@ class Project(NamedTuple):
         folders = [folder for folder in self.copied_folders if source.startswith(folder.source)]
         return [folder.placed + source.removeprefix(folder.source) for folder in folders]
 
-    def destination_of(self, member: str) -> str | None:
-        """Return where a wheel's member lands in the tree, or None if it is not placed."""
-        match = re.fullmatch(self.members, member)
-        if not match:
-            return None
-        return self.source + match["path"]
+    def destinations_of(self, members: Iterable[str]) -> dict[str, str]:
+        """Return where each of a wheel's members lands in the tree, for those that are placed."""
+        found = map(re.compile(self.members).fullmatch, members)
+        return {match.string: self.source + match["path"] for match in found if match}
 
     def lacking_file(self, paths: Collection[str]) -> str | None:
         """Describe the first required file that is not among those paths of the tree."""
@@ -3508,14 +3506,16 @@ def _html_links(page: _Page) -> list[str | None]:
     from html.parser import HTMLParser
 
     links = []
-    kinds = set()  # of the page's tags and inputs
+    tags = set()
+    input_types = set()
 
     class Collector(HTMLParser):
         base = page.url
 
         def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
             values = dict(attrs)
-            kinds.update([tag, values.get("type")])
+            tags.add(tag)
+            input_types.add(values.get("type"))
             href = values.get("href")
             if href and tag == "base":
                 self.base = _joined_url(self.base, href) or self.base
@@ -3535,9 +3535,9 @@ def _html_links(page: _Page) -> list[str | None]:
             raise _not_an_index_error(page, "it is not valid HTML") from None
         if len(parser.rawdata) > _LONGEST_TAG:
             raise _not_an_index_error(page, f"it has a tag of over {human_size(_LONGEST_TAG)}")
-    submits_itself = "form" in kinds and "a" not in kinds  # as for single sign-on
+    submits_itself = "form" in tags and "a" not in tags  # as for single sign-on
     is_named_so = re.search(_SIGN_IN_TITLE, html) or re.search(_SIGN_IN_PATH, urlsplit(page.url).path)
-    if ".whl" not in html and ("password" in kinds or submits_itself or is_named_so):
+    if ".whl" not in html and ("password" in input_types or submits_itself or is_named_so):
         raise HttpError(
             f"{page.url} is a sign-in page, not an index",
             "Put a login or a token in the URL or in your netrc. On a guest network, sign in with a browser first.",
@@ -4297,10 +4297,6 @@ class Entry(WheelInfo):
 
     def size_of(self, names: Iterable[str]) -> int:
         return sum(self.members[name].size for name in names)
-
-    def placed_paths(self, project: Project) -> dict[str, str]:
-        """Return the path at which each member lands in a project's tree, for those that do."""
-        return {name: path for name in self.members if (path := project.destination_of(name))}
 
     def is_unpacked(self, name: str) -> bool:
         return lexists(join(self.files, name))
@@ -9515,7 +9511,7 @@ def _with_device_extras(search: BuildSearch, description: WheelInfo) -> BuildSea
 
 def _lies_inside_package(project: Project, entry: Entry) -> bool:
     package = f"{project.source}{project.package}/"
-    return any(path.startswith(package) for path in entry.placed_paths(project).values())
+    return any(path.startswith(package) for path in project.destinations_of(entry.members).values())
 
 
 def _parts_of_build(search: BuildSearch, main: Entry, index: str | None) -> list[Wheel]:
@@ -10136,7 +10132,7 @@ def _warn_of_placeholder_version(tree: Tree) -> None:
 
 
 def _holds_whole_package(project: Project, entry: Entry) -> bool:
-    paths = entry.placed_paths(project).values()
+    paths = project.destinations_of(entry.members).values()
     has_package = f"{project.source}{project.package}/__init__.py" in paths
     return has_package and project.lacking_file(paths) is None
 
@@ -11217,7 +11213,7 @@ def _wheel_files(project: Project, entries: Sequence[Entry]) -> _Items:
     """Return the members of the wheels, by the path at which each would land in the tree."""
     items: _Items = {}
     for entry in entries:
-        for name, path in entry.placed_paths(project).items():
+        for name, path in project.destinations_of(entry.members).items():
             item = WheelFile(entry, name, entry.members[name].fingerprint)
             if items.setdefault(path, item).fingerprint != item.fingerprint:
                 raise Error(f"two wheels of {entry.wheel.version} disagree on {name}", ANOTHER_BUILD_ADVICE)
@@ -11447,7 +11443,7 @@ def damaged_originals(tree: Tree, entries: Sequence[Entry], intact: Collection[s
     for entry in entries:
         if entry.finish:  # it is checked as it is unpacked
             continue
-        for name, path in entry.placed_paths(tree.project).items():
+        for name, path in tree.project.destinations_of(entry.members).items():
             # A stub may have been regenerated in the tree that links it.
             if path not in intact or is_stub(path) or not entry.is_unpacked(name):
                 continue
@@ -13259,7 +13255,9 @@ def _committed_generated_files(tree: Tree, build: Build) -> Iterator[str]:
     if not paths:
         return
     members = {
-        path for entry in CACHE.readable_entries(build.wheels) for path in entry.placed_paths(tree.project).values()
+        path
+        for entry in CACHE.readable_entries(build.wheels)
+        for path in tree.project.destinations_of(entry.members).values()
     }
     if generated := sorted(paths & members):
         yield (
@@ -13528,7 +13526,7 @@ def _position_of_head(tree: Tree, build: Build) -> _Position:
 
 # ---- The whole status ----------------------------------------------------------------
 
-_NATIVE_CHANGES_SHOWN = 20
+_PATHS_SHOWN = 20
 
 
 class Status(NamedTuple):
@@ -13616,23 +13614,21 @@ class Status(NamedTuple):
         build = self.workspace.receipt.build
         if not build:
             return
-        advice = f"run `{PROGRAM} build`"
+        live = plural(len(sources.live), "native source")
+        others = plural(len(sources.upstream), "native source")
         lists = [
-            ("live", sources.live, "an import runs your version of {}"),
-            ("stale", sources.stale, f"your changes to {{}} are not compiled yet; {advice}"),
-            ("stale", sources.reverted, f"an import still runs edits that you have taken back; {advice}"),
-            ("unused", sources.unused, "no library of this build depends on"),
-            ("native", describe_refusals(sources.unbuildable), "only a full build would run your changes to"),
-            ("upstream", sources.upstream, f"others have changed {{}}; {build.restack_advice()}"),
+            ("live", f"an import runs your version of {live}:", sources.live),
+            ("stale", f"these changes of yours are not compiled yet; run `{PROGRAM} build`:", sources.stale),
+            ("stale", f"an import still runs edits that you have taken back; run `{PROGRAM} build`:", sources.reverted),
+            ("unused", "no library of this build depends on:", sources.unused),
+            ("native", "only a full build would run your changes to:", describe_refusals(sources.unbuildable)),
+            ("upstream", f"others have changed {others}; {build.restack_advice()}:", sources.upstream),
         ]
-        for label, paths, title in lists:
+        for label, title, paths in lists:
             if paths:
-                yield label, title.format(plural(len(paths), "native source")) + ":"
-            if len(paths) > _NATIVE_CHANGES_SHOWN and not log.is_verbose:
-                paths = [
-                    *paths[:_NATIVE_CHANGES_SHOWN],
-                    f"and {len(paths) - _NATIVE_CHANGES_SHOWN:,} more (-v lists them)",
-                ]
+                yield label, title
+            if len(paths) > _PATHS_SHOWN and not log.is_verbose:
+                paths = [*paths[:_PATHS_SHOWN], f"and {len(paths) - _PATHS_SHOWN:,} more (-v lists them)"]
             for path in paths:
                 yield "", f"  {path}"
 
@@ -14314,7 +14310,7 @@ class Options(NamedTuple):
 
     @property
     def may_wait(self) -> bool:
-        """Return whether this run may wait for another. A hook must not: the other run's git may have called it."""
+        """Whether this run may wait for another. A hook must not: the other run's git may have called it."""
         return self.event is None and not variable(CALLED_FROM_OUR_GIT)
 
     @property
