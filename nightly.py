@@ -69,7 +69,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from datetime import date, datetime, timedelta, timezone
-from functools import cache, cached_property, partial
+from functools import cache, cached_property, lru_cache, partial
 from os.path import dirname, exists, expanduser, isdir, isfile, lexists, normpath, realpath, relpath
 from pathlib import Path
 from types import ModuleType, UnionType
@@ -2490,6 +2490,7 @@ class Format(Generic[T]):
         self.name = name
         self.version = version
         self.record = record
+        self._parse = lru_cache(1)(self._parse_anew)  # a receipt is read again under the lock
 
     def dump(self, value: T) -> str:
         return json.dumps({"format": self.version, **encode(value)})
@@ -2497,14 +2498,17 @@ class Format(Generic[T]):
     def write(self, path: Path, value: T) -> None:
         write_atomically(path, self.dump(value))
 
+    def _parse_anew(self, path: Path, text: str) -> T:
+        content = json.loads(text)
+        if checked(content["format"], int) > self.version:
+            raise NewerFormat(path)
+        value: T = decode(content, self.record)
+        return value
+
     def read(self, path: Path) -> T | None:
         """Return the file's value, or None if there is no such file."""
         try:
-            content = json.loads(read_existing_text(path))
-            if checked(content["format"], int) > self.version:
-                raise NewerFormat(path)
-            value: T = decode(content, self.record)
-            return value
+            return self._parse(path, read_existing_text(path))
         except NO_SUCH_FILE:
             return None
         except (LookupError, TypeError, ValueError):
@@ -5616,10 +5620,8 @@ class Upstream:
 
     def _has_whole_commit(self, commit: str) -> bool:
         """Return whether the clone has a commit with all its objects. A killed fetch can leave out its files."""
-        if not self.git.has_commit(commit):
-            return False
         flags = ("--quiet", "--objects", "--missing=allow-promisor")
-        return self.git.attempt("rev-list", *flags, commit, "--not", "HEAD", "--").ok
+        return self.git.has_commit(commit) and self.git.attempt("rev-list", *flags, commit, "--not", "HEAD", "--").ok
 
     def fetch(self, commit: str) -> None:
         """Bring a commit into the clone, if it is missing."""
@@ -11830,9 +11832,7 @@ class Plan(NamedTuple):
 
     @property
     def has_changes(self) -> bool:
-        if self.venv and self.venv.has_changes:
-            return True
-        return self.files.has_changes or self.move is not None or bool(self.delete)
+        return bool(self.files.has_changes or self.move or self.delete or (self.venv and self.venv.has_changes))
 
     @property
     def renews_links(self) -> bool:
