@@ -1822,7 +1822,8 @@ for where, definitions, is_set in macros:
         else:
             absent.append(definition.partition("=")[0])
 capability = torch.backends.cpu.get_cpu_capability().replace("NO AVX", "DEFAULT")
-print(json.dumps({"flags": flags, "absent_macros": "|".join(absent), "capability": capability}))
+print(json.dumps({"flags": flags, "absent_macros": "|".join(absent), "capability": capability}), flush=True)
+os._exit(0)  # unloading torch takes a sixth of the time
 """
 # The submodules' own builds would make these headers.
 _TORCH_CONFIGURE = r"""
@@ -12064,26 +12065,27 @@ class _Library:
 
     def __init__(self, path: Path, folder: Path) -> None:
         self.path = path
-        self._table = folder / f"{path.name}.symbols"
+        self._folder = folder
 
-    def _lines(self) -> Iterator[str]:
-        if not self._table.exists() or starts_with_zeros(self._table):
-            script = 'objdump -p -t "$0" > "$1.tmp" && mv "$1.tmp" "$1"'
-            _tool_output("sh", "-c", script, self.path, self._table)
-        with self._table.open(encoding="utf-8", errors="replace") as table:
-            yield from table
+    @cached_property
+    def _table(self) -> Path:
+        table = self._folder / f"{self.path.name}.symbols"
+        if not table.exists() or starts_with_zeros(table):
+            _tool_output("sh", "-c", 'objdump -p -t "$0" > "$1.tmp" && mv "$1.tmp" "$1"', self.path, table)
+        return table
+
+    def _grep(self, *arguments: str) -> str:
+        """Return some lines of the table. grep finds them ten times as fast as a loop."""
+        return run_child(["grep", "-F", *arguments, self._table], env={"LC_ALL": "C"}, log_output=False).text
 
     @staticmethod
-    def _name_in(line: str) -> str:
-        return line[line.rfind(" ") + 1 : -1]
-
-    def _source_in(self, line: str) -> str:
-        return re.sub(_NAME_FROM_NVCC, r"\g<stem>.cu", self._name_in(line))
+    def _source_in(line: str) -> str:
+        return re.sub(_NAME_FROM_NVCC, r"\g<stem>.cu", line.rstrip("\n").rpartition(" ")[2])
 
     @cached_property
     def sources(self) -> set[str]:
         """The base names of the files that were compiled into it."""
-        return {self._source_in(line) for line in self._lines() if _FILE_ENTRY in line}
+        return set(map(self._source_in, self._grep(_FILE_ENTRY).splitlines()))
 
     @cached_property
     def is_replaceable(self) -> bool:
@@ -12091,28 +12093,27 @@ class _Library:
 
         GNU ld lists the hidden ones after a file entry without a name. gold marks them.
         """
-        if any(line.startswith("  SYMBOLIC ") for line in itertools.islice(self._lines(), 200)):
-            return False
-        return "" in self.sources or any(" .hidden " in line for line in self._lines())
+        shows_hidden_symbols = "" in self.sources or bool(self._grep("-m1", " .hidden "))
+        return shows_hidden_symbols and not self._grep("-m1", "  SYMBOLIC ")
 
     def find(self, names: Collection[str], sources: Collection[str]) -> _FoundSymbols:
         """Return the shared symbols of those names, and all local symbols of those sources."""
         found = _FoundSymbols({}, [("crt", [])], set())
-        for line in self._lines():
-            if _FILE_ENTRY in line:
-                found.by_file.append((self._source_in(line), []))
-                continue
-            if line[23:24] == "F" and line[15] != "0":
-                found.starts.add(int(line[:16], 16))
-            name = self._name_in(line)
-            source, own_symbols = found.by_file[-1]
-            if name not in names and source not in sources:
-                continue
-            for symbol in _Symbol.all_in(line):
-                if source and symbol.is_local and not symbol.is_hidden:
-                    own_symbols.append(symbol)
-                elif symbol.is_defined:
-                    found.shared[name] = symbol
+        source, own_symbols = found.by_file[0]
+        with self._table.open(encoding="utf-8", errors="replace") as table:
+            for line in table:
+                if line[23:24] == "F" and line[15] != "0":
+                    found.starts.add(int(line[:16], 16))
+                if _FILE_ENTRY in line:
+                    source = self._source_in(line)
+                    own_symbols = []
+                    found.by_file.append((source, own_symbols))
+                elif source in sources or line[line.rfind(" ") + 1 : -1] in names:
+                    for symbol in _Symbol.all_in(line):
+                        if source and symbol.is_local and not symbol.is_hidden:
+                            own_symbols.append(symbol)
+                        elif symbol.is_defined:
+                            found.shared[symbol.name] = symbol
         return found
 
 
@@ -12449,9 +12450,11 @@ class _Snapshots:
         return found
 
     def sources_among(self, paths: Iterable[str]) -> list[str]:
-        """Return those that are compiled, which a template is not."""
-        sources = [path for path in paths if path.endswith(COMPILED_SUFFIXES) and path in self.new_files]
-        return [path for path in sources if not self.recipe.is_generators_input(path)]
+        """Return the paths that are compiled, which a template is not."""
+        sources = self.new_files.keys() & paths
+        return [
+            path for path in sources if path.endswith(COMPILED_SUFFIXES) and not self.recipe.is_generators_input(path)
+        ]
 
     def write(self, give_up_at: int) -> set[str]:
         """Write both snapshots, and return the files whose input has changed.

@@ -312,32 +312,32 @@ def build_suite(bench, rounds):
     upstream = RealUpstream(bench.world, wheel)
     upstream.publish(20, {OPERATOR: OPERATOR_SOURCE})
     bench.reset()
-    tree = bench.clone(upstream, "one", upstream.first)
+    tree, unedited = (bench.clone(upstream, name, upstream.first) for name in ("one", "two"))
     tree.run("checkout")
+    unedited.run("checkout")
     tree.run("build", "--compile-commands")
     (entry,) = json.loads((tree / "compile_commands.json").read_text())
-    alone = ([*entry["arguments"], "-o", "alone.o"], [tree / "venv/bin/python", "-c", "import torch"])
+    alone = ([*entry["arguments"], "-o", "alone.o"], [unedited / "venv/bin/python", "-c", "import torch"])
 
     def edit():
         (tree / OPERATOR).write_text(OPERATOR_SOURCE.replace("0.0", str(time.time())))
 
     for _ in range(rounds):
-        tree.git("restore", OPERATOR)
-        tree.run("build")
-        shutil.rmtree(tree / ".git/nightly/build")
-        for _ in range(QUICK_REPEATS):
-            bench.measure("import", alone[1])
-            bench.measure("import, without the hook", [alone[1][0], "-c", WITHOUT_HOOK])
-        edit()
-        bench.nightly("first build, lone file", tree, "build")
         for form, launcher in launchers.items():
+            tree.git("restore", OPERATOR)
+            tree.run("build")
+            shutil.rmtree(tree / ".git/nightly/build")
+            edit()
+            bench.nightly(f"first build, {form}", tree, "build", launcher=launcher)
             edit()
             bench.measure("the compiler and an import", *alone)
             bench.nightly(f"build, {form}", tree, "build", launcher=launcher)
             bench.nightly(f"idle build, {form}", tree, "build", launcher=launcher)
             bench.nightly(f"idle sync, {form}", tree, "sync", "--no-dev-tools", launcher=launcher)
         for _ in range(QUICK_REPEATS):
-            bench.measure("import, with an edit", alone[1])
+            bench.measure("import", alone[1])
+            bench.measure("import, without the hook", [alone[1][0], "-c", WITHOUT_HOOK])
+            bench.measure("import, with an edit", [tree / "venv/bin/python", "-c", "import torch"])
     imports = [("import", "import, without the hook"), ("import, with an edit", "import")]
     builds = [(case, "the compiler and an import") for case in bench.times if case.startswith(("build", "first"))]
     bench.report(*imports, *builds, *((f"idle build, {form}", f"idle sync, {form}") for form in launchers))
