@@ -6846,8 +6846,7 @@ def constraints_text(pins: Mapping[str, str], settings: PipSettings) -> str:
     Our setting hides the user's own constraints, so those are carried along.
     """
     lines = ["# Written by nightly.py; `nightly.py clean` takes it away."]
-    for name, version in sorted(pins.items()):
-        lines.append(f"{name}=={version}")
+    lines += [f"{name}=={pins[name]}" for name in sorted(pins)]
     projects = list(filter(None, map(project_named, pins)))
     for location in settings.words("constraint"):
         lines += _carried_constraints(as_url(location), projects)
@@ -9172,9 +9171,8 @@ class Candidates(NamedTuple):
         days = sorted({wheel.date for wheel in self.wheels if wheel.date})
         if not days:
             raise Error(cause, "Its versions carry no dates: choose one with --wheel-version.")
-        earlier = [other for other in days if other < day]
-        later = [other for other in days if other > day]
-        nearest = earlier[-1:] + later[:1]
+        position = bisect_left(days, day)
+        nearest = days[max(position - 1, 0) : position + 1]
         raise Error(cause, f"The nearest: {listed(nearest)}. `{PROGRAM} list`, for this variant, shows all.")
 
     def of_version(self, version: str) -> Wheel:
@@ -10104,9 +10102,9 @@ def _preferred_flavour(selection: Selection, last: Build | None, flavours: Colle
         return f"cu{selection.variant.numbers[0]}"
     if selection.variant and flavours:
         return max(flavours)
-    if last is None:
-        return None
-    return last.preferred_variant
+    if last:
+        return last.preferred_variant
+    return None
 
 
 def _choose_flavour(search: BuildSearch, main: Wheel, flavours: Collection[str], preferred: str | None) -> str | None:
@@ -12432,7 +12430,9 @@ class _Snapshots:
 
     def _dependents(self) -> set[str]:
         """Return the changed files and all that may include one, directly or not. Too many would only be slow."""
-        folders = [self.new, self.tree.root / self.recipe.wheel_headers]
+        folders = [self.new]
+        if self.changed.difference(self.sources_among(self.changed)):  # no header of the wheel's own includes a source
+            folders.append(self.tree.root / self.recipe.wheel_headers)
         output = run_child(["grep", "-rZIE", r"#\s*include", *folders], env={"LC_ALL": "C"}, log_output=False)
         lines = re.finditer(_INCLUDE_LINE, output.text.replace(f"{self.new}/", ""))
         self.includes = grouped((name_of(line["name"]), line) for line in lines)
