@@ -14430,10 +14430,9 @@ def version_argument(text: str) -> str:
     return str(version)
 
 
-def positive_argument(kind: Callable[[str], float], what: str, text: str) -> float:
-    with suppress(ValueError):
-        if (number := kind(text.strip().removeprefix("#"))) > 0:
-            return number
+def positive_argument(kind: type[float], pattern: str, what: str, text: str) -> float:
+    if re.fullmatch(pattern, text) and (number := kind(text.replace("#", ""))):
+        return number
     raise argparse.ArgumentTypeError(f"{text!r} is not {what}")
 
 
@@ -14859,7 +14858,7 @@ def _warn_of_dependent_checkouts(workspace: Workspace, build: Build) -> None:
         if project is None or project.built_against != name or was_built_for(dist, name, build.version):
             continue
         command = "sync"  # as `pull` never goes back
-        if (date_of(dist.version) or date.min) < (date_of(build.version) or date.min):
+        if build_order(dist.version)[0] < build_order(build.version)[0]:  # by date alone
             command = "pull"
         advice = f"run `{PROGRAM} {command}` in {dist.editable_source}"
         log.warn(f"{dist.name} in this venv goes with another {name}: {advice}")
@@ -15021,7 +15020,7 @@ def _add_checkout_flags(flags: Flags) -> None:
     flags.add("-b", "--branch", help="create this branch there (default: detach)")
     flags.add(
         "--pr",
-        type=partial(positive_argument, int, "the number of a pull request"),
+        type=partial(positive_argument, int, r"\s*#?[0-9]{1,9}\s*", "the number of a pull request"),
         metavar="N",
         help="put that pull request's commits on top (default branch: pr-N)",
     )
@@ -15415,7 +15414,7 @@ def _list_builds(options: Options) -> None:
 
 
 def _add_build_flags(flags: Flags) -> None:
-    count = partial(positive_argument, int, "a positive number")
+    count = partial(positive_argument, int, "[1-9][0-9]{0,8}", "a positive number")
     flags.add_switch("--debug", help="compile with -O0 -g, for a debugger")
     flags.add("-j", "--jobs", type=count, metavar="N", help="run that many compilers at once (MAX_JOBS)")
     flags.add(
@@ -16148,7 +16147,7 @@ class _BuildTester:
 
 
 def _add_bisect_flags(flags: Flags) -> None:
-    seconds = partial(positive_argument, float, "a positive number of seconds")
+    seconds = partial(positive_argument, float, r"[0-9]*\.?[0-9]+", "a positive number of seconds")
     flags.add("--good", type=date_argument, metavar="DATE", help="a day that works (default: search for one)")
     flags.add("--bad", type=date_argument, metavar="DATE", help="a day that fails (default: the newest)")
     flags.add("--timeout", type=seconds, metavar="SECONDS", help="a longer run counts as bad")
