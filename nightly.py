@@ -2747,7 +2747,7 @@ class PastChange(NamedTuple):
     replaced_packages: Annotated[str | None, "stash"]  # the folder in the venv that holds their files
     added_packages: Annotated[tuple[str, ...], "added"]
     by_hook: bool = False
-    branches: BranchMoves = {}  # the lower ones of a stack
+    branches: BranchMoves = {}  # the lower ones of a stack  # noqa: RUF012
 
     def without_packages(self) -> PastChange:
         return self._replace(replaced_packages=None, added_packages=())
@@ -2756,9 +2756,9 @@ class PastChange(NamedTuple):
 class Overlay(NamedTuple):
     """The user's own sources, as `build` has put them in the place of the build's code."""
 
-    sources: Fingerprints = {}
+    sources: Fingerprints = {}  # noqa: RUF012
     unused: tuple[str, ...] = ()  # those of them on which no library depends
-    files: Fingerprints = {}  # the placed files that it consists of
+    files: Fingerprints = {}  # the placed files that it consists of  # noqa: RUF012
     compiler: str | None = None  # None counts as out of date
     debug: bool = False
     capabilities: tuple[str, ...] = ()  # those that its CPU kernels were compiled for
@@ -2779,7 +2779,7 @@ class Receipt(NamedTuple):
     verified: bool = False  # the import check has passed
     tools: tuple[str, ...] = ()  # the requirements for development, as the checkout last gave them
     failed_tools: tuple[str, ...] = ()  # not tried again until the build changes, or `sync` is run
-    files: PlacedFiles = {}
+    files: PlacedFiles = {}  # noqa: RUF012
     venv_state: str | None = None  # `Venv.state` when it was last seen to meet the requirements
     overlay: Overlay = Overlay()
     conflicts: tuple[str, ...] = ()  # the keys of `users_conflicts` that our changes have caused
@@ -5710,8 +5710,8 @@ def is_review(git: Git, tip: str, base: str) -> bool:
 class NativeChanges(NamedTuple):
     """The native sources that differ from a build's commit."""
 
-    own: Changes = {}
-    others: Changes = {}  # which only upstream's commits have changed
+    own: Changes = {}  # noqa: RUF012
+    others: Changes = {}  # which only upstream's commits have changed  # noqa: RUF012
 
     @staticmethod
     def since(tree: Tree, build: Build, head: str, at: str | None = None, base: str | None = None) -> NativeChanges:
@@ -7047,7 +7047,7 @@ class Move(NamedTuple):
     onto: str = ""  # the commit that is merged, or rebased onto
     since: str | None = None  # a rebase leaves this commit and its ancestors behind, as `git rebase --onto` does
     rewritten: Mapping[str, str] = {}  # the commits that a rebase has replaced, and their successors
-    branches: BranchMoves = {}  # others that move with it
+    branches: BranchMoves = {}  # others that move with it  # noqa: RUF012
     work: _CarriedWork | None = None
     creates_branch: bool = False
     delete_branch: str | None = None  # once the run has succeeded
@@ -7542,7 +7542,7 @@ class MoveStep(NamedTuple):
     before: Head
     after: Head
     creates_branch: bool = False
-    branches: BranchMoves = {}  # the lower ones of a stack
+    branches: BranchMoves = {}  # the lower ones of a stack  # noqa: RUF012
     stash: str | None = None  # the uncommitted work that has to leave the tree meanwhile
     # What git may write at each path that it touches. `git gc` may prune those objects, so none is read back.
     written: Mapping[str, tuple[str, ...]] = {}
@@ -8547,7 +8547,7 @@ class _ImportNotes(NamedTuple):
 
     commit: str  # the build's
     heads: tuple[str, ...] = ()  # commits at which the binaries were seen to fit
-    built: Fingerprints = {}  # the sources that `build` has compiled
+    built: Fingerprints = {}  # the sources that `build` has compiled  # noqa: RUF012
     unbuilt: tuple[str, ...] = ()
     edited_headers: tuple[str, ...] = ()
     caches: Mapping[str, str] = {}  # for each variable, the start of a folder's name
@@ -10972,7 +10972,7 @@ class _Refusals(NamedTuple):
     """Why `build` last refused some sources. It holds until the sources, the flags or this program change."""
 
     reasons: Mapping[str, str] = {}
-    sources: Fingerprints = {}
+    sources: Fingerprints = {}  # noqa: RUF012
     options: BuildOptions | None = None
     compiler: str | None = None
     release: str = __version__
@@ -11023,7 +11023,7 @@ class NativeSources(NamedTuple):
 
     changes: NativeChanges = NativeChanges()
     upstream: Sequence[str] = ()  # other people's, which are never compiled
-    edits: Fingerprints = {}  # the user's that `build` takes, as they are now
+    edits: Fingerprints = {}  # the user's that `build` takes, as they are now  # noqa: RUF012
     # Each of the user's is in one of these:
     live: Sequence[str] = ()  # an import runs it as it is
     stale: Sequence[str] = ()  # `build` would change what an import runs
@@ -11158,8 +11158,8 @@ class SetupOptions(NamedTuple):
 class FileChanges(NamedTuple):
     """How to get from the placed files to the wanted ones."""
 
-    keep: PlacedFiles = {}
-    place: _Items = {}
+    keep: PlacedFiles = {}  # noqa: RUF012
+    place: _Items = {}  # noqa: RUF012
     remove: Sequence[str] = ()  # before anything is placed
     altered: Sequence[str] = ()  # among those to remove: placed by us, and changed since
     obstacles: Sequence[str] = ()  # among those to remove: not ours, and in the way
@@ -11477,7 +11477,7 @@ class _Ownership(NamedTuple):
 
     marks: Mapping[str, Mark] = {}
     versions: Mapping[str, str] = {}
-    restored: Dists = {}
+    restored: Dists = {}  # noqa: RUF012
     requested: Collection[str] = ()  # the names that the change asks for by themselves
     wanted: Sequence[str] = ()  # all the requirements that it installs for
 
@@ -11964,6 +11964,7 @@ def _describe_venv_plan(plan: VenvPlan, project: Project) -> Iterator[Row]:
 
 # ---- Symbol tables -------------------------------------------------------------------
 
+# A line of `objdump -t`.
 _SYMBOL_LINE = r"""(?xm)
     ^ (?P<address> [0-9a-f]{16} ) \  (?P<flags> .{7} ) \  (?P<section> \S+ ) \t (?P<size> [0-9a-f]{16} )
     \ + (?P<hidden> \.hidden\  )? (?P<name> \S+ ) $
@@ -12622,7 +12623,7 @@ _ANY_CPU = "NIGHTLY_IS_PROBING"  # a variable
 _STARTUP_PREFIXES = ("_GLOBAL__sub_I_", "_ZL24__sti____cudaRegisterAll")
 # Vtables, type information, and the state of NVTX (which CUB includes): it is made to exist once in each library.
 _FILES_OWN_DATA = ("_ZT", "DW.ref.", "nvtxGlobals_", "InitializeInjectionNvtx")
-_RELOCATION_LINE = (
+_RELOCATION_LINE = (  # of `objdump -R`
     r"(?m)^(?P<offset>[0-9a-f]+) R_X86_64_(?P<kind>\w+) +(?P<name>[^\s@+]+)[^\s+]*(\+0x(?P<addend>[0-9a-f]+))?$"
 )
 # This calls what an object would have run by itself as it is loaded.
