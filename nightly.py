@@ -5981,7 +5981,7 @@ class Python(NamedTuple):
         command = [executable, "-I", "-S", "-c", _PROBE, import_root, module]
         output = run_child(command, timeout=60, log_output=False, own_group=True, output_limit=MB)
         for answer in re.findall(r'(?m)^\[".*', output.text):
-            with suppress(ValueError, TypeError):
+            with suppress(ValueError, TypeError, LookupError):
                 python = _probed_python(*json.loads(answer))
                 log.debug(f"{executable} is {python}")
                 return python
@@ -6008,7 +6008,8 @@ def _probed_python(
 ) -> Python:
     if is_free_threaded:  # which `packaging` before 24.0 takes for an ordinary Python
         tags = [re.sub(_ORDINARY_ABI, r"-\g<abi>t-", tag) for tag in tags if "-abi3-" not in tag]
-    return Python(executable, tags, markers, pip_wheel_in(standard_library, wheel_folder))
+    pip_wheel = pip_wheel_in(standard_library, wheel_folder)
+    return Python(executable, decode(tags, tuple[str, ...]), decode(markers, Markers), pip_wheel)
 
 
 # ---- Installed packages --------------------------------------------------------------
