@@ -99,6 +99,9 @@ def test_sizes(monkeypatch, text, size):
         ("torch/csrc/jit/python/init.cpp libtorch_python_core_sources", "libtorch_python.so", "cpu cuda rocm xpu"),
         ("torch/csrc/cuda/Module.cpp libtorch_python_cuda_sources", "libtorch_python.so", "cuda rocm"),
         ("torch/csrc/cuda/nccl.cpp", "libtorch_cuda.so", "cuda rocm"),
+        ("torch/csrc/itt.cpp", "libtorch_python.so", "cpu cuda rocm xpu"),
+        ("torch/csrc/profiler/stubs/itt.cpp", "libtorch_cpu.so", "cpu cuda rocm xpu"),
+        ("aten/src/ATen/native/cuda/linalg/BatchLinearAlgebra.cpp", "libtorch_cuda_linalg.so", "cuda rocm"),
         ("build_variables.bzl", None, ""),
     ],
 )
