@@ -76,7 +76,7 @@ def test_aarch64_has_its_own_compute_capabilities(capability, on_x86, on_arm):
 def test_a_free_threaded_python_gets_its_own_tags_from_any_packaging(abi):
     tags = [f"cp314-{abi}-linux", "cp314-abi3-linux", "cp314-none-linux"]
     python = nightly._probed_python("python", tags, {}, "lib", is_free_threaded=True, wheel_folder="")
-    assert python.tags == ["cp314-cp314t-linux", "cp314-none-linux"]
+    assert python.tags == ("cp314-cp314t-linux", "cp314-none-linux")
 
 
 @pytest.mark.parametrize(("text", "size"), [("20GiB", 20 * 2**30), ("1TB", 10**12), (" 1.5 g", 1.5e9), ("7", 7)])
