@@ -5821,26 +5821,35 @@ def inspect_files(root: Path, placed: PlacedFiles, compare_content: bool = False
 
 
 class Placer:
-    """Puts items in their places, each by a single link or rename."""
+    """Makes items in a folder, from which they are renamed into their places."""
 
-    def __init__(self, staging: str) -> None:
-        self.staging = staging  # a free path on the same file system
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
         self._can_link = True
 
     def place(self, item: Item, path: str) -> PlacedFile:
-        fingerprint = item.fingerprint
-        if isinstance(item, WheelFile):
+        """Make an item at that path of the folder, unless it has been unpacked there."""
+        location = join(self.folder, path)
+        if not lexists(location):
+            make_parent(location)
+            self._make(item, location)
+        return PlacedFile(*item.fingerprint, os.lstat(location).st_mtime_ns)
+
+    def _make(self, item: Item, path: str) -> None:
+        if isinstance(item, OwnFile):
+            write_new_file(path, [item.data], item.mode)
+        elif isinstance(item, Symlink):
+            remedy = "Use a file system that has symlinks. On Windows, turn on Developer Mode."
+            with explaining_os_errors(f"cannot make a symlink to {item.target}", remedy):
+                os.symlink(item.target, path, target_is_directory=item.is_folder)
+        else:
             original = join(item.entry.files, item.name)
             # A stub is linked into the first tree alone. If it is regenerated, the cache unpacks its own again.
             is_first_stub = is_stub(path) and os.stat(original).st_nlink == 1
-            text = None if is_first_stub else content_if_text(original)
-            if text is not None:
-                item = OwnFile(text, item.entry.members[item.name].mode)
-            elif self._try_link(original, path, stays_writable=is_first_stub):
-                return PlacedFile(*fingerprint, item.entry.stamp_ns)
-        self._stage(item, path)
-        os.rename(self.staging, path)
-        return PlacedFile(*fingerprint, os.lstat(path).st_mtime_ns)
+            if not is_first_stub and (text := content_if_text(original)) is not None:
+                write_new_file(path, [text], item.entry.members[item.name].mode)
+            elif not self._try_link(original, path, stays_writable=is_first_stub):
+                shutil.copy(original, path)
 
     def _try_link(self, original: str, path: str, stays_writable: bool) -> bool:
         if not self._can_link:
@@ -5860,16 +5869,6 @@ class Placer:
                 )
             return False
         return True
-
-    def _stage(self, item: Item, path: str) -> None:
-        if isinstance(item, WheelFile):
-            shutil.copy(join(item.entry.files, item.name), self.staging)
-        elif isinstance(item, OwnFile):
-            write_new_file(self.staging, [item.data], item.mode)
-        else:
-            remedy = "Use a file system that has symlinks. On Windows, turn on Developer Mode."
-            with explaining_os_errors(f"cannot make the symlink {path}", remedy):
-                os.symlink(item.target, self.staging, target_is_directory=item.is_folder)
 
 
 # ======================================================================================
@@ -8142,9 +8141,10 @@ class Journal:
         os.mkdir(join(base, step.undo_folder))
         for number, path in enumerate(step.set_aside):
             _rename(join(base, path), join(base, f"{step.undo_folder}/{number}"))
-        _make_real_folders(base, folders_of(coming))
-        placer = Placer(staging=join(base, f"{step.undo_folder}/new"))
-        placed = {path: placer.place(item, join(base, path)) for path, item in coming.items()}
+        placer = Placer(join(base, f"{step.undo_folder}/new"))
+        placed = {path: placer.place(item, path) for path, item in coming.items()}
+        if coming:
+            _rename_contents(placer.folder, base)
         remove_bytecode(base, coming)
         tidy_after(base, step.set_aside)
         return placed
@@ -8275,13 +8275,20 @@ def _rename(source: str | Path, target: str | Path) -> None:
         ) from None
 
 
-def _make_real_folders(base: Path, folders: Iterable[str]) -> None:
-    """Make folders, but never through a symlink."""
-    scan = FolderScan(base)
-    for folder in sorted(folders):
-        if scan.blocker_of(folder):
-            raise Error(f"{base / folder} should be a folder, and is a file or a symlink", "Move it away.")
-        make_folder(join(base, folder))
+def _rename_contents(source: str, target: str | Path) -> None:
+    """Rename all that a folder holds into another, but never through a symlink. A new folder goes as a whole."""
+    for name in os.listdir(source):
+        new = join(source, name)
+        place = join(target, name)
+        is_folder = is_real_folder(new)
+        if is_folder and HOST is WINDOWS:  # which renames no folder while a virus scanner reads in it
+            make_folder(place)
+        if not is_folder or not lexists(place):
+            os.rename(new, place)
+        elif is_real_folder(place):
+            _rename_contents(new, place)
+        else:
+            raise Error(f"{place} should be a folder, and is a file or a symlink", "Move it away.")
 
 
 # ======================================================================================
