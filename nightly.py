@@ -703,13 +703,15 @@ def link_or_copy(source: str, target: str) -> None:
         shutil.copy2(source, target, follow_symlinks=False)
 
 
+def is_text(path: str, start: bytes) -> bool:
+    """Return whether a file that starts so is text. That is never hard-linked, since someone will add a print to it."""
+    return b"\0" not in start[:1024] and not COMPILED_FILE.search(path)
+
+
 def content_if_text(path: str) -> bytes | None:
-    """Return None for a binary file. Only those are hard-linked, since someone will add a print to a text file."""
-    if COMPILED_FILE.search(path):
-        return None
     with open(path, "rb", buffering=0) as file:
         start = file.read(1024)
-        if b"\0" in start:
+        if not is_text(path, start):
             return None
         return start + file.readall()
 
@@ -4141,6 +4143,9 @@ _UNPACKING_THREADS = max(2, min(os.cpu_count() or 1, 6))
 _SMALL_MEMBER = 100_000  # packed; costs more in Python than in zlib
 _BIG_MEMBER = 32 * MB  # packed; can take as long as all the others together
 
+# The members to unpack. Each has the path of a tree's own copy, which takes the place of the cache's if it is text.
+_Wanted = Mapping[str, str | None]
+
 
 def _batches_of(members: Sequence[_PackedMember]) -> list[list[_PackedMember]]:
     """Split the members into batches for the unpacking threads, in the order in which to start them.
@@ -4158,15 +4163,22 @@ def _unpack(
     entry: Entry,
     folder: Path,
     members: Sequence[_PackedMember],
-    wanted: Collection[str],
+    wanted: _Wanted,
     download: _Download | None = None,
 ) -> None:
-    """Check those members of the archive in that folder, and write the wanted ones into its `files/`."""
-    files = folder / "files"
-    for name in sorted(folders_of(wanted) | {""}):
-        make_folder(join(files, name))
+    """Check those members of the archive in that folder, and write the wanted ones, by default into its `files/`."""
+    make_once = cache(make_folder)
     batches = iter(_batches_of(members))
     failures: list[Exception] = []
+
+    def write(packed: _PackedMember, pieces: Iterator[bytes]) -> None:
+        start = next(pieces, b"")
+        own_copy = is_text(packed.name, start) and wanted[packed.name]
+        path = own_copy or join(folder, f"files/{packed.name}")
+        make_once(dirname(path))
+        write_new_file(path, itertools.chain([start], pieces), packed.member.mode)
+        if not own_copy:
+            os.utime(path, ns=(entry.stamp_ns, entry.stamp_ns))
 
     def work() -> None:
         try:
@@ -4176,9 +4188,7 @@ def _unpack(
                     if failures:
                         return
                     if packed.name in wanted:
-                        path = join(files, packed.name)
-                        write_new_file(path, reader.content(packed), packed.member.mode)
-                        os.utime(path, ns=(entry.stamp_ns, entry.stamp_ns))
+                        write(packed, reader.content(packed))
                     else:
                         for _ in reader.content(packed):
                             pass
@@ -4246,7 +4256,7 @@ class WheelInfo:
 
 
 class Entry(WheelInfo):
-    """One wheel in the cache: the archive and, under `files/`, the members that trees have needed.
+    """One wheel in the cache: the archive and, under `files/`, the binaries and stubs that trees have needed.
 
     A new one is described long before it is in its folder. Its download goes on, and `finish` is put off until it is
     known which members are wanted. That checks the wheel, unpacks those members, and moves the entry into its folder.
@@ -4260,7 +4270,7 @@ class Entry(WheelInfo):
         self.files = folder / "files"
         self.size = record.size
         self.stamp_ns = record.stamp * 10**9
-        self.finish: Callable[[Collection[str]], None] | None = None  # None if it was in the cache already
+        self.finish: Callable[[_Wanted], None] | None = None  # None if it was in the cache already
         self.finishing: Task[None] | None = None
 
     @staticmethod
@@ -4271,7 +4281,7 @@ class Entry(WheelInfo):
         return Entry(folder, record)
 
     def save(self) -> None:
-        self.size = self.archive.stat().st_size + self.size_of(self.members.keys() & walk(self.files))
+        self.size = self.archive.stat().st_size + self.size_of(self.unpacked_among(self.members))
         record = _EntryRecord(self.wheel, self.texts, self.stamp_ns // 10**9, self.size)
         _ENTRY_FORMAT.write(self.folder / _ENTRY_FILE, record)
 
@@ -4291,7 +4301,7 @@ class Entry(WheelInfo):
     def last_used(self) -> float:
         return modified_at(self.folder / _ENTRY_FILE)
 
-    def start_finishing(self, wanted: Collection[str] = ()) -> Task[None] | None:
+    def start_finishing(self, wanted: Mapping[str, str | None] = {}) -> Task[None] | None:
         if self.finish and not self.finishing:
             self.finishing = Task(partial(self.finish, wanted))
         return self.finishing
@@ -4304,8 +4314,8 @@ class Entry(WheelInfo):
     def size_of(self, names: Iterable[str]) -> int:
         return sum(self.members[name].size for name in names)
 
-    def is_unpacked(self, name: str) -> bool:
-        return lexists(join(self.files, name))
+    def unpacked_among(self, names: Iterable[str]) -> set[str]:
+        return set(walk(self.files)).intersection(names)
 
     def is_readable(self) -> bool:
         """Return whether the entry's members can be listed, which takes the stored list or the archive."""
@@ -4566,6 +4576,20 @@ def _discarding_on_failure(folder: Path) -> Iterator[None]:
         raise
 
 
+def _unpack_from_cache(entry: Entry, wanted: _Wanted) -> None:
+    """Unpack all those members of a kept archive, or none. Their CRCs tell of damage, so the archive is not hashed."""
+    try:
+        contents = _read_file_contents(entry.wheel, entry.archive)
+        if contents.by_name != entry.members:
+            raise BadWheel(entry.wheel, "it has changed in the cache")
+        _unpack(entry, entry.folder, [packed for packed in contents.members if packed.name in wanted], wanted)
+    except (BadWheel, OSError):  # a disk that this has filled gets its space back
+        for name, own_copy in wanted.items():
+            remove(join(entry.files, name))
+            remove(own_copy or "")
+        raise
+
+
 class Fetcher:
     """Brings wheels into the cache. Only code that is given this can start a download."""
 
@@ -4666,7 +4690,7 @@ class Fetcher:
             require_space(folder, entry.size_of(entry.members) + size - download.received, f"unpack {wheel.filename}")
         lock = held.pop_all()
 
-        def finish(wanted: Collection[str]) -> None:
+        def finish(wanted: _Wanted) -> None:
             with lock, _discarding_on_failure(folder):
                 _unpack(entry, folder, contents.members, wanted, download)
                 sha256 = _verified_sha256(wheel, download)
@@ -4686,35 +4710,31 @@ class Fetcher:
             entry.wait()
         return entry
 
-    def unpack(self, entry: Entry, names: Collection[str], compare_content: bool) -> None:
-        """See to it that those members are in `files/`, as the wheel has them, once `Entry.wait` returns."""
+    def unpack(self, entry: Entry, wanted: _Wanted, compare_content: bool) -> None:
+        """See to it that those members are unpacked, as the wheel has them, once `Entry.wait` returns."""
         if entry.finish and not entry.finishing:
-            entry.start_finishing(set(names))
-        elif names:
+            entry.start_finishing(wanted)
+        elif wanted:
             entry.wait()
-            entry.finishing = Task(partial(self._unpack_what_is_lacking, entry, names, compare_content))
+            entry.finishing = Task(partial(self._unpack_what_is_lacking, entry, wanted, compare_content))
 
-    def _unpack_what_is_lacking(self, entry: Entry, wanted: Collection[str], compare_content: bool) -> None:
+    def _unpack_what_is_lacking(self, entry: Entry, wanted: _Wanted, compare_content: bool) -> None:
         with self._locked(entry.key, entry.wheel):
-            names = {name for name in wanted if not entry.is_intact(name, compare_content)}
-            if not names:
+            unpacked = entry.unpacked_among(wanted)
+            intact = {name for name in unpacked if entry.is_intact(name, compare_content)}
+            lacking = without_keys(wanted, intact)
+            if not lacking:
                 return
-            altered = sorted(filter(entry.is_unpacked, names))
-            if altered:
+            if altered := sorted(unpacked - intact):
                 log.say("Repairing", f"{plural(len(altered), 'altered file')} in the cache: {listed(altered, 3)}")
-            require_space(entry.folder, entry.size_of(names), f"unpack {entry.wheel.filename}")
-            self._repair_archive(entry)
+            require_space(entry.folder, entry.size_of(lacking), f"unpack {entry.wheel.filename}")
             # New files, so that what other trees have linked is left alone.
-            for name in altered:
-                remove(join(entry.files, name))
-            contents = _read_file_contents(entry.wheel, entry.archive)
-            members = [packed for packed in contents.members if packed.name in names]
+            swap_files(entry.files, altered, entry.files, coming=())
             try:
-                _unpack(entry, entry.folder, members, names)
-            except (BadWheel, OSError):  # a disk that this has filled gets its space back
-                for name in names:
-                    remove(join(entry.files, name))
-                raise
+                _unpack_from_cache(entry, lacking)
+            except (BadWheel, FileNotFoundError):
+                self._repair_archive(entry)
+                _unpack_from_cache(entry, lacking)
             entry.save()
 
     def intact_archive(self, wheel: Wheel) -> Path:
@@ -5098,6 +5118,7 @@ class Tree:
         self.state_dir = git_dir / OUR_FOLDER
         self.journal_dir = self.state_dir / "journal"  # of a run that is under way
         self.build_dir = self.state_dir / "build"
+        self.unpacked_dir = self.state_dir / "unpacked"  # a run's text files, until they are placed
 
     @staticmethod
     def around(start: Path, offline: bool = False, settings: Sequence[_Setting] = ()) -> Tree:
@@ -8126,8 +8147,10 @@ class Journal:
     def _new_undo_folder(self) -> str:
         return _undo_folder_prefix(self.tree) + os.urandom(4).hex()
 
-    def replace_files(self, base: Path, going: Collection[str], coming: Mapping[str, Item]) -> PlacedFiles:
-        """Take files or folders away, and put others in place of whatever is there."""
+    def replace_files(
+        self, base: Path, going: Collection[str], coming: Mapping[str, Item], unpacked: Path | None = None
+    ) -> PlacedFiles:
+        """Take files or folders away, and put others in place of whatever is there. `unpacked` may hold some."""
         if not going and not coming:
             return {}
         step = _FilesStep(
@@ -8142,6 +8165,8 @@ class Journal:
         for number, path in enumerate(step.set_aside):
             _rename(join(base, path), join(base, f"{step.undo_folder}/{number}"))
         placer = Placer(join(base, f"{step.undo_folder}/new"))
+        if unpacked and unpacked.exists():
+            shutil.move(join(unpacked, ""), placer.folder)
         placed = {path: placer.place(item, path) for path, item in coming.items()}
         if coming:
             _rename_contents(placer.folder, base)
@@ -8225,6 +8250,7 @@ class Journal:
         """Undo a run that was killed or could not be undone, and finish clearing up after one."""
         if tree.has_open_journal():
             Lock(tree.journal_dir / _CHILDREN_LOCK).acquire(tree.root, give_up_after=_ORPHAN_PATIENCE).close()
+        remove(tree.unpacked_dir)
         remove_trial_worktree(tree)
         upgrade_journal(tree)
         if tree.has_open_journal():
@@ -10832,7 +10858,7 @@ def _fetch_uv(sources: Sources) -> str:
     name = first(matching(_UV_PROGRAM, entry.members))
     if name is None:
         raise Error(f"{entry.wheel.filename} holds no program")
-    sources.fetcher.unpack(entry, [name], compare_content=True)
+    sources.fetcher.unpack(entry, {name: None}, compare_content=True)
     entry.wait()
     program = str(entry.files / name)
     output = run_child([program, "--version"], timeout=60)
@@ -11453,9 +11479,9 @@ def damaged_originals(tree: Tree, entries: Sequence[Entry], intact: Collection[s
     for entry in entries:
         if entry.finish:  # it is checked as it is unpacked
             continue
-        for name, path in tree.project.destinations_of(entry.members).items():
+        for name, path in tree.project.destinations_of(entry.unpacked_among(entry.members)).items():
             # A stub may have been regenerated in the tree that links it.
-            if path not in intact or is_stub(path) or not entry.is_unpacked(name):
+            if path not in intact or is_stub(path):
                 continue
             is_linked = os.lstat(join(tree.root, path)).st_ino == os.lstat(join(entry.files, name)).st_ino
             if not is_linked and not entry.is_intact(name, compare_content=True):
@@ -14024,7 +14050,7 @@ def _place_new_files(journal: Journal, files: FileChanges) -> PlacedFiles:
     if appeared:
         raise concurrent_change_error(f"{listed(appeared)} appeared")
     with log.step("Placing", plural(len(files.place), "file")):
-        return journal.replace_files(root, going=(), coming=files.place)
+        return journal.replace_files(root, going=(), coming=files.place, unpacked=journal.tree.unpacked_dir)
 
 
 def _renew_library_links(
@@ -14084,16 +14110,18 @@ def _update_tree(journal: Journal, workspace: Workspace, plan: Plan) -> _TreeOut
 
 def _unpack_and_check_ahead(tree: Tree, plan: Plan, target: Target, fetcher: Fetcher) -> None:
     """Do what can fail before anything changes."""
-    coming = [item for item in plan.files.place.values() if isinstance(item, WheelFile)]
+    coming = {path: item for path, item in plan.files.place.items() if isinstance(item, WheelFile)}
     for entry in target.cached.all_entries:
-        names = [item.name for item in coming if item.entry is entry]
-        names += entry.members.keys() & plan.damaged_in_cache
-        fetcher.unpack(entry, names, plan.setup.repair or plan.setup.verify)
+        wanted = dict.fromkeys(entry.members.keys() & plan.damaged_in_cache)
+        for path, item in coming.items():
+            if item.entry is entry:
+                wanted[item.name] = None if is_stub(path) else join(tree.unpacked_dir, path)
+        fetcher.unpack(entry, wanted, plan.setup.repair or plan.setup.verify)
     makes_first_venv = plan.venv and not plan.venv.venv.exists
     if not makes_first_venv:  # which can be done while the wheels arrive
         target.cached.wait()
     if coming and os.stat(CACHE.root).st_dev != os.stat(tree.root).st_dev:
-        size = sum(item.fingerprint.size for item in coming)
+        size = sum(item.fingerprint.size for item in coming.values())
         require_space(tree.root, size, "copy the build's files")
     if plan.move and tree.git.config(r"\.promisor$|^extensions\.partialclone$"):
         # This makes a partial clone fetch the files that the move will write.
@@ -14749,11 +14777,14 @@ class Update(NamedTuple):
             if options.setup.by_hook or options.command == "rollback":
                 options = options.with_setup(use_venv=bool(workspace.receipt.venv))
             sources = options.open_sources(workspace)
-            with closing(sources.fetcher):
+            try:
                 search = options.start_search(workspace, sources, options.setup.use_venv)
                 if options.setup.use_venv:
                     _require_usable_venv(workspace, options)
                 yield Update(options, workspace, sources, search)
+            finally:
+                sources.fetcher.close()
+                remove(tree.unpacked_dir)
         if not options.dry_run:
             prune_to_limit(size_limit)
         if not options.dry_run and options.may_wait:

@@ -26,14 +26,16 @@ def dev(clone, upstream):
 
 
 @pytest.mark.fast
-def test_a_copy_follows_its_changed_source_and_returns_with_it(world, dev):
+def test_a_copy_follows_its_changed_source_and_returns_with_it(world, dev, upstream):
     write(dev.path, dict.fromkeys(COPIES, "edited"))
     assert "Python reads an outdated copy of 4 files" in dev.status()["problems"][0]
     dev.run("sync")
     write(dev.path, {SOURCE: "edited again"})
     assert [(dev / copy).read_text() for copy in COPIES.values()] == ["edited again", "edited", "edited", "edited"]
     assert (dev.status()["problems"], dev.status()["native_changes"]) == ([], sorted(COPIES))
-    assert next(world.cache.glob(f"v1/wheels/*/files/{HEADER}")).read_text() == "wheel"
+    second = world.clone(upstream, "second")
+    second.run("checkout")
+    assert (second / HEADER).read_text() == "wheel"
     dev.git("restore", ".")
     assert "run `nightly.py sync`" in dev.status()["problems"][0]
     dev.run("sync")

@@ -18,7 +18,7 @@ def cached(world, name):
 def test_binaries_are_linked_and_text_is_copied(world, tree):
     assert (tree / "torch/lib/libtorch.so").samefile(cached(world, "torch/lib/libtorch.so"))
     for name in ("torch/version.py", "torch/include/api.h", "torch/bin/helper"):
-        assert not (tree / name).samefile(cached(world, name))
+        assert (tree / name).stat().st_nlink == 1
     assert os.access(tree / "torch/bin/helper", os.X_OK)
 
 

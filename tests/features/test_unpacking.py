@@ -6,7 +6,8 @@ import zipfile
 
 import pytest
 
-from standins.world import contents, version
+from standins.real import restamp
+from standins.world import contents, version, write
 
 BIG = "torch/lib/libbig.so"
 
@@ -27,8 +28,8 @@ def unpacked(world, number):
 def test_the_kept_archive_supplies_what_another_tree_needs(world, clone, upstream, library):
     upstream.publish(19, generated=library)
     clone.run("checkout")
-    changing = {"torch/version.py", "torch/lib/libtorch.so"}
-    everything = changing | {BIG, "torch/include/api.h", "torch/bin/helper"}
+    changing = {"torch/lib/libtorch.so"}
+    everything = changing | {BIG}
     assert unpacked(world, 19) == everything
     upstream.publish(20, generated=library)
     clone.run("pull")
@@ -39,6 +40,7 @@ def test_the_kept_archive_supplies_what_another_tree_needs(world, clone, upstrea
     assert "Repairing" not in second.run("checkout").stderr
     assert (unpacked(world, 20), world.cdn.requests) == (everything, [])
     assert (second / BIG).read_bytes() == library[BIG]
+    assert (second / "torch/include/api.h").read_text() == "// The same every day\n"
     files = [*entry(world, 20).glob("*.whl"), *(entry(world, 20) / "files" / name for name in everything)]
     recorded = json.loads((entry(world, 20) / "entry.json").read_text())["size"]
     assert recorded == sum(path.stat().st_size for path in files)
@@ -55,10 +57,46 @@ def test_damage_in_a_member_that_is_not_placed_is_found(world, clone, upstream, 
     assert not list(world.cache.glob("v1/*/torch-*/*.whl"))
 
 
-def test_a_kept_archive_that_is_damaged_is_downloaded_again(world, tree, upstream):
+def zero_a_header(archive, upstream):
+    with zipfile.ZipFile(archive) as opened, archive.open("r+b") as file:
+        info = opened.getinfo("torch/include/api.h")
+        file.seek(info.header_offset + 30 + len(info.filename) + len(info.extra))
+        file.write(bytes(info.compress_size))
+
+
+def swap_for_another(archive, upstream):
+    restamp(upstream.world.root / "wheels" / archive.name, archive, {"torch/include/api.h": "// Another\n"})
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda path, _: path.write_text("garbage"), lambda path, _: path.unlink(), zero_a_header, swap_for_another],
+    ids=["garbage", "deleted", "one member", "another wheel"],
+)
+def test_a_kept_archive_that_is_damaged_is_downloaded_again(world, tree, upstream, damage):
     upstream.publish(19)
     tree.run("pull")
-    next(entry(world, 19).glob("*.whl")).write_text("garbage")
+    damage(next(entry(world, 19).glob("*.whl")), upstream)
     second = world.clone(upstream, "second")
     second.run("checkout")
     assert (second / "torch/include/api.h").read_text() == "// The same every day\n"
+
+
+def test_text_that_an_earlier_release_has_unpacked_is_copied(world, tree, upstream):
+    header = "torch/include/api.h"
+    write(entry(world, 18) / "files", {header: (tree / header).read_bytes()})
+    second = world.clone(upstream, "second")
+    assert "Repairing" not in second.run("checkout").stderr
+    assert not (second / header).samefile(entry(world, 18) / "files" / header)
+    assert second.status()["problems"] == []
+
+
+def test_what_a_killed_or_failed_run_has_unpacked_is_not_placed(tree, upstream):
+    unpacked = tree / ".git/nightly/unpacked"
+    write(unpacked, {"torch/version.py": "half a", "torch/include/left.h": ""})
+    upstream.publish(19)
+    tree.run("pull")
+    assert (tree.sees(), (tree / "torch/include/left.h").exists()) == (("source 19", "cpu 19"), False)
+    upstream.publish(20, requires=("absent",))
+    tree.refuses("pull")
+    assert not unpacked.exists()

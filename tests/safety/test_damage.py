@@ -25,6 +25,13 @@ def zeroing(pattern):
     return lambda tree: zero(*filter(os.path.isfile, tree.world.root.glob(pattern)))
 
 
+def zero_the_original_alone(tree):
+    """The tree has a copy, as when the cache is on another file system."""
+    library = tree / "torch/lib/libtorch.so"
+    os.replace(shutil.copy2(library, tree / "copy"), library)
+    zeroing("cache/v1/wheels/*/files/torch/lib/libtorch.so")(tree)
+
+
 def follow_advice(tree, text):
     tree.run(*shlex.split(re.search(r"`nightly.py (.*?)`", text)[1]), "-y")
     tree.run("status", "--check")
@@ -35,7 +42,7 @@ HIDDEN_DAMAGE = {
     "a library": (zeroing("clone/torch/lib/*"), "full of zeros"),
     "a header": (zeroing("clone/torch/include/*"), "full of zeros"),
     "a copied file": (zeroing("clone/torch/version.py"), "full of zeros"),
-    "its original": (zeroing("cache/v1/wheels/*/files/torch/version.py"), "damaged in the cache"),
+    "the original of a copied library": (zero_the_original_alone, "damaged in the cache"),
     "the whole entry": (zeroing("cache/v1/wheels/**/*"), "full of zeros"),
     "all of it but entry.json": (zeroing("cache/v1/wheels/*/**/[!e]*"), "full of zeros"),
     "our RECORD": (zeroing(f"{SITE}/torch-*/RECORD"), "not fully registered"),
@@ -102,10 +109,10 @@ def test_a_python_that_was_upgraded_under_the_venv(clone, upstream, other_python
 
 
 def test_a_new_clone_does_not_get_the_zeros(world, tree, upstream):
-    zero(next(world.cache.glob("v1/wheels/*/files/torch/include/api.h")))
+    zero(next(world.cache.glob("v1/wheels/*/files/torch/lib/libtorch.so")))
     second = world.clone(upstream, "second")
     assert "Repairing 1 altered file" in second.run("checkout").stderr
-    assert (second / "torch/include/api.h").read_text() == "// The same every day\n"
+    assert second.sees() == ("source 18", "cpu 18")
 
 
 def test_a_failed_import_check_names_the_damage(tree, upstream):
