@@ -7828,9 +7828,23 @@ _PART_OF_A_BARE_VENV = re.compile(
 )
 
 
-def _stamps_below(folder: Path) -> dict[str, _FileStamp]:
+class _FileStamp(NamedTuple):
+    """What tells, without reading it, that a file has not been rewritten."""
+
+    size: int
+    mtime_ns: int
+
+
+_Stamps = Mapping[str, _FileStamp]  # by path
+
+
+def _stamps_below(folder: Path) -> _Stamps:
     statuses = {path: lstat(join(folder, path)) for path in walk(folder)}
     return {path: _FileStamp(status.st_size, status.st_mtime_ns) for path, status in statuses.items() if status}
+
+
+def _changed_since(before: _Stamps, after: _Stamps) -> _Stamps:
+    return {path: stamp for path, stamp in after.items() if before.get(path) != stamp}
 
 
 def _dist_folders(venv: Venv) -> tuple[str, ...]:
@@ -7895,13 +7909,6 @@ class _VenvStep(NamedTuple):
         remove(venv.path)
 
 
-class _FileStamp(NamedTuple):
-    """What tells, without reading it, that a file has not been rewritten."""
-
-    size: int
-    mtime_ns: int
-
-
 class _PackagesStep(NamedTuple):
     """An installer works on the venv at `base`, of which the undo folder has a snapshot."""
 
@@ -7921,7 +7928,7 @@ class _PackagesStep(NamedTuple):
             return
         before = _stamps_below(snapshot.path)
         now = _stamps_below(venv.path)
-        returning = {path for path, stamp in before.items() if now.get(path) != stamp}
+        returning = set(_changed_since(now, before))
         ours = {path for path, stamp in now.items() if self.written.get(path) == stamp}
         going = ours | (returning & now.keys())
         if self.state == "installing":  # what it wrote is not known
@@ -8210,10 +8217,13 @@ class Journal:
         self._amend(step._replace(state="installing"))
         try:
             yield step.undo_folder
+            with log.step_if_slow("Copying", "the packages' text files out of the installer's cache"):
+                for path in _changed_since(before, _stamps_below(venv.path)):
+                    _stop_sharing(join(venv.path, path))
         finally:
             with uninterrupted():
                 after = _stamps_below(venv.path)
-                written = {path: stamp for path, stamp in after.items() if before.get(path) != stamp}
+                written = _changed_since(before, after)
                 ours = asked_for()
                 new = [dist for dist in venv.dists() if not (snapshot / dist.own_folder).exists()]
                 users = [dist for dist in new if dist.name not in ours and dist.is_whole]
@@ -8221,10 +8231,7 @@ class Journal:
                 self._amend(
                     step._replace(state="installed", written=without_keys(written, files_of(users)), dists=dists)
                 )
-        with log.step_if_slow("Copying", "the packages' text files out of the installer's cache"):
-            _trim_snapshot(Venv(snapshot), unchanged=after.keys() - written.keys())
-            for path in written:
-                _stop_sharing(join(venv.path, path), staging=f"{snapshot}.new")
+        _trim_snapshot(Venv(snapshot), unchanged=after.keys() - written.keys())
 
     def write_excludes(self, patterns: Sequence[str]) -> None:
         block = ExcludeBlock(self.tree)
@@ -8264,7 +8271,7 @@ class Journal:
             _remove_undo_data(tree, steps.values(), keep=receipt.replaced_packages)
 
 
-def _stop_sharing(path: str, staging: str) -> None:
+def _stop_sharing(path: str) -> None:
     """See to it that an edit to a hard-linked file cannot reach its other names."""
     status = os.lstat(path)
     if status.st_nlink == 1 or not stat.S_ISREG(status.st_mode):
@@ -8274,10 +8281,8 @@ def _stop_sharing(path: str, staging: str) -> None:
         with suppress(PermissionError):
             make_read_only(path)
     else:
-        write_new_file(staging, [text], status.st_mode)
-        os.utime(staging, ns=(status.st_atime_ns, status.st_mtime_ns))
-        os.unlink(path)  # as ext4 writes a file to disk at once if it is renamed over another
-        os.rename(staging, path)
+        os.unlink(path)
+        write_new_file(path, [text], status.st_mode)
 
 
 def _trim_snapshot(snapshot: Venv, unchanged: set[str]) -> None:

@@ -45,6 +45,14 @@ def test_what_is_written_through_a_link_to_a_gpu_library_stops_a_run(two_trees):
     assert (other.site / "nvidia/libblas.so").read_bytes() == BINARY
 
 
+@pytest.mark.posix
+def test_a_package_that_uv_links_in_again_is_copied_again(two_trees):
+    one, _ = two_trees
+    (one.site / "nvidia/kernels").unlink()
+    one.run("sync", "--offline")
+    assert ((one.site / "nvidia/kernels").exists(), (one.site / "nvidia/blas.py").stat().st_nlink) == (True, 1)
+
+
 def test_a_header_that_is_still_linked_is_parted(world, tree):
     os.link(tree / "torch/include/api.h", world.root / "another tree's")
     tree.run("sync")
