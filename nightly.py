@@ -2463,7 +2463,8 @@ def decode(value: Any, kind: Any) -> Any:
     if origin is tuple:
         return tuple(decode(item, arguments[0]) for item in checked(value, list))
     if origin is Mapping and _is_row_of_numbers(record := arguments[1]):
-        return {key: record._make(row[: len(record._fields)]) for key, row in checked(value, dict).items()}
+        length = len(record._fields)
+        return {key: record._make(row[:length]) for key, row in checked(value, dict).items()}
     if origin is Mapping:
         return {key: decode(item, arguments[1]) for key, item in checked(value, dict).items()}
     if issubclass(kind, tuple):
@@ -8361,14 +8362,13 @@ _PASSED_ON_HOOKS = (
 
 
 # The hooks run a copy of this file that lies in the clone. As a module it has bytecode, and so starts sooner.
-# Collecting garbage, during the import and at the exit, would only slow a hook down.
+# Collecting garbage during the import would only slow a hook down.
 _HOOK_LAUNCHER = """\
 import gc, sys
 gc.disable()
 sys.argv[0] = {program!r}
 import nightly
-nightly.main()
-gc.freeze()
+nightly._run_and_exit()
 """
 _HOOK_CALL = """\
 if {condition}; then
@@ -16803,7 +16803,7 @@ def _write_manifests(shared: Options, **flags: Any) -> None:
         suffixed = {key: source._replace(version=source.version + suffix) for key, source in sources.items()}
         files[path] = manifest_text({**suffixed, "therock": therock})
     if options.output == "-":
-        sys.stdout.writelines(files.values())
+        print(*files.values(), end="", flush=True)
     else:
         _write_all_or_none(files)
         log.result("\n".join(map(str, files)))
@@ -16985,7 +16985,7 @@ def _tuned_interpreter() -> Iterator[None]:
                 _set_error_handler(stream, "backslashreplace")
         # Tens of thousands of records are made, and none is garbage.
         restore.callback(gc.set_threshold, *gc.get_threshold())
-        gc.set_threshold(100_000)
+        gc.set_threshold(1_000_000)
         # Or a thread that inflates waits 5 ms for the interpreter after every piece.
         restore.callback(sys.setswitchinterval, sys.getswitchinterval())
         sys.setswitchinterval(0.0005)
@@ -17032,7 +17032,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             log.close()
 
 
+def _run_and_exit() -> NoReturn:
+    """Run as a program. It ends at once: taking the interpreter apart is a tenth of a quick command's time."""
+    os._exit(main())  # which has flushed the output
+
+
 if __name__ == "__main__":
-    exit_code = main()
-    gc.freeze()  # spares the interpreter a last collection
-    sys.exit(exit_code)
+    _run_and_exit()

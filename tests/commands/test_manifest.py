@@ -3,10 +3,11 @@
 import json
 import os
 import re
+import sys
 
 import pytest
 
-from standins.world import Repo, Upstream, contents, write
+from standins.world import TOOL, Repo, Upstream, contents, write
 
 GITHUB = "https://github.com/"
 TRITON, TRITON_PIN, TRITON_VERSION = "1" * 40, ".ci/docker/ci_commit_pins/triton.txt", ".ci/docker/triton_version.txt"
@@ -250,3 +251,9 @@ def test_recording_another_checkout_as_therock_gets_a_warning(remotes):
     assert "warning" not in remotes.run(*THEROCK).stderr
     remotes.here.commit({"external-builds/pytorch/README.md": ""})
     assert "is not a checkout of TheRock" not in remotes.run().stderr
+
+
+@pytest.mark.linux
+def test_a_manifest_that_cannot_be_printed_is_a_failure(remotes):
+    to_full_disk = ("sh", "-c", 'exec "$@" > /dev/full', "sh", sys.executable, TOOL)
+    assert "No space left" in remotes.run(launcher=to_full_disk, code=1).stderr
