@@ -1736,21 +1736,32 @@ class Project(NamedTuple):
 # So a row of `macros` has: a pattern to search for in "LIBRARY.so SOURCE" ("" for all), the macros, and a test of
 # whether the wheel was built with them. If it was not, they count as known to be unset.
 _TORCH_PROBE = r"""
-import json, mmap, os, re, sysconfig, torch, torch.distributed.rpc
+import contextlib, json, mmap, os, re, runpy, sys, sysconfig
+
+class StopOnceLoaded:  # the rest of the import is Python, and takes four times as long
+    def find_spec(name, *_):
+        if name.startswith("torch.") and hasattr(sys.modules.get("torch._C"), "_cxx_flags"):
+            raise SystemExit
+
+sys.meta_path.insert(0, StopOnceLoaded)
+with contextlib.suppress(SystemExit):
+    import torch
+C = sys.modules["torch._C"]
+package = os.path.dirname(C.__file__)
+version = runpy.run_path(f"{package}/version.py")
 
 def mentions(library, text):  # whether libLIBRARY.so has that text, as a whole name or as a part of one
-    path = f"{torch.__path__[0]}/lib/lib{library}.so"
+    path = f"{package}/lib/lib{library}.so"
     if not os.path.exists(path):
         return False
     with open(path, "rb") as file:
         content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         return content.find(text.encode(), max(len(content) - 100_000_000, 0)) >= 0  # the symbols are at the end
 
-config = torch.__config__.show()
+config = C._show_config()
 switched_on = set(re.findall(r"(USE_\w+)=(?:ON|1)\b", config))
-distributed = torch.distributed.is_available()
-cuda = bool(torch.version.cuda)
-rocm = bool(torch.version.hip)
+distributed = hasattr(C, "_c10d_init")
+cuda, rocm, xpu = (bool(version.get(name)) for name in ("cuda", "hip", "xpu"))
 PYTHON, CUDA, CORE = "^libtorch_python", "^libtorch_cuda", "^libc10"
 TORCH, GPU = "^libtorch", "^libtorch_(python|cuda)"
 DRIVER = "^libc10_cuda|/(ProcessGroupNCCL|c10d/cuda/utils|intra_node_comm|CudaDMA|PeerToPeerAccess)|SymmetricMemory"
@@ -1758,31 +1769,31 @@ macros = [
     ("", "AT_PER_OPERATOR_HEADERS HAVE_AVX2_CPU_DEFINITION HAVE_AVX512_CPU_DEFINITION", True),
     ("", "HAVE_MMAP HAVE_SHM_OPEN HAVE_SHM_UNLINK HAVE_MALLOC_USABLE_SIZE USE_EXTERNAL_MZCRC FMT_HEADER_ONLY", True),
     ("", "_FILE_OFFSET_BITS=64 ONNX_ML ONNX_NAMESPACE=onnx_torch MINIZ_DISABLE_ZIP_READER_CRC32_CHECKS", True),
-    ("", f"_GLIBCXX_USE_CXX11_ABI={torch._C._GLIBCXX_USE_CXX11_ABI:d}", True),
+    ("", f"_GLIBCXX_USE_CXX11_ABI={C._GLIBCXX_USE_CXX11_ABI:d}", True),
     ("", "HAVE_POSIX_FALLOCATE", mentions("torch_cpu", "posix_fallocate")),
     (CORE, "SUPPORTS_BACKTRACE", mentions("c10", "backtrace_symbols")),
     (CORE, "USE_MIMALLOC", mentions("c10", "mi_malloc_aligned")),
     ("", "USE_MIMALLOC_ON_MKL", mentions("c10", "c10_mi_malloc")),
     (TORCH, "USE_DISTRIBUTED", distributed),
-    (TORCH, "USE_RPC USE_TENSORPIPE", torch.distributed.rpc.is_available()),
-    (TORCH, "USE_C10D_GLOO", distributed and torch.distributed.is_gloo_available()),
-    (TORCH, "USE_C10D_MPI", distributed and torch.distributed.is_mpi_available()),
-    (TORCH, "USE_C10D_UCC USE_UCC", distributed and torch.distributed.is_ucc_available()),
+    (TORCH, "USE_RPC USE_TENSORPIPE", hasattr(C, "_rpc_init")),
+    (TORCH, "USE_C10D_GLOO", mentions("torch_python", "N4c10d16ProcessGroupGlooE")),
+    (TORCH, "USE_C10D_MPI", mentions("torch_python", "N4c10d15ProcessGroupMPIE")),
+    (TORCH, "USE_C10D_UCC USE_UCC", mentions("torch_python", "N4c10d15ProcessGroupUCCE")),
     (TORCH, "TORCH_USE_LIBUV", mentions("torch_cpu", "uv_loop_init")),
-    (TORCH, "TORCH_ENABLE_LLVM", torch._C._llvm_enabled()),
+    (TORCH, "TORCH_ENABLE_LLVM", C._llvm_enabled()),
     (TORCH, "MKL_HAS_SBGEMM", mentions("torch_cpu", "gemm_bf16bf16f32")),
     (TORCH, "MKL_HAS_SHGEMM", mentions("torch_cpu", "gemm_f16f16f32")),
     (TORCH, "BLAS_HAS_SBGEMM", "BLAS_INFO=mkl" not in config and mentions("torch_cpu", "sbgemm_")),
     (TORCH, "USE_ROCM __HIP_PLATFORM_AMD__", rocm),
     (PYTHON, "USE_C10D", distributed),
     (PYTHON, "USE_NUMPY", not mentions("torch_python", "compiled without NumPy")),
-    (PYTHON, "USE_ITT", torch.profiler.itt.is_available()),
-    (PYTHON, "USE_VALGRIND", torch._C._valgrind_supported_platform()),
-    (PYTHON, "BUILD_ONEDNN_GRAPH", hasattr(torch._C, "_jit_set_llga_enabled") and mentions("torch_cpu", "LlgaKernel")),
-    (PYTHON, "BUILDING_TESTS", os.path.exists(f"{torch.__path__[0]}/lib/libtorchbind_test.so")),
-    (PYTHON, "USE_XPU", bool(getattr(torch.version, "xpu", None))),
+    (PYTHON, "USE_ITT", hasattr(C, "_itt") and C._itt.is_available()),
+    (PYTHON, "USE_VALGRIND", C._valgrind_supported_platform()),
+    (PYTHON, "BUILD_ONEDNN_GRAPH", hasattr(C, "_jit_set_llga_enabled") and mentions("torch_cpu", "LlgaKernel")),
+    (PYTHON, "BUILDING_TESTS", os.path.exists(f"{package}/lib/libtorchbind_test.so")),
+    (PYTHON, "USE_XPU", xpu),
     (PYTHON, "USE_CUDNN", "USE_CUDNN" in switched_on and cuda),
-    ("cuda/Module.cpp", f"CUDA_ARCH_FLAGS={cuda and torch._C._cuda_getArchFlags()}".replace(" ", "\t"), cuda),
+    ("cuda/Module.cpp", f"CUDA_ARCH_FLAGS={cuda and C._cuda_getArchFlags()}".replace(" ", "\t"), cuda),
     (GPU + "|frozen_conv_add_relu_fusion.cpp|codegen/cuda/interface.cpp", "USE_CUDA", cuda),
     (GPU, "USE_NCCL USE_C10D_NCCL", "USE_NCCL" in switched_on),
     (GPU, "USE_CUSPARSELT", "USE_CUSPARSELT" in switched_on and cuda),
@@ -1798,7 +1809,7 @@ macros = [
     (r"\.cu$", "CUDA_HAS_FP16 __CUDA_NO_HALF_OPERATORS__ __CUDA_NO_HALF_CONVERSIONS__", cuda),
     (r"\.cu$", "__CUDA_NO_HALF2_OPERATORS__ __CUDA_NO_BFLOAT16_CONVERSIONS__", cuda),
 ]
-common = [flag for flag in torch.__config__._cxx_flags().split() if not flag.startswith(("-W", "-fdiagnostics"))]
+common = [flag for flag in C._cxx_flags().split() if not flag.startswith(("-W", "-fdiagnostics"))]
 common += ["-O3", "-g1", "-fopenmp", "-std=c++" + re.search(r"C\+\+ Version: 20(\d\d)", config)[1]]
 common.append("-isystem" + sysconfig.get_path("include"))
 flags = {"": common, r"\.cu$": ["--expt-relaxed-constexpr", "--expt-extended-lambda"]}
@@ -1815,7 +1826,7 @@ absent = [
 ]
 if not rocm:
     absent.append(".*(ROCM|HIP).*|USE_LAYERNORM_FAST_RECIPROCAL")
-if not getattr(torch.version, "xpu", None):
+if not xpu:
     absent.append(".*(XPU|XCCL|SYCL).*")
 for where, definitions, is_set in macros:
     for definition in definitions.split(" "):
@@ -1823,9 +1834,9 @@ for where, definitions, is_set in macros:
             flags.setdefault(where, []).append("-D" + definition.replace("\t", " "))
         else:
             absent.append(definition.partition("=")[0])
-capability = torch.backends.cpu.get_cpu_capability().replace("NO AVX", "DEFAULT")
+capability = C._get_cpu_capability().replace("NO AVX", "DEFAULT")
 print(json.dumps({"flags": flags, "absent_macros": "|".join(absent), "capability": capability}), flush=True)
-os._exit(0)  # unloading torch takes a sixth of the time
+os._exit(0)  # unloading the libraries is slow
 """
 # The submodules' own builds would make these headers.
 _TORCH_CONFIGURE = r"""
@@ -12223,7 +12234,7 @@ class _Compiler:
         return self._reading_config.result()
 
     def _read_config(self) -> _BuildConfig:
-        """Return the build's flags. They are cached, because asking for them imports the package."""
+        """Return the build's flags. They are cached, because asking for them loads the libraries."""
         path = self.folder / f"config-{short_hash(self.recipe.probe)}.json"
         config = _BUILD_CONFIG_FORMAT.read_if_intact(path)
         if config and config.node == os.uname().nodename:

@@ -99,19 +99,16 @@ pathlib.Path("{GENERATED}.cpp").write_text('#include "Functions.h"\\nlong genera
 target_compile_definitions(torch_cuda PRIVATE ONLY_THERE)
 set_source_files_properties(Api.cpp PROPERTIES COMPILE_FLAGS "-DONLY_API=1")
 """,
-    "torch/__config__.py": "def show(): return 'C++ Version: 201703'\ndef _cxx_flags(): return '-fPIC -Wall'\n",
-    "torch/distributed/__init__.py": "def is_available(): return False\n",
-    "torch/distributed/rpc.py": "def is_available(): return False\n",
     "torch/__init__.py": """import ctypes
-from types import SimpleNamespace as _Space
-from torch import _C, __config__, version
-from torch.version import __version__
+from torch import _C
 
-version.cuda = version.hip = None
 _C._GLIBCXX_USE_CXX11_ABI = True
 _C._llvm_enabled = _C._valgrind_supported_platform = lambda: False
-profiler = _Space(itt=_Space(is_available=lambda: False))
-backends = _Space(cpu=_Space(get_cpu_capability=lambda: "AVX2"))
+_C._get_cpu_capability = lambda: "AVX2"
+_C._show_config = lambda: "C++ Version: 201703"
+_C._cxx_flags = lambda: "-fPIC -Wall"
+
+from torch.version import __version__
 
 def get(name):
     return getattr(ctypes.CDLL(_C.__file__), "get_" + name)()
