@@ -708,14 +708,6 @@ def is_text(path: str, start: bytes) -> bool:
     return b"\0" not in start[:1024] and not COMPILED_FILE.search(path)
 
 
-def content_if_text(path: str) -> bytes | None:
-    with open(path, "rb", buffering=0) as file:
-        start = file.read(1024)
-        if not is_text(path, start):
-            return None
-        return start + file.readall()
-
-
 def write_new_file(path: str, pieces: Iterable[bytes], mode: int) -> None:
     """Create a file. No file object is used, as one costs as much as inflating a wheel's small member."""
     flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
@@ -4596,9 +4588,9 @@ def _unpack_from_cache(entry: Entry, wanted: _Wanted) -> None:
             raise BadWheel(entry.wheel, "it has changed in the cache")
         _unpack(entry, entry.folder, [packed for packed in contents.members if packed.name in wanted], wanted)
     except (BadWheel, OSError):  # a disk that this has filled gets its space back
-        for name, own_copy in wanted.items():
-            remove(join(entry.files, name))
-            remove(own_copy or "")
+        swap_files(entry.files, wanted, entry.files, coming=())
+        for own_copy in filter(None, wanted.values()):
+            remove(own_copy)
         raise
 
 
@@ -5877,18 +5869,18 @@ class Placer:
                 os.symlink(item.target, path, target_is_directory=item.is_folder)
         else:
             original = join(item.entry.files, item.name)
-            # A stub is linked into the first tree alone. If it is regenerated, the cache unpacks its own again.
-            is_first_stub = is_stub(path) and os.stat(original).st_nlink == 1
-            if not is_first_stub and (text := content_if_text(original)) is not None:
-                write_new_file(path, [text], item.entry.members[item.name].mode)
-            elif not self._try_link(original, path, stays_writable=is_first_stub):
+            if is_stub(path):  # only into the first tree; if it is regenerated there, the cache unpacks its own again
+                may_link = os.stat(original).st_nlink == 1
+            else:
+                may_link = not is_text(path, first_bytes(original))
+            if not may_link or not self._try_link(original, path):
                 shutil.copy(original, path)
 
-    def _try_link(self, original: str, path: str, stays_writable: bool) -> bool:
+    def _try_link(self, original: str, path: str) -> bool:
         if not self._can_link:
             return False
         try:
-            if not stays_writable:
+            if not is_stub(path):
                 make_read_only(original)
             os.link(original, path)
         except OSError as error:
@@ -8288,13 +8280,15 @@ def _stop_sharing(path: str) -> None:
     status = os.lstat(path)
     if status.st_nlink == 1 or not stat.S_ISREG(status.st_mode):
         return
-    text = content_if_text(path)
-    if text is None:
-        with suppress(PermissionError):
-            make_read_only(path)
-    else:
-        os.unlink(path)
-        write_new_file(path, [text], status.st_mode)
+    with open(path, "rb", buffering=0) as file:
+        start = file.read(1024)
+        if not is_text(path, start):
+            with suppress(PermissionError):
+                make_read_only(path)
+            return
+        text = start + file.readall()
+    os.unlink(path)
+    write_new_file(path, [text], status.st_mode)
 
 
 def _trim_snapshot(snapshot: Venv, unchanged: set[str]) -> None:
