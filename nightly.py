@@ -778,13 +778,16 @@ def tidy_after(base: Path, paths: Collection[str]) -> None:
             remove_if_empty(join(base, folder))
 
 
-def swap_files(base: Path, going: Collection[str], source: Path, coming: Collection[str]) -> None:
-    """Delete some files below base, and link others in from the same places below source."""
-    paths = [*going, *coming]
+def remove_files(base: Path, paths: Collection[str]) -> None:
     for path in paths:
         remove(join(base, path))
     tidy_after(base, paths)
-    for path in coming:
+
+
+def link_files(source: Path, base: Path, paths: Collection[str]) -> None:
+    """Link files from below source to the same paths below base, in place of any that are there."""
+    remove_files(base, paths)
+    for path in paths:
         link_or_copy(join(source, path), join(base, path))
 
 
@@ -4588,7 +4591,7 @@ def _unpack_from_cache(entry: Entry, wanted: _Wanted) -> None:
             raise BadWheel(entry.wheel, "it has changed in the cache")
         _unpack(entry, entry.folder, [packed for packed in contents.members if packed.name in wanted], wanted)
     except (BadWheel, OSError):  # a disk that this has filled gets its space back
-        swap_files(entry.files, wanted, entry.files, coming=())
+        remove_files(entry.files, wanted)
         for own_copy in filter(None, wanted.values()):
             remove(own_copy)
         raise
@@ -4733,7 +4736,7 @@ class Fetcher:
                 log.say("Repairing", f"{plural(len(altered), 'altered file')} in the cache: {listed(altered, 3)}")
             require_space(entry.folder, entry.size_of(lacking), f"unpack {entry.wheel.filename}")
             # New files, so that what other trees have linked is left alone.
-            swap_files(entry.files, altered, entry.files, coming=())
+            remove_files(entry.files, altered)
             try:
                 _unpack_from_cache(entry, lacking)
             except (BadWheel, FileNotFoundError):
@@ -7920,7 +7923,7 @@ class _PackagesStep(NamedTuple):
     undo_folder: Annotated[str, "undo"]
     state: str  # "copying" the snapshot, "installing" or "installed"
     # Once it is "installed":
-    written: Mapping[str, _FileStamp] = {}
+    written: _Stamps = {}  # noqa: RUF012
     dists: tuple[str, ...] = ()  # the names of the venv's .dist-info folders
     kind: str = "packages"
 
@@ -7951,7 +7954,8 @@ class _PackagesStep(NamedTuple):
                     going.difference_update(files)
         going -= before.keys() - returning
         tree.save(venv.path, going - ours, "in the venv was written by you, or by an install that was interrupted")
-        swap_files(venv.path, going, snapshot.path, returning)
+        remove_files(venv.path, going)
+        link_files(snapshot.path, venv.path, returning)
         for dist in venv.dists():
             remove_if_empty(dist.info)
 
@@ -8295,9 +8299,7 @@ def _trim_snapshot(snapshot: Venv, unchanged: set[str]) -> None:
     """Keep only the packages that were replaced, but keep those whole: uv reinstalls a version with the same files."""
     replaced = [dist for dist in snapshot.dists() if f"{dist.own_folder}/RECORD" not in unchanged]
     needless = unchanged - files_of(dist for dist in replaced if dist.info.suffix == ".dist-info")
-    for path in needless:
-        remove(join(snapshot.path, path))
-    tidy_after(snapshot.path, needless)
+    remove_files(snapshot.path, needless)
 
 
 def _rename(source: str | Path, target: str | Path) -> None:
@@ -12422,7 +12424,7 @@ class _Snapshots:
                 script = read_text(folder / f"{generator.module.replace('.', '/')}.py")
                 flags = [flag for flag in generator.flags if flag.partition("=")[0] in script]
                 self.compiler.run_python("-B", "-m", generator.module, *flags, cwd=folder, env={HIDES_CHECKOUT: "1"})
-            swap_files(folder, going=files, source=folder, coming=())
+            remove_files(folder, files)
 
         return self._made_once(f"generated-{short_hash(str((generator, sorted(inputs.items()))))}", generate)
 
@@ -13740,9 +13742,9 @@ def _swap_packages(venv: Venv, changes: PackageChanges) -> None:
         remove_if_empty(dist.info)
     names = {*changes.uninstall, *(dist.name for dist in changes.restore)}
     going = [dist for dist in venv.dists() if dist.name in names and not dist.is_checkout]
-    swap_files(venv.path, files_of(going), venv.path, coming=())
+    remove_files(venv.path, files_of(going))
     for dist in changes.restore:
-        swap_files(venv.path, (), dist.venv_path, dist.files())
+        link_files(dist.venv_path, venv.path, dist.files())
 
 
 def _restore_shared_files(venv: Venv, snapshot: Path) -> dict[Dist, set[str]]:
@@ -13754,7 +13756,7 @@ def _restore_shared_files(venv: Venv, snapshot: Path) -> dict[Dist, set[str]]:
     damaged = {}
     for dist in venv.dists():
         if lost and (snapshot / dist.own_folder).exists() and (paths := lost & dist.recorded_paths()):
-            swap_files(venv.path, (), snapshot, paths)
+            link_files(snapshot, venv.path, paths)
             if dist.has_altered(paths):
                 damaged[dist] = paths
     return damaged
