@@ -11485,6 +11485,22 @@ def _plan_files(
     return files
 
 
+def damaged_originals(tree: Tree, entries: Sequence[Entry], intact: Collection[str]) -> list[str]:
+    """Return the members that are damaged in the cache, out of those that the tree has intact copies of."""
+    damaged = []
+    for entry in entries:
+        if entry.finish:  # it is checked as it is unpacked
+            continue
+        for name, path in tree.project.destinations_of(entry.unpacked_among(entry.members)).items():
+            # A stub may have been regenerated in the tree that links it.
+            if path not in intact or is_stub(path):
+                continue
+            is_linked = os.lstat(join(tree.root, path)).st_ino == os.lstat(join(entry.files, name)).st_ino
+            if not is_linked and not entry.is_intact(name, compare_content=True):
+                damaged.append(name)
+    return damaged
+
+
 # ---- Planning the venv ---------------------------------------------------------------
 
 
@@ -11856,6 +11872,7 @@ class Plan(NamedTuple):
     move: Move | None = None
     setup: SetupOptions = SetupOptions()
     library_links: Collection[str] = ()  # the symlinks to the GPU libraries that the venv has now
+    damaged_in_cache: Sequence[str] = ()  # members, although the tree's own copies are intact
     delete: Sequence[Path] = ()  # whole folders
     stays_verified: bool = False  # an earlier import check still holds
 
@@ -11898,7 +11915,10 @@ class Plan(NamedTuple):
         files = _plan_files(workspace, target.cached, setup, move, links, changes.own)
         if not setup.force:
             files.refuse_obstacles()
-        plan = Plan(target, files, venv, move, setup, links)
+        damaged = []
+        if setup.repair:
+            damaged = damaged_originals(tree, target.cached.entries, files.keep)
+        plan = Plan(target, files, venv, move, setup, links, damaged)
         is_unchanged = not plan.has_changes and receipt.build == target.cached.as_stored()
         may_need_newer_build = changes.others and receipt.head != workspace.head.commit
         return plan._replace(stays_verified=receipt.verified and is_unchanged and not may_need_newer_build)
@@ -11931,6 +11951,8 @@ class Plan(NamedTuple):
 
         if self.venv and self.venv.has_changes:
             yield from _describe_venv_plan(self.venv, project)
+        if self.damaged_in_cache:
+            yield "repair", f"in the cache, {files(self.damaged_in_cache)}"
         if move := self.move:
             yield "git", str(move)
             if move.branches:
@@ -13364,6 +13386,10 @@ def file_problems(workspace: Workspace, compare_content: bool) -> Iterator[str]:
         version = version_file_value(read_text(tree.root / version_py), "__version__")
         if mismatch := workspace.version_fault(workspace.receipt.build, version):
             yield f"{mismatch}: run `git rm {version_py}`, and {tree.project.sync_advice()}."
+    if not compare_content or not workspace.receipt.build:
+        return
+    if names := damaged_originals(tree, CACHE.readable_entries(workspace.receipt.build.wheels), found.intact):
+        yield f"{plural(len(names), 'file')} damaged in the cache ({listed(names, 3)}): {repair_advice(workspace)}."
 
 
 def outdated_copy_problems(workspace: Workspace, changes: NativeChanges) -> Iterator[str]:
@@ -14097,9 +14123,11 @@ def _update_tree(journal: Journal, workspace: Workspace, plan: Plan) -> _TreeOut
 def _unpack_and_check_ahead(tree: Tree, plan: Plan, target: Target, fetcher: Fetcher) -> None:
     """Do what can fail before anything changes."""
     coming = {path: item for path, item in plan.files.place.items() if isinstance(item, WheelFile)}
-    own_copies = {path: join(tree.unpacked_dir, path) for path in coming if not is_stub(path)}
     for entry in target.cached.all_entries:
-        wanted = {item.name: own_copies.get(path) for path, item in coming.items() if item.entry is entry}
+        wanted = dict.fromkeys(entry.members.keys() & plan.damaged_in_cache)
+        for path, item in coming.items():
+            if item.entry is entry:
+                wanted[item.name] = None if is_stub(path) else join(tree.unpacked_dir, path)
         fetcher.unpack(entry, wanted, plan.setup.repair or plan.setup.verify)
     makes_first_venv = plan.venv and not plan.venv.venv.exists
     if not makes_first_venv:  # which can be done while the wheels arrive

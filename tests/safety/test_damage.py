@@ -25,6 +25,13 @@ def zeroing(pattern):
     return lambda tree: zero(*filter(os.path.isfile, tree.world.root.glob(pattern)))
 
 
+def zero_the_original_alone(tree):
+    """The tree has a copy, as when the cache is on another file system."""
+    library = tree / "torch/lib/libtorch.so"
+    os.replace(shutil.copy2(library, tree / "copy"), library)
+    zeroing("cache/v1/wheels/*/files/torch/lib/libtorch.so")(tree)
+
+
 def follow_advice(tree, text):
     tree.run(*shlex.split(re.search(r"`nightly.py (.*?)`", text)[1]), "-y")
     tree.run("status", "--check")
@@ -35,6 +42,7 @@ HIDDEN_DAMAGE = {
     "a library": (zeroing("clone/torch/lib/*"), "full of zeros"),
     "a header": (zeroing("clone/torch/include/*"), "full of zeros"),
     "a copied file": (zeroing("clone/torch/version.py"), "full of zeros"),
+    "the original of a copied library": (zero_the_original_alone, "damaged in the cache"),
     "the whole entry": (zeroing("cache/v1/wheels/**/*"), "full of zeros"),
     "all of it but entry.json": (zeroing("cache/v1/wheels/*/**/[!e]*"), "full of zeros"),
     "our RECORD": (zeroing(f"{SITE}/torch-*/RECORD"), "not fully registered"),
@@ -101,8 +109,6 @@ def test_a_python_that_was_upgraded_under_the_venv(clone, upstream, other_python
 
 
 def test_a_new_clone_does_not_get_the_zeros(world, tree, upstream):
-    library = tree / "torch/lib/libtorch.so"
-    os.replace(shutil.copy2(library, tree / "copy"), library)  # as when the cache is on another file system
     zero(next(world.cache.glob("v1/wheels/*/files/torch/lib/libtorch.so")))
     second = world.clone(upstream, "second")
     assert "Repairing 1 altered file" in second.run("checkout").stderr
