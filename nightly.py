@@ -267,6 +267,10 @@ def grouped(pairs: Iterable[tuple[str, T]]) -> dict[str, list[T]]:
     return groups
 
 
+def with_keys(mapping: Mapping[str, T], keys: Iterable[str]) -> dict[str, T]:
+    return {key: mapping[key] for key in keys if key in mapping}
+
+
 def without_keys(mapping: Mapping[str, T], keys: Collection[str]) -> dict[str, T]:
     return {key: value for key, value in mapping.items() if key not in keys}
 
@@ -1132,6 +1136,9 @@ class Log:
     def json(self, value: object) -> None:
         """Print a value that holds no secret: redacting the text could break its syntax."""
         print(json.dumps(value, indent=2), flush=True)
+
+    def json_object(self, **fields: object) -> None:
+        self.json({"schema_version": 1, **fields})
 
     @contextmanager
     def step(self, verb: str, text: str) -> Iterator[None]:
@@ -2277,6 +2284,15 @@ def required_name(requirement: Requirement | str) -> str:
     if isinstance(requirement, str):
         requirement = parse_requirement(requirement)
     return canonical(requirement.name)
+
+
+def merged_by_name(requirements: Iterable[Requirement]) -> dict[str, Requirement]:
+    """Return the first requirement on each package, narrowed by the versions that the later ones allow."""
+    merged: dict[str, Requirement] = {}
+    for requirement in requirements:
+        earlier = merged.setdefault(required_name(requirement), requirement)
+        earlier.specifier &= requirement.specifier
+    return merged
 
 
 def leading_name(line: str) -> str:
@@ -4615,7 +4631,7 @@ class Fetcher:
             self._entries[wheel] = self._load_or_download(wheel)
         return self._entries[wheel]
 
-    def _fetch_whole(self, wheel: Wheel) -> Entry:
+    def fetch_whole(self, wheel: Wheel) -> Entry:
         entry = self.fetch(wheel)
         entry.wait()
         return entry
@@ -4631,7 +4647,7 @@ class Fetcher:
                 if not remote.is_worth_reading_ahead:
                     break
                 return WheelInfo(wheel, _read_contents(wheel, _RangeReader(remote)).texts)
-        return self._fetch_whole(wheel)
+        return self.fetch_whole(wheel)
 
     def _start_download(self, link: str, index: str | None, path: Path) -> _Download:
         make_parent(path)
@@ -4746,7 +4762,7 @@ class Fetcher:
 
     def intact_archive(self, wheel: Wheel) -> Path:
         """Return the path of the wheel file, for an installer. A missing or damaged one is downloaded again."""
-        entry = self._fetch_whole(wheel)
+        entry = self.fetch_whole(wheel)
         if not entry.finish:
             with self._locked(entry.key, wheel):
                 self._repair_archive(entry)
@@ -4848,7 +4864,7 @@ def _git_environment(settings: Sequence[_Setting]) -> dict[str, str]:
     if not is_terminal(sys.stdin):
         defaults["GIT_TERMINAL_PROMPT"] = "0"
         defaults["GCM_INTERACTIVE"] = "never"
-    env = {name: value for name, value in defaults.items() if name not in os.environ}
+    env = without_keys(defaults, os.environ)
     env["GIT_OPTIONAL_LOCKS"] = "0"
     env["GIT_LITERAL_PATHSPECS"] = "1"
     number = first_number_in(os.environ.get("GIT_CONFIG_COUNT", "")) or 0
@@ -5753,7 +5769,7 @@ class NativeChanges(NamedTuple):
             base = tree.last_upstream_commit(build.commit, head)
         if not base or base == build.commit:
             return NativeChanges(changes)
-        own = {path: change for path, change in tree.native_changes(base, at).items() if path in changes}
+        own = with_keys(tree.native_changes(base, at), changes)
         return NativeChanges(own, without_keys(changes, own))
 
     def with_own(self, changes: Changes) -> NativeChanges:
@@ -6784,7 +6800,7 @@ class Registration(NamedTuple):
                 {"Name": [project.name], "Version": [version], "Requires-Dist": required}
             ),
             entry_points="\n".join(entry.texts.get("entry_points.txt", "") for entry in cached.entries),
-            copied_texts={name: texts[name] for name in ("WHEEL", "top_level.txt") if name in texts},
+            copied_texts=with_keys(texts, ["WHEEL", "top_level.txt"]),
         )
         return [
             own,
@@ -6966,7 +6982,7 @@ def _present_states(git: Git, paths: Collection[str]) -> _States:
 def _check_out_states(git: Git, present: _States, wanted: _States) -> None:
     """Have git bring those paths from their present states to the wanted ones."""
     present = {path: present[path] for path in wanted if present[path] != wanted[path]}
-    wanted = {path: wanted[path] for path in present}
+    wanted = with_keys(wanted, present)
     if not wanted:
         return
     scan = FolderScan(git.folder)
@@ -8697,8 +8713,7 @@ class Workspace(NamedTuple):
         return None
 
     def altered_among(self, paths: Iterable[str]) -> list[str]:
-        placed = self.receipt.files
-        return inspect_files(self.tree.root, {path: placed[path] for path in paths if path in placed}).altered
+        return inspect_files(self.tree.root, with_keys(self.receipt.files, paths)).altered
 
     def rewritten_version(self) -> str | None:
         """Return the version in version.py, if it is not the build's. A linter or a local build rewrites that file."""
@@ -8792,7 +8807,7 @@ class Workspace(NamedTuple):
             return None
         return f"{self.project.package} gives its version as {found}, and the build is {expected}"
 
-    def write_import_notes(self, unbuilt: Sequence[str], fits_head: bool = True) -> None:
+    def write_import_notes(self, unbuilt: Sequence[str]) -> None:
         """Tell the import hook whether the binaries fit HEAD, and what has and has not been compiled."""
         build = self.receipt.build
         assert build, "a tree without one is not registered"
@@ -8801,7 +8816,7 @@ class Workspace(NamedTuple):
         heads: list[str] = []
         if old and old.commit == build.commit:
             heads += old.heads[-_HEADS_REMEMBERED:]
-        if fits_head and self.head.commit not in heads:
+        if self.head.commit not in heads:
             heads.append(self.head.commit)
         notes = _ImportNotes(build.commit, tuple(heads), self.receipt.overlay.sources, tuple(unbuilt))
         if headers := self.project.headers:
@@ -10413,10 +10428,7 @@ def _tools_of_checkout(tree: Tree, commit: str, markers: Markers) -> list[str]:
     lines += [plugin for plugin in _TEST_PLUGINS if plugin in mentions]
     if "import pkg_resources" in runner:
         lines.append(_SETUPTOOLS_WITH_PKG_RESOURCES)
-    wanted: dict[str, Requirement] = {}
-    for requirement in _plain_requirements([*lines, *project.dev_tools, _PIP_WITH_GROUPS], markers):
-        earlier = wanted.setdefault(required_name(requirement), requirement)
-        earlier.specifier &= requirement.specifier
+    wanted = merged_by_name(_plain_requirements([*lines, *project.dev_tools, _PIP_WITH_GROUPS], markers))
     # Parsing all of a long list is slow.
     pin_lines = [line for line in pin_lines if leading_name(line) in wanted]
     pins = {required_name(pin): pin for pin in reversed(_plain_requirements(pin_lines, markers))}
@@ -11111,7 +11123,7 @@ class NativeSources(NamedTuple):
         paths = sorted(without_keys(reasons, unbuildable))
         edits = {path: OwnFile(read_bytes(workspace.tree.root / path)).fingerprint for path in paths}
         built = []
-        if edits and _suits_this_machine(workspace, build):
+        if edits and _suits_this_machine(workspace):
             built = [path for path in edits if edits[path] == overlay.sources.get(path)]
         if len(built) < len(edits):
             unbuildable |= _remembered_refusals(workspace, build, edits)
@@ -11156,7 +11168,7 @@ def _shipped_among(project: Project, build: Build, paths: Iterable[str]) -> set[
     return {path for entry in entries for path in inside if path.removeprefix(project.source) in entry.members}
 
 
-def _suits_this_machine(workspace: Workspace, build: Build) -> bool:
+def _suits_this_machine(workspace: Workspace) -> bool:
     """Return whether what `build` has made will run here. A cluster's nodes may share a tree, but not a CPU."""
     overlay = workspace.receipt.overlay
     recipe = workspace.project.recipe
@@ -11246,7 +11258,7 @@ class FileChanges(NamedTuple):
                 keep[path] = record
             else:
                 going.append(path)
-        place = {path: item for path, item in wanted.items() if path not in keep}
+        place = without_keys(wanted, keep)
         in_the_way = set(_shadowing_files(tree, wanted))
         for path in (*place, *written_by_git):
             in_the_way.update(scan.occupants(path))
@@ -11422,7 +11434,7 @@ def _keep_regenerated_stubs(files: FileChanges, placed: PlacedFiles) -> FileChan
     """Return the changes without replacing the stubs that the user has regenerated, which are theirs."""
     stubs = set(filter(is_stub, files.altered)) & files.place.keys()
     return files._replace(
-        keep={**files.keep, **{path: placed[path] for path in stubs}},
+        keep={**files.keep, **with_keys(placed, stubs)},
         place=without_keys(files.place, stubs),
         remove=[path for path in files.remove if path not in stubs],
         altered=[path for path in files.altered if path not in stubs],
@@ -11432,7 +11444,7 @@ def _keep_regenerated_stubs(files: FileChanges, placed: PlacedFiles) -> FileChan
 def _intact_overlay_files(workspace: Workspace, compare_content: bool) -> PlacedFiles:
     """Return the files that `build` has placed if all of them are intact, and otherwise none."""
     receipt = workspace.receipt
-    placed = {path: receipt.files[path] for path in receipt.overlay.files if path in receipt.files}
+    placed = with_keys(receipt.files, receipt.overlay.files)
     intact = inspect_files(workspace.tree.root, placed, compare_content).intact
     if intact.keys() != receipt.overlay.files.keys():
         return {}
@@ -11489,8 +11501,6 @@ def damaged_originals(tree: Tree, entries: Sequence[Entry], intact: Collection[s
     """Return the members that are damaged in the cache, out of those that the tree has intact copies of."""
     damaged = []
     for entry in entries:
-        if entry.finish:  # it is checked as it is unpacked
-            continue
         for name, path in tree.project.destinations_of(entry.unpacked_among(entry.members)).items():
             # A stub may have been regenerated in the tree that links it.
             if path not in intact or is_stub(path):
@@ -12373,6 +12383,7 @@ def _macros_tested_in(path: Path) -> set[str]:
 # with the user's edits. So neither other people's newer headers nor a file that is saved meanwhile get in.
 
 _INCLUDE_LINE = r"""(?m)^(?P<path>[^\0\n]+)\0[^#\n]*#\s*include\s*(?P<quote>[<"])(?P<name>[^>"]+)"""
+_HEADER = r".*\.h"
 _COMMENT_LINE = r"(?m)^\s*(//.*)?\n"
 _Files = Mapping[str, str | bytes]  # for each path, where to find its file, or its content
 
@@ -12437,7 +12448,7 @@ class _Snapshots:
 
     def output_of(self, generator: CodeGenerator, edits: Mapping[str, bytes]) -> Path:
         """Return the folder with what a generator makes of the build's commit with those edits."""
-        inputs = {path: edits[path] for path in matching(generator.inputs, edits)}
+        inputs = with_keys(edits, matching(generator.inputs, edits))
 
         def generate(folder: Path) -> None:
             files: _Files = {**self._tracked, **inputs}
@@ -12468,7 +12479,7 @@ class _Snapshots:
         The wheel may have wrapped a header in a condition, and a comment names the template's path. Neither counts as a
         difference.
         """
-        for path in filter(lambda path: path.endswith(".h"), outputs):
+        for path in matching(_HEADER, outputs):
             for placed in self.tree.project.placed_copies_of(path):
                 theirs = re.sub(_COMMENT_LINE, "", read_text(self.tree.root / placed))
                 if theirs and re.sub(_COMMENT_LINE, "", read_text(Path(outputs[path]))).strip() not in theirs:
@@ -12605,7 +12616,7 @@ class _Ninja:
     def _steps(self) -> Iterator[str]:
         snapshots = self.snapshots
         # ninja cannot know that a header which was not there before now hides the wheel's.
-        generated = sorted(path for path in snapshots.changed - snapshots.edits.keys() if path.endswith(".h"))
+        generated = sorted(matching(_HEADER, snapshots.changed - snapshots.edits.keys()))
         flags = [
             "-w",
             "-Wno-psabi",
@@ -12820,8 +12831,9 @@ class _Replacement:
         units = [unit for unit in ninja.units if unit.library == library.path.name]
         self._old = {unit: ninja.old_code(unit) for unit in units}
         self._new = {unit: _Symbol.shared_by(self.folder / f"{unit.stem}.o") for unit in units}
-        names = {symbol.name for symbols in self._new.values() for symbol in symbols}
-        self._defined = {symbol.name for symbols in self._new.values() for symbol in symbols if symbol.is_defined}
+        self._new_symbols = [symbol for symbols in self._new.values() for symbol in symbols]
+        names = {symbol.name for symbol in self._new_symbols}
+        self._defined = {symbol.name for symbol in self._new_symbols if symbol.is_defined}
         old_names = [{self.compiler.recipe.capability_function}, *(old.names for old in self._old.values())]
         self._found = library.find(names.union(*old_names), {unit.name_in_library for unit in units})
         self._hidden = {name: symbol for name, symbol in self._found.shared.items() if symbol.is_local}
@@ -12846,7 +12858,7 @@ class _Replacement:
             changes = ["--weaken-symbols=optional.txt", f"--rename-section=.init_array={unit.stem}"]
             self._run("objcopy", *changes, f"{unit.stem}.o", f"{unit.stem}.linked.o")
         # Another library's copy of an inline function would use that library's hidden variables.
-        weak = {one.name for symbols in self._new.values() for one in symbols if one.is_function and not one.is_strong}
+        weak = {symbol.name for symbol in self._new_symbols if symbol.is_function and not symbol.is_strong}
         private = weak.difference(self._found.shared.keys() - self._hidden.keys())
         write_atomically(
             self.folder / "private.map", "{ local: none; " + "".join(f"{name};\n" for name in private) + "};"
@@ -13323,13 +13335,14 @@ def _libraries_of_another_cuda(workspace: Workspace) -> Iterator[str]:
     One that we installed stays only while a package of the user's needs it.
     """
     dists = workspace.venv.dists_by_name()
-    stems = Counter(re.sub(_CUDA_SUFFIX, "", name) for name in dists)
-    namesakes = [name for name in dists if stems[re.sub(_CUDA_SUFFIX, "", name)] > 1]
+    stem_of = partial(re.sub, _CUDA_SUFFIX, "")
+    stems = Counter(map(stem_of, dists))
+    namesakes = [name for name in dists if stems[stem_of(name)] > 1]
     if not namesakes:
         return
     needed = reachable_names([workspace.project.name], dists, Python.running().markers)
-    needed_stems = {re.sub(_CUDA_SUFFIX, "", name) for name in needed}
-    if rivals := [name for name in namesakes if name not in needed and re.sub(_CUDA_SUFFIX, "", name) in needed_stems]:
+    needed_stems = set(map(stem_of, needed))
+    if rivals := [name for name in namesakes if name not in needed and stem_of(name) in needed_stems]:
         yield (
             f"{listed(rivals)} in the venv is for another CUDA, and may be loaded in place of the build's: "
             f"run `pip uninstall {' '.join(rivals)}`, and {workspace.project.sync_advice()}."
@@ -13600,7 +13613,6 @@ class Status(NamedTuple):
             venv = str(workspace.venv.path)
             python = workspace.venv.python_version
         return {
-            "schema_version": 1,
             "project": workspace.project.name,
             **build_json(receipt.build),
             "head": workspace.head.commit,
@@ -13802,10 +13814,7 @@ def _install_from_build_index(installation: Installation, wanted: Sequence[str])
     tried: set[str] = set()
     while True:
         unmet = unmet_at_any_depth(wanted, installation.venv.dists_by_name(), installation.python.markers)
-        own: dict[str, Requirement] = {}
-        for requirement in filter(installation.build_index.is_responsible_for, unmet):
-            earlier = own.setdefault(required_name(requirement), requirement)
-            earlier.specifier &= requirement.specifier
+        own = merged_by_name(filter(installation.build_index.is_responsible_for, unmet))
         new = without_keys(own, tried)
         if not new:
             return
@@ -14042,10 +14051,8 @@ def _save_obstacles(tree: Tree, files: FileChanges) -> None:
 def _remove_old_files(journal: Journal, workspace: Workspace, files: FileChanges) -> None:
     """Take away what has to go, after saving what may be someone's work."""
     tree = journal.tree
-    placed = workspace.receipt.files
     # They are looked at again, as the user may have edited one since the plan was made.
-    going = {path: placed[path] for path in files.remove if path in placed}
-    altered = {*files.altered, *inspect_files(tree.root, going).altered}
+    altered = {*files.altered, *workspace.altered_among(files.remove)}
     if "+git" in (workspace.rewritten_version() or ""):  # as its generator writes it
         altered.discard(tree.project.version_module)
     tree.save(tree.root, altered, "differed from what nightly.py placed there")
@@ -14926,9 +14933,7 @@ def show_plan(workspace: Workspace, plan: Plan) -> None:
         subject = f"{workspace.project.name} {build.version} ({build.commit[:12]})"
     if log.wants_json:
         sentences = [redact(f"{verb} {text}") for verb, text in rows]
-        log.json(
-            {**Status.read(workspace).as_json(), "changed": False, "planned": build_json(build), "plan": sentences}
-        )
+        log.json_object(**Status.read(workspace).as_json(), changed=False, planned=build_json(build), plan=sentences)
     elif rows:
         log.result(f"Dry run for {subject}: this would be done.")
         log.table(rows)
@@ -14957,7 +14962,7 @@ def _report_update(status: Status, build: Build, changed: bool, options: Options
     }
     log.write_step_outputs(outputs)
     if log.wants_json:
-        log.json({**status.as_json(), "changed": changed})
+        log.json_object(**status.as_json(), changed=changed)
         return
     if is_silent:
         return
@@ -15299,12 +15304,13 @@ def _add_rollback_flags(flags: Flags) -> None:
     flags.add_installer_flags()
 
 
-def _choices_of_build(build: Build) -> list[str]:
+def _rollback_advice(build: Build) -> str:
     pin = shlex.join(build.pin_flags())
-    return [
-        f"take only the old binaries:   {PROGRAM} sync {pin}",
-        f"start a branch at that build: {PROGRAM} checkout -b NAME {pin}",
-    ]
+    return (
+        "Nothing was changed. You can:"
+        f"\n  take only the old binaries:   {PROGRAM} sync {pin}"
+        f"\n  start a branch at that build: {PROGRAM} checkout -b NAME {pin}"
+    )
 
 
 def _refuse_after_users_own_update(workspace: Workspace) -> None:
@@ -15318,19 +15324,18 @@ def _refuse_after_users_own_update(workspace: Workspace) -> None:
     if build_order(last.build.version) < build_order(receipt.build.version):
         raise Error(
             f"you came to {receipt.build.version} with git, and rollback undoes only what nightly.py did",
-            "Nothing was changed. You can:" + indented("\n".join(_choices_of_build(last.build))),
+            _rollback_advice(last.build),
         )
 
 
 def _later_work_error(workspace: Workspace, previous: PastChange) -> Error:
     after = previous.after
-    choices = _choices_of_build(previous.build)
+    advice = _rollback_advice(previous.build)
     if workspace.head.branch == after.branch and workspace.git.is_ancestor(after.commit, "HEAD"):
         rebase = f"git rebase --onto {previous.before.commit[:12]} {after.commit[:12]}"
-        choices.append(f"move your commits back:       {rebase} && {PROGRAM} sync")
+        advice += f"\n  move your commits back:       {rebase} && {PROGRAM} sync"
     return Error(
-        f"you have committed or switched since the last change ({after}), and a rollback would drop that",
-        "Nothing was changed. You can:" + indented("\n".join(choices)),
+        f"you have committed or switched since the last change ({after}), and a rollback would drop that", advice
     )
 
 
@@ -15408,7 +15413,7 @@ def _show_status(options: Options, check: bool = False, base: str | None = None)
         status = Status.read(workspace, thorough=check, base=base)
     log.write_step_outputs({"native_changes": json.dumps(status.sources.paths)})
     if log.wants_json:
-        log.json(status.as_json())
+        log.json_object(**status.as_json())
     else:
         log.table(status.describe())
         log.table(status.describe_native_changes())
@@ -15499,7 +15504,7 @@ def _report_build(status: Status, changed: bool) -> None:
     if build := status.workspace.receipt.build:
         status.warn_of_source(build)
     if log.wants_json:
-        log.json({**status.as_json(), "changed": changed})
+        log.json_object(**status.as_json(), changed=changed)
         return
     if not status.sources.live:
         log.result("You have changed no native source of this build, so an import runs the build's own code.")
@@ -15535,7 +15540,7 @@ def _build_sources(
         if compile_commands:
             count = NativeBuild(workspace).write_compile_commands()
             if log.wants_json:
-                log.json({"schema_version": 1, "path": str(tree.root / COMPILE_COMMANDS), "sources": count})
+                log.json_object(path=str(tree.root / COMPILE_COMMANDS), sources=count)
             else:
                 log.result(f"Wrote {COMPILE_COMMANDS}, for {plural(count, 'source')}.")
             return
@@ -15702,11 +15707,11 @@ def _prepare_to_run(options: Options, workspace: Workspace, no_build: bool = Fal
         _prepare_to_run(options, workspace)
 
 
-def _hand_over_to(command: Sequence[str], env: Mapping[str, str], replace_process: bool) -> int:
+def _hand_over_to(command: list[str], env: Mapping[str, str], replace_process: bool) -> int:
     if replace_process and sys.platform != "win32":
         for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and a program inherits that
             signal.signal(number, signal.SIG_DFL)
-        os.execve(command[0], list(command), env)
+        os.execve(command[0], command, env)
     with on_signals(ignore_signal):  # a terminal sends them to the command too
         code = subprocess.call(command, env=env)
     if code < 0:
@@ -15844,8 +15849,7 @@ def _manage_hooks(options: Options, action: str | None) -> None:
             hooks.remove()
     fault = hooks.fault()
     if log.wants_json:
-        folder = str(hooks.active_folder())
-        log.json({"schema_version": 1, "installed": hooks.are_installed(), "folder": folder, "problem": fault})
+        log.json_object(installed=hooks.are_installed(), folder=str(hooks.active_folder()), problem=fault)
     elif fault:
         log.result(f"{fault}: run `{PROGRAM} hooks install`.")
     elif hooks.are_installed():
@@ -15936,10 +15940,7 @@ def _clean(options: Options, everything: bool = False) -> None:
         removed.append(f"{tree.project.name}'s entry in the venv")
     removed += map(tree.relative, plan.delete)
     if log.wants_json:
-        folders = list(map(str, plan.delete))
-        log.json(
-            {"schema_version": 1, "changed": plan.has_changes, "files": len(plan.files.remove), "folders": folders}
-        )
+        log.json_object(changed=plan.has_changes, files=len(plan.files.remove), folders=list(map(str, plan.delete)))
     elif plan.has_changes:
         log.result(f"Removed {listed(removed)}.")
     else:
@@ -16000,7 +16001,7 @@ def _manage_cache(options: Options, action: str | None) -> None:
         entries = CACHE.entries()
     wheels = _entries_json(entries)
     if log.wants_json:
-        log.json({"schema_version": 1, "folder": str(CACHE.home), "limit": int(limit), "wheels": wheels})
+        log.json_object(folder=str(CACHE.home), limit=int(limit), wheels=wheels)
     elif action != "prune":
         log.result(f"{_show_entries(wheels)} (the limit is {human_size(limit)}) in {CACHE.home}")
     elif options.dry_run:
@@ -16299,8 +16300,7 @@ def _find_boundary(
     sources: Sources, tester: _BuildTester, wheels: Sequence[Wheel], first_is_good: bool
 ) -> _BisectRange:
     def commit_of(wheel: Wheel) -> str:
-        entry = sources.fetcher.fetch(wheel)
-        entry.wait()
+        entry = sources.fetcher.fetch_whole(wheel)
         commit = sources.upstream.source_commit(entry.git_version())
         sources.upstream.fetch(commit)
         return commit
@@ -16357,17 +16357,15 @@ def _find_python_commit(tester: _BuildTester, wheel: Wheel, commits: Sequence[st
 def _report_finding(tree: Tree, boundary: _BisectRange, finding: _BisectResult) -> None:
     compare_url = f"{GITHUB}{tree.project.upstream}/compare/{boundary.good_commit}...{boundary.bad_commit}"
     if log.wants_json:
-        result = {
-            "schema_version": 1,
-            "last_good": boundary.good.version,
-            "first_bad": boundary.bad.version,
-            "commit": finding.culprit,
-            "cause": finding.cause,
-            "suspects": finding.suspects,
-            "compare_url": compare_url,
-            "skipped": [wheel.version for wheel in boundary.skipped],
-        }
-        log.json(result)
+        log.json_object(
+            last_good=boundary.good.version,
+            first_bad=boundary.bad.version,
+            commit=finding.culprit,
+            cause=finding.cause,
+            suspects=finding.suspects,
+            compare_url=compare_url,
+            skipped=[wheel.version for wheel in boundary.skipped],
+        )
         return
     skipped = [("skipped", f"{wheel.version}, so it may be the first bad one") for wheel in boundary.skipped]
     log.table(
@@ -16978,7 +16976,7 @@ def _report(exception: BaseException) -> int:
             "paths": error.paths,
         }
         with suppress(OSError):
-            log.json({"schema_version": 1, "error": details})
+            log.json_object(error=details)
     return error.exit_code
 
 
