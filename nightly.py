@@ -11505,7 +11505,7 @@ def damaged_originals(tree: Tree, entries: Sequence[Entry], intact: Collection[s
             # A stub may have been regenerated in the tree that links it.
             if path not in intact or is_stub(path):
                 continue
-            is_linked = os.lstat(join(tree.root, path)).st_ino == os.lstat(join(entry.files, name)).st_ino
+            is_linked = os.path.samestat(os.lstat(tree.root / path), os.lstat(entry.files / name))
             if not is_linked and not entry.is_intact(name, compare_content=True):
                 damaged.append(name)
     return damaged
