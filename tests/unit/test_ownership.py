@@ -71,7 +71,7 @@ class MadeUpVenv:
         ours = [name for name in after if marks.get(name) == "requirement"]
         after = nightly.without_keys(after, nightly._unneeded_packages(after, ours, needs, MARKERS))
         snapshot = nightly.Venv(self.venv.path / f".nightly-undo/{len(self.changes)}")
-        nightly.swap_files(snapshot.path, (), self.venv.path, nightly.files_of(dists.values()))
+        nightly.link_files(self.venv.path, snapshot.path, nightly.files_of(dists.values()))
         changes = nightly.PackageChanges(uninstall=list(dists.keys() - after), restore=list(restore.values()))
         nightly._swap_packages(self.venv, changes)
         self.install(needs)
@@ -140,7 +140,7 @@ def test_a_mark_keeps_the_record_valid_and_writes_through_no_link(venv, marks):
     venv.put("blas-cu13", "1")
     info = venv.dists["blas-cu13"].info
     originals = {path.name: path.read_bytes() for path in info.iterdir()}
-    nightly.swap_files(venv.venv.path / "cache", (), info, originals)
+    nightly.link_files(info, venv.venv.path / "cache", originals)
     for mark in marks:
         venv.dists["blas-cu13"].write_mark(mark)
     files = [path for path in venv.site.rglob("*") if path.is_file() and path.name != "RECORD"]
