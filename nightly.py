@@ -7972,6 +7972,10 @@ class _PackagesStep(NamedTuple):
         tree.save(venv.path, going - ours, "in the venv was written by you, or by an install that was interrupted")
         remove_files(venv.path, going)
         link_files(snapshot.path, venv.path, returning)
+        staging = f"{snapshot.path}.new"
+        remove(staging)
+        for path in now.keys() - before - going:  # which stay, and may still be linked to the installer's cache
+            _stop_sharing(join(venv.path, path), staging)
         for dist in venv.dists():
             remove_if_empty(dist.info)
 
@@ -8241,9 +8245,6 @@ class Journal:
         self._amend(step._replace(state="installing"))
         try:
             yield step.undo_folder
-            with log.step_if_slow("Copying", "the packages' text files out of the installer's cache"):
-                for path in _changed_since(before, _stamps_below(venv.path)):
-                    _stop_sharing(join(venv.path, path))
         finally:
             with uninterrupted():
                 after = _stamps_below(venv.path)
@@ -8255,7 +8256,10 @@ class Journal:
                 self._amend(
                     step._replace(state="installed", written=without_keys(written, files_of(users)), dists=dists)
                 )
-        _trim_snapshot(Venv(snapshot), unchanged=after.keys() - written.keys())
+        with log.step_if_slow("Copying", "the packages' text files out of the installer's cache"):
+            untouched = _trim_snapshot(Venv(snapshot), unchanged=after.keys() - written.keys())
+            for path in after.keys() - untouched:
+                _stop_sharing(join(venv.path, path), staging=f"{snapshot}.new")
 
     def write_excludes(self, patterns: Sequence[str]) -> None:
         block = ExcludeBlock(self.tree)
@@ -8295,8 +8299,8 @@ class Journal:
             _remove_undo_data(tree, steps.values(), keep=receipt.replaced_packages)
 
 
-def _stop_sharing(path: str) -> None:
-    """See to it that an edit to a hard-linked file cannot reach its other names."""
+def _stop_sharing(path: str, staging: str) -> None:
+    """See to it that an edit to a hard-linked file cannot reach its other names. Its size and time stay."""
     status = os.lstat(path)
     if status.st_nlink == 1 or not stat.S_ISREG(status.st_mode):
         return
@@ -8307,15 +8311,21 @@ def _stop_sharing(path: str) -> None:
                 make_read_only(path)
             return
         text = start + file.readall()
-    os.unlink(path)
-    write_new_file(path, [text], status.st_mode)
+    write_new_file(staging, [text], status.st_mode)
+    os.utime(staging, ns=(status.st_atime_ns, status.st_mtime_ns))
+    os.unlink(path)  # as ext4 writes a file to disk at once if it is renamed over another
+    os.rename(staging, path)
 
 
-def _trim_snapshot(snapshot: Venv, unchanged: set[str]) -> None:
-    """Keep only the packages that were replaced, but keep those whole: uv reinstalls a version with the same files."""
+def _trim_snapshot(snapshot: Venv, unchanged: set[str]) -> set[str]:
+    """Keep only the packages that were replaced, and return the other files.
+
+    Those packages are kept whole, because uv reinstalls a version with files of the same size and time.
+    """
     replaced = [dist for dist in snapshot.dists() if f"{dist.own_folder}/RECORD" not in unchanged]
     needless = unchanged - files_of(dist for dist in replaced if dist.info.suffix == ".dist-info")
     remove_files(snapshot.path, needless)
+    return needless
 
 
 def _rename(source: str | Path, target: str | Path) -> None:

@@ -64,6 +64,18 @@ def test_a_first_checkout_killed_along_the_way_can_be_run_again(clone):
         assert leftovers(clone) == []
 
 
+def test_a_new_package_that_outlasts_a_kill_shares_no_text_with_uv(world, tree, upstream):
+    world.release("new", "1")
+    upstream.publish(19, requires=("dep", "new"))
+    uv = shutil.which("uv", path=world.env["PATH"])
+    world.fake_program("uv", f'"{uv}" "$@" || exit; case "$*" in *install*) rm "$0"; kill -9 $PPID;; esac')
+    tree.run("pull", code=-signal.SIGKILL)
+    module = tree.site / "new/__init__.py"
+    assert module.stat().st_nlink == 2
+    tree.run("pull")
+    assert (module.read_text(), module.stat().st_nlink) == ("VERSION = '1'\n", 1)
+
+
 @pytest.mark.parametrize("command", [("rollback",), ("sync", "--fresh", "-y"), ("clean",)], ids=" ".join)
 def test_other_commands_killed_along_the_way_are_mended_by_sync(pending, command):
     pending.run("pull")

@@ -41,8 +41,8 @@ def is_change(event, arguments):
     paths = [str(argument) for argument in arguments[:2]]
     if event == "os.link" and ".nightly-undo" in paths[1]:  # one of a snapshot's many files stands for all
         return paths[1].endswith("pyvenv.cfg")
-    if event == "open" and arguments[2] & os.O_EXCL:  # and so does one of the copies out of uv's cache
-        return paths[0].endswith("/METADATA") and ".nightly-undo" not in paths[0]
+    if event == "os.rename" and paths[0].endswith(".new"):  # and so does one of the copies out of uv's cache
+        return paths[1].endswith("/METADATA")
     watched = event in ("os.rename", "os.link", "os.symlink", "shutil.rmtree")
     return watched and any(path.startswith(root) and "/nightly/log" not in path for path in paths)
 
