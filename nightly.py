@@ -17048,8 +17048,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run_and_exit() -> NoReturn:
-    """Run as a program. It ends at once: taking the interpreter apart is a tenth of a quick command's time."""
-    os._exit(main())  # which has flushed the output
+    code = main()
+    gc.freeze()  # spares the interpreter a last collection
+    sys.exit(code)
 
 
 if __name__ == "__main__":

@@ -74,7 +74,7 @@ def test_no_section_uses_anothers_private_name(used_elsewhere):
 
 def test_what_only_its_section_uses_is_private(homes, used_elsewhere):
     public = {name for name in homes if not name.startswith("_")}
-    assert public - used_elsewhere == {"main", "exit_code"}
+    assert public - used_elsewhere == {"main"}
     assert len(public) <= 350
 
 
