@@ -4210,7 +4210,7 @@ def _unpack(
                 for packed in itertools.chain.from_iterable(batches):
                     if failures:
                         return
-                    if packed.name in wanted:
+                    if packed.name in wanted and entry.is_needed:
                         write(packed, reader.content(packed))
                     else:
                         for _ in reader.content(packed):
@@ -4295,6 +4295,7 @@ class Entry(WheelInfo):
         self.stamp_ns = record.stamp * 10**9
         self.finish: Callable[[_Wanted], None] | None = None  # None if it was in the cache already
         self.finishing: Task[None] | None = None
+        self.is_needed = True  # once a run has ended, the rest of the wheel is only checked
 
     @staticmethod
     def load(folder: Path) -> Entry | None:
@@ -4778,6 +4779,8 @@ class Fetcher:
     def close(self) -> None:
         """Stop what is still arriving."""
         self._stop.set()
+        for entry in self._entries.values():
+            entry.is_needed = False
         for task in self._start_pending():
             task.wait(2)
         with suppress(OSError):
@@ -5141,7 +5144,7 @@ class Tree:
         self.state_dir = git_dir / OUR_FOLDER
         self.journal_dir = self.state_dir / "journal"  # of a run that is under way
         self.build_dir = self.state_dir / "build"
-        self.unpacked_dir = self.state_dir / "unpacked"  # a run's text files, until they are placed
+        self.unpacked_dir = self.root / UNDO_FOLDER / "unpacked"  # a run's text files, until they are placed
 
     @staticmethod
     def around(start: Path, offline: bool = False, settings: Sequence[_Setting] = ()) -> Tree:
@@ -8047,6 +8050,14 @@ def _close_journal(tree: Tree) -> None:
     os.rename(tree.journal_dir, tree.state_dir / _CLOSED_JOURNAL)
 
 
+def remove_undo_folder(folder: Path) -> None:
+    """Remove a folder in `.nightly-undo`, and that too if it was the last."""
+    remove(folder)
+    with suppress(*NO_SUCH_FILE):
+        if all(name.startswith(".gitignore") for name in os.listdir(folder.parent)):
+            remove(folder.parent)
+
+
 def _remove_undo_data(tree: Tree, steps: Iterable[_Step], keep: Collection[str]) -> None:
     """Remove what finished runs have set aside, except the folders of packages that `rollback` needs."""
     for step in steps:
@@ -8055,10 +8066,7 @@ def _remove_undo_data(tree: Tree, steps: Iterable[_Step], keep: Collection[str])
         base = tree.root / step.base
         for folder in {base / step.undo_folder, *base.glob(f"{_undo_folder_prefix(tree)}*")}:
             if folder.relative_to(base).as_posix() not in keep:
-                remove(folder)
-        with suppress(*NO_SUCH_FILE):
-            if all(name.startswith(".gitignore") for name in os.listdir(base / UNDO_FOLDER)):
-                remove(base / UNDO_FOLDER)
+                remove_undo_folder(folder)
     remove(tree.state_dir / _CLOSED_JOURNAL)
 
 
@@ -8285,7 +8293,7 @@ class Journal:
         """Undo a run that was killed or could not be undone, and finish clearing up after one."""
         if tree.has_open_journal():
             Lock(tree.journal_dir / _CHILDREN_LOCK).acquire(tree.root, give_up_after=_ORPHAN_PATIENCE).close()
-        remove(tree.unpacked_dir)
+        remove_undo_folder(tree.unpacked_dir)
         remove_trial_worktree(tree)
         upgrade_journal(tree)
         if tree.has_open_journal():
@@ -14140,6 +14148,8 @@ def _update_tree(journal: Journal, workspace: Workspace, plan: Plan) -> _TreeOut
 def _unpack_and_check_ahead(tree: Tree, plan: Plan, target: Target, fetcher: Fetcher) -> None:
     """Do what can fail before anything changes."""
     coming = {path: item for path, item in plan.files.place.items() if isinstance(item, WheelFile)}
+    if coming:
+        make_ignored_folder(tree.unpacked_dir.parent)
     for entry in target.cached.all_entries:
         wanted = dict.fromkeys(entry.members.keys() & plan.damaged_in_cache)
         for path, item in coming.items():
@@ -14813,7 +14823,7 @@ class Update(NamedTuple):
                 yield Update(options, workspace, sources, search)
             finally:
                 sources.fetcher.close()
-                remove(tree.unpacked_dir)
+                remove_undo_folder(tree.unpacked_dir)
         if not options.dry_run:
             prune_to_limit(size_limit)
         if not options.dry_run and options.may_wait:

@@ -2,10 +2,12 @@
 
 import json
 import random
+import stat
 import zipfile
 
 import pytest
 
+import nightly
 from standins.real import restamp
 from standins.world import contents, version, write
 
@@ -92,11 +94,34 @@ def test_text_that_an_earlier_release_has_unpacked_is_copied(world, tree, upstre
 
 
 def test_what_a_killed_or_failed_run_has_unpacked_is_not_placed(tree, upstream):
-    unpacked = tree / ".git/nightly/unpacked"
+    unpacked = tree / ".nightly-undo/unpacked"
     write(unpacked, {"torch/version.py": "half a", "torch/include/left.h": ""})
     upstream.publish(19)
     tree.run("pull")
     assert (tree.sees(), (tree / "torch/include/left.h").exists()) == (("source 19", "cpu 19"), False)
     upstream.publish(20, requires=("absent",))
     tree.refuses("pull")
-    assert not unpacked.exists()
+    assert not unpacked.parent.exists()
+
+
+def test_nothing_is_unpacked_for_a_run_that_has_ended(world, tree, monkeypatch):
+    """It would land among the files of the next build, which a bisection unpacks in the same folder."""
+    monkeypatch.setenv("NIGHTLY_CACHE_DIR", str(world.cache))
+    fetcher = nightly.Fetcher(None, tree.path, tree / ".git", builds=[])
+    cached = fetcher.fetch(nightly.Entry.load(entry(world, 18)).wheel)
+
+    def unpacks_to(path):
+        fetcher.unpack(cached, {"torch/include/api.h": str(path)}, compare_content=False)
+        cached.wait()
+        return path.exists()
+
+    assert unpacks_to(tree / "in time.h")
+    fetcher.close()
+    assert not unpacks_to(tree / "too late.h")
+
+
+@pytest.mark.linux
+def test_new_folders_inherit_from_the_checkout_and_not_from_gits_folder(clone):
+    clone.path.chmod(0o2775)
+    clone.run("checkout")
+    assert (clone / "torch/include").stat().st_mode & stat.S_ISGID
