@@ -1632,6 +1632,12 @@ class Recipe(NamedTuple):
     def kind_of(self, text: str) -> _SourceKind:
         return first(kind for kind in self.kinds if matches(kind.pattern, text)) or _SourceKind(".*")
 
+    def requested_capability(self) -> str | None:
+        name = (variable(self.capability_variable) or "").upper()
+        if name not in self.capability_flags:
+            return None
+        return name
+
     def is_generators_input(self, path: str) -> bool:
         return any(matches(generator.inputs, path) for generator in self.generators)
 
@@ -2842,6 +2848,10 @@ class Receipt(NamedTuple):
         if self.previous and self.previous.by_hook:
             return self.before_hooks
         return self.previous
+
+    def wanted_in_venv(self, build: Build, requirements: Iterable[str]) -> list[str]:
+        """Return all the requirements that we may have installed for a build."""
+        return [*requirements, *build.extras, *self.tools]
 
 
 RECEIPT_FORMAT = Format[Receipt]("receipt", Receipt().format, Receipt)
@@ -8730,6 +8740,11 @@ class Workspace(NamedTuple):
             return "is broken"
         return None
 
+    def links_to_sources(self) -> set[str]:
+        """Return the placed files that are symlinks to the sources of which the wheel has copies."""
+        folders = tuple(folder.placed for folder in self.project.copied_folders)
+        return {path for path, file in self.receipt.files.items() if file.is_symlink and path.startswith(folders)}
+
     def altered_among(self, paths: Iterable[str]) -> list[str]:
         return inspect_files(self.tree.root, with_keys(self.receipt.files, paths)).altered
 
@@ -8839,9 +8854,10 @@ class Workspace(NamedTuple):
         notes = _ImportNotes(build.commit, tuple(heads), self.receipt.overlay.sources, tuple(unbuilt))
         if headers := self.project.headers:
             folder = CACHE.compiled_code_folder(build.main_wheel, self.tree.git_dir)
-            links = [name for name, file in self.receipt.files.items() if file.is_symlink]
             notes = notes._replace(
-                edited_headers=tuple(sorted(name for name in links if name.startswith(headers.folder))),
+                edited_headers=tuple(
+                    sorted(name for name in self.links_to_sources() if name.startswith(headers.folder))
+                ),
                 caches={name: str(folder / name.removesuffix("_DIR").lower()) for name in headers.cache_variables},
             )
         if notes != old and os.access(self.tree.state_dir, os.W_OK):
@@ -10498,7 +10514,7 @@ class Target(NamedTuple):
         index = wheel_source_of(project).requirement_index(project, search.sources, cached.entries[0])
         own_names = {entry.wheel.name for entry in cached.all_entries}
         requirements = []
-        on_base = None  # what all the wheels require of the project that they are built against
+        on_base = []  # what all the wheels require of the project that they are built against
         editables = {}
         for entry in cached.all_entries:
             for requirement in entry.metadata.requirements(
@@ -10512,14 +10528,12 @@ class Target(NamedTuple):
                 if checkout := search.editables.get(name) or search.editables.get(SOURCE_NAMES.get(name, name)):
                     _check_editable(checkout, entry.wheel, requirement)
                     editables[name] = checkout.name
-                elif name != project.built_against:
-                    requirements.append(str(requirement))
-                elif on_base:
-                    on_base.specifier &= requirement.specifier
+                elif name == project.built_against:
+                    on_base.append(requirement)
                 else:
-                    on_base = requirement
-        if on_base:
-            requirements.insert(0, _base_requirement(search, build, on_base, index))
+                    requirements.append(str(requirement))
+        for requirement in merged_by_name(on_base).values():
+            requirements.insert(0, _base_requirement(search, build, requirement, index))
         return Target(project, cached, search.python, unique(requirements), index, editables)
 
     def with_tools(self, workspace: Workspace, commit: str) -> Target:
@@ -11195,14 +11209,7 @@ def _suits_this_machine(workspace: Workspace) -> bool:
     if not overlay.capabilities:
         return True
     is_same_node = overlay.node == os.uname().nodename
-    return is_same_node and requested_capability(recipe) in (None, *overlay.capabilities)
-
-
-def requested_capability(recipe: Recipe) -> str | None:
-    name = (variable(recipe.capability_variable) or "").upper()
-    if name not in recipe.capability_flags:
-        return None
-    return name
+    return is_same_node and recipe.requested_capability() in (None, *overlay.capabilities)
 
 
 # ======================================================================================
@@ -11370,15 +11377,11 @@ def _links_to_sources(project: Project, changes: Changes, placed: Collection[str
     return links
 
 
-def placed_links_to_sources(project: Project, placed: PlacedFiles) -> set[str]:
-    folders = tuple(folder.placed for folder in project.copied_folders)
-    return {path for path, record in placed.items() if record.is_symlink and path.startswith(folders)}
-
-
-def outdated_copies(tree: Tree, changes: Changes, placed: PlacedFiles) -> list[str]:
+def outdated_copies(workspace: Workspace, changes: Changes) -> list[str]:
     """Return the placed files that should start, or stop, following their sources."""
-    stale = _links_to_sources(tree.project, changes, placed).keys() ^ placed_links_to_sources(tree.project, placed)
-    if not stale or not tree.has_symlinks:
+    wanted = _links_to_sources(workspace.project, changes, workspace.receipt.files)
+    stale = wanted.keys() ^ workspace.links_to_sources()
+    if not stale or not workspace.tree.has_symlinks:
         return []
     return sorted(stale)
 
@@ -11671,11 +11674,6 @@ def _plan_unregistration(workspace: Workspace, venv: Venv, settings: PipSettings
     return _compare_venv_files(venv, wanted, unwanted=files_of(own))
 
 
-def wanted_in_venv(receipt: Receipt, build: Build, requirements: Iterable[str]) -> list[str]:
-    """Return all the requirements that we may have installed for a build."""
-    return [*requirements, *build.extras, *receipt.tools]
-
-
 def _fill_unmet_from(dists: Dists, wanted: Sequence[str], fallbacks: Dists, markers: Markers) -> Dists:
     """Return the packages, with a fallback put in wherever it meets a requirement that they do not."""
     chosen = dict(dists)
@@ -11807,7 +11805,7 @@ def _plan_packages(
         kept = without_keys(kept, set(_outdated_companions(receipt.build, target.build)).intersection(removable))
         leftovers = [name for name in removable if dists[name].mark == "requirement"]
         kept = without_keys(kept, _unneeded_packages({**kept, **own}, leftovers, [*target.needs, *tools], markers))
-    wanted = wanted_in_venv(receipt, target.build, target.requirements)
+    wanted = receipt.wanted_in_venv(target.build, target.requirements)
     broken = broken_dists(without_keys(kept, restored), wanted, markers, setup.repair)
     kept = without_keys(kept, [dist.name for dist in broken])
 
@@ -12276,7 +12274,7 @@ class _Compiler:
 
         Most kernels have no AVX512 version, and use the one for AVX2 on such a machine.
         """
-        names = {self.config.capability, requested_capability(self.recipe)}
+        names = {self.config.capability, self.recipe.requested_capability()}
         if "AVX512" in names:
             names.add("AVX2")
         return tuple(name for name in self.recipe.capability_flags if name in names)
@@ -13424,7 +13422,7 @@ def file_problems(workspace: Workspace, compare_content: bool) -> Iterator[str]:
 
 
 def outdated_copy_problems(workspace: Workspace, changes: NativeChanges) -> Iterator[str]:
-    if stale := outdated_copies(workspace.tree, changes.own, workspace.receipt.files):
+    if stale := outdated_copies(workspace, changes.own):
         yield (
             f"Python reads an outdated copy of {plural(len(stale), 'file')} ({listed(stale, 3)}): "
             f"{repair_advice(workspace)} to update the copies. That compiles nothing."
@@ -13469,7 +13467,7 @@ def package_problems(workspace: Workspace, build: Build, compare_content: bool) 
     if own is None:
         return
     requirements = [str(requirement) for requirement in readable_requirements(own, python.markers)]
-    wanted = wanted_in_venv(workspace.receipt, build, requirements)
+    wanted = workspace.receipt.wanted_in_venv(build, requirements)
     if broken := broken_dists(dists, wanted, python.markers, compare_content):
         yield f"{listed(broken)} in the venv has lost files or their content: {repair}."
     paired = _paired_versions(project, build, own)
@@ -13662,7 +13660,7 @@ class Status(NamedTuple):
             yield "venv", str(workspace.venv.path)
         if build.extras:
             yield "with", listed(build.extras, 20)
-        if following := placed_links_to_sources(workspace.project, workspace.receipt.files):
+        if following := workspace.links_to_sources():
             files = listed(sorted(following), 3)
             yield "linked", f"{files}: code that is compiled at run time uses your version"
         for command in workspace.project.generator_commands(filter(self._awaits_stubs, self.sources.unused)):
