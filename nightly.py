@@ -12563,6 +12563,8 @@ rule old
   command = ($line -o $out.o && nm -l --defined-only $out.o > $out.tmp && mv $out.tmp $out) > $out.log 2>&1 || true
   description = $source, as the build has it
 """
+# With DWARF 5, nm takes some lines of the first header for the source's own.
+_OLD_CODE_FLAGS = ("-w", "-O0", "-gdwarf-4", "-g1")
 _NINJAS_OWN_LINE = r"(?m)^(\[\d+/\d+\] .*|FAILED: .*|ninja: .*|.* -MD -MF .*)(\n|$)"
 _MISSING_HEADER = r"fatal error: '?(?P<name>[^\s:']+)'?(: No such file| file not found)"
 _NM_LINE = r"(?m)^[0-9a-f]+ (?P<kind>\w) (?P<name>\S+)(\t(?P<file>.*):\d+)?$"
@@ -12644,7 +12646,7 @@ class _Ninja:
         for unit in self.units:
             yield self._step("new", f"{unit.stem}.o", unit, self.compiler.command(unit, snapshots.new, *flags))
             if unit.path in snapshots.old_files:
-                command = self.compiler.command(unit, snapshots.old, "-w", "-O0", "-g1")
+                command = self.compiler.command(unit, snapshots.old, *_OLD_CODE_FLAGS)
                 yield self._step("old", f"{unit.stem}.old", unit, command)
 
     def run(self, jobs: int | None) -> None:

@@ -219,3 +219,13 @@ def test_debug_code_may_name_what_the_optimiser_has_dropped(dev_with):
     edit(dev, LATE, ": 5", ": 6")
     dev.run("build", "--debug")
     assert values(dev, "near") == [6]
+
+
+def test_a_headers_destructor_is_not_taken_for_the_sources_own(dev_with):
+    header = "struct Doubler { long& value; ~Doubler() { value *= 2; } };\n"
+    use = "#include <ATen/Formula.h>\nEXPORT __attribute__((optimize(0))) long get_doubled() {\n"
+    use += "  long x = 4; Doubler{x}; return x;\n}\n"
+    dev = dev_with({HEADER: header, FORMULA: "void double_it(long& x) { Doubler{x}; }\n", LATE: use})
+    edit(dev, FORMULA, "- 1", "+ 100")
+    dev.run("build")
+    assert values(dev, "formula", "doubled") == [109, 8]
