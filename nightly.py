@@ -12564,7 +12564,7 @@ rule old
   description = $source, as the build has it
 """
 # With DWARF 5, nm takes some lines of the first header for the source's own.
-_OLD_CODE_FLAGS = ("-w", "-O0", "-gdwarf-4", "-g1")
+_OLD_CODE_FLAGS = ("-w", "-O0", "-ffunction-sections", "-gdwarf-4", "-g1")
 _NINJAS_OWN_LINE = r"(?m)^(\[\d+/\d+\] .*|FAILED: .*|ninja: .*|.* -MD -MF .*)(\n|$)"
 _MISSING_HEADER = r"fatal error: '?(?P<name>[^\s:']+)'?(: No such file| file not found)"
 _NM_LINE = r"(?m)^[0-9a-f]+ (?P<kind>\w) (?P<name>\S+)(\t(?P<file>.*):\d+)?$"
@@ -12702,6 +12702,8 @@ _FILES_OWN_DATA = ("_ZT", "DW.ref.", "nvtxGlobals_", "InitializeInjectionNvtx")
 _RELOCATION_LINE = (  # of `objdump -R`
     r"(?m)^(?P<offset>[0-9a-f]+) R_X86_64_(?P<kind>\w+) +(?P<name>[^\s@+]+)[^\s+]*(\+0x(?P<addend>[0-9a-f]+))?$"
 )
+_SECTIONS_RELOCATIONS = r"RELOCATION RECORDS FOR \[(?P<section>\.text\..+)\]:\n(?P<lines>(.+\n)*)"  # of `objdump -r`
+_RELOCATION_TARGET = r"R_X86_64_\w+ +([\w.]+)"
 # This calls what an object would have run by itself as it is loaded.
 _STARTER_SOURCE = """
 extern void (*__start_{stem}[])(void) __attribute__((weak, visibility("hidden")));
@@ -12909,9 +12911,31 @@ class _Replacement:
             raise _Refusal(f"{unit.path} cannot be told from its namesakes in {unit.library}", paths=[unit.path])
         return []
 
+    def _functions_with_old_code(self, unit: _Unit) -> set[str]:
+        """Return a source's own functions, and those of its headers into which the compiler may have inlined one.
+
+        The library keeps one copy of a header's function for all files, and that may be this file's copy.
+        """
+        old = self._old[unit]
+        if not old.own:
+            return set()
+        listing = self._run("objdump", "-t", "-r", f"{unit.stem}.old.o")
+        sections = {symbol.name: symbol.section for symbol in _Symbol.all_in(listing) if symbol.is_function}
+        sections = without_keys(sections, old.strong - self._hidden.keys())  # an exported function is never inlined
+        callers = grouped(
+            (sections.get(target, target), caller["section"])
+            for caller in re.finditer(_SECTIONS_RELOCATIONS, listing)
+            for target in re.findall(_RELOCATION_TARGET, caller["lines"])
+        )
+        reached = list(with_keys(sections, old.own).values())
+        for section in reached:
+            reached += callers.pop(section, ())
+        names_in = grouped((section, name) for name, section in sections.items())
+        return old.own.union(*with_keys(names_in, reached).values())
+
     def _function_patches(self, unit: _Unit) -> Iterator[_Patch]:
         """Yield a trap for each old function, and then a jump for each that has a successor."""
-        own = self._old[unit].own
+        own = self._functions_with_old_code(unit)
         local = [symbol for symbol in self._local_symbols_of(unit) if symbol.is_function and ".cold" not in symbol.name]
         names = own.union(symbol.name for symbol in self._new[unit] if symbol.is_strong)
         shared = [symbol for name in names if (symbol := self._found.shared.get(name)) and symbol.is_function]

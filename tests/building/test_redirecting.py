@@ -229,3 +229,29 @@ def test_a_headers_destructor_is_not_taken_for_the_sources_own(dev_with):
     edit(dev, FORMULA, "- 1", "+ 100")
     dev.run("build")
     assert values(dev, "formula", "doubled") == [109, 8]
+
+
+@pytest.mark.parametrize("flags", [[], ["--debug"]])
+def test_a_headers_function_keeps_no_inlined_copy_of_the_old_code(dev_with, flags):
+    """Only the library's copy of `Scale::~Scale` is called, and that copy is from the edited file."""
+    header = """long factor(long);
+static inline long twice(long x) { return 2 * factor(x); }
+struct Scale { long& value; __attribute__((noinline)) ~Scale() { value = twice(value); } };
+"""
+    definition = "long factor(long x) { return x * 3; }\nvoid scale(long& x) { Scale{x}; }\n"
+    use = "#include <ATen/Formula.h>\nEXPORT long get_scaled() { long x = is_late; Scale{x}; return x; }\n"
+    dev = dev_with({HEADER: header, FORMULA: definition, LATE: use})
+    assert values(dev, "scaled") == [6]
+    edit(dev, FORMULA, "x * 3", "x * 5")
+    dev.run("build", *flags)
+    assert values(dev, "scaled") == [10]
+
+
+def test_such_a_copy_traps_if_the_edit_has_none_to_put_in_its_place(dev_with):
+    header = "long factor(long);\n__attribute__((noinline)) inline long twice(long x) { return 2 * factor(x); }\n"
+    definition = "long factor(long x) { return x * 3; }\nlong scale(long x) { return twice(x); }\n"
+    use = "#include <ATen/Formula.h>\nEXPORT long get_scaled() { return twice(is_late); }\n"
+    dev = dev_with({HEADER: header, FORMULA: definition, LATE: use})
+    edit(dev, FORMULA, "return twice(x)", "return x")
+    dev.run("build")
+    assert "old code for twice was called" in failure_of(dev, "import torch; torch.get('scaled')")
