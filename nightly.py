@@ -267,6 +267,17 @@ def grouped(pairs: Iterable[tuple[str, T]]) -> dict[str, list[T]]:
     return groups
 
 
+def reachable(start: Iterable[T], next_of: Callable[[T], Iterable[T]]) -> list[T]:
+    """Return those values and all that they lead to, the nearest first. Values that print alike count as one."""
+    found: dict[str, T] = {}
+    waiting = list(start)
+    for value in waiting:
+        if str(value) not in found:
+            found[str(value)] = value
+            waiting += next_of(value)
+    return list(found.values())
+
+
 def with_keys(mapping: Mapping[str, T], keys: Iterable[str]) -> dict[str, T]:
     return {key: mapping[key] for key in keys if key in mapping}
 
@@ -2319,18 +2330,6 @@ def is_pinned(requirement: Requirement) -> bool:
 def pinned_version(requirement: Requirement) -> str | None:
     """Return the version after a requirement's `==`, if it has one."""
     return first(clause.version for clause in requirement.specifier if clause.operator == "==")
-
-
-def walk_requirements(
-    start: Iterable[Requirement], needs_of: Callable[[Requirement], Iterable[Requirement]]
-) -> list[Requirement]:
-    """Return those requirements and all that they lead to, each once, and the direct ones first."""
-    found: dict[str, Requirement] = {}
-    waiting = list(start)
-    for requirement in waiting:
-        if found.setdefault(str(requirement), requirement) is requirement:
-            waiting += needs_of(requirement)
-    return list(found.values())
 
 
 def requirements_file_entries(text: str) -> list[str]:
@@ -5214,12 +5213,12 @@ class Tree:
 
     @cached_property
     def _ignores_case(self) -> bool:
-        return self.git.ask("config", "--bool", "core.ignorecase") == "true"
+        return self.git.first_setting("core.ignorecase") == "true"
 
     @cached_property
     def has_symlinks(self) -> bool:
         """Whether the file system has symlinks, as git found when it made the clone."""
-        return self.git.ask("config", "--bool", "core.symlinks") != "false"
+        return self.git.first_setting("core.symlinks") != "false"
 
     def fold(self, path: str) -> str:
         """Make equal the paths that the file system takes for the same."""
@@ -6002,15 +6001,17 @@ class Python(NamedTuple):
         by_version = grouped((wheel.version, wheel) for wheel in fitting)
         return [by_version[version][0] for version in newest_first(by_version)]
 
-    def no_wheel_error(self, what: str, wheels: Sequence[Wheel]) -> Error:
-        """Return the error for wheels of which none fits this Python."""
+    def require_wheel(self, what: str, wheels: Sequence[Wheel]) -> Wheel:
+        """Return the best of the wheels. If none fits this Python, raise an error that says what would."""
+        if fitting := self.best_wheels(wheels):
+            return fitting[0]
         if ours := re.search(_VERSIONED_PLATFORM, " ".join(self.tags)):
             theirs = re.finditer(_VERSIONED_PLATFORM, " ".join(wheel.tag for wheel in wheels))
             comparable = [match for match in theirs if match.group("kind", "machine") == ours.group("kind", "machine")]
             needed = min((numbers_in(match["version"]) for match in comparable), default=())
             found = numbers_in(ours["version"])
             if needed > found:
-                return Error(
+                raise Error(
                     f"this system is too old for {what}: the wheels need {_PLATFORM_NAMES[ours['kind']]} "
                     f"{dotted(needed)} or newer, and it has {dotted(found)}",
                     "Work on a newer system or in a container, or choose an older build with --wheel.",
@@ -6024,7 +6025,7 @@ class Python(NamedTuple):
         cause = f"no wheel of {what} fits {self}. There are wheels for:"
         for platform, abis in sorted(platforms.items()):
             cause += f"\n  {platform}: {listed(sorted(abis), 20)}"
-        return Error(cause, "Use one of those Pythons with --python (and --fresh, if the venv exists).")
+        raise Error(cause, "Use one of those Pythons with --python (and --fresh, if the venv exists).")
 
     @staticmethod
     def probe(executable: str | Path) -> Python:
@@ -6405,7 +6406,7 @@ class Venv(NamedTuple):
     def upgraded_from(self, python: Python) -> str | None:
         """Return the version that the venv was made with, if its interpreter is now of another minor version."""
         made_with = self.python_version
-        if made_with and numbers_in(made_with)[:2] != numbers_in(python.version)[:2]:
+        if made_with and series_of(made_with) != series_of(python.version):
             return made_with
         return None
 
@@ -6527,7 +6528,7 @@ def unmet_at_any_depth(wanted: Iterable[str], packages: Packages, markers: Marke
             left_out = list(map(str, readable_requirements(package, markers)))
         return [one for one in readable_requirements(package, markers, requirement.extras) if str(one) not in left_out]
 
-    found = walk_requirements(map(parse_requirement, wanted), needs_of)
+    found = reachable(map(parse_requirement, wanted), needs_of)
     return [one for one in found if not package_for(one, packages) and not editable_for(required_name(one), packages)]
 
 
@@ -6542,7 +6543,7 @@ def reachable_names(wanted: Iterable[str], packages: Packages, markers: Markers)
     def needs_of(requirement: Requirement) -> list[Requirement]:
         return readable_requirements(packages.get(required_name(requirement)), markers, requirement.extras)
 
-    return set(map(required_name, walk_requirements(map(parse_requirement, wanted), needs_of)))
+    return set(map(required_name, reachable(map(parse_requirement, wanted), needs_of)))
 
 
 def broken_dists(dists: Dists, wanted: Iterable[str], markers: Markers, compare_content: bool) -> list[Dist]:
@@ -7352,7 +7353,7 @@ class TrialMerge:
             *git.changes(before.staged, after.staged),
             *git.changes(before.files, after.files),
         }
-        going = {path: state for path, state in work.items() if path in touched}
+        going = with_keys(work, touched)
         coming = _states_in(git, after, touched.intersection(versions_written(git, onto, after)))
         stash = None
         if going:
@@ -7704,9 +7705,9 @@ class _MoveRecovery:
         if returning:
             log.say("Restoring", listed(returning))
         # If this is stopped too, HEAD still shows how far the move had come.
-        _check_out_states(git, present, {path: clean[path] for path in returning})
+        _check_out_states(git, present, with_keys(clean, returning))
         self._move_refs_back()
-        _check_out_work(git, clean, {path: original[path] for path in returning})
+        _check_out_work(git, clean, with_keys(original, returning))
         if stash and all(original[path] == clean[path] for path in staying):
             release_work(self.tree)
 
@@ -9188,20 +9189,18 @@ def _check_extra(project: Project, requirement: Requirement) -> None:
 # ---- What a wheel source does --------------------------------------------------------
 
 
-def _wheel_at(location: str, project: Project, python: Python) -> Wheel:
+def _wheel_at(search: BuildSearch, location: str) -> Wheel:
     """Return the wheel that --wheel names, by path or URL."""
     address, has_hash, sha256 = location.partition("#sha256=")
     wheel = Wheel.at(as_url(address) + has_hash + sha256)
-    if not wheel or not project.includes(wheel.name):
+    if not wheel or not search.project.includes(wheel.name):
         raise Error(
-            f"{address} is not named like a wheel of {project.name}",
+            f"{address} is not named like a wheel of {search.project.name}",
             "Keep the name that it was published under.",
         )
     if has_hash and not re.fullmatch("[0-9a-f]{64}", wheel.sha256 or ""):
         raise Error(f"{sha256!r} is not a sha256", "Give all 64 hexadecimal digits after #sha256=.")
-    if not python.best_wheels([wheel]):
-        raise python.no_wheel_error(wheel.filename, [wheel])
-    return _with_local_hash(wheel)
+    return _with_local_hash(search.python.require_wheel(wheel.filename, [wheel]))
 
 
 def _with_local_hash(wheel: Wheel) -> Wheel:
@@ -9226,7 +9225,7 @@ class _WheelSource(Protocol):
     def build_for_head(self, search: BuildSearch) -> CachedBuild:
         """Return the build that the flags pin, else the one that belongs with the source as it is."""
 
-    def requirement_index(self, project: Project, sources: Sources, entry: Entry) -> str | None:
+    def requirement_index(self, search: BuildSearch, entry: Entry) -> str | None:
         """Return the index, besides the user's own, that has the packages which belong with a wheel."""
 
     def mismatch(self, tree: Tree, build: Build, behind: int) -> str | None:
@@ -9438,8 +9437,8 @@ def find_candidates(search: BuildSearch, follows_head: bool = False) -> Candidat
         candidates = _candidates_on_index(search, index_url)
     else:
         candidates = _candidates_on_mirror(search)
-    if not candidates.wheels:
-        raise search.python.no_wheel_error(f"{search.project.name} in {candidates.where}", candidates.all_wheels)
+    if not candidates.wheels:  # this raises the error that says why
+        search.python.require_wheel(f"{search.project.name} in {candidates.where}", candidates.all_wheels)
     return candidates
 
 
@@ -9629,7 +9628,7 @@ def _parts_of_build(search: BuildSearch, main: Entry, index: str | None) -> list
         return sources.fetcher.fetch(wheel).metadata.requirements(markers, requirement.extras)
 
     extras = extras_for(search.selection.extras, main.wheel.name)
-    walk_requirements(main.metadata.requirements(markers, extras), needs_of)
+    reachable(main.metadata.requirements(markers, extras), needs_of)
     return list(parts.values())
 
 
@@ -9809,7 +9808,7 @@ def nightly_build(search: BuildSearch, wheel: Wheel, index_url: str | None) -> C
             f"{wheel.filename} was built from {git_version}, and the manifest pins {pinned.commit}",
             "Give the manifest that this build was made from, or another --index-url.",
         )
-    index = wheel_source_of(search.project).requirement_index(search.project, search.sources, entry)
+    index = wheel_source_of(search.project).requirement_index(search, entry)
     companions = _find_companions(search, entry, index)
     for member in (wheel, *companions):
         search = _with_device_extras(search, search.sources.fetcher.fetch(member))
@@ -9832,7 +9831,7 @@ def choose_nightly(search: BuildSearch, rule: _WheelRule, follows_head: bool = F
     selection = search.selection
     sources = search.sources
     if selection.wheel:
-        wheel = _wheel_at(selection.wheel, search.project, search.python)
+        wheel = _wheel_at(search, selection.wheel)
         return nightly_build(search, wheel, sources.index_url and public_url(sources.index_url))
     last = search.workspace.receipt.last_build
     if selection.manifest and not sources.index_url and not (last and last.index_url):
@@ -10017,13 +10016,14 @@ class _Nightlies:
     def build_for_head(self, search: BuildSearch) -> CachedBuild:
         return choose_nightly(search, _newest_ancestor, follows_head=True)
 
-    def requirement_index(self, project: Project, sources: Sources, entry: Entry) -> str | None:
+    def requirement_index(self, search: BuildSearch, entry: Entry) -> str | None:
+        sources = search.sources
         if entry.wheel.listed_on:
             return sources.with_credentials(entry.wheel.listed_on)
         if sources.index_url:
             return sources.index_url
         # The wheel was named by --wheel. A CPU build that stands alone needs nothing from the default mirror.
-        stands_alone = entry.variant == CPU and not project.built_against
+        stands_alone = entry.variant == CPU and not search.project.built_against
         if not entry.wheel.date or (stands_alone and sources.mirror == DEFAULT_MIRROR):
             return None
         return folder_url(sources.mirror, str(entry.variant))
@@ -10089,19 +10089,17 @@ def _released_wheels(sources: Sources, name: str) -> list[Wheel]:
     return [wheel for index in _release_indexes(sources) for wheel in sources.wheels_of(name, index)]
 
 
-def _released_wheel(sources: Sources, python: Python, name: str, version: str) -> Wheel:
+def _released_wheel(search: BuildSearch, name: str, version: str) -> Wheel:
+    sources = search.sources
     wheels = _released_wheels(sources, name)
     matching = [wheel for wheel in wheels if version_matches(version, wheel.version)]
     if not matching:
-        versions = sorted({wheel.version for wheel in wheels}, key=version_order, reverse=True)
+        versions = newest_first({wheel.version for wheel in wheels})
         lack = f"has no {name} {version}. It has: {listed(versions, 40)}"
         if sources.offline:
             raise NotFound(f"the cache {lack}", RUN_ONLINE_ADVICE)
         raise NotFound(f"{_release_indexes(sources)[0]} {lack}", "Choose one with --wheel-version.")
-    fitting = python.best_wheels(matching)
-    if not fitting:
-        raise python.no_wheel_error(f"{name} {version}", matching)
-    return fitting[0]
+    return search.python.require_wheel(f"{name} {version}", matching)
 
 
 def _sibling_wheel(search: BuildSearch, main: Wheel, name: str, version: str) -> Wheel:
@@ -10114,7 +10112,7 @@ def _sibling_wheel(search: BuildSearch, main: Wheel, name: str, version: str) ->
                 beside.append(wheel)
     if local := first(search.python.best_wheels(beside)):
         return _with_local_hash(local)
-    return _released_wheel(search.sources, search.python, name, version)
+    return _released_wheel(search, name, version)
 
 
 def _pinned_release(search: BuildSearch) -> Wheel | None:
@@ -10122,9 +10120,9 @@ def _pinned_release(search: BuildSearch) -> Wheel | None:
     selection = search.selection
     name = search.project.name
     if selection.wheel:
-        wheel = _wheel_at(selection.wheel, search.project, search.python)
+        wheel = _wheel_at(search, selection.wheel)
     elif selection.wheel_version:
-        wheel = _released_wheel(search.sources, search.python, name, selection.wheel_version)
+        wheel = _released_wheel(search, name, selection.wheel_version)
     else:
         return None
     log.say("Selected", f"{name} {wheel.version}, as you asked")
@@ -10149,7 +10147,7 @@ def _declared_release(search: BuildSearch) -> Wheel:
     errors: dict[str, Error] = {}
     for version, path in declared.items():
         try:
-            wheel = _released_wheel(search.sources, search.python, name, version)
+            wheel = _released_wheel(search, name, version)
         except NotFound as error:
             if not may_fall_back:
                 raise
@@ -10249,7 +10247,7 @@ def _wheels_of_release(search: BuildSearch, main: Wheel, requirements: Sequence[
         wheels[name] = _sibling_wheel(search, main, name, pinned_version(requirement) or main.version)
         return fetch(wheels[name]).metadata.requirements(search.python.markers)
 
-    walk_requirements(requirements, needs_of)
+    reachable(requirements, needs_of)
     return list(wheels.values())
 
 
@@ -10297,8 +10295,8 @@ class _CutlassReleases:
         )
         return sources.fetcher.fetch_build(build)
 
-    def requirement_index(self, project: Project, sources: Sources, entry: Entry) -> str | None:
-        return sources.index_url
+    def requirement_index(self, search: BuildSearch, entry: Entry) -> str | None:
+        return search.sources.index_url
 
     def mismatch(self, tree: Tree, build: Build, behind: int) -> str | None:
         declared = _declared_versions(tree)
@@ -10511,7 +10509,7 @@ class Target(NamedTuple):
         project = search.project
         build = cached.build
         search.sources.upstream.fetch(build.commit)
-        index = wheel_source_of(project).requirement_index(project, search.sources, cached.entries[0])
+        index = wheel_source_of(project).requirement_index(search, cached.entries[0])
         own_names = {entry.wheel.name for entry in cached.all_entries}
         requirements = []
         on_base = []  # what all the wheels require of the project that they are built against
@@ -10991,7 +10989,7 @@ class _BuildIndex(NamedTuple):
             return unmet_at_any_depth(map(str, inner), dists, markers)
 
         with suppress(HttpError):  # the installer will tell
-            walk_requirements(unmet_at_any_depth(wanted, dists, markers), needs_of)
+            reachable(unmet_at_any_depth(wanted, dists, markers), needs_of)
         return [str(sources.fetcher.intact_archive(wheel)) for wheel in gaps.values()]
 
     def _has_no_other_source(self, requirement: Requirement) -> bool:
@@ -12511,18 +12509,15 @@ class _Snapshots:
         output = run_child(["grep", "-rZIE", r"#\s*include", *folders], env={"LC_ALL": "C"}, log_output=False)
         lines = re.finditer(_INCLUDE_LINE, output.text.replace(f"{self.new}/", ""))
         self.includes = grouped((name_of(line["name"]), line) for line in lines)
-        found = set(self.changed)
-        waiting = list(found)
-        for header in waiting:
-            is_on_search_path = parent_of(header) in self.recipe.tree_includes
-            for line in self.includes.get(name_of(header), ()):
-                path = line["path"]
-                name = re.sub(r"^(\.\.?/)+", "", line["name"])
-                is_system_header = line["quote"] == "<" and "/" not in name and not is_on_search_path
-                if path not in found and not is_system_header and f"/{header}".endswith(f"/{name}"):
-                    found.add(path)
-                    waiting.append(path)
-        return found
+        return set(reachable(self.changed, self._includers_of))
+
+    def _includers_of(self, header: str) -> Iterator[str]:
+        is_on_search_path = parent_of(header) in self.recipe.tree_includes
+        for line in self.includes.get(name_of(header), ()):
+            name = re.sub(r"^(\.\.?/)+", "", line["name"])
+            is_system_header = line["quote"] == "<" and "/" not in name and not is_on_search_path
+            if not is_system_header and f"/{header}".endswith(f"/{name}"):
+                yield line["path"]
 
     def sources_among(self, paths: Iterable[str]) -> list[str]:
         """Return the paths that are compiled, which a template is not."""
@@ -12927,11 +12922,8 @@ class _Replacement:
             for caller in re.finditer(_SECTIONS_RELOCATIONS, listing)
             for target in re.findall(_RELOCATION_TARGET, caller["lines"])
         )
-        reached = list(with_keys(sections, old.own).values())
-        for section in reached:
-            reached += callers.pop(section, ())
-        names_in = grouped((section, name) for name, section in sections.items())
-        return old.own.union(*with_keys(names_in, reached).values())
+        reached = set(reachable(with_keys(sections, old.own).values(), lambda section: callers.get(section, ())))
+        return old.own.union(name for name in sections if sections[name] in reached)
 
     def _function_patches(self, unit: _Unit) -> Iterator[_Patch]:
         """Yield a trap for each old function, and then a jump for each that has a successor."""
@@ -13861,8 +13853,7 @@ def _install_from_build_index(installation: Installation, wanted: Sequence[str])
         if not new:
             return
         # The direct ones go first, as their old versions may be what requires the others.
-        direct = set(map(required_name, wanted))
-        new = {name: requirement for name, requirement in new.items() if name in direct} or new
+        new = with_keys(new, map(required_name, wanted)) or new
         tried.update(new)
         files = [str(path) for path in map(installation.supply, new.values()) if path]
         if files:
@@ -14564,9 +14555,7 @@ class Flags:
 
     def __init__(self, container: argparse._ActionsContainer) -> None:
         self._container = container
-
-    def add(self, *names: str, **settings: Any) -> None:
-        self._container.add_argument(*names, **settings)
+        self.add = container.add_argument
 
     def group(self, title: str) -> Flags:
         return Flags(self._container.add_argument_group(title))
@@ -15426,9 +15415,7 @@ def _rollback(options: Options) -> None:
         companions = [wheel for wheel in build.companions if wheel.name not in update.search.editables]
         build = build._replace(companions=tuple(companions))
         log.say("Selected", f"{tree.project.name} {build.version}")
-        python = update.search.python
-        if not python.best_wheels(build.wheels):
-            raise python.no_wheel_error(f"the earlier build, {build.version},", build.wheels)
+        update.search.python.require_wheel(f"the earlier build, {build.version},", build.wheels)
         update = update.with_setup(rolling_back=previous, dev_tools=False)
         update.carry_out(update.sources.fetcher.fetch_build(build), move)
 
