@@ -16986,9 +16986,7 @@ def _report(exception: BaseException) -> int:
 
     trace = "".join(traceback.format_exception(exception))
     log.attach("exception", trace)
-    if isinstance(exception, BrokenPipeError):
-        # As in `list | head`. Python would complain again when it flushes on exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    if isinstance(exception, BrokenPipeError):  # as in `list | head`
         return Error.exit_code
     if isinstance(exception, Error):
         error = exception
@@ -17070,6 +17068,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run_and_exit() -> NoReturn:
     code = main()
+    if code:  # Python would try again to write any output that has failed, and change the exit code
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     gc.freeze()  # spares the interpreter a last collection
     sys.exit(code)
 

@@ -257,3 +257,12 @@ def test_recording_another_checkout_as_therock_gets_a_warning(remotes):
 def test_a_manifest_that_cannot_be_printed_is_a_failure(remotes):
     to_full_disk = ("sh", "-c", 'exec "$@" > /dev/full', "sh", sys.executable, TOOL)
     assert "No space left" in remotes.run(launcher=to_full_disk, code=1).stderr
+
+
+@pytest.mark.linux
+def test_a_reader_that_has_gone_causes_no_complaint(remotes):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer) as pipe:
+        done = remotes.run(launcher=(sys.executable, TOOL), stdout=pipe, code=1)
+    assert "pipe" not in done.stderr
