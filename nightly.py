@@ -12519,6 +12519,10 @@ class _Snapshots:
             if not is_system_header and f"/{header}".endswith(f"/{name}"):
                 yield line["path"]
 
+    def dependents_of_headers(self) -> list[str]:
+        """Return the changed files that are no sources, and all that may include one."""
+        return reachable(self.changed.difference(self.sources_among(self.changed)), self._includers_of)
+
     def sources_among(self, paths: Iterable[str]) -> list[str]:
         """Return the paths that are compiled, which a template is not."""
         sources = self.new_files.keys() & paths
@@ -12971,11 +12975,14 @@ class _Replacement:
             return False
         return len({self._run("readelf", "-x", section, f"{unit.stem}{end}") for end in (".o", ".old.o")}) > 1
 
-    def refuse_lost_variables(self) -> None:
-        """Refuse an edit after which other files would go on using a variable that its own file has dropped."""
+    def refuse_lost_variables(self, with_changed_headers: Collection[str]) -> None:
+        """Refuse an edit after which other files would go on using a variable that its own file has dropped.
+
+        A source that includes a changed header may drop one, as the header's other users are compiled too.
+        """
         for unit, old in self._old.items():
             for name in old.strong.intersection(self._found.shared) - self._defined:
-                if self._found.shared[name].is_variable:
+                if self._found.shared[name].is_variable and unit.path not in with_changed_headers:
                     self._refuse(unit, name, "is no longer defined, and other files may use the old one")
 
     def _bound_symbols(self, unit: _Unit) -> Iterator[_Symbol]:
@@ -13237,8 +13244,7 @@ class NativeBuild:
         for name in unique(unit.library for unit in ninja.units):
             library = self._libraries[name]
             replacements.append(_Replacement(ninja, library, relpath(library.path, self._original.parent)))
-            if all(path.endswith(COMPILED_SUFFIXES) for path in ninja.snapshots.changed):  # or its users are compiled
-                replacements[-1].refuse_lost_variables()
+            replacements[-1].refuse_lost_variables(ninja.snapshots.dependents_of_headers())
         (self.folder / _ORIGINAL_MODULE).write_bytes(self._original.read_bytes())
         _link_module(ninja.compiler, replacements)
         names = {self._beside_module(name): name for name in (_ORIGINAL_MODULE, *(one.name for one in replacements))}

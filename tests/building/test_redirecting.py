@@ -205,6 +205,24 @@ def test_a_variable_that_becomes_static_is_refused(dev_with):
     assert "hits in aten/src/ATen/Formula.cpp is no longer defined" in dev.refuses("build")
 
 
+def test_an_edit_to_another_files_header_does_not_excuse_a_dropped_variable(dev_with):
+    user = '#include "Inductor.h"\nextern int hits;\nEXPORT long get_hits() { return hits + OTHER; }\n'
+    dev = dev_with({FORMULA: "int hits;\n", API: user, "aten/src/ATen/Inductor.h": "#define OTHER 1\n"})
+    edit(dev, FORMULA, "int hits;", "static long hits;")
+    edit(dev, "aten/src/ATen/Inductor.h", "OTHER 1", "OTHER 2")
+    assert "hits in aten/src/ATen/Formula.cpp is no longer defined" in dev.refuses("build")
+
+
+def test_a_variable_can_go_with_its_declaration(dev_with):
+    dev = dev_with(
+        {HEADER: "extern int hits;\n", FORMULA: "int hits = 1;\n", API: "EXPORT long get_hits() { return hits; }\n"}
+    )
+    edit(dev, HEADER, "extern int hits;", "constexpr int hits = 7;")
+    edit(dev, FORMULA, "int hits = 1;", "")
+    dev.run("build")
+    assert values(dev, "hits") == [7]
+
+
 def test_a_library_that_gold_has_linked(clone, upstream):
     publish(upstream, 19, "-fuse-ld=gold")
     clone.run("checkout", "--no-verify")
