@@ -12504,7 +12504,7 @@ class _Snapshots:
     def _dependents(self) -> set[str]:
         """Return the changed files and all that may include one, directly or not. Too many would only be slow."""
         folders = [self.new]
-        if self.changed.difference(self.sources_among(self.changed)):  # no header of the wheel's own includes a source
+        if self._headers_among(self.changed):  # no header of the wheel's own includes a source
             folders.append(self.tree.root / self.recipe.wheel_headers)
         output = run_child(["grep", "-rZIE", r"#\s*include", *folders], env={"LC_ALL": "C"}, log_output=False)
         lines = re.finditer(_INCLUDE_LINE, output.text.replace(f"{self.new}/", ""))
@@ -12520,8 +12520,12 @@ class _Snapshots:
                 yield line["path"]
 
     def dependents_of_headers(self) -> list[str]:
-        """Return the changed files that are no sources, and all that may include one."""
-        return reachable(self.changed.difference(self.sources_among(self.changed)), self._includers_of)
+        """Return the changed headers, and all that may include one."""
+        return reachable(self._headers_among(self.changed), self._includers_of)
+
+    def _headers_among(self, paths: set[str]) -> set[str]:
+        """Return the paths that are not compiled themselves. A generator's input counts as a header."""
+        return paths.difference(self.sources_among(paths))
 
     def sources_among(self, paths: Iterable[str]) -> list[str]:
         """Return the paths that are compiled, which a template is not."""
@@ -12539,7 +12543,7 @@ class _Snapshots:
         found = self._dependents()
         unshipped = matching(self.recipe.unshipped_headers, self.includes)
         lacks_header = any(line["path"] in found for name in unshipped for line in self.includes[name])
-        needs_generators = lacks_header or len(self.sources_among(found)) < len(found)
+        needs_generators = lacks_header or self._headers_among(found)
         if needs_generators and len(self.sources_among(found - self.changed)) < give_up_at:
             for generator in self.generators:
                 self._run_generator(generator)
@@ -13240,11 +13244,12 @@ class NativeBuild:
 
     def _link(self, ninja: _Ninja) -> dict[str, OwnFile]:
         """Link the objects and the extension module, and return the files to place."""
+        with_changed_headers = ninja.snapshots.dependents_of_headers()
         replacements = []
         for name in unique(unit.library for unit in ninja.units):
             library = self._libraries[name]
             replacements.append(_Replacement(ninja, library, relpath(library.path, self._original.parent)))
-            replacements[-1].refuse_lost_variables(ninja.snapshots.dependents_of_headers())
+            replacements[-1].refuse_lost_variables(with_changed_headers)
         (self.folder / _ORIGINAL_MODULE).write_bytes(self._original.read_bytes())
         _link_module(ninja.compiler, replacements)
         names = {self._beside_module(name): name for name in (_ORIGINAL_MODULE, *(one.name for one in replacements))}
